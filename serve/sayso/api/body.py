@@ -1,0 +1,117 @@
+"""Request bodies: bounded before and after decompression, and parsed without losing anything."""
+
+import asyncio
+import json
+import sys
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from starlette.requests import Request
+
+from sayso.errors import (
+    BodyTooLargeError,
+    InvalidRequestError,
+    Problem,
+    UnknownEncodingError,
+    UnsupportedRequestError,
+)
+from sayso.questions import MAX_NESTING, nesting
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+MAX_BODY = 32 * 2**20
+# Both formats allow several frames in a row; each costs a copy of the rest of the body.
+_MAX_FRAMES = 64
+# Up to this size, a thread would cost more than the work.
+_SMALL = 64 * 2**10
+NO_IMAGES = "This model reads text only; it cannot take images."
+
+
+def _gzip() -> Any:
+    return zlib.decompressobj(zlib.MAX_WBITS | 16)
+
+
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {"gzip": _gzip, "x-gzip": _gzip, "zstd": zstd.ZstdDecompressor}
+
+
+async def read_json(request: Request) -> Any:
+    """The body as JSON, whatever its content type claims: curl's default is a form."""
+    encoding = request.headers.get("content-encoding", "").strip().lower() or "identity"
+    if encoding != "identity" and encoding not in _DECOMPRESSORS:
+        raise UnknownEncodingError("The content encoding is unknown. Send gzip, zstd or none.")
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > MAX_BODY:
+        raise _too_large("")
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > MAX_BODY:
+            raise _too_large("")
+    if request.headers.get("content-type", "").lower().startswith("multipart/"):
+        raise UnsupportedRequestError(f"{NO_IMAGES} Send JSON, not a multipart body.")
+    if encoding == "identity" and len(body) <= _SMALL:
+        return parse(body)
+    return await asyncio.to_thread(lambda: parse(decompress(body, encoding)))
+
+
+def _too_large(when: str) -> BodyTooLargeError:
+    return BodyTooLargeError(f"The body is over the limit of {MAX_BODY // 2**20} MiB{when}.")
+
+
+def _invalid(kind: str, message: str) -> InvalidRequestError:
+    return InvalidRequestError([Problem(loc=[], msg=message, type=kind)])
+
+
+def decompress(body: bytes | bytearray, encoding: str) -> bytes | bytearray:
+    if encoding == "identity":
+        return body
+    plain = bytearray()
+    for _ in range(_MAX_FRAMES):
+        decompressor = _DECOMPRESSORS[encoding]()
+        try:
+            plain += decompressor.decompress(body, MAX_BODY + 1 - len(plain))
+        except (zlib.error, zstd.ZstdError):
+            raise _invalid("encoding_invalid", f"The body is not valid {encoding}") from None
+        if len(plain) > MAX_BODY:
+            raise _too_large(" once it is decompressed")
+        if not decompressor.eof:
+            raise _invalid("encoding_invalid", f"The {encoding} body is cut short")
+        if not (body := decompressor.unused_data):
+            return plain
+    raise _invalid("encoding_invalid", f"A {encoding} body may have at most {_MAX_FRAMES} frames")
+
+
+def parse(body: bytes | bytearray) -> Any:
+    too_deep = f"JSON may nest at most {MAX_NESTING} levels deep"
+    try:
+        value = json.loads(body, object_pairs_hook=_object, parse_constant=_constant)
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column {error.colno}"
+        raise _invalid("json_invalid", f"Not valid JSON: {error.msg.removesuffix(' at')} at {where}") from None
+    except UnicodeDecodeError:
+        raise _invalid("json_invalid", "Not valid JSON: the text is not UTF-8") from None
+    except ValueError:
+        raise _invalid("json_invalid", "A number has too many digits") from None
+    except RecursionError:
+        raise _invalid("too_deep", too_deep) from None
+    if body.count(b"[") + body.count(b"{") > MAX_NESTING and nesting(value) > MAX_NESTING:
+        raise _invalid("too_deep", too_deep)
+    return value
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        # Keeping the last one, as most parsers do, would drop an option or a question.
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise _invalid("duplicate_key", f"The key {key[:80]!r} appears twice in one object")
+    return value
+
+
+def _constant(name: str) -> Any:
+    raise _invalid("json_invalid", f"Not valid JSON: {name} is not a number")

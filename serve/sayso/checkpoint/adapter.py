@@ -1,0 +1,149 @@
+"""A LoRA adapter, accepted only if every engine would apply all of it.
+
+vLLM and PEFT both skip weights whose names they do not expect, and the answers still look plausible.
+"""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from sayso.checkpoint.backbone import Backbone
+from sayso.checkpoint.source import Source
+from sayso.errors import CheckpointError, one_line
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+HEAD = "lm_head"
+
+_PEFT_PREFIX = "base_model.model."
+_HEAD_COPY = f"{_PEFT_PREFIX}{HEAD}.base_layer.weight"
+_LORA_KEY = re.compile(rf"{re.escape(_PEFT_PREFIX)}(.+)\.lora_[AB]\.weight")
+# Each of these makes PEFT compute something other than scale * B @ A.
+_UNSUPPORTED = (
+    "modules_to_save",
+    "use_dora",
+    "lora_bias",
+    "fan_in_fan_out",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "trainable_token_indices",
+    "target_parameters",
+    "use_qalora",
+    "use_bdlora",
+    "arrow_config",
+)
+_PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal")
+
+
+@dataclass(frozen=True, slots=True)
+class LoraLayer:
+    # The tensors are `{key}.lora_A.weight` and `{key}.lora_B.weight`.
+    key: str
+    rank: int
+    scale: float
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    folder: Path
+    # By the layer's name in the text-only model.
+    layers: dict[str, LoraLayer]
+    rank: int
+
+    def check_head_copy(self, backbone: Backbone) -> None:
+        """PEFT saves the head's own weights beside its LoRA, and loads them back. vLLM ignores them."""
+        with safe_open(self.folder / WEIGHTS, "pt") as tensors:
+            if _HEAD_COPY not in tensors.keys():  # noqa: SIM118 (not a mapping)
+                return
+            copy = tensors.get_tensor(_HEAD_COPY)
+        for suffix in (f"{HEAD}.weight", "embed_tokens.weight"):
+            for file in backbone.fetch():
+                with safe_open(file, "pt") as tensors:
+                    if name := next((key for key in tensors.keys() if key.endswith(suffix)), None):  # noqa: SIM118
+                        if tensors.get_tensor(name).to(copy.dtype).equal(copy):
+                            return
+                        raise CheckpointError(
+                            f"{self.folder / WEIGHTS}: {_HEAD_COPY} differs from the base model's head, and "
+                            "vLLM would ignore it. Check the base model, or export the change as LoRA weights."
+                        )
+        raise CheckpointError(f"{self.folder / WEIGHTS}: the base model has no head to compare {_HEAD_COPY} with.")
+
+
+def read_adapter(source: Source, folder: str, backbone: Backbone) -> Adapter:
+    config_file, weights_file = f"{folder}/{CONFIG}", f"{folder}/{WEIGHTS}"
+    config = source.read_json(config_file)
+    try:
+        _check_config(config)
+    except ValueError as error:
+        raise source.refuse(config_file, str(error)) from None
+    try:
+        with safe_open(source.folder / weights_file, "np") as tensors:
+            shapes = {key: tuple(tensors.get_slice(key).get_shape()) for key in tensors.keys()}  # noqa: SIM118
+        layers = _match_layers(config, shapes, backbone)
+    except (OSError, SafetensorError, ValueError, re.error) as error:
+        raise source.refuse(weights_file, one_line(error)) from None
+    return Adapter(source.folder / folder, layers, max(config["r"], *(layer.rank for layer in layers.values())))
+
+
+def _check_config(config: dict[str, Any]) -> None:
+    if config.get("peft_type", "LORA") != "LORA":
+        raise ValueError("peft_type should be LORA")
+    for field in _UNSUPPORTED:
+        if config.get(field):
+            raise ValueError(f"{field} is not supported, because vLLM would not apply it")
+    if config.get("bias", "none") != "none":
+        raise ValueError("bias should be 'none', because vLLM would not apply it")
+    if config.get("init_lora_weights") not in _PLAIN_INITS:
+        raise ValueError("this init_lora_weights changes the base model; convert the adapter to a plain LoRA")
+    if type(config.get("r")) is not int or config["r"] < 1:
+        raise ValueError("r should be a positive integer")
+    if type(config.get("lora_alpha")) not in (int, float) or not 0 < config["lora_alpha"] < math.inf:
+        raise ValueError("lora_alpha should be a positive number")
+
+
+def _match_layers(
+    config: dict[str, Any], shapes: dict[str, tuple[int, ...]], backbone: Backbone
+) -> dict[str, LoraLayer]:
+    layers: dict[str, LoraLayer] = {}
+    for tensor in shapes.keys() - {_HEAD_COPY}:
+        if not (match := _LORA_KEY.fullmatch(tensor)):
+            raise ValueError(f"{tensor} is not a LoRA weight of a linear layer")
+        written, key = match[1], _PEFT_PREFIX + match[1]
+        name = _layer_name(written, backbone)
+        if name is None or (name in layers and layers[name].key != key):
+            raise ValueError(f"{tensor} matches no layer of the base model, so vLLM would silently drop it")
+        rank = _for_layer(config.get("rank_pattern"), written, config["r"])
+        outputs, inputs = backbone.linear_layers[name]
+        for part, shape in (("lora_A", (rank, inputs)), ("lora_B", (outputs, rank))):
+            if (found := shapes.get(f"{key}.{part}.weight")) != shape:
+                raise ValueError(f"{key}.{part}.weight should have the shape {shape}, but has {found}")
+        alpha = _for_layer(config.get("alpha_pattern"), written, config["lora_alpha"])
+        layers[name] = LoraLayer(key, rank, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
+    if not layers:
+        raise ValueError("holds no LoRA weights")
+    for name in layers:
+        if name.endswith(".in_proj_z") and name.removesuffix("z") + "qkv" not in layers:
+            raise ValueError(f"{name} is adapted without in_proj_qkv, which vLLM cannot load")
+    return layers
+
+
+def _layer_name(written: str, backbone: Backbone) -> str | None:
+    """The layer that vLLM takes this name for, if any. What it accepts depends on the base's layout."""
+    if not backbone.multimodal:
+        is_qwen3_5 = any(name.endswith(".in_proj_qkv") for name in backbone.linear_layers)
+        name = re.sub(r"^model\.language_model\.", "model.", written) if is_qwen3_5 else written
+    elif match := re.fullmatch(r"(?:model\.language_model|language_model\.model)\.(.+)", written):
+        name = f"model.{match[1]}"
+    else:
+        name = HEAD if written in (HEAD, f"language_model.{HEAD}") else ""
+    return name if name in backbone.linear_layers else None
+
+
+def _for_layer(patterns: dict[str, Any] | None, name: str, default: Any) -> Any:
+    """PEFT's per-layer overrides: the first pattern that matches the end of the name wins."""
+    matches = (value for pattern, value in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({pattern})", name))
+    return next(matches, default)

@@ -1,0 +1,52 @@
+"""release-manifest.json: every file that it lists is hashed before anything is loaded."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+from sayso.checkpoint.source import Source
+
+MANIFEST = "release-manifest.json"
+
+
+def verify(source: Source, must_list: Iterable[str] = ()) -> str:
+    """Checks the release and returns its id."""
+    manifest = source.read_json(MANIFEST)
+    release_id, files = manifest.get("release_id"), manifest.get("files")
+    if not isinstance(release_id, str) or not release_id:
+        raise source.refuse(MANIFEST, "release_id should be a non-empty string")
+    if not isinstance(files, dict) or not files:
+        raise source.refuse(MANIFEST, "files should map each file's name to its SHA-256")
+    for name in files:
+        path = PurePosixPath(name)
+        if path.is_absolute() or ".." in path.parts or "\\" in name or "\0" in name:
+            raise source.refuse(MANIFEST, f"the name {name!r} leaves the release's folder")
+    listed = set(map(PurePosixPath, files))
+    for name in must_list:
+        if PurePosixPath(name) not in listed:
+            raise source.refuse(MANIFEST, f"files does not list {name}, so it cannot be verified")
+    source.fetch(files)
+    for name, expected in files.items():
+        _verify_file(source, name, expected)
+    return release_id
+
+
+def _verify_file(source: Source, name: str, expected: object) -> None:
+    path = source.folder / name
+    if not path.resolve().is_relative_to(_root(source.folder).resolve()):
+        raise source.refuse(name, "is a link that leaves the release's folder")
+    if not path.is_file():
+        raise source.refuse(name, f"is listed in {MANIFEST} but is missing")
+    try:
+        with path.open("rb") as file:
+            actual = hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise source.refuse(name, f"cannot be read ({error.strerror})") from None
+    if not isinstance(expected, str) or actual != expected.lower():
+        raise source.refuse(name, f"its SHA-256 differs from the one in {MANIFEST}; download it again")
+
+
+def _root(folder: Path) -> Path:
+    """A hub snapshot, `CACHE/models--…/snapshots/COMMIT`, is made of links into its cache."""
+    in_hub_cache = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
+    return folder.parents[2] if in_hub_cache else folder

@@ -1,0 +1,95 @@
+"""A hub name or a folder, pinned to files that will not change."""
+
+import glob
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from sayso.errors import CheckpointError, one_line
+
+# Enough to detect the format and to build prompts; weights come later, if at all.
+_DESCRIPTIVE_FILES = ["*.json", "*.jinja", "merges.txt", "*.model", "readout.safetensors"]
+
+
+def is_commit(revision: object) -> bool:
+    return isinstance(revision, str) and re.fullmatch("[0-9a-f]{40}", revision) is not None
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    # The hub name, or the folder's absolute path.
+    name: str
+    # None for a folder.
+    revision: str | None
+    folder: Path
+
+    def fetch(self, files: Iterable[str]) -> None:
+        """Downloads those of `files` that the hub has and the cache lacks."""
+        missing = [glob.escape(name) for name in files if not (self.folder / name).is_file()]
+        if self.revision and missing:
+            _download(self.name, self.revision, missing)
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        try:
+            value = json.loads((self.folder / name).read_bytes())
+        except FileNotFoundError:
+            raise self.refuse(name, "the file is missing") from None
+        except (OSError, ValueError) as error:
+            raise self.refuse(name, f"cannot be read as JSON ({one_line(error)})") from None
+        if not isinstance(value, dict):
+            raise self.refuse(name, "should hold a JSON object")
+        return value
+
+    def date(self, name: str) -> str:
+        """The day on which a file was written here. Checkpoints record no date of their own."""
+        return datetime.fromtimestamp((self.folder / name).stat().st_mtime, UTC).date().isoformat()
+
+    def refuse(self, file: str, reason: str) -> CheckpointError:
+        return CheckpointError(f"{self.name}: {file}: {reason.rstrip('.')}.")
+
+
+def resolve(name: str, revision: str | None = None) -> Source:
+    """Pins `name`, and fetches the small files that describe it."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if revision:
+            raise CheckpointError(f"{name} is a folder, so it has no revision. Leave the revision out.")
+        return Source(str(path.resolve()), None, path.resolve())
+    if path.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise CheckpointError(f"Model {name} is neither a folder nor a hub name like owner/model.")
+    folder = _download(name, revision, _DESCRIPTIVE_FILES)
+    return Source(name, folder.name, folder)
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    with _hub_errors(name, revision):
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+
+
+@contextmanager
+def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise CheckpointError(f"Model {name} is gated. Accept its terms on the hub and set HF_TOKEN.") from None
+    except errors.RevisionNotFoundError:
+        raise CheckpointError(f"Model {name} has no revision {revision}.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise CheckpointError(
+            f"Model {name} was not found: it is no folder, and the hub does not have it. "
+            "Check the name, or set HF_TOKEN if it is private."
+        ) from None
+    except Exception as error:
+        cause = one_line(error.__cause__ or error)
+        raise CheckpointError(
+            f"Model {name} was not found: it is no folder, and it could not be downloaded ({cause})"
+        ) from error

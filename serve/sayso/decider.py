@@ -1,0 +1,105 @@
+"""The library's entry point: one model in this process, without Ray."""
+
+import asyncio
+import atexit
+import os
+import threading
+from collections.abc import Mapping
+from concurrent.futures import CancelledError, Future
+from typing import Any, Self
+
+from sayso.answers import Decision, answers
+from sayso.decision import Content, Provenance, Request
+from sayso.errors import SaysoError
+from sayso.questions import Choice, Noul, Query, Score, validate
+from sayso.settings import ModelSettings
+
+Questions = Mapping[str, Noul | Choice | Score | Mapping[str, Any]]
+
+
+class Decider:
+    """Loads a checkpoint and answers questions about states.
+
+    `model` is a hub name or a folder. `settings` are the model settings of docs/settings.md, such as
+    `engine`, `revision` and `dtype`. One Decider serves any number of threads and event loops.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        from sayso.pipeline import Pipeline
+
+        parsed = ModelSettings.parse({"model": os.fspath(model), **settings})
+        # Engines belong to one event loop, and callers come from any, or from none.
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._run_loop, name="sayso", daemon=True)
+        self._thread.start()
+        try:
+            self._pipeline = asyncio.run_coroutine_threadsafe(Pipeline.load(parsed), self._loop).result()
+        except BaseException:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            raise
+        self._lock = threading.Lock()
+        self._closed = False
+        atexit.register(self.close)
+
+    def _run_loop(self) -> None:
+        self._loop.run_forever()
+        self._loop.close()
+
+    @property
+    def provenance(self) -> Provenance:
+        return self._pipeline.provenance
+
+    def decide(self, state: Content, questions: Questions) -> Decision:
+        """Answers every question, or raises. Questions are `Noul`, `Choice`, `Score` or their JSON."""
+        future = self._submit(state, questions)
+        try:
+            return future.result()
+        except CancelledError:
+            raise SaysoError("This Decider was closed before it answered.") from None
+        finally:
+            future.cancel()
+
+    async def adecide(self, state: Content, questions: Questions) -> Decision:
+        """`decide` for asyncio. Concurrent calls are batched; cancelling one drops its work."""
+        return await asyncio.wrap_future(self._submit(state, questions))
+
+    def _submit(self, state: Content, questions: Questions) -> Future[Decision]:
+        request = validate(Query, {"state": state, "questions": questions}).to_request()
+        with self._lock:
+            if self._closed:
+                raise SaysoError("This Decider is closed.")
+            return asyncio.run_coroutine_threadsafe(self._decide(request), self._loop)
+
+    async def _decide(self, request: Request) -> Decision:
+        result = await self._pipeline.decide(request)
+        return Decision(self.provenance.model, answers(request, result), result.usage)
+
+    def close(self) -> None:
+        """Frees the model and ends the engine's processes."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        atexit.unregister(self.close)
+        asyncio.run_coroutine_threadsafe(self._stop(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+
+    async def _stop(self) -> None:
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        self._pipeline.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)

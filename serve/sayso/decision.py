@@ -1,0 +1,78 @@
+"""The internal request and result. Every API dialect translates to and from these."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Kind = Literal["noul", "choice", "score"]
+Content = str | dict[str, Any] | list[Any]
+
+KINDS: tuple[Kind, ...] = ("noul", "choice", "score")
+MAX_OPTIONS = 255
+MAX_LEVELS = 10
+
+
+def as_text(content: Content) -> str:
+    """Text as it is; anything else as JSON, the way the checkpoints were trained to read it."""
+    return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    name: str
+    kind: Kind
+    instructions: Content | None
+    # In wire order. A noul has "false" and then "true"; a score has "0", "1" and so on.
+    options: dict[str, Content | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    state: Content
+    questions: tuple[Question, ...]
+    cache_key: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Token counts of one request."""
+
+    input_tokens: int
+    """The state once, plus each question's own tokens."""
+    output_tokens: int
+    """One for each question."""
+    computed_tokens: int
+    """What the engine really computed, prefix request and all chunks included."""
+    cached_tokens: int
+    """What it was spared: the length of every question's whole prompt, less `computed_tokens`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    # One vector for each question, in the order of its options.
+    probabilities: tuple[list[float], ...]
+    usage: Usage
+    replica: str = "local"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Provenance:
+    """Which files answer, and how they are read."""
+
+    model: str
+    revision: str | None
+    release_id: str | None
+    release_date: str
+    base_model: str | None
+    base_revision: str | None
+    format: str
+    engine: str
+    temperature: float
+    calibrated: bool
+    context_limit_tokens: int
+    max_options: int
+    supported_types: tuple[Kind, ...]
+    untrained_types: tuple[Kind, ...]
+    input_mode: str = "text"
+    truncation: bool = False
+    option_filtering: bool = False

@@ -1,0 +1,20 @@
+"""Engines read token ids and return one logprob for each label. They know nothing of questions."""
+
+from sayso.checkpoint import Weights
+from sayso.engines.memory import check_memory
+from sayso.engines.protocol import Engine
+from sayso.hardware import place
+from sayso.settings import ModelSettings
+
+
+async def load_engine(weights: Weights, settings: ModelSettings) -> Engine:
+    placement = place(settings)
+    check_memory(weights.backbone, settings, placement)
+    weights.fetch()
+    if placement.engine == "vllm":
+        from sayso.engines.vllm import VllmEngine
+
+        return await VllmEngine.start(weights, settings, placement.device)
+    from sayso.engines.transformers import TransformersEngine
+
+    return TransformersEngine(weights, settings, placement.device)

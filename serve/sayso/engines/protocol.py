@@ -1,0 +1,68 @@
+"""What the pipeline asks of an engine."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+
+@dataclass(frozen=True, eq=False)
+class Prefix:
+    """The tokens up to the end of the state. A request's prompts share one such object."""
+
+    tokens: list[int]
+
+    @cached_property
+    def packed(self) -> bytes:
+        return array("I", self.tokens).tobytes()
+
+    @cached_property
+    def key(self) -> bytes:
+        return hashlib.blake2b(self.packed, digest_size=16).digest()
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    prefix: Prefix
+    suffix: list[int]
+    # The token that stands for each option.
+    labels: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return len(self.prefix.tokens) + len(self.suffix)
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.prefix.tokens + self.suffix
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    # By label. All replies about one prompt share a normaliser, whichever labels they hold.
+    logprobs: dict[int, float]
+    cached_tokens: int
+
+
+class Engine(Protocol):
+    name: str
+    max_labels: int
+    """The most labels that one call to `score` may ask for."""
+    checkpoint_unit: int | None
+    """Set when prompts share a prefix only from a checkpoint that an earlier request left behind.
+
+    A request of n tokens leaves one at (n - 1) // unit * unit.
+    """
+
+    @property
+    def turnover(self) -> float:
+        """How many times over the cache has been filled since the start; an estimate from above."""
+
+    async def score(self, prompt: Prompt, labels: Sequence[int]) -> Reply:
+        """The logprob of each label as the next token. Cancelling the call drops the work."""
+
+    def check(self) -> None:
+        """Raises `EngineError` if the engine has died."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,75 @@
+"""A transformers model with its adapter applied and its head cut down to the labels."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch.nn.functional import linear
+from transformers import AutoModelForCausalLM
+
+from sayso.checkpoint import Weights
+from sayso.checkpoint.adapter import HEAD, WEIGHTS
+from sayso.errors import CheckpointError, ResourceError, one_line
+
+
+class LabelHead(torch.nn.Module):
+    """The head's rows for the labels, in float32. The model's own scaling or capping still follows it."""
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        super().__init__()
+        self.weight = weight
+        self.bias = bias
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return linear(hidden.float(), self.weight, self.bias)
+
+
+def load_model(weights: Weights, dtype: str, device: str) -> Any:
+    """The model's logits have one column for each of `weights.labels`."""
+    source = weights.backbone.source
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            source.folder,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        model = loaded[0].requires_grad_(False).eval().to(device)
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise ResourceError(f"Too little memory for {source.name} in {dtype} on the {device}.") from error
+    except Exception as error:
+        raise CheckpointError(f"{source.name}: the weights cannot be loaded: {one_line(error)}") from error
+    if missing := sorted(loaded[1]["missing_keys"]):
+        # transformers would fill them with random numbers.
+        raise CheckpointError(f"{source.name}: {len(missing)} weights are missing, such as {missing[0]}.")
+
+    rows = list(weights.labels)
+    full = model.get_output_embeddings()
+    head = LabelHead(full.weight[rows].float(), None if full.bias is None else full.bias[rows].float())
+    if adapter := weights.adapter:
+        tensors = load_file(adapter.folder / WEIGHTS)
+        for name, layer in adapter.layers.items():
+            a = tensors[f"{layer.key}.lora_A.weight"].to(device, torch.float32)
+            b = tensors[f"{layer.key}.lora_B.weight"].to(device, torch.float32) * layer.scale
+            if name == HEAD:
+                head.weight += b[rows] @ a
+            else:
+                _adapt(model.get_submodule(name), a, b, getattr(torch, dtype))
+    model.set_output_embeddings(head)
+    return model
+
+
+def _adapt(module: Any, a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> None:
+    if module.weight.dtype == torch.float32:
+        module.weight.data = torch.addmm(module.weight, b, a)
+    else:
+        # Merged into 16-bit weights, much of a small update would be rounded away.
+        module.register_forward_hook(partial(_add_update, a.to(dtype), b.to(dtype)))
+
+
+def _add_update(
+    a: torch.Tensor, b: torch.Tensor, _: torch.nn.Module, inputs: tuple[torch.Tensor], output: torch.Tensor
+) -> torch.Tensor:
+    return output + linear(linear(inputs[0], a), b)

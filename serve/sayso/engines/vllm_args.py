@@ -1,0 +1,82 @@
+"""The arguments and the environment that vLLM starts with."""
+
+import os
+from typing import Any
+
+from sayso.checkpoint import Weights
+from sayso.engines.memory import cache_bytes, choose_dtype
+from sayso.errors import CheckpointError, SettingsError
+from sayso.hardware import Placement, cores
+from sayso.settings import ModelSettings
+
+# vLLM's limit on logprob_token_ids up to 0.34.
+MAX_LABELS = 128
+_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+
+
+def set_environment(device: str) -> None:
+    """Keeps vLLM on loopback and off standard output. Call it before importing vLLM."""
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    defaults = {
+        # One replica never spans machines.
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo",
+        # Forking a process that has threads, as ours does, can deadlock the child.
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+        "VLLM_LOGGING_LEVEL": "WARNING",
+    }
+    if device == "cpu":
+        defaults["TORCH_COMPILE_DISABLE"] = "1"
+        defaults["VLLM_CPU_OMP_THREADS_BIND"] = ",".join(map(str, cores()))
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+
+
+def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybrid: bool) -> dict[str, Any]:
+    """Our defaults, then the user's `engine_args`, then what right answers depend on."""
+    tuning: dict[str, Any] = {
+        "enable_prefix_caching": True,
+        "disable_log_stats": True,
+        # Above this, a hybrid model can lack a recurrent state for each sequence.
+        "max_num_seqs": 256,
+    }
+    if device == "cpu" or settings.cache_gib:
+        tuning["kv_cache_memory_bytes"] = cache_bytes(settings)
+    if device == "cpu":
+        tuning["enforce_eager"] = True
+        # Cache hits land on block ends, and the CPU's default block is 128 tokens.
+        tuning |= {"prefix_match_unit": 16} if hybrid else {"block_size": 32}
+    elif hybrid:
+        # vLLM grows a hybrid model's block in steps of block_size, and the unit must divide the result.
+        tuning |= {"prefix_match_unit": 64, "block_size": 64}
+
+    fixed: dict[str, Any] = {
+        "model": str(weights.backbone.source.folder),
+        "dtype": choose_dtype(weights.backbone, settings, Placement("vllm", device)),
+        "max_model_len": weights.context_limit,
+        "tensor_parallel_size": settings.tensor_parallel,
+        "trust_remote_code": False,
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",
+        "max_logprobs": MAX_LABELS,
+        # Taken before any masking, so that chunks share a normaliser.
+        "logprobs_mode": "raw_logprobs",
+        "enable_lora": weights.adapter is not None,
+    }
+    if settings.tensor_parallel > 1:
+        # Inside a Ray actor vLLM would otherwise ask Ray for more GPUs.
+        fixed["distributed_executor_backend"] = "mp"
+    if weights.backbone.multimodal:
+        fixed["language_model_only"] = True
+    if adapter := weights.adapter:
+        if adapter.rank > _LORA_RANKS[-1]:
+            raise CheckpointError(f"{adapter.folder}: the rank is {adapter.rank}; vLLM takes {_LORA_RANKS[-1]}.")
+        fixed["max_lora_rank"] = min(rank for rank in _LORA_RANKS if rank >= adapter.rank)
+        fixed["worker_extension_cls"] = "sayso.engines.vllm_worker.AdapterAudit"
+    if taken := sorted(fixed.keys() & settings.engine_args.keys()):
+        raise SettingsError(
+            f"engine_args cannot set {', '.join(taken)}. Sayso sets that itself, from the checkpoint and "
+            "from the settings dtype, context_limit and tensor_parallel."
+        )
+    return tuning | settings.engine_args | fixed

@@ -1,0 +1,74 @@
+"""The error hierarchy. No message quotes a state, so any of them may be logged."""
+
+from collections.abc import Sequence
+from typing import TypedDict
+
+
+class SaysoError(Exception):
+    """The base of every error that Sayso raises on purpose."""
+
+
+class SettingsError(SaysoError):
+    """A setting is unknown, missing or out of range."""
+
+
+class CheckpointError(SaysoError):
+    """A checkpoint is missing, damaged or in a format that cannot be run exactly."""
+
+
+class ResourceError(SaysoError):
+    """The machine lacks something: a GPU, memory, a free port or a package."""
+
+
+class EngineError(SaysoError):
+    """The engine failed, or gave a reply that cannot be trusted."""
+
+
+class RequestError(SaysoError):
+    """The caller can mend this; sending the same request again will not help."""
+
+
+class Problem(TypedDict):
+    loc: list[str | int]
+    msg: str
+    type: str
+
+
+class InvalidRequestError(RequestError):
+    """The request breaks the schema. `problems` says where and how."""
+
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        super().__init__(problems)
+        self.problems = list(problems)
+
+    def __str__(self) -> str:
+        return "; ".join(f"{'.'.join(map(str, p['loc'])) or 'request'}: {p['msg']}" for p in self.problems)
+
+
+class UnsupportedRequestError(RequestError):
+    """The request is well formed, but asks for what this model cannot do."""
+
+
+class TooLongError(RequestError):
+    """A prompt does not fit the model's context."""
+
+
+class BodyTooLargeError(RequestError):
+    """An HTTP body is over the size limit."""
+
+
+class UnknownEncodingError(RequestError):
+    """An HTTP body is compressed in a way that the server does not read."""
+
+
+class OverloadedError(SaysoError):
+    """Every replica is full."""
+
+
+class UnavailableError(SaysoError):
+    """No replica is ready."""
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, fit to follow a colon in one of ours."""
+    return " ".join(str(error).split()) or type(error).__name__

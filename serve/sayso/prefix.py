@@ -1,0 +1,70 @@
+"""Prefix first, single flight.
+
+A hybrid model resumes only from a checkpoint of its recurrent layers, and a request leaves one only
+near its own end. So a cold state goes through the engine alone before any question about it.
+"""
+
+import asyncio
+from collections import OrderedDict
+
+from sayso.engines.protocol import Engine, Prefix, Prompt
+
+# A prefix request costs an engine step, so it must stand to save at least this many tokens.
+MIN_SAVING = 128
+# A state is trusted to be cached until this share of the cache may have been written since its last use.
+# Doubting it costs one token; trusting it wrongly costs the whole state for every question.
+TRUSTED_TURNOVER = 0.5
+MAX_HINTS = 65_536
+
+
+class Prefixes:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._flights: dict[bytes, asyncio.Task[int]] = {}
+        # The engine's turnover when each state was last seen in its cache, oldest first.
+        self._seen: OrderedDict[bytes, float] = OrderedDict()
+
+    async def ensure(self, prompt: Prompt, questions: int) -> int:
+        """Returns once the prompt's state is cached, with the tokens computed on this caller's account."""
+        key, length = prompt.prefix.key, self._checkpoint(prompt.prefix)
+        if flight := self._flights.get(key):
+            await asyncio.shield(flight)
+            return 0
+        if length * max(questions - 1, 1) < MIN_SAVING or self._is_warm(key):
+            return 0
+        flight = self._flights[key] = asyncio.create_task(self._compute(prompt, length))
+        # If every caller has left, nobody else collects a failure.
+        flight.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(flight)
+
+    def observe(self, prefix: Prefix, cached_tokens: int) -> None:
+        """Corrects the hint by what the engine reported for a question."""
+        if length := self._checkpoint(prefix):
+            if cached_tokens < length:
+                self._seen.pop(prefix.key, None)
+            elif prefix.key in self._seen:
+                # Only then: a repeated question hits its own checkpoint, which proves nothing of the state's.
+                self._remember(prefix.key)
+
+    def _checkpoint(self, prefix: Prefix) -> int:
+        unit = self._engine.checkpoint_unit
+        return len(prefix.tokens) // unit * unit if unit else 0
+
+    def _is_warm(self, key: bytes) -> bool:
+        return key in self._seen and self._engine.turnover - self._seen[key] < TRUSTED_TURNOVER
+
+    def _remember(self, key: bytes) -> None:
+        self._seen[key] = self._engine.turnover
+        self._seen.move_to_end(key)
+        if len(self._seen) > MAX_HINTS:
+            self._seen.popitem(last=False)
+
+    async def _compute(self, prompt: Prompt, length: int) -> int:
+        # One token past the checkpoint is the least that leaves it behind.
+        request = Prompt(Prefix(prompt.prefix.tokens[:length]), [prompt.tokens[length]], prompt.labels[:1])
+        try:
+            reply = await self._engine.score(request, request.labels)
+        finally:
+            del self._flights[prompt.prefix.key]
+        self._remember(prompt.prefix.key)
+        return len(request) - reply.cached_tokens

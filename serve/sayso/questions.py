@@ -1,0 +1,175 @@
+"""Questions as callers write them, and their validation into the internal request."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    field_validator,
+)
+from pydantic_core import PydanticCustomError
+
+from sayso.decision import KINDS, MAX_LEVELS, MAX_OPTIONS, Content, Question, Request
+from sayso.errors import InvalidRequestError, Problem
+
+MAX_NESTING = 64
+MAX_PROBLEMS = 20
+
+
+def _refusal(kind: str, message: str) -> PydanticCustomError:
+    return PydanticCustomError(kind, "{message}", {"message": message})
+
+
+def _unicode(text: str) -> str:
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise _refusal("string_unicode", "Text must be valid Unicode; this has a lone surrogate") from None
+    return text
+
+
+def nesting(value: object) -> int:
+    """How deep objects and arrays nest, counted no further than one past the limit."""
+    depth, level = 0, [value]
+    while depth <= MAX_NESTING:
+        # By identity, so that a Python object that contains itself cannot multiply.
+        containers = {id(v): v for v in level if isinstance(v, (dict, list, tuple))}
+        if not containers:
+            break
+        depth += 1
+        level = [v for c in containers.values() for v in (c.values() if isinstance(c, dict) else c)]
+    return depth
+
+
+def _content(value: object) -> Content:
+    if isinstance(value, str):
+        return _unicode(value)
+    if not isinstance(value, (dict, list)):
+        raise _refusal("content_type", "Input should be a string, an object or an array")
+    if nesting(value) > MAX_NESTING:
+        raise _refusal("too_deep", f"JSON may nest at most {MAX_NESTING} levels deep")
+    try:
+        _unicode(json.dumps(value, ensure_ascii=False, allow_nan=False))
+    except PydanticCustomError:
+        raise
+    except (TypeError, ValueError):
+        raise _refusal("json_value", "Input should hold only JSON values, with finite numbers") from None
+    return value
+
+
+CheckedContent = Annotated[Content, PlainValidator(_content, json_schema_input_type=Content)]
+Text = Annotated[str, AfterValidator(_unicode)]
+
+
+class _Question(BaseModel):
+    model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
+
+    instructions: CheckedContent | None = Field(None, description="What to decide.")
+
+
+class NoulCriteria(BaseModel):
+    true: CheckedContent | None = Field(None, description="What counts as yes.")
+    false: CheckedContent | None = Field(None, description="What counts as no.")
+
+
+class Noul(_Question):
+    """A yes/no question."""
+
+    type: Literal["noul"] = "noul"
+    criteria: NoulCriteria | None = None
+
+
+class Choice(_Question):
+    """A choice among named options."""
+
+    type: Literal["choice"] = "choice"
+    criteria: dict[Text, CheckedContent | None] = Field(
+        description="Each option's name and its description, which may be null.",
+        json_schema_extra={"minProperties": 1, "maxProperties": MAX_OPTIONS},
+    )
+
+    @field_validator("criteria", mode="before")
+    @classmethod
+    def _count(cls, options: object) -> object:
+        if isinstance(options, Mapping) and not 1 <= len(options) <= MAX_OPTIONS:
+            raise _refusal(
+                "too_long" if options else "too_short",
+                f"There can be 1 to {MAX_OPTIONS} options per choice; this one has {len(options)}",
+            )
+        return options
+
+
+class Score(_Question):
+    """A rating on ordered levels."""
+
+    type: Literal["score"] = "score"
+    criteria: list[CheckedContent] = Field(
+        description="The levels, lowest first.", json_schema_extra={"minItems": 1, "maxItems": MAX_LEVELS}
+    )
+
+    @field_validator("criteria", mode="before")
+    @classmethod
+    def _count(cls, levels: object) -> object:
+        if not isinstance(levels, (list, tuple)):
+            raise _refusal("list_type", "A score's levels should be an array, lowest first")
+        if not 1 <= len(levels) <= MAX_LEVELS:
+            raise _refusal(
+                "too_long" if levels else "too_short",
+                f"This has {len(levels)} levels, but a score takes 2 to {MAX_LEVELS} levels",
+            )
+        return levels
+
+
+def _known_type(question: object) -> object:
+    # Pydantic's own message would echo whatever was sent as the type.
+    if isinstance(question, Mapping) and "type" in question and question["type"] not in KINDS:
+        what = "The type 'box' is not supported" if question["type"] == "box" else "Unknown question type"
+        raise _refusal("union_tag_invalid", f"{what}; use 'noul', 'choice' or 'score'")
+    return question
+
+
+AnyQuestion = Annotated[Noul | Choice | Score, Field(discriminator="type"), BeforeValidator(_known_type)]
+
+
+class Query(BaseModel):
+    """A state and the questions about it."""
+
+    state: CheckedContent = Field(description="What the questions are about: text or JSON.")
+    questions: dict[Text, AnyQuestion] = Field(min_length=1, description="Questions, by names you choose.")
+
+    def to_request(self, cache_key: str | None = None) -> Request:
+        questions = (
+            Question(name, question.type, question.instructions, _options(question))
+            for name, question in self.questions.items()
+        )
+        return Request(self.state, tuple(questions), cache_key)
+
+
+def _options(question: Noul | Choice | Score) -> dict[str, Content | None]:
+    if isinstance(question, Choice):
+        return question.criteria
+    if isinstance(question, Score):
+        return {str(index): level for index, level in enumerate(question.criteria)}
+    criteria = question.criteria
+    return {"false": criteria.false if criteria else None, "true": criteria.true if criteria else None}
+
+
+QueryT = TypeVar("QueryT", bound=Query)
+
+
+def validate(schema: type[QueryT], data: Any) -> QueryT:
+    """Checks `data` against a query's schema. The error does not echo the input."""
+    try:
+        return schema.model_validate(data)
+    except ValidationError as error:
+        found = error.errors(include_url=False, include_context=False, include_input=False)
+        problems = [Problem(loc=list(p["loc"]), msg=p["msg"], type=p["type"]) for p in found[:MAX_PROBLEMS]]
+        raise InvalidRequestError(problems) from None

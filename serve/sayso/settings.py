@@ -1,0 +1,121 @@
+"""Every setting, defined once: flags, variables, the config file and Ray's arguments derive from here."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from sayso.errors import SettingsError, one_line
+
+ENV_PREFIX = "SAYSO_"
+NO_MODEL = (
+    "No model was given. Name a hub model or a folder: HuggingFaceTB/SmolLM2-1.7B-Instruct runs on a "
+    "laptop (an untrained chat model), and theunnecessarythings/JADE on an 80 GB GPU (a trained one)."
+)
+
+
+class ModelSettings(BaseModel):
+    """What one replica, or a `Decider`, loads and how it runs it."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    model: str = Field(min_length=1, description="A hub name or a folder.")
+    revision: str | None = Field(None, description="The hub model's branch, tag or commit.")
+    base_model: str | None = Field(None, description="A folder that holds an adapter's base model.")
+    engine: Literal["auto", "vllm", "transformers"] = Field(
+        "auto", description="auto is vllm when it is installed and sees a GPU, else transformers."
+    )
+    device: Literal["auto", "cpu", "cuda", "mps"] = Field(
+        "auto", description="Where the transformers engine runs. vLLM runs where its build does."
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="auto is float32 for transformers on a CPU, else the checkpoint's own."
+    )
+    context_limit: int | None = Field(
+        None, ge=2, description="The longest prompt in tokens. Default: the model's, up to 32,768."
+    )
+    cache_gib: float | None = Field(
+        None,
+        gt=0,
+        description="A replica's memory for states. Default: 2, or for vLLM on a GPU what is left.",
+    )
+    allow_untrained_types: bool = Field(
+        True, description="Answer question types that a trained checkpoint was not trained on."
+    )
+    tensor_parallel: int = Field(1, ge=1, description="The number of GPUs that one vLLM replica spans.")
+    engine_args: dict[str, Any] = Field({}, description="More of vLLM's engine arguments, as a JSON object.")
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validates `values`, or says in one line what is wrong with them."""
+        if not values.get("model"):
+            raise SettingsError(NO_MODEL)
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise SettingsError("; ".join(map(cls._explain, error.errors())) + ".") from None
+
+    @classmethod
+    def _explain(cls, problem: Mapping[str, Any]) -> str:
+        name = ".".join(map(str, problem["loc"]))
+        if problem["type"] != "extra_forbidden":
+            return f"Setting {name}: {problem['msg']}"
+        close = difflib.get_close_matches(name, cls.model_fields, n=1)
+        return f"Unknown setting {name}" + (f" (did you mean {close[0]}?)" if close else "")
+
+    @classmethod
+    def gather(cls, flags: Mapping[str, Any], config: Path | None = None) -> Self:
+        """Flags win over `SAYSO_*` variables, and those over the config file."""
+        return cls.parse({**(_read_config(config) if config else {}), **cls._read_environment(), **flags})
+
+    @classmethod
+    def _read_environment(cls) -> dict[str, Any]:
+        import pydantic_settings
+
+        class Environment(cls, pydantic_settings.BaseSettings):  # type: ignore[valid-type,misc]
+            model_config = pydantic_settings.SettingsConfigDict(env_prefix=ENV_PREFIX, env_ignore_empty=True)
+
+        try:
+            return pydantic_settings.EnvSettingsSource(Environment)()
+        except pydantic_settings.SettingsError as error:
+            raise SettingsError(f"A {ENV_PREFIX}* variable is not valid JSON: {one_line(error)}.") from None
+
+
+class Settings(ModelSettings):
+    """A whole cluster."""
+
+    served_name: str | None = Field(None, min_length=1, description="The name in answers. Default: the model's.")
+    aliases: list[str] = Field(
+        ["jev-*", "typesafe/jev*"], description="Other names that requests may use, as a JSON array of globs."
+    )
+    replicas: int | None = Field(None, ge=1, description="Default: one for each GPU, or one without a GPU.")
+    gpus_per_replica: float | None = Field(
+        None, ge=0, description="Below 1, replicas share a GPU. Default: tensor_parallel, or 0 on a CPU."
+    )
+    cpus_per_replica: int | None = Field(
+        None, ge=1, description="Default: 1 beside a GPU, else an equal share of the cores."
+    )
+    gateways: int = Field(1, ge=1, description="The number of processes that read and answer HTTP requests.")
+    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
+    ray_address: str | None = Field(None, description="Join the Ray cluster at HOST:PORT; do not start one.")
+
+    @property
+    def name(self) -> str:
+        """What answers call the model. A folder goes by its last part, so clients see no path."""
+        folder = Path(self.model).expanduser()
+        return self.served_name or (folder.absolute().name if folder.is_dir() else self.model)
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    import yaml
+
+    try:
+        values = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise SettingsError(f"Cannot read the config file {path}: {one_line(error)}") from None
+    if not isinstance(values, dict | None):
+        raise SettingsError(f"The config file {path} should be a YAML or JSON map of settings.")
+    return {str(key): value for key, value in (values or {}).items()}
