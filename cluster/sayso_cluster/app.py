@@ -1,0 +1,72 @@
+"""The Ray Serve application. `sayso_cluster.app:build` is the import path for a Serve config."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from sayso import hardware
+from sayso.checkpoint.source import is_commit, resolve
+from sayso.settings import Settings
+from sayso_cluster.gateway import Gateway
+from sayso_cluster.replica import Replica
+from sayso_cluster.sizing import size
+
+ENGINE = "engine"
+GATEWAY = "gateway"
+DRAIN_SECONDS = 60
+# Ray's default of 5 would starve the engine's batches.
+REQUESTS_PER_REPLICA = 512
+QUEUED_PER_GATEWAY = 1024
+REQUESTS_PER_GATEWAY = 16_384
+_ROUTER: dict[str, Any] = {"request_router_class": "sayso_cluster.router.StateRouter"}
+
+
+def build(args: Mapping[str, Any]) -> serve.Application:
+    """`args` are the settings of docs/settings.md. Variables and config files are not read here."""
+    settings = _pin(Settings.parse(args))
+    if ray.is_initialized():
+        resources = ray.cluster_resources()
+        # A replica's cores must all be on one node.
+        cores = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
+        settings = size(settings, resources.get("GPU", 0), cores)
+    else:
+        settings = size(settings, hardware.gpu_count(), len(hardware.cores()))
+
+    draining: dict[str, Any] = {
+        "graceful_shutdown_timeout_s": DRAIN_SECONDS,
+        "graceful_shutdown_wait_loop_s": 0.5,
+    }
+    engine: Any = serve.deployment(
+        name=ENGINE,
+        num_replicas=settings.replicas,
+        ray_actor_options={"num_cpus": settings.cpus_per_replica, "num_gpus": settings.gpus_per_replica},
+        max_ongoing_requests=REQUESTS_PER_REPLICA,
+        max_queued_requests=QUEUED_PER_GATEWAY,
+        request_router_config=RequestRouterConfig(**_ROUTER),
+        **draining,
+    )(Replica)
+    gateway: Any = serve.deployment(
+        name=GATEWAY,
+        num_replicas=settings.gateways,
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=REQUESTS_PER_GATEWAY,
+        **draining,
+    )(serve.ingress()(Gateway))
+    application: serve.Application = gateway.bind(settings, engine.bind(settings))
+    return application
+
+
+def _pin(settings: Settings) -> Settings:
+    """Makes the settings mean the same files on every replica, also on one that starts much later."""
+    update: dict[str, Any] = {"served_name": settings.name}
+    # A whole path may exist only on the replicas' nodes.
+    if not is_commit(settings.revision) and not Path(settings.model).is_absolute():
+        source = resolve(settings.model, settings.revision)
+        update |= {"model": source.name, "revision": source.revision}
+    if settings.base_model:
+        update["base_model"] = str(Path(settings.base_model).expanduser().absolute())
+    return settings.model_copy(update=update)

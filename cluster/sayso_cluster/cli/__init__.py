@@ -1,0 +1,41 @@
+"""The `sayso` command. Heavy imports wait until a command needs them."""
+
+import os
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from sayso.errors import SaysoError
+from sayso_cluster.cli.ask import ask
+from sayso_cluster.cli.inspect import inspect
+from sayso_cluster.cli.serve import serve
+from sayso_cluster.cli.terminal import printable
+
+# Rich tracebacks could show a state among the local variables, and Rich's help cuts long flags short.
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (serve, ask, inspect):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(version("sayso"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Typed questions about a state, answered with probabilities."""
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        app()
+    except SaysoError as error:
+        typer.echo(f"sayso: {printable(str(error))}", err=True)
+        raise SystemExit(1) from None

@@ -1,0 +1,135 @@
+"""`sayso ask`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.table import Table
+
+from sayso.answers import Answer, ChoiceAnswer, NoulAnswer
+from sayso.decision import as_text
+from sayso.errors import RequestError, SaysoError, SettingsError, one_line
+from sayso.settings import ModelSettings, Settings
+from sayso_cluster.cli.flags import given, with_flags
+from sayso_cluster.cli.terminal import Steps, console, printable
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+_BAR_WIDTH = 20
+_MOST_ROWS = 10
+
+
+@with_flags(ModelSettings)
+def ask(
+    file: Annotated[str, typer.Argument(help="A System One request as JSON; - is standard input.")] = "-",
+    url: Annotated[str | None, typer.Option(help="A running server.", show_default=DEFAULT_URL)] = None,
+    model: Annotated[str | None, typer.Option(help="Load this hub name or folder here instead.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the response's JSON.")] = False,
+    timeout: Annotated[float, typer.Option(help="Seconds to wait for the server.", min=0.001)] = 600,
+    **flags: Any,
+) -> None:
+    """Answer one request, from a server or from a model loaded on the spot."""
+    from sayso.api.body import parse
+    from sayso.api.systemone import SystemOneResponse
+
+    values = given(ModelSettings, model=model, **flags)
+    if url and model:
+        raise SettingsError("Give --url or --model, not both.")
+    if values and not model:
+        raise SettingsError(f"--{next(iter(values)).replace('_', '-')} needs --model; a server has its own settings.")
+    body = parse(_read(file))
+    text = _ask_model(body, values) if model else _ask_server(body, url or DEFAULT_URL, timeout)
+    try:
+        response = SystemOneResponse.model_validate_json(text)
+    except ValueError:
+        raise SaysoError(f"The reply from {url or DEFAULT_URL} is not a System One response.") from None
+    if as_json:
+        typer.echo(json.dumps(json.loads(text), indent=2))
+    else:
+        console().print(_table(response.answers))
+
+
+def _read(file: str) -> bytes:
+    if file != "-":
+        try:
+            return Path(file).read_bytes()
+        except OSError as error:
+            raise RequestError(f"Cannot read {file}: {error.strerror}.") from None
+    if sys.stdin.isatty():
+        raise RequestError('Name a file, or pipe in a request like {"state": "...", "questions": {...}}.')
+    return sys.stdin.buffer.read()
+
+
+def _ask_model(body: Any, values: dict[str, Any]) -> str:
+    from sayso.api.systemone import read_request, write_response
+    from sayso.decider import Decider
+
+    # Before the model loads, so that a mistake in the file costs no wait.
+    read_request(body)
+    settings = ModelSettings.gather(values)
+    with Steps() as steps:
+        steps(f"Loading {settings.model}")
+        with Decider(**settings.model_dump()) as decider:
+            steps("Deciding")
+            decision = decider.decide(body["state"], body["questions"])
+    return write_response(Settings(model=settings.model).name, decision.answers, decision.usage)
+
+
+def _ask_server(body: Any, url: str, timeout: float) -> str:
+    import httpx
+
+    from sayso_cluster.local import is_loopback
+
+    endpoint = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/systemone").removesuffix("/v1")
+    try:
+        reply = httpx.post(
+            f"{endpoint}/v1/systemone",
+            content=json.dumps(body),
+            headers={"content-type": "application/json"},
+            timeout=timeout,
+            # A proxy named in the environment cannot reach this machine's loopback.
+            trust_env=not is_loopback(httpx.URL(endpoint).host),
+        )
+    except httpx.TimeoutException:
+        raise SaysoError(f"{url} did not answer in {timeout:g} s. Raise --timeout.") from None
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise SaysoError(f"Cannot reach {url} ({one_line(error)}). Start `sayso serve`, or use --model.") from None
+    if reply.status_code != 200:
+        raise SaysoError(f"The server answered {reply.status_code}: {_reason(reply.text)}")
+    return reply.text
+
+
+def _reason(text: str) -> str:
+    try:
+        detail = json.loads(text)["detail"]
+        if isinstance(detail, list):
+            return "; ".join(f"{'.'.join(map(str, p['loc'][1:])) or 'request'}: {p['msg']}" for p in detail)
+        return str(detail["message"])
+    except (ValueError, KeyError, TypeError):
+        return " ".join(text.split())[:200]
+
+
+def _table(answers: dict[str, Answer]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for heading in ("question", "answer", "option"):
+        table.add_column(heading, overflow="fold")
+    table.add_column("probability", no_wrap=True, min_width=_BAR_WIDTH + 7)
+    for name, answer in answers.items():
+        verdict, rows = _rows(answer)
+        for index, (option, p) in enumerate(rows):
+            lead = ("", "") if index else (printable(name), printable(verdict))
+            table.add_row(*lead, printable(option), f"{p:6.1%} {'█' * round(p * _BAR_WIDTH)}")
+    return table
+
+
+def _rows(answer: Answer) -> tuple[str, list[tuple[str, float]]]:
+    if isinstance(answer, NoulAnswer):
+        return "yes" if answer.noul > 0.5 else "no", [("yes", answer.noul), ("no", 1 - answer.noul)]
+    if isinstance(answer, ChoiceAnswer):
+        rows = sorted(answer.probabilities.items(), key=lambda row: -row[1])
+        if len(rest := rows[_MOST_ROWS - 1 :]) > 1:
+            rows[_MOST_ROWS - 1 :] = [(f"({len(rest)} more)", sum(p for _, p in rest))]
+        return answer.choice, rows
+    levels = [(f"{key}: {as_text(answer.legend[key])}", p) for key, p in answer.probabilities.items()]
+    return f"{answer.score:.2f}", levels

@@ -1,0 +1,64 @@
+"""Flags generated from the settings model, so that the two cannot drift apart."""
+
+import inspect
+import json
+from collections.abc import Callable, Collection
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+
+from sayso.errors import SettingsError
+from sayso.settings import ModelSettings
+
+Command = Callable[..., None]
+ConfigFile = Annotated[Path | None, typer.Option(help="A YAML or JSON file of settings.", metavar="FILE")]
+ModelName = Annotated[str | None, typer.Argument(help="A hub name or a folder.", metavar="MODEL")]
+
+
+def with_flags(schema: type[ModelSettings], only: Collection[str] | None = None) -> Callable[[Command], Command]:
+    """Replaces a command's `**flags` with an option for each setting that it does not declare itself."""
+
+    def decorate(command: Command) -> Command:
+        own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
+        names = [name for name in only or schema.model_fields if name not in {p.name for p in own}]
+        parameters = own + [_option(name, schema.model_fields[name]) for name in names]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate
+
+
+def _option(name: str, field: FieldInfo) -> inspect.Parameter:
+    kind: Any = field.annotation
+    if isinstance(kind, UnionType):
+        [kind] = set(get_args(kind)) - {NoneType}
+    metavar = None
+    if get_origin(kind) is Literal:
+        kind, metavar = str, "|".join(get_args(kind))
+    elif _is_json(field):
+        kind, metavar = str, "JSON"
+    default = json.dumps(field.default).strip('"') if field.default not in (None, {}) else False
+    option = typer.Option(help=field.description, metavar=metavar, show_default=default)
+    # None stands for "not given", which lets a variable or the config file speak.
+    annotation = Annotated[kind | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _is_json(field: FieldInfo) -> bool:
+    return get_origin(field.annotation) in (dict, list)
+
+
+def given(schema: type[ModelSettings], **flags: Any) -> dict[str, Any]:
+    """The flags that were on the command line, with JSON ones decoded."""
+    values = {name: value for name, value in flags.items() if value is not None}
+    for name in values:
+        if _is_json(schema.model_fields[name]):
+            try:
+                values[name] = json.loads(values[name])
+            except ValueError as error:
+                raise SettingsError(f"--{name.replace('_', '-')} is not valid JSON: {error}.") from None
+    return values

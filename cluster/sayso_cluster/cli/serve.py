@@ -1,0 +1,50 @@
+"""`sayso serve`."""
+
+import signal
+import time
+from contextlib import ExitStack, suppress
+from typing import Annotated, Any
+
+import typer
+
+from sayso.settings import Settings
+from sayso_cluster.cli.flags import ConfigFile, ModelName, given, with_flags
+from sayso_cluster.cli.terminal import Steps, printable
+
+
+def _stop_on_signals() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    # A closed terminal stops the cluster too, except under nohup.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+
+
+@with_flags(Settings)
+def serve(
+    model: ModelName = None,
+    config: ConfigFile = None,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show Ray's and the engines' logs.")] = False,
+    **flags: Any,
+) -> None:
+    """Run the cluster. Ctrl-C or SIGTERM lets requests in flight finish, then stops it."""
+    settings = Settings.gather(given(Settings, model=model, **flags), config)
+    from sayso_cluster.launch import launch
+
+    _stop_on_signals()
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        with Steps() as steps:
+
+            def report(step: str) -> None:
+                # Ray puts in a SIGTERM handler of its own when it starts.
+                _stop_on_signals()
+                steps(step)
+
+            cluster = stack.enter_context(launch(settings, report, verbose=verbose))
+        if cluster.logs:
+            typer.echo(f"Logs are in {cluster.logs}", err=True)
+        typer.echo(f"Sayso is serving {printable(settings.name)} at {cluster.url}")
+        with suppress(KeyboardInterrupt):
+            while True:
+                time.sleep(3600)
+        typer.echo("Stopping once the requests in flight are answered. Press Ctrl-C again to stop now.", err=True)

@@ -1,0 +1,99 @@
+"""The gateway deployment: the HTTP API in front of the replicas, one Ray call for each request."""
+
+import asyncio
+from typing import Any
+
+from fastapi import FastAPI
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+
+from sayso.api.app import create_app
+from sayso.decision import Provenance, Request, Result
+from sayso.errors import EngineError, OverloadedError, SaysoError, UnavailableError
+from sayso.settings import Settings
+from sayso_cluster.affinity import Affinity, affinity
+from sayso_cluster.ledger import Ledger, Ticket
+
+ATTEMPTS = 3
+# How long a request waits for there to be any replica. The SDKs give up after 10 s.
+PLACEMENT_SECONDS = 5.0
+HEALTH_SECONDS = 5.0
+_NO_REPLICA = "No replica is ready. Try again shortly."
+_NO_WORK = Affinity(b"", b"", 0, 0)
+
+
+class Gateway:
+    def __init__(self, settings: Settings, engine: DeploymentHandle[Any]) -> None:
+        self._settings = settings
+        self._decide = engine.options(method_name="decide")
+        self._describe = engine.options(method_name="describe")
+        self._ledger = Ledger()
+        self._provenance: Provenance | None = None
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return create_app(self, self._settings)
+
+    async def decide(self, request: Request) -> Result:
+        result: Result = await self._call(self._decide, affinity(request), request)
+        return result
+
+    async def provenance(self) -> Provenance:
+        return self._provenance or await self._ask_any_replica()
+
+    async def health(self) -> str:
+        try:
+            return (await self._ask_any_replica()).engine
+        except OverloadedError:
+            if self._provenance:
+                return self._provenance.engine
+            raise UnavailableError(_NO_REPLICA) from None
+
+    async def _ask_any_replica(self) -> Provenance:
+        try:
+            provenance: Provenance = await asyncio.wait_for(self._call(self._describe, _NO_WORK), HEALTH_SECONDS)
+        except (TimeoutError, EngineError):
+            raise UnavailableError(_NO_REPLICA) from None
+        self._provenance = provenance
+        return provenance
+
+    async def _call(self, method: DeploymentHandle[Any], key: Affinity, *args: object) -> Any:
+        """Decisions have no side effects, so a replica that fails is shunned and the next one is asked."""
+        failed: list[str | None] = []
+        while True:
+            ticket = Ticket(self._ledger, key)
+            try:
+                return await self._attempt(method, ticket, args)
+            except (EngineError, RayActorError) as error:
+                if ticket.replica:
+                    self._ledger.shun(ticket.replica)
+                if ticket.replica in failed or len(failed) + 1 == ATTEMPTS:
+                    raise (error if isinstance(error, EngineError) else UnavailableError(_NO_REPLICA)) from None
+                failed.append(ticket.replica)
+            finally:
+                ticket.close()
+
+    async def _attempt(self, method: DeploymentHandle[Any], ticket: Ticket, args: tuple[object, ...]) -> Any:
+        response: Any = method.remote(*args, ticket=ticket)
+
+        def give_up_unless_placed() -> None:
+            if ticket.replica is None:
+                deadline.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as deadline:
+                timer = asyncio.get_running_loop().call_later(PLACEMENT_SECONDS, give_up_unless_placed)
+                try:
+                    reply = await response
+                except asyncio.CancelledError:
+                    response.cancel()
+                    raise
+                finally:
+                    timer.cancel()
+        except (TimeoutError, DeploymentUnavailableError, BackPressureError) as error:
+            if isinstance(error, BackPressureError) or self._ledger.loads:
+                raise OverloadedError("Every replica is full. Try again shortly.") from None
+            raise UnavailableError(_NO_REPLICA) from None
+        if isinstance(reply, SaysoError):
+            raise reply
+        return reply

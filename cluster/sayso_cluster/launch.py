@@ -1,0 +1,69 @@
+"""From settings to a cluster that answers, and back to nothing."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from sayso import hardware
+from sayso.errors import ResourceError
+from sayso.formats import open_checkpoint
+from sayso.settings import Settings
+from sayso_cluster import local, preflight
+from sayso_cluster.sizing import check_gpus, size
+
+
+@dataclass(frozen=True, slots=True)
+class Cluster:
+    url: str
+    logs: Path | None
+
+
+@contextmanager
+def launch(settings: Settings, report: Callable[[str], None], *, verbose: bool = False) -> Iterator[Cluster]:
+    if settings.ray_address:
+        preflight.check_ray_address(settings.ray_address)
+    else:
+        preflight.check_port(settings.host, settings.port)
+    report(f"Checking {settings.model}")
+    checkpoint = open_checkpoint(settings)
+    settings = settings.model_copy(update={"revision": checkpoint.source.revision})
+
+    with ExitStack() as stack:
+        logs = None
+        if settings.ray_address:
+            report(f"Joining Ray at {settings.ray_address}")
+            stack.enter_context(local.join_ray(settings.ray_address, verbose=verbose))
+            settings = _fit_to_cluster(settings)
+        else:
+            settings = preflight.fit_to_machine(settings, checkpoint)
+            # Here, once and with a progress bar, rather than unseen in each replica.
+            report("Fetching the weights")
+            checkpoint.weights.fetch()
+            report("Starting Ray")
+            cpus = max(len(hardware.cores()), (settings.replicas or 1) * (settings.cpus_per_replica or 1))
+            logs = stack.enter_context(local.start_ray(cpus=cpus, gpus=hardware.gpu_count(), verbose=verbose))
+
+        # Ray may be imported only now that `local` has set its environment.
+        from sayso_cluster.app import build
+        from sayso_cluster.deploy import deployed
+
+        stack.enter_context(deployed(build(settings.model_dump()), settings, report, logs, verbose))
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        yield Cluster(f"http://{host}:{settings.port}", logs)
+
+
+def _fit_to_cluster(settings: Settings) -> Settings:
+    import ray
+
+    nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    free = ray.available_resources()
+    settings = size(settings, ray.cluster_resources().get("GPU", 0), max(nodes))
+    check_gpus(settings, free.get("GPU", 0))
+    replicas, each = settings.replicas or 1, settings.cpus_per_replica or 1
+    if replicas * each > free.get("CPU", 0) or replicas > sum(cores // each for cores in nodes):
+        raise ResourceError(
+            f"Too few CPUs: {replicas} x {each} for each replica does not fit the {free.get('CPU', 0):g} that "
+            "this Ray cluster has free. Lower --replicas or --cpus-per-replica."
+        )
+    return settings

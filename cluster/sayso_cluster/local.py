@@ -1,0 +1,109 @@
+"""Starting or joining Ray without its contacting any other host. Every local start goes through here."""
+
+import ipaddress
+import logging
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from sayso.errors import ResourceError, one_line
+
+# Requests pass through the object store only when they are large, and only briefly.
+_OBJECT_STORE_BYTES = 2**29
+
+
+def _prepare(*, loopback: bool) -> None:
+    """Ray reads these when it is imported."""
+    environment = {"RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1"}
+    if loopback:
+        # Despite its name, this keeps the node's address at 127.0.0.1 on every system.
+        environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    if "ray" in sys.modules and any(os.environ.get(name) != value for name, value in environment.items()):
+        raise RuntimeError("Ray was imported before sayso_cluster.local could keep it on loopback.")
+    os.environ.update(environment)
+    # Under `uv run`, Ray would otherwise upload the working folder and build an environment for each worker.
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+    # With port reuse, a second server would silently share a taken port.
+    os.environ["SERVE_SOCKET_REUSE_PORT_ENABLED"] = "0"
+
+
+def _quiet(verbose: bool) -> dict[str, Any]:
+    return {"log_to_driver": verbose, "logging_level": logging.INFO if verbose else logging.ERROR}
+
+
+@contextmanager
+def start_ray(*, cpus: int, gpus: int = 0, verbose: bool = False) -> Iterator[Path]:
+    """Runs a one-node Ray on loopback, and yields its log folder. No process of it outlives the block."""
+    _prepare(loopback=True)
+    earlier = set(psutil.Process().children(recursive=True))
+    with tempfile.TemporaryDirectory(prefix="sayso-") as private:
+        # Ray asks cloud metadata addresses where it runs, even with usage statistics off,
+        # unless it finds this file in its home.
+        Path(private, "ray_bootstrap_config.yaml").write_text("{}")
+        # Some of Ray's ports listen on every interface.
+        Path(private, "token").write_text(secrets.token_hex(32))
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(Path(private, "token")))
+        import ray
+
+        home = str(Path.home())
+        try:
+            os.environ["HOME"] = private
+            try:
+                context: Any = ray.init(
+                    address="local",
+                    num_cpus=cpus,
+                    num_gpus=gpus,
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    runtime_env={"env_vars": {"HOME": home}},
+                    **_quiet(verbose),
+                )
+            except Exception as error:
+                raise ResourceError(f"Ray did not start: {one_line(error)}") from error
+            finally:
+                os.environ["HOME"] = home
+            yield Path(context["session_dir"], "logs")
+        finally:
+            # Listed first, because an engine's processes are no longer ours once their replica has gone.
+            ours = set(psutil.Process().children(recursive=True)) - earlier
+            try:
+                ray.shutdown()
+            finally:
+                _end(ours)
+
+
+def _end(processes: set[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=5)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+@contextmanager
+def join_ray(address: str, *, verbose: bool = False) -> Iterator[None]:
+    """Connects to a running cluster. Its token comes from Ray's own RAY_AUTH_* variables."""
+    _prepare(loopback=is_loopback(address.rpartition(":")[0]))
+    import ray
+
+    try:
+        ray.init(address=address, **_quiet(verbose))
+    except Exception as error:
+        raise ResourceError(f"Cannot join Ray at {address}: {one_line(error)}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()

@@ -1,0 +1,44 @@
+"""What can be known to fail before Ray starts, found in seconds and said in one line."""
+
+import socket
+
+from sayso import hardware
+from sayso.engines.memory import check_memory
+from sayso.errors import ResourceError, SettingsError
+from sayso.formats.checkpoint import Checkpoint
+from sayso.settings import Settings
+from sayso_cluster.sizing import check_gpus, size
+
+
+def check_port(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        reason = (error.strerror or str(error)).partition(" (while")[0].lower()
+        raise ResourceError(
+            f"Cannot listen on {host}, port {port}: {reason}. Choose another --port or --host."
+        ) from None
+
+
+def check_ray_address(address: str) -> None:
+    """Ray itself would try for many minutes."""
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+        raise SettingsError(f"Setting ray_address should be the head node's HOST:PORT, not {address}.")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except OSError as error:
+        raise ResourceError(f"Cannot join Ray at {address}: {error.strerror or error}.") from None
+
+
+def fit_to_machine(settings: Settings, checkpoint: Checkpoint) -> Settings:
+    """Sizes the cluster for this machine, and checks its GPUs and memory."""
+    on_cpu = {"device": "cpu"} if settings.gpus_per_replica == 0 and hardware.gpu_count() else {}
+    placement = hardware.place(settings.model_copy(update=on_cpu))
+    gpus = hardware.gpu_count() if placement.device == "cuda" else 0
+    settings = size(settings, gpus, len(hardware.cores()))
+    check_gpus(settings, gpus)
+    replicas = settings.replicas or 1
+    copies = min(replicas, max(1, int(1 / settings.gpus_per_replica))) if settings.gpus_per_replica else replicas
+    check_memory(checkpoint.weights.backbone, settings, placement, copies)
+    return settings.model_copy(update={"engine": placement.engine})

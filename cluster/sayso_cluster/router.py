@@ -1,0 +1,25 @@
+"""Adapts our routing to Ray's experimental request-router API, and holds no logic of its own."""
+
+import time
+
+from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+
+# A replica that Ray cannot reach, or that is full, holds a request this long before any other may take it.
+PATIENCE_SECONDS = 2.0
+
+
+class StateRouter(RequestRouter):
+    async def choose_replicas(
+        self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
+    ) -> list[list[RunningReplica]]:
+        if pending_request is None:
+            return [candidate_replicas]
+        pending_request.routing_context.should_backoff = True
+        ticket = pending_request.kwargs.get("ticket")
+        if ticket is None:
+            return [candidate_replicas]
+        replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
+        if len(replicas) > 1 and time.time() - pending_request.created_at > PATIENCE_SECONDS:
+            replicas.pop(ticket.replica, None)
+        # One replica, not a ranking: Ray would move down it whenever a queue probe took over 0.1 s.
+        return [[replicas[ticket.place(replicas)]]]

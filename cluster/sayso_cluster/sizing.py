@@ -1,0 +1,31 @@
+"""How many replicas there are, and what each one gets."""
+
+import math
+
+from sayso.errors import ResourceError, SettingsError
+from sayso.settings import Settings
+
+
+def size(settings: Settings, gpus: float, cores: float) -> Settings:
+    """Fills in the sizes that were left out, for a cluster with this many GPUs and cores."""
+    each = settings.gpus_per_replica
+    if each is None:
+        needs_gpu = settings.device == "cuda" or settings.tensor_parallel > 1
+        each = settings.tensor_parallel if needs_gpu or (gpus and settings.device == "auto") else 0
+    elif (each > 1 or settings.tensor_parallel > 1) and each != settings.tensor_parallel:
+        raise SettingsError(f"Setting gpus_per_replica is {each:g}, but tensor_parallel is {settings.tensor_parallel}.")
+    replicas = settings.replicas or (max(1, int(gpus // math.ceil(each))) if each else 1)
+    cpus = settings.cpus_per_replica or (1 if each else max(1, int(cores // replicas)))
+    return settings.model_copy(update={"replicas": replicas, "gpus_per_replica": each, "cpus_per_replica": cpus})
+
+
+def check_gpus(settings: Settings, gpus: float) -> None:
+    """Ray would wait for ever for replicas that cannot be placed."""
+    each, replicas = settings.gpus_per_replica or 0, settings.replicas or 1
+    # A fraction cannot span two GPUs.
+    needed = math.ceil(replicas / int(1 / each)) if 0 < each < 1 else replicas * each
+    if needed > gpus:
+        raise ResourceError(
+            f"Too few GPUs: {replicas} x {each:g} for each replica needs {needed:g}, and {gpus:g} found. "
+            "Lower --replicas, or share GPUs with --gpus-per-replica."
+        )
