@@ -1,6 +1,7 @@
 """The production engine: vLLM's `AsyncLLM`, with prefix caching."""
 
 import dataclasses
+import gc
 import itertools
 from collections.abc import Sequence
 from typing import Any, Self
@@ -88,6 +89,9 @@ class VllmEngine:
 
     def close(self) -> None:
         self._llm.shutdown()
+        # AsyncLLM's finalizer prints a traceback if it is left until the interpreter exits.
+        del self._llm
+        gc.collect()
 
 
 def _arguments(weights: Weights, settings: ModelSettings, device: str) -> Any:

@@ -1,0 +1,53 @@
+import httpx
+import pytest
+
+from sayso.api.app import create_app
+from sayso.pipeline import Pipeline
+from sayso.settings import Settings
+
+
+class Local:
+    """One pipeline behind the API. Setting `error` makes every call raise it."""
+
+    def __init__(self, pipeline):
+        self.pipeline = pipeline
+        self.error = None
+
+    async def decide(self, request):
+        await self.provenance()
+        return await self.pipeline.decide(request)
+
+    async def provenance(self):
+        if self.error:
+            raise self.error
+        return self.pipeline.provenance
+
+    async def health(self):
+        return (await self.provenance()).engine
+
+
+@pytest.fixture
+def backend(checkpoint):
+    from sayso.engines.transformers import TransformersEngine
+
+    engine = TransformersEngine(checkpoint.weights, Settings(model="unused"), "cpu")
+    yield Local(Pipeline(checkpoint, engine))
+    engine.close()
+
+
+@pytest.fixture
+async def client(backend):
+    app = create_app(backend, Settings(model="example/jade"))
+    transport = httpx.ASGITransport(app, raise_app_exceptions=False)
+    async with httpx.AsyncClient(transport=transport, base_url="http://sayso") as client:
+        yield client
+
+
+@pytest.fixture
+def ask(client):
+    def ask(questions, state="The parcel was late.", **fields):
+        return client.post(
+            "/v1/systemone", json={"model": "jev-latest", "state": state, "questions": questions, **fields}
+        )
+
+    return ask

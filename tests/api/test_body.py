@@ -1,0 +1,97 @@
+import gzip
+import json
+
+import pytest
+
+from sayso.api.body import MAX_BODY, zstd
+
+BODY = json.dumps({"state": "A box.", "questions": {"q": {"type": "noul"}}}).encode()
+COMPRESSORS = {"gzip": gzip.compress, "x-gzip": gzip.compress, "zstd": zstd.compress}
+
+
+@pytest.fixture
+def post(client):
+    def post(content, encoding="identity", content_type="application/json"):
+        headers = {"content-encoding": encoding, "content-type": content_type}
+        return client.post("/v1/systemone", content=content, headers=headers)
+
+    return post
+
+
+def with_state(state):
+    return BODY.replace(b'"A box."', state)
+
+
+@pytest.mark.parametrize("encoding", COMPRESSORS)
+async def test_a_compressed_body_gets_the_same_answer_in_one_frame_or_two(post, encoding):
+    compress, expected = COMPRESSORS[encoding], (await post(BODY)).json()
+    assert (await post(compress(BODY), encoding)).json() == expected
+    assert (await post(compress(BODY[:9]) + compress(BODY[9:]), encoding)).json() == expected
+
+
+@pytest.mark.parametrize("encoding", COMPRESSORS)
+async def test_a_damaged_compressed_body_is_the_clients_error(post, encoding):
+    whole = COMPRESSORS[encoding](BODY)
+    for content in (whole[:-3], whole + b"junk", BODY, b""):
+        response = await post(content, encoding)
+        assert (response.status_code, response.json()["detail"][0]["type"]) == (422, "encoding_invalid")
+
+
+@pytest.mark.parametrize("encoding", ["identity", "gzip", "zstd"])
+async def test_the_size_limit_holds_before_and_after_decoding(post, encoding):
+    compress = COMPRESSORS.get(encoding, bytes)
+    assert (await post(compress(BODY.ljust(MAX_BODY)), encoding)).status_code == 200
+    assert (await post(compress(BODY.ljust(MAX_BODY + 1)), encoding)).status_code == 413
+
+
+async def test_a_body_of_undeclared_length_is_refused_as_soon_as_it_is_too_large(post):
+    sent = []
+
+    async def stream():
+        for _ in range(100):
+            sent.append(1)
+            yield b" " * 2**20
+
+    assert (await post(stream())).status_code == 413
+    assert len(sent) == 33
+
+
+async def test_an_unknown_encoding_is_a_415(post):
+    assert (await post(BODY, "br")).status_code == 415
+
+
+async def test_a_byte_order_mark_and_curls_default_content_type_are_read(post):
+    assert (await post(b"\xef\xbb\xbf" + BODY, content_type="application/x-www-form-urlencoded")).status_code == 200
+
+
+async def test_a_multipart_body_is_told_that_images_are_not_taken(client):
+    response = await client.post("/v1/systemone", files={"request": BODY, "asset-0": b"png"})
+    assert (response.status_code, "images" in response.text) == (400, True)
+
+
+REFUSED = {
+    "empty": (b"", "line 1, column 1"),
+    "cut short": (BODY[:-1], "Not valid JSON"),
+    "not an object": (b"[]", "dictionary"),
+    "not UTF-8": (with_state(b'"\xff"'), "not UTF-8"),
+    "NaN": (with_state(b"[NaN]"), "NaN is not a number"),
+    "overflow": (with_state(b"[1e999]"), "finite numbers"),
+    "a huge integer": (with_state(b"[" + b"9" * 5000 + b"]"), "too many digits"),
+    "a lone surrogate": (with_state(rb'"\ud800"'), "valid Unicode"),
+    "a lone surrogate in JSON": (with_state(rb'{"\ud800": 1}'), "valid Unicode"),
+    "a lone surrogate in a name": (BODY.replace(b'"q"', rb'"\ud800"'), "valid Unicode"),
+    "a repeated key": (with_state(b'{"a": 1, "a": 2}'), "'a' appears twice"),
+    "65 levels": (with_state(b"[" * 64 + b"]" * 64), "64 levels"),
+    "100,000 levels": (with_state(b"[" * 100_000), "64 levels"),
+}
+
+
+@pytest.mark.parametrize(("content", "reason"), REFUSED.values(), ids=REFUSED)
+async def test_a_body_that_cannot_be_read_whole_is_a_422(post, content, reason):
+    response = await post(content)
+    assert response.status_code == 422
+    assert reason in response.json()["detail"][0]["msg"]
+
+
+async def test_64_levels_are_read(post):
+    assert (await post(with_state(b"[" * 63 + b"]" * 63))).status_code == 200

@@ -1,0 +1,58 @@
+"""Hub names, against a hub on loopback. Each command is a new process, since the client reads its address once."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests import releases
+from tests.commands import assert_fails_in_one_line, environment, sayso
+from tests.hub import running_hub
+
+OLD, NEW, BASE, NEWER_BASE = (character * 40 for character in "abcd")
+
+
+@pytest.fixture
+def hub(llama, hybrid, tmp_path):
+    with running_hub() as hub:
+        hub.publish("example/base", BASE, llama)
+        hub.publish("example/base", NEWER_BASE, hybrid)
+        hub.release = releases.jade(tmp_path / "jade", llama, name="example/base", revision=BASE)
+        hub.publish("example/jade", OLD, hub.release)
+        hub.env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": tmp_path / "cache", "HF_HUB_OFFLINE": "0"}
+        yield hub
+
+
+def test_inspect_verifies_a_snapshot_pins_both_commits_and_fetches_no_base_weights(hub):
+    result = sayso("inspect", "example/jade", "--json", **hub.env)
+    assert result.returncode == 0, result.stderr
+    provenance = json.loads(result.stdout)
+    assert (provenance["revision"], provenance["base_model"], provenance["base_revision"]) == (
+        OLD,
+        "example/base",
+        BASE,
+    )
+    assert ("example/jade", "vllm-adapter/adapter_model.safetensors") in hub.downloads
+    assert ("example/base", "model.safetensors") not in hub.downloads
+
+
+def test_a_replica_that_starts_later_loads_the_commit_that_the_application_was_built_with(hub):
+    def run(code):
+        done = subprocess.run([sys.executable, "-c", code], env=environment(**hub.env), capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    pinned = run(
+        "from sayso_cluster.app import build\n"
+        "print(build({'model': 'example/jade'})._bound_deployment.init_args[0].revision)"
+    )
+    releases.edit_json(hub.release / "decision_config.json", temperature=2.0)
+    hub.publish("example/jade", NEW, releases.seal(hub.release))
+    loaded = run(f"import sayso; print(sayso.Decider('example/jade', revision={pinned!r}).provenance.temperature)")
+    assert (pinned, float(loaded)) == (OLD, releases.TEMPERATURE)
+
+
+def test_a_missing_model_or_revision_is_one_line(hub):
+    assert_fails_in_one_line(sayso("inspect", "example/nothing", **hub.env), "example/nothing was not found")
+    assert_fails_in_one_line(sayso("inspect", "example/jade", "--revision", "v9", **hub.env), "no revision v9")

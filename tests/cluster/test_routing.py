@@ -1,0 +1,102 @@
+import pickle
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sayso.decision import Question, Request
+from sayso_cluster.affinity import affinity, choose, order
+from sayso_cluster.ledger import SHUN_SECONDS, Ledger, Ticket
+from tests import samples
+from tests.commands import environment
+
+REPLICAS = [f"replica-{i}" for i in range(8)]
+IDLE = dict.fromkeys(REPLICAS, 0)
+QUESTION = Question("q", "noul", "Is it wet?", {"false": None, "true": None})
+
+
+def key(state, cache_key=None, questions=1):
+    return affinity(Request(state, (QUESTION,) * questions, cache_key))
+
+
+def home(state, replicas=REPLICAS, **more):
+    return choose(key(state, **more), dict.fromkeys(replicas, 0))
+
+
+@given(st.text(st.characters(exclude_categories=["Cs"])), st.permutations(REPLICAS), st.integers(1, 9))
+def test_a_states_order_depends_on_neither_its_questions_nor_how_replicas_are_listed(state, shuffled, questions):
+    expected = list(order(key(state), REPLICAS))
+    assert list(order(key(state, questions=questions), shuffled)) == expected
+    assert sorted(expected) == REPLICAS
+
+
+def test_another_process_agrees():
+    code = f"from tests.cluster.test_routing import home; print([home(str(i)) for i in range(20)] == {[home(str(i)) for i in range(20)]})"  # noqa: E501
+    done = subprocess.run([sys.executable, "-c", code], env=environment(PYTHONHASHSEED=7), capture_output=True)
+    assert done.stdout == b"True\n"
+
+
+def test_short_states_that_begin_alike_spread_evenly():
+    counts = Counter(home(f"A customer wrote about ticket {i}") for i in range(4000))
+    assert all(400 < counts[replica] < 600 for replica in REPLICAS)
+
+
+def test_a_new_replica_takes_its_share_of_states_and_nothing_else_moves():
+    states = [samples.words(100, i) for i in range(1800)]
+    moved = [home(s, [*REPLICAS, "new"]) for s in states if home(s, [*REPLICAS, "new"]) != home(s)]
+    assert set(moved) == {"new"}
+    assert 150 < len(moved) < 250
+
+
+def test_a_growing_transcript_keeps_its_home():
+    text = samples.words(1000, 0)
+    assert len({home(text[:length]) for length in range(1024, 4096, 100)}) == 1
+
+
+def test_a_prompt_cache_key_overrides_the_state():
+    assert len({home(f"state {i}", cache_key="chat-7") for i in range(20)}) == 1
+
+
+def test_a_request_leaves_its_home_only_when_that_is_far_above_the_mean():
+    first, second, *_ = order(key("A box."), REPLICAS)
+    assert choose(key("A box."), IDLE | {first: 500}) == first
+    assert choose(key("A box."), dict.fromkeys(REPLICAS, 100_000) | {first: 105_000}) == first
+    assert choose(key("A box."), IDLE | {first: 100_000}) == second
+
+
+@pytest.mark.parametrize("count", [2, 8, 64])
+@pytest.mark.parametrize("length", [10, 1000, 8000])
+def test_eight_requests_about_one_state_stay_together_on_an_idle_cluster(count, length):
+    ledger, state = Ledger(), samples.words(length, 0)
+    assert len({ledger.place(key(state), [str(i) for i in range(count)]) for _ in range(8)}) == 1
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.booleans(), st.booleans()), max_size=30), st.randoms())
+def test_the_ledger_is_empty_once_every_ticket_is_closed(calls, random):
+    ledger, tickets = Ledger(), []
+    for state, keyed, placed_twice in calls:
+        tickets.append(Ticket(ledger, key("wet " * 1000 * state, "chat" if keyed else None)))
+        for _ in range(1 + placed_twice):
+            tickets[-1].place(REPLICAS[:2])
+    assert bool(ledger.loads) == bool(calls)
+    for ticket in random.sample(tickets, len(tickets)):
+        ticket.close()
+        ticket.place(REPLICAS)
+    assert ledger.loads == {}
+
+
+def test_a_shunned_replica_is_passed_over_for_a_while_unless_it_is_the_last():
+    now = 0.0
+    ledger, first = Ledger(lambda: now), home("A box.")
+    ledger.shun(first)
+    assert ledger.place(key("A box."), REPLICAS) != first
+    assert ledger.place(key("A box."), [first]) == first
+    now += SHUN_SECONDS
+    assert ledger.place(key("A box."), REPLICAS) == first
+
+
+def test_a_ticket_does_not_travel_to_the_replica():
+    assert pickle.loads(pickle.dumps(Ticket(Ledger(), key("A box.")))) is None

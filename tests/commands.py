@@ -1,0 +1,105 @@
+"""Running `sayso` as a user does."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+
+ROOT = Path(__file__).parent.parent
+SAYSO = [str(Path(sys.executable).with_name("sayso"))]
+
+
+def environment(**more):
+    """Models are fetched beforehand, so a command under test has no reason to leave this machine."""
+    return os.environ | {"HF_HUB_OFFLINE": "1"} | {name: str(value) for name, value in more.items()}
+
+
+def sayso(*args, stdin="", **env):
+    command = [*SAYSO, *map(str, args)]
+    return subprocess.run(command, input=stdin, env=environment(**env), capture_output=True, text=True, timeout=600)
+
+
+def assert_fails_in_one_line(result, *phrases):
+    *progress, last = result.stderr.strip().splitlines()
+    assert result.returncode == 1, result.stderr
+    assert last.startswith("sayso: "), result.stderr
+    assert all(phrase in last for phrase in phrases), last
+    assert not any("Traceback" in line or "Error" in line for line in progress), result.stderr
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    url: str
+    log: Path
+
+    def ask(self, state, questions, **fields):
+        body = {"model": "jev-latest", "state": state, "questions": questions, **fields}
+        return httpx.post(f"{self.url}/v1/systemone", json=body, timeout=300, trust_env=False)
+
+    def get(self, path):
+        return httpx.get(self.url + path, timeout=60, trust_env=False)
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def replicas(self):
+        return [p for p in alive(self.descendants()) if "ServeReplica:sayso:engine" in " ".join(p.cmdline())]
+
+    def wait_for(self, text, seconds=600):
+        deadline = time.monotonic() + seconds
+        while text not in self.log.read_text():
+            assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()
+            time.sleep(0.1)
+
+
+def alive(processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+@contextmanager
+def serving(*args, command=SAYSO, until="Sayso is serving", cwd=None, **env):
+    port = free_port()
+    with tempfile.NamedTemporaryFile("w") as log:
+        process = subprocess.Popen(
+            [*command, "serve", *map(str, args), "--port", str(port)],
+            env=environment(**env),
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        server = Server(process, f"http://127.0.0.1:{port}", Path(log.name))
+        try:
+            server.wait_for(until)
+            yield server
+        finally:
+            if process.poll() is None:
+                ours = server.descendants()
+                process.send_signal(signal.SIGTERM)
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(120)
+                process.kill()
+                for straggler in alive(ours):
+                    with suppress(psutil.NoSuchProcess):
+                        straggler.kill()

@@ -1,0 +1,105 @@
+import functools
+import importlib.util
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import releases
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+for name in [name for name in os.environ if name.startswith("SAYSO_") and not name.startswith("SAYSO_TEST_")]:
+    del os.environ[name]
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+HAS_VLLM = importlib.util.find_spec("vllm") is not None
+NO_VLLM = "this platform has no vLLM build, so the tests on real vLLM are skipped"
+
+
+def pytest_collection_modifyitems(items):
+    if HAS_VLLM:
+        return
+    if os.environ.get("SAYSO_TEST_REQUIRE_VLLM"):
+        raise pytest.UsageError("SAYSO_TEST_REQUIRE_VLLM is set, and vLLM is not installed.")
+    for item in items:
+        if item.get_closest_marker("vllm"):
+            item.add_marker(pytest.mark.skip(reason=NO_VLLM))
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not HAS_VLLM:
+        terminalreporter.write_line(f"Note: {NO_VLLM}.", yellow=True)
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return releases.download()
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return releases.tiny_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def hybrid(tmp_path_factory):
+    return releases.tiny_hybrid(tmp_path_factory.mktemp("hybrid"))
+
+
+@pytest.fixture(scope="session")
+def jade_llama(tmp_path_factory, llama):
+    return releases.jade(tmp_path_factory.mktemp("jade-llama"), llama)
+
+
+@pytest.fixture(scope="session")
+def jade_smol(tmp_path_factory, smol):
+    return releases.jade(tmp_path_factory.mktemp("jade-smol"), smol)
+
+
+@pytest.fixture(scope="session")
+def jade_hybrid(tmp_path_factory, hybrid):
+    return releases.jade(tmp_path_factory.mktemp("jade-hybrid"), hybrid)
+
+
+@pytest.fixture(scope="session")
+def jade_real_layout(tmp_path_factory):
+    """As the real JADE is: rank 256, over a Qwen3_5ForConditionalGeneration."""
+    base = releases.tiny_hybrid(tmp_path_factory.mktemp("multimodal"), multimodal=True)
+    return releases.jade(tmp_path_factory.mktemp("jade-real-layout"), base, rank=256)
+
+
+@pytest.fixture(scope="session")
+def oracle_for():
+    from tests.oracle import Oracle
+
+    return functools.cache(Oracle)
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    return lambda folder: shutil.copytree(folder, tmp_path / "copy")
+
+
+@pytest.fixture(scope="session")
+def open_checkpoint():
+    from sayso import formats
+    from sayso.settings import ModelSettings
+
+    return lambda folder, **more: formats.open_checkpoint(ModelSettings(model=str(folder), **more))
+
+
+@pytest.fixture(scope="session")
+def checkpoint(open_checkpoint, jade_llama):
+    return open_checkpoint(jade_llama)
+
+
+@pytest.fixture(scope="session")
+def make_request():
+    from sayso.questions import Query, validate
+
+    return lambda state, questions, key=None: validate(Query, {"state": state, "questions": questions}).to_request(key)

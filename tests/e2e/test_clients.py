@@ -1,0 +1,127 @@
+"""Other people's clients, unchanged, against a real cluster."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Literal
+
+import pytest
+from pydantic import BaseModel, Field
+
+from tests import samples
+from tests.commands import ROOT, assert_fails_in_one_line, environment, sayso, serving
+from tests.oracle import FLOAT32, assert_agrees
+from tests.releases import SMOL
+
+# Over the size at which the SDKs compress a body.
+STATE = "The parcel came late. " + samples.words(250, 0)
+QUESTIONS = {"late": samples.noul(), "topic": samples.choice(3), "urgency": samples.score()}
+
+
+@pytest.fixture(scope="module")
+def server(smol):
+    with serving(SMOL, "--engine", "transformers") as server:
+        yield server
+
+
+@pytest.fixture
+def check(smol, oracle_for):
+    def check(answers):
+        assert list(answers) == list(QUESTIONS)
+        for name, question in QUESTIONS.items():
+            assert_agrees(answers[name], oracle_for(smol).probabilities(STATE, question), FLOAT32)
+
+    return check
+
+
+def test_jevcompat_passes_every_rule_that_applies(server, tmp_path):
+    command = [Path(sys.executable).with_name("jevcompat"), "test", server.url, "--json", tmp_path / "report.json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    # The other three of its 48 rules are for a server with a key.
+    assert "MUST 32/32, SHOULD 13/13" in done.stdout
+
+
+def test_the_python_sdk(server, check, monkeypatch):
+    import typesafe_sdk as sdk
+
+    monkeypatch.setenv("TYPESAFE_BASE_URL", server.url)
+    monkeypatch.setenv("TYPESAFE_API_KEY", "any")
+    with sdk.TypeSafeClient(compression="zstd", timeout=120) as client:
+        check(client.system_one(state=STATE, questions=QUESTIONS).answers)
+        assert [model.name for model in client.models.list().models] == [SMOL]
+        with pytest.raises(sdk.TypeSafeBadRequestError, match="maximum context length"):
+            client.system_one(state="wet box " * 10_000, questions=QUESTIONS)
+
+
+@pytest.mark.skipif(not shutil.which("npm") and not os.environ.get("CI"), reason="Node.js is not installed")
+def test_the_javascript_sdk(server, check, tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("js"), tmp_path / "js")
+    subprocess.run(
+        ["npm", "install", "--silent", "--no-audit", "--no-fund", "--ignore-scripts"], cwd=folder, check=True
+    )
+    done = subprocess.run(
+        ["node", "ask.js"],
+        cwd=folder,
+        env=environment(TYPESAFE_BASE_URL=server.url, TYPESAFE_API_KEY="any"),
+        input=json.dumps({"state": STATE, "questions": QUESTIONS}),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    printed = json.loads(done.stdout)
+    check(printed["response"]["answers"])
+    assert SMOL in json.dumps(printed["models"])
+
+
+async def test_pydantic_ai(server, monkeypatch):
+    from pydantic_ai import Agent
+
+    class Triage(BaseModel):
+        complaint: bool = Field(description="Is this a complaint?")
+        team: Literal["billing", "shipping"] = Field(description="Who handles this?")
+
+    monkeypatch.setenv("SYSTEM_ONE_BASE_URL", server.url)
+    result = await Agent("system-one:jev-latest", output_type=Triage).run(STATE, model_settings={"temperature": 1})
+    assert isinstance(result.output, Triage)
+    assert result.response.model_name == SMOL
+
+
+@pytest.mark.skipif(not os.environ.get("SAYSO_TEST_CASES"), reason="SAYSO_TEST_CASES names no script of further cases")
+def test_further_cases_from_outside_the_project(server):
+    done = subprocess.run([sys.executable, os.environ["SAYSO_TEST_CASES"], server.url], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def test_ask_draws_bars_and_imports_neither_torch_nor_ray(server):
+    result = sayso("ask", ROOT / "examples/ticket.json", "--url", server.url, PYTHONPROFILEIMPORTTIME=1)
+    assert all(word in result.stdout for word in ("refund", "damage", "2: angry", "%", "█"))
+    assert not {"torch", "ray"} & set(result.stderr.split())
+
+
+def test_ask_shows_markup_and_escapes_as_text(server):
+    request = {"state": "x", "questions": {"[bold]q": {"type": "choice", "criteria": {"\x1b[2J": None}}}}
+    result = sayso("ask", "--url", server.url, stdin=json.dumps(request))
+    assert "[bold]q" in result.stdout and r"\x1b[2J" in result.stdout
+
+
+def test_ask_passes_on_a_refusal_in_one_line(server):
+    request = json.dumps({"state": "x", "questions": {"q": samples.choice(256)}})
+    assert_fails_in_one_line(sayso("ask", "--url", server.url, stdin=request), "422", "options per choice")
+
+
+def test_a_30_mb_state_is_too_long_rather_than_a_transport_failure(server):
+    response = server.ask("wet box " * 3_750_000, {"q": samples.noul()})
+    assert (response.status_code, response.json()["detail"]["error_type"]) == (400, "max_tokens_exceeded")
+
+
+def test_no_log_holds_a_state(server):
+    for questions in ({"q": samples.noul()}, {"q": samples.noul("long " * 9000)}, {}):
+        server.ask("my-card-is-4417", questions)
+    output = server.log.read_text()
+    logs = [p for p in Path(output.partition("Logs are in ")[2].splitlines()[0]).rglob("*") if p.is_file()]
+    assert logs
+    assert not [path for path in [server.log, *logs] if b"my-card-is-4417" in path.read_bytes()]

@@ -1,0 +1,130 @@
+"""How `sayso serve` starts, fails and stops."""
+
+import os
+import re
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests import samples
+from tests.commands import SAYSO, alive, assert_fails_in_one_line, environment, free_port, sayso, serving
+
+ONE = {"q": samples.noul()}
+TRANSFORMERS = ("--engine", "transformers")
+
+
+def test_ctrl_c_lets_a_request_finish_and_leaves_no_process(smol):
+    with serving(smol, *TRANSFORMERS) as server, ThreadPoolExecutor(1) as pool:
+        processes, [replica] = server.descendants(), server.replicas()
+        idle = replica.cpu_times().user
+        slow = pool.submit(server.ask, samples.words(200, 0), samples.short_questions(60, 0))
+        while replica.cpu_times().user < idle + 1 and not slow.done():
+            time.sleep(0.05)
+        # A terminal signals the whole process group.
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert len(slow.result().json()["answers"]) == 60
+        assert server.process.wait(120) == 0
+        assert alive(processes) == []
+        assert "Loading the model: 0 of 1 replicas ready" in server.log.read_text()
+        assert "Traceback" not in server.log.read_text()
+
+
+def test_a_stop_while_loading_leaves_no_process(llama):
+    with serving(llama, *TRANSFORMERS, until="Loading the model") as server:
+        processes = server.descendants()
+        server.process.terminate()
+        assert server.process.wait(120) == 0
+        assert alive(processes) == []
+        assert "Traceback" not in server.log.read_text()
+
+
+def test_a_dead_replicas_states_go_to_the_other_and_with_none_left_the_answer_is_503(llama):
+    with serving(llama, *TRANSFORMERS, "--replicas", 2, "--gateways", 2) as server:
+        states = [f"ticket {i}" for i in range(24)]
+        before = [server.ask(state, ONE) for state in states]
+        homes = [response.headers["x-sayso-replica"] for response in before]
+        assert len(set(homes)) == 2
+        assert [server.ask(state, ONE).headers["x-sayso-replica"] for state in states] == homes
+
+        server.replicas()[0].kill()
+        assert [server.ask(state, ONE).json() for state in states] == [response.json() for response in before]
+
+        def keep_killing(replies):
+            while not all(reply.done() for reply in replies):
+                for replica in server.replicas():
+                    replica.kill()
+                time.sleep(0.2)
+
+        for replica in server.replicas():
+            replica.kill()
+        with ThreadPoolExecutor(2) as pool:
+            replies = [pool.submit(server.ask, "ticket", ONE), pool.submit(server.get, "/health")]
+            keep_killing(replies)
+        assert [reply.result().status_code for reply in replies] == [503, 503]
+
+
+def test_a_replica_that_cannot_load_is_one_line(llama, copy_of):
+    folder = copy_of(llama)
+    os.truncate(folder / "model.safetensors", 100_000)
+    assert_fails_in_one_line(sayso("serve", folder, *TRANSFORMERS, "--port", free_port()), "weights cannot be loaded")
+
+
+@pytest.mark.vllm
+def test_a_vllm_that_lacks_memory_for_its_cache_is_one_line(llama):
+    result = sayso("serve", llama, "--engine", "vllm", "--cache-gib", 0.001, "--port", free_port())
+    assert_fails_in_one_line(result, "vLLM did not start", "memory")
+
+
+HEAD = """
+import sys
+from sayso_cluster.local import start_ray
+
+with start_ray(cpus=2):
+    import ray
+
+    print(ray.get_runtime_context().gcs_address, flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_serve_joins_a_running_ray_and_leaves_it_running(llama):
+    auth = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", HEAD], env=environment(**auth), **pipes) as head:
+        joining = (llama, *TRANSFORMERS, "--ray-address", head.stdout.readline().strip())
+        with serving(*joining, **auth) as server:
+            assert server.ask("A box.", ONE).status_code == 200
+            assert server.descendants() == []
+        assert server.process.returncode == 0
+        assert_fails_in_one_line(sayso("serve", *joining, "--replicas", 3, **auth), "Too few CPUs")
+        assert head.poll() is None
+
+
+@pytest.mark.skipif(not shutil.which("strace") and not os.environ.get("CI"), reason="strace is not installed")
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
+def test_a_local_cluster_contacts_nothing_but_loopback(llama, tmp_path, engine):
+    trace = tmp_path / "trace"
+    strace = [
+        "strace",
+        "--follow-forks",
+        "--seccomp-bpf",
+        "-s0",
+        "--trace=connect,sendto,sendmsg,sendmmsg",
+        "-o",
+        trace,
+    ]
+    with serving(llama, "--engine", engine, command=[*strace, *SAYSO]) as server:
+        assert server.ask("A box.", ONE).status_code == 200
+        [traced] = [p for p in server.descendants() if p.ppid() == server.process.pid]
+        traced.terminate()
+        server.process.wait(120)
+    contacted = set(re.findall(r'port=htons\((\d+)\).*?inet_(?:addr\(|pton\(AF_INET6, )"([^"]*)"', trace.read_text()))
+    assert contacted
+    # Port 53 would be a name look-up through a resolver on loopback.
+    assert {(p, a) for p, a in contacted if p == "53" or a not in ("127.0.0.1", "::1", "::ffff:127.0.0.1")} == set()

@@ -1,0 +1,89 @@
+"""Both engines against the oracle. One engine is alive at a time, and every test runs on each."""
+
+import asyncio
+from dataclasses import dataclass
+
+import pytest
+
+from sayso import Decider
+from tests import samples
+from tests.oracle import BFLOAT16, FLOAT32, Oracle, assert_agrees, vector
+
+
+@dataclass
+class Subject:
+    decider: Decider
+    oracle: Oracle
+    bounds: tuple
+
+    def check(self, state, questions, decision):
+        assert list(decision.answers) == list(questions)
+        for name, question in questions.items():
+            assert_agrees(decision.answers[name], self.oracle.probabilities(state, question), self.bounds)
+
+    def ask(self, state, questions):
+        decision = self.decider.decide(state, questions)
+        self.check(state, questions, decision)
+        return decision.usage
+
+
+@pytest.fixture(
+    scope="module",
+    ids=" ".join,
+    params=[
+        ("transformers", "jade_smol", "float32"),
+        ("transformers", "jade_hybrid", "float32"),
+        ("transformers", "jade_hybrid", "bfloat16"),
+        pytest.param(("vllm", "jade_smol", "float32"), marks=pytest.mark.vllm),
+        pytest.param(("vllm", "jade_hybrid", "bfloat16"), marks=pytest.mark.vllm),
+    ],
+)
+def subject(request, oracle_for):
+    engine, release, dtype = request.param
+    folder = request.getfixturevalue(release)
+    with Decider(folder, engine=engine, dtype=dtype) as decider:
+        yield Subject(decider, oracle_for(folder), FLOAT32 if dtype == "float32" else BFLOAT16)
+
+
+@pytest.mark.parametrize("width", samples.WIDTHS)
+def test_a_choice_matches_cold_and_cached(subject, width):
+    state, questions = samples.words(200, width), {"q": samples.choice(width)}
+    cold = subject.ask(state, questions)
+    cached = subject.ask(state, questions)
+    assert cold.cached_tokens < 64
+    assert cached.cached_tokens >= 200
+
+
+def test_every_type_matches_about_a_json_state(subject):
+    subject.ask([{"from": "客户", "text": "箱子湿了 😞", "n": None}, 1.5], samples.mixed())
+
+
+def test_a_new_question_rides_the_cached_state(subject):
+    state = samples.words(300, "follow-up")
+    subject.ask(state, {"q": samples.noul()})
+    usage = subject.ask(state, {"q": samples.score()})
+    assert usage.cached_tokens >= 300
+
+
+def test_a_transcript_that_grows_computes_little_more_than_its_new_turn(subject):
+    turns = [{"text": samples.words(200, "first turn")}]
+    subject.ask(turns, {"q": samples.noul()})
+    usage = subject.ask([*turns, {"text": samples.words(30, "second turn")}], {"q": samples.noul()})
+    assert usage.cached_tokens >= 200
+
+
+def test_later_chunks_do_not_compute_the_option_list_again(subject):
+    usage = subject.ask(samples.words(100, "wide"), {"q": samples.choice(255)})
+    assert usage.computed_tokens <= 1.05 * usage.input_tokens
+
+
+async def test_narrow_and_wide_questions_sent_together_match_their_answers_alone(subject):
+    states = [samples.words(150, "together"), samples.words(40, "apart")]
+    asked = [(states[i % 2], {"q": samples.choice(width)}) for i, width in enumerate([2, 255, 129, 3, 1, 17])]
+    asked.append((states[0], {"wide": samples.choice(130), "narrow": samples.noul()}))
+    together = await asyncio.gather(*(subject.decider.adecide(*request) for request in asked))
+    for (state, questions), decision in zip(asked, together, strict=True):
+        subject.check(state, questions, decision)
+        for name, question in questions.items():
+            alone = await subject.decider.adecide(state, {name: question})
+            assert_agrees(decision.answers[name], vector(alone.answers[name]), subject.bounds)

@@ -1,0 +1,158 @@
+"""Small models and JADE-layout releases, built at test time."""
+
+import hashlib
+import itertools
+import json
+import shutil
+import string
+from pathlib import Path
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEMPERATURE = 0.288644
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+RECURRENT = ["in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"]
+
+# Qwen3.5's proportions: three recurrent layers to one of attention, with its real recurrent head sizes.
+HYBRID = {
+    "vocab_size": 49152,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 128,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "max_position_embeddings": 8192,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10_000_000,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [6, 5, 5],
+        "mrope_interleaved": True,
+    },
+    "eos_token_id": 2,
+}
+
+
+def download(name=SMOL):
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "merges.txt"]))
+
+
+def save(model, folder):
+    import torch
+
+    model.to(torch.bfloat16).save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(download() / name, folder / name)
+    return folder
+
+
+def tiny_llama(folder):
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        vocab_size=49152,
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        max_position_embeddings=8192,
+        initializer_range=0.1,
+    )
+    return save(LlamaForCausalLM(config), folder)
+
+
+def tiny_hybrid(folder, *, multimodal=False, **changes):
+    """`multimodal` gives the layout of the real bases, with the text model under `model.language_model`."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    text = HYBRID | changes
+    if multimodal:
+        vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 256}
+        config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
+        model = transformers.Qwen3_5ForConditionalGeneration(config)
+    else:
+        model = transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**text))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            # As initialised, the recurrent layers forget within a few tokens, and a lost state would go unnoticed.
+            if name.endswith("A_log"):
+                parameter.fill_(-6.0)
+    return save(model, folder)
+
+
+def load_base(folder):
+    import torch
+    import transformers
+
+    [architecture] = json.loads((Path(folder) / "config.json").read_text())["architectures"]
+    return getattr(transformers, architecture).from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def single_token_codes(tokenizer):
+    letters = string.ascii_uppercase
+    candidates = [*letters, *(a + b for a, b in itertools.product(letters, letters))]
+    return [code for code in candidates if len(tokenizer.encode(code, add_special_tokens=False)) == 1][:255]
+
+
+def jade(folder, base, *, rank=8, name=None, revision="0" * 40):
+    """A release whose random adapter is written by PEFT, head included."""
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoTokenizer
+
+    torch.manual_seed(1)
+    model = load_base(base)
+    present = {name.rpartition(".")[2] for name, _ in model.named_modules() if "visual" not in name}
+    targets = [target for target in (*ATTENTION, *RECURRENT, "lm_head") if target in present]
+    model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets))
+    with torch.no_grad():
+        for key, parameter in model.named_parameters():
+            if "lora_B" in key:
+                parameter.normal_(std=0.02 * (8 / rank) ** 0.5)
+    model.save_pretrained(folder / "vllm-adapter", save_embedding_layers=False)
+
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    codes = single_token_codes(tokenizer)
+    config = {
+        "base_model": name or str(base),
+        "revision": revision,
+        "codes": codes,
+        "token_ids": [tokenizer.encode(code, add_special_tokens=False)[0] for code in codes],
+        "temperature": TEMPERATURE,
+    }
+    (folder / "decision_config.json").write_text(json.dumps(config))
+    return seal(folder)
+
+
+def seal(folder):
+    """Writes the manifest for the files as they are now."""
+    files = {
+        path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and path.name != "release-manifest.json"
+    }
+    (folder / "release-manifest.json").write_text(json.dumps({"release_id": "test-release", "files": files}))
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_adapter(release, change):
+    """`change` takes the adapter's tensors and returns the new ones."""
+    from safetensors.torch import load, save_file
+
+    path = release / "vllm-adapter" / "adapter_model.safetensors"
+    save_file(change(load(path.read_bytes())), path)
+    return seal(release)

@@ -1,0 +1,98 @@
+"""The library, as its users call it."""
+
+import asyncio
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from sayso import Choice, Decider, InvalidRequestError, Noul, ResourceError, SaysoError, Score, SettingsError
+from tests import samples
+from tests.oracle import FLOAT32, assert_agrees
+from tests.releases import edit_json
+
+
+@pytest.fixture(scope="module")
+def decider(jade_llama):
+    with Decider(jade_llama, engine="transformers") as decider:
+        yield decider
+
+
+def test_typed_questions_and_their_json_get_the_same_answers(decider):
+    typed = {
+        "a": Noul(instructions="Wet?", criteria={"true": "damp"}),
+        "b": Choice(criteria={"x": None, "y": "why"}),
+        "c": Score(criteria=["low", "high"]),
+    }
+    plain = {name: question.model_dump() for name, question in typed.items()}
+    assert decider.decide("A box.", typed).answers == decider.decide("A box.", plain).answers
+
+
+async def test_one_decider_serves_threads_and_event_loops_at_once(decider, jade_llama, oracle_for):
+    states, question = [samples.words(20, i) for i in range(8)], samples.choice(4)
+    with ThreadPoolExecutor(4) as pool:
+        threads = pool.map(lambda state: decider.decide(state, {"q": question}), states[:4])
+        decisions = [*threads, *await asyncio.gather(*(decider.adecide(s, {"q": question}) for s in states[4:]))]
+    for state, decision in zip(states, decisions, strict=True):
+        assert_agrees(decision.answers["q"], oracle_for(jade_llama).probabilities(state, question), FLOAT32)
+
+
+def test_a_thousand_questions_are_all_answered_over_one_state(decider):
+    questions = samples.short_questions(1000, 0)
+    decision = decider.decide(samples.words(100, "thousand"), questions)
+    assert list(decision.answers) == list(questions)
+    assert decision.usage.computed_tokens <= decision.usage.input_tokens
+
+
+def circular():
+    value = []
+    value += [value, value]
+    return value
+
+
+@pytest.mark.parametrize("state", [None, 7, b"bytes", {"n": float("nan")}, {"s": {1}}, "\ud800", circular()])
+def test_a_state_that_is_not_json_is_refused(decider, state):
+    with pytest.raises(InvalidRequestError, match="state: "):
+        decider.decide(state, {"q": Noul()})
+
+
+def test_the_state_cache_keeps_the_recent_states_that_fit(jade_llama):
+    # A state of 300 words takes a third of a MiB.
+    with Decider(jade_llama, engine="transformers", cache_gib=0.8 / 1024) as decider:
+        cached = [decider.decide(samples.words(300, i), {"q": Noul()}).usage.cached_tokens > 300 for i in "ABACAB"]
+    assert cached == [False, False, True, False, True, False]
+
+
+def test_a_closed_decider_says_so(llama):
+    decider = Decider(llama, engine="transformers")
+    decider.close()
+    decider.close()
+    with pytest.raises(SaysoError, match="closed"):
+        decider.decide("A box.", {"q": Noul()})
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [({"dtpye": "float32"}, "did you mean dtype"), ({"engine_args": {"seed": 1}}, "is for the vllm engine")],
+)
+def test_a_setting_that_would_be_ignored_is_refused(llama, settings, reason):
+    with pytest.raises(SettingsError, match=reason):
+        Decider(llama, engine="transformers", **settings)
+
+
+def test_a_model_too_large_for_memory_is_refused_before_it_is_loaded(llama, copy_of):
+    folder = copy_of(llama)
+    edit_json(folder / "config.json", intermediate_size=2**33)
+    with pytest.raises(ResourceError, match=r"Too little memory.*dtype bfloat16"):
+        Decider(folder, engine="transformers")
+
+
+def test_the_library_answers_without_importing_ray(llama):
+    code = (
+        "import sys, sayso\n"
+        "assert 'torch' not in sys.modules\n"
+        f"sayso.Decider({str(llama)!r}, engine='transformers').decide('A box.', {{'q': sayso.Noul()}})\n"
+        "assert 'ray' not in sys.modules"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,0 +1,135 @@
+"""Prefix requests, chunks and faults, on a scripted engine."""
+
+import asyncio
+import math
+
+import pytest
+
+from sayso import EngineError, TooLongError
+from sayso.engines.protocol import Reply
+from sayso.pipeline import ENGINE_SHARE, Pipeline
+from tests import samples
+from tests.scripted import ScriptedEngine, until
+
+STATE = samples.words(500, 0)
+
+
+@pytest.fixture
+def engine():
+    return ScriptedEngine(checkpoint_unit=16)
+
+
+@pytest.fixture
+def decide(checkpoint, engine, make_request):
+    pipeline = Pipeline(checkpoint, engine)
+    return lambda questions, state=STATE: asyncio.ensure_future(pipeline.decide(make_request(state, questions)))
+
+
+def prefix_requests(engine):
+    return [length for length, _, labels in engine.calls if labels == 1]
+
+
+async def test_concurrent_requests_wait_for_one_prefix_request(decide, engine):
+    engine.gate.clear()
+    tasks = [decide({name: question}) for name, question in samples.short_questions(8, 0).items()]
+    await until(lambda: engine.calls)
+    engine.gate.set()
+    results = await asyncio.gather(*tasks)
+    [length] = prefix_requests(engine)
+    assert [cached for _, cached, _ in engine.calls] == [0] + [length - 1] * 8
+    assert sum(r.usage.computed_tokens for r in results) == sum(total - cached for total, cached, _ in engine.calls)
+
+
+async def test_the_first_callers_leaving_does_not_cancel_the_prefix_request(decide, engine):
+    engine.gate.clear()
+    first = decide({"q": samples.noul()})
+    await until(lambda: engine.calls)
+    second = decide({"q": samples.score()})
+    first.cancel()
+    await asyncio.wait([first])
+    engine.gate.set()
+    assert (await second).usage.cached_tokens > 500
+    assert len(prefix_requests(engine)) == 1
+
+
+async def test_a_warm_state_needs_no_prefix_request(decide, engine):
+    await decide({"q": samples.noul()})
+    await decide({"q": samples.score()})
+    assert len(prefix_requests(engine)) == 1
+
+
+async def test_a_reported_miss_corrects_the_belief_that_a_state_is_warm(decide, engine):
+    await decide({"q": samples.noul()})
+    engine.checkpoints.clear()
+    await decide({"q": samples.score()})
+    assert len(prefix_requests(engine)) == 1
+    await decide(samples.short_questions(8, 0))
+    assert len(prefix_requests(engine)) == 2
+
+
+async def test_a_state_that_may_have_been_evicted_is_not_trusted(decide, engine):
+    await decide({"q": samples.noul()})
+    engine.checkpoints.clear()
+    engine.turnover += 1
+    usage = (await decide(samples.short_questions(8, 0))).usage
+    assert usage.computed_tokens < 1.15 * usage.input_tokens
+
+
+async def test_a_short_state_gets_a_prefix_request_only_when_many_questions_share_it(decide, engine):
+    await decide({"q": samples.noul()}, "Wet.")
+    assert not prefix_requests(engine)
+    await decide(samples.short_questions(8, 0), "Wet.")
+    assert len(prefix_requests(engine)) == 1
+
+
+async def test_an_attention_only_model_gets_no_prefix_request(decide, engine):
+    engine.checkpoint_unit = None
+    await decide(samples.short_questions(8, 0))
+    assert len(engine.calls) == 8
+
+
+async def test_a_failed_prefix_request_is_tried_again_by_the_next_caller(decide, engine):
+    def fail(_):
+        raise EngineError("gone")
+
+    engine.fault = fail
+    with pytest.raises(EngineError, match="gone"):
+        await decide({"q": samples.noul()})
+    engine.fault = None
+    await decide({"q": samples.noul()})
+    assert len(prefix_requests(engine)) == 2
+
+
+@pytest.mark.parametrize(("width", "sizes"), [(2, [2]), (128, [128]), (129, [128, 1]), (255, [128, 127])])
+async def test_options_go_in_chunks_and_later_ones_ride_the_cache(decide, engine, width, sizes):
+    [p] = (await decide({"q": samples.choice(width)}, "Wet.")).probabilities
+    assert [labels for _, _, labels in engine.calls] == sizes
+    assert all(total - cached <= 16 for total, cached, _ in engine.calls[1:])
+    assert len(p) == width and math.isclose(sum(p), 1)
+
+
+@pytest.mark.parametrize("value", [None, math.nan, -math.inf, math.inf, 0.5, -9999.0, True, "-1", 0.0])
+async def test_a_reply_that_is_no_set_of_logprobs_is_an_error(decide, engine, value):
+    engine.fault = lambda reply: Reply(dict.fromkeys(reply.logprobs, value), 0)
+    with pytest.raises(EngineError):
+        await decide({"q": samples.noul()}, "Wet.")
+
+
+async def test_a_request_with_one_question_too_long_reaches_no_engine(decide, engine):
+    with pytest.raises(TooLongError):
+        await decide({"fits": samples.noul(), "too long": samples.noul(samples.words(8000, 0))})
+    assert not engine.calls
+
+
+async def test_a_large_request_holds_only_its_share_and_drops_it_when_cancelled(decide, engine):
+    engine.checkpoint_unit = None
+    engine.gate.clear()
+    large = decide(samples.short_questions(1000, 0))
+    await until(lambda: engine.running == ENGINE_SHARE)
+    small = decide({"q": samples.noul()})
+    await until(lambda: engine.running == ENGINE_SHARE + 1)
+    large.cancel()
+    await until(lambda: engine.running == 1)
+    engine.gate.set()
+    await small
+    assert len(engine.calls) == ENGINE_SHARE + 1

@@ -1,0 +1,38 @@
+import pytest
+
+from sayso import SettingsError
+from sayso.settings import Settings
+from tests.commands import ROOT
+
+
+def test_flags_win_over_variables_and_those_over_the_file(tmp_path, monkeypatch):
+    config = tmp_path / "sayso.yaml"
+    config.write_text("model: from/file\nport: 1\nreplicas: 1\ngateways: 3\n")
+    monkeypatch.setenv("SAYSO_PORT", "2")
+    monkeypatch.setenv("SAYSO_REPLICAS", "2")
+    monkeypatch.setenv("SAYSO_ENGINE_ARGS", '{"seed": 1}')
+    settings = Settings.gather({"port": 3}, config)
+    assert (settings.model, settings.port, settings.replicas, settings.gateways) == ("from/file", 3, 2, 3)
+    assert settings.engine_args == {"seed": 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("model: m\nreplica: 2", r"Unknown setting replica \(did you mean replicas\?\)"),
+        ("model: m\nreplicas: 0", "Setting replicas: .*greater than or equal to 1"),
+        ("model: m\nengine: fast", "Setting engine: .*'vllm'"),
+        ("port: 80", "No model was given.*SmolLM2.*JADE"),
+        ("- model", "should be a YAML or JSON map"),
+        ("model: [", "Cannot read the config file"),
+    ],
+)
+def test_a_bad_config_file_names_the_cause(tmp_path, text, reason):
+    (tmp_path / "sayso.yaml").write_text(text)
+    with pytest.raises(SettingsError, match=reason):
+        Settings.gather({}, tmp_path / "sayso.yaml")
+
+
+def test_every_setting_is_documented():
+    page = (ROOT / "docs/settings.md").read_text()
+    assert [name for name in Settings.model_fields if f"| `{name}` |" not in page] == []
