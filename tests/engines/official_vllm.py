@@ -1,0 +1,82 @@
+"""Drives our vLLM engine against whichever vLLM is first on the path, with only the engine core left out.
+
+Arguments go through vLLM's own validation, calls are bound to its signatures, and replies are its own classes.
+"""
+
+import asyncio
+import inspect
+import json
+import sys
+from unittest import mock
+
+from sayso.engines import vllm_args
+from sayso.engines.protocol import Prefix, Prompt
+from sayso.engines.vllm import VllmEngine
+from sayso.formats import open_checkpoint
+from sayso.settings import ModelSettings
+
+
+async def drive(folder, device):
+    import vllm
+    from vllm.logprobs import Logprob
+    from vllm.platforms import current_platform
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    # Without a GPU there is no platform. Naming a device is all that building a config needs.
+    type(current_platform).device_type = "cpu"
+    llm = mock.create_autospec(AsyncLLM, instance=True)
+    llm.collective_rpc.return_value = [[]]
+    llm.errored = False
+
+    def from_engine_args(*args, **kwargs):
+        bound = signature.bind(*args, **kwargs).arguments
+        llm.vllm_config = bound["engine_args"].create_engine_config(bound["usage_context"])
+        llm.vllm_config.cache_config.num_gpu_blocks = 1000
+        return llm
+
+    async def generate(prompt, params, request_id, **_):
+        params.verify(llm.vllm_config.model_config, None, llm.vllm_config.structured_outputs_config, None)
+        logprobs = [{label: Logprob(-5.0) for label in params.logprob_token_ids}]
+        completion = vllm.CompletionOutput(0, "", [0], None, logprobs)
+        tokens = prompt["prompt_token_ids"]
+        yield vllm.RequestOutput(request_id, None, tokens, None, [completion], True, num_cached_tokens=2)
+
+    llm.generate.side_effect = generate
+    signature = inspect.signature(AsyncLLM.from_engine_args)
+    settings = ModelSettings(model=folder)
+    weights = open_checkpoint(settings).weights
+    with mock.patch.object(AsyncLLM, "from_engine_args", from_engine_args):
+        engine = await VllmEngine.start(weights, settings, device)
+    labels = weights.labels[: engine.max_labels]
+    reply = await engine.score(Prompt(Prefix([1, 2]), [3], labels), labels)
+    assert (list(reply.logprobs), reply.cached_tokens) == (list(labels), 2)
+    assert engine.turnover > 0
+    engine.check()
+    engine.close()
+    lora = llm.vllm_config.lora_config
+    return {"version": vllm.__version__, "unit": engine.checkpoint_unit, "rank": lora and lora.max_lora_rank}
+
+
+def check_what_the_worker_extension_reads():
+    from vllm.lora.lora_model import LoRAModel
+    from vllm.lora.model_manager import LoRAModelManager
+    from vllm.lora.worker_manager import WorkerLoRAManager
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
+
+    for owner, attribute in [
+        (LoRAModelRunnerMixin, "self.lora_manager ="),
+        (WorkerLoRAManager, "self._adapter_manager ="),
+        (LoRAModelManager, "def get_adapter(self, adapter_id"),
+        (LoRAModelManager, "self.modules:"),
+        (LoRAModel, "self.loras:"),
+        (AsyncLLM, "self.vllm_config ="),
+        (AsyncLLM, "def errored("),
+    ]:
+        assert attribute in inspect.getsource(owner), (owner, attribute)
+
+
+if __name__ == "__main__":
+    vllm_args.set_environment("cuda")
+    check_what_the_worker_extension_reads()
+    print(json.dumps([asyncio.run(drive(folder, "cuda")) for folder in sys.argv[1:]]))

@@ -1,0 +1,41 @@
+"""Our calls against the release that the `vllm` extra installs, which cannot run without a GPU."""
+
+import json
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from sayso import SettingsError
+from sayso.engines.vllm_args import engine_args
+from sayso.settings import ModelSettings
+from tests.commands import ROOT, environment
+
+OFFICIAL = ROOT / ".cache/vllm-official"
+
+
+@pytest.mark.vllm
+def test_the_official_release_accepts_our_gpu_arguments_and_calls(jade_real_layout, jade_hybrid, smol):
+    assert OFFICIAL.is_dir(), "`make test` fetches the official release"
+    command = [sys.executable, Path(__file__).with_name("official_vllm.py"), jade_real_layout, jade_hybrid, smol]
+    done = subprocess.run(command, env=environment(PYTHONPATH=OFFICIAL), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+    [pin] = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["vllm"]
+    version = pin.removeprefix("vllm==")
+    assert json.loads(done.stdout.splitlines()[-1]) == [
+        {"version": version, "unit": 64, "rank": 256},
+        {"version": version, "unit": 64, "rank": 8},
+        {"version": version, "unit": None, "rank": None},
+    ]
+
+
+def test_engine_args_change_the_tuning_but_not_what_answers_depend_on(checkpoint):
+    def arguments(**given):
+        return engine_args(checkpoint.weights, ModelSettings(model="m", engine_args=given), "cuda", hybrid=True)
+
+    assert arguments(max_num_seqs=7, quantization="fp8").items() >= {"max_num_seqs": 7, "quantization": "fp8"}.items()
+    with pytest.raises(SettingsError, match="cannot set logprobs_mode"):
+        arguments(logprobs_mode="processed_logprobs")
