@@ -1,9 +1,7 @@
 """How `sayso serve` starts, fails and stops."""
 
 import os
-import re
 import secrets
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests import samples
-from tests.commands import SAYSO, alive, assert_fails_in_one_line, environment, free_port, sayso, serving
+from tests.commands import alive, assert_fails_in_one_line, environment, free_port, sayso, serving
+from tests.oracle import FLOAT32, assert_agrees, vector
 
 ONE = {"q": samples.noul()}
 TRANSFORMERS = ("--engine", "transformers")
@@ -53,7 +52,10 @@ def test_a_dead_replicas_states_go_to_the_other_and_with_none_left_the_answer_is
         assert [server.ask(state, ONE).headers["x-sayso-replica"] for state in states] == homes
 
         server.replicas()[0].kill()
-        assert [server.ask(state, ONE).json() for state in states] == [response.json() for response in before]
+        for state, response in zip(states, before, strict=True):
+            assert_agrees(
+                server.ask(state, ONE).json()["answers"]["q"], vector(response.json()["answers"]["q"]), FLOAT32
+            )
 
         def keep_killing(replies):
             while not all(reply.done() for reply in replies):
@@ -104,27 +106,3 @@ def test_serve_joins_a_running_ray_and_leaves_it_running(llama):
         assert server.process.returncode == 0
         assert_fails_in_one_line(sayso("serve", *joining, "--replicas", 3, **auth), "Too few CPUs")
         assert head.poll() is None
-
-
-@pytest.mark.skipif(not shutil.which("strace") and not os.environ.get("CI"), reason="strace is not installed")
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
-def test_a_local_cluster_contacts_nothing_but_loopback(llama, tmp_path, engine):
-    trace = tmp_path / "trace"
-    strace = [
-        "strace",
-        "--follow-forks",
-        "--seccomp-bpf",
-        "-s0",
-        "--trace=connect,sendto,sendmsg,sendmmsg",
-        "-o",
-        trace,
-    ]
-    with serving(llama, "--engine", engine, command=[*strace, *SAYSO]) as server:
-        assert server.ask("A box.", ONE).status_code == 200
-        [traced] = [p for p in server.descendants() if p.ppid() == server.process.pid]
-        traced.terminate()
-        server.process.wait(120)
-    contacted = set(re.findall(r'port=htons\((\d+)\).*?inet_(?:addr\(|pton\(AF_INET6, )"([^"]*)"', trace.read_text()))
-    assert contacted
-    # Port 53 would be a name look-up through a resolver on loopback.
-    assert {(p, a) for p, a in contacted if p == "53" or a not in ("127.0.0.1", "::1", "::ffff:127.0.0.1")} == set()

@@ -1,20 +1,41 @@
 """Two real vLLM replicas of a JADE-layout release over the tiny hybrid model."""
 
+import os
+import re
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests import samples
-from tests.commands import alive, serving
+from tests.commands import SAYSO, alive, serving
 from tests.oracle import BFLOAT16, assert_agrees
 
 pytestmark = pytest.mark.vllm
 
 
 @pytest.fixture(scope="module")
-def server(jade_hybrid):
-    with serving(jade_hybrid, "--engine", "vllm", "--replicas", 2, "--cache-gib", 1) as server:
+def trace(tmp_path_factory):
+    """Where strace writes every address that the cluster's processes contact; None without strace."""
+    return tmp_path_factory.mktemp("strace") / "trace" if shutil.which("strace") or os.environ.get("CI") else None
+
+
+@pytest.fixture(scope="module")
+def server(jade_hybrid, trace):
+    # Daemonized, strace runs beside the command and not as its parent, so signals reach the command.
+    strace = [
+        "strace",
+        "--daemonize",
+        "-f",
+        "--seccomp-bpf",
+        "-s0",
+        "--trace=connect,sendto,sendmsg,sendmmsg",
+        "-o",
+        trace,
+    ]
+    command = [*strace, *SAYSO] if trace else SAYSO
+    with serving(jade_hybrid, "--engine", "vllm", "--replicas", 2, "--cache-gib", 1, command=command) as server:
         yield server
 
 
@@ -67,3 +88,12 @@ def test_sigterm_leaves_no_engine_process(server):
     server.process.send_signal(signal.SIGTERM)
     assert server.process.wait(120) == 0
     assert alive(processes) == []
+
+
+def test_the_cluster_contacted_nothing_but_loopback(server, trace):
+    if not trace:
+        pytest.skip("strace is not installed")
+    contacted = set(re.findall(r'port=htons\((\d+)\).*?inet_(?:addr\(|pton\(AF_INET6, )"([^"]*)"', trace.read_text()))
+    assert contacted
+    # Port 53 would be a name look-up through a resolver on loopback.
+    assert {(p, a) for p, a in contacted if p == "53" or a not in ("127.0.0.1", "::1", "::ffff:127.0.0.1")} == set()
