@@ -18,6 +18,8 @@ class Backbone:
     dtype: str
     quantized: bool
     context_limit: int | None
+    # LongRoPE encodes every position differently once a prompt is longer than this.
+    short_context: int | None
     # The text model sits inside a larger one, under `model.language_model`.
     multimodal: bool
     # [outputs, inputs] of each linear layer, under its name in the text-only model.
@@ -53,12 +55,14 @@ def read_backbone(source: Source) -> Backbone:
         reason = one_line(error).partition(" Model type should be")[0]
         raise source.refuse(CONFIG, f"does not describe a causal language model ({reason})") from error
     text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
     return Backbone(
         source=source,
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         dtype=str(text.dtype or config.dtype or torch.float32).removeprefix("torch."),
         quantized="quantization_config" in raw,
         context_limit=getattr(text, "max_position_embeddings", None),
+        short_context=rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None,
         multimodal=text is not config,
         linear_layers={
             name: (module.out_features, module.in_features)

@@ -1,13 +1,9 @@
 """The embedded engine: each state is computed once and kept, and its questions run as a batch."""
 
 import asyncio
-import copy
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
-
-import torch
 
 from sayso.checkpoint import Weights
 from sayso.decision import MAX_OPTIONS
@@ -15,6 +11,7 @@ from sayso.engines.memory import cache_bytes, choose_dtype
 from sayso.engines.protocol import Prefix, Prompt, Reply
 from sayso.engines.state_cache import State, StateCache
 from sayso.engines.transformers_model import load_model
+from sayso.engines.transformers_reader import EMPTY, Reader
 from sayso.errors import EngineError, one_line
 from sayso.hardware import Placement
 from sayso.settings import ModelSettings
@@ -24,6 +21,8 @@ _BATCH_BYTES = 2**29
 _BATCH_TOKENS = 2048
 # The share of a batch that may be padding.
 _PADDING = 0.2
+# Packed questions pay for attention over each other's tokens, masked though they are.
+_PACKED_TOKENS = 512
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -41,17 +40,21 @@ class TransformersEngine:
 
     def __init__(self, weights: Weights, settings: ModelSettings, device: str) -> None:
         dtype = choose_dtype(weights.backbone, settings, Placement(self.name, device))
-        self._model = load_model(weights, dtype, device)
-        self._device = device
+        self._reader = Reader(load_model(weights, dtype, device), device, weights.labels)
+        self._short_context = weights.backbone.short_context or weights.context_limit
         self._columns = {label: column for column, label in enumerate(weights.labels)}
         self._states = StateCache(cache_bytes(settings))
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="sayso-engine")
-        self._waiting: dict[bytes, list[_Job]] = {}
+        self._waiting: dict[tuple[bytes, bool], list[_Job]] = {}
         self._worker: asyncio.Task[None] | None = None
 
     async def score(self, prompt: Prompt, labels: Sequence[int]) -> Reply:
+        # Such a prompt encodes its positions differently from a cached state, and from shorter prompts in its batch.
+        is_long = len(prompt) > self._short_context
+        if is_long or self._reader.layout == "whole":
+            prompt = Prompt(Prefix([]), prompt.tokens, prompt.labels)
         job = _Job(prompt, labels, asyncio.get_running_loop().create_future())
-        self._waiting.setdefault(prompt.prefix.key, []).append(job)
+        self._waiting.setdefault((prompt.prefix.key, is_long), []).append(job)
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
         return await job.reply
@@ -72,52 +75,33 @@ class TransformersEngine:
             return
         loop = asyncio.get_running_loop()
         state, cached = await loop.run_in_executor(self._thread, self._state, jobs[0].prompt.prefix)
-        for batch in _batches(jobs, state):
-            rows = await loop.run_in_executor(self._thread, self._read, state, [j.prompt.suffix for j in batch])
+        for batch in _batches(jobs, state, self._reader.packs(state)):
+            rows = await loop.run_in_executor(self._thread, self._reader.read, state, [j.prompt.suffix for j in batch])
             for job, row in zip(batch, rows, strict=True):
                 if not job.reply.done():
                     job.reply.set_result(Reply({x: row[self._columns[x]] for x in job.labels}, cached))
                     # Only the first question pays for the state.
                     cached = state.length
 
-    @torch.inference_mode()
     def _state(self, prefix: Prefix) -> tuple[State, int]:
         """The state after `prefix`, and how many of its tokens were cached."""
-        known = self._states.longest(prefix) or State(0, None, 0)
+        known = self._states.longest(prefix) or EMPTY
         if known.length == len(prefix.tokens):
             return known, known.length
-        tokens = torch.tensor([prefix.tokens[known.length :]], device=self._device)
-        output = self._model(tokens, past_key_values=copy.deepcopy(known.past), use_cache=True, logits_to_keep=1)
-        state = State(len(prefix.tokens), output.past_key_values, _size(output.past_key_values))
+        state = self._reader.extend(known, prefix.tokens[known.length :])
         self._states.add(prefix, state)
         return state, known.length
-
-    @torch.inference_mode()
-    def _read(self, state: State, suffixes: list[list[int]]) -> list[list[float]]:
-        """Each suffix's logprobs over all the labels."""
-        past = copy.deepcopy(state.past)
-        if past is not None and len(suffixes) > 1:
-            # Unlike batch_repeat_interleave, this also repeats a hybrid model's recurrent states.
-            past.reorder_cache(torch.zeros(len(suffixes), dtype=torch.long, device=self._device))
-        # Padding on the right needs no mask: in a causal model it cannot reach the positions we read.
-        width = max(map(len, suffixes))
-        tokens = torch.tensor([suffix + [0] * (width - len(suffix)) for suffix in suffixes], device=self._device)
-        keep = width - min(map(len, suffixes)) + 1
-        logits = self._model(tokens, past_key_values=past, use_cache=True, logits_to_keep=keep).logits
-        last = logits[range(len(suffixes)), [len(suffix) - width - 1 for suffix in suffixes]]
-        rows: list[list[float]] = last.cpu().double().log_softmax(-1).tolist()
-        return rows
 
     def check(self) -> None:
         """There is no other process that could have died."""
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
-        self._model = None
+        del self._reader
         self._states = StateCache(0)
 
 
-def _batches(jobs: list[_Job], state: State) -> Iterator[list[_Job]]:
+def _batches(jobs: list[_Job], state: State, packed: bool) -> Iterator[list[_Job]]:
     """Groups questions of like length, leaving out those whose callers have gone."""
     batch: list[_Job] = []
     tokens = 0
@@ -126,16 +110,11 @@ def _batches(jobs: list[_Job], state: State) -> Iterator[list[_Job]]:
             continue
         width, rows = len(job.prompt.suffix), len(batch) + 1
         too_ragged = tokens + width < (1 - _PADDING) * rows * width
-        if batch and (too_ragged or rows * width > _BATCH_TOKENS or rows * state.size > _BATCH_BYTES):
+        too_large = rows * width > _BATCH_TOKENS or rows * state.size > _BATCH_BYTES
+        if batch and (tokens + width > _PACKED_TOKENS if packed else too_ragged or too_large):
             yield batch
             batch, tokens = [], 0
         batch.append(job)
         tokens += width
     if batch:
         yield batch
-
-
-def _size(past: Any) -> int:
-    values = [value for layer in past.layers for value in vars(layer).values()]
-    values += [inner for value in values if isinstance(value, dict) for inner in value.values()]
-    return sum(value.untyped_storage().nbytes() for value in values if isinstance(value, torch.Tensor))

@@ -70,7 +70,9 @@ class VllmEngine:
         from vllm import SamplingParams
         from vllm.inputs import tokens_input
 
-        params = SamplingParams(temperature=0, max_tokens=1, detokenize=False, logprob_token_ids=list(labels))
+        params = SamplingParams(
+            temperature=0, max_tokens=1, detokenize=False, logprob_token_ids=list(labels), skip_clone=True
+        )
         try:
             outputs = self._llm.generate(
                 tokens_input(prompt.tokens), params, str(next(self._request_ids)), lora_request=self._adapter

@@ -97,4 +97,4 @@ def context_limit(backbone: Backbone, settings: ModelSettings, trained_limit: in
     most = min(filter(None, (backbone.context_limit, trained_limit)), default=None)
     if settings.context_limit and most and settings.context_limit > most:
         raise SettingsError(f"Setting context_limit is {settings.context_limit}, but this model takes at most {most}.")
-    return settings.context_limit or min(most or DEFAULT_CONTEXT_LIMIT, DEFAULT_CONTEXT_LIMIT)
+    return settings.context_limit or min(filter(None, (most, backbone.short_context, DEFAULT_CONTEXT_LIMIT)))
