@@ -78,10 +78,17 @@ def alive(processes):
 
 @contextmanager
 def serving(*args, command=SAYSO, until="Sayso is serving", cwd=None, **env):
+    with listening([*command, "serve", *args], until, cwd, **env) as server:
+        yield server
+
+
+@contextmanager
+def listening(command, until, cwd=None, **env):
+    """Runs a server that takes `--port`, and enters once it has printed `until`."""
     port = free_port()
     with tempfile.NamedTemporaryFile("w") as log:
         process = subprocess.Popen(
-            [*command, "serve", *map(str, args), "--port", str(port)],
+            [*map(str, command), "--port", str(port)],
             env=environment(**env),
             cwd=cwd,
             stdin=subprocess.DEVNULL,

@@ -77,7 +77,13 @@ def tiny_hybrid(folder, *, multimodal=False, **changes):
     torch.manual_seed(0)
     text = HYBRID | changes
     if multimodal:
-        vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 256}
+        vision = {
+            "depth": 1,
+            "hidden_size": 64,
+            "intermediate_size": 64,
+            "num_heads": 2,
+            "out_hidden_size": text["hidden_size"],
+        }
         config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
         model = transformers.Qwen3_5ForConditionalGeneration(config)
     else:

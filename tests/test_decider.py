@@ -3,9 +3,11 @@
 import asyncio
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from pydantic import ValidationError
 
 from sayso import Choice, Decider, InvalidRequestError, Noul, ResourceError, SaysoError, Score, SettingsError
 from tests import samples
@@ -15,7 +17,7 @@ from tests.releases import edit_json
 
 @pytest.fixture(scope="module")
 def decider(jade_llama):
-    with Decider(jade_llama, engine="transformers") as decider:
+    with Decider(jade_llama, engine="transformers", repeat_cache_mib=0) as decider:
         yield decider
 
 
@@ -45,6 +47,51 @@ def test_a_thousand_questions_are_all_answered_over_one_state(decider):
     assert decision.usage.computed_tokens <= decision.usage.input_tokens
 
 
+@pytest.mark.parametrize(
+    "arguments", [{"instruction": "Wet?"}, {"criteria": {True: "damp"}}, {"criteria": {"true": "damp", "no": "dry"}}]
+)
+def test_a_misspelt_argument_of_a_question_is_an_error(arguments):
+    with pytest.raises(ValidationError):
+        Noul(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("question", "reason"),
+    [
+        ({"instructions": "Wet?"}, "has no type"),
+        ({"type": "noul", "criteria": {"yes": "damp", "no": "dry"}}, '"true"'),
+        ({"type": "choice", "criteria": ["wet", "dry"]}, '"description"'),
+    ],
+)
+def test_a_question_in_the_wrong_form_is_told_the_right_one(decider, question, reason):
+    with pytest.raises(InvalidRequestError, match=reason):
+        decider.decide("A box.", {"q": question})
+
+
+async def test_a_state_that_changes_after_the_call_is_read_as_it_was(decider):
+    turns = ["The box is wet."]
+    expected = await decider.adecide(turns, {"q": Noul()})
+    # The Decider's own loop is held up, as it may be under load.
+    decider._loop.call_soon_threadsafe(time.sleep, 0.2)
+    call = asyncio.create_task(decider.adecide(turns, {"q": Noul()}))
+    await asyncio.sleep(0)
+    turns.append("And it is late.")
+    assert (await call).usage.input_tokens == expected.usage.input_tokens
+
+
+async def test_closing_ends_a_waiting_call_with_an_error_of_ours(llama):
+    with Decider(llama, engine="transformers") as decider:
+        call = asyncio.create_task(decider.adecide(samples.words(2000, 0), samples.short_questions(1000, 0)))
+        await asyncio.sleep(0)
+    with pytest.raises(SaysoError, match="closed before it answered"):
+        await call
+
+
+def test_a_context_limit_with_no_room_is_named(llama):
+    with pytest.raises(SettingsError, match="context_limit is 50"):
+        Decider(llama, engine="transformers", context_limit=50)
+
+
 def circular():
     value = []
     value += [value, value]
@@ -59,7 +106,7 @@ def test_a_state_that_is_not_json_is_refused(decider, state):
 
 def test_the_state_cache_keeps_the_recent_states_that_fit(jade_llama):
     # A state of 300 words takes a third of a MiB.
-    with Decider(jade_llama, engine="transformers", cache_gib=0.8 / 1024) as decider:
+    with Decider(jade_llama, engine="transformers", cache_gib=0.8 / 1024, repeat_cache_mib=0) as decider:
         cached = [decider.decide(samples.words(300, i), {"q": Noul()}).usage.cached_tokens > 300 for i in "ABACAB"]
     assert cached == [False, False, True, False, True, False]
 

@@ -7,7 +7,9 @@ import pytest
 
 from sayso import EngineError, TooLongError
 from sayso.engines.protocol import Reply
-from sayso.pipeline import ENGINE_SHARE, Pipeline
+from sayso.pipeline import Pipeline
+from sayso.settings import ModelSettings
+from sayso.share import MAX_PROMPTS, MAX_TOKENS
 from tests import samples
 from tests.scripted import ScriptedEngine, until
 
@@ -20,8 +22,17 @@ def engine():
 
 
 @pytest.fixture
-def decide(checkpoint, engine, make_request):
-    pipeline = Pipeline(checkpoint, engine)
+def repeat_cache_mib():
+    return 0
+
+
+@pytest.fixture
+def pipeline(checkpoint, engine, repeat_cache_mib):
+    return Pipeline(checkpoint, engine, ModelSettings(model="unused", repeat_cache_mib=repeat_cache_mib))
+
+
+@pytest.fixture
+def decide(pipeline, make_request):
     return lambda questions, state=STATE: asyncio.ensure_future(pipeline.decide(make_request(state, questions)))
 
 
@@ -40,16 +51,29 @@ async def test_concurrent_requests_wait_for_one_prefix_request(decide, engine):
     assert sum(r.usage.computed_tokens for r in results) == sum(total - cached for total, cached, _ in engine.calls)
 
 
-async def test_the_first_callers_leaving_does_not_cancel_the_prefix_request(decide, engine):
+async def test_the_first_callers_leaving_does_not_cancel_the_prefix_request(pipeline, decide, engine):
     engine.gate.clear()
     first = decide({"q": samples.noul()})
     await until(lambda: engine.calls)
     second = decide({"q": samples.score()})
+    [flight] = pipeline._prefixes._flights.values()
+    await until(lambda: flight.callers == 2)
     first.cancel()
     await asyncio.wait([first])
     engine.gate.set()
-    assert (await second).usage.cached_tokens > 500
+    assert (await second).usage.computed_tokens == sum(total - cached for total, cached, _ in engine.calls)
     assert len(prefix_requests(engine)) == 1
+
+
+async def test_the_last_callers_leaving_drops_the_prefix_request(decide, engine):
+    engine.gate.clear()
+    only = decide({"q": samples.noul()})
+    await until(lambda: engine.running)
+    only.cancel()
+    await until(lambda: not engine.running)
+    engine.gate.set()
+    await decide({"q": samples.noul()})
+    assert len(prefix_requests(engine)) == 2
 
 
 async def test_a_warm_state_needs_no_prefix_request(decide, engine):
@@ -125,11 +149,60 @@ async def test_a_large_request_holds_only_its_share_and_drops_it_when_cancelled(
     engine.checkpoint_unit = None
     engine.gate.clear()
     large = decide(samples.short_questions(1000, 0))
-    await until(lambda: engine.running == ENGINE_SHARE)
+    await until(lambda: engine.running == MAX_PROMPTS)
     small = decide({"q": samples.noul()})
-    await until(lambda: engine.running == ENGINE_SHARE + 1)
+    await until(lambda: engine.running == MAX_PROMPTS + 1)
     large.cancel()
     await until(lambda: engine.running == 1)
     engine.gate.set()
     await small
-    assert len(engine.calls) == ENGINE_SHARE + 1
+    assert len(engine.calls) == MAX_PROMPTS + 1
+
+
+@pytest.mark.parametrize(("length", "together"), [(MAX_TOKENS // 4, 3), (MAX_TOKENS // 2, 1)])
+async def test_long_questions_get_a_share_in_tokens(decide, engine, length, together):
+    engine.checkpoint_unit = None
+    most = []
+    engine.fault = lambda reply: most.append(engine.running + 1) or reply
+    result = await decide({f"q{i}": samples.noul(samples.words(length, i)) for i in range(6)})
+    assert len(result.probabilities) == 6
+    assert max(most) == together
+
+
+@pytest.mark.parametrize("repeat_cache_mib", [1])
+class TestRepeats:
+    async def test_an_exact_repeat_reaches_no_engine(self, decide, engine):
+        first = await decide({"wide": samples.choice(255), "narrow": samples.noul()})
+        engine.calls.clear()
+        engine.turnover += 1
+        again = await decide({"renamed": samples.noul(), "wide": samples.choice(255)})
+        assert not engine.calls
+        assert again.probabilities == first.probabilities[::-1]
+        assert (again.usage.computed_tokens, again.usage.input_tokens) == (0, first.usage.input_tokens)
+
+    async def test_repeated_and_new_questions_keep_their_places(self, decide, engine):
+        await decide({"b": samples.choice(3), "d": samples.choice(5)})
+        engine.calls.clear()
+        result = await decide({name: samples.choice(width) for width, name in enumerate("abcde", 2)})
+        assert [len(p) for p in result.probabilities] == [2, 3, 4, 5, 6]
+        assert [labels for _, _, labels in engine.calls] == [2, 4, 6]
+
+    async def test_another_state_or_wording_is_no_repeat(self, decide):
+        await decide({"q": samples.noul()})
+        for question, state in [(samples.noul(), STATE + " more"), (samples.noul("Is this praise?"), STATE)]:
+            assert (await decide({"q": question}, state)).usage.computed_tokens > 0
+
+    async def test_a_refused_reply_is_not_kept(self, decide, engine):
+        engine.fault = lambda reply: Reply(dict.fromkeys(reply.logprobs, math.nan), 0)
+        with pytest.raises(EngineError):
+            await decide({"q": samples.noul()}, "Wet.")
+        engine.fault = None
+        assert (await decide({"q": samples.noul()}, "Wet.")).usage.computed_tokens > 0
+
+
+@pytest.mark.parametrize(("repeat_cache_mib", "free"), [(0, [False, False]), (0.004, [True, False])])
+async def test_the_repeat_cache_keeps_only_the_latest_answers_that_fit(decide, free):
+    for index in range(20):
+        await decide({"q": samples.noul()}, f"ticket {index}")
+    again = [await decide({"q": samples.noul()}, f"ticket {index}") for index in (19, 0)]
+    assert [result.usage.computed_tokens == 0 for result in again] == free

@@ -20,6 +20,7 @@ def test_flags_win_over_variables_and_those_over_the_file(tmp_path, monkeypatch)
     ("text", "reason"),
     [
         ("model: m\nreplica: 2", r"Unknown setting replica \(did you mean replicas\?\)"),
+        ("modle: m", r"Unknown setting modle \(did you mean model\?\)"),
         ("model: m\nreplicas: 0", "Setting replicas: .*greater than or equal to 1"),
         ("model: m\nengine: fast", "Setting engine: .*'vllm'"),
         ("port: 80", "No model was given.*SmolLM2.*JADE"),
@@ -31,6 +32,18 @@ def test_a_bad_config_file_names_the_cause(tmp_path, text, reason):
     (tmp_path / "sayso.yaml").write_text(text)
     with pytest.raises(SettingsError, match=reason):
         Settings.gather({}, tmp_path / "sayso.yaml")
+
+
+def test_a_misspelt_variable_is_refused(monkeypatch):
+    monkeypatch.setenv("SAYSO_CONTEXT_LIMT", "5")
+    with pytest.raises(SettingsError, match="did you mean SAYSO_CONTEXT_LIMIT"):
+        Settings.gather({"model": "m"})
+
+
+def test_the_variables_of_a_kubernetes_service_named_sayso_are_no_settings(monkeypatch):
+    for name in ("PORT", "PORT_8000_TCP", "SERVICE_HOST", "SERVICE_PORT"):
+        monkeypatch.setenv(f"SAYSO_{name}", "tcp://10.0.0.1:80")
+    assert Settings.gather({"model": "m"}).port == 8000
 
 
 def test_every_setting_is_documented():

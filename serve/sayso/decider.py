@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import copy
 import os
 import threading
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ from sayso.questions import Choice, Noul, Query, Score, validate
 from sayso.settings import ModelSettings
 
 Questions = Mapping[str, Noul | Choice | Score | Mapping[str, Any]]
+_CLOSED_EARLY = "This Decider was closed before it answered."
 
 
 class Decider:
@@ -55,16 +57,22 @@ class Decider:
         try:
             return future.result()
         except CancelledError:
-            raise SaysoError("This Decider was closed before it answered.") from None
+            raise SaysoError(_CLOSED_EARLY) from None
         finally:
             future.cancel()
 
     async def adecide(self, state: Content, questions: Questions) -> Decision:
         """`decide` for asyncio. Concurrent calls are batched; cancelling one drops its work."""
-        return await asyncio.wrap_future(self._submit(state, questions))
+        try:
+            return await asyncio.wrap_future(self._submit(state, questions))
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise SaysoError(_CLOSED_EARLY) from None
 
     def _submit(self, state: Content, questions: Questions) -> Future[Decision]:
-        request = validate(Query, {"state": state, "questions": questions}).to_request()
+        # A copy, since it is read later and in another thread, and a caller may go on adding to its transcript.
+        request = copy.deepcopy(validate(Query, {"state": state, "questions": questions}).to_request())
         with self._lock:
             if self._closed:
                 raise SaysoError("This Decider is closed.")

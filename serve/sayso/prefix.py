@@ -6,6 +6,7 @@ near its own end. So a cold state goes through the engine alone before any quest
 
 import asyncio
 from collections import OrderedDict
+from dataclasses import dataclass
 
 from sayso.engines.protocol import Engine, Prefix, Prompt
 
@@ -14,28 +15,41 @@ MIN_SAVING = 128
 # A state is trusted to be cached until this share of the cache may have been written since its last use.
 # Doubting it costs one token; trusting it wrongly costs the whole state for every question.
 TRUSTED_TURNOVER = 0.5
-MAX_HINTS = 65_536
+
+
+@dataclass(slots=True)
+class _Flight:
+    task: asyncio.Task[int]
+    callers: int = 0
+    charged: bool = False
 
 
 class Prefixes:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._flights: dict[bytes, asyncio.Task[int]] = {}
+        self._flights: dict[bytes, _Flight] = {}
         # The engine's turnover when each state was last seen in its cache, oldest first.
         self._seen: OrderedDict[bytes, float] = OrderedDict()
 
     async def ensure(self, prompt: Prompt, questions: int) -> int:
         """Returns once the prompt's state is cached, with the tokens computed on this caller's account."""
         key, length = prompt.prefix.key, self._checkpoint(prompt.prefix)
-        if flight := self._flights.get(key):
-            await asyncio.shield(flight)
-            return 0
-        if length * max(questions - 1, 1) < MIN_SAVING or self._is_warm(key):
-            return 0
-        flight = self._flights[key] = asyncio.create_task(self._compute(prompt, length))
-        # If every caller has left, nobody else collects a failure.
-        flight.add_done_callback(lambda task: task.cancelled() or task.exception())
-        return await asyncio.shield(flight)
+        if key not in self._flights:
+            if length * max(questions - 1, 1) < MIN_SAVING or self._is_warm(key):
+                return 0
+            self._flights[key] = _Flight(asyncio.create_task(self._compute(prompt, length)))
+        flight = self._flights[key]
+        flight.callers += 1
+        try:
+            computed = await asyncio.shield(flight.task)
+        finally:
+            flight.callers -= 1
+            if not flight.callers:
+                # Only the last caller's leaving drops the work.
+                flight.task.cancel()
+                del self._flights[key]
+        charged, flight.charged = flight.charged, True
+        return 0 if charged else computed
 
     def observe(self, prefix: Prefix, cached_tokens: int) -> None:
         """Corrects the hint by what the engine reported for a question."""
@@ -56,15 +70,13 @@ class Prefixes:
     def _remember(self, key: bytes) -> None:
         self._seen[key] = self._engine.turnover
         self._seen.move_to_end(key)
-        if len(self._seen) > MAX_HINTS:
+        # So the hints are bounded by the size of the engine's cache.
+        while not self._is_warm(next(iter(self._seen))):
             self._seen.popitem(last=False)
 
     async def _compute(self, prompt: Prompt, length: int) -> int:
         # One token past the checkpoint is the least that leaves it behind.
         request = Prompt(Prefix(prompt.prefix.tokens[:length]), [prompt.tokens[length]], prompt.labels[:1])
-        try:
-            reply = await self._engine.score(request, request.labels)
-        finally:
-            del self._flights[prompt.prefix.key]
+        reply = await self._engine.score(request, request.labels)
         self._remember(prompt.prefix.key)
         return len(request) - reply.cached_tokens

@@ -69,13 +69,19 @@ CheckedContent = Annotated[Content, PlainValidator(_content, json_schema_input_t
 Text = Annotated[str, AfterValidator(_unicode)]
 
 
-class _Question(BaseModel):
-    model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
+class _Strict(BaseModel):
+    """A misspelt argument is an error in Python. In JSON, `validate` ignores unknown fields, as the API must."""
 
+    model_config = ConfigDict(
+        frozen=True, hide_input_in_errors=True, extra="forbid", json_schema_extra={"additionalProperties": True}
+    )
+
+
+class _Question(_Strict):
     instructions: CheckedContent | None = Field(None, description="What to decide.")
 
 
-class NoulCriteria(BaseModel):
+class NoulCriteria(_Strict):
     true: CheckedContent | None = Field(None, description="What counts as yes.")
     false: CheckedContent | None = Field(None, description="What counts as no.")
 
@@ -85,6 +91,15 @@ class Noul(_Question):
 
     type: Literal["noul"] = "noul"
     criteria: NoulCriteria | None = None
+
+    @field_validator("criteria", mode="before")
+    @classmethod
+    def _sides(cls, criteria: object) -> object:
+        # Ignored as unknown fields, "yes" and "no" would leave another question than the one that was meant.
+        is_misnamed = isinstance(criteria, Mapping) and criteria and not criteria.keys() & {"true", "false"}
+        if is_misnamed or not isinstance(criteria, Mapping | NoulCriteria | None):
+            raise _refusal("dict_type", 'A noul\'s criteria should be like {"true": "...", "false": "..."}')
+        return criteria
 
 
 class Choice(_Question):
@@ -99,7 +114,9 @@ class Choice(_Question):
     @field_validator("criteria", mode="before")
     @classmethod
     def _count(cls, options: object) -> object:
-        if isinstance(options, Mapping) and not 1 <= len(options) <= MAX_OPTIONS:
+        if not isinstance(options, Mapping):
+            raise _refusal("dict_type", 'A choice\'s options should be like {"name": "description", "other": null}')
+        if not 1 <= len(options) <= MAX_OPTIONS:
             raise _refusal(
                 "too_long" if options else "too_short",
                 f"There can be 1 to {MAX_OPTIONS} options per choice; this one has {len(options)}",
@@ -130,8 +147,9 @@ class Score(_Question):
 
 def _known_type(question: object) -> object:
     # Pydantic's own message would echo whatever was sent as the type.
-    if isinstance(question, Mapping) and "type" in question and question["type"] not in KINDS:
-        what = "The type 'box' is not supported" if question["type"] == "box" else "Unknown question type"
+    if isinstance(question, Mapping) and (kind := question.get("type")) not in KINDS:
+        what = "The type 'box' is not supported" if kind == "box" else "Unknown question type"
+        what = "The question has no type" if kind is None else what
         raise _refusal("union_tag_invalid", f"{what}; use 'noul', 'choice' or 'score'")
     return question
 
@@ -167,8 +185,11 @@ QueryT = TypeVar("QueryT", bound=Query)
 
 def validate(schema: type[QueryT], data: Any) -> QueryT:
     """Checks `data` against a query's schema. The error does not echo the input."""
+    if not isinstance(data, Mapping):
+        message = 'Input should be an object like {"state": "...", "questions": {...}}'
+        raise InvalidRequestError([Problem(loc=[], msg=message, type="model_type")])
     try:
-        return schema.model_validate(data)
+        return schema.model_validate(data, extra="ignore")
     except ValidationError as error:
         found = error.errors(include_url=False, include_context=False, include_input=False)
         problems = [Problem(loc=list(p["loc"]), msg=p["msg"], type=p["type"]) for p in found[:MAX_PROBLEMS]]

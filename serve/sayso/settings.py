@@ -1,6 +1,7 @@
 """Every setting, defined once: flags, variables, the config file and Ray's arguments derive from here."""
 
 import difflib
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -41,6 +42,9 @@ class ModelSettings(BaseModel):
         gt=0,
         description="A replica's memory for states. Default: 2, or for vLLM on a GPU what is left.",
     )
+    repeat_cache_mib: float = Field(
+        64, ge=0, description="A replica's memory for the answers to exact repeats. 0 turns it off."
+    )
     allow_untrained_types: bool = Field(
         True, description="Answer question types that a trained checkpoint was not trained on."
     )
@@ -50,7 +54,7 @@ class ModelSettings(BaseModel):
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validates `values`, or says in one line what is wrong with them."""
-        if not values.get("model"):
+        if not values.get("model") and values.keys() <= cls.model_fields.keys():
             raise SettingsError(NO_MODEL)
         try:
             return cls.model_validate(values)
@@ -77,10 +81,19 @@ class ModelSettings(BaseModel):
         class Environment(cls, pydantic_settings.BaseSettings):  # type: ignore[valid-type,misc]
             model_config = pydantic_settings.SettingsConfigDict(env_prefix=ENV_PREFIX, env_ignore_empty=True)
 
+        known = [ENV_PREFIX + name.upper() for name in Settings.model_fields]
+        for name in os.environ.keys() - known:
+            # Only near misses: other programs set such variables too.
+            if name.startswith(ENV_PREFIX) and (close := difflib.get_close_matches(name, known, 1, cutoff=0.9)):
+                raise SettingsError(f"Unknown variable {name} (did you mean {close[0]}?).")
         try:
-            return pydantic_settings.EnvSettingsSource(Environment)()
+            values: dict[str, Any] = pydantic_settings.EnvSettingsSource(Environment)()
         except pydantic_settings.SettingsError as error:
             raise SettingsError(f"A {ENV_PREFIX}* variable is not valid JSON: {one_line(error)}.") from None
+        # Kubernetes sets this in every pod beside a Service named sayso.
+        if str(values.get("port")).startswith("tcp://"):
+            del values["port"]
+        return values
 
 
 class Settings(ModelSettings):
@@ -100,6 +113,7 @@ class Settings(ModelSettings):
     gateways: int = Field(1, ge=1, description="The number of processes that read and answer HTTP requests.")
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
+    haproxy: bool = Field(False, description="Start Ray in its HAProxy mode, which has less overhead. Linux only.")
     ray_address: str | None = Field(None, description="Join the Ray cluster at HOST:PORT; do not start one.")
 
     @property

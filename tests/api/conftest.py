@@ -30,8 +30,9 @@ class Local:
 def backend(checkpoint):
     from sayso.engines.transformers import TransformersEngine
 
-    engine = TransformersEngine(checkpoint.weights, Settings(model="unused"), "cpu")
-    yield Local(Pipeline(checkpoint, engine))
+    settings = Settings(model="unused")
+    engine = TransformersEngine(checkpoint.weights, settings, "cpu")
+    yield Local(Pipeline(checkpoint, engine, settings))
     engine.close()
 
 

@@ -72,7 +72,7 @@ async def test_a_multipart_body_is_told_that_images_are_not_taken(client):
 REFUSED = {
     "empty": (b"", "line 1, column 1"),
     "cut short": (BODY[:-1], "Not valid JSON"),
-    "not an object": (b"[]", "dictionary"),
+    "not an object": (b"[]", "should be an object"),
     "not UTF-8": (with_state(b'"\xff"'), "not UTF-8"),
     "NaN": (with_state(b"[NaN]"), "NaN is not a number"),
     "overflow": (with_state(b"[1e999]"), "finite numbers"),

@@ -60,10 +60,11 @@ async def test_control_tokens_in_a_state_count_as_their_letters(ask):
 
 
 async def test_headers_count_what_was_computed_and_cached(ask):
-    cold, warm = await ask({"q": noul()}), await ask({"q": noul()})
+    cold, warm, repeat = [await ask({"q": noul(asked)}) for asked in ("Is it wet?", "Is it dry?", "Is it dry?")]
     length = cold.json()["usage"]["input_tokens"]
     assert (cold.headers["x-sayso-computed-tokens"], cold.headers["x-sayso-cached-tokens"]) == (str(length), "0")
     assert 0 < int(warm.headers["x-sayso-cached-tokens"]) == length - int(warm.headers["x-sayso-computed-tokens"])
+    assert (repeat.headers["x-sayso-computed-tokens"], repeat.headers["x-sayso-cached-tokens"]) == ("0", str(length))
     assert cold.headers["x-typesafe-request-id"] != warm.headers["x-typesafe-request-id"]
 
 

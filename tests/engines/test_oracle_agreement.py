@@ -15,6 +15,7 @@ class Subject:
     decider: Decider
     oracle: Oracle
     bounds: tuple
+    is_hybrid: bool
 
     def check(self, state, questions, decision):
         assert list(decision.answers) == list(questions)
@@ -41,8 +42,9 @@ class Subject:
 def subject(request, oracle_for):
     engine, release, dtype = request.param
     folder = request.getfixturevalue(release)
-    with Decider(folder, engine=engine, dtype=dtype) as decider:
-        yield Subject(decider, oracle_for(folder), FLOAT32 if dtype == "float32" else BFLOAT16)
+    # Without the repeat cache, so that a second asking reaches the engine.
+    with Decider(folder, engine=engine, dtype=dtype, repeat_cache_mib=0) as decider:
+        yield Subject(decider, oracle_for(folder), FLOAT32 if dtype == "float32" else BFLOAT16, "hybrid" in release)
 
 
 @pytest.mark.parametrize("width", samples.WIDTHS)
@@ -70,6 +72,13 @@ def test_a_transcript_that_grows_computes_little_more_than_its_new_turn(subject)
     subject.ask(turns, {"q": samples.noul()})
     usage = subject.ask([*turns, {"text": samples.words(30, "second turn")}], {"q": samples.noul()})
     assert usage.cached_tokens >= 200
+
+
+@pytest.mark.parametrize("length", [213, 767, 1290])
+def test_no_request_computes_more_than_its_floor_and_a_cache_unit_for_each_prompt(subject, length):
+    usage = subject.decider.decide(samples.words(length, "floor"), samples.short_questions(8, length)).usage
+    # On a CPU, an attention-only model's block is 32 tokens and a hybrid model's unit is 16.
+    assert usage.computed_tokens <= usage.input_tokens + (8 + 1) * (16 if subject.is_hybrid else 32)
 
 
 def test_later_chunks_do_not_compute_the_option_list_again(subject):

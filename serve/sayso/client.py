@@ -1,0 +1,44 @@
+"""Talking to a System One server."""
+
+import ipaddress
+import json
+from typing import Any
+
+import httpx
+
+from sayso.errors import SaysoError, one_line
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def endpoint(url: str) -> httpx.URL:
+    """The System One route of a server given by its root, its `/v1` or that route itself."""
+    root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/systemone").removesuffix("/v1")
+    try:
+        return httpx.URL(f"{root}/v1/systemone")
+    except httpx.InvalidURL as error:
+        raise SaysoError(f"{url} is not a URL: {one_line(error)}") from None
+
+
+def options(url: httpx.URL, timeout: float) -> dict[str, Any]:
+    """Arguments for an httpx client of `url`."""
+    # A proxy named in the environment cannot reach this machine's loopback.
+    return {"timeout": timeout, "trust_env": not is_loopback(url.host), "headers": {"content-type": "application/json"}}
+
+
+def refusal(reply: httpx.Response) -> str:
+    """What an error response says, in one line."""
+    try:
+        detail = json.loads(reply.text)["detail"]
+        if isinstance(detail, list):
+            reason = "; ".join(f"{'.'.join(map(str, p['loc'][1:])) or 'request'}: {p['msg']}" for p in detail)
+        else:
+            reason = str(detail["message"])
+    except (ValueError, KeyError, TypeError):
+        reason = " ".join(reply.text.split())[:200]
+    return f"The server answered {reply.status_code}: {reason}"
