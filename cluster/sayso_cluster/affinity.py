@@ -8,9 +8,15 @@ from sayso.decision import Request, as_text
 
 # Below this many bytes a state is cheap to compute again, and its opening says little about it.
 MIN_OPENING = 256
-# A replica is passed over when its load is above the mean by both this factor and this many tokens.
+# A replica is passed over only when its load is above the mean by this factor, and either
 LOAD_FACTOR = 1.25
+# by this many tokens plus so many times the state's length, because a copy costs work and cache,
 LOAD_SLACK = 2048
+COPY_WEIGHT = 4
+# or with more tokens of questions about this one state than a copy of it would cost, and than this.
+HOT_TOKENS = 512
+# Among replicas that have a state, its home wins unless it has this many more tokens in flight.
+HOME_ADVANTAGE = 128
 
 _BYTES_PER_TOKEN = 4
 _TOKENS_PER_QUESTION = 25
@@ -60,9 +66,18 @@ def order(key: Affinity, replicas: Iterable[str]) -> Iterator[str]:
     yield from sorted(others, key=lambda replica: _digest(key.state + replica.encode()), reverse=True)
 
 
-def choose(key: Affinity, loads: Mapping[str, int]) -> str:
-    """The first replica in the state's order that is not loaded well above the mean."""
+def choose(key: Affinity, loads: Mapping[str, int], holders: Mapping[str, int]) -> str:
+    """The replica for a request.
+
+    `loads` has every replica's tokens in flight. `holders` has the replicas that were sent this state lately,
+    each with the tokens of the questions about it that are still there.
+    """
+    ranked = order(key, loads)
+    home = next(ranked)
+    best = min((home, *holders), key=lambda replica: loads[replica] + (replica != home) * HOME_ADVANTAGE)
     mean = sum(loads.values()) / len(loads)
-    # Going elsewhere means computing the state again, so a longer state waits longer for its home.
-    bound = max(LOAD_FACTOR * mean, mean + LOAD_SLACK + key.state_tokens)
-    return next(replica for replica in order(key, loads) if loads[replica] <= bound)
+    is_behind = loads[best] > mean + LOAD_SLACK + COPY_WEIGHT * key.state_tokens
+    is_hot = holders.get(best, 0) > max(HOT_TOKENS, key.state_tokens)
+    if loads[best] > LOAD_FACTOR * mean and (is_behind or is_hot):
+        return next((replica for replica in ranked if loads[replica] <= mean), home)
+    return best

@@ -35,7 +35,13 @@ def build(args: Mapping[str, Any]) -> serve.Application:
         settings = size(settings, resources.get("GPU", 0), cores)
     else:
         settings = size(settings, hardware.gpu_count(), len(hardware.cores()))
+    return assemble(settings)
 
+
+def assemble(
+    settings: Settings, replica: type[Replica] = Replica, front: type[Gateway] = Gateway, *, by_state: bool = True
+) -> serve.Application:
+    """`settings` are sized. The other arguments let a benchmark swap one part."""
     draining: dict[str, Any] = {
         "graceful_shutdown_timeout_s": DRAIN_SECONDS,
         "graceful_shutdown_wait_loop_s": 0.5,
@@ -46,16 +52,16 @@ def build(args: Mapping[str, Any]) -> serve.Application:
         ray_actor_options={"num_cpus": settings.cpus_per_replica, "num_gpus": settings.gpus_per_replica},
         max_ongoing_requests=REQUESTS_PER_REPLICA,
         max_queued_requests=QUEUED_PER_GATEWAY,
-        request_router_config=RequestRouterConfig(**_ROUTER),
+        request_router_config=RequestRouterConfig(**_ROUTER) if by_state else RequestRouterConfig(),
         **draining,
-    )(Replica)
+    )(replica)
     gateway: Any = serve.deployment(
         name=GATEWAY,
         num_replicas=settings.gateways,
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=REQUESTS_PER_GATEWAY,
         **draining,
-    )(serve.ingress()(Gateway))
+    )(serve.ingress()(front))
     application: serve.Application = gateway.bind(settings, engine.bind(settings))
     return application
 

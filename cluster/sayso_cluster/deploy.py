@@ -4,7 +4,7 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ray import serve
@@ -12,9 +12,10 @@ from ray.serve.schema import ApplicationStatusOverview
 
 from sayso.errors import EngineError, ResourceError, one_line
 from sayso.settings import Settings
-from sayso_cluster.app import ENGINE
+from sayso_cluster.app import DRAIN_SECONDS, ENGINE, GATEWAY
 
 NAME = "sayso"
+_CLOSE_SECONDS = 10
 _LOGGING = {"enable_access_log": False}
 _OUR_ERROR = re.compile(r"^sayso\.errors\.\w+: (.+)", re.MULTILINE)
 _ANY_ERROR = re.compile(r"\b\w*(?:Error|Exception): (.+)")
@@ -47,15 +48,29 @@ def deployed(
         target = serve.RunTarget(application, name=NAME, logging_config=_LOGGING)
         serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
         _wait(report, logs)
-        try:
-            yield
-        finally:
-            # Before Serve itself goes: requests in flight need its proxy.
-            serve.delete(NAME)
+        yield
+        _drain()
     finally:
         # A local Ray is about to be ended whole, which is quicker than stopping half-started replicas.
         if settings.ray_address:
             serve.shutdown()
+
+
+def _drain() -> None:
+    """Serve's own drain removes the route first, so that new requests would get a 404, which no client retries."""
+    for deployment, method, seconds in ((GATEWAY, "drain", DRAIN_SECONDS), (ENGINE, "close", _CLOSE_SECONDS)):
+        if _has_replicas(deployment):
+            with suppress(TimeoutError):
+                calls = serve.get_deployment_handle(deployment, NAME).broadcast(method)
+                calls.results(timeout_s=seconds, return_exceptions=True)
+    # The last answers are still on their way through the proxy.
+    time.sleep(0.5)
+
+
+def _has_replicas(deployment: str) -> bool:
+    status = serve.status().applications.get(NAME)
+    states = status.deployments[deployment].replica_states if status and deployment in status.deployments else {}
+    return any(state == "RUNNING" for state in states)
 
 
 def _wait(report: Callable[[str], None], logs: Path | None) -> None:

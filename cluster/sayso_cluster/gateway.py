@@ -16,7 +16,7 @@ from sayso_cluster.affinity import Affinity, affinity
 from sayso_cluster.ledger import Ledger, Ticket
 
 ATTEMPTS = 3
-# How long a request waits for there to be any replica. The SDKs give up after 10 s.
+# How long a request waits for a replica to accept it. The SDKs give up after 10 s.
 PLACEMENT_SECONDS = 5.0
 HEALTH_SECONDS = 5.0
 _NO_REPLICA = "No replica is ready. Try again shortly."
@@ -26,9 +26,13 @@ _NO_WORK = Affinity(b"", b"", 0, 0)
 class Gateway:
     def __init__(self, settings: Settings, engine: DeploymentHandle[Any]) -> None:
         self._settings = settings
-        self._decide = engine.options(method_name="decide")
+        self._decide = engine.options(
+            method_name="decide", request_serialization="pickle", response_serialization="pickle"
+        )
         self._describe = engine.options(method_name="describe")
         self._ledger = Ledger()
+        self._tickets: set[Ticket] = set()
+        self._stopping = False
         self._provenance: Provenance | None = None
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -49,6 +53,12 @@ class Gateway:
                 return self._provenance.engine
             raise UnavailableError(_NO_REPLICA) from None
 
+    async def drain(self) -> None:
+        """Refuses new requests, and returns once those in flight are answered."""
+        self._stopping = True
+        while self._tickets:
+            await asyncio.sleep(0.05)
+
     async def _ask_any_replica(self) -> Provenance:
         try:
             provenance: Provenance = await asyncio.wait_for(self._call(self._describe, _NO_WORK), HEALTH_SECONDS)
@@ -59,9 +69,11 @@ class Gateway:
 
     async def _call(self, method: DeploymentHandle[Any], key: Affinity, *args: object) -> Any:
         """Decisions have no side effects, so a replica that fails is shunned and the next one is asked."""
+        if self._stopping:
+            raise UnavailableError("The server is stopping.")
         failed: list[str | None] = []
         while True:
-            ticket = Ticket(self._ledger, key)
+            self._tickets.add(ticket := Ticket(self._ledger, key))
             try:
                 return await self._attempt(method, ticket, args)
             except (EngineError, RayActorError) as error:
@@ -71,18 +83,19 @@ class Gateway:
                     raise (error if isinstance(error, EngineError) else UnavailableError(_NO_REPLICA)) from None
                 failed.append(ticket.replica)
             finally:
+                self._tickets.remove(ticket)
                 ticket.close()
 
     async def _attempt(self, method: DeploymentHandle[Any], ticket: Ticket, args: tuple[object, ...]) -> Any:
         response: Any = method.remote(*args, ticket=ticket)
 
-        def give_up_unless_placed() -> None:
-            if ticket.replica is None:
+        def give_up_unless_accepted() -> None:
+            if not ticket.accepted:
                 deadline.reschedule(0)
 
         try:
             async with asyncio.timeout(None) as deadline:
-                timer = asyncio.get_running_loop().call_later(PLACEMENT_SECONDS, give_up_unless_placed)
+                timer = asyncio.get_running_loop().call_later(PLACEMENT_SECONDS, give_up_unless_accepted)
                 try:
                     reply = await response
                 except asyncio.CancelledError:
@@ -91,7 +104,7 @@ class Gateway:
                 finally:
                     timer.cancel()
         except (TimeoutError, DeploymentUnavailableError, BackPressureError) as error:
-            if isinstance(error, BackPressureError) or self._ledger.loads:
+            if isinstance(error, BackPressureError) or any(other.accepted for other in self._tickets):
                 raise OverloadedError("Every replica is full. Try again shortly.") from None
             raise UnavailableError(_NO_REPLICA) from None
         if isinstance(reply, SaysoError):

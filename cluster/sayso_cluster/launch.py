@@ -1,9 +1,10 @@
 """From settings to a cluster that answers, and back to nothing."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from typing import NoReturn
 
 from sayso import hardware
 from sayso.errors import ResourceError
@@ -16,11 +17,20 @@ from sayso_cluster.sizing import check_gpus, size
 @dataclass(frozen=True, slots=True)
 class Cluster:
     url: str
-    logs: Path | None
+    ray: local.LocalRay | None
+
+    def watch(self) -> NoReturn:
+        """Waits until it is interrupted, or until the Ray that was started for it dies."""
+        while True:
+            time.sleep(1)
+            if self.ray:
+                self.ray.check()
 
 
 @contextmanager
 def launch(settings: Settings, report: Callable[[str], None], *, verbose: bool = False) -> Iterator[Cluster]:
+    if settings.haproxy:
+        preflight.check_haproxy(settings)
     if settings.ray_address:
         preflight.check_ray_address(settings.ray_address)
     else:
@@ -30,7 +40,7 @@ def launch(settings: Settings, report: Callable[[str], None], *, verbose: bool =
     settings = settings.model_copy(update={"revision": checkpoint.source.revision})
 
     with ExitStack() as stack:
-        logs = None
+        ray = None
         if settings.ray_address:
             report(f"Joining Ray at {settings.ray_address}")
             stack.enter_context(local.join_ray(settings.ray_address, verbose=verbose))
@@ -42,15 +52,19 @@ def launch(settings: Settings, report: Callable[[str], None], *, verbose: bool =
             checkpoint.weights.fetch()
             report("Starting Ray")
             cpus = max(len(hardware.cores()), (settings.replicas or 1) * (settings.cpus_per_replica or 1))
-            logs = stack.enter_context(local.start_ray(cpus=cpus, gpus=hardware.gpu_count(), verbose=verbose))
+            ray = stack.enter_context(
+                local.start_ray(cpus=cpus, gpus=hardware.gpu_count(), haproxy=settings.haproxy, verbose=verbose)
+            )
 
         # Ray may be imported only now that `local` has set its environment.
         from sayso_cluster.app import build
         from sayso_cluster.deploy import deployed
 
-        stack.enter_context(deployed(build(settings.model_dump()), settings, report, logs, verbose))
+        stack.enter_context(
+            deployed(build(settings.model_dump()), settings, report, ray.logs if ray else None, verbose)
+        )
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        yield Cluster(f"http://{host}:{settings.port}", logs)
+        yield Cluster(f"http://{host}:{settings.port}", ray)
 
 
 def _fit_to_cluster(settings: Settings) -> Settings:

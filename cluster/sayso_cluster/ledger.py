@@ -4,26 +4,35 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
+
+from cachetools import LRUCache
 
 from sayso_cluster.affinity import Affinity, choose
 
 SHUN_SECONDS = 10.0
+# How long a replica is taken to hold a state that it was sent, and the most states that are remembered.
+MEMORY_SECONDS = 30.0
+MEMORY_STATES = 16_384
 
 
-@dataclass
-class _Account:
-    tokens: int = 0
-    # For each state in flight, how many requests ask about it and the tokens that it was charged.
-    requests: Counter[bytes] = field(default_factory=Counter)
-    charged: dict[bytes, int] = field(default_factory=dict)
+@dataclass(slots=True)
+class _Stay:
+    """One state's requests in flight on one replica."""
+
+    state_tokens: int
+    question_tokens: int = 0
+    requests: int = 0
 
 
 class Ledger:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._accounts: dict[str, _Account] = {}
+        self._loads: Counter[str] = Counter()
+        self._stays: dict[tuple[bytes, str], _Stay] = {}
+        # For each state, when it was last sent to each replica.
+        self._sent: LRUCache[bytes, dict[str, float]] = LRUCache(MEMORY_STATES)
         self._shunned_until: dict[str, float] = {}
         # Ray may run the router in a thread of its own.
         self._lock = threading.Lock()
@@ -31,33 +40,40 @@ class Ledger:
     @property
     def loads(self) -> dict[str, int]:
         with self._lock:
-            return {replica: account.tokens for replica, account in self._accounts.items()}
+            return dict(self._loads)
 
     def place(self, key: Affinity, replicas: Collection[str]) -> str:
-        """Chooses a replica and charges it. Requests about one state share the state's cost."""
+        """Chooses a replica and charges it: for the questions, and for the state unless it has that already."""
         with self._lock:
             now = self._clock()
             self._shunned_until = {r: until for r, until in self._shunned_until.items() if until > now}
-            trusted = [r for r in replicas if r not in self._shunned_until] or replicas
-            replica = choose(key, {r: self._accounts[r].tokens if r in self._accounts else 0 for r in trusted})
-            account = self._accounts.setdefault(replica, _Account())
-            if key.state not in account.charged:
-                account.charged[key.state] = key.state_tokens
-                account.tokens += key.state_tokens
-            account.requests[key.state] += 1
-            account.tokens += key.question_tokens
+            loads = {r: self._loads[r] for r in [r for r in replicas if r not in self._shunned_until] or replicas}
+            sent = {
+                r: at for r, at in self._sent.get(key.state, {}).items() if r in loads and now - at < MEMORY_SECONDS
+            }
+            holders = {r: self._stays.get((key.state, r), _Stay(0)).question_tokens for r in sent}
+            replica = choose(key, loads, holders)
+            self._sent[key.state] = sent | {replica: now}
+
+            if (key.state, replica) not in self._stays:
+                self._stays[key.state, replica] = _Stay(0 if replica in sent else key.state_tokens)
+                self._loads[replica] += self._stays[key.state, replica].state_tokens
+            stay = self._stays[key.state, replica]
+            stay.requests += 1
+            stay.question_tokens += key.question_tokens
+            self._loads[replica] += key.question_tokens
             return replica
 
     def release(self, key: Affinity, replica: str) -> None:
         with self._lock:
-            account = self._accounts[replica]
-            account.tokens -= key.question_tokens
-            account.requests[key.state] -= 1
-            if not account.requests[key.state]:
-                del account.requests[key.state]
-                account.tokens -= account.charged.pop(key.state)
-            if not account.requests:
-                del self._accounts[replica]
+            stay = self._stays[key.state, replica]
+            stay.requests -= 1
+            stay.question_tokens -= key.question_tokens
+            self._loads[replica] -= key.question_tokens
+            if not stay.requests:
+                self._loads[replica] -= self._stays.pop((key.state, replica)).state_tokens
+            if not self._loads[replica]:
+                del self._loads[replica]
 
     def shun(self, replica: str) -> None:
         """Sends nothing to `replica` for a while, unless there is no other."""
@@ -74,6 +90,8 @@ class Ticket:
         self._lock = threading.Lock()
         self._closed = False
         self.replica: str | None = None
+        # Being chosen is not enough: the replica may be full, or dead.
+        self.accepted = False
 
     def place(self, replicas: Collection[str]) -> str:
         """May be called again, when Ray could not reach the replica that was chosen."""

@@ -1,6 +1,5 @@
 """Starting or joining Ray without its contacting any other host. Every local start goes through here."""
 
-import ipaddress
 import logging
 import os
 import secrets
@@ -8,15 +7,32 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from sayso.client import is_loopback
 from sayso.errors import ResourceError, one_line
+from sayso_cluster.haproxy import local_environment
 
 # Requests pass through the object store only when they are large, and only briefly.
 _OBJECT_STORE_BYTES = 2**29
+
+
+@dataclass(frozen=True, slots=True)
+class LocalRay:
+    logs: Path
+    # By name, the processes that Ray cannot replace.
+    vital: dict[str, psutil.Process]
+
+    def check(self) -> None:
+        for name, process in self.vital.items():
+            with suppress(psutil.NoSuchProcess):
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    continue
+            raise ResourceError(f"Ray's {name} process has died, perhaps for lack of memory. Logs: {self.logs}")
 
 
 def _prepare(*, loopback: bool) -> None:
@@ -39,8 +55,8 @@ def _quiet(verbose: bool) -> dict[str, Any]:
 
 
 @contextmanager
-def start_ray(*, cpus: int, gpus: int = 0, verbose: bool = False) -> Iterator[Path]:
-    """Runs a one-node Ray on loopback, and yields its log folder. No process of it outlives the block."""
+def start_ray(*, cpus: int, gpus: int = 0, haproxy: bool = False, verbose: bool = False) -> Iterator[LocalRay]:
+    """Runs a one-node Ray on loopback. No process of it outlives the block."""
     _prepare(loopback=True)
     earlier = set(psutil.Process().children(recursive=True))
     with tempfile.TemporaryDirectory(prefix="sayso-") as private:
@@ -50,6 +66,8 @@ def start_ray(*, cpus: int, gpus: int = 0, verbose: bool = False) -> Iterator[Pa
         # Some of Ray's ports listen on every interface.
         Path(private, "token").write_text(secrets.token_hex(32))
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(Path(private, "token")))
+        if haproxy:
+            os.environ.update(local_environment(Path(private)))
         import ray
 
         home = str(Path.home())
@@ -69,7 +87,9 @@ def start_ray(*, cpus: int, gpus: int = 0, verbose: bool = False) -> Iterator[Pa
                 raise ResourceError(f"Ray did not start: {one_line(error)}") from error
             finally:
                 os.environ["HOME"] = home
-            yield Path(context["session_dir"], "logs")
+            started = {process.name(): process for process in set(psutil.Process().children()) - earlier}
+            vital = {name: process for name, process in started.items() if name in ("gcs_server", "raylet")}
+            yield LocalRay(Path(context["session_dir"], "logs"), vital)
         finally:
             # Listed first, because an engine's processes are no longer ours once their replica has gone.
             ours = set(psutil.Process().children(recursive=True)) - earlier
@@ -84,13 +104,6 @@ def _end(processes: set[psutil.Process]) -> None:
         with suppress(psutil.NoSuchProcess):
             process.kill()
     psutil.wait_procs(processes, timeout=5)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 @contextmanager

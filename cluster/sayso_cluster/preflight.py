@@ -2,6 +2,8 @@
 
 import socket
 
+import psutil
+
 from sayso import hardware
 from sayso.engines.memory import check_memory
 from sayso.errors import ResourceError, SettingsError
@@ -18,6 +20,13 @@ def check_port(host: str, port: int) -> None:
         raise ResourceError(
             f"Cannot listen on {host}, port {port}: {reason}. Choose another --port or --host."
         ) from None
+
+
+def check_haproxy(settings: Settings) -> None:
+    if settings.ray_address:
+        raise SettingsError("Setting haproxy is for a Ray that Sayso starts. A running one keeps its own mode.")
+    if not psutil.LINUX:
+        raise ResourceError("Ray's HAProxy mode runs only on Linux. Leave --haproxy out.")
 
 
 def check_ray_address(address: str) -> None:

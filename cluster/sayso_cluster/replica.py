@@ -39,6 +39,9 @@ class Replica:
     async def check_health(self) -> None:
         self._pipeline.engine.check()
 
+    async def close(self) -> None:
+        self.__del__()
+
     def __del__(self) -> None:
         # Ray calls this itself, and then again when the object is collected.
         if pipeline := self.__dict__.pop("_pipeline", None):

@@ -23,3 +23,7 @@ class StateRouter(RequestRouter):
             replicas.pop(ticket.replica, None)
         # One replica, not a ranking: Ray would move down it whenever a queue probe took over 0.1 s.
         return [[replicas[ticket.place(replicas)]]]
+
+    def on_request_routed(self, pending_request: PendingRequest, replica_id: object, result: object) -> None:
+        if ticket := pending_request.kwargs.get("ticket"):
+            ticket.accepted = True

@@ -43,6 +43,9 @@ def test_inspect_prints_the_provenance(jade_llama):
         (["ask"], "{'state'", "line 1, column 2"),
         (["ask", "--model", "m"], '{"state": "x"}', "questions: Field required"),
         (["ask", "--model", "m", "--url", "u"], "", "not both"),
+        (["serve", "m", "--haproxy", "--ray-address", "127.0.0.1:1"], "", "keeps its own mode"),
+        (["bench", "--workload", "fast"], "", "Unknown workload fast"),
+        (["bench", "--rate", 1, "--concurrency", 1], "", "cannot go with"),
     ],
 )
 def test_a_mistake_is_one_line(args, stdin, reason):

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.simulate import make_jobs, simulate
 from sayso.decision import Question, Request
 from sayso_cluster.affinity import affinity, choose, order
-from sayso_cluster.ledger import SHUN_SECONDS, Ledger, Ticket
+from sayso_cluster.ledger import MEMORY_SECONDS, SHUN_SECONDS, Ledger, Ticket
 from tests import samples
 from tests.commands import environment
 
@@ -23,7 +24,7 @@ def key(state, cache_key=None, questions=1):
 
 
 def home(state, replicas=REPLICAS, **more):
-    return choose(key(state, **more), dict.fromkeys(replicas, 0))
+    return choose(key(state, **more), dict.fromkeys(replicas, 0), {})
 
 
 @given(st.text(st.characters(exclude_categories=["Cs"])), st.permutations(REPLICAS), st.integers(1, 9))
@@ -62,9 +63,54 @@ def test_a_prompt_cache_key_overrides_the_state():
 
 def test_a_request_leaves_its_home_only_when_that_is_far_above_the_mean():
     first, second, *_ = order(key("A box."), REPLICAS)
-    assert choose(key("A box."), IDLE | {first: 500}) == first
-    assert choose(key("A box."), dict.fromkeys(REPLICAS, 100_000) | {first: 105_000}) == first
-    assert choose(key("A box."), IDLE | {first: 100_000}) == second
+    assert choose(key("A box."), IDLE | {first: 500}, {}) == first
+    assert choose(key("A box."), dict.fromkeys(REPLICAS, 100_000) | {first: 105_000}, {}) == first
+    assert choose(key("A box."), IDLE | {first: 100_000}, {}) == second
+
+
+def test_a_longer_state_waits_longer_for_its_home():
+    short, long = key("wet " * 10, "one key"), key("wet " * 4000, "one key")
+    first, second, *_ = order(short, REPLICAS)
+    assert [choose(state, IDLE | {first: 10_000}, {}) for state in (short, long)] == [second, first]
+
+
+def test_a_replica_that_has_the_state_is_used_as_soon_as_its_home_is_busier():
+    first, *_, last = order(key("A box."), REPLICAS)
+    assert choose(key("A box."), IDLE | {first: 50}, {last: 0}) == first
+    assert choose(key("A box."), IDLE | {first: 500}, {last: 0}) == last
+
+
+def test_a_hot_state_spreads_and_comes_home_when_it_cools():
+    ledger, state = Ledger(), key(samples.words(1000, 0))
+    placed = [ledger.place(state, REPLICAS) for _ in range(400)]
+    assert len(set(placed)) >= 6
+    for replica in placed:
+        ledger.release(state, replica)
+    assert ledger.place(state, REPLICAS) == placed[0]
+
+
+def test_a_state_is_charged_only_where_it_was_not_sent_lately():
+    now = 0.0
+    ledger, state = Ledger(lambda: now), key(samples.words(1000, 0))
+    charges = []
+    for pause in (0, 1, MEMORY_SECONDS):
+        now += pause
+        replica = ledger.place(state, REPLICAS)
+        charges.append(ledger.loads[replica] - state.question_tokens)
+        ledger.release(state, replica)
+    assert charges == [state.state_tokens, 0, state.state_tokens]
+
+
+@pytest.mark.parametrize(("workload", "bound"), [("revisit", 1.15), ("preamble", 1.35), ("growing", 2.2)])
+def test_eight_simulated_replicas_stay_near_the_floor(workload, bound):
+    assert 1 <= simulate(make_jobs(workload, 8, 0), 8, 0.4, 0, by_state=True).work_ratio <= bound
+
+
+@pytest.mark.parametrize("load", [0.1, 0.4])
+def test_a_simulated_hot_state_waits_no_longer_than_under_rays_rule(load):
+    jobs = make_jobs("skewed", 8, 0)
+    ours, rays = (simulate(jobs, 8, load, 0, by_state=by_state) for by_state in (True, False))
+    assert ours.p95_wait_ms <= rays.p95_wait_ms
 
 
 @pytest.mark.parametrize("count", [2, 8, 64])

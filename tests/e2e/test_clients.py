@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field
 
 from tests import samples
 from tests.commands import ROOT, assert_fails_in_one_line, environment, sayso, serving
+from tests.e2e import checks
 from tests.oracle import FLOAT32, assert_agrees
 from tests.releases import SMOL
 
@@ -22,8 +23,13 @@ QUESTIONS = {"late": samples.noul(), "topic": samples.choice(3), "urgency": samp
 
 
 @pytest.fixture(scope="module")
-def server(smol):
-    with serving(SMOL, "--engine", "transformers") as server:
+def trace(tmp_path_factory):
+    return tmp_path_factory.mktemp("strace") / "trace"
+
+
+@pytest.fixture(scope="module")
+def server(smol, trace):
+    with serving(SMOL, "--engine", "transformers", command=checks.traced(trace)) as server:
         yield server
 
 
@@ -114,8 +120,17 @@ def test_ask_passes_on_a_refusal_in_one_line(server):
 
 
 def test_a_30_mb_state_is_too_long_rather_than_a_transport_failure(server):
-    response = server.ask("wet box " * 3_750_000, {"q": samples.noul()})
-    assert (response.status_code, response.json()["detail"]["error_type"]) == (400, "max_tokens_exceeded")
+    checks.assert_a_30_mb_state_is_too_long(server)
+
+
+def test_a_client_that_leaves_has_its_work_dropped(server):
+    checks.assert_a_client_that_leaves_has_its_work_dropped(server)
+
+
+def test_bench_searches_for_the_highest_rate_and_prints_a_table(server):
+    flags = ("--requests", 3, "--questions", 1, "--min-words", 5, "--max-words", 5, "--warm-up", 1)
+    result = sayso("bench", "--url", server.url, *flags, "--max-p99-ms", 600_000)
+    assert all(text in result.stdout for text in ("questions/s", "16 at a time", "The highest rate")), result.stderr
 
 
 def test_no_log_holds_a_state(server):
@@ -125,3 +140,7 @@ def test_no_log_holds_a_state(server):
     logs = [p for p in Path(output.partition("Logs are in ")[2].splitlines()[0]).rglob("*") if p.is_file()]
     assert logs
     assert not [path for path in [server.log, *logs] if b"my-card-is-4417" in path.read_bytes()]
+
+
+def test_the_cluster_contacted_nothing_but_loopback(server, trace):
+    checks.assert_only_loopback(trace)

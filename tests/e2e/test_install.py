@@ -8,6 +8,7 @@ import pytest
 
 from tests import samples
 from tests.commands import ROOT, serving
+from tests.oracle import FLOAT32, assert_agrees
 
 UV = shutil.which("uv", path=f"{ROOT / '.tools/bin'}{os.pathsep}{os.environ['PATH']}")
 
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.skipif(not UV, reason="uv is not installed; `make test`
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_an_installed_sayso_serves(llama, tmp_path, way):
+def test_an_installed_sayso_serves(llama, oracle_for, tmp_path, way):
     def uv(*args):
         subprocess.run([UV, "--quiet", *args], cwd=tmp_path, check=True)
 
@@ -27,8 +28,17 @@ def test_an_installed_sayso_serves(llama, tmp_path, way):
     else:
         pytest.skip("this is not a git checkout")
     uv("venv", "venv", "--python", ROOT / ".venv")
-    uv("pip", "install", "--python", "venv", "--constraint", ROOT / "requirements/constraints.txt", package)
+    pins = (ROOT / "requirements/constraints.txt").read_text().splitlines()
+    if way == "git":
+        # Users get the newest transformers that pyproject.toml allows, and every other test runs on the oldest.
+        pins = [pin for pin in pins if not pin.startswith(("transformers=", "tokenizers=", "huggingface-hub="))]
+    (tmp_path / "pins.txt").write_text("\n".join(pins))
+    uv("pip", "install", "--python", "venv", "--constraint", "pins.txt", package)
     # Python caches what it compiles, which four processes would otherwise each compile again.
     with serving(llama, command=[tmp_path / "venv/bin/sayso"], cwd=tmp_path, PYTHONDONTWRITEBYTECODE="") as server:
-        assert 0 < server.ask("A box.", {"q": samples.noul()}).json()["answers"]["q"]["noul"] < 1
+        questions = {"a": samples.noul(), "b": samples.choice(3)}
+        response = server.ask("A box.", questions)
+    assert int(response.headers["x-sayso-cached-tokens"]) > 0
+    for name, answer in response.json()["answers"].items():
+        assert_agrees(answer, oracle_for(llama).probabilities("A box.", questions[name]), FLOAT32)
     shutil.rmtree(tmp_path / "venv")

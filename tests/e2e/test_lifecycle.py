@@ -8,6 +8,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests import samples
@@ -27,6 +28,9 @@ def test_ctrl_c_lets_a_request_finish_and_leaves_no_process(smol):
             time.sleep(0.05)
         # A terminal signals the whole process group.
         os.killpg(server.process.pid, signal.SIGINT)
+        while (late := server.get("/health")).status_code == 200:
+            time.sleep(0.05)
+        assert (late.status_code, late.json()["detail"]["message"]) == (503, "The server is stopping.")
         assert len(slow.result().json()["answers"]) == 60
         assert server.process.wait(120) == 0
         assert alive(processes) == []
@@ -43,8 +47,8 @@ def test_a_stop_while_loading_leaves_no_process(llama):
         assert "Traceback" not in server.log.read_text()
 
 
-def test_a_dead_replicas_states_go_to_the_other_and_with_none_left_the_answer_is_503(llama):
-    with serving(llama, *TRANSFORMERS, "--replicas", 2, "--gateways", 2) as server:
+def test_a_dead_replica_is_passed_over_none_left_is_503_and_a_dead_ray_ends_the_command(llama):
+    with serving(llama, *TRANSFORMERS, "--replicas", 2, "--gateways", 2, "--repeat-cache-mib", 0) as server:
         states = [f"ticket {i}" for i in range(24)]
         before = [server.ask(state, ONE) for state in states]
         homes = [response.headers["x-sayso-replica"] for response in before]
@@ -69,6 +73,13 @@ def test_a_dead_replicas_states_go_to_the_other_and_with_none_left_the_answer_is
             replies = [pool.submit(server.ask, "ticket", ONE), pool.submit(server.get, "/health")]
             keep_killing(replies)
         assert [reply.result().status_code for reply in replies] == [503, 503]
+
+        processes = server.descendants()
+        next(process for process in alive(processes) if process.name() == "raylet").kill()
+        assert server.process.wait(120) == 1
+        assert "sayso: Ray's raylet process has died" in server.log.read_text()
+        psutil.wait_procs(processes, timeout=30)
+        assert alive(processes) == []
 
 
 def test_a_replica_that_cannot_load_is_one_line(llama, copy_of):

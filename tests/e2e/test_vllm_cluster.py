@@ -1,15 +1,14 @@
-"""Two real vLLM replicas of a JADE-layout release over the tiny hybrid model."""
+"""Two real vLLM replicas of a JADE-layout release over the tiny hybrid model, in Ray's HAProxy mode."""
 
-import os
-import re
-import shutil
+import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests import samples
-from tests.commands import SAYSO, alive, serving
+from tests.commands import alive, sayso, serving
+from tests.e2e import checks
 from tests.oracle import BFLOAT16, assert_agrees
 
 pytestmark = pytest.mark.vllm
@@ -17,25 +16,13 @@ pytestmark = pytest.mark.vllm
 
 @pytest.fixture(scope="module")
 def trace(tmp_path_factory):
-    """Where strace writes every address that the cluster's processes contact; None without strace."""
-    return tmp_path_factory.mktemp("strace") / "trace" if shutil.which("strace") or os.environ.get("CI") else None
+    return tmp_path_factory.mktemp("strace") / "trace"
 
 
 @pytest.fixture(scope="module")
 def server(jade_hybrid, trace):
-    # Daemonized, strace runs beside the command and not as its parent, so signals reach the command.
-    strace = [
-        "strace",
-        "--daemonize",
-        "-f",
-        "--seccomp-bpf",
-        "-s0",
-        "--trace=connect,sendto,sendmsg,sendmmsg",
-        "-o",
-        trace,
-    ]
-    command = [*strace, *SAYSO] if trace else SAYSO
-    with serving(jade_hybrid, "--engine", "vllm", "--replicas", 2, "--cache-gib", 1, command=command) as server:
+    flags = ("--engine", "vllm", "--replicas", 2, "--cache-gib", 1, "--haproxy")
+    with serving(jade_hybrid, *flags, command=checks.traced(trace)) as server:
         yield server
 
 
@@ -82,6 +69,21 @@ def test_wide_and_narrow_requests_at_once_match_the_oracle(server, jade_hybrid, 
         assert_agrees(response.json()["answers"]["q"], expected, BFLOAT16)
 
 
+def test_bench_finds_returning_states_computed_once_over_both_replicas(server):
+    flags = ("--workload", "revisit", "--requests", 60, "--states", 20, "--max-words", 500, "--warm-up", 0, "--seed", 1)
+    [run] = json.loads(sayso("bench", "--url", server.url, *flags, "--concurrency", 2, "--json").stdout)["runs"]
+    assert (run["errors"], len(run["requests_by_replica"]), sum(run["requests_by_replica"].values())) == ({}, 2, 60)
+    assert 0.97 <= run["work_ratio"] <= 1.15
+
+
+def test_a_client_that_leaves_has_its_work_dropped(server):
+    checks.assert_a_client_that_leaves_has_its_work_dropped(server)
+
+
+def test_a_30_mb_state_is_too_long_rather_than_a_transport_failure(server):
+    checks.assert_a_30_mb_state_is_too_long(server)
+
+
 def test_sigterm_leaves_no_engine_process(server):
     assert server.get("/health").json() == {"status": "ok", "backend": "vllm"}
     processes = server.descendants()
@@ -91,9 +93,4 @@ def test_sigterm_leaves_no_engine_process(server):
 
 
 def test_the_cluster_contacted_nothing_but_loopback(server, trace):
-    if not trace:
-        pytest.skip("strace is not installed")
-    contacted = set(re.findall(r'port=htons\((\d+)\).*?inet_(?:addr\(|pton\(AF_INET6, )"([^"]*)"', trace.read_text()))
-    assert contacted
-    # Port 53 would be a name look-up through a resolver on loopback.
-    assert {(p, a) for p, a in contacted if p == "53" or a not in ("127.0.0.1", "::1", "::ffff:127.0.0.1")} == set()
+    checks.assert_only_loopback(trace)

@@ -1,6 +1,7 @@
 """The `sayso` command. Heavy imports wait until a command needs them."""
 
 import os
+import sys
 from importlib.metadata import version
 from typing import Annotated
 
@@ -8,13 +9,14 @@ import typer
 
 from sayso.errors import SaysoError
 from sayso_cluster.cli.ask import ask
+from sayso_cluster.cli.bench import bench
 from sayso_cluster.cli.inspect import inspect
 from sayso_cluster.cli.serve import serve
 from sayso_cluster.cli.terminal import printable
 
 # Rich tracebacks could show a state among the local variables, and Rich's help cuts long flags short.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (serve, ask, inspect):
+for command in (serve, ask, inspect, bench):
     app.command()(command)
 
 
@@ -34,6 +36,8 @@ def _root(
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app()
     except SaysoError as error:

@@ -79,35 +79,18 @@ def _ask_model(body: Any, values: dict[str, Any]) -> str:
 def _ask_server(body: Any, url: str, timeout: float) -> str:
     import httpx
 
-    from sayso_cluster.local import is_loopback
+    from sayso import client
 
-    endpoint = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/systemone").removesuffix("/v1")
+    endpoint = client.endpoint(url)
     try:
-        reply = httpx.post(
-            f"{endpoint}/v1/systemone",
-            content=json.dumps(body),
-            headers={"content-type": "application/json"},
-            timeout=timeout,
-            # A proxy named in the environment cannot reach this machine's loopback.
-            trust_env=not is_loopback(httpx.URL(endpoint).host),
-        )
+        reply = httpx.post(endpoint, content=json.dumps(body), **client.options(endpoint, timeout))
     except httpx.TimeoutException:
         raise SaysoError(f"{url} did not answer in {timeout:g} s. Raise --timeout.") from None
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
+    except httpx.HTTPError as error:
         raise SaysoError(f"Cannot reach {url} ({one_line(error)}). Start `sayso serve`, or use --model.") from None
     if reply.status_code != 200:
-        raise SaysoError(f"The server answered {reply.status_code}: {_reason(reply.text)}")
+        raise SaysoError(client.refusal(reply))
     return reply.text
-
-
-def _reason(text: str) -> str:
-    try:
-        detail = json.loads(text)["detail"]
-        if isinstance(detail, list):
-            return "; ".join(f"{'.'.join(map(str, p['loc'][1:])) or 'request'}: {p['msg']}" for p in detail)
-        return str(detail["message"])
-    except (ValueError, KeyError, TypeError):
-        return " ".join(text.split())[:200]
 
 
 def _table(answers: dict[str, Answer]) -> Table:

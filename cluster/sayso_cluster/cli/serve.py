@@ -1,7 +1,6 @@
 """`sayso serve`."""
 
 import signal
-import time
 from contextlib import ExitStack, suppress
 from typing import Annotated, Any
 
@@ -41,10 +40,9 @@ def serve(
                 steps(step)
 
             cluster = stack.enter_context(launch(settings, report, verbose=verbose))
-        if cluster.logs:
-            typer.echo(f"Logs are in {cluster.logs}", err=True)
+        if cluster.ray:
+            typer.echo(f"Logs are in {cluster.ray.logs}", err=True)
         typer.echo(f"Sayso is serving {printable(settings.name)} at {cluster.url}")
         with suppress(KeyboardInterrupt):
-            while True:
-                time.sleep(3600)
+            cluster.watch()
         typer.echo("Stopping once the requests in flight are answered. Press Ctrl-C again to stop now.", err=True)

@@ -1,0 +1,125 @@
+"""`sayso bench`."""
+
+import asyncio
+import dataclasses
+import json
+import os
+import secrets
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+
+from sayso.bench.workloads import WORKLOADS, Shape
+from sayso.errors import SaysoError, SettingsError
+from sayso_cluster.cli.ask import DEFAULT_URL
+from sayso_cluster.cli.terminal import console, printable
+
+if TYPE_CHECKING:
+    from sayso.bench.report import Report
+
+DEFAULT_CONCURRENCY = 16
+_SHAPE = Shape()
+
+
+def bench(
+    url: Annotated[str, typer.Option(help="Any System One server. A key is read from TYPESAFE_API_KEY.")] = DEFAULT_URL,
+    workload: Annotated[str, typer.Option(help=f"One of {', '.join(WORKLOADS)}.")] = "unique",
+    requests: Annotated[int, typer.Option(help="Requests in each run.", min=1)] = 200,
+    rate: Annotated[float | None, typer.Option(help="Requests a second, open loop.", min=0.001)] = None,
+    concurrency: Annotated[
+        int | None, typer.Option(help="Requests kept in flight.", min=1, show_default=str(DEFAULT_CONCURRENCY))
+    ] = None,
+    max_p99_ms: Annotated[
+        float | None, typer.Option(help="Search for the highest rate within this p99.", min=0)
+    ] = None,
+    questions: Annotated[
+        int | None, typer.Option(help="Questions in a request. Default: the workload's.", min=1)
+    ] = None,
+    states: Annotated[int, typer.Option(help="States in play, where they come back.", min=1)] = _SHAPE.states,
+    min_words: Annotated[
+        int, typer.Option(help="The shortest state; a word is about a token.", min=1)
+    ] = _SHAPE.min_words,
+    max_words: Annotated[int, typer.Option(help="The longest state.", min=1)] = _SHAPE.max_words,
+    warm_up: Annotated[int, typer.Option(help="Requests to send first and not count.", min=0)] = 8,
+    seed: Annotated[
+        int | None, typer.Option(help="Default: a new one, since a server caches what it has seen.")
+    ] = None,
+    model: Annotated[str, typer.Option(help="The model that requests name.")] = "jev-latest",
+    timeout: Annotated[float, typer.Option(help="Seconds to wait for one answer.", min=0.001)] = 600,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Put a server under load, and report its throughput, latency and work ratio."""
+    if workload not in WORKLOADS:
+        raise SettingsError(f"Unknown workload {workload}. Use one of {', '.join(WORKLOADS)}.")
+    if rate and (concurrency or max_p99_ms is not None):
+        raise SettingsError("--rate fixes the arrivals, so it cannot go with --concurrency or --max-p99-ms.")
+    if min_words > max_words:
+        raise SettingsError(f"--min-words is {min_words}, which is above --max-words, {max_words}.")
+    from sayso.bench.load import Target
+    from sayso.bench.runs import Benchmark, Plan, search
+
+    shape = Shape(questions, states, min_words, max_words)
+    plan = Plan(workload, shape, requests, secrets.randbelow(10**9) if seed is None else seed)
+    in_flight = concurrency or DEFAULT_CONCURRENCY
+
+    async def measure(bars: Progress) -> tuple[float | None, list["Report"]]:
+        async with Target(url, model, os.environ.get("TYPESAFE_API_KEY"), timeout) as target:
+            benchmark = Benchmark(target, plan, lambda stage, total: _begin(bars, stage, total))
+            await benchmark.warm_up(warm_up, in_flight)
+            first = await (benchmark.run(rate=rate) if rate else benchmark.run(concurrency=in_flight))
+            if max_p99_ms is None or not first.requests_per_second:
+                return None, [first]
+            best, later = await search(lambda r: benchmark.run(rate=r), first.requests_per_second, max_p99_ms)
+            return best, [first, *later]
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bars:
+        best, reports = asyncio.run(measure(bars))
+
+    if as_json:
+        runs = [dataclasses.asdict(report) for report in reports]
+        typer.echo(json.dumps({**dataclasses.asdict(plan), "highest_rate": best, "runs": runs}, indent=2))
+    else:
+        typer.echo(f"{workload}, {requests} requests a run, seed {plan.seed}")
+        console().print(_table(reports))
+        if best:
+            typer.echo(f"The highest rate with a p99 within {max_p99_ms:g} ms is {best:.3g} requests/s.")
+    if max_p99_ms is not None and not best:
+        raise SaysoError(f"No rate that was tried had a p99 within {max_p99_ms:g} ms and no errors.")
+    if max_p99_ms is None and (errors := reports[0].errors):
+        raise SaysoError(f"{sum(errors.values())} of {requests} requests failed: {_counts(errors)}.")
+
+
+def _begin(bars: Progress, stage: str, total: int) -> Callable[[], None]:
+    if bars.disable:
+        typer.echo(f"{stage}: {total} requests", err=True)
+    task = bars.add_task(stage, total=total)
+    return lambda: bars.advance(task)
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return printable(", ".join(f"{count} x {name}" for name, count in counts.items()))
+
+
+def _table(reports: list["Report"]) -> Table:
+    def show(value: float | None, digits: int) -> str:
+        return "-" if value is None else f"{value:,.{digits}f}"
+
+    table = Table(box=None, pad_edge=False)
+    for heading in ("load", "questions/s", "p50 ms", "p95 ms", "p99 ms", "errors", "work ratio", "imbalance"):
+        table.add_column(heading, justify="left" if heading == "load" else "right", overflow="fold")
+    for report in reports:
+        table.add_row(
+            f"{report.offered_rate:.3g}/s" if report.offered_rate else f"{report.concurrency} at a time",
+            show(report.questions_per_second, 1),
+            *(show(latency, 0) for latency in (report.p50_ms, report.p95_ms, report.p99_ms)),
+            str(sum(report.errors.values())),
+            show(report.work_ratio, 2),
+            show(report.imbalance, 2),
+        )
+    return table
