@@ -38,19 +38,20 @@ class VllmEngine:
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
+        adapter = LoRARequest("decision", _ADAPTER_ID, str(weights.adapter.folder)) if weights.adapter else None
         try:
+            arguments = _arguments(weights, settings, device)
             # The offline class's batch sizes suit prefill; AsyncLLM's own default is 2,048 tokens.
-            llm = AsyncLLM.from_engine_args(_arguments(weights, settings, device), usage_context=UsageContext.LLM_CLASS)
+            engine = cls(AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS), adapter)
         except SaysoError:
             raise
         except Exception as error:
             raise EngineError(f"vLLM did not start: {one_line(error)}") from error
         if not weights.adapter:
-            return cls(llm, None)
-        engine = cls(llm, LoRARequest("decision", _ADAPTER_ID, str(weights.adapter.folder)))
+            return engine
         try:
-            await llm.add_lora(engine._adapter)
-            unapplied = (await llm.collective_rpc("sayso_unapplied_layers", args=(_ADAPTER_ID,)))[0]
+            await engine._llm.add_lora(adapter)
+            unapplied = (await engine._llm.collective_rpc("sayso_unapplied_layers", args=(_ADAPTER_ID,)))[0]
         except Exception as error:
             engine.close()
             raise EngineError(f"vLLM did not load the adapter: {one_line(error)}") from error

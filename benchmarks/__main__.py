@@ -1,0 +1,38 @@
+"""Runs the benchmarks, and writes each one's figures into docs/performance.md."""
+
+import argparse
+import time
+
+from benchmarks import overhead, page, peers, replica, routing
+from benchmarks.setup import Setup, log
+
+PARTS = {
+    "peers-hybrid": peers.hybrid,
+    "peers-attention": peers.attention_only,
+    "routing-real": routing.real,
+    "routing-simulated": routing.simulated,
+    "overhead": overhead.measure,
+    "replica": replica.measure,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("make bench", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; by default all")
+    parser.add_argument("--repeats", type=int, default=3, help="runs behind each median")
+    parser.add_argument("--hybrid-model", help="a Qwen3.5 chat model, in place of the random one")
+    parser.add_argument("--attention-model", help="a Qwen3 chat model, in place of the random one")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"no part is named {', '.join(sorted(unknown))}; there are {', '.join(PARTS)}")
+    setup = Setup(args.repeats, {"hybrid": args.hybrid_model, "attention": args.attention_model})
+    for name in args.parts or PARTS:
+        began = time.monotonic()
+        figures = PARTS[name](setup)
+        print(figures, flush=True)
+        page.write(name, figures)
+        log(f"{name} took {time.monotonic() - began:.0f} s")
+
+
+if __name__ == "__main__":
+    main()

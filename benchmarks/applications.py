@@ -1,0 +1,65 @@
+"""The Serve applications of benchmarks/variants.py."""
+
+from functools import partial
+from typing import Any
+
+import fastapi
+from ray import serve
+
+from sayso.decision import Request, Result
+from sayso.errors import SaysoError
+from sayso.settings import Settings
+from sayso_cluster.app import REQUESTS_PER_GATEWAY, REQUESTS_PER_REPLICA, assemble
+from sayso_cluster.gateway import Gateway
+from sayso_cluster.replica import Replica
+
+
+class InstantReplica(Replica):
+    async def __init__(self, settings: Settings) -> None:
+        from benchmarks.instant import instant_pipeline
+
+        self._id = serve.get_replica_context().replica_id.unique_id
+        self._pipeline = instant_pipeline(settings)
+
+
+class UnroutedGateway(Gateway):
+    """Leaves the choice of replica to Ray."""
+
+    async def decide(self, request: Request) -> Result:
+        reply = await self._decide.remote(request)
+        if isinstance(reply, SaysoError):
+            raise reply
+        return reply
+
+
+class EmptyReplica:
+    async def __call__(self, body: bytes) -> bytes:
+        return b"{}"
+
+
+class EmptyGateway:
+    def __init__(self, replica: Any) -> None:
+        self._replica = replica
+
+    def __serve_build_asgi_app__(self) -> fastapi.FastAPI:
+        app = fastapi.FastAPI()
+
+        @app.post("/v1/systemone")
+        async def forward(request: fastapi.Request) -> fastapi.Response:
+            return fastapi.Response(await self._replica.remote(await request.body()))
+
+        return app
+
+
+def empty(settings: Settings) -> serve.Application:
+    replica = serve.deployment(num_replicas=settings.replicas, max_ongoing_requests=REQUESTS_PER_REPLICA)
+    gateway = serve.deployment(ray_actor_options={"num_cpus": 0}, max_ongoing_requests=REQUESTS_PER_GATEWAY)
+    return gateway(serve.ingress()(EmptyGateway)).bind(replica(EmptyReplica).bind())
+
+
+APPLICATIONS = {
+    "sayso": assemble,
+    "ray-router": partial(assemble, front=UnroutedGateway, by_state=False),
+    "instant": partial(assemble, replica=InstantReplica),
+    "empty": empty,
+}

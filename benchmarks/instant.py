@@ -1,0 +1,35 @@
+"""An engine that takes no time, so that what is measured is everything around it."""
+
+from collections.abc import Sequence
+
+from sayso.engines.protocol import Prompt, Reply
+from sayso.formats import open_checkpoint
+from sayso.pipeline import Pipeline
+from sayso.settings import ModelSettings
+
+_CACHE_TOKENS = 1_000_000
+
+
+class InstantEngine:
+    """It poses as a hybrid model in vLLM, which is the longest way through the pipeline."""
+
+    name = "instant"
+    max_labels = 128
+    checkpoint_unit = 16
+    turnover = 0.0
+
+    async def score(self, prompt: Prompt, labels: Sequence[int]) -> Reply:
+        # A prefix request has one label.
+        cached = 0 if len(labels) == 1 else len(prompt.prefix.tokens)
+        self.turnover += (len(prompt) - cached) / _CACHE_TOKENS
+        return Reply(dict.fromkeys(labels, -8.0), cached)
+
+    def check(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+def instant_pipeline(settings: ModelSettings) -> Pipeline:
+    return Pipeline(open_checkpoint(settings), InstantEngine(), settings)

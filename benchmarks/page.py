@@ -1,0 +1,45 @@
+"""The generated parts of docs/performance.md."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from tests.commands import ROOT
+
+PAGE = ROOT / "docs" / "performance.md"
+
+
+def write(name: str, figures: str) -> None:
+    section = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
+    text, count = section.subn(lambda match: f"{match[1]}{figures}\n{match[2]}", PAGE.read_text())
+    if count != 1:
+        raise SystemExit(f"{PAGE} should have one section marked <!-- {name} -->.")
+    PAGE.write_text(text)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [f"| {' | '.join(map(str, row))} |" for row in (headings, *rows)]
+    return "\n".join([lines[0], "|---" * len(headings) + "|", *lines[1:]])
+
+
+def bars(name: str, title: str, groups: Sequence[str], series: Mapping[str, Sequence[float | None]]) -> str:
+    """Draws ratios as bars beside the page, and returns the line that shows them."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 3), layout="constrained")
+    axes, width = figure.subplots(), 0.8 / len(series)
+    for index, (label, values) in enumerate(series.items()):
+        known = {at + (index + 0.5) * width - 0.4: value for at, value in enumerate(values) if value is not None}
+        axes.bar_label(axes.bar(list(known), list(known.values()), width, label=label), fmt="%.1f", fontsize=8)
+    axes.axhline(1, color="grey", linewidth=0.8)
+    axes.set_xticks(range(len(groups)), groups, fontsize=8)
+    axes.set_title(title, fontsize=10)
+    axes.margins(y=0.12)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, fontsize=8)
+    path = PAGE.parent / "plots" / f"{name}.svg"
+    path.parent.mkdir(exist_ok=True)
+    # The same figures give the same bytes.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": name}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
+    return f"![{title}](plots/{path.name})"

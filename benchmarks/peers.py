@@ -1,0 +1,94 @@
+"""Sayso beside plain offline vLLM and vLLM's own /v1/systemone: the same model, cores and requests, in turn."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from benchmarks import page, systems
+from benchmarks.setup import Setup, log
+from benchmarks.systems import Run, System
+from sayso.bench.workloads import Shape, generate
+
+CONCURRENCY = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    workload: str
+    requests: int
+    questions: int | None = None
+    states: int = 4
+
+    @property
+    def name(self) -> str:
+        return f"{self.workload}, {self.questions}" if self.questions else self.workload
+
+    def runs(self, setup: Setup, system: System, concurrency: int = CONCURRENCY) -> list[Run | None]:
+        shape, count = Shape(self.questions, self.states * setup.scale), self.requests * setup.scale
+        seeds = [f"{self.name} {run}" for run in range(setup.repeats)]
+        runs = [system(list(generate(self.workload, shape, seed, count)), concurrency * setup.scale) for seed in seeds]
+        log(f"  {self.name}: " + ", ".join(f"{run.questions_per_second:.2f}/s" if run else "refused" for run in runs))
+        return runs
+
+
+WARM_UP = Case("unique", 1, 4)
+CASES = (
+    Case("unique", 12, 1),
+    Case("unique", 12, 8),
+    Case("unique", 2, 64),
+    Case("revisit", 20),
+    Case("growing", 24),
+    Case("preamble", 20),
+    Case("skewed", 20, states=8),
+    Case("wide", 4),
+    Case("rubric", 12),
+)
+
+
+def speed_ratio(ours: Sequence[Run | None], theirs: Sequence[Run | None]) -> float | None:
+    """The median over runs that had the same requests."""
+    pairs = zip(ours, theirs, strict=True)
+    ratios = [a.questions_per_second / b.questions_per_second for a, b in pairs if a and b]
+    return median(ratios) if ratios else None
+
+
+def work_ratio(runs: Sequence[Run], with_floors: Sequence[Run]) -> str:
+    return (
+        f"{median(run.computed_tokens / other.floor_tokens for run, other in zip(runs, with_floors, strict=True)):.2f}"
+    )
+
+
+def _compare(setup: Setup, kind: str, title: str) -> str:
+    model, results = setup.model(kind), []
+    for start in (systems.sayso, systems.vllm_offline, systems.vllm_server):
+        log(f"{start.__name__} on the {kind} model")
+        with start(setup, model) as system:
+            WARM_UP.runs(setup, system)
+            results.append([case.runs(setup, system) for case in CASES])
+    ours, offline, server = results
+    ratios = {
+        "against offline vLLM": list(map(speed_ratio, ours, offline)),
+        "against vLLM's server": list(map(speed_ratio, ours, server)),
+    }
+    rows = [
+        (
+            f"`{case.workload}`" + (f", {case.questions}" if case.questions else ""),
+            f"{median(run.questions_per_second for run in runs):.1f}",
+            *("it refuses" if ratio is None else f"{ratio:.2f}×" for ratio in against),
+            work_ratio(runs, runs),
+            work_ratio(theirs, runs),
+            f"{max(run.worst_excess for run in runs):.0f}" if case.workload in ("unique", "wide") else "",
+        )
+        for case, runs, theirs, *against in zip(CASES, ours, offline, *ratios.values(), strict=True)
+    ]
+    headings = ("workload, questions", "questions/s", *ratios, "work ratio", "offline vLLM's", "worst excess")
+    plot = page.bars(f"peers-{kind}", f"Sayso's questions/s over a peer's: {title}", [c.name for c in CASES], ratios)
+    return f"{page.table(headings, rows)}\n\n{setup.describe(kind)}\n\n{plot}"
+
+
+def hybrid(setup: Setup) -> str:
+    return _compare(setup, "hybrid", "hybrid model")
+
+
+def attention_only(setup: Setup) -> str:
+    return _compare(setup, "attention", "attention-only model")

@@ -1,0 +1,141 @@
+"""The systems under comparison. Each is a context manager that yields a function from requests to a `Run`."""
+
+import asyncio
+import json
+import multiprocessing
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.setup import CONTEXT_LIMIT, Setup, vllm_environment
+from benchmarks.whole import WholePrompts
+from sayso.bench.load import Target, closed_loop
+from sayso.bench.runs import measure_ruler
+from sayso.bench.workloads import Item
+from sayso.chunks import split
+from sayso.engines.vllm_args import MAX_LABELS
+from sayso.hardware import DEFAULT_CACHE_GIB, GIB
+from sayso.questions import Query, validate
+from tests.commands import ROOT, Server, listening, serving
+
+MODEL_NAME = "bench"
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    questions_per_second: float
+    # Unknown where a server does not say.
+    computed_tokens: int | None = None
+    floor_tokens: float | None = None
+    # The most that one request computed above its own floor.
+    worst_excess: float | None = None
+
+
+# Takes the requests and how many to keep in flight. None stands for requests that the system refuses.
+System = Callable[[list[Item], int], Run | None]
+
+
+def over_http(server: Server, *, may_refuse: bool = False) -> System:
+    async def run(items: list[Item], concurrency: int) -> Run | None:
+        async with Target(server.url, MODEL_NAME, None, 3600) as target:
+            if not rulers:
+                rulers.append(await measure_ruler(target))
+            began = time.perf_counter()
+            samples = await closed_loop(target, items, concurrency, lambda: None)
+            speed = sum(sample.questions for sample in samples) / (time.perf_counter() - began)
+        if may_refuse and all(sample.error == "400" for sample in samples):
+            return None
+        if failed := next((sample for sample in samples if sample.error), None):
+            raise SystemExit(failed.reason)
+        if not (ruler := rulers[0]):
+            return Run(speed)
+        computed, floors = [s.computed_tokens or 0 for s in samples], [ruler.floor(s) for s in samples]
+        return Run(speed, sum(computed), sum(floors), max(c - f for c, f in zip(computed, floors, strict=True)))
+
+    rulers: list[Any] = []
+    return lambda items, concurrency: asyncio.run(run(items, concurrency))
+
+
+@contextmanager
+def variant(name: str, model: Path, **settings: Any) -> Iterator[Server]:
+    """A cluster from benchmarks/variants.py."""
+    settings |= {"model": str(model), "served_name": MODEL_NAME}
+    with listening([sys.executable, "-m", "benchmarks.variants", name, json.dumps(settings)], "Ready", ROOT) as server:
+        yield server
+
+
+@contextmanager
+def sayso(setup: Setup, model: Path) -> Iterator[System]:
+    flags = ("--engine", "vllm", "--replicas", 1, "--context-limit", CONTEXT_LIMIT, "--served-name", MODEL_NAME)
+    with serving(model, *flags, **setup.engine_environment) as server:
+        yield over_http(server)
+
+
+def _peer_arguments(setup: Setup) -> dict[str, Any]:
+    """vLLM's defaults, with Sayso's memory and context, and prefix caching on."""
+    on_cpu = {"enforce_eager": True, "kv_cache_memory_bytes": int(DEFAULT_CACHE_GIB * GIB)}
+    common = {"max_model_len": CONTEXT_LIMIT, "enable_prefix_caching": True, "language_model_only": True}
+    return (
+        common | {"dtype": "bfloat16", "max_logprobs": MAX_LABELS} | ({"max_num_seqs": 256} if setup.gpus else on_cpu)
+    )
+
+
+@contextmanager
+def vllm_server(setup: Setup, model: Path) -> Iterator[System]:
+    arguments = _peer_arguments(setup) | {"model": model, "served_model_name": MODEL_NAME, "host": "127.0.0.1"}
+    flags = [f"--{name.replace('_', '-')}" + ("" if v is True else f"={v}") for name, v in arguments.items()]
+    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--disable-uvicorn-access-log", *flags]
+    with listening(command, "Application startup complete", **vllm_environment(setup)) as server:
+        yield over_http(server, may_refuse=True)
+
+
+@contextmanager
+def vllm_offline(setup: Setup, model: Path) -> Iterator[System]:
+    # In a process of its own, because vLLM changes the environment and keeps its memory.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        process.submit(_Offline.start, model, _peer_arguments(setup), vllm_environment(setup)).result()
+        try:
+            yield lambda items, concurrency: process.submit(_Offline.run, items, concurrency).result()
+        finally:
+            process.submit(_Offline.stop).result()
+
+
+class _Offline:
+    llm: Any
+    whole: WholePrompts
+
+    @classmethod
+    def start(cls, model: Path, arguments: dict[str, Any], environment: dict[str, str]) -> None:
+        os.environ.update(environment)
+        from vllm import LLM
+
+        cls.llm, cls.whole = LLM(str(model), **arguments), WholePrompts(model)
+
+    @classmethod
+    def run(cls, items: list[Item], concurrency: int) -> Run:
+        """Submits together every prompt of as many requests as the servers have in flight."""
+        from vllm import SamplingParams
+
+        began, computed = time.perf_counter(), 0
+        for start in range(0, len(items), concurrency):
+            prompts, params = [], []
+            for item in items[start : start + concurrency]:
+                request = validate(Query, {"state": item.state, "questions": item.questions}).to_request()
+                for tokens, labels in cls.whole.prompts(request):
+                    for chunk in split(labels, MAX_LABELS):
+                        prompts.append({"prompt_token_ids": tokens})
+                        options = {"temperature": 0, "max_tokens": 1, "detokenize": False}
+                        params.append(SamplingParams(logprob_token_ids=list(chunk), **options))
+            outputs = cls.llm.generate(prompts, params, use_tqdm=False)
+            computed += sum(len(output.prompt_token_ids) - output.num_cached_tokens for output in outputs)
+        return Run(sum(len(item.questions) for item in items) / (time.perf_counter() - began), computed)
+
+    @classmethod
+    def stop(cls) -> None:
+        cls.llm.llm_engine.engine_core.shutdown()

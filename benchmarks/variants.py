@@ -1,0 +1,31 @@
+"""Serves the cluster with one part swapped: `python -m benchmarks.variants NAME SETTINGS --port PORT`."""
+
+import json
+import signal
+import sys
+from contextlib import suppress
+
+from sayso import hardware
+from sayso.settings import Settings
+from sayso_cluster.local import start_ray
+from sayso_cluster.sizing import size
+
+
+def main() -> None:
+    name, values, _, port = sys.argv[1:]
+    gpus, cores = hardware.gpu_count(), len(hardware.cores())
+    settings = size(Settings.parse(json.loads(values) | {"port": port}), gpus, cores)
+    with start_ray(cpus=max(cores, 2), gpus=gpus, haproxy=settings.haproxy) as ray:
+        # Ray may be imported only now.
+        from benchmarks.applications import APPLICATIONS
+        from sayso_cluster.deploy import deployed
+
+        with deployed(APPLICATIONS[name](settings), settings, lambda _: None, ray.logs, verbose=False):
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            print("Ready", flush=True)
+            with suppress(KeyboardInterrupt):
+                signal.pause()
+
+
+if __name__ == "__main__":
+    main()

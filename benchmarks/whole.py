@@ -1,0 +1,30 @@
+"""Prompts made the plain way: each one rendered and tokenized whole."""
+
+from pathlib import Path
+
+from sayso.decision import Request, as_text
+from sayso.formats import instruct, open_checkpoint
+from sayso.formats.tokenizer import AFTER_JOINT, JOINT, OPENING
+from sayso.settings import ModelSettings
+
+
+class WholePrompts:
+    """For a chat model. The text is Sayso's own, so both read the same tokens."""
+
+    def __init__(self, model: Path) -> None:
+        from transformers import AutoTokenizer
+
+        self.checkpoint = open_checkpoint(ModelSettings(model=str(model)))
+        self._tokenizer = AutoTokenizer.from_pretrained(model)
+
+    def prompts(self, request: Request) -> list[tuple[list[int], tuple[int, ...]]]:
+        """Each question's tokens and labels."""
+        prompts = []
+        for wording in map(self.checkpoint.word, request.questions):
+            user = OPENING + as_text(request.state) + JOINT + AFTER_JOINT + wording.text
+            messages = [{"role": "system", "content": instruct.SYSTEM}, {"role": "user", "content": user}]
+            text = self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            )
+            prompts.append((self._tokenizer.encode(text, add_special_tokens=False), wording.labels))
+        return prompts
