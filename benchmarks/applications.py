@@ -15,11 +15,10 @@ from sayso_cluster.replica import Replica
 
 
 class InstantReplica(Replica):
-    async def __init__(self, settings: Settings) -> None:
+    async def _load_pipeline(self, settings: Settings, rank: int) -> Any:
         from benchmarks.instant import instant_pipeline
 
-        self._id = serve.get_replica_context().replica_id.unique_id
-        self._pipeline = instant_pipeline(settings)
+        return instant_pipeline(settings)
 
 
 class UnroutedGateway(Gateway):

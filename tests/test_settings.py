@@ -21,7 +21,9 @@ def test_flags_win_over_variables_and_those_over_the_file(tmp_path, monkeypatch)
     [
         ("model: m\nreplica: 2", r"Unknown setting replica \(did you mean replicas\?\)"),
         ("modle: m", r"Unknown setting modle \(did you mean model\?\)"),
-        ("model: m\nreplicas: 0", "Setting replicas: .*greater than or equal to 1"),
+        ("model: m\nreplicas: 0", "Setting replicas: should be a number from 1"),
+        ("model: m\nreplicas: 4:1", "Setting replicas: the minimum is above the maximum"),
+        ("model: m\nreplicas: 1-4", "MIN:MAX"),
         ("model: m\nengine: fast", "Setting engine: .*'vllm'"),
         ("port: 80", "No model was given.*SmolLM2.*JADE"),
         ("- model", "should be a YAML or JSON map"),
@@ -32,6 +34,12 @@ def test_a_bad_config_file_names_the_cause(tmp_path, text, reason):
     (tmp_path / "sayso.yaml").write_text(text)
     with pytest.raises(SettingsError, match=reason):
         Settings.gather({}, tmp_path / "sayso.yaml")
+
+
+@pytest.mark.parametrize(("text", "bounds"), [("3", (3, 3)), ("1:4", (1, 4)), ("'0:2'", (0, 2)), (":4", (1, 4))])
+def test_replicas_are_a_count_or_a_range_and_never_a_number_in_base_60(tmp_path, text, bounds):
+    (tmp_path / "sayso.yaml").write_text(f"model: m\nreplicas: {text}")
+    assert Settings.gather({}, tmp_path / "sayso.yaml").replica_bounds == bounds
 
 
 def test_a_misspelt_variable_is_refused(monkeypatch):

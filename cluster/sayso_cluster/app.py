@@ -11,6 +11,7 @@ from ray.serve.config import RequestRouterConfig
 from sayso import hardware
 from sayso.checkpoint.source import is_commit, resolve
 from sayso.settings import Settings
+from sayso_cluster import autoscaling
 from sayso_cluster.gateway import Gateway
 from sayso_cluster.replica import Replica
 from sayso_cluster.sizing import size
@@ -46,9 +47,14 @@ def assemble(
         "graceful_shutdown_timeout_s": DRAIN_SECONDS,
         "graceful_shutdown_wait_loop_s": 0.5,
     }
+    least, most = settings.replica_bounds
+    count: dict[str, Any] = {"num_replicas": most}
+    if least < most:
+        # From a minimum of 0, the first replica still shows that the model loads.
+        count = {"autoscaling_config": autoscaling.config(settings) | ({} if least else {"initial_replicas": 1})}
     engine: Any = serve.deployment(
         name=ENGINE,
-        num_replicas=settings.replicas,
+        **count,
         ray_actor_options={"num_cpus": settings.cpus_per_replica, "num_gpus": settings.gpus_per_replica},
         max_ongoing_requests=REQUESTS_PER_REPLICA,
         max_queued_requests=QUEUED_PER_GATEWAY,
@@ -73,6 +79,7 @@ def _pin(settings: Settings) -> Settings:
     if not is_commit(settings.revision) and not Path(settings.model).is_absolute():
         source = resolve(settings.model, settings.revision)
         update |= {"model": source.name, "revision": source.revision}
-    if settings.base_model:
-        update["base_model"] = str(Path(settings.base_model).expanduser().absolute())
+    for name in ("base_model", "api_keys_file"):
+        if path := getattr(settings, name):
+            update[name] = str(Path(path).expanduser().absolute())
     return settings.model_copy(update=update)

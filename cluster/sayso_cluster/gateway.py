@@ -1,6 +1,7 @@
 """The gateway deployment: the HTTP API in front of the replicas, one Ray call for each request."""
 
 import asyncio
+import time
 from typing import Any
 
 from fastapi import FastAPI
@@ -8,10 +9,12 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
+from sayso import metrics
 from sayso.api.app import create_app
 from sayso.decision import Provenance, Request, Result
 from sayso.errors import EngineError, OverloadedError, SaysoError, UnavailableError
 from sayso.settings import Settings
+from sayso_cluster import exporter
 from sayso_cluster.affinity import Affinity, affinity
 from sayso_cluster.ledger import Ledger, Ticket
 
@@ -30,16 +33,22 @@ class Gateway:
             method_name="decide", request_serialization="pickle", response_serialization="pickle"
         )
         self._describe = engine.options(method_name="describe")
+        self._record = exporter.recorder(settings.name)
         self._ledger = Ledger()
         self._tickets: set[Ticket] = set()
         self._stopping = False
         self._provenance: Provenance | None = None
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self, self._settings)
+        return create_app(self, self._settings, self._record)
 
     async def decide(self, request: Request) -> Result:
-        result: Result = await self._call(self._decide, affinity(request), request)
+        began = time.perf_counter()
+        reply: tuple[Result, Ticket] = await self._call(self._decide, affinity(request), request)
+        result, ticket = reply
+        waited = time.perf_counter() - began - result.work.preparation_seconds - result.work.engine_seconds
+        self._record(metrics.STAGE_SECONDS, waited, "queue")
+        self._record(metrics.ROUTED, 1, "home" if ticket.is_home else "spilled")
         return result
 
     async def provenance(self) -> Provenance:
@@ -61,13 +70,14 @@ class Gateway:
 
     async def _ask_any_replica(self) -> Provenance:
         try:
-            provenance: Provenance = await asyncio.wait_for(self._call(self._describe, _NO_WORK), HEALTH_SECONDS)
+            async with asyncio.timeout(HEALTH_SECONDS):
+                provenance: Provenance = (await self._call(self._describe, _NO_WORK))[0]
         except (TimeoutError, EngineError):
             raise UnavailableError(_NO_REPLICA) from None
         self._provenance = provenance
         return provenance
 
-    async def _call(self, method: DeploymentHandle[Any], key: Affinity, *args: object) -> Any:
+    async def _call(self, method: DeploymentHandle[Any], key: Affinity, *args: object) -> tuple[Any, Ticket]:
         """Decisions have no side effects, so a replica that fails is shunned and the next one is asked."""
         if self._stopping:
             raise UnavailableError("The server is stopping.")
@@ -75,7 +85,7 @@ class Gateway:
         while True:
             self._tickets.add(ticket := Ticket(self._ledger, key))
             try:
-                return await self._attempt(method, ticket, args)
+                return await self._attempt(method, ticket, args), ticket
             except (EngineError, RayActorError) as error:
                 if ticket.replica:
                     self._ledger.shun(ticket.replica)

@@ -31,6 +31,12 @@ class Cluster:
 def launch(settings: Settings, report: Callable[[str], None], *, verbose: bool = False) -> Iterator[Cluster]:
     if settings.haproxy:
         preflight.check_haproxy(settings)
+    if settings.metrics_port:
+        preflight.check_metrics_port(settings, settings.metrics_port)
+    if settings.api_keys_file:
+        from sayso.api.keys import Keys
+
+        Keys(settings.api_keys_file)
     if settings.ray_address:
         preflight.check_ray_address(settings.ray_address)
     else:
@@ -51,9 +57,15 @@ def launch(settings: Settings, report: Callable[[str], None], *, verbose: bool =
             report("Fetching the weights")
             checkpoint.weights.fetch()
             report("Starting Ray")
-            cpus = max(len(hardware.cores()), (settings.replicas or 1) * (settings.cpus_per_replica or 1))
+            cpus = max(len(hardware.cores()), settings.replica_bounds[1] * (settings.cpus_per_replica or 1))
             ray = stack.enter_context(
-                local.start_ray(cpus=cpus, gpus=hardware.gpu_count(), haproxy=settings.haproxy, verbose=verbose)
+                local.start_ray(
+                    cpus=cpus,
+                    gpus=hardware.gpu_count(),
+                    haproxy=settings.haproxy,
+                    metrics_port=settings.metrics_port,
+                    verbose=verbose,
+                )
             )
 
         # Ray may be imported only now that `local` has set its environment.
@@ -73,8 +85,9 @@ def _fit_to_cluster(settings: Settings) -> Settings:
     nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
     free = ray.available_resources()
     settings = size(settings, ray.cluster_resources().get("GPU", 0), max(nodes))
-    check_gpus(settings, free.get("GPU", 0))
-    replicas, each = settings.replicas or 1, settings.cpus_per_replica or 1
+    # Only the first replicas must fit now: the cluster may gain nodes for the others.
+    replicas, each = max(1, settings.replica_bounds[0]), settings.cpus_per_replica or 1
+    check_gpus(settings.model_copy(update={"replicas": replicas}), free.get("GPU", 0))
     if replicas * each > free.get("CPU", 0) or replicas > sum(cores // each for cores in nodes):
         raise ResourceError(
             f"Too few CPUs: {replicas} x {each} for each replica does not fit the {free.get('CPU', 0):g} that "

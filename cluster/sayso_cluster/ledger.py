@@ -9,7 +9,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from sayso_cluster.affinity import Affinity, choose
+from sayso_cluster.affinity import Affinity, choose, order
 
 SHUN_SECONDS = 10.0
 # How long a replica is taken to hold a state that it was sent, and the most states that are remembered.
@@ -92,6 +92,7 @@ class Ticket:
         self.replica: str | None = None
         # Being chosen is not enough: the replica may be full, or dead.
         self.accepted = False
+        self.is_home = False
 
     def place(self, replicas: Collection[str]) -> str:
         """May be called again, when Ray could not reach the replica that was chosen."""
@@ -102,6 +103,7 @@ class Ticket:
             if self.replica:
                 self._ledger.release(self._key, self.replica)
             self.replica = self._ledger.place(self._key, replicas)
+            self.is_home = self.replica == next(order(self._key, replicas))
             return self.replica
 
     def close(self) -> None:

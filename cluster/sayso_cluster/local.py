@@ -50,12 +50,32 @@ def _prepare(*, loopback: bool) -> None:
     os.environ["SERVE_SOCKET_REUSE_PORT_ENABLED"] = "0"
 
 
+def _token() -> str:
+    """The operator's, which Prometheus can then be given too, or else a new one."""
+    if not (path := os.environ.get("RAY_AUTH_TOKEN_PATH")):
+        return secrets.token_hex(32)
+    try:
+        if token := Path(path).read_text().strip():
+            return token
+    except (OSError, ValueError) as error:
+        raise ResourceError(f"Cannot read RAY_AUTH_TOKEN_PATH: {one_line(error)}") from None
+    raise ResourceError(f"RAY_AUTH_TOKEN_PATH names {path}, which is empty.")
+
+
 def _quiet(verbose: bool) -> dict[str, Any]:
     return {"log_to_driver": verbose, "logging_level": logging.INFO if verbose else logging.ERROR}
 
 
 @contextmanager
-def start_ray(*, cpus: int, gpus: int = 0, haproxy: bool = False, verbose: bool = False) -> Iterator[LocalRay]:
+def start_ray(
+    *,
+    cpus: int,
+    gpus: int = 0,
+    resources: dict[str, float] | None = None,
+    haproxy: bool = False,
+    metrics_port: int | None = None,
+    verbose: bool = False,
+) -> Iterator[LocalRay]:
     """Runs a one-node Ray on loopback. No process of it outlives the block."""
     _prepare(loopback=True)
     earlier = set(psutil.Process().children(recursive=True))
@@ -64,7 +84,7 @@ def start_ray(*, cpus: int, gpus: int = 0, haproxy: bool = False, verbose: bool 
         # unless it finds this file in its home.
         Path(private, "ray_bootstrap_config.yaml").write_text("{}")
         # Some of Ray's ports listen on every interface.
-        Path(private, "token").write_text(secrets.token_hex(32))
+        Path(private, "token").write_text(_token())
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(Path(private, "token")))
         if haproxy:
             os.environ.update(local_environment(Path(private)))
@@ -78,7 +98,9 @@ def start_ray(*, cpus: int, gpus: int = 0, haproxy: bool = False, verbose: bool 
                     address="local",
                     num_cpus=cpus,
                     num_gpus=gpus,
+                    resources=resources,
                     include_dashboard=False,
+                    _metrics_export_port=metrics_port,
                     object_store_memory=_OBJECT_STORE_BYTES,
                     runtime_env={"env_vars": {"HOME": home}},
                     **_quiet(verbose),

@@ -12,14 +12,12 @@ from sayso.settings import Settings
 from sayso_cluster.sizing import check_gpus, size
 
 
-def check_port(host: str, port: int) -> None:
+def check_port(host: str, port: int, flags: str = "--port or --host") -> None:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
         reason = (error.strerror or str(error)).partition(" (while")[0].lower()
-        raise ResourceError(
-            f"Cannot listen on {host}, port {port}: {reason}. Choose another --port or --host."
-        ) from None
+        raise ResourceError(f"Cannot listen on {host}, port {port}: {reason}. Choose another {flags}.") from None
 
 
 def check_haproxy(settings: Settings) -> None:
@@ -27,6 +25,14 @@ def check_haproxy(settings: Settings) -> None:
         raise SettingsError("Setting haproxy is for a Ray that Sayso starts. A running one keeps its own mode.")
     if not psutil.LINUX:
         raise ResourceError("Ray's HAProxy mode runs only on Linux. Leave --haproxy out.")
+
+
+def check_metrics_port(settings: Settings, port: int) -> None:
+    if settings.ray_address:
+        raise SettingsError("Setting metrics_port is for a Ray that Sayso starts. A running one keeps its own.")
+    if port == settings.port:
+        raise SettingsError(f"Settings port and metrics_port are both {port}.")
+    check_port("127.0.0.1", port, "--metrics-port")
 
 
 def check_ray_address(address: str) -> None:
@@ -47,7 +53,7 @@ def fit_to_machine(settings: Settings, checkpoint: Checkpoint) -> Settings:
     gpus = hardware.gpu_count() if placement.device == "cuda" else 0
     settings = size(settings, gpus, len(hardware.cores()))
     check_gpus(settings, gpus)
-    replicas = settings.replicas or 1
+    replicas = settings.replica_bounds[1]
     copies = min(replicas, max(1, int(1 / settings.gpus_per_replica))) if settings.gpus_per_replica else replicas
     check_memory(checkpoint.weights.backbone, settings, placement, copies)
     return settings.model_copy(update={"engine": placement.engine})

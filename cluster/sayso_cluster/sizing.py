@@ -15,13 +15,13 @@ def size(settings: Settings, gpus: float, cores: float) -> Settings:
     elif (each > 1 or settings.tensor_parallel > 1) and each != settings.tensor_parallel:
         raise SettingsError(f"Setting gpus_per_replica is {each:g}, but tensor_parallel is {settings.tensor_parallel}.")
     replicas = settings.replicas or (max(1, int(gpus // math.ceil(each))) if each else 1)
-    cpus = settings.cpus_per_replica or (1 if each else max(1, int(cores // replicas)))
+    cpus = settings.cpus_per_replica or (1 if each else max(1, int(cores // settings.replica_bounds[1])))
     return settings.model_copy(update={"replicas": replicas, "gpus_per_replica": each, "cpus_per_replica": cpus})
 
 
 def check_gpus(settings: Settings, gpus: float) -> None:
     """Ray would wait for ever for replicas that cannot be placed."""
-    each, replicas = settings.gpus_per_replica or 0, settings.replicas or 1
+    each, replicas = settings.gpus_per_replica or 0, settings.replica_bounds[1]
     # A fraction cannot span two GPUs.
     needed = math.ceil(replicas / int(1 / each)) if 0 < each < 1 else replicas * each
     if needed > gpus:

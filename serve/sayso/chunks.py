@@ -14,6 +14,7 @@ class Reading:
     # Of the first chunk, which is the one that shows whether the state was in the cache.
     cached_tokens: int
     computed_tokens: int
+    chunks: int
 
 
 def split(labels: tuple[int, ...], size: int) -> list[tuple[int, ...]]:
@@ -28,4 +29,5 @@ async def read(engine: Engine, prompt: Prompt) -> Reading:
         replies.append(await engine.score(prompt, chunk))
         # Chunks share the engine's normaliser, so joining them is the whole merge.
         logprobs += read_logprobs(replies[-1], chunk)
-    return Reading(logprobs, replies[0].cached_tokens, sum(len(prompt) - r.cached_tokens for r in replies))
+    computed = sum(len(prompt) - reply.cached_tokens for reply in replies)
+    return Reading(logprobs, replies[0].cached_tokens, computed, len(replies))

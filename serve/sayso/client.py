@@ -8,6 +8,8 @@ import httpx
 
 from sayso.errors import SaysoError, one_line
 
+KEY_VARIABLE = "TYPESAFE_API_KEY"
+
 
 def is_loopback(host: str) -> bool:
     try:
@@ -25,10 +27,15 @@ def endpoint(url: str) -> httpx.URL:
         raise SaysoError(f"{url} is not a URL: {one_line(error)}") from None
 
 
-def options(url: httpx.URL, timeout: float) -> dict[str, Any]:
+def options(url: httpx.URL, timeout: float, key: str | None) -> dict[str, Any]:
     """Arguments for an httpx client of `url`."""
+    headers = {"content-type": "application/json"}
+    if key := (key or "").strip():
+        if not (key.isascii() and key.isprintable()):
+            raise SaysoError(f"{KEY_VARIABLE} should be one line of ASCII.")
+        headers["authorization"] = f"Bearer {key}"
     # A proxy named in the environment cannot reach this machine's loopback.
-    return {"timeout": timeout, "trust_env": not is_loopback(url.host), "headers": {"content-type": "application/json"}}
+    return {"timeout": timeout, "trust_env": not is_loopback(url.host), "headers": headers}
 
 
 def refusal(reply: httpx.Response) -> str:

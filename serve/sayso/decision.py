@@ -48,10 +48,22 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
+class Work:
+    """What one request took, for the metrics."""
+
+    preparation_seconds: float
+    engine_seconds: float
+    chunks: int
+    prefix_requests: int
+    repeat_hits: int
+
+
+@dataclass(frozen=True, slots=True)
 class Result:
     # One vector for each question, in the order of its options.
     probabilities: tuple[list[float], ...]
     usage: Usage
+    work: Work
     replica: str = "local"
 
 

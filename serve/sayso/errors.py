@@ -53,6 +53,10 @@ class TooLongError(RequestError):
     """A prompt does not fit the model's context."""
 
 
+class AuthenticationError(RequestError):
+    """An HTTP request has no key, or a wrong one."""
+
+
 class BodyTooLargeError(RequestError):
     """An HTTP body is over the size limit."""
 

@@ -1,12 +1,14 @@
 """What one replica does with a request."""
 
 import asyncio
+import time
 from collections import Counter
 from typing import Self
 
 from sayso import chunks, share
+from sayso.backlog import Backlog
 from sayso.calibration import calibrate
-from sayso.decision import Question, Request, Result, Usage
+from sayso.decision import Question, Request, Result, Usage, Work
 from sayso.engines import load_engine
 from sayso.engines.protocol import Engine, Prompt
 from sayso.errors import SettingsError, TooLongError
@@ -24,19 +26,20 @@ class Pipeline:
         self._checkpoint = checkpoint
         self._prefixes = Prefixes(engine)
         self._repeats = Repeats(int(settings.repeat_cache_mib * 2**20))
+        self.backlog = Backlog()
         self.engine = engine
         self.provenance = checkpoint.provenance(engine.name)
 
     @classmethod
-    async def load(cls, settings: ModelSettings) -> Self:
-        """Returns only after a real decision has gone through, adapter and all."""
+    async def load(cls, settings: ModelSettings, export_as: str | None = None) -> Self:
+        """Returns only after a real decision has gone through, adapter and all. See `load_engine` for `export_as`."""
         checkpoint = open_checkpoint(settings)
         try:
             checkpoint.prompts(_PROBE)
         except TooLongError:
             limit = checkpoint.weights.context_limit
             raise SettingsError(f"Setting context_limit is {limit}, which leaves no room for a state.") from None
-        pipeline = cls(checkpoint, await load_engine(checkpoint.weights, settings), settings)
+        pipeline = cls(checkpoint, await load_engine(checkpoint.weights, settings, export_as), settings)
         try:
             await pipeline.decide(_PROBE)
         except BaseException:
@@ -46,35 +49,47 @@ class Pipeline:
 
     async def decide(self, request: Request) -> Result:
         # 1, 2. Render and tokenize, the state once; refuse what does not fit. An exact repeat skips to step 6.
+        began = time.perf_counter()
         prompts = await asyncio.to_thread(self._checkpoint.prompts, request)
         repeated = [self._repeats.get(prompt) for prompt in prompts]
         new = [prompt for prompt, logprobs in zip(prompts, repeated, strict=True) if logprobs is None]
+        prepared = time.perf_counter()
 
-        # 3. Put the state in the engine's cache.
-        sharing = Counter(prompt.prefix for prompt in new)
-        computed = 0
-        for prefix, prompt in {prompt.prefix: prompt for prompt in new}.items():
-            computed += await self._prefixes.ensure(prompt, sharing[prefix])
+        with self.backlog.holding(_distinct_tokens(new)) as entry:
+            # 3. Put the state in the engine's cache.
+            sharing = Counter(prompt.prefix for prompt in new)
+            ahead = [await self._prefixes.ensure(p, sharing[p.prefix]) for p in {p.prefix: p for p in new}.values()]
 
-        # 4, 5. Read each prompt's labels, chunk by chunk, and merge them.
-        readings = await share.read_all(new, self._read)
-        computed += sum(reading.computed_tokens for reading in readings)
-        fresh = (reading.logprobs for reading in readings)
+            # 4, 5. Read each prompt's labels, chunk by chunk, and merge them.
+            readings = await share.read_all(new, self._read)
+            entry.computed_tokens = computed = sum(ahead) + sum(reading.computed_tokens for reading in readings)
 
         # 6. Calibrate.
+        fresh = (reading.logprobs for reading in readings)
         probabilities = tuple(calibrate(logprobs or next(fresh), self._checkpoint.temperature) for logprobs in repeated)
 
-        prefixes = {prompt.prefix for prompt in prompts}
         usage = Usage(
-            input_tokens=sum(len(prefix.tokens) for prefix in prefixes) + sum(len(p.suffix) for p in prompts),
+            input_tokens=_distinct_tokens(prompts),
             output_tokens=len(prompts),
             computed_tokens=computed,
             cached_tokens=max(0, sum(map(len, prompts)) - computed),
         )
-        return Result(probabilities, usage)
+        work = Work(
+            preparation_seconds=prepared - began,
+            engine_seconds=time.perf_counter() - prepared,
+            chunks=sum(reading.chunks for reading in readings),
+            prefix_requests=sum(map(bool, ahead)),
+            repeat_hits=len(prompts) - len(new),
+        )
+        return Result(probabilities, usage, work)
 
     async def _read(self, prompt: Prompt) -> chunks.Reading:
         reading = await chunks.read(self.engine, prompt)
         self._prefixes.observe(prompt.prefix, reading.cached_tokens)
         self._repeats.add(prompt, reading.logprobs)
         return reading
+
+
+def _distinct_tokens(prompts: list[Prompt]) -> int:
+    """The state once, and each question's own tokens."""
+    return sum(len(prefix.tokens) for prefix in {p.prefix for p in prompts}) + sum(len(p.suffix) for p in prompts)

@@ -2,11 +2,13 @@
 
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic_core import PydanticCustomError
 
 from sayso.errors import SettingsError, one_line
 
@@ -103,7 +105,14 @@ class Settings(ModelSettings):
     aliases: list[str] = Field(
         ["jev-*", "typesafe/jev*"], description="Other names that requests may use, as a JSON array of globs."
     )
-    replicas: int | None = Field(None, ge=1, description="Default: one for each GPU, or one without a GPU.")
+    replicas: int | str | None = Field(
+        None, description="A number, or MIN:MAX to autoscale. Default: one for each GPU, or one without a GPU."
+    )
+    target_tokens: int = Field(
+        4096, ge=1, description="Autoscaling adds replicas above this many uncached tokens in flight on each."
+    )
+    scale_up_seconds: float = Field(15, ge=0, description="How long the load must call for more replicas.")
+    scale_down_seconds: float = Field(600, ge=0, description="How long the load must call for fewer replicas.")
     gpus_per_replica: float | None = Field(
         None, ge=0, description="Below 1, replicas share a GPU. Default: tensor_parallel, or 0 on a CPU."
     )
@@ -113,8 +122,33 @@ class Settings(ModelSettings):
     gateways: int = Field(1, ge=1, description="The number of processes that read and answer HTTP requests.")
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
+    api_keys_file: str | None = Field(
+        None, min_length=1, description="A file of bearer keys, one on each line. Default: no key is needed."
+    )
+    log_requests: bool = Field(True, description="Log a line of JSON for each request, and not only for a 5xx.")
+    metrics_port: int | None = Field(
+        None, ge=1, le=65535, description="The port of Ray's metrics, for Prometheus. Default: any free one."
+    )
     haproxy: bool = Field(False, description="Start Ray in its HAProxy mode, which has less overhead. Linux only.")
     ray_address: str | None = Field(None, description="Join the Ray cluster at HOST:PORT; do not start one.")
+
+    @field_validator("replicas", mode="before")
+    @classmethod
+    def _count_or_range(cls, value: object) -> int | str | None:
+        if value is None:
+            return None
+        match = re.fullmatch(r"(?:([0-9]{1,9})?(:))?([0-9]{1,9})", str(value))
+        if not match or int(match[3]) < 1:
+            raise PydanticCustomError("replicas", "should be a number from 1, or MIN:MAX such as 1:4")
+        least, most = int(match[1] or 1), int(match[3])
+        if least > most:
+            raise PydanticCustomError("replicas", "the minimum is above the maximum")
+        return f"{least}:{most}" if match[2] else most
+
+    @property
+    def replica_bounds(self) -> tuple[int, int]:
+        least, _, most = str(self.replicas or 1).partition(":")
+        return int(least), int(most or least)
 
     @property
     def name(self) -> str:
@@ -126,8 +160,15 @@ class Settings(ModelSettings):
 def _read_config(path: Path) -> dict[str, Any]:
     import yaml
 
+    class Loader(yaml.SafeLoader):
+        """YAML 1.1 would read the range 1:4 as 64, a number in base 60."""
+
+        def read_int(self, node: yaml.ScalarNode) -> int | str:
+            return str(node.value) if ":" in node.value else int(self.construct_yaml_int(node))
+
+    Loader.add_constructor("tag:yaml.org,2002:int", Loader.read_int)
     try:
-        values = yaml.safe_load(path.read_bytes())
+        values = yaml.load(path.read_bytes(), Loader)
     except (OSError, yaml.YAMLError) as error:
         raise SettingsError(f"Cannot read the config file {path}: {one_line(error)}") from None
     if not isinstance(values, dict | None):

@@ -46,7 +46,8 @@ async def drive(folder, device):
     settings = ModelSettings(model=folder)
     weights = open_checkpoint(settings).weights
     with mock.patch.object(AsyncLLM, "from_engine_args", from_engine_args):
-        engine = await VllmEngine.start(weights, settings, device)
+        engine = await VllmEngine.start(weights, settings, device, export_as="example/jade")
+    assert llm.vllm_config.model_config.served_model_name == "example/jade"
     labels = weights.labels[: engine.max_labels]
     reply = await engine.score(Prompt(Prefix([1, 2]), [3], labels), labels)
     assert (list(reply.logprobs), reply.cached_tokens) == (list(labels), 2)

@@ -1,6 +1,7 @@
 """`sayso ask`."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,7 +24,10 @@ _MOST_ROWS = 10
 @with_flags(ModelSettings)
 def ask(
     file: Annotated[str, typer.Argument(help="A System One request as JSON; - is standard input.")] = "-",
-    url: Annotated[str | None, typer.Option(help="A running server.", show_default=DEFAULT_URL)] = None,
+    url: Annotated[
+        str | None,
+        typer.Option(help="A running server. A key is read from TYPESAFE_API_KEY.", show_default=DEFAULT_URL),
+    ] = None,
     model: Annotated[str | None, typer.Option(help="Load this hub name or folder here instead.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the response's JSON.")] = False,
     timeout: Annotated[float, typer.Option(help="Seconds to wait for the server.", min=0.001)] = 600,
@@ -83,7 +87,9 @@ def _ask_server(body: Any, url: str, timeout: float) -> str:
 
     endpoint = client.endpoint(url)
     try:
-        reply = httpx.post(endpoint, content=json.dumps(body), **client.options(endpoint, timeout))
+        reply = httpx.post(
+            endpoint, content=json.dumps(body), **client.options(endpoint, timeout, os.environ.get(client.KEY_VARIABLE))
+        )
     except httpx.TimeoutException:
         raise SaysoError(f"{url} did not answer in {timeout:g} s. Raise --timeout.") from None
     except httpx.HTTPError as error:

@@ -62,13 +62,14 @@ def bench(
         raise SettingsError(f"--min-words is {min_words}, which is above --max-words, {max_words}.")
     from sayso.bench.load import Target
     from sayso.bench.runs import Benchmark, Plan, search
+    from sayso.client import KEY_VARIABLE
 
     shape = Shape(questions, states, min_words, max_words)
     plan = Plan(workload, shape, requests, secrets.randbelow(10**9) if seed is None else seed)
     in_flight = concurrency or DEFAULT_CONCURRENCY
 
     async def measure(bars: Progress) -> tuple[float | None, list["Report"]]:
-        async with Target(url, model, os.environ.get("TYPESAFE_API_KEY"), timeout) as target:
+        async with Target(url, model, os.environ.get(KEY_VARIABLE), timeout) as target:
             benchmark = Benchmark(target, plan, lambda stage, total: _begin(bars, stage, total))
             await benchmark.warm_up(warm_up, in_flight)
             first = await (benchmark.run(rate=rate) if rate else benchmark.run(concurrency=in_flight))

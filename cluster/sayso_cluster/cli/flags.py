@@ -35,7 +35,8 @@ def with_flags(schema: type[ModelSettings], only: Collection[str] | None = None)
 def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     kind: Any = field.annotation
     if isinstance(kind, UnionType):
-        [kind] = set(get_args(kind)) - {NoneType}
+        kinds = set(get_args(kind)) - {NoneType}
+        kind = kinds.pop() if len(kinds) == 1 else str
     metavar = None
     if get_origin(kind) is Literal:
         kind, metavar = str, "|".join(get_args(kind))

@@ -1,21 +1,25 @@
-"""The app: the dialects' routes, health, errors, request ids and the OpenAPI document."""
+"""The app: the dialects' routes, health, keys, errors and the OpenAPI document."""
 
-import secrets
 from importlib.metadata import version
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from fastapi_offline import FastAPIOffline
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from sayso import metrics
 from sayso.api import systemone
 from sayso.api.backend import Backend
-from sayso.api.errors import ErrorBody, error_response, refusal
+from sayso.api.errors import ErrorBody, respond
+from sayso.api.keys import Keys
+from sayso.api.observe import observed
 from sayso.errors import SaysoError
 from sayso.settings import Settings
+
+_BEARER = HTTPBearer(auto_error=False)
 
 
 class Health(BaseModel):
@@ -23,7 +27,7 @@ class Health(BaseModel):
     backend: str
 
 
-def create_app(backend: Backend, settings: Settings) -> FastAPI:
+def create_app(backend: Backend, settings: Settings, record: metrics.Recorder = metrics.discard) -> FastAPI:
     # The offline variant serves the docs page's scripts itself, so a browser contacts no other host.
     app = FastAPIOffline(
         title="Sayso",
@@ -32,42 +36,29 @@ def create_app(backend: Backend, settings: Settings) -> FastAPI:
         redoc_url=None,
         swagger_ui_parameters={"validatorUrl": None},
     )
-    app.include_router(systemone.routes(backend, settings))
+    guards = [_guard(Keys(settings.api_keys_file))] if settings.api_keys_file else []
+    app.include_router(systemone.routes(backend, settings), dependencies=guards)
 
     @app.get("/health", summary="Say whether a replica can answer", responses={503: {"model": ErrorBody}})
     async def health() -> Health:
         return Health(status="ok", backend=await backend.health())
 
     for kind in (SaysoError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _handle)
+        app.add_exception_handler(kind, respond)
     # Outside Starlette's handler of last resort, so that a 500 has an id too.
     build_stack, build_document = app.build_middleware_stack, app.openapi
-    app.build_middleware_stack = lambda: _with_request_id(build_stack())  # type: ignore[method-assign]
+    app.build_middleware_stack = lambda: observed(build_stack(), settings, record)  # type: ignore[method-assign]
     app.openapi = lambda: _with_request_schemas(build_document())  # type: ignore[method-assign]
     return app
 
 
-async def _handle(_: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        response = refusal(error.status_code, "api_usage_error", f"{error.detail}. The routes are listed at /docs.")
-        response.headers.update(error.headers or {})
-        return response
-    if isinstance(error, ClientDisconnect):
-        return refusal(400, "api_usage_error", "The connection closed before the body ended.")
-    return error_response(error)
+def _guard(keys: Keys) -> Any:
+    """Routes read their bodies themselves, so this runs before any of a body is read."""
 
+    async def check(bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]) -> None:
+        keys.check(bearer.credentials if bearer else None)
 
-def _with_request_id(app: ASGIApp) -> ASGIApp:
-    async def tagged(scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_tagged(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                request_id = (b"x-typesafe-request-id", secrets.token_hex(16).encode())
-                message["headers"] = [*message.get("headers", ()), request_id]
-            await send(message)
-
-        await app(scope, receive, send_tagged)
-
-    return tagged
+    return Depends(check)
 
 
 def _with_request_schemas(document: dict[str, Any]) -> dict[str, Any]:

@@ -3,20 +3,24 @@
 import json
 
 from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from sayso import errors
+from sayso.api.observe import exchange
 
 STATUSES: dict[type[errors.SaysoError], tuple[int, str]] = {
     errors.TooLongError: (400, "max_tokens_exceeded"),
     errors.UnsupportedRequestError: (400, "api_usage_error"),
+    errors.AuthenticationError: (401, "authentication_error"),
     errors.BodyTooLargeError: (413, "request_too_large"),
     errors.UnknownEncodingError: (415, "unsupported_encoding"),
     errors.EngineError: (502, "engine_error"),
     errors.UnavailableError: (503, "unavailable_error"),
     errors.OverloadedError: (529, "overloaded_error"),
 }
-_RETRY_AFTER = {"retry-after": "1"}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}, 529: {"retry-after": "1"}}
 
 
 class ErrorDetail(BaseModel):
@@ -38,20 +42,25 @@ class SchemaErrorBody(BaseModel):
     detail: list[SchemaProblem]
 
 
-def error_response(error: Exception) -> Response:
+async def respond(request: Request, error: Exception) -> Response:
+    status, error_type, message = _classify(error)
+    exchange(request.scope).error = error_type
+    detail: object = {"error_type": error_type, "message": message}
     if isinstance(error, errors.InvalidRequestError):
-        return _respond(422, [{**problem, "loc": ["body", *problem["loc"]]} for problem in error.problems])
+        detail = [{**problem, "loc": ["body", *problem["loc"]]} for problem in error.problems]
+    headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
+    # As ASCII, since a name that is quoted may not be valid Unicode.
+    return Response(json.dumps({"detail": detail}), status, headers, "application/json")
+
+
+def _classify(error: Exception) -> tuple[int, str, str]:
+    if isinstance(error, errors.InvalidRequestError):
+        return 422, "invalid_request", ""
+    if isinstance(error, HTTPException):
+        return error.status_code, "api_usage_error", f"{error.detail}. The routes are listed at /docs."
+    if isinstance(error, ClientDisconnect):
+        return 400, "api_usage_error", "The connection closed before the body ended."
     for kind, (status, error_type) in STATUSES.items():
         if isinstance(error, kind):
-            return refusal(status, error_type, str(error))
-    return refusal(500, "internal_error", "The server failed; its log has the cause.")
-
-
-def refusal(status: int, error_type: str, message: str) -> Response:
-    return _respond(status, {"error_type": error_type, "message": message})
-
-
-def _respond(status: int, detail: object) -> Response:
-    # As ASCII, since a name that is quoted may not be valid Unicode.
-    body = json.dumps({"detail": detail})
-    return Response(body, status, _RETRY_AFTER if status in (503, 529) else None, "application/json")
+            return status, error_type, str(error)
+    return 500, "internal_error", "The server failed; its log has the cause."

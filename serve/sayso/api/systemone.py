@@ -11,6 +11,7 @@ from sayso.answers import Answer, answers
 from sayso.api.backend import Backend
 from sayso.api.body import NO_IMAGES, read_json
 from sayso.api.errors import STATUSES, ErrorBody, SchemaErrorBody
+from sayso.api.observe import exchange
 from sayso.errors import UnsupportedRequestError
 from sayso.questions import Query, Text, validate
 from sayso.settings import Settings
@@ -108,7 +109,9 @@ def routes(backend: Backend, settings: Settings) -> APIRouter:
             "x-sayso-computed-tokens": str(result.usage.computed_tokens),
             "x-sayso-cached-tokens": str(result.usage.cached_tokens),
         }
-        body = write_response(name, answers(request, result), result.usage)
+        this = exchange(http.scope)
+        this.result, this.answers = result, answers(request, result)
+        body = write_response(name, this.answers, result.usage)
         return Response(body, headers=headers, media_type="application/json")
 
     @router.get("/v1/models", summary="Describe the served model", responses={503: {"model": ErrorBody}})

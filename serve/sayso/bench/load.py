@@ -39,9 +39,7 @@ class Target:
         self._url = client.endpoint(url)
         self._model = model
         self._timeout = timeout
-        self._options = client.options(self._url, timeout)
-        if key:
-            self._options["headers"]["authorization"] = f"Bearer {key}"
+        self._options = client.options(self._url, timeout, key)
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(

@@ -32,7 +32,7 @@ class VllmEngine:
             self.checkpoint_unit = self._cache.prefix_match_unit or self._cache.block_size
 
     @classmethod
-    async def start(cls, weights: Weights, settings: ModelSettings, device: str) -> Self:
+    async def start(cls, weights: Weights, settings: ModelSettings, device: str, export_as: str | None = None) -> Self:
         vllm_args.set_environment(device)
         from vllm.lora.request import LoRARequest
         from vllm.usage.usage_lib import UsageContext
@@ -42,7 +42,13 @@ class VllmEngine:
         try:
             arguments = _arguments(weights, settings, device)
             # The offline class's batch sizes suit prefill; AsyncLLM's own default is 2,048 tokens.
-            engine = cls(AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS), adapter)
+            options: dict[str, Any] = {"usage_context": UsageContext.LLM_CLASS}
+            if export_as:
+                from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
+
+                arguments.served_model_name = export_as
+                options["stat_loggers"] = [RayPrometheusStatLogger]
+            engine = cls(AsyncLLM.from_engine_args(arguments, **options), adapter)
         except SaysoError:
             raise
         except Exception as error:

@@ -1,0 +1,51 @@
+"""Adapts `scaling` to Ray Serve's autoscaler."""
+
+import dataclasses
+from typing import Any
+
+from ray.serve.config import AutoscalingContext
+
+from sayso import metrics
+from sayso.backlog import Load
+from sayso.settings import Settings
+from sayso_cluster import exporter, scaling
+
+# Ray restarts every replica when a policy's arguments change, and none when target_ongoing_requests does.
+# So that field holds the target, in thousands of tokens.
+_TARGET_UNIT = 1000
+
+
+def config(settings: Settings) -> dict[str, Any]:
+    """The engine deployment's `autoscaling_config`. The chart writes the same."""
+    least, most = settings.replica_bounds
+    return {
+        "min_replicas": least,
+        "max_replicas": most,
+        "target_ongoing_requests": settings.target_tokens / _TARGET_UNIT,
+        "upscale_delay_s": settings.scale_up_seconds,
+        "downscale_delay_s": settings.scale_down_seconds,
+        "look_back_period_s": 10,
+        "metrics_interval_s": 2,
+        "policy": {"policy_function": f"{__name__}:{Policy.__name__}", "policy_kwargs": {"model": settings.name}},
+    }
+
+
+class Policy:
+    """Runs in Serve's controller, about ten times a second."""
+
+    def __init__(self, model: str) -> None:
+        self._record = exporter.recorder(model)
+
+    def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+        stats = context.aggregated_metrics or {}
+        names = [field.name for field in dataclasses.fields(Load)]
+        loads = [Load(*(stats[name][replica] for name in names)) for replica in stats.get(names[0], ())]
+        target = context.config.target_ongoing_requests * _TARGET_UNIT  # type: ignore[union-attr]
+        capacity = scaling.capacity(loads, target, context.policy_state.get("capacity"))
+        wanted = context.target_num_replicas
+        if loads:
+            queued, running = context.total_queued_requests, context.current_num_replicas
+            wanted = scaling.wanted(loads, queued, running, target, capacity)
+        self._record(metrics.REPLICAS_WANTED, wanted)
+        self._record(metrics.REPLICAS_MAX, context.capacity_adjusted_max_replicas)
+        return wanted, {"capacity": capacity}

@@ -1,0 +1,39 @@
+"""How many replicas a load calls for. Pure functions; Ray adds the delays and the bounds."""
+
+import math
+from collections.abc import Sequence
+
+from sayso.backlog import Load
+
+# A queue keeps growing while a replica loads, so one step adds at most this many, or doubles the count.
+STEP = 4
+# Fewer replicas must leave each under this share of the target, and of the rate that was seen to fill one.
+QUIET = 1 / 3
+HEADROOM = 0.7
+
+
+def backlog(loads: Sequence[Load], queued_requests: float) -> float:
+    """A request in a gateway's queue is not tokenized yet, so it counts as much as the replicas' mean one."""
+    tokens, requests = sum(load.tokens for load in loads), sum(load.requests for load in loads)
+    return tokens + (queued_requests * tokens / requests if requests else 0)
+
+
+def capacity(loads: Sequence[Load], target: float, known: float | None) -> float | None:
+    """One replica's tokens a second, as last seen when the replicas were over the target."""
+    rate, busy = sum(load.tokens_per_second for load in loads), sum(load.busy for load in loads)
+    return rate / busy if rate and busy and backlog(loads, 0) > target * len(loads) else known
+
+
+def wanted(loads: Sequence[Load], queued_requests: float, running: int, target: float, each: float | None) -> int:
+    """`each` is a replica's capacity.
+
+    One more replica can turn a long queue into none. Going by the queue alone, the count would then fall, and
+    rise again, for ever.
+    """
+    tokens = backlog(loads, queued_requests)
+    if tokens > target * running:
+        return min(math.ceil(tokens / target), max(2 * running, running + STEP))
+    by_queue = math.ceil(tokens / (QUIET * target))
+    by_rate = math.ceil(sum(load.tokens_per_second for load in loads) / (HEADROOM * each)) if each else 0
+    in_use = bool(queued_requests or any(load.busy for load in loads))
+    return min(running, max(by_queue, by_rate, running // 2, int(in_use)))

@@ -1,0 +1,98 @@
+"""Each request's id, metrics and log line."""
+
+import asyncio
+import json
+import secrets
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from sayso import metrics
+from sayso.answers import Answer, NoulAnswer
+from sayso.decision import Result
+from sayso.settings import Settings
+
+_KEY = "sayso.exchange"
+CLIENT_LEFT = 499
+
+
+@dataclass(slots=True)
+class Exchange:
+    """What the routes and the error handler have to tell about one request."""
+
+    id: str = field(default_factory=lambda: secrets.token_hex(16))
+    status: int = 500
+    error: str | None = None
+    result: Result | None = None
+    answers: dict[str, Answer] = field(default_factory=dict)
+
+
+def exchange(scope: Scope) -> Exchange:
+    found: Exchange = scope[_KEY]
+    return found
+
+
+def observed(app: ASGIApp, settings: Settings, record: metrics.Recorder) -> ASGIApp:
+    async def observe(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await app(scope, receive, send)
+        scope[_KEY] = this = Exchange()
+        began, is_sent = time.perf_counter(), False
+
+        async def send_tagged(message: Message) -> None:
+            nonlocal is_sent
+            if message["type"] == "http.response.start":
+                this.status, is_sent = message["status"], True
+                message["headers"] = [*message.get("headers", ()), (b"x-typesafe-request-id", this.id.encode())]
+            await send(message)
+
+        try:
+            await app(scope, receive, send_tagged)
+        except asyncio.CancelledError:
+            if not is_sent:
+                this.status, this.error = CLIENT_LEFT, "client_left"
+            raise
+        finally:
+            # The route's own path, never the one that was asked for.
+            route, seconds = getattr(scope.get("route"), "path", "other"), time.perf_counter() - began
+            _record(record, this, route, seconds)
+            if this.status >= 500 or (settings.log_requests and route != "/health"):
+                sys.stderr.write(_line(this, route, seconds))
+
+    return observe
+
+
+def _record(record: metrics.Recorder, this: Exchange, route: str, seconds: float) -> None:
+    record(metrics.REQUESTS, 1, route, str(this.status), this.error or "none")
+    if this.status < 400:
+        record(metrics.REQUEST_SECONDS, seconds, route)
+    for kind, count in Counter(answer.type for answer in this.answers.values()).items():
+        record(metrics.QUESTIONS, count, kind)
+    for answer in this.answers.values():
+        confidence = abs(2 * answer.noul - 1) if isinstance(answer, NoulAnswer) else answer.confidence
+        record(metrics.CONFIDENCE, confidence, answer.type)
+
+
+def _line(this: Exchange, route: str, seconds: float) -> str:
+    """It holds nothing that a client wrote: even an error's message may quote a question's name."""
+    fields: dict[str, object] = {
+        "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+        "level": "error" if this.status >= 500 else "info",
+        "request_id": this.id,
+        "route": route,
+        "status": this.status,
+        "error": this.error,
+        "ms": round(1000 * seconds, 1),
+    }
+    if result := this.result:
+        fields |= {
+            "replica": result.replica,
+            "questions": len(result.probabilities),
+            "computed_tokens": result.usage.computed_tokens,
+            "cached_tokens": result.usage.cached_tokens,
+        }
+    return json.dumps(fields) + "\n"

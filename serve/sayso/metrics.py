@@ -1,0 +1,96 @@
+"""Every metric, defined once. Each also has the label `model`, and no label holds a client's text."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from sayso.decision import Result
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Metric:
+    name: str
+    kind: Literal["counter", "gauge", "histogram"]
+    labels: tuple[str, ...]
+    help: str
+    buckets: tuple[float, ...] = ()
+
+
+class Recorder(Protocol):
+    def __call__(self, metric: Metric, value: float, /, *labels: str) -> None:
+        """Adds to a counter, sets a gauge or observes into a histogram."""
+
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2, 3.5, 5, 10, 30, 60, 300)
+_SHARES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1)
+
+TABLE = (
+    REQUESTS := Metric(
+        "sayso_requests_total",
+        "counter",
+        ("route", "status", "error"),
+        "HTTP requests. error is the error_type, or none; status 499 is a client that left.",
+    ),
+    REQUEST_SECONDS := Metric(
+        "sayso_request_seconds", "histogram", ("route",), "The gateway's time for an answered request.", _SECONDS
+    ),
+    STAGE_SECONDS := Metric(
+        "sayso_stage_seconds",
+        "histogram",
+        ("stage",),
+        "A request's time in queue (to a replica and back), preparation (tokenizing) and engine (its queue included).",
+        _SECONDS,
+    ),
+    QUESTIONS := Metric("sayso_questions_total", "counter", ("type",), "Questions answered."),
+    CONFIDENCE := Metric(
+        "sayso_confidence",
+        "histogram",
+        ("type",),
+        "The answers' confidence. A noul counts as a choice between two options.",
+        _SHARES,
+    ),
+    ROUTED := Metric(
+        "sayso_routed_total", "counter", ("to",), "Requests answered at their state's home, or spilled elsewhere."
+    ),
+    COMPUTED_TOKENS := Metric(
+        "sayso_computed_tokens_total", "counter", ("replica",), "Prompt tokens computed, as in the response header."
+    ),
+    CACHED_TOKENS := Metric(
+        "sayso_cached_tokens_total", "counter", ("replica",), "Prompt tokens spared, as in the response header."
+    ),
+    CHUNKS := Metric("sayso_chunks_total", "counter", ("replica",), "Engine calls for a question's labels."),
+    PREFIX_REQUESTS := Metric(
+        "sayso_prefix_requests_total", "counter", ("replica",), "Engine calls that put a state in the cache."
+    ),
+    REPEAT_HITS := Metric(
+        "sayso_repeat_hits_total", "counter", ("replica",), "Questions answered from the repeat cache."
+    ),
+    TOKENS_IN_FLIGHT := Metric(
+        "sayso_tokens_in_flight", "gauge", ("replica",), "Uncached tokens running or waiting; the mean over 5 s."
+    ),
+    MODEL_INFO := Metric(
+        "sayso_model_info", "gauge", ("replica", "revision", "format", "engine"), "1 for each replica that is ready."
+    ),
+    REPLICAS_WANTED := Metric(
+        "sayso_replicas_wanted", "gauge", (), "The replicas that the load calls for, before delays and bounds."
+    ),
+    REPLICAS_MAX := Metric("sayso_replicas_max", "gauge", (), "The autoscaler's upper bound."),
+)
+
+
+def discard(metric: Metric, value: float, /, *labels: str) -> None:
+    """The recorder for when nothing collects metrics."""
+
+
+def record_work(record: Recorder, result: Result) -> None:
+    """What a replica did for one request."""
+    usage, work = result.usage, result.work
+    record(STAGE_SECONDS, work.preparation_seconds, "preparation")
+    record(STAGE_SECONDS, work.engine_seconds, "engine")
+    for metric, count in (
+        (COMPUTED_TOKENS, usage.computed_tokens),
+        (CACHED_TOKENS, usage.cached_tokens),
+        (CHUNKS, work.chunks),
+        (PREFIX_REQUESTS, work.prefix_requests),
+        (REPEAT_HITS, work.repeat_hits),
+    ):
+        record(metric, count, result.replica)
