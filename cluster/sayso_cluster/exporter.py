@@ -1,5 +1,7 @@
 """Sends metrics through Ray's exporter, which puts `ray_` before each name."""
 
+import asyncio
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 
@@ -9,13 +11,27 @@ from sayso.metrics import Metric, Recorder
 
 # Ray forgets a gauge that has not been set for two of its 10 s reports.
 GAUGE_SECONDS = 5.0
+_BATCH_SECONDS = 0.1
 
 
 def recorder(model: str) -> Recorder:
+    """For use on an event loop. Values go to Ray in batches, which costs a request far less than one by one."""
+    waiting: defaultdict[tuple[Metric, tuple[str, ...]], list[float]] = defaultdict(list)
+
     def record(metric: Metric, value: float, /, *labels: str) -> None:
-        # Ray's counters refuse 0.
-        if value or metric.kind != "counter":
-            _instrument(metric)(value, dict(zip(metric.labels, labels, strict=True), model=model))
+        if not waiting:
+            asyncio.get_running_loop().call_later(_BATCH_SECONDS, send)
+        waiting[metric, labels].append(value)
+
+    def send() -> None:
+        while waiting:
+            (metric, labels), values = waiting.popitem()
+            if metric.kind == "counter":
+                # Ray's counters refuse 0.
+                values = [sum(values)] if any(values) else []
+            tags = dict(zip(metric.labels, labels, strict=True), model=model)
+            for value in values:
+                _instrument(metric)(value, tags)
 
     return record
 

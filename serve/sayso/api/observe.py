@@ -2,10 +2,11 @@
 
 import asyncio
 import json
+import os
 import secrets
-import sys
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -61,7 +62,9 @@ def observed(app: ASGIApp, settings: Settings, record: metrics.Recorder) -> ASGI
             route, seconds = getattr(scope.get("route"), "path", "other"), time.perf_counter() - began
             _record(record, this, route, seconds)
             if this.status >= 500 or (settings.log_requests and route != "/health"):
-                sys.stderr.write(_line(this, route, seconds))
+                # Not sys.stderr, which Ray may replace with a logger that wraps and holds back each line.
+                with suppress(OSError):
+                    os.write(2, _line(this, route, seconds).encode())
 
     return observe
 
