@@ -66,7 +66,7 @@ def _memory(server: Server) -> str:
         sizes.append(f"{sum(process.memory_info().rss for process in processes) / 2**20:,.0f}")
         log(f"  {sizes[-1]} MiB")
     counts = [f"{step * (index + 1):,}" for index in range(len(sizes))]
-    return page.table(("further requests", *counts), [("the gateway and both replicas, resident MiB", *sizes)])
+    return page.table(("after so many requests", *counts), [("the gateway and both replicas, resident MiB", *sizes)])
 
 
 def measure(setup: Setup) -> str:

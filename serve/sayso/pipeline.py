@@ -1,6 +1,7 @@
 """What one replica does with a request."""
 
 import asyncio
+import pickle
 import time
 from collections import Counter
 from typing import Self
@@ -18,6 +19,8 @@ from sayso.prefix import Prefixes
 from sayso.repeats import Repeats
 from sayso.settings import ModelSettings
 
+# Up to this size, handing a request to a thread takes longer than tokenizing it.
+_INLINE_BYTES = 8192
 _PROBE = Request("The lamp is on.", (Question("probe", "noul", "Is it on?", {"false": None, "true": None}),))
 
 
@@ -50,7 +53,7 @@ class Pipeline:
     async def decide(self, request: Request) -> Result:
         # 1, 2. Render and tokenize, the state once; refuse what does not fit. An exact repeat skips to step 6.
         began = time.perf_counter()
-        prompts = await asyncio.to_thread(self._checkpoint.prompts, request)
+        prompts = await self._prompts(request)
         repeated = [self._repeats.get(prompt) for prompt in prompts]
         new = [prompt for prompt, logprobs in zip(prompts, repeated, strict=True) if logprobs is None]
         prepared = time.perf_counter()
@@ -82,6 +85,11 @@ class Pipeline:
             repeat_hits=len(prompts) - len(new),
         )
         return Result(probabilities, usage, work)
+
+    async def _prompts(self, request: Request) -> list[Prompt]:
+        if len(pickle.dumps(request)) <= _INLINE_BYTES:
+            return self._checkpoint.prompts(request)
+        return await asyncio.to_thread(self._checkpoint.prompts, request)
 
     async def _read(self, prompt: Prompt) -> chunks.Reading:
         reading = await chunks.read(self.engine, prompt)

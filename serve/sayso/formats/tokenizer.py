@@ -12,6 +12,7 @@ from tokenizers import AddedToken, Tokenizer
 from sayso.checkpoint.source import Source
 from sayso.engines.protocol import Prefix
 from sayso.errors import UnsupportedRequestError, one_line
+from sayso.formats.encoder import Encoder
 
 # The user message is OPENING + state + JOINT + AFTER_JOINT + question. It is cut after JOINT, where
 # the text on both sides is ours.
@@ -51,6 +52,7 @@ class ChatTokenizer:
         # message and the first one after it lies text, which is tokenized together with the message.
         self._opening, self._lead = self._frame(before, controls, last=True)
         self._closing, self._trail = self._frame(after, controls, last=False)
+        self._encoder = Encoder(self._text, [(self._lead + OPENING, JOINT), (JOINT + AFTER_JOINT, self._trail)])
         self._joint = self._encode([JOINT])[0]
         self._can_cut = type(self._whole.model).__name__ == "BPE"
 
@@ -80,8 +82,7 @@ class ChatTokenizer:
         return encoding.ids[index:], text.partition(control.content)[0] + name
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        # Unlike `encode`, this releases the GIL.
-        encoded = [encoding.ids for encoding in self._text.encode_batch_fast(texts, add_special_tokens=False)]
+        encoded = self._encoder(texts)
         if not all(map(self._controls.isdisjoint, encoded)):
             raise UnsupportedRequestError("This model's tokenizer cannot read a control token's name as text.")
         return encoded

@@ -1,0 +1,52 @@
+"""Text to ids, through fastokens where it is shown to give the same ids as the checkpoint's own tokenizer."""
+
+import random
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+
+import fastokens
+from tokenizers import Tokenizer
+
+# Latin letters and common punctuation. The two libraries may know different versions of Unicode, or normalise
+# differently, so the faster one reads only characters that are compared at start.
+_COMPARED = "".join(map(chr, (9, 10, 13, *range(0x20, 0x7F), *range(0xA0, 0x180), *range(0x2010, 0x2027), 0x20AC)))
+_OTHER = re.compile(f"[^{re.escape(_COMPARED)}]")
+_PIECES = (" ", "   ", "\n", "\n\n", "\r\n", "\t", "'s", "'LL", "7", "12345", "box", "Box", "...", '":', "/")
+
+
+class Encoder:
+    """`frames` are the pairs of template text that may stand before and after a user's text."""
+
+    def __init__(self, reference: Tokenizer, frames: Sequence[tuple[str, str]]) -> None:
+        self._reference = reference
+        self._fast: fastokens.Tokenizer | None = None
+        # It has no error class of its own, and takes only some kinds of tokenizer.
+        with suppress(Exception):
+            fast = fastokens.Tokenizer.from_json_str(reference.to_str())
+            probes = [before + text + after for text in _probes(reference) for before, after in frames]
+            if [fast.encode(probe, split_special_tokens=True).ids for probe in probes] == self._slowly(probes):
+                self._fast = fast
+
+    @property
+    def is_fast(self) -> bool:
+        return self._fast is not None
+
+    def __call__(self, texts: list[str]) -> list[list[int]]:
+        if self._fast and not any(map(_OTHER.search, texts)):
+            with suppress(ValueError):
+                return [self._fast.encode(text, split_special_tokens=True).ids for text in texts]
+        return self._slowly(texts)
+
+    def _slowly(self, texts: list[str]) -> list[list[int]]:
+        # Unlike `encode`, this releases the GIL.
+        return [encoding.ids for encoding in self._reference.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def _probes(reference: Tokenizer) -> list[str]:
+    """Each character and each added token beside spaces, letters and digits, and then mixtures of them."""
+    names = [token.content for token in reference.get_added_tokens_decoder().values()]
+    units, draw = [*_COMPARED, *(name for name in names if not _OTHER.search(name))], random.Random(0)
+    alone = [f"{unit} {unit}{unit}a{unit}1{unit}  {unit}\n{unit}" for unit in units]
+    mixed = ["".join(draw.choice(draw.choice((_PIECES, _PIECES, units))) for _ in range(12)) for _ in range(500)]
+    return [*alone, *mixed, " ".join(mixed)]
