@@ -1,4 +1,7 @@
-"""The internal request and result. Every API dialect translates to and from these."""
+"""The internal request and result. Every API dialect translates to and from these.
+
+They pass between gateway and replica, and have no slots because frozen slots pickle several times slower.
+"""
 
 import json
 from dataclasses import dataclass
@@ -17,7 +20,7 @@ def as_text(content: Content) -> str:
     return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Question:
     name: str
     kind: Kind
@@ -26,14 +29,14 @@ class Question:
     options: dict[str, Content | None]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Request:
     state: Content
     questions: tuple[Question, ...]
     cache_key: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Usage:
     """Token counts of one request."""
 
@@ -47,7 +50,7 @@ class Usage:
     """What it was spared: the length of every question's whole prompt, less `computed_tokens`."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Work:
     """What one request took, for the metrics."""
 
@@ -58,7 +61,7 @@ class Work:
     repeat_hits: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Result:
     # One vector for each question, in the order of its options.
     probabilities: tuple[list[float], ...]
