@@ -31,18 +31,21 @@ class Case:
         return runs
 
 
-WARM_UP = Case("unique", 1, 4)
 CASES = (
-    Case("unique", 12, 1),
-    Case("unique", 12, 8),
-    Case("unique", 2, 64),
-    Case("revisit", 20),
-    Case("growing", 24),
-    Case("preamble", 20),
-    Case("skewed", 20, states=8),
-    Case("wide", 4),
-    Case("rubric", 12),
+    Case("unique", 8, 1),
+    Case("unique", 8, 8),
+    Case("unique", 1, 64),
+    Case("revisit", 16),
+    Case("growing", 16),
+    Case("preamble", 12),
+    Case("skewed", 12, states=8),
+    Case("wide", 2),
+    Case("rubric", 8),
 )
+
+
+def warm_up(setup: Setup, system: System) -> None:
+    system(list(generate("unique", Shape(4, max_words=900), "warm-up", 2 * setup.scale)), CONCURRENCY)
 
 
 def speed_ratio(ours: Sequence[Run | None], theirs: Sequence[Run | None]) -> float | None:
@@ -63,7 +66,7 @@ def _compare(setup: Setup, kind: str, title: str) -> str:
     for start in (systems.sayso, systems.vllm_offline, systems.vllm_server):
         log(f"{start.__name__} on the {kind} model")
         with start(setup, model) as system:
-            WARM_UP.runs(setup, system)
+            warm_up(setup, system)
             results.append([case.runs(setup, system) for case in CASES])
     ours, offline, server = results
     ratios = {

@@ -3,7 +3,7 @@
 from statistics import median
 
 from benchmarks import page, systems
-from benchmarks.peers import WARM_UP, Case, speed_ratio, work_ratio
+from benchmarks.peers import Case, speed_ratio, warm_up, work_ratio
 from benchmarks.setup import CONTEXT_LIMIT, Setup, log
 from benchmarks.simulate import make_jobs, simulate
 
@@ -27,7 +27,7 @@ def real(setup: Setup) -> str:
         log(f"two replicas: {name}")
         with systems.variant(name, setup.model("hybrid"), **settings) as server:
             system = systems.over_http(server)
-            WARM_UP.runs(setup, system)
+            warm_up(setup, system)
             results.append(REVISIT.runs(setup, system, concurrency=8))
     rows = [
         (

@@ -1,0 +1,32 @@
+# Build from the repository's root. For a CPU, add --build-arg BASE=vllm/vllm-openai-cpu.
+ARG BASE=vllm/vllm-openai
+FROM ${BASE}:v0.35.0
+
+USER root
+# KubeRay's probes run wget.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends wget \
+    && rm -rf /var/lib/apt/lists/*
+
+COPY pyproject.toml README.md LICENSE /opt/sayso/
+COPY serve /opt/sayso/serve
+COPY cluster /opt/sayso/cluster
+# The base's own builds of vLLM and PyTorch stay. Ray is the version that the chart names.
+RUN python3 -m pip list --format=freeze | grep -E '^(vllm|torch)==' > /opt/sayso/pins.txt \
+    && python3 -m pip install --no-cache-dir --constraint /opt/sayso/pins.txt /opt/sayso ray==2.61.0
+
+# Unless it finds this file in its home, Ray asks cloud metadata addresses where it runs, even with usage reports off.
+RUN useradd --uid 10001 --user-group --create-home sayso \
+    && echo '{}' > /home/sayso/ray_bootstrap_config.yaml \
+    && chgrp 0 /home/sayso \
+    && chmod g=u /home/sayso
+ENV HOME=/home/sayso \
+    USER=sayso \
+    RAY_USAGE_STATS_ENABLED=0 \
+    VLLM_NO_USAGE_STATS=1 \
+    HF_HUB_DISABLE_TELEMETRY=1
+
+USER 10001
+WORKDIR /home/sayso
+EXPOSE 8000
+ENTRYPOINT ["sayso"]

@@ -1,0 +1,78 @@
+"""values.schema.json: the shape of values.yaml, with the settings' own limits."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sayso.settings import ModelSettings, Settings
+
+Schema = dict[str, Any]
+
+# The rest have values of their own, or are Ray's or Kubernetes' to set.
+SETTINGS = [
+    *(name for name in ModelSettings.model_fields if name not in ("model", "revision")),
+    *("served_name", "aliases", "log_requests"),
+]
+_TYPES = {bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
+_STRINGS: Schema = {"type": "object", "additionalProperties": {"type": "string"}}
+_OBJECTS: Schema = {"type": "array", "items": {"type": "object"}}
+
+
+def _closed(properties: Schema) -> Schema:
+    return {"type": "object", "additionalProperties": False, "properties": properties}
+
+
+def _special(chart: Path) -> dict[str, Schema]:
+    """By a value's whole path, or by its last key."""
+    settings = Settings.model_json_schema()["properties"]
+    [group] = yaml.safe_load((chart / "alerts.yaml").read_text())["groups"]
+    quantities = {"type": "object", "additionalProperties": {"type": ["string", "number"]}}
+    volume = {"type": "object", "maxProperties": 1, "additionalProperties": {"type": "object"}}
+    variable = _closed({"name": {"type": "string"}, "value": {"type": "string"}, "valueFrom": {"type": "object"}})
+    return {
+        "settings": _closed({name: settings[name] for name in SETTINGS}),
+        "replicas.min": {"type": "integer", "minimum": 0},
+        "replicas.max": {"type": "integer", "minimum": 1, "maximum": 1000},
+        "replicas.targetTokens": settings["target_tokens"],
+        "replicas.scaleUpSeconds": settings["scale_up_seconds"],
+        "replicas.scaleDownSeconds": settings["scale_down_seconds"],
+        "gateway.count": {"type": "integer", "minimum": 1, "maximum": 1000},
+        "worker.replicasPerGpu": {"type": "integer", "minimum": 1, "maximum": 100},
+        "worker.sharedMemory": {"type": "string", "pattern": r"^[0-9.]+([kMGT]|[KMGT]i)$"},
+        "image.pullPolicy": {"enum": ["Always", "IfNotPresent", "Never"]},
+        "image.pullSecrets": {"type": "array", "items": {"type": "string"}},
+        "upgradeStrategy": {"enum": ["NewCluster", "Manual"]},
+        "service.type": {"enum": ["ClusterIP", "NodePort", "LoadBalancer"]},
+        "service.port": settings["port"],
+        "monitoring.slowSeconds": {"type": "number", "exclusiveMinimum": 0},
+        "monitoring.disabledAlerts": {
+            "type": "array",
+            "items": {"enum": [rule["alert"] for rule in group["rules"] if "alert" in rule]},
+        },
+        "env": {"type": "array", "items": variable | {"required": ["name"]}},
+        "resources": _closed({"requests": quantities, "limits": quantities}),
+        **dict.fromkeys(("volumes.cache", "volumes.models"), volume),
+        **dict.fromkeys(("affinity", "podSecurityContext"), {"type": "object"}),  # noqa: RUF024
+        **dict.fromkeys(("tolerations", "clients", "operator", "prometheus"), _OBJECTS),
+        **dict.fromkeys(("labels", "annotations", "podLabels", "podAnnotations", "nodeSelector"), _STRINGS),
+    }
+
+
+def build(chart: Path) -> Schema:
+    special = _special(chart)
+
+    def describe(path: tuple[str, ...], value: object) -> Schema:
+        if path and (found := special.get(".".join(path)) or special.get(path[-1])):
+            return found
+        if not isinstance(value, dict):
+            return {"type": _TYPES[type(value)]}
+        # Helm deletes a key that is set to null, and the templates count on these.
+        required = [key for key, item in value.items() if item or not isinstance(item, dict | list)]
+        required += ["settings"] if not path else []
+        return _closed({key: describe((*path, key), item) for key, item in value.items()}) | {"required": required}
+
+    root = describe((), yaml.safe_load((chart / "values.yaml").read_text()))
+    # Helm passes this to a chart that is another's dependency.
+    root["properties"]["global"] = {"type": "object"}
+    return {"$schema": "http://json-schema.org/draft-07/schema#", **root}

@@ -1,0 +1,19 @@
+# Tries the whole install on a cluster with no GPU. The model is tiny and untrained, so its answers are poor.
+image:
+  repository: registry.example.com/sayso
+  tag: 0.1.0-cpu
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
+settings:
+  engine: vllm
+  dtype: float32
+  cache_gib: 1
+worker:
+  gpu: false
+  sharedMemory: 1Gi
+  resources:
+    requests: {cpu: 2, memory: 6Gi}
+    limits: {memory: 8Gi}
+gateway:
+  count: 1

@@ -1,0 +1,50 @@
+{{/* What values.schema.json cannot say, or cannot say clearly. */}}
+{{- define "sayso.check" -}}
+{{- $v := .Values }}
+{{- $name := include "sayso.name" . }}
+{{- $from := ternary "nameOverride" "The release's name" (ne $v.nameOverride "") }}
+{{- if gt (len $name) 47 }}
+{{- fail (printf "%s, %s, has %d characters, and KubeRay takes 47. Set a shorter nameOverride." $from $name (len $name)) }}
+{{- end }}
+{{- if not (regexMatch "^[a-z]([-a-z0-9]*[a-z0-9])?$" $name) }}
+{{- fail (printf "%s, %s, must start with a letter and hold only a-z, 0-9 and '-'. Set such a nameOverride." $from $name) }}
+{{- end }}
+{{- if not $v.model.name }}
+{{- fail "model.name is required: a hub name such as theunnecessarythings/JADE, or a folder such as /models/jade." }}
+{{- end }}
+{{- if not $v.image.repository }}
+{{- fail "image.repository is required. No image is published: build and push one from cluster/Dockerfile." }}
+{{- end }}
+{{- if and $v.model.revision (not (regexMatch "^[0-9a-f]{40}$" $v.model.revision)) }}
+{{- fail (printf "model.revision is %q, which is not a commit of 40 digits. A branch or a tag can move under a running release; `sayso inspect` prints its commit." $v.model.revision) }}
+{{- end }}
+{{- if and $v.model.revision (isAbs $v.model.name) }}
+{{- fail "model.revision is for a hub model, and model.name is a folder." }}
+{{- end }}
+{{- if and $v.volumes.models (not (regexMatch "^/models(/|$)" $v.model.name)) }}
+{{- fail "model.name must be a folder under /models, because volumes.models is set and the hub is then not used." }}
+{{- end }}
+{{- if gt (int $v.replicas.min) (int $v.replicas.max) }}
+{{- fail (printf "replicas.min, %d, is above replicas.max, %d." (int $v.replicas.min) (int $v.replicas.max)) }}
+{{- end }}
+{{- $parallel := gt (int ($v.settings.tensor_parallel | default 1)) 1 }}
+{{- $shared := gt (int $v.worker.replicasPerGpu) 1 }}
+{{- if and $parallel $shared }}
+{{- fail "worker.replicasPerGpu and settings.tensor_parallel cannot both be above 1." }}
+{{- end }}
+{{- if and (not $v.worker.gpu) (or $parallel $shared) }}
+{{- fail "worker.replicasPerGpu and settings.tensor_parallel must be 1, because worker.gpu is false." }}
+{{- end }}
+{{- if or (dig "limits" "nvidia.com/gpu" "" $v.worker.resources) (dig "requests" "nvidia.com/gpu" "" $v.worker.resources) }}
+{{- fail "worker.resources cannot name nvidia.com/gpu. A pod's GPUs follow from worker.gpu and settings.tensor_parallel." }}
+{{- end }}
+{{- if and $v.monitoring.enabled (not $v.secrets.rayToken) }}
+{{- fail "monitoring.enabled needs secrets.rayToken, because Ray's metrics port asks Prometheus for that token." }}
+{{- end }}
+{{- if and $v.ingress.enabled (not $v.ingress.host) }}
+{{- fail "ingress.host is required, because ingress.enabled is true." }}
+{{- end }}
+{{- if and $v.redis.passwordSecret (not $v.redis.address) }}
+{{- fail "redis.passwordSecret is set without redis.address." }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,38 @@
+{{- define "sayso.name" -}}
+{{ .Values.nameOverride | default .Release.Name }}
+{{- end }}
+
+{{- define "sayso.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
+{{- define "sayso.url" -}}
+http://{{ include "sayso.name" . }}.{{ .Release.Namespace }}.svc:{{ .Values.service.port }}
+{{- end }}
+
+{{/* Pods carry no chart version: a changed pod makes KubeRay build a new cluster. */}}
+{{- define "sayso.selector" -}}
+app.kubernetes.io/name: sayso
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "sayso.labels" -}}
+{{ include "sayso.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version | replace "+" "_" }}
+{{- end }}
+
+{{/* The worker pods that the minimum of replicas needs. */}}
+{{- define "sayso.leastWorkers" -}}
+{{ divf .Values.replicas.min .Values.worker.replicasPerGpu | ceil | int }}
+{{- end }}
+
+{{/* A replica's whole cores. A GPU replica takes one, and its pod's other cores are there for vLLM's processes. */}}
+{{- define "sayso.cores" -}}
+{{- if .Values.worker.gpu }}1
+{{- else }}
+{{- $cpu := dig "requests" "cpu" (dig "limits" "cpu" 1 .Values.worker.resources) .Values.worker.resources | toString }}
+{{- ternary (divf (trimSuffix "m" $cpu) 1000) (float64 $cpu) (hasSuffix "m" $cpu) | floor | max 1 }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,44 @@
+{{/*
+The Serve config. A change to `args` restarts every replica, so counts and bounds stand under `deployments`.
+*/}}
+{{- define "sayso.serveConfig" -}}
+{{- $v := .Values }}
+{{- $name := $v.settings.served_name | default (ternary (base $v.model.name) $v.model.name (isAbs $v.model.name)) }}
+{{- $args := merge (dict "model" $v.model.name "served_name" $name "replicas" 1) (deepCopy $v.settings) }}
+{{- $_ := set $args "cpus_per_replica" (include "sayso.cores" . | int) }}
+{{- /* Ray counts resources in ten-thousandths. */}}
+{{- $gpus := divf (div (mul 10000 ($v.settings.tensor_parallel | default 1)) $v.worker.replicasPerGpu) 10000 }}
+{{- $_ = set $args "gpus_per_replica" (ternary $gpus 0 $v.worker.gpu) }}
+{{- with $v.model.revision }}{{ $_ = set $args "revision" . }}{{ end }}
+{{- if $v.secrets.apiKeys }}{{ $_ = set $args "api_keys_file" "/etc/sayso/keys" }}{{ end -}}
+logging_config:
+  enable_access_log: false
+applications:
+  - name: sayso
+    import_path: sayso_cluster.app:build
+    route_prefix: /
+    args:
+      {{- toYaml $args | nindent 6 }}
+    deployments:
+      - name: gateway
+        num_replicas: {{ $v.gateway.count | int }}
+        ray_actor_options:
+          num_cpus: 0
+          resources: {sayso_gateway: 1}
+      - name: engine
+        autoscaling_config:
+          min_replicas: {{ $v.replicas.min | int }}
+          max_replicas: {{ $v.replicas.max | int }}
+          {{- if not $v.replicas.min }}
+          initial_replicas: 1
+          {{- end }}
+          # In thousands of tokens.
+          target_ongoing_requests: {{ divf $v.replicas.targetTokens 1000 | toJson }}
+          upscale_delay_s: {{ $v.replicas.scaleUpSeconds | toJson }}
+          downscale_delay_s: {{ $v.replicas.scaleDownSeconds | toJson }}
+          look_back_period_s: 10
+          metrics_interval_s: 2
+          policy:
+            policy_function: sayso_cluster.autoscaling:Policy
+            policy_kwargs: {model: {{ $name | toJson }}}
+{{- end }}

@@ -1,0 +1,153 @@
+# docs/operations.md explains these; examples/ has three starting points.
+
+# The name of every object, and the metrics' job label. Default: the release's name. At most 47 characters.
+nameOverride: ""
+
+image:
+  # Required. No image is published: build one from cluster/Dockerfile.
+  repository: ""
+  # Default: the chart's appVersion. It may end in @sha256:DIGEST.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets.
+  pullSecrets: []
+
+model:
+  # Required. A hub name, or a folder such as /models/jade.
+  name: ""
+  # A hub model's commit, all 40 digits. Left empty, it is whatever main is when the application is deployed.
+  revision: ""
+
+# The model settings of docs/settings.md, and served_name, aliases and log_requests. For example:
+#   tensor_parallel: 2
+#   engine_args: {quantization: fp8}
+settings: {}
+
+# Changing these restarts no replica.
+replicas:
+  min: 1
+  max: 1
+  # Replicas are added above this many uncached tokens in flight on each.
+  targetTokens: 4096
+  scaleUpSeconds: 15
+  scaleDownSeconds: 600
+
+# The pods that hold the model. Ray adds and removes them as the replicas need.
+worker:
+  # true: a pod has settings.tensor_parallel GPUs. false: a pod is one replica, on the cores that it requests.
+  gpu: true
+  # Above 1, so many replicas of a small model share a GPU and its memory.
+  replicasPerGpu: 1
+  # The size of /dev/shm. What is used of it counts towards the memory limit.
+  sharedMemory: 8Gi
+  resources:
+    requests: {cpu: 4, memory: 32Gi}
+    limits: {memory: 64Gi}
+  runtimeClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+# The pods that read and answer HTTP requests, one gateway in each.
+gateway:
+  count: 2
+  resources:
+    requests: {cpu: 1, memory: 2Gi}
+    limits: {memory: 4Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+# Ray's head. It has no GPU and takes no requests.
+head:
+  resources:
+    requests: {cpu: 1, memory: 4Gi}
+    limits: {memory: 6Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+# Each is a Kubernetes volume source for the workers, such as {persistentVolumeClaim: {claimName: models}}.
+volumes:
+  # Downloads and compiled kernels. Default: an emptyDir, so every new pod downloads the model.
+  cache: {}
+  # Mounted read-only at /models. With it, nothing contacts the hub.
+  models: {}
+
+# Names of Secrets that you have made in the release's namespace.
+secrets:
+  # Key `token`: for a gated or private hub model.
+  hubToken: ""
+  # Key `keys`: the API's bearer keys, one on each line. Without it, anyone who reaches the Service may ask.
+  apiKeys: ""
+  # Key `auth_token`: guards Ray's own ports. Default: KubeRay makes one, which Prometheus cannot be given.
+  rayToken: ""
+
+# What a change to the pods does. NewCluster starts a second cluster and then moves the traffic, which needs spare
+# GPUs. Manual needs none: the change waits until you delete the RayCluster.
+upgradeStrategy: NewCluster
+
+# Ray's HAProxy mode, which has far less overhead than its default.
+haproxy: true
+
+# With a Redis (HOST:PORT), the workers keep answering while a lost head is replaced.
+redis:
+  address: ""
+  # A Secret with the key `password`.
+  passwordSecret: ""
+
+service:
+  type: ClusterIP
+  port: 8000
+  annotations: {}
+
+ingress:
+  enabled: false
+  host: ""
+  className: ""
+  tlsSecret: ""
+  annotations: {}
+
+# Each list holds NetworkPolicy peers. Apart from them, only the release's own pods reach its pods.
+networkPolicy:
+  enabled: true
+  # May reach the API. Empty: anyone.
+  clients: []
+  # May reach Ray's dashboard port.
+  operator:
+    - namespaceSelector: {}
+      podSelector: {matchLabels: {app.kubernetes.io/component: kuberay-operator}}
+  # May reach the metrics port.
+  prometheus:
+    - namespaceSelector: {}
+      podSelector: {matchLabels: {app.kubernetes.io/name: prometheus}}
+
+# Node drains take one gateway, and one of the minimum's workers, at a time.
+disruptionBudget:
+  enabled: true
+
+monitoring:
+  # A PodMonitor and a PrometheusRule. They need the Prometheus Operator, and secrets.rayToken.
+  enabled: false
+  # For both, if your Prometheus selects them by label.
+  labels: {}
+  # The p99 above which SaysoSlow fires.
+  slowSeconds: 2
+  # Names of alerts to leave out.
+  disabledAlerts: []
+  # ConfigMaps for Grafana's sidecar. One release's dashboards show every release.
+  dashboards:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
+
+# For every pod.
+env: []
+podAnnotations: {}
+podLabels: {}
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
