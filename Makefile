@@ -12,7 +12,7 @@ OFFICIAL_VLLM := .cache/vllm-official
 HAS_GPU ?= $(shell nvidia-smi --list-gpus 2>/dev/null)
 BENCH := $(if $(HAS_GPU),.cache/gpu-venv,.venv)
 
-.PHONY: demo test bench lint format constraints
+.PHONY: demo test bench lint format generate constraints
 
 demo: .venv/.sayso
 	$(BIN)/python examples/demo.py
@@ -32,6 +32,9 @@ lint: .venv/.tests
 format: .venv/.tests
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
+
+generate: .venv/.tests
+	$(BIN)/python -m helm.generate
 
 constraints: .venv/.tests
 	sed -i.old '2,$$d' requirements/constraints.txt && rm requirements/constraints.txt.old

@@ -50,8 +50,7 @@ def assemble(
     least, most = settings.replica_bounds
     count: dict[str, Any] = {"num_replicas": most}
     if least < most:
-        # From a minimum of 0, the first replica still shows that the model loads.
-        count = {"autoscaling_config": autoscaling.config(settings) | ({} if least else {"initial_replicas": 1})}
+        count = {"autoscaling_config": autoscaling.config(settings)}
     engine: Any = serve.deployment(
         name=ENGINE,
         **count,

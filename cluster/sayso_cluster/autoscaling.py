@@ -21,6 +21,8 @@ def config(settings: Settings) -> dict[str, Any]:
     return {
         "min_replicas": least,
         "max_replicas": most,
+        # From a minimum of 0, the first replica still shows that the model loads.
+        **({} if least else {"initial_replicas": 1}),
         "target_ongoing_requests": settings.target_tokens / _TARGET_UNIT,
         "upscale_delay_s": settings.scale_up_seconds,
         "downscale_delay_s": settings.scale_down_seconds,

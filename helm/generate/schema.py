@@ -53,7 +53,7 @@ def _special(chart: Path) -> dict[str, Schema]:
         "env": {"type": "array", "items": variable | {"required": ["name"]}},
         "resources": _closed({"requests": quantities, "limits": quantities}),
         **dict.fromkeys(("volumes.cache", "volumes.models"), volume),
-        **dict.fromkeys(("affinity", "podSecurityContext"), {"type": "object"}),  # noqa: RUF024
+        **{key: {"type": "object"} for key in ("affinity", "podSecurityContext")},
         **dict.fromkeys(("tolerations", "clients", "operator", "prometheus"), _OBJECTS),
         **dict.fromkeys(("labels", "annotations", "podLabels", "podAnnotations", "nodeSelector"), _STRINGS),
     }

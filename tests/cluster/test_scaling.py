@@ -1,0 +1,94 @@
+"""The scaling rule, alone and over simulated queues."""
+
+import heapq
+import itertools
+import random
+from collections import deque
+from contextlib import ExitStack
+
+import pytest
+
+from sayso.backlog import Backlog, Load
+from sayso_cluster import scaling
+
+TARGET = 4096
+TOKENS_PER_SECOND = 15_000
+IDLE = Load(0, 0, 0, 0)
+
+
+def holding(tokens, requests=4, rate=TOKENS_PER_SECOND):
+    return Load(tokens, requests, 1, rate)
+
+
+@pytest.mark.parametrize(
+    ("loads", "queued", "capacity", "expected"),
+    [
+        pytest.param([holding(TARGET)], 0, None, 1, id="at the target"),
+        pytest.param([holding(2.5 * TARGET)], 0, None, 3, id="above it"),
+        pytest.param([holding(40, requests=500)], 0, None, 1, id="many requests that are cached"),
+        pytest.param([holding(TARGET)], 8, None, 3, id="the gateways' queues count"),
+        pytest.param([holding(100 * TARGET)], 0, None, 5, id="a step is bounded"),
+        pytest.param([holding(100 * TARGET)] * 8, 0, None, 16, id="or doubles"),
+        pytest.param([IDLE] * 8, 0, None, 4, id="at most half leave at once"),
+        pytest.param([holding(100, rate=9000)] * 4, 0, TOKENS_PER_SECOND, 4, id="fewer would be full"),
+        pytest.param([holding(100, rate=7000)] * 4, 0, TOKENS_PER_SECOND, 3, id="fewer would do"),
+        pytest.param([Load(0, 0.01, 0.01, 0)], 0, None, 1, id="the last one stays while it is used"),
+        pytest.param([IDLE], 0, None, 0, id="and no longer"),
+    ],
+)
+def test_the_count_that_a_load_calls_for(loads, queued, capacity, expected):
+    assert scaling.wanted(loads, queued, len(loads), TARGET, capacity) == expected
+
+
+def test_the_backlog_is_a_mean_over_time_of_what_is_not_cached():
+    now = 0.0
+    backlog = Backlog(lambda: now)
+    read = backlog.meter()
+    for expected in (Load(500, 0.5, 0.5, 25), Load(50, 0.5, 0.5, 25)):
+        with backlog.holding(1000) as entry:
+            now += 2
+            entry.computed_tokens = 100
+        now += 2
+        assert read() == expected
+
+
+def simulate(demand, start, seed, seconds=3000):
+    """The count of replicas every 10 s. `demand` is in replicas' worth of work; one takes a minute to start."""
+    draw, now, order = random.Random(seed), 0.0, itertools.count()
+    replicas, running, starting = [], [], deque([0.0] * start)
+    counts, capacity, arrival, calls = [], None, 0.0, deque(maxlen=60)
+    for tick in range(0, seconds, 10):
+        while starting and starting[0] <= tick:
+            starting.popleft()
+            backlog = Backlog(lambda: now)  # noqa: B023
+            replicas.append({"backlog": backlog, "read": backlog.meter(), "free": now})
+        while min(arrival, running[0][0] if running else arrival) < tick + 10:
+            if running and running[0][0] <= arrival:
+                now, _, request = heapq.heappop(running)
+                request.close()
+                continue
+            now, tokens, request = arrival, draw.randint(500, 2500), ExitStack()
+            replica = min(draw.choices(replicas, k=2), key=lambda replica: replica["free"])
+            replica["free"] = max(replica["free"], now) + tokens / TOKENS_PER_SECOND
+            request.enter_context(replica["backlog"].holding(tokens)).computed_tokens = tokens
+            heapq.heappush(running, (replica["free"], next(order), request))
+            arrival += draw.expovariate(demand * TOKENS_PER_SECOND / 1500)
+        now = tick + 10
+        loads, planned = [replica["read"]() for replica in replicas], len(replicas) + len(starting)
+        capacity = scaling.capacity(loads, TARGET, capacity)
+        calls.append(max(1, scaling.wanted(loads, 0, len(replicas), TARGET, capacity)))
+        # Ray's delays, at the default settings.
+        if len(calls) > 1 and min(calls[-1], calls[-2]) > planned:
+            starting.extend([now + 60] * (calls[-1] - planned))
+        elif len(calls) == calls.maxlen and max(calls) < planned:
+            del replicas[calls[-1] :]
+            calls.clear()
+        counts.append(len(replicas))
+    return counts
+
+
+@pytest.mark.parametrize(("demand", "start"), [(0.3, 4), (0.95, 1), (1.1, 1), (1.9, 8), (3.2, 1)])
+def test_a_steady_load_settles_on_a_steady_count_that_carries_it(demand, start):
+    counts = simulate(demand, start, seed=0, seconds=5400)
+    [settled] = set(counts[-180:])
+    assert demand < settled <= 2 * demand + 1.5

@@ -1,0 +1,49 @@
+"""Plays KubeRay's part on a local Ray: `python -m tests.helm.kuberay CONFIG METRICS_PORT --port PORT`.
+
+It applies a Serve config as Ray's REST API does, and again whenever the file changes.
+"""
+
+import hashlib
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import yaml
+
+from sayso_cluster.local import start_ray
+
+
+def applied(text):
+    return f"Applied {hashlib.sha256(text.encode()).hexdigest()}"
+
+
+def main():
+    config, metrics_port, _, port = sys.argv[1:]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    options = {"resources": {"sayso_gateway": 2}, "haproxy": "RAY_SERVE_ENABLE_HA_PROXY" in os.environ}
+    with start_ray(cpus=4, metrics_port=int(metrics_port), **options), suppress(KeyboardInterrupt):
+        # Ray may be imported only now.
+        from ray import serve
+        from ray.serve.context import _get_global_client
+        from ray.serve.schema import ServeDeploySchema
+
+        # A config's own default is every interface.
+        serve.start(http_options={"host": "127.0.0.1", "port": int(port)})
+        last = None
+        while True:
+            if (text := Path(config).read_text()) != last:
+                _get_global_client().deploy_apps(ServeDeploySchema.model_validate(yaml.safe_load(text)))
+                time.sleep(2)
+                while (status := serve.status().applications["sayso"]).status != "RUNNING":
+                    if status.status == "DEPLOY_FAILED":
+                        raise SystemExit(str(status))
+                    time.sleep(0.25)
+                print(applied(last := text), flush=True)
+            time.sleep(0.25)
+
+
+if __name__ == "__main__":
+    main()
