@@ -18,7 +18,7 @@ class InstantEngine:
     checkpoint_unit = 16
     turnover = 0.0
 
-    async def score(self, prompt: Prompt, labels: Sequence[int]) -> Reply:
+    async def score(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
         # A prefix request has one label.
         cached = 0 if len(labels) == 1 else len(prompt.prefix.tokens)
         self.turnover += (len(prompt) - cached) / _CACHE_TOKENS

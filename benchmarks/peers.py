@@ -23,8 +23,8 @@ class Case:
     def name(self) -> str:
         return f"{self.workload}, {self.questions}" if self.questions else self.workload
 
-    def runs(self, setup: Setup, system: System, concurrency: int = CONCURRENCY) -> list[Run | None]:
-        shape, count = Shape(self.questions, self.states * setup.scale), self.requests * setup.scale
+    def runs(self, setup: Setup, system: System, concurrency: int = CONCURRENCY, longer: int = 1) -> list[Run | None]:
+        shape, count = Shape(self.questions, self.states * setup.scale), self.requests * setup.scale * longer
         seeds = [f"{self.name} {run}" for run in range(setup.repeats)]
         runs = [system(list(generate(self.workload, shape, seed, count)), concurrency * setup.scale) for seed in seeds]
         log(f"  {self.name}: " + ", ".join(f"{run.questions_per_second:.2f}/s" if run else "refused" for run in runs))
@@ -67,7 +67,8 @@ def _compare(setup: Setup, kind: str, title: str) -> str:
         log(f"{start.__name__} on the {kind} model")
         with start(setup, model) as system:
             warm_up(setup, system)
-            results.append([case.runs(setup, system) for case in CASES])
+            # The attention-only model is several times quicker, and a run of a few seconds is mostly noise.
+            results.append([case.runs(setup, system, longer=1 if kind == "hybrid" else 2) for case in CASES])
     ours, offline, server = results
     ratios = {
         "against offline vLLM": list(map(speed_ratio, ours, offline)),

@@ -19,7 +19,7 @@ class ScriptedEngine:
         self.gate.set()
         self.fault = None
 
-    async def score(self, prompt, labels):
+    async def score(self, prompt, labels, *, keep=False):
         tokens = tuple(prompt.tokens)
         cached = max((len(c) for c in self.checkpoints if tokens[:-1][: len(c)] == c), default=0)
         self.calls.append((len(tokens), cached, len(labels)))
@@ -29,7 +29,7 @@ class ScriptedEngine:
             await self.gate.wait()
         finally:
             self.running -= 1
-        if unit := self.checkpoint_unit:
+        if keep and (unit := self.checkpoint_unit):
             self.checkpoints.add(tokens[: (len(tokens) - 1) // unit * unit])
         reply = Reply({label: -8.0 - label % 7 for label in labels}, cached)
         return self.fault(reply) if self.fault else reply

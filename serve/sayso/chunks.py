@@ -25,8 +25,9 @@ async def read(engine: Engine, prompt: Prompt) -> Reading:
     """Asks for the chunks in turn, so that the later ones find the option list in the cache."""
     replies: list[Reply] = []
     logprobs: list[float] = []
-    for chunk in split(prompt.labels, engine.max_labels):
-        replies.append(await engine.score(prompt, chunk))
+    parts = split(prompt.labels, engine.max_labels)
+    for chunk in parts:
+        replies.append(await engine.score(prompt, chunk, keep=chunk is not parts[-1]))
         # Chunks share the engine's normaliser, so joining them is the whole merge.
         logprobs += read_logprobs(replies[-1], chunk)
     computed = sum(len(prompt) - reply.cached_tokens for reply in replies)

@@ -57,7 +57,7 @@ class Prefixes:
             if cached_tokens < length:
                 self._seen.pop(prefix.key, None)
             elif prefix.key in self._seen:
-                # Only then: a repeated question hits its own checkpoint, which proves nothing of the state's.
+                # Only then: a later chunk or a repeat can hit a longer checkpoint, not the state's.
                 self._remember(prefix.key)
 
     def _checkpoint(self, prefix: Prefix) -> int:
@@ -77,6 +77,6 @@ class Prefixes:
     async def _compute(self, prompt: Prompt, length: int) -> int:
         # One token past the checkpoint is the least that leaves it behind.
         request = Prompt(Prefix(prompt.prefix.tokens[:length]), [prompt.tokens[length]], prompt.labels[:1])
-        reply = await self._engine.score(request, request.labels)
+        reply = await self._engine.score(request, request.labels, keep=True)
         self._remember(prompt.prefix.key)
         return len(request) - reply.cached_tokens

@@ -12,6 +12,7 @@ from unittest import mock
 from sayso.engines import vllm_args
 from sayso.engines.protocol import Prefix, Prompt
 from sayso.engines.vllm import VllmEngine
+from sayso.engines.vllm_scheduler import scheduler
 from sayso.formats import open_checkpoint
 from sayso.settings import ModelSettings
 
@@ -48,6 +49,7 @@ async def drive(folder, device):
     with mock.patch.object(AsyncLLM, "from_engine_args", from_engine_args):
         engine = await VllmEngine.start(weights, settings, device, export_as="example/jade")
     assert llm.vllm_config.model_config.served_model_name == "example/jade"
+    assert (llm.vllm_config.scheduler_config.get_scheduler_cls() is scheduler) == bool(engine.checkpoint_unit)
     labels = weights.labels[: engine.max_labels]
     reply = await engine.score(Prompt(Prefix([1, 2]), [3], labels), labels)
     assert (list(reply.logprobs), reply.cached_tokens) == (list(labels), 2)
@@ -58,11 +60,15 @@ async def drive(folder, device):
     return {"version": vllm.__version__, "unit": engine.checkpoint_unit, "rank": lora and lora.max_lora_rank}
 
 
-def check_what_the_worker_extension_reads():
+def check_what_our_code_inside_vllm_reads():
     from vllm.lora.lora_model import LoRAModel
     from vllm.lora.model_manager import LoRAModelManager
     from vllm.lora.worker_manager import WorkerLoRAManager
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.request import Request
     from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
 
     for owner, attribute in [
@@ -73,11 +79,15 @@ def check_what_the_worker_extension_reads():
         (LoRAModel, "self.loras:"),
         (AsyncLLM, "self.vllm_config ="),
         (AsyncLLM, "def errored("),
+        (EngineCore, "= Scheduler(\n            vllm_config=vllm_config,"),
+        (Scheduler, "self.kv_cache_manager ="),
+        (KVCacheManager, "self.coordinator.cache_blocks(request, "),
+        (Request, "self.sampling_params ="),
     ]:
         assert attribute in inspect.getsource(owner), (owner, attribute)
 
 
 if __name__ == "__main__":
     vllm_args.set_environment("cuda")
-    check_what_the_worker_extension_reads()
+    check_what_our_code_inside_vllm_reads()
     print(json.dumps([asyncio.run(drive(folder, "cuda")) for folder in sys.argv[1:]]))

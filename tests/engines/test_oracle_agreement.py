@@ -9,6 +9,9 @@ from sayso import Decider
 from tests import samples
 from tests.oracle import BFLOAT16, FLOAT32, Oracle, assert_agrees, vector
 
+# Of a hybrid model in vLLM. A checkpoint takes four.
+BLOCKS = 120
+
 
 @dataclass
 class Subject:
@@ -43,7 +46,8 @@ def subject(request, oracle_for):
     engine, release, dtype = request.param
     folder = request.getfixturevalue(release)
     # Without the repeat cache, so that a second asking reaches the engine.
-    with Decider(folder, engine=engine, dtype=dtype, repeat_cache_mib=0) as decider:
+    small = {"num_gpu_blocks_override": BLOCKS} if (engine, release) == ("vllm", "jade_hybrid") else {}
+    with Decider(folder, engine=engine, dtype=dtype, repeat_cache_mib=0, engine_args=small) as decider:
         yield Subject(decider, oracle_for(folder), FLOAT32 if dtype == "float32" else BFLOAT16, "hybrid" in release)
 
 
@@ -65,6 +69,16 @@ def test_a_new_question_rides_the_cached_state(subject):
     subject.ask(state, {"q": samples.noul()})
     usage = subject.ask(state, {"q": samples.score()})
     assert usage.cached_tokens >= 300
+
+
+def test_questions_about_one_state_do_not_push_another_out_of_the_cache(subject):
+    if not subject.is_hybrid:
+        pytest.skip("only a hybrid model's questions leave checkpoints")
+    quiet, busy = samples.words(300, "quiet"), samples.words(150, "busy")
+    subject.decider.decide(quiet, {"q": samples.noul()})
+    for turn in range(BLOCKS // 8):
+        subject.decider.decide(busy, samples.short_questions(4, f"busy {turn}"))
+    assert subject.ask(quiet, {"q": samples.score()}).computed_tokens < 100
 
 
 def test_a_transcript_that_grows_computes_little_more_than_its_new_turn(subject):

@@ -52,15 +52,18 @@ class Engine(Protocol):
     checkpoint_unit: int | None
     """Set when prompts share a prefix only from a checkpoint that an earlier request left behind.
 
-    A request of n tokens leaves one at (n - 1) // unit * unit.
+    A request of n tokens that is kept leaves one at (n - 1) // unit * unit.
     """
 
     @property
     def turnover(self) -> float:
         """How many times over the cache has been filled since the start; an estimate from above."""
 
-    async def score(self, prompt: Prompt, labels: Sequence[int]) -> Reply:
-        """The logprob of each label as the next token. Cancelling the call drops the work."""
+    async def score(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
+        """The logprob of each label as the next token. Cancelling the call drops the work.
+
+        `keep` says that a later call will need this prompt from the cache.
+        """
 
     def check(self) -> None:
         """Raises `EngineError` if the engine has died."""

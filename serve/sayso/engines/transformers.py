@@ -48,7 +48,7 @@ class TransformersEngine:
         self._waiting: dict[tuple[bytes, bool], list[_Job]] = {}
         self._worker: asyncio.Task[None] | None = None
 
-    async def score(self, prompt: Prompt, labels: Sequence[int]) -> Reply:
+    async def score(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
         # Such a prompt encodes its positions differently from a cached state, and from shorter prompts in its batch.
         is_long = len(prompt) > self._short_context
         if is_long or self._reader.layout == "whole":

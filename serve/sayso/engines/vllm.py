@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from sayso.checkpoint import Weights
-from sayso.engines import vllm_args
+from sayso.engines import vllm_args, vllm_scheduler
 from sayso.engines.protocol import Prompt, Reply
 from sayso.errors import CheckpointError, EngineError, SaysoError, SettingsError, one_line
 from sayso.settings import ModelSettings
@@ -73,12 +73,19 @@ class VllmEngine:
     def turnover(self) -> float:
         return self._blocks_used / int(self._cache.num_gpu_blocks)
 
-    async def score(self, prompt: Prompt, labels: Sequence[int]) -> Reply:
+    async def score(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
         from vllm import SamplingParams
         from vllm.inputs import tokens_input
 
+        # A prompt that could not be split has no prefix request to put its state in the cache.
+        keep = keep or not prompt.prefix.tokens
         params = SamplingParams(
-            temperature=0, max_tokens=1, detokenize=False, logprob_token_ids=list(labels), skip_clone=True
+            temperature=0,
+            max_tokens=1,
+            detokenize=False,
+            logprob_token_ids=list(labels),
+            skip_clone=True,
+            extra_args=None if keep else {vllm_scheduler.TRANSIENT: True},
         )
         try:
             outputs = self._llm.generate(
@@ -89,6 +96,7 @@ class VllmEngine:
         except Exception as error:
             raise EngineError(f"vLLM failed: {one_line(error)}") from error
         cached = output.num_cached_tokens or 0
+        # A prompt that is not kept still takes its blocks while it runs.
         self._blocks_used += _CACHE_GROUPS * ((len(prompt) - cached) // self._cache.block_size + 2)
         return Reply(logprobs, cached)
 

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from sayso.checkpoint import Weights
+from sayso.engines import vllm_scheduler
 from sayso.engines.memory import cache_bytes, choose_dtype
 from sayso.errors import CheckpointError, SettingsError
 from sayso.hardware import Placement, cores
@@ -41,6 +42,8 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
         # Above this, a hybrid model can lack a recurrent state for each sequence.
         "max_num_seqs": 256,
     }
+    if hybrid:
+        tuning["scheduler_cls"] = vllm_scheduler.NAME
     if device == "cpu" or settings.cache_gib:
         tuning["kv_cache_memory_bytes"] = cache_bytes(settings)
     if device == "cpu":
