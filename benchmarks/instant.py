@@ -18,6 +18,9 @@ class InstantEngine:
     checkpoint_unit = 16
     turnover = 0.0
 
+    def footprint(self, tokens: int) -> float:
+        return tokens / _CACHE_TOKENS
+
     async def score(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
         # A prefix request has one label.
         cached = 0 if len(labels) == 1 else len(prompt.prefix.tokens)

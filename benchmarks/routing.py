@@ -55,6 +55,7 @@ def simulated(setup: Setup) -> str:
                 ]
                 ratios = [f"{median(run.work_ratio for run in runs):.2f}" for runs in rules]
                 waits = [f"{median(run.p95_wait_ms for run in runs):,.0f}" for runs in rules]
-                rows.append((f"`{workload}`", count, f"{load:.0%}", *ratios, *waits))
-    headings = ("workload", "replicas", "load", "work ratio", "Ray's", "p95 wait, ms", "Ray's")
+                imbalance = f"{median(run.imbalance for run in rules[0]):.2f}"
+                rows.append((f"`{workload}`", count, f"{load:.0%}", *ratios, *waits, imbalance))
+    headings = ("workload", "replicas", "load", "work ratio", "Ray's", "p95 wait, ms", "Ray's", "imbalance")
     return f"{page.table(headings, rows)}\n\n*Medians of {setup.repeats} seeds.*"

@@ -12,12 +12,16 @@ class ScriptedEngine:
     def __init__(self, checkpoint_unit=None):
         self.checkpoint_unit = checkpoint_unit
         self.turnover = 0.0
+        self.cache_tokens = 10**9
         self.checkpoints = set()
         self.calls = []
         self.running = 0
         self.gate = asyncio.Event()
         self.gate.set()
         self.fault = None
+
+    def footprint(self, tokens):
+        return tokens / self.cache_tokens
 
     async def score(self, prompt, labels, *, keep=False):
         tokens = tuple(prompt.tokens)

@@ -1,7 +1,9 @@
 """The load generator. tests/e2e runs it against real clusters."""
 
 import asyncio
+import heapq
 import json
+import random
 from itertools import takewhile
 from operator import eq
 
@@ -50,13 +52,37 @@ def test_the_report_follows_from_the_samples():
     assert (report.errors, report.questions_per_second, report.work_ratio) == ({"529": 1}, 50, None)
 
 
-@pytest.mark.parametrize(("knee", "found"), [(1000, (100, 100)), (37, (37 / 1.1, 37)), (1, None)])
-async def test_the_search_ends_just_under_the_rate_at_which_latency_rises(knee, found):
-    async def run_at(rate):
-        return summarise([Sample(1, 0, 0.01 if rate <= knee else 1.0)], 1, None, rate=rate, concurrency=None)
+def queue(servers, service):
+    """`Benchmark.run` against so many simulated servers, which each take `service` seconds for a request."""
 
-    best, _ = await search(run_at, 100, 50)
-    assert found[0] <= best <= found[1] if found else best is None
+    async def run(*, rate=None, concurrency=None, at_least=0):
+        draw, now, free, waits = random.Random(rate), 0.0, [0.0] * servers, []
+        for index in range(count := max(200, at_least)):
+            if rate:
+                now += draw.expovariate(rate)
+            elif index >= concurrency:
+                now = waits[index - concurrency][1]
+            heapq.heappush(free, end := max(now, heapq.heappop(free)) + service)
+            waits.append((now, end))
+        samples = [Sample(1, 0, end - began) for began, end in waits[:count]]
+        return summarise(samples, max(free), None, rate=rate, concurrency=concurrency)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("servers", "service", "p99_ms", "least"), [(1, 0.01, 300, 85), (1, 0.01, 80, 60), (200, 0.1, 300, 1500)]
+)
+async def test_the_search_finds_a_rate_that_holds_in_a_long_run(servers, service, p99_ms, least):
+    run = queue(servers, service)
+    best, _ = await search(run, 16, p99_ms)
+    assert least <= best < servers / service
+    assert (await run(rate=best, at_least=50_000)).p99_ms <= 1.25 * p99_ms
+
+
+async def test_the_search_gives_up_on_a_p99_below_one_request_s_time():
+    best, reports = await search(queue(1, 0.01), 16, 5)
+    assert (best, len(reports)) == (None, 6)
 
 
 async def serve(handler):

@@ -91,6 +91,41 @@ async def test_a_reported_miss_corrects_the_belief_that_a_state_is_warm(decide, 
     assert len(prefix_requests(engine)) == 2
 
 
+async def test_a_state_that_is_evicted_in_the_middle_of_a_request_is_put_back(decide, engine):
+    await decide({"q": samples.noul()})
+    engine.checkpoints.clear()
+    usage = (await decide(samples.short_questions(4 * MAX_PROMPTS, 0))).usage
+    assert len(prefix_requests(engine)) == 2
+    assert sum(not cached for _, cached, labels in engine.calls if labels > 1) == MAX_PROMPTS
+    assert usage.computed_tokens == sum(total - cached for total, cached, _ in engine.calls[2:])
+
+
+async def test_a_burst_enters_only_as_fast_as_the_cache_has_room_and_a_caller_may_leave_the_queue(
+    pipeline, decide, engine
+):
+    # Each request takes a little over a fifth, so three fit in three quarters.
+    engine.cache_tokens = 2700
+    engine.gate.clear()
+    tasks = [decide({"q": samples.noul()}, samples.words(500, index)) for index in range(10)]
+    await until(lambda: pipeline.backlog._requests == 10 and engine.running >= 3)
+    assert engine.running == 3
+    for leaving in (tasks.pop(3), tasks.pop(0)):
+        leaving.cancel()
+    await until(lambda: len(engine.calls) == 4)
+    engine.gate.set()
+    assert len(await asyncio.gather(*tasks)) == 8
+    assert pipeline._admission._taken == pytest.approx(0)
+
+
+async def test_large_requests_do_not_keep_the_next_caller_out_until_they_end(decide, engine):
+    engine.cache_tokens = 2700
+    large = [decide(samples.short_questions(1000, index)) for index in range(2)]
+    await until(lambda: len(engine.calls) > 2 * MAX_PROMPTS)
+    await decide({"q": samples.noul()}, "Wet.")
+    assert not all(task.done() for task in large)
+    await asyncio.gather(*large)
+
+
 async def test_a_state_that_may_have_been_evicted_is_not_trusted(decide, engine):
     await decide({"q": samples.noul()})
     engine.checkpoints.clear()

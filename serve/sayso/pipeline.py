@@ -7,6 +7,7 @@ from collections import Counter
 from typing import Self
 
 from sayso import chunks, share
+from sayso.admission import Admission
 from sayso.backlog import Backlog
 from sayso.calibration import calibrate
 from sayso.decision import Question, Request, Result, Usage, Work
@@ -28,6 +29,7 @@ class Pipeline:
     def __init__(self, checkpoint: Checkpoint, engine: Engine, settings: ModelSettings) -> None:
         self._checkpoint = checkpoint
         self._prefixes = Prefixes(engine)
+        self._admission = Admission()
         self._repeats = Repeats(int(settings.repeat_cache_mib * 2**20))
         self.backlog = Backlog()
         self.engine = engine
@@ -59,12 +61,7 @@ class Pipeline:
         prepared = time.perf_counter()
 
         with self.backlog.holding(_distinct_tokens(new)) as entry:
-            # 3. Put the state in the engine's cache.
-            sharing = Counter(prompt.prefix for prompt in new)
-            ahead = [await self._prefixes.ensure(p, sharing[p.prefix]) for p in {p.prefix: p for p in new}.values()]
-
-            # 4, 5. Read each prompt's labels, chunk by chunk, and merge them.
-            readings = await share.read_all(new, self._read)
+            ahead, readings = await self._compute(new)
             entry.computed_tokens = computed = sum(ahead) + sum(reading.computed_tokens for reading in readings)
 
         # 6. Calibrate.
@@ -91,11 +88,26 @@ class Pipeline:
             return self._checkpoint.prompts(request)
         return await asyncio.to_thread(self._checkpoint.prompts, request)
 
-    async def _read(self, prompt: Prompt) -> chunks.Reading:
-        reading = await chunks.read(self.engine, prompt)
-        self._prefixes.observe(prompt.prefix, reading.cached_tokens)
-        self._repeats.add(prompt, reading.logprobs)
-        return reading
+    async def _compute(self, prompts: list[Prompt]) -> tuple[list[int], list[chunks.Reading]]:
+        """The tokens of each prefix request, and each prompt's reading."""
+        sharing = Counter(prompt.prefix for prompt in prompts)
+        lengths = [*(len(prefix.tokens) for prefix in sharing), *(len(p.suffix) for p in prompts[: share.MAX_PROMPTS])]
+        async with self._admission.holding(sum(map(self.engine.footprint, lengths))) as release:
+            # 3. Put the state in the engine's cache.
+            ahead = [await self._prefixes.ensure(p, sharing[p.prefix]) for p in {p.prefix: p for p in prompts}.values()]
+
+            # 4, 5. Read each prompt's labels, chunk by chunk, and merge them.
+            async def read(prompt: Prompt) -> chunks.Reading:
+                # Again, in case an earlier question found the state gone.
+                ahead.append(await self._prefixes.ensure(prompt, sharing[prompt.prefix]))
+                reading = await chunks.read(self.engine, prompt)
+                # From here on, the running questions keep their state in the cache.
+                release()
+                self._prefixes.observe(prompt.prefix, reading.cached_tokens)
+                self._repeats.add(prompt, reading.logprobs)
+                return reading
+
+            return ahead, await share.read_all(prompts, read)
 
 
 def _distinct_tokens(prompts: list[Prompt]) -> int:

@@ -81,6 +81,14 @@ def test_questions_about_one_state_do_not_push_another_out_of_the_cache(subject)
     assert subject.ask(quiet, {"q": samples.score()}).computed_tokens < 100
 
 
+async def test_a_burst_that_is_larger_than_the_cache_still_computes_each_state_once(subject):
+    if not subject.is_hybrid:
+        pytest.skip("only a hybrid model's states wait in the cache for their questions")
+    asked = [(samples.words(100, f"burst {i}"), samples.short_questions(2, i)) for i in range(BLOCKS // 4 + 2)]
+    usages = [decision.usage for decision in await asyncio.gather(*(subject.decider.adecide(*a) for a in asked))]
+    assert all(usage.computed_tokens <= usage.input_tokens + (2 + 1) * 16 for usage in usages)
+
+
 def test_a_transcript_that_grows_computes_little_more_than_its_new_turn(subject):
     turns = [{"text": samples.words(200, "first turn")}]
     subject.ask(turns, {"q": samples.noul()})

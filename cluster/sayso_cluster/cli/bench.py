@@ -29,7 +29,7 @@ _SHAPE = Shape()
 def bench(
     url: Annotated[str, typer.Option(help="Any System One server. A key is read from TYPESAFE_API_KEY.")] = DEFAULT_URL,
     workload: Annotated[str, typer.Option(help=f"One of {', '.join(WORKLOADS)}.")] = "unique",
-    requests: Annotated[int, typer.Option(help="Requests in each run.", min=1)] = 200,
+    requests: Annotated[int, typer.Option(help="Requests in a run; a search may send more.", min=1)] = 200,
     rate: Annotated[float | None, typer.Option(help="Requests a second, open loop.", min=0.001)] = None,
     concurrency: Annotated[
         int | None, typer.Option(help="Requests kept in flight.", min=1, show_default=str(DEFAULT_CONCURRENCY))
@@ -38,7 +38,7 @@ def bench(
         float | None, typer.Option(help="Search for the highest rate within this p99.", min=0)
     ] = None,
     questions: Annotated[
-        int | None, typer.Option(help="Questions in a request. Default: the workload's.", min=1)
+        int | None, typer.Option(help="Questions in a request; where states come back, half ask just one.", min=1)
     ] = None,
     states: Annotated[int, typer.Option(help="States in play, where they come back.", min=1)] = _SHAPE.states,
     min_words: Annotated[
@@ -50,7 +50,7 @@ def bench(
         int | None, typer.Option(help="Default: a new one, since a server caches what it has seen.")
     ] = None,
     model: Annotated[str, typer.Option(help="The model that requests name.")] = "jev-latest",
-    timeout: Annotated[float, typer.Option(help="Seconds to wait for one answer.", min=0.001)] = 600,
+    timeout: Annotated[float, typer.Option(help="Seconds to wait for one answer.", min=0.001, max=86_400)] = 600,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Put a server under load, and report its throughput, latency and work ratio."""
@@ -72,11 +72,9 @@ def bench(
         async with Target(url, model, os.environ.get(KEY_VARIABLE), timeout) as target:
             benchmark = Benchmark(target, plan, lambda stage, total: _begin(bars, stage, total))
             await benchmark.warm_up(warm_up, in_flight)
-            first = await (benchmark.run(rate=rate) if rate else benchmark.run(concurrency=in_flight))
-            if max_p99_ms is None or not first.requests_per_second:
-                return None, [first]
-            best, later = await search(lambda r: benchmark.run(rate=r), first.requests_per_second, max_p99_ms)
-            return best, [first, *later]
+            if max_p99_ms is not None:
+                return await search(benchmark.run, in_flight, max_p99_ms)
+            return None, [await (benchmark.run(rate=rate) if rate else benchmark.run(concurrency=in_flight))]
 
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bars:
@@ -86,14 +84,14 @@ def bench(
         runs = [dataclasses.asdict(report) for report in reports]
         typer.echo(json.dumps({**dataclasses.asdict(plan), "highest_rate": best, "runs": runs}, indent=2))
     else:
-        typer.echo(f"{workload}, {requests} requests a run, seed {plan.seed}")
+        typer.echo(f"{workload}, seed {plan.seed}")
         console().print(_table(reports))
         if best:
             typer.echo(f"The highest rate with a p99 within {max_p99_ms:g} ms is {best:.3g} requests/s.")
     if max_p99_ms is not None and not best:
-        raise SaysoError(f"No rate that was tried had a p99 within {max_p99_ms:g} ms and no errors.")
-    if max_p99_ms is None and (errors := reports[0].errors):
-        raise SaysoError(f"{sum(errors.values())} of {requests} requests failed: {_counts(errors)}.")
+        raise SaysoError(f"Found no rate with a p99 within {max_p99_ms:g} ms and no errors. {_failures(reports[-1])}")
+    if max_p99_ms is None and reports[0].errors:
+        raise SaysoError(_failures(reports[0]))
 
 
 def _begin(bars: Progress, stage: str, total: int) -> Callable[[], None]:
@@ -103,8 +101,10 @@ def _begin(bars: Progress, stage: str, total: int) -> Callable[[], None]:
     return lambda: bars.advance(task)
 
 
-def _counts(counts: dict[str, int]) -> str:
-    return printable(", ".join(f"{count} x {name}" for name, count in counts.items()))
+def _failures(report: "Report") -> str:
+    counts = ", ".join(f"{count} x {name}" for name, count in report.errors.items())
+    failed = f"{sum(report.errors.values())} of {report.requests} requests failed: {counts}. {report.first_error}"
+    return printable(failed) if counts else ""
 
 
 def _table(reports: list["Report"]) -> Table:
@@ -112,7 +112,17 @@ def _table(reports: list["Report"]) -> Table:
         return "-" if value is None else f"{value:,.{digits}f}"
 
     table = Table(box=None, pad_edge=False)
-    for heading in ("load", "questions/s", "p50 ms", "p95 ms", "p99 ms", "errors", "work ratio", "imbalance"):
+    for heading in (
+        "load",
+        "questions/s",
+        "p50 ms",
+        "p95 ms",
+        "p99 ms",
+        "errors",
+        "work ratio",
+        "replicas",
+        "imbalance",
+    ):
         table.add_column(heading, justify="left" if heading == "load" else "right", overflow="fold")
     for report in reports:
         table.add_row(
@@ -121,6 +131,7 @@ def _table(reports: list["Report"]) -> Table:
             *(show(latency, 0) for latency in (report.p50_ms, report.p95_ms, report.p99_ms)),
             str(sum(report.errors.values())),
             show(report.work_ratio, 2),
+            show(len(report.requests_by_replica) or None, 0),
             show(report.imbalance, 2),
         )
     return table

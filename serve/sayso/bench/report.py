@@ -31,6 +31,7 @@ class Report:
     concurrency: int | None
     requests: int
     errors: dict[str, int]
+    first_error: str | None
     seconds: float
     requests_per_second: float
     questions_per_second: float
@@ -59,6 +60,7 @@ def summarise(
         concurrency=concurrency,
         requests=len(samples),
         errors=dict(Counter(sample.error for sample in samples if sample.error)),
+        first_error=next((sample.reason for sample in samples if sample.error), None),
         seconds=seconds,
         requests_per_second=len(answered) / seconds,
         questions_per_second=sum(sample.questions for sample in answered) / seconds,

@@ -18,6 +18,12 @@ _RULER_QUESTIONS = 8
 # The search ends when the rates that passed and failed are this close.
 SEARCH_PRECISION = 1.1
 SEARCH_RUNS = 10
+# A queue near its capacity grows too slowly for any run to show, so the search stays below this share of it.
+HIGHEST_LOAD = 0.9
+MOST_CONCURRENCY = 4096
+# A queue takes time to build, so a run of the search lasts this many times the p99 that is allowed, up to a minute.
+_RUN_LENGTH = 100
+_LONGEST_RUN_SECONDS = 60
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +40,9 @@ async def measure_ruler(target: Target) -> Ruler | None:
     for words in _RULER_WORDS:
         [item] = generate("unique", Shape(_RULER_QUESTIONS, 1, words, words), f"ruler {words}", 1)
         sample = await target.send(item)
+        if sample.error in ("400", "413", "422"):
+            # The server may still take the workload's own requests.
+            return None
         if sample.error:
             raise SaysoError(sample.reason)
         if sample.computed_tokens is None or not sample.cached_tokens or sample.input_tokens is None:
@@ -63,10 +72,10 @@ class Benchmark:
         if samples and all(sample.error for sample in samples):
             raise SaysoError(samples[0].reason)
 
-    async def run(self, *, rate: float | None = None, concurrency: int | None = None) -> Report:
-        plan, seed = self._plan, next(self._seeds)
-        items = generate(plan.workload, plan.shape, seed, plan.requests)
-        tick = self._progress(f"{rate:.3g} requests/s" if rate else f"{concurrency} at a time", plan.requests)
+    async def run(self, *, rate: float | None = None, concurrency: int | None = None, at_least: int = 0) -> Report:
+        plan, seed, count = self._plan, next(self._seeds), max(self._plan.requests, at_least)
+        items = generate(plan.workload, plan.shape, seed, count)
+        tick = self._progress(f"{rate:.3g} requests/s" if rate else f"{concurrency} at a time", count)
         began = time.perf_counter()
         if rate:
             samples = await open_loop(self._target, items, rate, seed, tick)
@@ -76,22 +85,32 @@ class Benchmark:
 
 
 async def search(
-    run_at: Callable[[float], Awaitable[Report]], capacity: float, p99_ms: float
+    run: Callable[..., Awaitable[Report]], concurrency: int, p99_ms: float
 ) -> tuple[float | None, list[Report]]:
-    """The highest rate that met `p99_ms` with no error, if any did, and every run that was made.
-
-    It never tries more than `capacity`: a short run above it can pass before its queue has grown.
-    """
-    passed, failed, rate = 0.0, capacity, capacity
-    reports: list[Report] = []
-    while len(reports) < SEARCH_RUNS and failed > passed * SEARCH_PRECISION:
-        reports.append(report := await run_at(rate))
+    """The highest rate that met `p99_ms` with no error, if any did, and every run. `run` is `Benchmark.run`."""
+    reports = await _saturate(run, concurrency)
+    capacity = max(report.requests_per_second for report in reports)
+    seconds = min(_RUN_LENGTH * p99_ms / 1000, _LONGEST_RUN_SECONDS)
+    passed = 0.0
+    failed = rate = HIGHEST_LOAD * capacity
+    for _ in range(SEARCH_RUNS):
+        # Each halving may double a run's length, and at a sixteenth of its capacity a server is all but idle.
+        if failed <= passed * SEARCH_PRECISION or (not passed and rate < capacity / 16):
+            break
+        reports.append(report := await run(rate=rate, at_least=round(rate * seconds)))
         if not report.errors and report.p99_ms is not None and report.p99_ms <= p99_ms:
             passed = rate
         else:
             failed = rate
         rate = (passed + failed) / 2
-        # Each halving doubles a run's length, and at a sixteenth of its capacity a server is all but idle.
-        if not passed and rate < capacity / 16:
-            break
     return passed or None, reports
+
+
+async def _saturate(run: Callable[..., Awaitable[Report]], concurrency: int) -> list[Report]:
+    """Doubles the requests in flight until that no longer raises the throughput."""
+    reports, best = [], 0.0
+    while True:
+        reports.append(report := await run(concurrency=concurrency, at_least=4 * concurrency))
+        if report.errors or report.requests_per_second < best * SEARCH_PRECISION or concurrency >= MOST_CONCURRENCY:
+            return reports
+        best, concurrency = report.requests_per_second, 2 * concurrency

@@ -59,6 +59,9 @@ class Engine(Protocol):
     def turnover(self) -> float:
         """How many times over the cache has been filled since the start; an estimate from above."""
 
+    def footprint(self, tokens: int) -> float:
+        """The share of the cache that so many new tokens take while they run; 0 if no state waits there for them."""
+
     async def score(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
         """The logprob of each label as the next token. Cancelling the call drops the work.
 

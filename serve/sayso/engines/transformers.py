@@ -48,6 +48,9 @@ class TransformersEngine:
         self._waiting: dict[tuple[bytes, bool], list[_Job]] = {}
         self._worker: asyncio.Task[None] | None = None
 
+    def footprint(self, tokens: int) -> float:
+        return 0.0
+
     async def score(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
         # Such a prompt encodes its positions differently from a cached state, and from shorter prompts in its batch.
         is_long = len(prompt) > self._short_context

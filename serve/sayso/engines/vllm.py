@@ -73,6 +73,10 @@ class VllmEngine:
     def turnover(self) -> float:
         return self._blocks_used / int(self._cache.num_gpu_blocks)
 
+    def footprint(self, tokens: int) -> float:
+        blocks = _CACHE_GROUPS + tokens // int(self._cache.block_size)
+        return blocks / int(self._cache.num_gpu_blocks) if self.checkpoint_unit else 0.0
+
     async def score(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
         from vllm import SamplingParams
         from vllm.inputs import tokens_input
