@@ -11,15 +11,14 @@ RUN apt-get update \
 COPY pyproject.toml README.md LICENSE /opt/sayso/
 COPY serve /opt/sayso/serve
 COPY cluster /opt/sayso/cluster
-# The base's own builds of vLLM and PyTorch stay. Ray is the version that the chart names.
-RUN python3 -m pip list --format=freeze | grep -E '^(vllm|torch)==' > /opt/sayso/pins.txt \
-    && python3 -m pip install --no-cache-dir --constraint /opt/sayso/pins.txt /opt/sayso ray==2.61.0
+# The base's own uv keeps its builds of vLLM and PyTorch, and its overrides. Ray is the version that the chart names.
+RUN uv pip install --no-cache --python "$(command -v python3)" '/opt/sayso[vllm]' ray==2.61.0 \
+    && python3 -c 'import sayso.pipeline, sayso_cluster.app'
 
 # Unless it finds this file in its home, Ray asks cloud metadata addresses where it runs, even with usage reports off.
 RUN useradd --uid 10001 --user-group --create-home sayso \
     && echo '{}' > /home/sayso/ray_bootstrap_config.yaml \
-    && chgrp 0 /home/sayso \
-    && chmod g=u /home/sayso
+    && chmod 1777 /home/sayso
 ENV HOME=/home/sayso \
     USER=sayso \
     RAY_USAGE_STATS_ENABLED=0 \

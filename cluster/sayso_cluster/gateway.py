@@ -52,7 +52,13 @@ class Gateway:
         return result
 
     async def provenance(self) -> Provenance:
-        return self._provenance or await self._ask_any_replica()
+        # Asked anew each time, since the replicas can be replaced by another revision.
+        try:
+            return await self._ask_any_replica()
+        except (OverloadedError, UnavailableError):
+            if self._provenance:
+                return self._provenance
+            raise
 
     async def health(self) -> str:
         try:

@@ -2,28 +2,26 @@
 
 import asyncio
 import dataclasses
-import os
 from typing import TYPE_CHECKING
 
 from ray import serve
 
-from sayso import hardware, metrics
+from sayso import metrics
 from sayso.decision import Provenance, Request, Result
 from sayso.errors import SaysoError
 from sayso.settings import Settings
 from sayso_cluster import exporter
+from sayso_cluster.sharing import take_share, turn_to_load
 
 if TYPE_CHECKING:
     from sayso.pipeline import Pipeline
-
-# The share of a GPU's memory that vLLM takes when it has the GPU to itself.
-_GPU_MEMORY_SHARE = 0.9
 
 
 class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         context = serve.get_replica_context()
         self._id = context.replica_id.unique_id
+        self._name = settings.name
         self._pipeline = await self._load_pipeline(settings, context.rank.local_rank if context.rank else 0)
         self._record = exporter.recorder(settings.name)
         self._read_load = self._pipeline.backlog.meter()
@@ -32,12 +30,13 @@ class Replica:
     async def _load_pipeline(self, settings: Settings, rank: int) -> "Pipeline":
         from sayso.pipeline import Pipeline
 
-        return await Pipeline.load(_take_share(settings, rank), export_as=settings.name)
+        async with turn_to_load(settings):
+            return await Pipeline.load(take_share(settings, rank), export_as=settings.name)
 
     async def decide(self, request: Request, ticket: None = None) -> Result | SaysoError:
         """`ticket` is for the router. Errors are returned, since Ray logs raised ones as faults."""
         try:
-            result = dataclasses.replace(await self._pipeline.decide(request), replica=self._id)
+            result = dataclasses.replace(await self._pipeline.decide(request), replica=self._id, model=self._name)
         except SaysoError as error:
             return error
         metrics.record_work(self._record, result)
@@ -71,20 +70,3 @@ class Replica:
         # Ray calls this itself, and then again when the object is collected.
         if pipeline := self.__dict__.pop("_pipeline", None):
             pipeline.engine.close()
-
-
-def _take_share(settings: Settings, rank: int) -> Settings:
-    """Confines this process to its part of the machine. Ray only counts cores; it does not assign them."""
-    gpus = settings.gpus_per_replica or 0
-    if not gpus:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        cores, count = hardware.cores(), settings.cpus_per_replica or 1
-        mine = sorted({cores[(rank * count + index) % len(cores)] for index in range(count)})
-        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", ",".join(map(str, mine)))
-        import torch
-
-        torch.set_num_threads(len(mine))
-    elif gpus < 1 and hardware.choose_engine(settings) == "vllm":
-        share = {"gpu_memory_utilization": _GPU_MEMORY_SHARE * gpus}
-        return settings.model_copy(update={"engine_args": share | settings.engine_args})
-    return settings

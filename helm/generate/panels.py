@@ -95,7 +95,7 @@ OVERVIEW = (
     Panel(
         "Replicas",
         "none",
-        "wanted is what the load calls for, before the delays and the bounds.",
+        "wanted is the autoscaler's next step, before its delays and bounds.",
         {
             "ready": _READY,
             "wanted": f"sum(max by (namespace, job) ({series('sayso_replicas_wanted')}))",

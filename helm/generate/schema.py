@@ -42,10 +42,11 @@ def _special(chart: Path) -> dict[str, Schema]:
         "worker.sharedMemory": {"type": "string", "pattern": r"^[0-9.]+([kMGT]|[KMGT]i)$"},
         "image.pullPolicy": {"enum": ["Always", "IfNotPresent", "Never"]},
         "image.pullSecrets": {"type": "array", "items": {"type": "string"}},
-        "upgradeStrategy": {"enum": ["NewCluster", "Manual"]},
+        "upgradeStrategy": {"enum": ["NewCluster", "Recreate"]},
         "service.type": {"enum": ["ClusterIP", "NodePort", "LoadBalancer"]},
         "service.port": settings["port"],
-        "monitoring.slowSeconds": {"type": "number", "exclusiveMinimum": 0},
+        # --set passes a fraction as a string.
+        "monitoring.slowSeconds": {"type": ["number", "string"], "exclusiveMinimum": 0, "pattern": r"^\d+(\.\d+)?$"},
         "monitoring.disabledAlerts": {
             "type": "array",
             "items": {"enum": [rule["alert"] for rule in group["rules"] if "alert" in rule]},

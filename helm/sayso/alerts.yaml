@@ -57,6 +57,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The load on {{ $labels.job }} calls for more replicas than its maximum.
+      - alert: SaysoReplicasMissing
+        expr: >-
+          count by (namespace, job, model) (sayso_model_info{job="sayso"})
+          < max by (namespace, job, model) (sayso_replicas_max{job="sayso"})
+          < max by (namespace, job, model) (avg_over_time(sayso_replicas_wanted{job="sayso"}[2m])) - 0.5
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: The load on {{ $labels.job }} calls for more than its {{ $value }} ready replicas, and none has come.
       - record: job:sayso_hit_rate:rate10m
         # A counter appears with its first token, so nothing cached means no series.
         expr: >-

@@ -83,8 +83,8 @@ secrets:
   # Key `auth_token`: guards Ray's own ports. Default: KubeRay makes one, which Prometheus cannot be given.
   rayToken: ""
 
-# What a change to the pods does. NewCluster starts a second cluster and then moves the traffic, which needs spare
-# GPUs. Manual needs none: the change waits until you delete the RayCluster.
+# NewCluster starts a second cluster and then moves the traffic, which needs spare GPUs. Recreate needs none: it stops
+# the old cluster, and nothing is served until the new one is ready.
 upgradeStrategy: NewCluster
 
 # Ray's HAProxy mode, which has far less overhead than its default.
@@ -106,6 +106,7 @@ ingress:
   host: ""
   className: ""
   tlsSecret: ""
+  # The API takes bodies of 32 MiB, and many controllers refuse more than 1 MB unless an annotation says otherwise.
   annotations: {}
 
 # Each list holds NetworkPolicy peers. Apart from them, only the release's own pods reach its pods.

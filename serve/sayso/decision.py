@@ -68,6 +68,8 @@ class Result:
     usage: Usage
     work: Work
     replica: str = "local"
+    # The replica's own name for its model. While a change rolls out, the gateway's may be another.
+    model: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -71,7 +71,7 @@ TABLE = (
         "sayso_model_info", "gauge", ("replica", "revision", "format", "engine"), "1 for each replica that is ready."
     ),
     REPLICAS_WANTED := Metric(
-        "sayso_replicas_wanted", "gauge", (), "The replicas that the load calls for, before delays and bounds."
+        "sayso_replicas_wanted", "gauge", (), "The autoscaler's next step, before its delays and bounds."
     ),
     REPLICAS_MAX := Metric("sayso_replicas_max", "gauge", (), "The autoscaler's upper bound."),
 )

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import pytest
@@ -164,3 +165,11 @@ async def test_the_openapi_document_describes_a_real_exchange(client):
 async def test_the_docs_page_loads_nothing_from_another_host(client):
     page = await client.get("/docs")
     assert "/openapi.json" in page.text and "https://" not in page.text
+
+
+async def test_an_answer_names_the_model_of_the_replica_that_gave_it(ask, backend, monkeypatch):
+    async def decide(request):
+        return dataclasses.replace(await backend.pipeline.decide(request), model="example/older")
+
+    monkeypatch.setattr(backend, "decide", decide)
+    assert (await ask({"q": {"type": "noul"}})).json()["model"] == "example/older"

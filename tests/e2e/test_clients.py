@@ -11,6 +11,8 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel, Field
 
+from sayso.bench import runs
+from sayso_cluster.cli.bench import bench
 from tests import samples
 from tests.commands import ROOT, assert_fails_in_one_line, environment, sayso, serving
 from tests.e2e import checks
@@ -127,10 +129,12 @@ def test_a_client_that_leaves_has_its_work_dropped(server):
     checks.assert_a_client_that_leaves_has_its_work_dropped(server)
 
 
-def test_bench_searches_for_the_highest_rate_and_prints_a_table(server):
-    flags = ("--requests", 3, "--questions", 1, "--min-words", 5, "--max-words", 5, "--warm-up", 1)
-    result = sayso("bench", "--url", server.url, *flags, "--max-p99-ms", 600_000)
-    assert all(text in result.stdout for text in ("questions/s", "16 at a time", "The highest rate")), result.stderr
+def test_bench_searches_for_the_highest_rate_and_prints_a_table(server, monkeypatch, capsys):
+    monkeypatch.setattr(runs, "_LONGEST_RUN_SECONDS", 1)
+    monkeypatch.setenv("COLUMNS", "120")
+    bench(server.url, requests=3, concurrency=1, questions=1, min_words=5, max_words=5, warm_up=1, max_p99_ms=600_000)
+    output = capsys.readouterr().out
+    assert all(text in output for text in ("questions/s", "1 at a time", "2 at a time", "The highest rate")), output
 
 
 def test_no_log_holds_a_state(server):

@@ -12,7 +12,7 @@ SCOPE = {"job": "sayso", "namespace": "prod", "model": "m"}
 API = 'route="/v1/systemone"'
 # One sample a minute. For two hours all is well; then comes an hour of whatever a case says.
 HEALTHY = {
-    "sayso_model_info{}": "1x180",
+    **{f'sayso_model_info{{replica="{replica}"}}': "1x180" for replica in "abcd"},
     "sayso_replicas_wanted{}": "4x180",
     "sayso_replicas_max{}": "4x180",
     f'sayso_requests_total{{{API}, status="200", error="none"}}': "0+900x180",
@@ -34,7 +34,7 @@ def then(part, step):
     return {name: f"0+{usual}x119 {120 * usual}+{step}x60"}
 
 
-GONE = {"sayso_model_info{}": "1x120 stale"}
+GONE = {name: "1x120 stale" for name in HEALTHY if "model_info" in name}
 CASES = {
     "healthy": ({}, None),
     "no replica": (GONE, "SaysoNoReadyReplica"),
@@ -50,6 +50,7 @@ CASES = {
     ),
     "hit rate always low": ({'sayso_cached_tokens_total{replica="a"}': "0+100x180"}, None),
     "quiet": (then("cached", 0) | then("computed", 100), None),
+    "no GPU for one": (dict([next(iter(GONE.items()))]), "SaysoReplicasMissing"),
     "at the maximum": ({"sayso_replicas_wanted{}": "4x120 5x60"}, "SaysoAtMaximum"),
 }
 

@@ -93,17 +93,44 @@ def test_every_ray_container_has_all_of_the_haproxy_flags_or_none(is_on):
     objects = render(*LEAST, "--set", f"haproxy={is_on}")
     containers = [pod["spec"]["containers"][0] for pod in pods(objects).values()]
     for found in map(variables, [*containers, cluster(objects)["autoscalerOptions"]]):
-        assert {k: v for k, v in found.items() if k.startswith("RAY_SERVE")} == (haproxy.ENVIRONMENT if is_on else {})
+        assert {k: v for k, v in found.items() if k in haproxy.ENVIRONMENT} == (haproxy.ENVIRONMENT if is_on else {})
         assert (found["RAY_USAGE_STATS_ENABLED"], found["VLLM_NO_USAGE_STATS"]) == ("0", "1")
 
 
-def test_another_model_or_other_bounds_leave_the_pods_alone():
-    """Or KubeRay would build a second cluster. It does not compare a group's count."""
-    changes = "model.name=other/model,settings.context_limit=512,replicas.min=2,replicas.max=9,gateway.count=5"
-    before, after = cluster(render(*LEAST)), cluster(render(*LEAST, "--set", changes))
-    assert [group.pop("replicas") for group in after["workerGroupSpecs"]] == [5, 2]
-    assert [group.pop("replicas") for group in before["workerGroupSpecs"]] == [2, 1]
-    assert before == after
+@pytest.mark.parametrize(
+    ("change", "replacing"),
+    [
+        ("replicas.min=2,replicas.max=9,replicas.targetTokens=9,gateway.count=5,monitoring.slowSeconds=0.5", []),
+        ("model.name=other/model", ["NewCluster"]),
+        ("settings.context_limit=512", ["NewCluster"]),
+        *(
+            (change, ["NewCluster", "Recreate"])
+            for change in (
+                "image.tag=b",
+                "secrets.apiKeys=k",
+                "settings.tensor_parallel=2",
+                "head.tolerations[0].key=a",
+            )
+        ),
+    ],
+)
+def test_which_changes_replace_the_cluster(change, replacing):
+    def identity(strategy, *flags):
+        """KubeRay compares clusters without their counts and tolerations; Helm goes by the name."""
+        objects = render(*LEAST, "--set", f"upgradeStrategy={strategy}", *flags)
+        for group in cluster(objects)["workerGroupSpecs"]:
+            del group["replicas"]
+        for pod in pods(objects).values():
+            pod["spec"].pop("tolerations", None)
+        return cluster(objects) if strategy == "NewCluster" else objects["RayService"][0]["metadata"]["name"]
+
+    strategies = ("NewCluster", "Recreate")
+    assert [s for s in strategies if identity(s) != identity(s, "--set", change)] == replacing
+
+
+def test_the_longest_name_still_fits_when_it_gains_a_digest():
+    [service] = render("-f", EVERYTHING, "--set", "upgradeStrategy=Recreate")["RayService"]
+    assert len(service["metadata"]["name"]) <= 47
 
 
 def test_secrets_and_volumes_reach_only_the_pods_that_need_them():

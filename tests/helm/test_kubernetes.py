@@ -148,7 +148,8 @@ def test_a_release_installs_upgrades_rolls_back_and_uninstalls(kubernetes, value
         assert (response.status_code, response.headers.get("warning")) == (201, None), response.text
 
     def most():
-        config = yaml.safe_load(kubernetes.get(namespace, service).json()["spec"]["serveConfigV2"])
+        [only] = kubernetes.api.get(kubernetes.path(namespace, service)).json()["items"]
+        config = yaml.safe_load(only["spec"]["serveConfigV2"])
         return config["applications"][0]["deployments"][1]["autoscaling_config"]["max_replicas"]
 
     before = most()
@@ -176,6 +177,8 @@ def test_the_server_would_refuse_a_root_pod_and_a_misspelt_field(kubernetes):
     [
         ("sayso", "model.name=", ["model.name is required"]),
         ("sayso", "image.repository=", ["image.repository is required"]),
+        ("sayso", "image.repository=localhost:5000/sayso:1", ["image.repository", "image.tag"]),
+        ("sayso", "gateway.resources.requests.memory=4097Mi", ["gateway.resources.limits.memory, 4Gi"]),
         ("sayso", "model.revision=main", ["model.revision", '"main"']),
         ("sayso", f"model.name=/models/a,model.revision={'a' * 40}", ["model.revision", "folder"]),
         ("sayso", "replicas.min=3,replicas.max=2", ["replicas.min, 3", "replicas.max, 2"]),

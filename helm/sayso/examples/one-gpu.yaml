@@ -8,4 +8,4 @@ worker:
   resources:
     requests: {cpu: 2, memory: 10Gi}
     limits: {memory: 14Gi}
-upgradeStrategy: Manual
+upgradeStrategy: Recreate

@@ -15,6 +15,19 @@
 {{- if not $v.image.repository }}
 {{- fail "image.repository is required. No image is published: build and push one from cluster/Dockerfile." }}
 {{- end }}
+{{- if regexMatch "[:@][^/]*$" $v.image.repository }}
+{{- fail "image.repository has a tag or a digest. Put that in image.tag." }}
+{{- end }}
+{{- range $role := list "head" "gateway" "worker" }}
+{{- $asked := dig "requests" "memory" 0 (get $v $role).resources }}
+{{- $most := dig "limits" "memory" $asked (get $v $role).resources }}
+{{- if gt (include "sayso.bytes" $asked | float64) (include "sayso.bytes" $most | float64) }}
+{{- fail (printf "%s.resources.requests.memory, %v, is above %s.resources.limits.memory, %v." $role $asked $role $most) }}
+{{- end }}
+{{- end }}
+{{- range $v.env }}
+{{- if and (eq .name "HF_TOKEN") $v.secrets.hubToken }}{{ fail "env sets HF_TOKEN, and so does secrets.hubToken." }}{{ end }}
+{{- end }}
 {{- if and $v.model.revision (not (regexMatch "^[0-9a-f]{40}$" $v.model.revision)) }}
 {{- fail (printf "model.revision is %q, which is not a commit of 40 digits. A branch or a tag can move under a running release; `sayso inspect` prints its commit." $v.model.revision) }}
 {{- end }}
@@ -47,4 +60,10 @@
 {{- if and $v.redis.passwordSecret (not $v.redis.address) }}
 {{- fail "redis.passwordSecret is set without redis.address." }}
 {{- end }}
+{{- end }}
+
+{{- define "sayso.bytes" -}}
+{{- $unit := toString . | regexFind "[kKMGT]i?$" }}
+{{- $units := dict "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}
+{{- mulf (toString . | trimSuffix $unit) (get $units $unit | default 1) }}
 {{- end }}

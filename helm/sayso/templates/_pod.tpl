@@ -29,7 +29,9 @@ imagePullSecrets:
 {{- end }}
 {{- if $v.volumes.models }}{{ $_ := set $env "HF_HUB_OFFLINE" "1" }}{{ end }}
 {{- /* For `kubectl logs`. The head keeps its files, which Ray's dashboard and autoscaler read. */}}
-{{- if ne .role "head" }}{{ $_ := set $env "RAY_LOG_TO_STDERR" "1" }}{{ end }}
+{{- if ne .role "head" }}{{ $_ := merge $env (dict "RAY_LOG_TO_STDERR" "1" "RAY_SERVE_LOG_TO_STDERR" "1") }}{{ end }}
+{{- /* An evicted pod's replica gets as long to finish as one that is scaled away. */}}
+{{- if ne .role "head" }}{{ $_ := set $env "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" "75" }}{{ end }}
 {{- if eq .role "worker" }}
 {{- $_ := merge $env (dict "XDG_CACHE_HOME" "/cache" "TRITON_CACHE_DIR" "/cache/triton") }}
 {{- /* A pod sees all of its node's cores and owns none of them. */}}
@@ -60,13 +62,14 @@ imagePullSecrets:
 {{- $resources = merge $resources (dict "limits" $gpus) }}
 {{- $tolerations = append $tolerations (dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule") }}
 {{- end }}
+{{- /* KubeRay would not notice new tolerations, and would give new `args` to the cluster that is serving. */}}
+{{- $args := (include "sayso.serveConfig" .root | fromYaml).applications | first | dig "args" dict }}
+{{- $digest := list $tolerations (ternary $args dict (eq $v.upgradeStrategy "NewCluster")) | toJson | sha256sum | trunc 16 }}
 {{- $labels := include "sayso.selector" .root | fromYaml | merge (dict "app.kubernetes.io/component" .role) -}}
 metadata:
   labels:
     {{- merge $labels $v.podLabels | toYaml | nindent 4 }}
-  {{- with $v.podAnnotations }}
-  annotations: {{ toJson . }}
-  {{- end }}
+  annotations: {{ merge (dict "checksum/config" $digest) $v.podAnnotations | toJson }}
 spec:
   {{- include "sayso.podBasics" .root | nindent 2 }}
   {{- if ne .role "head" }}

@@ -1,17 +1,23 @@
 {{- include "sayso.check" . }}
 {{- $v := .Values }}
-{{- /* Requests pass through the object store only when they are large. Ray's default is 30% of the memory. */}}
-{{- $start := dict "object-store-memory" "536870912" "num-cpus" "0" "num-gpus" "0" }}
+{{- $cluster := include "sayso.cluster" . | fromYaml }}
+{{- $name := include "sayso.name" . }}
+{{- if eq $v.upgradeStrategy "Recreate" }}
+{{- /* KubeRay cannot stop a cluster before it starts the next. Under a new name, Helm does that. */}}
+{{- $name = printf "%s-%s" (trunc 40 $name | trimSuffix "-") (toJson $cluster | sha256sum | trunc 6) }}
+{{- end }}
+{{- $_ := set (first $cluster.workerGroupSpecs) "replicas" (int $v.gateway.count) }}
+{{- $_ = set (last $cluster.workerGroupSpecs) "replicas" (include "sayso.leastWorkers" . | int) }}
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
-  name: {{ include "sayso.name" . | quote }}
+  name: {{ quote $name }}
   namespace: {{ quote .Release.Namespace }}
   labels:
     {{- include "sayso.labels" . | nindent 4 }}
 spec:
   upgradeStrategy:
-    type: {{ ternary "None" "NewCluster" (eq $v.upgradeStrategy "Manual") }}
+    type: {{ ternary "None" "NewCluster" (eq $v.upgradeStrategy "Recreate") }}
   excludeHeadPodFromServeSvc: true
   # KubeRay makes this Service once the application is ready, and points it at the cluster that is serving.
   serveService:
@@ -29,52 +35,4 @@ spec:
   serveConfigV2: |
     {{- include "sayso.serveConfig" . | nindent 4 }}
   rayClusterConfig:
-    rayVersion: "2.61.0"
-    authOptions:
-      mode: token
-      {{- with $v.secrets.rayToken }}
-      secretName: {{ quote . }}
-      {{- end }}
-    enableInTreeAutoscaling: true
-    autoscalerOptions:
-      version: v2
-      # Serve has already waited for replicas.scaleDownSeconds.
-      idleTimeoutSeconds: 60
-      imagePullPolicy: {{ $v.image.pullPolicy }}
-      securityContext:
-        {{- include "sayso.containerSecurity" . | nindent 8 }}
-      env:
-        {{- include "sayso.env" (dict "root" . "role" "head") | trim | nindent 8 }}
-    {{- with $v.redis.address }}
-    gcsFaultToleranceOptions:
-      redisAddress: {{ quote . }}
-      {{- with $v.redis.passwordSecret }}
-      redisPassword:
-        valueFrom:
-          secretKeyRef: {name: {{ quote . }}, key: password}
-      {{- end }}
-    {{- end }}
-    headGroupSpec:
-      rayStartParams: {{ merge (dict "disable-usage-stats" "true") $start | toJson }}
-      template:
-        {{- include "sayso.pod" (dict "root" . "role" "head") | nindent 8 }}
-    # Serve holds the bounds, and Ray starts a pod only for a replica that needs one. A group's own bounds are
-    # left wide open, because KubeRay does not pass a change of them on to a running cluster.
-    workerGroupSpecs:
-      - groupName: gateway
-        replicas: {{ $v.gateway.count | int }}
-        minReplicas: 0
-        maxReplicas: 1000
-        # The resource keeps gateways off the GPU pods, which could otherwise never be removed.
-        rayStartParams: {{ merge (dict "resources" (toJson (dict "sayso_gateway" 1) | quote)) $start | toJson }}
-        template:
-          {{- include "sayso.pod" (dict "root" . "role" "gateway") | nindent 10 }}
-      - groupName: worker
-        replicas: {{ include "sayso.leastWorkers" . }}
-        minReplicas: 0
-        maxReplicas: 1000
-        {{- $cpus := mul (include "sayso.cores" .) $v.worker.replicasPerGpu | toString }}
-        {{- $gpus := ternary ($v.settings.tensor_parallel | default 1) 0 $v.worker.gpu | int | toString }}
-        rayStartParams: {{ merge (dict "num-cpus" $cpus "num-gpus" $gpus) $start | toJson }}
-        template:
-          {{- include "sayso.pod" (dict "root" . "role" "worker") | nindent 10 }}
+    {{- toYaml $cluster | nindent 4 }}

@@ -111,7 +111,7 @@ def routes(backend: Backend, settings: Settings) -> APIRouter:
         }
         this = exchange(http.scope)
         this.result, this.answers = result, answers(request, result)
-        body = write_response(name, this.answers, result.usage)
+        body = write_response(result.model or name, this.answers, result.usage)
         return Response(body, headers=headers, media_type="application/json")
 
     @router.get("/v1/models", summary="Describe the served model", responses={503: {"model": ErrorBody}})
