@@ -1,5 +1,6 @@
 """Runs the application on the Ray that this process is connected to, and watches it start."""
 
+import asyncio
 import logging
 import re
 import time
@@ -49,22 +50,23 @@ def deployed(
         serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
         _wait(report, logs)
         yield
-        _drain()
+        # In HAProxy mode a handle works only on an event loop.
+        asyncio.run(_drain())
     finally:
         # A local Ray is about to be ended whole, which is quicker than stopping half-started replicas.
         if settings.ray_address:
             serve.shutdown()
 
 
-def _drain() -> None:
+async def _drain() -> None:
     """Serve's own drain removes the route first, so that new requests would get a 404, which no client retries."""
     for deployment, method, seconds in ((GATEWAY, "drain", DRAIN_SECONDS), (ENGINE, "close", _CLOSE_SECONDS)):
         if _has_replicas(deployment):
             with suppress(TimeoutError):
                 calls = serve.get_deployment_handle(deployment, NAME).broadcast(method)
-                calls.results(timeout_s=seconds, return_exceptions=True)
+                await calls.results_async(timeout_s=seconds, return_exceptions=True)
     # The last answers are still on their way through the proxy.
-    time.sleep(0.5)
+    await asyncio.sleep(0.5)
 
 
 def _has_replicas(deployment: str) -> bool:

@@ -105,13 +105,18 @@ class Gateway:
     async def _attempt(self, method: DeploymentHandle[Any], ticket: Ticket, args: tuple[object, ...]) -> Any:
         response: Any = method.remote(*args, ticket=ticket)
 
-        def give_up_unless_accepted() -> None:
-            if not ticket.accepted:
+        def give_up_unless_running() -> None:
+            nonlocal timer
+            if ticket.is_running:
+                # A replica that is full may yet send it back.
+                timer = call_later(PLACEMENT_SECONDS, give_up_unless_running)
+            else:
                 deadline.reschedule(0)
 
+        call_later = asyncio.get_running_loop().call_later
         try:
             async with asyncio.timeout(None) as deadline:
-                timer = asyncio.get_running_loop().call_later(PLACEMENT_SECONDS, give_up_unless_accepted)
+                timer: asyncio.Handle = call_later(PLACEMENT_SECONDS, give_up_unless_running)
                 try:
                     reply = await response
                 except asyncio.CancelledError:
@@ -120,7 +125,7 @@ class Gateway:
                 finally:
                     timer.cancel()
         except (TimeoutError, DeploymentUnavailableError, BackPressureError) as error:
-            if isinstance(error, BackPressureError) or any(other.accepted for other in self._tickets):
+            if isinstance(error, BackPressureError) or any(other.is_running for other in self._tickets):
                 raise OverloadedError("Every replica is full. Try again shortly.") from None
             raise UnavailableError(_NO_REPLICA) from None
         if isinstance(reply, SaysoError):

@@ -92,7 +92,13 @@ class Ticket:
         self.replica: str | None = None
         # Being chosen is not enough: the replica may be full, or dead.
         self.accepted = False
+        # Where acceptance is known too late, the router puts a test here for whether the call has left its queue.
+        self.is_sent: Callable[[], bool] = bool
         self.is_home = False
+
+    @property
+    def is_running(self) -> bool:
+        return self.accepted or self.is_sent()
 
     def place(self, replicas: Collection[str]) -> str:
         """May be called again, when Ray could not reach the replica that was chosen."""
@@ -111,6 +117,8 @@ class Ticket:
             if self.replica and not self._closed:
                 self._ledger.release(self._key, self.replica)
             self._closed = True
+            # It holds the request, which holds this ticket.
+            self.is_sent = bool
 
     def __reduce__(self) -> tuple[Any, ...]:
         # It means nothing outside the gateway, so the replica receives None.

@@ -18,6 +18,9 @@ class StateRouter(RequestRouter):
         ticket = pending_request.kwargs.get("ticket")
         if ticket is None:
             return [candidate_replicas]
+        if not pending_request.metadata._by_reference:
+            # Over gRPC, word that a replica has accepted a call comes only with its answer.
+            ticket.is_sent = lambda: pending_request.future.done()
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         if len(replicas) > 1 and time.time() - pending_request.created_at > PATIENCE_SECONDS:
             replicas.pop(ticket.replica, None)

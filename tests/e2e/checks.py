@@ -22,10 +22,21 @@ def traced(file):
     return ["strace", "--daemonize", "-f", "--seccomp-bpf", "-s0", calls, "-o", file, *SAYSO] if HAS_STRACE else SAYSO
 
 
+def _without_unused_resolvers(calls):
+    """At its start, HAProxy points a UDP socket at each name server and closes it, which sends nothing."""
+    for index, call in enumerate(calls):
+        if match := re.match(r"(\d+ +)connect\((\d+), .*htons\(53\)", call):
+            later = (c for c in calls[index + 1 :] if c.startswith(match[1]) and "resumed>" not in c)
+            if not re.match(rf"\d+ +send\w+\({match[2]},", next(later, "")):
+                continue
+        yield call
+
+
 def assert_only_loopback(file):
     if not HAS_STRACE:
         pytest.skip("strace is not installed")
-    contacted = set(re.findall(r'port=htons\((\d+)\).*?inet_(?:addr\(|pton\(AF_INET6, )"([^"]*)"', file.read_text()))
+    calls = _without_unused_resolvers(file.read_text().splitlines())
+    contacted = set(re.findall(r'port=htons\((\d+)\).*?inet_(?:addr\(|pton\(AF_INET6, )"([^"]*)"', "\n".join(calls)))
     assert contacted
     loopback = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
     # Those ports would be a name look-up through a resolver on loopback, and the machine's syslog.
@@ -44,13 +55,13 @@ def assert_a_client_that_leaves_has_its_work_dropped(server):
     def cpu_seconds():
         return sum(process.cpu_times().user for process in alive(processes))
 
-    state, questions = "A box.", {f"q{i}": samples.noul(f"{samples.words(60, i)}?") for i in range(2000)}
+    state, questions = "A box.", {f"q{i}": samples.noul(f"{samples.words(60, i)}?") for i in range(10_000)}
     connection, before = http.client.HTTPConnection(server.url.removeprefix("http://")), cpu_seconds()
     connection.request("POST", "/v1/systemone", json.dumps({"state": state, "questions": questions}))
-    while cpu_seconds() < before + 3:
+    while cpu_seconds() < before + 2:
         time.sleep(0.1)
     connection.close()
     while cpu_seconds() > before + 0.25:
         before = cpu_seconds()
         time.sleep(1)
-    assert int(server.ask(state, {"q": questions["q1999"]}).headers["x-sayso-computed-tokens"]) > 0
+    assert int(server.ask(state, {"q": questions["q9999"]}).headers["x-sayso-computed-tokens"]) > 0

@@ -17,8 +17,8 @@ from tests import samples
 from tests.commands import ROOT, assert_fails_in_one_line, environment, sayso, serving
 from tests.e2e import checks
 from tests.oracle import FLOAT32, assert_agrees
-from tests.releases import SMOL
 
+NAME = "example/tiny"
 # Over the size at which the SDKs compress a body.
 STATE = "The parcel came late. " + samples.words(250, 0)
 QUESTIONS = {"late": samples.noul(), "topic": samples.choice(3), "urgency": samples.score()}
@@ -30,17 +30,17 @@ def trace(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(smol, trace):
-    with serving(SMOL, "--engine", "transformers", command=checks.traced(trace)) as server:
+def server(llama, trace):
+    with serving(llama, "--engine", "transformers", "--served-name", NAME, command=checks.traced(trace)) as server:
         yield server
 
 
 @pytest.fixture
-def check(smol, oracle_for):
+def check(llama, oracle_for):
     def check(answers):
         assert list(answers) == list(QUESTIONS)
         for name, question in QUESTIONS.items():
-            assert_agrees(answers[name], oracle_for(smol).probabilities(STATE, question), FLOAT32)
+            assert_agrees(answers[name], oracle_for(llama).probabilities(STATE, question), FLOAT32)
 
     return check
 
@@ -60,7 +60,7 @@ def test_the_python_sdk(server, check, monkeypatch):
     monkeypatch.setenv("TYPESAFE_API_KEY", "any")
     with sdk.TypeSafeClient(compression="zstd", timeout=120) as client:
         check(client.system_one(state=STATE, questions=QUESTIONS).answers)
-        assert [model.name for model in client.models.list().models] == [SMOL]
+        assert [model.name for model in client.models.list().models] == [NAME]
         with pytest.raises(sdk.TypeSafeBadRequestError, match="maximum context length"):
             client.system_one(state="wet box " * 10_000, questions=QUESTIONS)
 
@@ -82,7 +82,7 @@ def test_the_javascript_sdk(server, check, tmp_path):
     assert done.returncode == 0, done.stderr
     printed = json.loads(done.stdout)
     check(printed["response"]["answers"])
-    assert SMOL in json.dumps(printed["models"])
+    assert NAME in json.dumps(printed["models"])
 
 
 async def test_pydantic_ai(server, monkeypatch):
@@ -95,7 +95,7 @@ async def test_pydantic_ai(server, monkeypatch):
     monkeypatch.setenv("SYSTEM_ONE_BASE_URL", server.url)
     result = await Agent("system-one:jev-latest", output_type=Triage).run(STATE, model_settings={"temperature": 1})
     assert isinstance(result.output, Triage)
-    assert result.response.model_name == SMOL
+    assert result.response.model_name == NAME
 
 
 @pytest.mark.skipif(not os.environ.get("SAYSO_TEST_CASES"), reason="SAYSO_TEST_CASES names no script of further cases")

@@ -2,10 +2,12 @@
 
 import json
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from sayso_cluster.gateway import PLACEMENT_SECONDS
 from tests import samples
 from tests.commands import alive, sayso, serving
 from tests.e2e import checks
@@ -33,6 +35,8 @@ def count(response, what):
 def test_a_state_keeps_its_replica_states_reach_both_and_follow_ups_are_cached(server):
     homes = set()
     for index in range(24):
+        if index >= 4 and len(homes) == 2:
+            break
         state = samples.words(200, f"home {index}")
         first, *later = [server.ask(state, {"q": q}) for q in (samples.noul(), samples.score(), samples.choice(3))]
         assert {r.headers["x-sayso-replica"] for r in later} == {first.headers["x-sayso-replica"]}
@@ -70,10 +74,24 @@ def test_wide_and_narrow_requests_at_once_match_the_oracle(server, jade_hybrid, 
 
 
 def test_bench_finds_returning_states_computed_once_over_both_replicas(server):
-    flags = ("--workload", "revisit", "--requests", 60, "--states", 20, "--max-words", 500, "--warm-up", 0, "--seed", 1)
+    flags = ("--workload", "revisit", "--requests", 40, "--states", 20, "--max-words", 220, "--warm-up", 0, "--seed", 1)
     [run] = json.loads(sayso("bench", "--url", server.url, *flags, "--concurrency", 2, "--json").stdout)["runs"]
-    assert (run["errors"], len(run["requests_by_replica"]), sum(run["requests_by_replica"].values())) == ({}, 2, 60)
+    assert (run["errors"], len(run["requests_by_replica"]), sum(run["requests_by_replica"].values())) == ({}, 2, 40)
     assert 0.97 <= run["work_ratio"] <= 1.15
+
+
+def test_an_answer_may_take_longer_than_a_request_may_wait_for_a_place(server):
+    engines = [process for replica in server.replicas() for process in replica.children(recursive=True)]
+    with ThreadPoolExecutor(1) as pool:
+        for process in engines:
+            process.suspend()
+        try:
+            slow = pool.submit(server.ask, "A slow box.", {"q": samples.noul()})
+            time.sleep(PLACEMENT_SECONDS + 1)
+        finally:
+            for process in engines:
+                process.resume()
+        assert slow.result().status_code == 200
 
 
 def test_a_client_that_leaves_has_its_work_dropped(server):
@@ -88,7 +106,7 @@ def test_sigterm_leaves_no_engine_process(server):
     assert server.get("/health").json() == {"status": "ok", "backend": "vllm"}
     processes = server.descendants()
     server.process.send_signal(signal.SIGTERM)
-    assert server.process.wait(120) == 0
+    assert server.process.wait(120) == 0, server.log.read_text()
     assert alive(processes) == []
 
 

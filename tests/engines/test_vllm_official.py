@@ -20,7 +20,9 @@ OFFICIAL = ROOT / ".cache/vllm-official"
 def test_the_official_release_accepts_our_gpu_arguments_and_calls(jade_real_layout, jade_hybrid, smol):
     assert OFFICIAL.is_dir(), "`make test` fetches the official release"
     command = [sys.executable, Path(__file__).with_name("official_vllm.py"), jade_real_layout, jade_hybrid, smol]
-    done = subprocess.run(command, env=environment(PYTHONPATH=OFFICIAL), capture_output=True, text=True)
+    # vLLM starts a process for each architecture, and each would compile it all again.
+    env = environment(PYTHONPATH=OFFICIAL, PYTHONDONTWRITEBYTECODE="")
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
     [pin] = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["vllm"]
