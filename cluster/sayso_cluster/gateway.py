@@ -104,6 +104,7 @@ class Gateway:
 
     async def _attempt(self, method: DeploymentHandle[Any], ticket: Ticket, args: tuple[object, ...]) -> Any:
         response: Any = method.remote(*args, ticket=ticket)
+        timer: asyncio.Handle
 
         def give_up_unless_running() -> None:
             nonlocal timer
@@ -116,7 +117,7 @@ class Gateway:
         call_later = asyncio.get_running_loop().call_later
         try:
             async with asyncio.timeout(None) as deadline:
-                timer: asyncio.Handle = call_later(PLACEMENT_SECONDS, give_up_unless_running)
+                timer = call_later(PLACEMENT_SECONDS, give_up_unless_running)
                 try:
                     reply = await response
                 except asyncio.CancelledError:
