@@ -1,12 +1,15 @@
 """Sayso beside plain offline vLLM and vLLM's own /v1/systemone: the same model, cores and requests, in turn."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 
 from benchmarks import page, systems
 from benchmarks.setup import Setup, log
 from benchmarks.systems import Run, System
+from benchmarks.turns import in_turns
 from sayso.bench.workloads import Shape, generate
 
 CONCURRENCY = 4
@@ -23,12 +26,19 @@ class Case:
     def name(self) -> str:
         return f"{self.workload}, {self.questions}" if self.questions else self.workload
 
-    def runs(self, setup: Setup, system: System, concurrency: int = CONCURRENCY, longer: int = 1) -> list[Run | None]:
+    def runs(
+        self, setup: Setup, rivals: Sequence[System], concurrency: int = CONCURRENCY, longer: int = 1
+    ) -> list[list[Run | None]]:
+        """Each rival's runs. They take each set of requests one after the other."""
         shape, count = Shape(self.questions, self.states * setup.scale), self.requests * setup.scale * longer
-        seeds = [f"{self.name} {run}" for run in range(setup.repeats)]
-        runs = [system(list(generate(self.workload, shape, seed, count)), concurrency * setup.scale) for seed in seeds]
-        log(f"  {self.name}: " + ", ".join(f"{run.questions_per_second:.2f}/s" if run else "refused" for run in runs))
-        return runs
+        results: list[list[Run | None]] = [[] for _ in rivals]
+        for repeat in range(setup.repeats):
+            items = list(generate(self.workload, shape, f"{self.name} {repeat}", count))
+            for runs, system in zip(results, rivals, strict=True):
+                runs.append(system(items, concurrency * setup.scale))
+        for runs in results:
+            log(f"  {self.name}: " + ", ".join(f"{r.questions_per_second:.2f}/s" if r else "refused" for r in runs))
+        return results
 
 
 CASES = (
@@ -63,13 +73,21 @@ def work_ratio(runs: Sequence[Run], with_floors: Sequence[Run]) -> str:
 
 def _compare(setup: Setup, kind: str, title: str) -> str:
     model, results = setup.model(kind), []
-    for start in (systems.sayso, systems.vllm_offline, systems.vllm_server):
-        log(f"{start.__name__} on the {kind} model")
-        with start(setup, model) as system:
-            warm_up(setup, system)
-            # The attention-only model is several times quicker, and a run of a few seconds is mostly noise.
-            results.append([case.runs(setup, system, longer=1 if kind == "hybrid" else 2) for case in CASES])
-    ours, offline, server = results
+    # Sayso starts last, so that Ray's health checks never see a long suspension.
+    starts = [partial(start, setup, model) for start in (systems.vllm_offline, systems.vllm_server, systems.sayso)]
+    # Each takes a GPU's whole memory, so there they run one after the other.
+    for group in [[start] for start in starts] if setup.gpus else [starts]:
+        with ExitStack() as stack:
+            rivals = []
+            for start in group:
+                log(f"{start.func.__name__} on the {kind} model")
+                rivals.append(stack.enter_context(start() if setup.gpus else in_turns(setup, start)))
+            for system in rivals:
+                warm_up(setup, system)
+            # The attention-only model is quicker, and a run of a second or two is mostly noise.
+            by_case = [case.runs(setup, rivals, longer=1 if kind == "hybrid" else 2) for case in CASES]
+            results += zip(*by_case, strict=True)
+    offline, server, ours = results
     ratios = {
         "against offline vLLM": list(map(speed_ratio, ours, offline)),
         "against vLLM's server": list(map(speed_ratio, ours, server)),

@@ -28,7 +28,7 @@ def real(setup: Setup) -> str:
         with systems.variant(name, setup.model("hybrid"), **settings) as server:
             system = systems.over_http(server)
             warm_up(setup, system)
-            results.append(REVISIT.runs(setup, system, concurrency=8))
+            results += REVISIT.runs(setup, [system], concurrency=8)
     rows = [
         (
             router,

@@ -56,10 +56,14 @@ class Setup:
         return 8 if self.gpus else 1
 
     @property
-    def engine_environment(self) -> dict[str, str]:
+    def engine_cores(self) -> list[int]:
         """One engine gets half of the cores, as if they were its GPU. The rest serve HTTP and send the load."""
         cores = hardware.cores()
-        return {} if self.gpus else {"VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores[len(cores) // 2 :]))}
+        return cores[len(cores) // 2 :]
+
+    @property
+    def engine_environment(self) -> dict[str, str]:
+        return {} if self.gpus else {"VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, self.engine_cores))}
 
     def model(self, kind: str) -> Path:
         if name := self.named[kind]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from sayso.decision import Request, as_text
 from sayso.formats import instruct, open_checkpoint
-from sayso.formats.tokenizer import AFTER_JOINT, JOINT, OPENING
+from sayso.formats.chat import CUT
 from sayso.settings import ModelSettings
 
 
@@ -20,8 +20,8 @@ class WholePrompts:
     def prompts(self, request: Request) -> list[tuple[list[int], tuple[int, ...]]]:
         """Each question's tokens and labels."""
         prompts = []
-        for wording in map(self.checkpoint.word, request.questions):
-            user = OPENING + as_text(request.state) + JOINT + AFTER_JOINT + wording.text
+        for wording in map(self.checkpoint.writer.word, request.questions):
+            user = CUT.opening + as_text(request.state) + CUT.joint + CUT.after_joint + wording.text
             messages = [{"role": "system", "content": instruct.SYSTEM}, {"role": "user", "content": user}]
             text = self._tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=True, enable_thinking=False

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import importlib.util
 import os
@@ -6,7 +7,7 @@ import shutil
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import releases
+from tests import families, releases
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 for name in [name for name in os.environ if name.startswith("SAYSO_") and not name.startswith("SAYSO_TEST_")]:
@@ -74,6 +75,29 @@ def jade_real_layout(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def release_of(tmp_path_factory):
+    """A small release of each other family, by its name in tests/families.py."""
+    return functools.cache(lambda name: families.BUILDERS[name](tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def oracle_of(release_of):
+    from tests.family_oracles import ORACLES
+
+    return functools.cache(lambda name: ORACLES[name](release_of(name)))
+
+
+@pytest.fixture(scope="session")
+def checkpoint_of(release_of, open_checkpoint):
+    return functools.cache(lambda name: open_checkpoint(release_of(name), **families.settings(name, release_of(name))))
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    return releases.download("HuggingFaceTB/SmolVLM-256M-Instruct")
+
+
+@pytest.fixture(scope="session")
 def oracle_for():
     from tests.oracle import Oracle
 
@@ -100,6 +124,11 @@ def checkpoint(open_checkpoint, jade_llama):
 
 @pytest.fixture(scope="session")
 def make_request():
+    from sayso.image_sources import read_sources
     from sayso.questions import Query, validate
 
-    return lambda state, questions, key=None: validate(Query, {"state": state, "questions": questions}).to_request(key)
+    def make(state, questions, key=None, images=()):
+        request = validate(Query, {"state": state, "questions": questions}).to_request(key)
+        return dataclasses.replace(request, images=read_sources(images, 255))
+
+    return make

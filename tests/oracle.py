@@ -26,6 +26,21 @@ def text(value):
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def user_message(state, question, codes):
+    """The code-readout prompt, and the codes that it uses."""
+    criteria = question.get("criteria") or {}
+    if question["type"] == "noul":
+        options = [criteria.get("false") or "No / false", criteria.get("true") or "Yes / true"]
+    elif question["type"] == "choice":
+        options = [key if value is None else f"{key}: {text(value)}" for key, value in criteria.items()]
+    else:
+        options = criteria
+    codes = codes[: len(options)]
+    asked = text(question.get("instructions") or "Choose the best matching option.") + "\n\nOptions:\n"
+    asked += "".join(f"{code}: {text(option)}\n" for code, option in zip(codes, options, strict=True))
+    return f"State:\n{text(state)}\n\nQuestion:\n{asked}\nReturn only the letter code of the best option.", codes
+
+
 class Oracle:
     def __init__(self, folder):
         config_file = Path(folder) / "decision_config.json"
@@ -47,21 +62,12 @@ class Oracle:
         if question["type"] == "noul" and not self.is_jade:
             sides = [(word, criteria[key]) for word, key in (("Yes", "true"), ("No", "false")) if key in criteria]
             asked = "".join(f"{word} means: {text(meaning)}\n" for word, meaning in sides) + question["instructions"]
-            words = ["No", "Yes"]
+            user, words = f"State:\n{text(state)}\n\nQuestion:\n{asked}", ["No", "Yes"]
         else:
-            if question["type"] == "noul":
-                options = [criteria.get("false") or "No / false", criteria.get("true") or "Yes / true"]
-            elif question["type"] == "choice":
-                options = [key if value is None else f"{key}: {text(value)}" for key, value in criteria.items()]
-            else:
-                options = criteria
-            words = self.codes[: len(options)]
-            asked = text(question.get("instructions") or "Choose the best matching option.") + "\n\nOptions:\n"
-            asked += "".join(f"{word}: {text(option)}\n" for word, option in zip(words, options, strict=True))
-            asked += "\nReturn only the letter code of the best option."
+            user, words = user_message(state, question, self.codes)
         messages = [
             {"role": "system", "content": JADE_SYSTEM if self.is_jade else INSTRUCT_SYSTEM},
-            {"role": "user", "content": f"State:\n{text(state)}\n\nQuestion:\n{asked}"},
+            {"role": "user", "content": user},
         ]
         whole = self.tokenizer.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True, enable_thinking=False

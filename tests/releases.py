@@ -11,6 +11,13 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPERATURE = 0.288644
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 RECURRENT = ["in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"]
+# By their names in Qwen's config. They follow SmolLM2's own vocabulary.
+VISION_TOKENS = {
+    "vision_start": "<|vision_start|>",
+    "vision_end": "<|vision_end|>",
+    "image": "<|image_pad|>",
+    "video": "<|video_pad|>",
+}
 
 # Qwen3.5's proportions: three recurrent layers to one of attention, with its real recurrent head sizes.
 HYBRID = {
@@ -43,10 +50,10 @@ def download(name=SMOL):
     return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "merges.txt"]))
 
 
-def save(model, folder):
+def save(model, folder, **options):
     import torch
 
-    model.to(torch.bfloat16).save_pretrained(folder)
+    model.to(torch.bfloat16).save_pretrained(folder, **options)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(download() / name, folder / name)
     return folder
@@ -69,7 +76,11 @@ def tiny_llama(folder):
     return save(LlamaForCausalLM(config), folder)
 
 
-def tiny_hybrid(folder, *, multimodal=False, **changes):
+def tiny_hybrid(folder, **options):
+    return save(hybrid_model(**options), folder)
+
+
+def hybrid_model(*, multimodal=False, **changes):
     """`multimodal` gives the layout of the real bases, with the text model under `model.language_model`."""
     import torch
     import transformers
@@ -84,7 +95,10 @@ def tiny_hybrid(folder, *, multimodal=False, **changes):
             "num_heads": 2,
             "out_hidden_size": text["hidden_size"],
         }
-        config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
+        ids = {f"{name}_token_id": 49152 + index for index, name in enumerate(VISION_TOKENS)}
+        tied = text.get("tie_word_embeddings", False)
+        text |= {"vocab_size": 49216}
+        config = transformers.Qwen3_5Config(text_config=text, vision_config=vision, tie_word_embeddings=tied, **ids)
         model = transformers.Qwen3_5ForConditionalGeneration(config)
     else:
         model = transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**text))
@@ -93,7 +107,7 @@ def tiny_hybrid(folder, *, multimodal=False, **changes):
             # As initialised, the recurrent layers forget within a few tokens, and a lost state would go unnoticed.
             if name.endswith("A_log"):
                 parameter.fill_(-6.0)
-    return save(model, folder)
+    return model
 
 
 def load_base(folder):
@@ -110,14 +124,12 @@ def single_token_codes(tokenizer):
     return [code for code in candidates if len(tokenizer.encode(code, add_special_tokens=False)) == 1][:255]
 
 
-def jade(folder, base, *, rank=8, name=None, revision="0" * 40):
-    """A release whose random adapter is written by PEFT, head included."""
+def write_adapter(model, folder, rank):
+    """A random one on every linear layer of the text model, written by PEFT."""
     import torch
     from peft import LoraConfig, get_peft_model
-    from transformers import AutoTokenizer
 
     torch.manual_seed(1)
-    model = load_base(base)
     present = {name.rpartition(".")[2] for name, _ in model.named_modules() if "visual" not in name}
     targets = [target for target in (*ATTENTION, *RECURRENT, "lm_head") if target in present]
     model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets))
@@ -125,8 +137,13 @@ def jade(folder, base, *, rank=8, name=None, revision="0" * 40):
         for key, parameter in model.named_parameters():
             if "lora_B" in key:
                 parameter.normal_(std=0.02 * (8 / rank) ** 0.5)
-    model.save_pretrained(folder / "vllm-adapter", save_embedding_layers=False)
+    model.save_pretrained(folder, save_embedding_layers=False)
 
+
+def jade(folder, base, *, rank=8, name=None, revision="0" * 40):
+    from transformers import AutoTokenizer
+
+    write_adapter(load_base(base), folder / "vllm-adapter", rank)
     tokenizer = AutoTokenizer.from_pretrained(base)
     codes = single_token_codes(tokenizer)
     config = {

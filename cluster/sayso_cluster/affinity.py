@@ -21,6 +21,8 @@ HOME_ADVANTAGE = 128
 _BYTES_PER_TOKEN = 4
 _TOKENS_PER_QUESTION = 25
 _TOKENS_PER_OPTION = 3
+_PIXELS_PER_TOKEN = 1024
+_MOST_IMAGE_TOKENS = 1600
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +33,8 @@ class Affinity:
     # Estimates: gateways have no tokenizer.
     state_tokens: int
     question_tokens: int
+    # The model shares no work between prompts, so a state is no cheaper on one replica than on another.
+    by_load: bool = False
 
 
 def _digest(data: bytes) -> bytes:
@@ -42,19 +46,32 @@ def _opening(state: bytes) -> bytes:
     return state if len(state) < MIN_OPENING else state[: 4 ** ((len(state).bit_length() - 1) // 2)]
 
 
-def affinity(request: Request) -> Affinity:
-    state = as_text(request.state).encode()
+def affinity(request: Request, *, shares_prefixes: bool = True) -> Affinity:
+    text = as_text(request.state)
+    shown = sorted(
+        (i for i in request.images if (i.placeholder or "") in text), key=lambda i: text.find(i.placeholder or "")
+    )
+    # Without a mention anywhere, an asset opens the state. Only the replica looks through the questions for one.
+    shown = shown or list(request.images[:1])
+    for image in shown:
+        # The SDKs make up a new placeholder for the same picture.
+        text = text.replace(image.placeholder, "") if image.placeholder else text
+    state, digests = text.encode(), [image.digest for image in shown]
     if request.cache_key:
         home = whole = _digest(b"key\0" + request.cache_key.encode())
     else:
-        home, whole = _digest(_opening(state)), _digest(state)
+        home, whole = _digest(b"".join([*digests[:1], _opening(state)])), _digest(b"".join([*digests, state]))
     question_tokens = sum(
         _TOKENS_PER_QUESTION
         + _TOKENS_PER_OPTION * len(question.options)
         + len(str((question.instructions, question.options))) // _BYTES_PER_TOKEN
         for question in request.questions
     )
-    return Affinity(home, whole, len(state) // _BYTES_PER_TOKEN, question_tokens)
+    image_tokens = sum(min(image.pixels // _PIXELS_PER_TOKEN, _MOST_IMAGE_TOKENS) for image in request.images)
+    state_tokens = len(state) // _BYTES_PER_TOKEN + image_tokens
+    if shares_prefixes:
+        return Affinity(home, whole, state_tokens, question_tokens)
+    return Affinity(home, whole, 0, question_tokens + state_tokens * len(request.questions), by_load=True)
 
 
 def order(key: Affinity, replicas: Iterable[str]) -> Iterator[str]:
@@ -73,6 +90,9 @@ def choose(key: Affinity, loads: Mapping[str, int], holders: Mapping[str, int]) 
     each with the tokens of the questions about it that are still there.
     """
     ranked = order(key, loads)
+    if key.by_load:
+        # A tie goes to the state's home, which may have an exact repeat's answer.
+        return min(ranked, key=loads.__getitem__)
     home = next(ranked)
     best = min((home, *holders), key=lambda replica: loads[replica] + (replica != home) * HOME_ADVANTAGE)
     mean = sum(loads.values()) / len(loads)

@@ -38,17 +38,21 @@ class Gateway:
         self._tickets: set[Ticket] = set()
         self._stopping = False
         self._provenance: Provenance | None = None
+        # Only replicas open the checkpoint, so this is what they said last.
+        self._shares_prefixes = True
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self, self._settings, self._record)
 
     async def decide(self, request: Request) -> Result:
         began = time.perf_counter()
-        reply: tuple[Result, Ticket] = await self._call(self._decide, affinity(request), request)
+        key = affinity(request, shares_prefixes=self._shares_prefixes)
+        reply: tuple[Result, Ticket] = await self._call(self._decide, key, request)
         result, ticket = reply
+        self._shares_prefixes = result.shares_prefixes
         waited = time.perf_counter() - began - result.work.preparation_seconds - result.work.engine_seconds
         self._record(metrics.STAGE_SECONDS, waited, "queue")
-        self._record(metrics.ROUTED, 1, "home" if ticket.is_home else "spilled")
+        self._record(metrics.ROUTED, 1, "by_load" if key.by_load else "home" if ticket.is_home else "spilled")
         return result
 
     async def provenance(self) -> Provenance:
@@ -80,7 +84,7 @@ class Gateway:
                 provenance: Provenance = (await self._call(self._describe, _NO_WORK))[0]
         except (TimeoutError, EngineError):
             raise UnavailableError(_NO_REPLICA) from None
-        self._provenance = provenance
+        self._provenance, self._shares_prefixes = provenance, provenance.shares_prefixes
         return provenance
 
     async def _call(self, method: DeploymentHandle[Any], key: Affinity, *args: object) -> tuple[Any, Ticket]:

@@ -55,5 +55,5 @@ def fit_to_machine(settings: Settings, checkpoint: Checkpoint) -> Settings:
     check_gpus(settings, gpus)
     replicas = settings.replica_bounds[1]
     copies = min(replicas, max(1, int(1 / settings.gpus_per_replica))) if settings.gpus_per_replica else replicas
-    check_memory(checkpoint.weights.backbone, settings, placement, copies)
+    check_memory(checkpoint.weights, settings, placement, copies)
     return settings.model_copy(update={"engine": placement.engine})

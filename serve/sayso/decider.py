@@ -3,19 +3,22 @@
 import asyncio
 import atexit
 import copy
+import dataclasses
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any, Self
 
 from sayso.answers import Decision, answers
 from sayso.decision import Content, Provenance, Request
 from sayso.errors import SaysoError
+from sayso.image_sources import ImageSource, read_sources
 from sayso.questions import Choice, Noul, Query, Score, validate
 from sayso.settings import ModelSettings
 
 Questions = Mapping[str, Noul | Choice | Score | Mapping[str, Any]]
+Images = Sequence[ImageSource] | Mapping[str, ImageSource]
 _CLOSED_EARLY = "This Decider was closed before it answered."
 
 
@@ -51,9 +54,13 @@ class Decider:
     def provenance(self) -> Provenance:
         return self._pipeline.provenance
 
-    def decide(self, state: Content, questions: Questions) -> Decision:
-        """Answers every question, or raises. Questions are `Noul`, `Choice`, `Score` or their JSON."""
-        future = self._submit(state, questions)
+    def decide(self, state: Content, questions: Questions, *, images: Images = ()) -> Decision:
+        """Answers every question, or raises. Questions are `Noul`, `Choice`, `Score` or their JSON.
+
+        An image is a file's bytes, its path or a Pillow image. A list of them opens the state. In a map, each one's
+        key is the placeholder that stands for it in the state or in a question.
+        """
+        future = self._submit(state, questions, images)
         try:
             return future.result()
         except CancelledError:
@@ -61,24 +68,27 @@ class Decider:
         finally:
             future.cancel()
 
-    async def adecide(self, state: Content, questions: Questions) -> Decision:
+    async def adecide(self, state: Content, questions: Questions, *, images: Images = ()) -> Decision:
         """`decide` for asyncio. Concurrent calls are batched; cancelling one drops its work."""
         try:
-            return await asyncio.wrap_future(self._submit(state, questions))
+            return await asyncio.wrap_future(self._submit(state, questions, images))
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             raise SaysoError(_CLOSED_EARLY) from None
 
-    def _submit(self, state: Content, questions: Questions) -> Future[Decision]:
+    def _submit(self, state: Content, questions: Questions, images: Images) -> Future[Decision]:
         # A copy, since it is read later and in another thread, and a caller may go on adding to its transcript.
         request = copy.deepcopy(validate(Query, {"state": state, "questions": questions}).to_request())
         with self._lock:
             if self._closed:
                 raise SaysoError("This Decider is closed.")
-            return asyncio.run_coroutine_threadsafe(self._decide(request), self._loop)
+            return asyncio.run_coroutine_threadsafe(self._decide(request, images), self._loop)
 
-    async def _decide(self, request: Request) -> Decision:
+    async def _decide(self, request: Request, images: Images) -> Decision:
+        if images:
+            files = await asyncio.to_thread(read_sources, images, self.provenance.max_images)
+            request = dataclasses.replace(request, images=files)
         result = await self._pipeline.decide(request)
         return Decision(self.provenance.model, answers(request, result), result.usage)
 

@@ -4,7 +4,7 @@ They pass between gateway and replica, and have no slots because frozen slots pi
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Kind = Literal["noul", "choice", "score"]
@@ -30,10 +30,24 @@ class Question:
 
 
 @dataclass(frozen=True)
+class Image:
+    """An image file whose header has been checked."""
+
+    # What messages call it.
+    name: str
+    # The text that stands for it in the state or in a question. Without one, it opens the state.
+    placeholder: str | None
+    data: bytes = field(repr=False)
+    digest: bytes
+    pixels: int
+
+
+@dataclass(frozen=True)
 class Request:
     state: Content
     questions: tuple[Question, ...]
     cache_key: str | None = None
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,6 +84,7 @@ class Result:
     replica: str = "local"
     # The replica's own name for its model. While a change rolls out, the gateway's may be another.
     model: str | None = None
+    shares_prefixes: bool = True
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -84,12 +99,14 @@ class Provenance:
     base_revision: str | None
     format: str
     engine: str
-    temperature: float
+    temperature: float | dict[str, float]
     calibrated: bool
     context_limit_tokens: int
     max_options: int
+    max_images: int
     supported_types: tuple[Kind, ...]
     untrained_types: tuple[Kind, ...]
-    input_mode: str = "text"
+    shares_prefixes: bool
+    input_mode: str
     truncation: bool = False
     option_filtering: bool = False

@@ -49,7 +49,7 @@ TABLE = (
         _SHARES,
     ),
     ROUTED := Metric(
-        "sayso_routed_total", "counter", ("to",), "Requests answered at their state's home, or spilled elsewhere."
+        "sayso_routed_total", "counter", ("to",), "Requests answered at their state's home, spilled, or placed by_load."
     ),
     COMPUTED_TOKENS := Metric(
         "sayso_computed_tokens_total", "counter", ("replica",), "Prompt tokens computed, as in the response header."

@@ -1,21 +1,24 @@
 """What one replica does with a request."""
 
 import asyncio
+import dataclasses
+import io
 import pickle
 import time
 from collections import Counter
 from typing import Self
 
-from sayso import chunks, share
+from PIL import Image
+
+from sayso import chunks, images, share
 from sayso.admission import Admission
 from sayso.backlog import Backlog
-from sayso.calibration import calibrate
 from sayso.decision import Question, Request, Result, Usage, Work
 from sayso.engines import load_engine
 from sayso.engines.protocol import Engine, Prompt
 from sayso.errors import SettingsError, TooLongError
 from sayso.formats import open_checkpoint
-from sayso.formats.checkpoint import Checkpoint
+from sayso.formats.checkpoint import Checkpoint, Plan
 from sayso.prefix import Prefixes
 from sayso.repeats import Repeats
 from sayso.settings import ModelSettings
@@ -39,14 +42,15 @@ class Pipeline:
     async def load(cls, settings: ModelSettings, export_as: str | None = None) -> Self:
         """Returns only after a real decision has gone through, adapter and all. See `load_engine` for `export_as`."""
         checkpoint = open_checkpoint(settings)
+        probe = _with_image(_PROBE) if checkpoint.max_images else _PROBE
         try:
-            checkpoint.prompts(_PROBE)
+            checkpoint.plans(probe)
         except TooLongError:
-            limit = checkpoint.weights.context_limit
-            raise SettingsError(f"Setting context_limit is {limit}, which leaves no room for a state.") from None
+            limit, what = checkpoint.weights.context_limit, "an image" if probe.images else "a state"
+            raise SettingsError(f"Setting context_limit is {limit}, which leaves no room for {what}.") from None
         pipeline = cls(checkpoint, await load_engine(checkpoint.weights, settings, export_as), settings)
         try:
-            await pipeline.decide(_PROBE)
+            await pipeline.decide(probe)
         except BaseException:
             pipeline.engine.close()
             raise
@@ -55,22 +59,25 @@ class Pipeline:
     async def decide(self, request: Request) -> Result:
         # 1, 2. Render and tokenize, the state once; refuse what does not fit. An exact repeat skips to step 6.
         began = time.perf_counter()
-        prompts = await self._prompts(request)
+        plans = await self._plans(request)
+        prompts = [prompt for plan in plans for prompt in plan.prompts]
         repeated = [self._repeats.get(prompt) for prompt in prompts]
         new = [prompt for prompt, logprobs in zip(prompts, repeated, strict=True) if logprobs is None]
         prepared = time.perf_counter()
 
-        with self.backlog.holding(_distinct_tokens(new)) as entry:
+        shares = self.provenance.shares_prefixes
+        with self.backlog.holding(_distinct_tokens(new) if shares else sum(map(len, new))) as entry:
             ahead, readings = await self._compute(new)
             entry.computed_tokens = computed = sum(ahead) + sum(reading.computed_tokens for reading in readings)
 
         # 6. Calibrate.
         fresh = (reading.logprobs for reading in readings)
-        probabilities = tuple(calibrate(logprobs or next(fresh), self._checkpoint.temperature) for logprobs in repeated)
+        merged = (logprobs or next(fresh) for logprobs in repeated)
+        probabilities = tuple(plan.scale.apply([next(merged) for _ in plan.prompts]) for plan in plans)
 
         usage = Usage(
             input_tokens=_distinct_tokens(prompts),
-            output_tokens=len(prompts),
+            output_tokens=len(plans),
             computed_tokens=computed,
             cached_tokens=max(0, sum(map(len, prompts)) - computed),
         )
@@ -81,12 +88,12 @@ class Pipeline:
             prefix_requests=sum(map(bool, ahead)),
             repeat_hits=len(prompts) - len(new),
         )
-        return Result(probabilities, usage, work)
+        return Result(probabilities, usage, work, shares_prefixes=shares)
 
-    async def _prompts(self, request: Request) -> list[Prompt]:
-        if len(pickle.dumps(request)) <= _INLINE_BYTES:
-            return self._checkpoint.prompts(request)
-        return await asyncio.to_thread(self._checkpoint.prompts, request)
+    async def _plans(self, request: Request) -> list[Plan]:
+        if not request.images and len(pickle.dumps(request)) <= _INLINE_BYTES:
+            return self._checkpoint.plans(request)
+        return await asyncio.to_thread(self._checkpoint.plans, request)
 
     async def _compute(self, prompts: list[Prompt]) -> tuple[list[int], list[chunks.Reading]]:
         """The tokens of each prefix request, and each prompt's reading."""
@@ -107,7 +114,12 @@ class Pipeline:
                 self._repeats.add(prompt, reading.logprobs)
                 return reading
 
-            return ahead, await share.read_all(prompts, read)
+            return ahead, await share.read_all(prompts, read, shares_prefixes=self.provenance.shares_prefixes)
+
+
+def _with_image(request: Request) -> Request:
+    Image.new("RGB", (64, 64)).save(file := io.BytesIO(), "PNG")
+    return dataclasses.replace(request, images=images.identify([("probe", None, file.getvalue())]))
 
 
 def _distinct_tokens(prompts: list[Prompt]) -> int:

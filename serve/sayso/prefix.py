@@ -76,7 +76,10 @@ class Prefixes:
 
     async def _compute(self, prompt: Prompt, length: int) -> int:
         # One token past the checkpoint is the least that leaves it behind.
-        request = Prompt(Prefix(prompt.prefix.tokens[:length]), [prompt.tokens[length]], prompt.labels[:1])
+        images = prompt.prefix.images
+        # An image cannot be cut, and it ends less than a unit later.
+        last = max(length, len(images.tokens) - 1) if images else length
+        request = Prompt(Prefix(prompt.prefix.tokens[:last], images), [prompt.tokens[last]], prompt.labels[:1])
         reply = await self._engine.score(request, request.labels, keep=True)
         self._remember(prompt.prefix.key)
         return len(request) - reply.cached_tokens

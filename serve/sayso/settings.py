@@ -14,8 +14,8 @@ from sayso.errors import SettingsError, one_line
 
 ENV_PREFIX = "SAYSO_"
 NO_MODEL = (
-    "No model was given. Name a hub model or a folder: HuggingFaceTB/SmolLM2-1.7B-Instruct runs on a "
-    "laptop (an untrained chat model), and theunnecessarythings/JADE on an 80 GB GPU (a trained one)."
+    "No model was given. Name a hub model or a folder: Mapika/decider-0.8b runs on a laptop, and "
+    "theunnecessarythings/JADE on an 80 GB GPU."
 )
 
 
@@ -50,6 +50,10 @@ class ModelSettings(BaseModel):
     allow_untrained_types: bool = Field(
         True, description="Answer question types that a trained checkpoint was not trained on."
     )
+    max_images: int = Field(
+        16, ge=0, le=255, description="The most images in a request. 0 leaves a vision model's encoder unloaded."
+    )
+    image_args: dict[str, Any] = Field({}, description="Arguments for the model's image processor, as a JSON object.")
     tensor_parallel: int = Field(1, ge=1, description="The number of GPUs that one vLLM replica spans.")
     engine_args: dict[str, Any] = Field({}, description="More of vLLM's engine arguments, as a JSON object.")
 

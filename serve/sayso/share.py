@@ -13,20 +13,23 @@ MAX_TOKENS = 8192
 T = TypeVar("T")
 
 
-async def read_all(prompts: Sequence[Prompt], read: Callable[[Prompt], Coroutine[Any, Any, T]]) -> list[T]:
+async def read_all(
+    prompts: Sequence[Prompt], read: Callable[[Prompt], Coroutine[Any, Any, T]], *, shares_prefixes: bool = True
+) -> list[T]:
     """Reads all the prompts or none: the first failure, or the caller's leaving, cancels the rest."""
     tasks: list[asyncio.Task[T]] = []
     # The tokens of each prompt in the engine, not counting the state that they share.
     running: dict[asyncio.Task[T], int] = {}
     try:
         for prompt in prompts:
-            while running and (len(running) == MAX_PROMPTS or sum(running.values()) + len(prompt.suffix) > MAX_TOKENS):
+            tokens = len(prompt.suffix) if shares_prefixes else len(prompt)
+            while running and (len(running) == MAX_PROMPTS or sum(running.values()) + tokens > MAX_TOKENS):
                 done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
                 for task in done:
                     del running[task]
                     task.result()
             tasks.append(asyncio.create_task(read(prompt)))
-            running[tasks[-1]] = len(prompt.suffix)
+            running[tasks[-1]] = tokens
         await asyncio.gather(*running)
     finally:
         for task in running:

@@ -64,11 +64,6 @@ async def test_a_byte_order_mark_and_curls_default_content_type_are_read(post):
     assert (await post(b"\xef\xbb\xbf" + BODY, content_type="application/x-www-form-urlencoded")).status_code == 200
 
 
-async def test_a_multipart_body_is_told_that_images_are_not_taken(client):
-    response = await client.post("/v1/systemone", files={"request": BODY, "asset-0": b"png"})
-    assert (response.status_code, "images" in response.text) == (400, True)
-
-
 REFUSED = {
     "empty": (b"", "line 1, column 1"),
     "cut short": (BODY[:-1], "Not valid JSON"),

@@ -4,6 +4,7 @@ import math
 import pytest
 
 from sayso import errors
+from tests import pictures
 from tests.oracle import FLOAT32, assert_agrees
 from tests.samples import choice, noul, score
 
@@ -106,8 +107,7 @@ async def test_a_broken_schema_is_a_422_that_does_not_echo_the_input(ask, questi
     [
         ({"state": "wet box " * 5000}, "max_tokens_exceeded", "maximum context length is 8192"),
         ({"model": "no-such-model"}, "api_usage_error", "no-such-model"),
-        ({"images": ["data:image/png;base64,"]}, "api_usage_error", "images"),
-        ({"assets": {"<image:0>": {"type": "image"}}}, "api_usage_error", "images"),
+        ({"images": [pictures.data_url(pictures.shape())]}, "api_usage_error", "text only"),
     ],
 )
 async def test_what_the_model_cannot_do_is_a_400(ask, fields, error_type, reason):

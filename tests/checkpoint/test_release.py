@@ -40,6 +40,8 @@ def test_provenance_describes_the_release(checkpoint, jade_llama, llama):
         "max_options": 255,
         "supported_types": ("noul", "choice", "score"),
         "untrained_types": ("score",),
+        "max_images": 0,
+        "shares_prefixes": True,
         "input_mode": "text",
         "truncation": False,
         "option_filtering": False,
@@ -128,10 +130,7 @@ def test_the_base_can_be_pointed_at_a_folder(release, open_checkpoint, llama, tm
         open_checkpoint(release, base_model=str(tmp_path / "nowhere"))
 
 
-@pytest.mark.parametrize(
-    "marker",
-    [CONFIG, "readout.safetensors", "decider_config.json", "decision.json", "joint_config.json", "adapter_vllm"],
-)
+@pytest.mark.parametrize("marker", [CONFIG, "judge_config.json", "adapter_config.json", "vllm_readout.json"])
 def test_another_familys_checkpoint_is_not_taken_for_a_chat_model(llama, copy_of, open_checkpoint, marker):
     folder = copy_of(llama)
     (folder / marker).write_text("{}")

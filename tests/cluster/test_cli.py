@@ -4,6 +4,7 @@ import json
 import socket
 
 import pytest
+from safetensors.torch import load_file
 
 from sayso.hardware import gpu_count
 from tests.commands import ROOT, assert_fails_in_one_line, free_port, sayso
@@ -29,6 +30,14 @@ def test_ask_with_a_model_prints_the_responses_json(jade_llama, oracle_for):
 def test_inspect_prints_the_provenance(jade_llama):
     rows = dict(line.split(maxsplit=1) for line in sayso("inspect", jade_llama).stdout.splitlines())
     assert (rows["format"], rows["release_id"], rows["temperature"]) == ("jade", "test-release", "0.288644")
+    assert (rows["below_hosted_jev"], rows["shares_prefixes"]) == ("8,192 of 32,000 tokens", "yes")
+
+
+def test_inspect_gives_the_memory_that_the_weights_take(release_of):
+    rows = json.loads(sayso("inspect", release_of("d3"), "--json").stdout)
+    assert (rows["format"], rows["shares_prefixes"], rows["input_mode"]) == ("d3", False, "text+image")
+    stored = sum(tensor.nbytes for tensor in load_file(release_of("d3") / "model.safetensors").values())
+    assert rows["weights_bytes"] == {"bfloat16": stored, "float32": 2 * stored}
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from benchmarks.simulate import make_jobs, simulate
 from sayso.decision import Question, Request
 from sayso_cluster.affinity import affinity, choose, order
 from sayso_cluster.ledger import MEMORY_SECONDS, SHUN_SECONDS, Ledger, Ticket
-from tests import samples
+from tests import pictures, samples
 from tests.commands import environment
 
 REPLICAS = [f"replica-{i}" for i in range(8)]
@@ -146,3 +146,22 @@ def test_a_shunned_replica_is_passed_over_for_a_while_unless_it_is_the_last():
 
 def test_a_ticket_does_not_travel_to_the_replica():
     assert pickle.loads(pickle.dumps(Ticket(Ledger(), key("A box.")))) is None
+
+
+def test_a_picture_has_one_home_whatever_its_placeholder_and_pictures_spread(make_request):
+    def home_of(picture, placeholder):
+        state = {"notes": samples.words(300, 0), "photo": placeholder}
+        request = make_request(state, {"q": samples.noul()}, images={placeholder: picture})
+        return choose(affinity(request), IDLE, {})
+
+    files = [pictures.file(pictures.shape(size=(20 + i, 20))) for i in range(60)]
+    assert all(home_of(file, "<image:1>") == home_of(file, "<image:22>") for file in files)
+    assert {home_of(file, "<image:1>") for file in files} == set(REPLICAS)
+
+
+def test_a_model_that_shares_no_prefix_is_routed_by_load():
+    ledger, request = Ledger(), Request("One short state.", (QUESTION,))
+    assert len({ledger.place(affinity(request), REPLICAS) for _ in range(3)}) == 1
+    ledger = Ledger()
+    placed = [ledger.place(affinity(request, shares_prefixes=False), REPLICAS) for _ in range(16)]
+    assert Counter(placed) == dict.fromkeys(REPLICAS, 2)

@@ -9,18 +9,26 @@ import json
 import sys
 from unittest import mock
 
+from PIL import Image
+
+from sayso.decision import Question, Request
 from sayso.engines import vllm_args
 from sayso.engines.protocol import Prefix, Prompt
 from sayso.engines.vllm import VllmEngine
 from sayso.engines.vllm_scheduler import scheduler
 from sayso.formats import open_checkpoint
+from sayso.image_sources import read_sources
 from sayso.settings import ModelSettings
+
+IMAGES = read_sources([Image.new("RGB", (900, 700))], 1)
 
 
 async def drive(folder, device):
+    import torch
     import vllm
     from vllm.logprobs import Logprob
     from vllm.platforms import current_platform
+    from vllm.renderers import renderer_from_config
     from vllm.v1.engine.async_llm import AsyncLLM
 
     # Without a GPU there is no platform. Naming a device is all that building a config needs.
@@ -42,22 +50,36 @@ async def drive(folder, device):
         tokens = prompt["prompt_token_ids"]
         yield vllm.RequestOutput(request_id, None, tokens, None, [completion], True, num_cached_tokens=2)
 
-    llm.generate.side_effect = generate
+    async def encode(prompt, params, request_id, **_):
+        params.verify(llm.vllm_config.model_config)
+        assert params.task == "classify"
+        yield vllm.PoolingRequestOutput(request_id, vllm.PoolingOutput(torch.zeros(255)), [], 0, True)
+
+    llm.generate.side_effect, llm.encode.side_effect = generate, encode
     signature = inspect.signature(AsyncLLM.from_engine_args)
     settings = ModelSettings(model=folder)
-    weights = open_checkpoint(settings).weights
+    checkpoint = open_checkpoint(settings)
+    weights = checkpoint.weights
     with mock.patch.object(AsyncLLM, "from_engine_args", from_engine_args):
         engine = await VllmEngine.start(weights, settings, device, export_as="example/jade")
     assert llm.vllm_config.model_config.served_model_name == "example/jade"
     assert (llm.vllm_config.scheduler_config.get_scheduler_cls() is scheduler) == bool(engine.checkpoint_unit)
     labels = weights.labels[: engine.max_labels]
     reply = await engine.score(Prompt(Prefix([1, 2]), [3], labels), labels)
-    assert (list(reply.logprobs), reply.cached_tokens) == (list(labels), 2)
-    assert engine.turnover > 0
+    assert (list(reply.logprobs), reply.cached_tokens) == (list(labels), 2 * weights.causal)
+    assert (engine.turnover > 0) == weights.causal == llm.vllm_config.cache_config.enable_prefix_caching
+    assert getattr(llm.vllm_config.model_config.hf_text_config, "is_causal", True) == weights.causal
+    if weights.processor:
+        # The real renderer, which must give an image the same tokens as the model's own processor does.
+        llm.renderer = renderer_from_config(llm.vllm_config)
+        request = Request("Wet.", (Question("q", "noul", None, {"false": None, "true": None}),), images=IMAGES)
+        [prompt] = checkpoint.prompts(request)
+        await engine.score(prompt, prompt.labels)
     engine.check()
     engine.close()
     lora = llm.vllm_config.lora_config
-    return {"version": vllm.__version__, "unit": engine.checkpoint_unit, "rank": lora and lora.max_lora_rank}
+    [architecture] = llm.vllm_config.model_config.architectures
+    return [vllm.__version__, architecture, engine.checkpoint_unit, lora and lora.max_lora_rank]
 
 
 def check_what_our_code_inside_vllm_reads():
@@ -68,7 +90,7 @@ def check_what_our_code_inside_vllm_reads():
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.engine.core import EngineCore
-    from vllm.v1.request import Request
+    from vllm.v1.request import Request as EngineRequest
     from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
 
     for owner, attribute in [
@@ -82,7 +104,7 @@ def check_what_our_code_inside_vllm_reads():
         (EngineCore, "= Scheduler(\n            vllm_config=vllm_config,"),
         (Scheduler, "self.kv_cache_manager ="),
         (KVCacheManager, "self.coordinator.cache_blocks(request, "),
-        (Request, "self.sampling_params ="),
+        (EngineRequest, "self.sampling_params ="),
     ]:
         assert attribute in inspect.getsource(owner), (owner, attribute)
 

@@ -17,9 +17,10 @@ OFFICIAL = ROOT / ".cache/vllm-official"
 
 
 @pytest.mark.vllm
-def test_the_official_release_accepts_our_gpu_arguments_and_calls(jade_real_layout, jade_hybrid, smol):
+def test_the_official_release_accepts_our_gpu_arguments_and_calls(jade_real_layout, smol, release_of):
     assert OFFICIAL.is_dir(), "`make test` fetches the official release"
-    command = [sys.executable, Path(__file__).with_name("official_vllm.py"), jade_real_layout, jade_hybrid, smol]
+    folders = [jade_real_layout, smol, release_of("pplx"), release_of("pplx-noncausal"), release_of("d3")]
+    command = [sys.executable, Path(__file__).with_name("official_vllm.py"), *folders]
     # vLLM starts a process for each architecture, and each would compile it all again.
     env = environment(PYTHONPATH=OFFICIAL, PYTHONDONTWRITEBYTECODE="")
     done = subprocess.run(command, env=env, capture_output=True, text=True)
@@ -28,9 +29,11 @@ def test_the_official_release_accepts_our_gpu_arguments_and_calls(jade_real_layo
     [pin] = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["vllm"]
     version = pin.removeprefix("vllm==")
     assert json.loads(done.stdout.splitlines()[-1]) == [
-        {"version": version, "unit": 64, "rank": 256},
-        {"version": version, "unit": 64, "rank": 8},
-        {"version": version, "unit": None, "rank": None},
+        [version, "Qwen3_5ForConditionalGeneration", 64, 256],
+        [version, "LlamaForCausalLM", None, None],
+        [version, "SaysoReadout", 64, None],
+        [version, "D3ForSequenceClassification", None, None],
+        [version, "D3ForSequenceClassification", None, None],
     ]
 
 

@@ -1,7 +1,9 @@
 """`sayso ask`."""
 
+import base64
 import json
 import os
+import secrets
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -29,6 +31,7 @@ def ask(
         typer.Option(help="A running server. A key is read from TYPESAFE_API_KEY.", show_default=DEFAULT_URL),
     ] = None,
     model: Annotated[str | None, typer.Option(help="Load this hub name or folder here instead.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="An image that opens the state; may be repeated.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the response's JSON.")] = False,
     timeout: Annotated[float, typer.Option(help="Seconds to wait for the server.", min=0.001)] = 600,
     **flags: Any,
@@ -43,6 +46,9 @@ def ask(
     if values and not model:
         raise SettingsError(f"--{next(iter(values)).replace('_', '-')} needs --model; a server has its own settings.")
     body = parse(_read(file))
+    if image and isinstance(body, dict) and isinstance(urls := body.get("images") or [], list):
+        files = (base64.b64encode(_read(str(path))).decode() for path in image)
+        body["images"] = [*urls, *(f"data:application/octet-stream;base64,{file}" for file in files)]
     text = _ask_model(body, values) if model else _ask_server(body, url or DEFAULT_URL, timeout)
     try:
         response = SystemOneResponse.model_validate_json(text)
@@ -66,17 +72,19 @@ def _read(file: str) -> bytes:
 
 
 def _ask_model(body: Any, values: dict[str, Any]) -> str:
-    from sayso.api.systemone import read_request, write_response
+    from sayso.api.systemone import SystemOneRequest, write_response
     from sayso.decider import Decider
+    from sayso.questions import validate
 
-    # Before the model loads, so that a mistake in the file costs no wait.
-    read_request(body)
     settings = ModelSettings.gather(values)
+    # Before the model loads, so that a mistake in the file costs no wait.
+    request = validate(SystemOneRequest, body).with_images({}, settings.max_images)
+    images = {image.placeholder or secrets.token_hex(16): image.data for image in request.images}
     with Steps() as steps:
         steps(f"Loading {settings.model}")
         with Decider(**settings.model_dump()) as decider:
             steps("Deciding")
-            decision = decider.decide(body["state"], body["questions"])
+            decision = decider.decide(body["state"], body["questions"], images=images)
     return write_response(Settings(model=settings.model).name, decision.answers, decision.usage)
 
 

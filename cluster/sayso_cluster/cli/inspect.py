@@ -6,39 +6,68 @@ from typing import Annotated, Any
 
 import typer
 
+from sayso.decision import MAX_OPTIONS, Provenance
 from sayso.settings import Settings
 from sayso_cluster.cli.flags import ConfigFile, ModelName, given, with_flags
 from sayso_cluster.cli.terminal import printable
 
+HOSTED_TOKENS = 32_000
+_FLAGS = ("revision", "base_model", "engine", "dtype", "context_limit", "allow_untrained_types", "max_images")
 
-@with_flags(Settings, only=("revision", "base_model", "engine", "context_limit", "allow_untrained_types"))
+
+@with_flags(Settings, only=_FLAGS)
 def inspect(
     model: ModelName = None,
     config: ConfigFile = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     **flags: Any,
 ) -> None:
-    """Verify a checkpoint and print its provenance, without loading its weights."""
+    """Verify a checkpoint and print its format, limits and size, without loading its weights."""
     settings = Settings.gather(given(Settings, model=model, **flags), config)
+    from sayso.engines.memory import weights_bytes
     from sayso.formats import open_checkpoint
+    from sayso.formats.bare import BareWriter
     from sayso.hardware import choose_engine
 
     checkpoint = open_checkpoint(settings)
     if checkpoint.weights.backbone.source.revision is None:
         # A folder's weights are here already, so their presence can be checked for free.
         checkpoint.weights.fetch()
-    provenance = dataclasses.asdict(checkpoint.provenance(choose_engine(settings)))
+    provenance = checkpoint.provenance(choose_engine(settings))
+    backbone = checkpoint.weights.backbone
+    dtypes = [settings.dtype] if settings.dtype != "auto" else ["bfloat16", "float32"]
+    needs = {dtype: weights_bytes(checkpoint.weights, settings, dtype) for dtype in dtypes}
+    rows = dataclasses.asdict(provenance) | {"below_hosted_jev": _shortfalls(provenance), "weights_bytes": needs}
     if as_json:
-        typer.echo(json.dumps(provenance, indent=2))
+        typer.echo(json.dumps(rows, indent=2))
         return
-    width = max(map(len, provenance))
-    for name, value in provenance.items():
+    del rows["weights_bytes"]
+    sizes = [f"{_size(need)} in {dtype}" for dtype, need in needs.items()]
+    rows["weights_memory"] = f"at least {_size(min(needs.values()))}, quantized" if backbone.quantized else sizes
+    if isinstance(checkpoint.writer, BareWriter):
+        rows["shares_prefixes"] = "yes, among questions of one kind"
+    width = max(map(len, rows))
+    for name, value in rows.items():
         typer.echo(f"{name:{width}}  {printable(_show(value))}")
+
+
+def _shortfalls(provenance: Provenance) -> list[str]:
+    limits = [
+        (provenance.context_limit_tokens, HOSTED_TOKENS, "tokens"),
+        (provenance.max_options, MAX_OPTIONS, "options"),
+    ]
+    return [f"{ours:,} of {hosted:,} {unit}" for ours, hosted, unit in limits if ours < hosted]
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 
 def _show(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    if isinstance(value, tuple):
+    if isinstance(value, dict):
+        value = [f"{name} {number:g}" for name, number in value.items()]
+    if isinstance(value, tuple | list):
         value = ", ".join(value)
-    return str(value or "-")
+    return "-" if value in (None, "") else str(value)

@@ -10,13 +10,8 @@ from typing import Any
 
 from starlette.requests import Request
 
-from sayso.errors import (
-    BodyTooLargeError,
-    InvalidRequestError,
-    Problem,
-    UnknownEncodingError,
-    UnsupportedRequestError,
-)
+from sayso.api import multipart
+from sayso.errors import BodyTooLargeError, InvalidRequestError, Problem, UnknownEncodingError
 from sayso.questions import MAX_NESTING, nesting
 
 if sys.version_info >= (3, 14):
@@ -29,7 +24,6 @@ MAX_BODY = 32 * 2**20
 _MAX_FRAMES = 64
 # Up to this size, a thread would cost more than the work.
 _SMALL = 64 * 2**10
-NO_IMAGES = "This model reads text only; it cannot take images."
 
 
 def _gzip() -> Any:
@@ -39,8 +33,8 @@ def _gzip() -> Any:
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {"gzip": _gzip, "x-gzip": _gzip, "zstd": zstd.ZstdDecompressor}
 
 
-async def read_json(request: Request) -> Any:
-    """The body as JSON, whatever its content type claims: curl's default is a form."""
+async def read_body(request: Request) -> tuple[Any, dict[str, bytearray]]:
+    """The JSON, and a multipart body's other parts. Any other content type is JSON: curl's default is a form."""
     encoding = request.headers.get("content-encoding", "").strip().lower() or "identity"
     if encoding != "identity" and encoding not in _DECOMPRESSORS:
         raise UnknownEncodingError("The content encoding is unknown. Send gzip, zstd or none.")
@@ -52,11 +46,22 @@ async def read_json(request: Request) -> Any:
         body += part
         if len(body) > MAX_BODY:
             raise _too_large("")
-    if request.headers.get("content-type", "").lower().startswith("multipart/"):
-        raise UnsupportedRequestError(f"{NO_IMAGES} Send JSON, not a multipart body.")
+    content_type = request.headers.get("content-type", "")
+    if content_type.lower().startswith("multipart/"):
+        return await asyncio.to_thread(lambda: _parse_parts(decompress(body, encoding), content_type))
     if encoding == "identity" and len(body) <= _SMALL:
-        return parse(body)
-    return await asyncio.to_thread(lambda: parse(decompress(body, encoding)))
+        return parse(body), {}
+    return await asyncio.to_thread(lambda: parse(decompress(body, encoding))), {}
+
+
+def _parse_parts(body: bytes | bytearray, content_type: str) -> tuple[Any, dict[str, bytearray]]:
+    try:
+        parts = multipart.split(body, content_type)
+    except ValueError as error:
+        raise _invalid("multipart_invalid", f"The multipart body cannot be read: {error}") from None
+    if "request" not in parts:
+        raise _invalid("multipart_invalid", "A multipart body needs a part named request, which holds the JSON")
+    return parse(parts.pop("request")), parts
 
 
 def _too_large(when: str) -> BodyTooLargeError:

@@ -1,15 +1,19 @@
 """The System One dialect: `POST /v1/systemone` and `GET /v1/models`."""
 
+import asyncio
+import dataclasses
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from sayso import decision
 from sayso.answers import Answer, answers
+from sayso.api.assets import Asset, read_images
 from sayso.api.backend import Backend
-from sayso.api.body import NO_IMAGES, read_json
+from sayso.api.body import read_body
 from sayso.api.errors import STATUSES, ErrorBody, SchemaErrorBody
 from sayso.api.observe import exchange
 from sayso.errors import UnsupportedRequestError
@@ -33,6 +37,14 @@ class SystemOneRequest(Query):
 
     model: Text | None = Field(None, description="The served name or an alias. It may be left out.")
     prompt_cache_key: Text | None = Field(None, description="Requests with one key go to one replica.")
+    assets: dict[Annotated[Text, Field(min_length=1)], Asset] | None = Field(
+        None, description="Images, each under the placeholder that stands for it in the state or in a question."
+    )
+    images: list[str] | None = Field(None, description="Images that open the state, as data URLs.")
+
+    def with_images(self, parts: Mapping[str, bytearray], limit: int) -> decision.Request:
+        images = read_images(self.assets or {}, self.images or (), parts, limit)
+        return dataclasses.replace(self.to_request(self.prompt_cache_key), images=images)
 
 
 class TokenUsage(BaseModel):
@@ -65,14 +77,6 @@ class ModelList(BaseModel):
     data: list[OpenAIModel]
 
 
-def read_request(body: Any) -> tuple[decision.Request, str | None]:
-    """The internal request, and the model that the body names."""
-    query = validate(SystemOneRequest, body)
-    if body.get("assets") or body.get("images"):
-        raise UnsupportedRequestError(NO_IMAGES)
-    return query.to_request(query.prompt_cache_key), query.model
-
-
 def write_response(model: str, by_name: dict[str, Answer], usage: decision.Usage) -> str:
     tokens = TokenUsage(input_tokens=usage.input_tokens, output_tokens=usage.output_tokens)
     return SystemOneResponse.model_construct(model=model, answers=by_name, usage=tokens).model_dump_json()
@@ -101,8 +105,13 @@ def routes(backend: Backend, settings: Settings) -> APIRouter:
         openapi_extra={"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}},
     )
     async def system_one(http: Request) -> Response:
-        request, model = read_request(await read_json(http))
-        check_model(model)
+        body, parts = await read_body(http)
+        query = validate(SystemOneRequest, body)
+        check_model(query.model)
+        if parts or query.assets or query.images:
+            request = await asyncio.to_thread(query.with_images, parts, settings.max_images)
+        else:
+            request = query.to_request(query.prompt_cache_key)
         result = await backend.decide(request)
         headers = {
             "x-sayso-replica": result.replica,
@@ -111,8 +120,8 @@ def routes(backend: Backend, settings: Settings) -> APIRouter:
         }
         this = exchange(http.scope)
         this.result, this.answers = result, answers(request, result)
-        body = write_response(result.model or name, this.answers, result.usage)
-        return Response(body, headers=headers, media_type="application/json")
+        text = write_response(result.model or name, this.answers, result.usage)
+        return Response(text, headers=headers, media_type="application/json")
 
     @router.get("/v1/models", summary="Describe the served model", responses={503: {"model": ErrorBody}})
     async def models() -> ModelList:

@@ -11,17 +11,15 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from sayso.checkpoint.backbone import Backbone
+from sayso.checkpoint.backbone import HEAD, Backbone
 from sayso.checkpoint.source import Source
 from sayso.errors import CheckpointError, one_line
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
-HEAD = "lm_head"
-
-_PEFT_PREFIX = "base_model.model."
-_HEAD_COPY = f"{_PEFT_PREFIX}{HEAD}.base_layer.weight"
-_LORA_KEY = re.compile(rf"{re.escape(_PEFT_PREFIX)}(.+)\.lora_[AB]\.weight")
+PEFT_PREFIX = "base_model.model."
+_HEAD_COPY = f"{PEFT_PREFIX}{HEAD}.base_layer.weight"
+_LORA_KEY = re.compile(rf"{re.escape(PEFT_PREFIX)}(.+)\.lora_[AB]\.weight")
 # Each of these makes PEFT compute something other than scale * B @ A.
 _UNSUPPORTED = (
     "modules_to_save",
@@ -53,6 +51,9 @@ class Adapter:
     # By the layer's name in the text-only model.
     layers: dict[str, LoraLayer]
     rank: int
+    parameters: int
+    # It was trained on a model without a head, so its layers' names lack `model.`.
+    has_bare_names: bool
 
     def check_head_copy(self, backbone: Backbone) -> None:
         """PEFT saves the head's own weights beside its LoRA, and loads them back. vLLM ignores them."""
@@ -60,22 +61,18 @@ class Adapter:
             if _HEAD_COPY not in tensors.keys():  # noqa: SIM118 (not a mapping)
                 return
             copy = tensors.get_tensor(_HEAD_COPY)
-        for suffix in (f"{HEAD}.weight", "embed_tokens.weight"):
-            for file in backbone.fetch():
-                with safe_open(file, "pt") as tensors:
-                    if name := next((key for key in tensors.keys() if key.endswith(suffix)), None):  # noqa: SIM118
-                        if tensors.get_tensor(name).to(copy.dtype).equal(copy):
-                            return
-                        raise CheckpointError(
-                            f"{self.folder / WEIGHTS}: {_HEAD_COPY} differs from the base model's head, and "
-                            "vLLM would ignore it. Check the base model, or export the change as LoRA weights."
-                        )
-        raise CheckpointError(f"{self.folder / WEIGHTS}: the base model has no head to compare {_HEAD_COPY} with.")
+        if not backbone.head().to(copy.dtype).equal(copy):
+            raise CheckpointError(
+                f"{self.folder / WEIGHTS}: {_HEAD_COPY} differs from the base model's head, and "
+                "vLLM would ignore it. Check the base model, or export the change as LoRA weights."
+            )
 
 
-def read_adapter(source: Source, folder: str, backbone: Backbone) -> Adapter:
+def read_adapter(source: Source, folder: str, backbone: Backbone, *, with_head: bool = False) -> Adapter:
+    """`with_head`: the decision head is in the adapter. Else the adapter is the decoder's alone, under bare names."""
     config_file, weights_file = f"{folder}/{CONFIG}", f"{folder}/{WEIGHTS}"
     config = source.read_json(config_file)
+    source.fetch([weights_file])
     try:
         _check_config(config)
     except ValueError as error:
@@ -83,10 +80,14 @@ def read_adapter(source: Source, folder: str, backbone: Backbone) -> Adapter:
     try:
         with safe_open(source.folder / weights_file, "np") as tensors:
             shapes = {key: tuple(tensors.get_slice(key).get_shape()) for key in tensors.keys()}  # noqa: SIM118
-        layers = _match_layers(config, shapes, backbone)
+        layers = _match_layers(config, shapes, backbone, bare=not with_head)
     except (OSError, SafetensorError, ValueError, re.error) as error:
         raise source.refuse(weights_file, one_line(error)) from None
-    return Adapter(source.folder / folder, layers, max(config["r"], *(layer.rank for layer in layers.values())))
+    if with_head and HEAD not in layers:
+        raise source.refuse(weights_file, f"has no weights for {HEAD}, where this format keeps its decision head")
+    rank = max(config["r"], *(layer.rank for layer in layers.values()))
+    parameters = sum(math.prod(shape) for key, shape in shapes.items() if key != _HEAD_COPY)
+    return Adapter(source.folder / folder, layers, rank, parameters, has_bare_names=not with_head)
 
 
 def _check_config(config: dict[str, Any]) -> None:
@@ -106,15 +107,15 @@ def _check_config(config: dict[str, Any]) -> None:
 
 
 def _match_layers(
-    config: dict[str, Any], shapes: dict[str, tuple[int, ...]], backbone: Backbone
+    config: dict[str, Any], shapes: dict[str, tuple[int, ...]], backbone: Backbone, *, bare: bool
 ) -> dict[str, LoraLayer]:
     layers: dict[str, LoraLayer] = {}
     for tensor in shapes.keys() - {_HEAD_COPY}:
         if not (match := _LORA_KEY.fullmatch(tensor)):
             raise ValueError(f"{tensor} is not a LoRA weight of a linear layer")
-        written, key = match[1], _PEFT_PREFIX + match[1]
-        name = _layer_name(written, backbone)
-        if name is None or (name in layers and layers[name].key != key):
+        written, key = match[1], PEFT_PREFIX + match[1]
+        name = f"model.{written.removeprefix('model.')}" if bare else _layer_name(written, backbone)
+        if name not in backbone.linear_layers or (name in layers and layers[name].key != key):
             raise ValueError(f"{tensor} matches no layer of the base model, so vLLM would silently drop it")
         rank = _for_layer(config.get("rank_pattern"), written, config["r"])
         outputs, inputs = backbone.linear_layers[name]
@@ -131,8 +132,8 @@ def _match_layers(
     return layers
 
 
-def _layer_name(written: str, backbone: Backbone) -> str | None:
-    """The layer that vLLM takes this name for, if any. What it accepts depends on the base's layout."""
+def _layer_name(written: str, backbone: Backbone) -> str:
+    """The layer that vLLM takes this name for. What it accepts depends on the base's layout."""
     if not backbone.multimodal:
         is_qwen3_5 = any(name.endswith(".in_proj_qkv") for name in backbone.linear_layers)
         name = re.sub(r"^model\.language_model\.", "model.", written) if is_qwen3_5 else written
@@ -140,7 +141,7 @@ def _layer_name(written: str, backbone: Backbone) -> str | None:
         name = f"model.{match[1]}"
     else:
         name = HEAD if written in (HEAD, f"language_model.{HEAD}") else ""
-    return name if name in backbone.linear_layers else None
+    return name
 
 
 def _for_layer(patterns: dict[str, Any] | None, name: str, default: Any) -> Any:

@@ -2,11 +2,18 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import safe_open
 
 from sayso.checkpoint.source import Source
 from sayso.errors import one_line
 
+if TYPE_CHECKING:
+    import torch
+
 CONFIG = "config.json"
+HEAD = "lm_head"
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
@@ -14,7 +21,10 @@ _INDEX = "model.safetensors.index.json"
 @dataclass(frozen=True, slots=True)
 class Backbone:
     source: Source
+    # Of the text model, and of what a larger one has around it.
     parameters: int
+    vision_parameters: int
+    hidden_size: int
     dtype: str
     quantized: bool
     context_limit: int | None
@@ -22,6 +32,10 @@ class Backbone:
     short_context: int | None
     # The text model sits inside a larger one, under `model.language_model`.
     multimodal: bool
+    # transformers can load the text model without the rest.
+    separable: bool
+    # It has no language head, and its weights' names lack `model.`.
+    bare: bool
     # [outputs, inputs] of each linear layer, under its name in the text-only model.
     linear_layers: dict[str, tuple[int, int]]
 
@@ -37,36 +51,61 @@ class Backbone:
                 raise source.refuse(name, "the file is missing; weights must be in safetensors")
         return [source.folder / name for name in names]
 
+    def head(self) -> "torch.Tensor":
+        """The language head's weights, which may be the embeddings."""
+        for suffix in (f"{HEAD}.weight", "embed_tokens.weight"):
+            for file in self.fetch():
+                with safe_open(file, "pt") as tensors:
+                    if name := next((key for key in tensors.keys() if key.endswith(suffix)), None):  # noqa: SIM118
+                        weight: torch.Tensor = tensors.get_tensor(name)
+                        return weight
+        raise self.source.refuse(_SINGLE_FILE, "the weights have no language head")
+
 
 def read_backbone(source: Source) -> Backbone:
     """Builds the model with no storage behind it, to learn its size and its layers."""
     raw = source.read_json(CONFIG)
 
     import torch
-    from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
+    import transformers
 
-    if (model_type := raw.get("model_type")) not in list(CONFIG_MAPPING):
+    if (model_type := raw.get("model_type")) not in list(transformers.CONFIG_MAPPING):
         raise source.refuse(CONFIG, f"transformers knows no model_type {model_type!r}, and no remote code is run")
     try:
-        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+        text = config.get_text_config()
+        sees = text is not config and not config.is_encoder_decoder
+        sees = sees and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        loader: Any = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+            model = loader.from_config(config, trust_remote_code=False)
     except Exception as error:
         reason = one_line(error).partition(" Model type should be")[0]
         raise source.refuse(CONFIG, f"does not describe a causal language model ({reason})") from error
-    text = config.get_text_config()
+    language = (
+        torch.nn.ModuleDict({"model": model.get_decoder(), HEAD: model.get_output_embeddings()}) if sees else model
+    )
+    bare = raw.get("architectures") == ["Qwen3_5Model"]
     rope = getattr(text, "rope_parameters", None) or {}
     return Backbone(
         source=source,
-        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        parameters=_count(model.get_decoder() if bare else language),
+        vision_parameters=_count(model) - _count(language),
+        hidden_size=model.get_input_embeddings().embedding_dim,
         dtype=str(text.dtype or config.dtype or torch.float32).removeprefix("torch."),
         quantized="quantization_config" in raw,
         context_limit=getattr(text, "max_position_embeddings", None),
         short_context=rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None,
         multimodal=text is not config,
+        separable=type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        bare=bare,
         linear_layers={
             name: (module.out_features, module.in_features)
-            for name, module in model.named_modules()
+            for name, module in language.named_modules()
             if isinstance(module, torch.nn.Linear)
         },
     )
+
+
+def _count(module: Any) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

@@ -1,16 +1,38 @@
 """release-manifest.json: every file that it lists is hashed before anything is loaded."""
 
 import hashlib
+import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from sayso.checkpoint.source import Source
 
 MANIFEST = "release-manifest.json"
+# A whole model's weights, which describing it does not download.
+_WEIGHTS = re.compile(r"model[^/]*\.safetensors")
 
 
 def verify(source: Source, must_list: Iterable[str] = ()) -> str:
-    """Checks the release and returns its id."""
+    """Checks the release but for a whole model's weights, and returns its id."""
+    release_id, files = _read(source)
+    listed = set(map(PurePosixPath, files))
+    for name in must_list:
+        if PurePosixPath(name) not in listed:
+            raise source.refuse(MANIFEST, f"files does not list {name}, so it cannot be verified")
+    _verify_files(source, {name: digest for name, digest in files.items() if not _WEIGHTS.fullmatch(name)})
+    return release_id
+
+
+def verify_if_present(source: Source, must_list: Iterable[str] = ()) -> str | None:
+    return verify(source, must_list) if (source.folder / MANIFEST).exists() else None
+
+
+def verify_weights(source: Source) -> None:
+    if (source.folder / MANIFEST).exists():
+        _verify_files(source, {name: digest for name, digest in _read(source)[1].items() if _WEIGHTS.fullmatch(name)})
+
+
+def _read(source: Source) -> tuple[str, dict[str, object]]:
     manifest = source.read_json(MANIFEST)
     release_id, files = manifest.get("release_id"), manifest.get("files")
     if not isinstance(release_id, str) or not release_id:
@@ -21,14 +43,13 @@ def verify(source: Source, must_list: Iterable[str] = ()) -> str:
         path = PurePosixPath(name)
         if path.is_absolute() or ".." in path.parts or "\\" in name or "\0" in name:
             raise source.refuse(MANIFEST, f"the name {name!r} leaves the release's folder")
-    listed = set(map(PurePosixPath, files))
-    for name in must_list:
-        if PurePosixPath(name) not in listed:
-            raise source.refuse(MANIFEST, f"files does not list {name}, so it cannot be verified")
+    return release_id, files
+
+
+def _verify_files(source: Source, files: dict[str, object]) -> None:
     source.fetch(files)
     for name, expected in files.items():
         _verify_file(source, name, expected)
-    return release_id
 
 
 def _verify_file(source: Source, name: str, expected: object) -> None:

@@ -10,7 +10,7 @@ from sayso.settings import ModelSettings
 async def load_engine(weights: Weights, settings: ModelSettings, export_as: str | None = None) -> Engine:
     """Inside a Ray replica, `export_as` turns on vLLM's own metrics, under that model name."""
     placement = place(settings)
-    check_memory(weights.backbone, settings, placement)
+    check_memory(weights, settings, placement)
     weights.fetch()
     if placement.engine == "vllm":
         from sayso.engines.vllm import VllmEngine

@@ -1,5 +1,6 @@
 """Whether a model fits, known before its weights are downloaded."""
 
+from sayso.checkpoint import Weights
 from sayso.checkpoint.backbone import Backbone
 from sayso.errors import ResourceError
 from sayso.hardware import DEFAULT_CACHE_GIB, GIB, Placement, free_memory
@@ -19,20 +20,24 @@ def cache_bytes(settings: ModelSettings) -> int:
     return int((settings.cache_gib or DEFAULT_CACHE_GIB) * GIB)
 
 
-def check_memory(backbone: Backbone, settings: ModelSettings, placement: Placement, copies: int = 1) -> None:
+def weights_bytes(weights: Weights, settings: ModelSettings, dtype: str) -> int:
+    """For a quantized model, the least that it could be."""
+    is_quantized = weights.backbone.quantized or settings.engine_args.get("quantization")
+    return weights.parameters * (4 if is_quantized else 32 if dtype == "float32" else 16) // 8
+
+
+def check_memory(weights: Weights, settings: ModelSettings, placement: Placement, copies: int = 1) -> None:
     """Refuses what cannot fit: `copies` of the model on one device, or in this machine's memory."""
+    backbone = weights.backbone
     dtype = choose_dtype(backbone, settings, placement)
-    bits = 32 if dtype == "float32" else 16
-    if backbone.quantized or settings.engine_args.get("quantization"):
-        bits = 4
-    need = backbone.parameters * bits // 8 // settings.tensor_parallel
+    need = weights_bytes(weights, settings, dtype) // settings.tensor_parallel
     if placement == Placement("vllm", "cpu"):
         # This build takes its whole cache at the start.
         need += cache_bytes(settings)
     if settings.engine_args.get("cpu_offload_gb") or need * copies <= (free := free_memory(placement.device)):
         return
     remedies = ["a smaller model"]
-    remedies += ["dtype bfloat16"] if bits == 32 else []
+    remedies += ["dtype bfloat16"] if dtype == "float32" else []
     remedies += ["fewer replicas"] if copies > 1 else []
     remedies += ["a smaller cache_gib"] if placement == Placement("vllm", "cpu") else []
     remedies += ["a larger tensor_parallel"] if placement == Placement("vllm", "cuda") else []

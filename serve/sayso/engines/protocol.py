@@ -5,7 +5,23 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
+
+
+@dataclass(frozen=True, eq=False)
+class Images:
+    """The start of a prompt, up to and a little past its last image."""
+
+    # 16 bytes, from the digests.
+    key: bytes
+    digests: tuple[bytes, ...]
+    # Pillow images, upright and in RGB.
+    pictures: list[Any]
+    # Text of our own with a marker for each picture, for the model's processor.
+    text: str
+    # The ids with each image still a marker, and with each grown to its length.
+    bare: list[int]
+    tokens: list[int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,10 +29,12 @@ class Prefix:
     """The tokens up to the end of the state. A request's prompts share one such object."""
 
     tokens: list[int]
+    images: Images | None = None
 
     @cached_property
     def packed(self) -> bytes:
-        return array("I", self.tokens).tobytes()
+        """One prefix begins with another if these bytes do. Images of one size have the same tokens."""
+        return (self.images.key if self.images else bytes(16)) + array("I", self.tokens).tobytes()
 
     @cached_property
     def key(self) -> bytes:

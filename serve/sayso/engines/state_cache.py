@@ -13,6 +13,8 @@ class State:
     # The model's key-value cache after `length` tokens. Never changed once it is stored.
     past: Any
     size: int
+    # How far the next position is from `length`: Qwen's images take fewer positions than tokens.
+    shift: int = 0
 
 
 class StateCache:

@@ -40,7 +40,7 @@ class TransformersEngine:
 
     def __init__(self, weights: Weights, settings: ModelSettings, device: str) -> None:
         dtype = choose_dtype(weights.backbone, settings, Placement(self.name, device))
-        self._reader = Reader(load_model(weights, dtype, device), device, weights.labels)
+        self._reader = Reader(load_model(weights, dtype, device), device, weights)
         self._short_context = weights.backbone.short_context or weights.context_limit
         self._columns = {label: column for column, label in enumerate(weights.labels)}
         self._states = StateCache(cache_bytes(settings))
@@ -55,7 +55,7 @@ class TransformersEngine:
         # Such a prompt encodes its positions differently from a cached state, and from shorter prompts in its batch.
         is_long = len(prompt) > self._short_context
         if is_long or self._reader.layout == "whole":
-            prompt = Prompt(Prefix([]), prompt.tokens, prompt.labels)
+            prompt = Prompt(Prefix([], prompt.prefix.images), prompt.tokens, prompt.labels)
         job = _Job(prompt, labels, asyncio.get_running_loop().create_future())
         self._waiting.setdefault((prompt.prefix.key, is_long), []).append(job)
         if self._worker is None or self._worker.done():
@@ -77,9 +77,12 @@ class TransformersEngine:
         if all(job.reply.done() for job in jobs):
             return
         loop = asyncio.get_running_loop()
-        state, cached = await loop.run_in_executor(self._thread, self._state, jobs[0].prompt.prefix)
+        prefix = jobs[0].prompt.prefix
+        state, cached = await loop.run_in_executor(self._thread, self._state, prefix)
+        unread = None if state.length else prefix.images
         for batch in _batches(jobs, state, self._reader.packs(state)):
-            rows = await loop.run_in_executor(self._thread, self._reader.read, state, [j.prompt.suffix for j in batch])
+            suffixes = [job.prompt.suffix for job in batch]
+            rows = await loop.run_in_executor(self._thread, self._reader.read, state, suffixes, unread)
             for job, row in zip(batch, rows, strict=True):
                 if not job.reply.done():
                     job.reply.set_result(Reply({x: row[self._columns[x]] for x in job.labels}, cached))
@@ -91,7 +94,7 @@ class TransformersEngine:
         known = self._states.longest(prefix) or EMPTY
         if known.length == len(prefix.tokens):
             return known, known.length
-        state = self._reader.extend(known, prefix.tokens[known.length :])
+        state = self._reader.extend(known, prefix.tokens[known.length :], None if known.length else prefix.images)
         self._states.add(prefix, state)
         return state, known.length
 

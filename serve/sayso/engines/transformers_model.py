@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch.nn.functional import linear
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from sayso.checkpoint import Weights
-from sayso.checkpoint.adapter import HEAD, WEIGHTS
+from sayso.checkpoint.adapter import WEIGHTS
+from sayso.checkpoint.backbone import HEAD
 from sayso.errors import CheckpointError, ResourceError, one_line
 
 
@@ -27,14 +28,18 @@ class LabelHead(torch.nn.Module):
 
 def load_model(weights: Weights, dtype: str, device: str) -> Any:
     """The model's logits have one column for each of `weights.labels`."""
-    source = weights.backbone.source
+    backbone, source = weights.backbone, weights.backbone.source
+    is_whole = bool(weights.processor) or backbone.bare or not backbone.separable
+    # A tied head is neither missed nor filled in, and the readout replaces it below.
+    tied: dict[str, Any] = {"tie_word_embeddings": True} if backbone.bare else {}
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = (AutoModelForImageTextToText if is_whole else AutoModelForCausalLM).from_pretrained(
             source.folder,
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
+            **tied,
         )
         model = loaded[0].requires_grad_(False).eval().to(device)
     except (torch.OutOfMemoryError, MemoryError) as error:
@@ -48,7 +53,10 @@ def load_model(weights: Weights, dtype: str, device: str) -> Any:
     rows = list(weights.labels)
     full = model.get_output_embeddings()
     head = LabelHead(full.weight[rows].float(), None if full.bias is None else full.bias[rows].float())
+    if weights.head:
+        head.weight = weights.head.rows().to(device)
     if adapter := weights.adapter:
+        decoder = model.get_decoder()
         tensors = load_file(adapter.folder / WEIGHTS)
         for name, layer in adapter.layers.items():
             a = tensors[f"{layer.key}.lora_A.weight"].to(device, torch.float32)
@@ -56,7 +64,7 @@ def load_model(weights: Weights, dtype: str, device: str) -> Any:
             if name == HEAD:
                 head.weight += b[rows] @ a
             else:
-                _adapt(model.get_submodule(name), a, b, getattr(torch, dtype))
+                _adapt(decoder.get_submodule(name.removeprefix("model.")), a, b, getattr(torch, dtype))
     model.set_output_embeddings(head)
     return model
 

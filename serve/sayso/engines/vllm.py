@@ -3,12 +3,15 @@
 import dataclasses
 import gc
 import itertools
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Self
 
 from sayso.checkpoint import Weights
-from sayso.engines import vllm_args, vllm_scheduler
+from sayso.engines import vllm_adapter, vllm_args, vllm_readout, vllm_scheduler
 from sayso.engines.protocol import Prompt, Reply
+from sayso.engines.vllm_images import ImageInputs
 from sayso.errors import CheckpointError, EngineError, SaysoError, SettingsError, one_line
 from sayso.settings import ModelSettings
 
@@ -19,14 +22,20 @@ _CACHE_GROUPS = 4
 
 class VllmEngine:
     name = "vllm"
-    max_labels = vllm_args.MAX_LABELS
 
-    def __init__(self, llm: Any, adapter: Any) -> None:
+    def __init__(self, llm: Any, weights: Weights) -> None:
+        from vllm.lora.request import LoRARequest
+
         self._llm = llm
-        self._adapter = adapter
+        self._adapter = LoRARequest("decision", _ADAPTER_ID, str(weights.adapter.folder)) if weights.adapter else None
+        self._images = ImageInputs(llm)
+        self._task = vllm_readout.task(weights)
+        self._labels = weights.labels
+        self._readout = weights.head.rows() if weights.head and self._task == "embed" else None
         self._request_ids = itertools.count()
         self._cache = llm.vllm_config.cache_config
         self._blocks_used = 0
+        self.max_labels = vllm_args.MAX_LABELS if self._task == "generate" else len(weights.labels)
         self.checkpoint_unit: int | None = None
         if llm.vllm_config.model_config.is_hybrid and self._cache.enable_prefix_caching:
             self.checkpoint_unit = self._cache.prefix_match_unit or self._cache.block_size
@@ -34,11 +43,18 @@ class VllmEngine:
     @classmethod
     async def start(cls, weights: Weights, settings: ModelSettings, device: str, export_as: str | None = None) -> Self:
         vllm_args.set_environment(device)
-        from vllm.lora.request import LoRARequest
+        # vLLM reads an adapter's files once, and keeps it.
+        with tempfile.TemporaryDirectory(prefix="sayso-adapter-") as folder:
+            if weights.adapter and weights.adapter.has_bare_names:
+                adapter = vllm_adapter.rewrite(weights, weights.adapter, Path(folder))
+                weights = dataclasses.replace(weights, adapter=adapter)
+            return await cls._start(weights, settings, device, export_as)
+
+    @classmethod
+    async def _start(cls, weights: Weights, settings: ModelSettings, device: str, export_as: str | None) -> Self:
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
-        adapter = LoRARequest("decision", _ADAPTER_ID, str(weights.adapter.folder)) if weights.adapter else None
         try:
             arguments = _arguments(weights, settings, device)
             # The offline class's batch sizes suit prefill; AsyncLLM's own default is 2,048 tokens.
@@ -48,7 +64,7 @@ class VllmEngine:
 
                 arguments.served_model_name = export_as
                 options["stat_loggers"] = [RayPrometheusStatLogger]
-            engine = cls(AsyncLLM.from_engine_args(arguments, **options), adapter)
+            engine = cls(AsyncLLM.from_engine_args(arguments, **options), weights)
         except SaysoError:
             raise
         except Exception as error:
@@ -56,7 +72,7 @@ class VllmEngine:
         if not weights.adapter:
             return engine
         try:
-            await engine._llm.add_lora(adapter)
+            await engine._llm.add_lora(engine._adapter)
             unapplied = (await engine._llm.collective_rpc("sayso_unapplied_layers", args=(_ADAPTER_ID,)))[0]
         except Exception as error:
             engine.close()
@@ -78,11 +94,24 @@ class VllmEngine:
         return blocks / int(self._cache.num_gpu_blocks) if self.checkpoint_unit else 0.0
 
     async def score(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
-        from vllm import SamplingParams
         from vllm.inputs import tokens_input
 
-        # A prompt that could not be split has no prefix request to put its state in the cache.
-        keep = keep or not prompt.prefix.tokens
+        try:
+            images = prompt.prefix.images
+            request = await self._images.input(images, prompt.tokens) if images else tokens_input(prompt.tokens)
+            if self._task != "generate":
+                return await self._pool(request, labels)
+            # A prompt that could not be split has no prefix request to put its state in the cache.
+            reply = await self._generate(request, labels, keep or not prompt.prefix.tokens)
+        except Exception as error:
+            raise EngineError(f"vLLM failed: {one_line(error)}") from error
+        # A prompt that is not kept still takes its blocks while it runs.
+        self._blocks_used += _CACHE_GROUPS * ((len(prompt) - reply.cached_tokens) // self._cache.block_size + 2)
+        return reply
+
+    async def _generate(self, request: Any, labels: Sequence[int], keep: bool) -> Reply:
+        from vllm import SamplingParams
+
         params = SamplingParams(
             temperature=0,
             max_tokens=1,
@@ -91,18 +120,20 @@ class VllmEngine:
             skip_clone=True,
             extra_args=None if keep else {vllm_scheduler.TRANSIENT: True},
         )
-        try:
-            outputs = self._llm.generate(
-                tokens_input(prompt.tokens), params, str(next(self._request_ids)), lora_request=self._adapter
-            )
-            output = [output async for output in outputs][-1]
-            logprobs = {label: entry.logprob for label, entry in output.outputs[0].logprobs[0].items()}
-        except Exception as error:
-            raise EngineError(f"vLLM failed: {one_line(error)}") from error
-        cached = output.num_cached_tokens or 0
-        # A prompt that is not kept still takes its blocks while it runs.
-        self._blocks_used += _CACHE_GROUPS * ((len(prompt) - cached) // self._cache.block_size + 2)
-        return Reply(logprobs, cached)
+        outputs = self._llm.generate(request, params, str(next(self._request_ids)), lora_request=self._adapter)
+        output = [output async for output in outputs][-1]
+        logprobs = {label: entry.logprob for label, entry in output.outputs[0].logprobs[0].items()}
+        return Reply(logprobs, output.num_cached_tokens or 0)
+
+    async def _pool(self, request: Any, labels: Sequence[int]) -> Reply:
+        from vllm import PoolingParams
+
+        params = PoolingParams(task=self._task, use_activation=False)
+        outputs = self._llm.encode(request, params, str(next(self._request_ids)))
+        pooled = [output async for output in outputs][-1].outputs.data.float()
+        logits = pooled if self._readout is None else self._readout @ pooled
+        logprobs = dict(zip(self._labels, logits.double().log_softmax(-1).tolist(), strict=True))
+        return Reply({label: logprobs[label] for label in labels}, 0)
 
     def check(self) -> None:
         if self._llm.errored:
@@ -111,7 +142,7 @@ class VllmEngine:
     def close(self) -> None:
         self._llm.shutdown()
         # AsyncLLM's finalizer prints a traceback if it is left until the interpreter exits.
-        del self._llm
+        del self._llm, self._images
         gc.collect()
 
 

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from sayso.checkpoint import Weights
-from sayso.engines import vllm_scheduler
+from sayso.engines import vllm_readout, vllm_scheduler
 from sayso.engines.memory import cache_bytes, choose_dtype
 from sayso.errors import CheckpointError, SettingsError
 from sayso.hardware import Placement, cores
@@ -42,12 +42,18 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
         # Above this, a hybrid model can lack a recurrent state for each sequence.
         "max_num_seqs": 256,
     }
+    hybrid = hybrid and weights.causal
+    if not weights.causal:
+        # A prompt must fit in one batch.
+        tuning["max_num_batched_tokens"] = max(weights.context_limit, 16_384)
     if hybrid:
         tuning["scheduler_cls"] = vllm_scheduler.NAME
     if device == "cpu" or settings.cache_gib:
         tuning["kv_cache_memory_bytes"] = cache_bytes(settings)
     if device == "cpu":
         tuning["enforce_eager"] = True
+        # It would only warm the encoder up, on the largest image that there can be.
+        tuning["skip_mm_profiling"] = True
         # Cache hits land on block ends, and the CPU's default block is 128 tokens.
         tuning |= {"prefix_match_unit": 16} if hybrid else {"block_size": 32}
     elif hybrid:
@@ -60,7 +66,7 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
         "max_model_len": weights.context_limit,
         "tensor_parallel_size": settings.tensor_parallel,
         "trust_remote_code": False,
-        "skip_tokenizer_init": True,
+        "skip_tokenizer_init": not weights.processor,
         "generation_config": "vllm",
         "max_logprobs": MAX_LABELS,
         # Taken before any masking, so that chunks share a normaliser.
@@ -70,8 +76,14 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
     if settings.tensor_parallel > 1:
         # Inside a Ray actor vLLM would otherwise ask Ray for more GPUs.
         fixed["distributed_executor_backend"] = "mp"
+    if processor := weights.processor:
+        fixed["limit_mm_per_prompt"] = {"image": processor.max_images, "video": 0, "audio": 0}
+        fixed["mm_processor_kwargs"] = dict(processor.arguments)
+        fixed["mm_processor_cache_gb"] = 0
     if weights.backbone.multimodal:
-        fixed["language_model_only"] = True
+        fixed["language_model_only"] = not processor
+    if weights.backbone.bare:
+        fixed |= vllm_readout.engine_args(weights)
     if adapter := weights.adapter:
         if adapter.rank > _LORA_RANKS[-1]:
             raise CheckpointError(f"{adapter.folder}: the rank is {adapter.rank}; vLLM takes {_LORA_RANKS[-1]}.")
@@ -80,6 +92,6 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
     if taken := sorted(fixed.keys() & settings.engine_args.keys()):
         raise SettingsError(
             f"engine_args cannot set {', '.join(taken)}. Sayso sets that itself, from the checkpoint and "
-            "from the settings dtype, context_limit and tensor_parallel."
+            "from the settings dtype, context_limit, max_images, image_args and tensor_parallel."
         )
     return tuning | settings.engine_args | fixed

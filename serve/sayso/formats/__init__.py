@@ -1,22 +1,28 @@
 """Checkpoint formats. The files decide which one applies; what is half-known is refused."""
 
 from sayso.checkpoint.source import resolve
-from sayso.formats import instruct, jade
+from sayso.formats import bonsai, decider, instruct, jade, jev, readout
 from sayso.formats.checkpoint import Checkpoint
 from sayso.settings import ModelSettings
 
-# Tried in order. Each module has `matches(source)` and `read(source, settings)`.
-_FORMATS = (jade,)
-
-# Files that mark a trained checkpoint, which would answer wrongly if it were taken for a chat model.
-_OTHER_FORMATS = {
+# Each format under the file that marks it, tried in order. A module has `read(source, settings)`.
+_FORMATS = {
+    jade.ADAPTER: jade,
+    readout.READOUT: readout,
+    jev.ADAPTER: jev,
+    bonsai.CONFIG: bonsai,
+    decider.CONFIG: decider,
+}
+# These would answer wrongly if they were taken for one of the above.
+_LOOKALIKES = {
     "joint_config.json": "a joint decision checkpoint",
+    "joint_head_config.json": "a joint decision checkpoint",
     "vllm_readout.json": "a JEV v1.1 checkpoint",
-    "decider_config.json": "a decider checkpoint",
-    "adapter_vllm": "a JEV checkpoint",
-    "decision.json": "a Bonsai checkpoint",
-    "readout.safetensors": "a readout checkpoint (pplx or d3)",
-    "decision_config.json": "a decision checkpoint without JADE's vllm-adapter folder",
+}
+# And these, if they were taken for a chat model.
+_FRAGMENTS = {
+    "decision_config.json": f"a decision checkpoint with neither {jade.ADAPTER} nor {readout.READOUT}",
+    "judge_config.json": f"a JEV checkpoint without {jev.ADAPTER}",
     "adapter_config.json": "a bare adapter",
 }
 
@@ -24,11 +30,9 @@ _OTHER_FORMATS = {
 def open_checkpoint(settings: ModelSettings) -> Checkpoint:
     """Pins, verifies and describes a checkpoint. It loads no weights."""
     source = resolve(settings.model, settings.revision)
-    for format_ in _FORMATS:
-        if format_.matches(source):
-            checkpoint: Checkpoint = format_.read(source, settings)
-            return checkpoint
-    for file, what in _OTHER_FORMATS.items():
+    format_ = next((module for file, module in _FORMATS.items() if (source.folder / file).exists()), instruct)
+    for file, what in (_LOOKALIKES | (_FRAGMENTS if format_ is instruct else {})).items():
         if (source.folder / file).exists():
             raise source.refuse(file, f"this marks {what}, which Sayso cannot run")
-    return instruct.read(source, settings)
+    checkpoint: Checkpoint = format_.read(source, settings)
+    return checkpoint

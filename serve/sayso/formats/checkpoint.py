@@ -1,26 +1,35 @@
 """A checkpoint that is ready to turn requests into prompts."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
+from sayso import images
+from sayso.calibration import Scale
 from sayso.checkpoint import Weights
-from sayso.checkpoint.backbone import Backbone
 from sayso.checkpoint.source import Source
 from sayso.decision import KINDS, Kind, Provenance, Question, Request, as_text
 from sayso.engines.protocol import Prompt
-from sayso.errors import SettingsError, TooLongError, UnsupportedRequestError
-from sayso.formats.tokenizer import ChatTokenizer
-from sayso.settings import ModelSettings
-
-DEFAULT_CONTEXT_LIMIT = 32_768
+from sayso.errors import TooLongError, UnsupportedRequestError
+from sayso.formats.placeholders import Gallery, mark
+from sayso.formats.tokenizer import PromptTokenizer
 
 
 @dataclass(frozen=True, slots=True)
-class Wording:
-    """One question as the model reads it."""
+class Plan:
+    """How one question is answered."""
 
-    text: str
-    labels: tuple[int, ...]
+    prompts: list[Prompt]
+    scale: Scale
+
+
+class Writer(Protocol):
+    """A prompt format."""
+
+    @property
+    def tokenizer(self) -> PromptTokenizer: ...
+
+    def write(self, request: Request, gallery: Gallery | None) -> list[Plan]:
+        """With a `gallery`, the request's text holds its markers."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,28 +39,32 @@ class Checkpoint:
     release_id: str | None
     release_date: str
     weights: Weights
-    tokenizer: ChatTokenizer
-    word: Callable[[Question], Wording]
-    temperature: float
-    calibrated: bool
+    writer: Writer
+    temperature: float | dict[str, float]
     max_options: int
-    untrained_types: tuple[Kind, ...]
+    calibrated: bool = True
+    untrained_types: tuple[Kind, ...] = ()
     refused_types: tuple[Kind, ...] = ()
 
-    def prompts(self, request: Request) -> list[Prompt]:
-        """One prompt for each question, or an error if any of them cannot be answered whole."""
+    @property
+    def max_images(self) -> int:
+        return self.weights.processor.max_images if self.weights.processor else 0
+
+    def plans(self, request: Request) -> list[Plan]:
+        """One for each question, or an error if any of them cannot be answered whole."""
+        images.check_count(len(request.images), self.max_images)
+        state = len(as_text(request.state))
         for question in request.questions:
             self._check_supported(question)
-        state = as_text(request.state)
-        wordings = [self.word(question) for question in request.questions]
-        for question, wording in zip(request.questions, wordings, strict=True):
             # Before tokenizing, so that megabytes of text are refused at once.
-            self._check_fits(question, self.tokenizer.fewest_tokens(len(state) + len(wording.text)), "at least ")
-        parts = self.tokenizer.encode(state, [w.text for w in wordings], is_json=not isinstance(request.state, str))
-        prompts = [Prompt(prefix, suffix, w.labels) for (prefix, suffix), w in zip(parts, wordings, strict=True)]
-        for question, prompt in zip(request.questions, prompts, strict=True):
-            self._check_fits(question, len(prompt))
-        return prompts
+            self._check_fits(question, self.writer.tokenizer.fewest_tokens(state + _characters(question)), "at least ")
+        plans = self.writer.write(*mark(request)) if request.images else self.writer.write(request, None)
+        for question, plan in zip(request.questions, plans, strict=True):
+            self._check_fits(question, max(map(len, plan.prompts)))
+        return plans
+
+    def prompts(self, request: Request) -> list[Prompt]:
+        return [prompt for plan in self.plans(request) for prompt in plan.prompts]
 
     def _check_supported(self, question: Question) -> None:
         if question.kind in self.refused_types:
@@ -74,27 +87,30 @@ class Checkpoint:
             )
 
     def provenance(self, engine: str) -> Provenance:
-        base = self.weights.backbone.source if self.weights.adapter else None
+        base = self.weights.backbone.source
+        has_base = base != self.source
         return Provenance(
             model=self.source.name,
             revision=self.source.revision,
             release_id=self.release_id,
             release_date=self.release_date,
-            base_model=base.name if base else None,
-            base_revision=base.revision if base else None,
+            base_model=base.name if has_base else None,
+            base_revision=base.revision if has_base else None,
             format=self.format,
             engine=engine,
             temperature=self.temperature,
             calibrated=self.calibrated,
             context_limit_tokens=self.weights.context_limit,
             max_options=self.max_options,
+            max_images=self.max_images,
             supported_types=tuple(kind for kind in KINDS if kind not in self.refused_types),
             untrained_types=self.untrained_types,
+            shares_prefixes=self.weights.causal,
+            input_mode="text+image" if self.max_images else "text",
         )
 
 
-def context_limit(backbone: Backbone, settings: ModelSettings, trained_limit: int | None = None) -> int:
-    most = min(filter(None, (backbone.context_limit, trained_limit)), default=None)
-    if settings.context_limit and most and settings.context_limit > most:
-        raise SettingsError(f"Setting context_limit is {settings.context_limit}, but this model takes at most {most}.")
-    return settings.context_limit or min(filter(None, (most, backbone.short_context, DEFAULT_CONTEXT_LIMIT)))
+def _characters(question: Question) -> int:
+    """No more than one of its prompts holds. A format may give each of a score's levels a prompt of its own."""
+    options = [len(name) + len(as_text(description or "")) for name, description in question.options.items()]
+    return len(as_text(question.instructions or "")) + (max(options) if question.kind == "score" else sum(options))

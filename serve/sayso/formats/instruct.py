@@ -2,14 +2,14 @@
 
 from functools import partial
 
+from sayso.calibration import Scale
 from sayso.checkpoint import Weights, manifest
 from sayso.checkpoint.backbone import CONFIG, read_backbone
 from sayso.checkpoint.source import Source
-from sayso.decision import KINDS, MAX_LEVELS, MAX_OPTIONS, Question, as_text
-from sayso.errors import SettingsError
-from sayso.formats import code_readout
-from sayso.formats.checkpoint import Checkpoint, Wording, context_limit
-from sayso.formats.tokenizer import ChatTokenizer
+from sayso.decision import KINDS, MAX_LEVELS, Question, as_text
+from sayso.formats import code_readout, release
+from sayso.formats.chat import ChatTokenizer, ChatWriter, Wording
+from sayso.formats.checkpoint import Checkpoint
 from sayso.settings import ModelSettings
 
 SYSTEM = (
@@ -20,29 +20,26 @@ NOUL_INSTRUCTIONS = "Is the answer yes?"
 
 
 def read(source: Source, settings: ModelSettings) -> Checkpoint:
-    if settings.base_model:
-        raise SettingsError(f"Setting base_model is for adapters, and {source.name} is a whole model.")
-    release_id = manifest.verify(source) if (source.folder / manifest.MANIFEST).exists() else None
+    release.refuse_base(source, settings)
+    release_id = manifest.verify_if_present(source)
     backbone = read_backbone(source)
+    if backbone.bare:
+        raise source.refuse(CONFIG, "describes a model without a head, and there is no readout.safetensors")
     tokenizer = ChatTokenizer(source, SYSTEM, exact=False)
-
-    candidates = code_readout.CANDIDATE_CODES
-    found: dict[int, str] = {}
-    for code, label in zip(candidates, tokenizer.labels(candidates), strict=True):
-        if label is not None and len(found) < MAX_OPTIONS:
-            found.setdefault(label, code)
+    found = tokenizer.codes()
     if len(found) < MAX_LEVELS:
         raise source.refuse("tokenizer.json", "has too few single tokens among A, B, C, ... to label options")
     no, yes = tokenizer.labels(["No", "Yes"])
     words = () if no is None or yes is None else (no, yes)
+    processor = release.open_processor(backbone, settings, tokenizer.check_images)
+    limit = release.context_limit(backbone, settings)
     return Checkpoint(
         format="instruct",
         source=source,
         release_id=release_id,
         release_date=source.date(CONFIG),
-        weights=Weights(backbone, None, (*found, *words), context_limit(backbone, settings)),
-        tokenizer=tokenizer,
-        word=partial(_word, list(found.values()), tuple(found), words),
+        weights=Weights(backbone, None, (*found, *words), limit, processor=processor),
+        writer=ChatWriter(tokenizer, partial(_word, list(found.values()), tuple(found), words), Scale(1.0), processor),
         temperature=1.0,
         calibrated=False,
         max_options=len(found),

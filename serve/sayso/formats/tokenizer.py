@@ -1,49 +1,52 @@
-"""Chat prompts as token ids: the state is tokenized once, and users' text stays text."""
+"""Prompts as token ids: the state is tokenized once, and users' text stays text."""
 
+import itertools
 import json
 import re
 import secrets
+import string
 from collections.abc import Sequence
-from datetime import date
+from dataclasses import dataclass
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
 from sayso.checkpoint.source import Source
-from sayso.engines.protocol import Prefix
+from sayso.decision import MAX_OPTIONS
+from sayso.engines.protocol import Images, Prefix
 from sayso.errors import UnsupportedRequestError, one_line
 from sayso.formats.encoder import Encoder
 
-# The user message is OPENING + state + JOINT + AFTER_JOINT + question. It is cut after JOINT, where
-# the text on both sides is ours.
-OPENING = "State:\n"
-JOINT = "\n\nQuestion"
-AFTER_JOINT = ":\n"
 # The tokens that close a JSON state, and that change when it gains an element.
-_JSON_CLOSING_TOKENS = 2
-# Some templates print today's date, which would make replicas disagree.
-_TEMPLATE_DATE = date(2026, 1, 1)
-_PROBE = ("A probe.", "Is it one?")
+JSON_CLOSING_TOKENS = 2
+_CODES = [*string.ascii_uppercase, *map("".join, itertools.product(string.ascii_uppercase, repeat=2))]
+
+# A prompt, as the prefix that it shares and a suffix of its own.
+Part = tuple[Prefix, list[int]]
 
 
-class ChatTokenizer:
-    """With `exact`, the template must take a system message; else it may open the user message."""
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """A prompt is opening + state + joint + after_joint + question. It is cut after the joint, where the text on
+    both sides is ours."""
 
-    def __init__(self, source: Source, system: str, *, exact: bool) -> None:
-        original = _load(source)
+    opening: str
+    joint: str
+    after_joint: str
+
+
+class PromptTokenizer:
+    """`before` and `after` are a chat template's text around the prompt."""
+
+    def __init__(self, original: Any, cut: Cut, before: str = "", after: str = "") -> None:
+        self._cut, self._after = cut, after
         self._whole = Tokenizer.from_str(original.backend_tokenizer.to_str())
         self._whole.no_truncation()
         self._whole.no_padding()
         self._whole.encode_special_tokens = False
 
-        slot = f"{OPENING}{secrets.token_hex(16)}."
-        before, found, after = _render(source, original, system, slot, exact).partition(slot)
-        if not found or slot in after:
-            raise source.refuse("chat template", "does not write the user's message once, unchanged")
-        self._after = after
-
         added = self._whole.get_added_tokens_decoder()
-        controls = {i: token for i, token in added.items() if _is_control(token, str(original.chat_template))}
+        controls = {i: token for i, token in added.items() if _is_control(token, original.chat_template)}
         self._controls = frozenset(controls) - {original.unk_token_id}
         self._text = _reading_as_text(self._whole, controls)
         self._longest_token = max(map(len, self._whole.get_vocab()))
@@ -52,15 +55,10 @@ class ChatTokenizer:
         # message and the first one after it lies text, which is tokenized together with the message.
         self._opening, self._lead = self._frame(before, controls, last=True)
         self._closing, self._trail = self._frame(after, controls, last=False)
-        self._encoder = Encoder(self._text, [(self._lead + OPENING, JOINT), (JOINT + AFTER_JOINT, self._trail)])
-        self._joint = self._encode([JOINT])[0]
+        frames = [(self._lead + cut.opening, cut.joint), (cut.joint + cut.after_joint, self._trail)]
+        self._encoder = Encoder(self._text, frames)
+        self._joint = self.pieces([cut.joint])[0]
         self._can_cut = type(self._whole.model).__name__ == "BPE"
-
-        state, question = _PROBE
-        text = _render(source, original, system, OPENING + state + JOINT + AFTER_JOINT + question, exact)
-        [(prefix, suffix)] = self.encode(state, [question])
-        if prefix.tokens + suffix != self._whole.encode(text, add_special_tokens=False).ids:
-            raise source.refuse("chat template", "cannot be tokenized with the user's text kept apart from it")
 
     def _frame(self, text: str, controls: dict[int, AddedToken], *, last: bool) -> tuple[list[int], str]:
         """Splits template text at its `last` or first control token, into ids and the text that is left.
@@ -68,20 +66,25 @@ class ChatTokenizer:
         A stand-in with an unguessable name takes the control token's place beside that text, because
         tokenizers treat the start of a string, and spaces beside an added token, in ways of their own.
         """
-        encoding = self._whole.encode(text, add_special_tokens=False)
-        positions = [index for index, token in enumerate(encoding.ids) if token in controls]
+        ids = self.own(text)
+        positions = [index for index, token in enumerate(ids) if token in controls]
         if not positions:
             return [], text
         index = positions[-1] if last else positions[0]
-        control, name = controls[encoding.ids[index]], f"<{secrets.token_hex(16)}>"
+        control, name = controls[ids[index]], f"<{secrets.token_hex(16)}>"
         self._text.add_tokens(
             [AddedToken(name, lstrip=control.lstrip, rstrip=control.rstrip, normalized=control.normalized)]
         )
         if last:
-            return encoding.ids[: index + 1], name + text.rpartition(control.content)[2]
-        return encoding.ids[index:], text.partition(control.content)[0] + name
+            return ids[: index + 1], name + text.rpartition(control.content)[2]
+        return ids[index:], text.partition(control.content)[0] + name
 
-    def _encode(self, texts: list[str]) -> list[list[int]]:
+    def own(self, text: str) -> list[int]:
+        """The ids of text that no user wrote, control tokens and all."""
+        return list(self._whole.encode(text, add_special_tokens=False).ids)
+
+    def pieces(self, texts: list[str]) -> list[list[int]]:
+        """The ids of each text by itself, with no control token among them."""
         encoded = self._encoder(texts)
         if not all(map(self._controls.isdisjoint, encoded)):
             raise UnsupportedRequestError("This model's tokenizer cannot read a control token's name as text.")
@@ -93,14 +96,17 @@ class ChatTokenizer:
     def _closed(self, ids: list[int]) -> list[int]:
         return ids[:-1] + self._closing if self._closing else ids
 
-    def encode(self, state: str, questions: Sequence[str], *, is_json: bool = False) -> list[tuple[Prefix, list[int]]]:
-        """Each question's prompt, as the prefix that they share and a suffix of its own."""
-        head_text = self._lead + OPENING + state + JOINT
-        tail_texts = [AFTER_JOINT + question + self._trail for question in questions]
-        head, *tails = self._encode([head_text, *(JOINT + text for text in tail_texts)])
+    def encode(
+        self, state: str, questions: Sequence[str], *, is_json: bool = False, opening: str | None = None
+    ) -> list[Part]:
+        """Each question's prompt, with the ids that it would have if it were tokenized whole."""
+        joint = self._cut.joint
+        head_text = self._lead + (self._cut.opening if opening is None else opening) + state + joint
+        tail_texts = [self._cut.after_joint + question + self._trail for question in questions]
+        head, *tails = self.pieces([head_text, *(joint + text for text in tail_texts)])
         head = self._opened(head)
         # The prefix stops where the state does, so that it is also a prefix of the state's next turn.
-        shared = max(0, len(head) - len(self._joint) - (_JSON_CLOSING_TOKENS if is_json else 0))
+        shared = max(0, len(head) - len(self._joint) - (JSON_CLOSING_TOKENS if is_json else 0))
         prefix, rest, cut = Prefix(head[:shared]), head[shared:], len(self._joint)
 
         parts = []
@@ -110,7 +116,7 @@ class ChatTokenizer:
             if self._can_cut and tail[:cut] == self._joint and head[-1] == self._joint[-1]:
                 parts.append((prefix, rest + self._closed(tail[cut:])))
                 continue
-            whole = self._closed(self._opened(self._encode([head_text + text])[0]))
+            whole = self._closed(self._opened(self.pieces([head_text + text])[0]))
             parts.append((prefix, whole[shared:]) if whole[:shared] == prefix.tokens else (Prefix([]), whole))
         return parts
 
@@ -123,8 +129,31 @@ class ChatTokenizer:
         prompt, *answered = (e.ids for e in self._whole.encode_batch_fast(texts, add_special_tokens=False))
         return [ids[-1] if ids and ids[:-1] == prompt else None for ids in answered]
 
+    def codes(self) -> dict[int, str]:
+        """By token, the first 255 of A...Z, AA...ZZ that are one."""
+        found: dict[int, str] = {}
+        for code, label in zip(_CODES, self.labels(_CODES), strict=True):
+            if label is not None and len(found) < MAX_OPTIONS:
+                found.setdefault(label, code)
+        return found
 
-def _load(source: Source) -> Any:
+
+def behind(images: Images, parts: Sequence[Part], replaced: Sequence[int] = ()) -> list[Part]:
+    """The prompts with the images' tokens at their start, in place of `replaced`."""
+    prefixes: dict[Prefix, Prefix] = {}
+    result, cut = [], len(replaced)
+    for prefix, suffix in parts:
+        if (missing := cut - len(prefix.tokens)) > 0:
+            prefix, suffix = Prefix(prefix.tokens + suffix[:missing]), suffix[missing:]
+        if prefix not in prefixes:
+            if prefix.tokens[:cut] != list(replaced):
+                raise UnsupportedRequestError("This model's tokenizer cannot keep this state apart from an image.")
+            prefixes[prefix] = Prefix(images.tokens + prefix.tokens[cut:], images)
+        result.append((prefixes[prefix], suffix))
+    return result
+
+
+def load_tokenizer(source: Source) -> Any:
     from transformers import AutoTokenizer
 
     try:
@@ -133,37 +162,14 @@ def _load(source: Source) -> Any:
         raise source.refuse("tokenizer.json", f"the tokenizer cannot be loaded ({one_line(error)})") from error
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise source.refuse("tokenizer.json", "the file is missing")
-    if not tokenizer.chat_template:
-        raise source.refuse("tokenizer_config.json", "there is no chat_template, so this is not a chat model")
     return tokenizer
 
 
-def _render(source: Source, tokenizer: Any, system: str, user: str, exact: bool) -> str:
-    forms = [[{"role": "system", "content": system}, {"role": "user", "content": user}]]
-    if not exact:
-        forms.append([{"role": "user", "content": f"{system}\n\n{user}"}])
-    reason = "it leaves the system message out"
-    for messages in forms:
-        try:
-            text: str = tokenizer.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=True,
-                enable_thinking=False,
-                strftime_now=_TEMPLATE_DATE.strftime,
-            )
-        except Exception as error:
-            reason = one_line(error)
-            continue
-        if system in text:
-            return text
-    raise source.refuse("chat template", f"cannot be rendered ({reason})")
-
-
-def _is_control(token: AddedToken, template: str) -> bool:
+def _is_control(token: AddedToken, template: object) -> bool:
     """Not every control token is marked special (Qwen's `<think>`), and some added tokens are just words."""
     name = token.content
-    return bool(token.special or re.fullmatch(r"<\|.+\|>", name) or (name[:1] in "<[" and name in template))
+    is_tag = name[:1] in "<[" and (not template or name in str(template))
+    return bool(token.special or re.fullmatch(r"<\|.+\|>", name) or is_tag)
 
 
 def _reading_as_text(tokenizer: Tokenizer, controls: dict[int, AddedToken]) -> Tokenizer:

@@ -1,0 +1,42 @@
+"""Images as a Python program or the command line gives them. The HTTP API never opens a path."""
+
+import io
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from PIL import Image as Pillow
+
+from sayso import images
+from sayso.decision import Image
+from sayso.errors import UnsupportedRequestError
+
+ImageSource = bytes | str | os.PathLike[str] | Pillow.Image
+
+
+def read_sources(sources: Sequence[ImageSource] | Mapping[str, ImageSource], limit: int) -> tuple[Image, ...]:
+    named: list[tuple[str, str | None, ImageSource]]
+    if isinstance(sources, Mapping):
+        named = [(repr(placeholder), placeholder, source) for placeholder, source in sources.items()]
+    elif isinstance(sources, list | tuple):
+        named = [(f"images[{index}]", None, source) for index, source in enumerate(sources)]
+    else:
+        raise UnsupportedRequestError("images should be a list of images, or a map from placeholders to images.")
+    images.check_count(len(named), limit)
+    return images.identify([(name, placeholder, file_bytes(source, name)) for name, placeholder, source in named])
+
+
+def file_bytes(source: ImageSource, name: str) -> bytes:
+    if isinstance(source, bytes | bytearray):
+        return bytes(source)
+    if isinstance(source, Pillow.Image):
+        images.upright_rgb(source).save(file := io.BytesIO(), "PNG", compress_level=0)
+        return file.getvalue()
+    if not isinstance(source, str | os.PathLike):
+        raise UnsupportedRequestError(f"The image {name} should be a file's bytes, its path or a Pillow image.")
+    if isinstance(source, str) and source.startswith("data:"):
+        return images.from_data_url(source, name)
+    try:
+        return Path(source).read_bytes()
+    except OSError as error:
+        raise UnsupportedRequestError(f"The image {name} cannot be read: {error.strerror}.") from None
