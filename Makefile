@@ -19,7 +19,7 @@ demo: .venv/.sayso
 	$(BIN)/python examples/demo.py
 
 test: lint $(if $(HAS_VLLM),$(OFFICIAL_VLLM)/.installed)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 bench: $(BENCH)/.tests
 	$(BENCH)/bin/python -m benchmarks $(ARGS)

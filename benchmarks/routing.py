@@ -7,10 +7,10 @@ from benchmarks.peers import Case, speed_ratio, warm_up, work_ratio
 from benchmarks.setup import CONTEXT_LIMIT, Setup, log
 from benchmarks.simulate import make_jobs, simulate
 
-REVISIT = Case("revisit", 120, states=24)
-# Each replica's cache, in vLLM's blocks for each state of the workload: enough for half of the states
+REVISIT = Case("revisit", 200, states=32)
+# Each replica's cache, in vLLM's blocks for each state of the workload: enough for a little over half of the states
 # beside the prompts that are running, and not for all. A state takes five or six.
-BLOCKS_PER_STATE = 7
+BLOCKS_PER_STATE = 5
 SIMULATED = (("revisit", [0.4]), ("preamble", [0.4]), ("growing", [0.4]), ("skewed", [0.1, 0.4]))
 
 

@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 from tests import families, releases
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
 for name in [name for name in os.environ if name.startswith("SAYSO_") and not name.startswith("SAYSO_TEST_")]:
     del os.environ[name]
 
@@ -22,7 +24,11 @@ HAS_VLLM = importlib.util.find_spec("vllm") is not None
 NO_VLLM = "this platform has no vLLM build, so the tests on real vLLM are skipped"
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    # `make test` runs two lanes side by side, since starting an engine keeps only one core busy.
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("engines" if item.path.parent.name == "engines" else "others"))
     if HAS_VLLM:
         return
     if os.environ.get("SAYSO_TEST_REQUIRE_VLLM"):

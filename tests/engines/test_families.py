@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 
 import pytest
+from PIL import Image
 
 from sayso import Decider
 from tests import families, pictures, samples
 from tests.family_oracles import QWEN_IMAGE, Readout, VisionChat
-from tests.oracle import BFLOAT16, FLOAT32, agrees, assert_agrees
+from tests.oracle import BFLOAT16, FLOAT32, agrees, assert_agrees, distance
 
 STATE = samples.words(200, "family")
-RED, BLUE = pictures.shape("circle", "red"), pictures.shape("circle", "blue")
+RED, BLUE = pictures.shape("circle", "red"), Image.new("RGB", (320, 256), "blue")
 
 
 @dataclass
@@ -69,9 +70,9 @@ def test_a_picture_matches_and_is_part_of_the_cached_prefix(subject):
     subject.needs_images()
     state, questions = samples.words(80, "picture"), {"a": samples.choice(5), "b": samples.choice(3, "What is it?")}
     subject.ask(state, questions, [RED])
-    again = subject.ask(state, {"q": samples.choice(4)}, [RED])
+    again = subject.ask(state, {"q": samples.choice(16)}, [RED])
     # The same size, and so the same tokens.
-    other = subject.ask(state, {"q": samples.choice(4)}, [BLUE])
+    other = subject.ask(state, {"q": samples.choice(16)}, [BLUE])
     assert other.cached_tokens < 64
     assert again.cached_tokens >= 150 or not subject.decider.provenance.shares_prefixes
     # Nothing of a picture's positions stays behind.
@@ -96,19 +97,19 @@ def test_causal_attention_would_give_another_answer(release_of, oracle_of, name)
 
 @pytest.mark.parametrize("name", ["jev", "pplx", "d3"])
 def test_another_picture_would_give_another_answer(oracle_of, name):
-    state, question = samples.words(80, "picture"), samples.choice(4)
+    state, question = samples.words(80, "picture"), samples.choice(16)
     red, blue = (oracle_of(name).probabilities(state, question, [picture]) for picture in (RED, BLUE))
-    assert not agrees(red, blue, FLOAT32)
+    assert not agrees(red, blue, BFLOAT16), distance(red, blue)
 
 
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
 def test_a_vision_chat_model_matches_the_oracle(smolvlm, engine):
-    # One row of two tiles and the whole picture, where its default is seventeen.
-    image_args = {"size": {"longest_edge": 1024}}
+    # One tile, where its default is seventeen.
+    image_args = {"size": {"longest_edge": 512}}
     oracle, picture = VisionChat(smolvlm, **image_args), pictures.shape("square", "blue", (400, 150))
     colours = {"type": "choice", "instructions": "What colour is it?", "criteria": dict.fromkeys(["red", "blue"])}
     with Decider(smolvlm, engine=engine, dtype="float32", image_args=image_args) as decider:
         subject = Subject("smolvlm", decider, oracle, FLOAT32)
         subject.ask("A shape.", {"q": colours}, [picture])
-        assert subject.ask("A shape.", {"q": samples.choice(3)}, [picture]).cached_tokens >= 3 * 64
+        assert subject.ask("A shape.", {"q": samples.choice(3)}, [picture]).cached_tokens >= 96
         subject.ask("No picture.", {"q": colours})
