@@ -15,7 +15,7 @@ from sayso_cluster.replica import Replica
 
 
 class InstantReplica(Replica):
-    async def _load_pipeline(self, settings: Settings, rank: int) -> Any:
+    async def _load_pipeline(self, settings: Settings, rank: int, record: Any) -> Any:
         from benchmarks.instant import instant_pipeline
 
         return instant_pipeline(settings)

@@ -27,7 +27,7 @@ class InstantEngine:
         self.turnover += (len(prompt) - cached) / _CACHE_TOKENS
         return Reply(dict.fromkeys(labels, -8.0), cached)
 
-    def check(self) -> None:
+    async def check(self) -> None:
         pass
 
     def close(self) -> None:

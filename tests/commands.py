@@ -1,6 +1,7 @@
 """Running `sayso` as a user does."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -13,9 +14,16 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 
 ROOT = Path(__file__).parent.parent
 SAYSO = [str(Path(sys.executable).with_name("sayso"))]
+
+
+def program(name):
+    if found := shutil.which(name, path=f"{ROOT / '.cache/programs/bin'}{os.pathsep}{os.environ['PATH']}"):
+        return found
+    return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed; .ci/programs fetches it")
 
 
 def environment(**more):
@@ -46,13 +54,20 @@ class Server:
     process: subprocess.Popen
     url: str
     log: Path
+    key: str = "any"
+
+    @property
+    def headers(self):
+        return {"authorization": f"Bearer {self.key}"}
 
     def ask(self, state, questions, **fields):
-        body = {"model": "jev-latest", "state": state, "questions": questions, **fields}
-        return httpx.post(f"{self.url}/v1/systemone", json=body, timeout=300, trust_env=False)
+        return self.post("/v1/systemone", **{"model": "jev-latest", "state": state, "questions": questions, **fields})
+
+    def post(self, path, **body):
+        return httpx.post(self.url + path, json=body, headers=self.headers, timeout=300, trust_env=False)
 
     def get(self, path):
-        return httpx.get(self.url + path, timeout=60, trust_env=False)
+        return httpx.get(self.url + path, headers=self.headers, timeout=60, trust_env=False)
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)

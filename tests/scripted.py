@@ -15,6 +15,7 @@ class ScriptedEngine:
         self.cache_tokens = 10**9
         self.checkpoints = set()
         self.calls = []
+        self.salts = []
         self.running = 0
         self.gate = asyncio.Event()
         self.gate.set()
@@ -24,6 +25,7 @@ class ScriptedEngine:
         return tokens / self.cache_tokens
 
     async def score(self, prompt, labels, *, keep=False):
+        self.salts.append(prompt.prefix.salt)
         tokens = tuple(prompt.tokens)
         cached = max((len(c) for c in self.checkpoints if tokens[:-1][: len(c)] == c), default=0)
         self.calls.append((len(tokens), cached, len(labels)))
@@ -38,7 +40,7 @@ class ScriptedEngine:
         reply = Reply({label: -8.0 - label % 7 for label in labels}, cached)
         return self.fault(reply) if self.fault else reply
 
-    def check(self):
+    async def check(self):
         pass
 
     def close(self):

@@ -1,12 +1,13 @@
 """Image files of every kind become the picture that a viewer would show."""
 
+import io
 import struct
 import zlib
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageChops, ImageFile, ImageStat
+from PIL import Image, ImageChops, ImageFile, ImageOps, ImageStat
 
 from sayso import UnsupportedRequestError, images
 from sayso.image_sources import read_sources
@@ -51,6 +52,36 @@ FILES = {
         f"{format_} turned {o}": (turned(o, format_), PICTURE) for o in (3, 6, 8) for format_ in ("JPEG", "PNG", "WEBP")
     },
 }
+
+
+def test_every_orientation_is_undone_as_pillow_undoes_it():
+    for orientation in range(10):
+        (exif := Image.Exif())[0x0112] = orientation
+        data = file(PICTURE.crop((40, 0, 96, 40)), exif=exif)
+        assert difference(decoded(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data)))) == 0
+
+
+@pytest.mark.parametrize("format_", ["JPEG", "PNG", "WEBP"])
+def test_flawed_exif_data_does_not_spoil_a_picture(format_):
+    # The orientation 6, and a resolution that is text.
+    tags = struct.pack("<HHHIHHHHI4sI", 2, 0x0112, 3, 1, 6, 0, 0x011A, 2, 3, b"72", 0)
+    sideways = file(PICTURE.transpose(Image.Transpose.ROTATE_90), format_, exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)
+    assert difference(decoded(sideways), PICTURE) < 5
+    assert difference(decoded(file(PICTURE, format_, exif=b"Exif\0\0junk")), PICTURE) < 5
+
+
+@pytest.mark.parametrize(("clear_value", "shown"), [(0, 3), (1000, 255)])
+def test_only_the_transparent_one_of_16_bits_greys_is_white(clear_value, shown):
+    assert decoded(file(Image.new("I;16", (4, 4), 1000), transparency=clear_value)).getpixel((0, 0)) == (shown,) * 3
+
+
+@pytest.mark.parametrize(
+    "given",
+    [[Image.new("RGB", (0, 0))], [Image.open(io.BytesIO(file(PICTURE)[:150]))], ["a\0b"], [7], {1: PICTURE}, PICTURE],
+)
+def test_a_programs_mistake_is_our_error(given):
+    with pytest.raises(UnsupportedRequestError):
+        read_sources(given, 1)
 
 
 @pytest.mark.parametrize("name", FILES)

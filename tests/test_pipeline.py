@@ -156,7 +156,8 @@ async def test_a_failed_prefix_request_is_tried_again_by_the_next_caller(decide,
         await decide({"q": samples.noul()})
     engine.fault = None
     await decide({"q": samples.noul()})
-    assert len(prefix_requests(engine)) == 2
+    # The first caller tried twice, the second time under a new salt.
+    assert len(prefix_requests(engine)) == 3
 
 
 @pytest.mark.parametrize(("width", "sizes"), [(2, [2]), (128, [128]), (129, [128, 1]), (255, [128, 127])])
@@ -228,11 +229,11 @@ class TestRepeats:
             assert (await decide({"q": question}, state)).usage.computed_tokens > 0
 
     async def test_a_refused_reply_is_not_kept(self, decide, engine):
-        engine.fault = lambda reply: Reply(dict.fromkeys(reply.logprobs, math.nan), 0)
+        engine.fault = lambda reply: Reply({}, 0) if len(reply.logprobs) == 3 else reply
         with pytest.raises(EngineError):
-            await decide({"q": samples.noul()}, "Wet.")
+            await decide({"q": samples.choice(3)}, "Wet.")
         engine.fault = None
-        assert (await decide({"q": samples.noul()}, "Wet.")).usage.computed_tokens > 0
+        assert (await decide({"q": samples.choice(3)}, "Wet.")).usage.computed_tokens > 0
 
 
 @pytest.mark.parametrize(("repeat_cache_mib", "free"), [(0, [False, False]), (0.004, [True, False])])

@@ -25,7 +25,7 @@ def test_flags_win_over_variables_and_those_over_the_file(tmp_path, monkeypatch)
         ("model: m\nreplicas: 4:1", "Setting replicas: the minimum is above the maximum"),
         ("model: m\nreplicas: 1-4", "MIN:MAX"),
         ("model: m\nengine: fast", "Setting engine: .*'vllm'"),
-        ("port: 80", "No model was given.*SmolLM2.*JADE"),
+        ("port: 80", "No model was given.*decider.*JADE"),
         ("- model", "should be a YAML or JSON map"),
         ("model: [", "Cannot read the config file"),
     ],
@@ -57,3 +57,30 @@ def test_the_variables_of_a_kubernetes_service_named_sayso_are_no_settings(monke
 def test_every_setting_is_documented():
     page = (ROOT / "docs/settings.md").read_text()
     assert [name for name in Settings.model_fields if f"| `{name}` |" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("values", "reason"),
+    [
+        ({"engine": "vllm-http"}, "needs engine_url"),
+        ({"engine_url": "a:1"}, "needs the engine vllm-http or llama-server"),
+        ({"engine": "llama-server", "engine_url": "ftp://a"}, "should be like"),
+        ({"engine": "llama-server", "engine_url": "a:port"}, "engine_url"),
+        ({"engine": "llama-server", "engine_url": "me:secret@a"}, "no user or password"),
+        ({"engine": "llama-server", "engine_url": ["a:1", "http://a:1/v1/"]}, "one server twice"),
+        ({"engine": "llama-server", "engine_url": "a:1", "replicas": "1:2"}, "each server is one replica"),
+        ({"engine": "llama-server", "engine_url": "a:1", "dtype": "float32"}, "A server keeps its own"),
+        ({"engine": "llama-server", "engine_url": "a:1,b:1", "cluster": False}, "only a cluster"),
+        ({"cluster": False, "replicas": 2}, "only a cluster"),
+        ({"cluster": False, "haproxy": True}, "haproxy is for a cluster"),
+    ],
+)
+def test_settings_that_cannot_go_together_are_refused(values, reason):
+    with pytest.raises(SettingsError, match=reason) as refused:
+        Settings.parse({"model": "m", **values})
+    assert "secret" not in str(refused.value)
+
+
+def test_a_variable_lists_servers_with_commas(monkeypatch):
+    monkeypatch.setenv("SAYSO_ENGINE_URL", "a:1, https://b/v1")
+    assert Settings.gather({"model": "m", "engine": "vllm-http"}).engine_url == ["http://a:1", "https://b"]

@@ -9,8 +9,6 @@ from ray.util import metrics as ray_metrics
 
 from sayso.metrics import Metric, Recorder
 
-# Ray forgets a gauge that has not been set for two of its 10 s reports.
-GAUGE_SECONDS = 5.0
 _BATCH_SECONDS = 0.1
 
 

@@ -12,7 +12,7 @@ from ray.serve.handle import DeploymentHandle
 from sayso import metrics
 from sayso.api.app import create_app
 from sayso.decision import Provenance, Request, Result
-from sayso.errors import EngineError, OverloadedError, SaysoError, UnavailableError
+from sayso.errors import EngineError, OverloadedError, SaysoError, UnanswerableError, UnavailableError
 from sayso.settings import Settings
 from sayso_cluster import exporter
 from sayso_cluster.affinity import Affinity, affinity
@@ -50,9 +50,8 @@ class Gateway:
         reply: tuple[Result, Ticket] = await self._call(self._decide, key, request)
         result, ticket = reply
         self._shares_prefixes = result.shares_prefixes
-        waited = time.perf_counter() - began - result.work.preparation_seconds - result.work.engine_seconds
-        self._record(metrics.STAGE_SECONDS, waited, "queue")
-        self._record(metrics.ROUTED, 1, "by_load" if key.by_load else "home" if ticket.is_home else "spilled")
+        to = "by_load" if key.by_load else "home" if ticket.is_home else "spilled"
+        metrics.record_routing(self._record, result, time.perf_counter() - began, to)
         return result
 
     async def provenance(self) -> Provenance:
@@ -96,6 +95,8 @@ class Gateway:
             self._tickets.add(ticket := Ticket(self._ledger, key))
             try:
                 return await self._attempt(method, ticket, args), ticket
+            except UnanswerableError:
+                raise
             except (EngineError, RayActorError) as error:
                 if ticket.replica:
                     self._ledger.shun(ticket.replica)

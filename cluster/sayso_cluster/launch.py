@@ -29,18 +29,7 @@ class Cluster:
 
 @contextmanager
 def launch(settings: Settings, report: Callable[[str], None], *, verbose: bool = False) -> Iterator[Cluster]:
-    if settings.haproxy:
-        preflight.check_haproxy(settings)
-    if settings.metrics_port:
-        preflight.check_metrics_port(settings, settings.metrics_port)
-    if settings.api_keys_file:
-        from sayso.api.keys import Keys
-
-        Keys(settings.api_keys_file)
-    if settings.ray_address:
-        preflight.check_ray_address(settings.ray_address)
-    else:
-        preflight.check_port(settings.host, settings.port)
+    preflight.check_settings(settings)
     report(f"Checking {settings.model}")
     checkpoint = open_checkpoint(settings)
     settings = settings.model_copy(update={"revision": checkpoint.source.revision})
@@ -53,9 +42,10 @@ def launch(settings: Settings, report: Callable[[str], None], *, verbose: bool =
             settings = _fit_to_cluster(settings)
         else:
             settings = preflight.fit_to_machine(settings, checkpoint)
-            # Here, once and with a progress bar, rather than unseen in each replica.
-            report("Fetching the weights")
-            checkpoint.weights.fetch()
+            if not settings.is_remote:
+                # Here, once and with a progress bar, rather than unseen in each replica.
+                report("Fetching the weights")
+                checkpoint.weights.fetch()
             report("Starting Ray")
             cpus = max(len(hardware.cores()), settings.replica_bounds[1] * (settings.cpus_per_replica or 1))
             ray = stack.enter_context(
@@ -75,8 +65,7 @@ def launch(settings: Settings, report: Callable[[str], None], *, verbose: bool =
         stack.enter_context(
             deployed(build(settings.model_dump()), settings, report, ray.logs if ray else None, verbose)
         )
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        yield Cluster(f"http://{host}:{settings.port}", ray)
+        yield Cluster(settings.url, ray)
 
 
 def _fit_to_cluster(settings: Settings) -> Settings:

@@ -12,9 +12,28 @@ from sayso.settings import Settings
 from sayso_cluster.sizing import check_gpus, size
 
 
+def check_settings(settings: Settings) -> None:
+    if settings.haproxy:
+        check_haproxy(settings)
+    if settings.metrics_port:
+        check_metrics_port(settings, settings.metrics_port)
+    if settings.api_keys_file:
+        from sayso.api.keys import Keys
+
+        Keys(settings.api_keys_file)
+    if settings.ray_address:
+        check_ray_address(settings.ray_address)
+    else:
+        check_port(settings.host, settings.port)
+
+
 def check_port(host: str, port: int, flags: str = "--port or --host") -> None:
+    listen(host, port, flags).close()
+
+
+def listen(host: str, port: int, flags: str = "--port or --host") -> socket.socket:
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         reason = (error.strerror or str(error)).partition(" (while")[0].lower()
         raise ResourceError(f"Cannot listen on {host}, port {port}: {reason}. Choose another {flags}.") from None
@@ -48,6 +67,8 @@ def check_ray_address(address: str) -> None:
 
 def fit_to_machine(settings: Settings, checkpoint: Checkpoint) -> Settings:
     """Sizes the cluster for this machine, and checks its GPUs and memory."""
+    if settings.is_remote:
+        return size(settings, 0, len(hardware.cores()))
     on_cpu = {"device": "cpu"} if settings.gpus_per_replica == 0 and hardware.gpu_count() else {}
     placement = hardware.place(settings.model_copy(update=on_cpu))
     gpus = hardware.gpu_count() if placement.device == "cuda" else 0

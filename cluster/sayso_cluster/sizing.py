@@ -8,6 +8,10 @@ from sayso.settings import Settings
 
 def size(settings: Settings, gpus: float, cores: float) -> Settings:
     """Fills in the sizes that were left out, for a cluster with this many GPUs and cores."""
+    if settings.is_remote:
+        # Such a replica only tokenizes and waits.
+        sizes = {"replicas": len(settings.engine_url), "gpus_per_replica": 0}
+        return settings.model_copy(update=sizes | {"cpus_per_replica": settings.cpus_per_replica or 1})
     each = settings.gpus_per_replica
     if each is None:
         needs_gpu = settings.device == "cuda" or settings.tensor_parallel > 1

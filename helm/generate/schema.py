@@ -11,8 +11,8 @@ Schema = dict[str, Any]
 
 # The rest have values of their own, or are Ray's or Kubernetes' to set.
 SETTINGS = [
-    *(name for name in ModelSettings.model_fields if name not in ("model", "revision")),
-    *("served_name", "aliases", "log_requests"),
+    *(name for name in ModelSettings.model_fields if name not in ("model", "revision", "engine_url", "engine_model")),
+    *("served_name", "aliases", "image_hosts", "playground", "log_requests"),
 ]
 _TYPES = {bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
 _STRINGS: Schema = {"type": "object", "additionalProperties": {"type": "string"}}
@@ -26,6 +26,8 @@ def _closed(properties: Schema) -> Schema:
 def _special(chart: Path) -> dict[str, Schema]:
     """By a value's whole path, or by its last key."""
     settings = Settings.model_json_schema()["properties"]
+    # The chart runs its own engines.
+    settings["engine"]["enum"] = ["auto", "vllm", "transformers"]
     [group] = yaml.safe_load((chart / "alerts.yaml").read_text())["groups"]
     quantities = {"type": "object", "additionalProperties": {"type": ["string", "number"]}}
     volume = {"type": "object", "maxProperties": 1, "additionalProperties": {"type": "object"}}

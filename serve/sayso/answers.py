@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -44,6 +44,8 @@ class Decision:
     model: str
     answers: dict[str, Answer]
     usage: Usage
+    estimated_options: dict[str, list[str]] = field(default_factory=dict)
+    """By question, the options whose probabilities rest on an estimate. Only llama-server can leave any."""
 
 
 def _clamp(value: float, top: float = 1.0) -> float:
@@ -79,3 +81,8 @@ def answer(question: Question, p: Sequence[float]) -> Answer:
 
 def answers(request: Request, result: Result) -> dict[str, Answer]:
     return {q.name: answer(q, p) for q, p in zip(request.questions, result.probabilities, strict=True)}
+
+
+def estimated_options(request: Request, result: Result) -> dict[str, list[str]]:
+    pairs = zip(request.questions, result.readouts, strict=False)
+    return {q.name: [list(q.options)[at] for at in readout.estimated] for q, readout in pairs if readout.estimated}

@@ -1,7 +1,10 @@
 """Questions with more options than the engine returns at once."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
+from sayso.calibration import Scale
+from sayso.decision import Readout
 from sayso.engines.protocol import Engine, Prompt, Reply
 from sayso.engines.replies import read_logprobs
 
@@ -10,11 +13,13 @@ from sayso.engines.replies import read_logprobs
 class Reading:
     """All of one prompt's labels, and what they cost."""
 
-    logprobs: list[float]
+    logprobs: Sequence[float]
     # Of the first chunk, which is the one that shows whether the state was in the cache.
-    cached_tokens: int
-    computed_tokens: int
-    chunks: int
+    cached_tokens: int = 0
+    computed_tokens: int = 0
+    chunks: int = 0
+    # The labels that the engine estimated, by their places.
+    estimated: dict[int, int] = field(default_factory=dict)
 
 
 def split(labels: tuple[int, ...], size: int) -> list[tuple[int, ...]]:
@@ -31,4 +36,16 @@ async def read(engine: Engine, prompt: Prompt) -> Reading:
         # Chunks share the engine's normaliser, so joining them is the whole merge.
         logprobs += read_logprobs(replies[-1], chunk)
     computed = sum(len(prompt) - reply.cached_tokens for reply in replies)
-    return Reading(logprobs, replies[0].cached_tokens, computed, len(replies))
+    estimated = {prompt.labels.index(label): label for reply in replies for label in reply.estimated}
+    return Reading(logprobs, replies[0].cached_tokens, computed, len(replies), estimated)
+
+
+def readout(readings: Sequence[Reading], scale: Scale) -> Readout:
+    """Of one question. Where each option has a prompt of its own, its logprob is that of yes over no."""
+    tokens = tuple(label for reading in readings for label in reading.estimated.values())
+    if scale.isolated:
+        logprobs = [reading.logprobs[1] - reading.logprobs[0] for reading in readings]
+        estimated = tuple(at for at, reading in enumerate(readings) if reading.estimated)
+    else:
+        logprobs, estimated = list(readings[0].logprobs), tuple(readings[0].estimated)
+    return Readout(logprobs, list(scale.bias) or [0.0] * len(logprobs), scale.temperature, estimated, tokens)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any, Self
 
-from sayso.answers import Decision, answers
+from sayso.answers import Decision, answers, estimated_options
 from sayso.decision import Content, Provenance, Request
 from sayso.errors import SaysoError
 from sayso.image_sources import ImageSource, read_sources
@@ -83,14 +83,16 @@ class Decider:
         with self._lock:
             if self._closed:
                 raise SaysoError("This Decider is closed.")
-            return asyncio.run_coroutine_threadsafe(self._decide(request, images), self._loop)
+            return asyncio.run_coroutine_threadsafe(self._decide(request, copy.copy(images)), self._loop)
 
     async def _decide(self, request: Request, images: Images) -> Decision:
-        if images:
+        if not isinstance(images, list | tuple | Mapping | None) or images:
             files = await asyncio.to_thread(read_sources, images, self.provenance.max_images)
             request = dataclasses.replace(request, images=files)
         result = await self._pipeline.decide(request)
-        return Decision(self.provenance.model, answers(request, result), result.usage)
+        return Decision(
+            self.provenance.model, answers(request, result), result.usage, estimated_options(request, result)
+        )
 
     def close(self) -> None:
         """Frees the model and ends the engine's processes."""

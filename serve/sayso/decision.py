@@ -48,6 +48,9 @@ class Request:
     questions: tuple[Question, ...]
     cache_key: str | None = None
     images: tuple[Image, ...] = ()
+    # Put the questions' state in the cache, and do not answer them.
+    warm_only: bool = False
+    with_readouts: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,18 @@ class Work:
 
 
 @dataclass(frozen=True)
+class Readout:
+    """What one question's probabilities were made of, by option."""
+
+    logprobs: list[float]
+    bias: list[float]
+    temperature: float
+    # The options whose labels the engine did not return, so that their logprobs are estimates; and those labels.
+    estimated: tuple[int, ...]
+    estimated_tokens: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Result:
     # One vector for each question, in the order of its options.
     probabilities: tuple[list[float], ...]
@@ -84,7 +99,16 @@ class Result:
     replica: str = "local"
     # The replica's own name for its model. While a change rolls out, the gateway's may be another.
     model: str | None = None
+    format: str = ""
     shares_prefixes: bool = True
+    # One for each question, if they were asked for or anything is estimated.
+    readouts: tuple[Readout, ...] = ()
+    # For each question of a request that only warms: its state's tokens, and how many of them were cached.
+    warmed: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def estimated_labels(self) -> int:
+        return sum(len(readout.estimated_tokens) for readout in self.readouts)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -24,6 +24,14 @@ class EngineError(SaysoError):
     """The engine failed, or gave a reply that cannot be trusted."""
 
 
+class BadReplyError(EngineError):
+    """The engine answered, and broke the rules for a reply."""
+
+
+class UnanswerableError(EngineError):
+    """The engine fails on this request and answers others, so no replica is to blame."""
+
+
 class RequestError(SaysoError):
     """The caller can mend this; sending the same request again will not help."""
 

@@ -9,7 +9,7 @@ from PIL import Image as Pillow
 
 from sayso import images
 from sayso.decision import Image
-from sayso.errors import UnsupportedRequestError
+from sayso.errors import UnsupportedRequestError, one_line
 
 ImageSource = bytes | str | os.PathLike[str] | Pillow.Image
 
@@ -17,6 +17,8 @@ ImageSource = bytes | str | os.PathLike[str] | Pillow.Image
 def read_sources(sources: Sequence[ImageSource] | Mapping[str, ImageSource], limit: int) -> tuple[Image, ...]:
     named: list[tuple[str, str | None, ImageSource]]
     if isinstance(sources, Mapping):
+        if not all(isinstance(placeholder, str) and placeholder for placeholder in sources):
+            raise UnsupportedRequestError("An image's placeholder should be a string that is not empty.")
         named = [(repr(placeholder), placeholder, source) for placeholder, source in sources.items()]
     elif isinstance(sources, list | tuple):
         named = [(f"images[{index}]", None, source) for index, source in enumerate(sources)]
@@ -30,7 +32,11 @@ def file_bytes(source: ImageSource, name: str) -> bytes:
     if isinstance(source, bytes | bytearray):
         return bytes(source)
     if isinstance(source, Pillow.Image):
-        images.upright_rgb(source).save(file := io.BytesIO(), "PNG", compress_level=0)
+        try:
+            source.load()
+            images.upright_rgb(source).save(file := io.BytesIO(), "PNG", compress_level=0)
+        except Exception as error:
+            raise UnsupportedRequestError(f"Pillow cannot read the image {name}: {one_line(error)}") from None
         return file.getvalue()
     if not isinstance(source, str | os.PathLike):
         raise UnsupportedRequestError(f"The image {name} should be a file's bytes, its path or a Pillow image.")
@@ -38,5 +44,6 @@ def file_bytes(source: ImageSource, name: str) -> bytes:
         return images.from_data_url(source, name)
     try:
         return Path(source).read_bytes()
-    except OSError as error:
-        raise UnsupportedRequestError(f"The image {name} cannot be read: {error.strerror}.") from None
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", "it is no path")
+        raise UnsupportedRequestError(f"The image {name} cannot be read: {reason}.") from None

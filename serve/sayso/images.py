@@ -5,10 +5,11 @@ import hashlib
 import io
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+import numpy
+from PIL import ExifTags, UnidentifiedImageError
 from PIL import Image as Pillow
-from PIL import ImageOps, UnidentifiedImageError
 
 from sayso.decision import Image
 from sayso.errors import UnsupportedRequestError
@@ -17,6 +18,16 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 MAX_PIXELS = 50_000_000
 MAX_REQUEST_PIXELS = 200_000_000
 NO_IMAGES = "This model reads text only; it cannot take images."
+# By EXIF orientation.
+_TURNS = {
+    2: Pillow.Transpose.FLIP_LEFT_RIGHT,
+    3: Pillow.Transpose.ROTATE_180,
+    4: Pillow.Transpose.FLIP_TOP_BOTTOM,
+    5: Pillow.Transpose.TRANSPOSE,
+    6: Pillow.Transpose.ROTATE_270,
+    7: Pillow.Transpose.TRANSVERSE,
+    8: Pillow.Transpose.ROTATE_90,
+}
 
 # Our own limit is lower, and is a refusal.
 warnings.filterwarnings("ignore", category=Pillow.DecompressionBombWarning)
@@ -67,16 +78,24 @@ def decode(image: Image) -> Pillow.Image:
 
 
 def upright_rgb(picture: Pillow.Image) -> Pillow.Image:
-    picture = ImageOps.exif_transpose(picture)
-    if picture.mode.startswith("I"):
-        # 16-bit greyscale, which `convert` would clip to white.
-        picture = picture.convert("I").point(lambda value: value / 257).convert("L")
+    # Not `exif_transpose`, which also rewrites the EXIF data and fails on any flaw in it.
+    with suppress(Exception):
+        picture = picture.transpose(_TURNS[picture.getexif()[ExifTags.Base.Orientation]])
+    if picture.mode.startswith("I;16"):
+        picture = _eight_bits(picture)
     if picture.has_transparency_data:
         picture = Pillow.alpha_composite(Pillow.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     rgb = picture.convert("RGB")
     # Or a processor would turn it a second time.
     rgb.info = {}
     return rgb
+
+
+def _eight_bits(grey: Pillow.Image) -> Pillow.Image:
+    """`convert` would clip 16 bits to white."""
+    values = numpy.asarray(grey)
+    shown = numpy.where(values == grey.info.get("transparency", -1), 255, values >> 8)
+    return Pillow.fromarray(shown.astype(numpy.uint8))
 
 
 @contextmanager

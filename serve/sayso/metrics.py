@@ -20,6 +20,8 @@ class Recorder(Protocol):
         """Adds to a counter, sets a gauge or observes into a histogram."""
 
 
+# Ray forgets a gauge that has not been set for two of its 10 s reports.
+GAUGE_SECONDS = 5.0
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2, 3.5, 5, 10, 30, 60, 300)
 _SHARES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1)
 
@@ -64,6 +66,18 @@ TABLE = (
     REPEAT_HITS := Metric(
         "sayso_repeat_hits_total", "counter", ("replica",), "Questions answered from the repeat cache."
     ),
+    ESTIMATED_LABELS := Metric(
+        "sayso_estimated_labels_total",
+        "counter",
+        ("replica",),
+        "Labels that llama-server left out, and that were estimated.",
+    ),
+    ENGINE_FAULTS := Metric(
+        "sayso_engine_faults_total",
+        "counter",
+        ("outcome",),
+        "Requests that an engine failed: recovered under a new cache salt, put down to their input, or quarantined.",
+    ),
     TOKENS_IN_FLIGHT := Metric(
         "sayso_tokens_in_flight", "gauge", ("replica",), "Uncached tokens running or waiting; the mean over 5 s."
     ),
@@ -92,5 +106,12 @@ def record_work(record: Recorder, result: Result) -> None:
         (CHUNKS, work.chunks),
         (PREFIX_REQUESTS, work.prefix_requests),
         (REPEAT_HITS, work.repeat_hits),
+        (ESTIMATED_LABELS, result.estimated_labels),
     ):
         record(metric, count, result.replica)
+
+
+def record_routing(record: Recorder, result: Result, seconds: float, to: str) -> None:
+    """What a gateway saw of one request, which took `seconds` there and back."""
+    record(STAGE_SECONDS, seconds - result.work.preparation_seconds - result.work.engine_seconds, "queue")
+    record(ROUTED, 1, to)

@@ -2,79 +2,93 @@
 
 import asyncio
 import dataclasses
-import io
 import pickle
 import time
 from collections import Counter
 from typing import Self
 
-from PIL import Image
-
-from sayso import chunks, images, share
+from sayso import chunks, metrics, probe, share
 from sayso.admission import Admission
 from sayso.backlog import Backlog
-from sayso.decision import Question, Request, Result, Usage, Work
+from sayso.decision import Request, Result, Usage, Work
 from sayso.engines import load_engine
-from sayso.engines.protocol import Engine, Prompt
-from sayso.errors import SettingsError, TooLongError
+from sayso.engines.protocol import Engine, Export, Prompt
 from sayso.formats import open_checkpoint
 from sayso.formats.checkpoint import Checkpoint, Plan
 from sayso.prefix import Prefixes
+from sayso.quarantine import Quarantine, salted
 from sayso.repeats import Repeats
 from sayso.settings import ModelSettings
 
 # Up to this size, handing a request to a thread takes longer than tokenizing it.
 _INLINE_BYTES = 8192
-_PROBE = Request("The lamp is on.", (Question("probe", "noul", "Is it on?", {"false": None, "true": None}),))
 
 
 class Pipeline:
-    def __init__(self, checkpoint: Checkpoint, engine: Engine, settings: ModelSettings) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        engine: Engine,
+        settings: ModelSettings,
+        record: metrics.Recorder = metrics.discard,
+    ) -> None:
         self._checkpoint = checkpoint
         self._prefixes = Prefixes(engine)
         self._admission = Admission()
         self._repeats = Repeats(int(settings.repeat_cache_mib * 2**20))
+        self._quarantine = Quarantine(self._probe, record)
+        self._shares = checkpoint.weights.causal
         self.backlog = Backlog()
         self.engine = engine
         self.provenance = checkpoint.provenance(engine.name)
 
     @classmethod
-    async def load(cls, settings: ModelSettings, export_as: str | None = None) -> Self:
-        """Returns only after a real decision has gone through, adapter and all. See `load_engine` for `export_as`."""
+    async def load(
+        cls, settings: ModelSettings, export: Export | None = None, record: metrics.Recorder = metrics.discard
+    ) -> Self:
+        """Returns only after a real decision has gone through, adapter and all."""
         checkpoint = open_checkpoint(settings)
-        probe = _with_image(_PROBE) if checkpoint.max_images else _PROBE
+        if not settings.is_remote:
+            # Before the wait for the weights.
+            probe.for_start(checkpoint)
+        engine, weights = await load_engine(checkpoint.weights, checkpoint.writer.tokenizer, settings, export)
         try:
-            checkpoint.plans(probe)
-        except TooLongError:
-            limit, what = checkpoint.weights.context_limit, "an image" if probe.images else "a state"
-            raise SettingsError(f"Setting context_limit is {limit}, which leaves no room for {what}.") from None
-        pipeline = cls(checkpoint, await load_engine(checkpoint.weights, settings, export_as), settings)
-        try:
-            await pipeline.decide(probe)
+            checkpoint = dataclasses.replace(checkpoint, weights=weights)
+            pipeline = cls(checkpoint, engine, settings, record)
+            await pipeline._compute(checkpoint.prompts(probe.for_start(checkpoint)))
         except BaseException:
-            pipeline.engine.close()
+            engine.close()
             raise
         return pipeline
 
+    async def check(self) -> None:
+        """Raises `EngineError` if this replica cannot answer."""
+        self._quarantine.check()
+        await self.engine.check()
+
     async def decide(self, request: Request) -> Result:
+        self._quarantine.check()
         # 1, 2. Render and tokenize, the state once; refuse what does not fit. An exact repeat skips to step 6.
         began = time.perf_counter()
         plans = await self._plans(request)
         prompts = [prompt for plan in plans for prompt in plan.prompts]
+        if request.warm_only:
+            return await self._warm([plan.prompts[0] for plan in plans], began)
         repeated = [self._repeats.get(prompt) for prompt in prompts]
         new = [prompt for prompt, logprobs in zip(prompts, repeated, strict=True) if logprobs is None]
         prepared = time.perf_counter()
 
-        shares = self.provenance.shares_prefixes
-        with self.backlog.holding(_distinct_tokens(new) if shares else sum(map(len, new))) as entry:
-            ahead, readings = await self._compute(new)
+        with self.backlog.holding(_distinct_tokens(new) if self._shares else sum(map(len, new))) as entry:
+            ahead, readings = await self._quarantine.run(new, self._compute)
             entry.computed_tokens = computed = sum(ahead) + sum(reading.computed_tokens for reading in readings)
+        for prompt, reading in zip(new, readings, strict=True):
+            if not reading.estimated:
+                self._repeats.add(prompt, reading.logprobs)
 
         # 6. Calibrate.
-        fresh = (reading.logprobs for reading in readings)
-        merged = (logprobs or next(fresh) for logprobs in repeated)
-        probabilities = tuple(plan.scale.apply([next(merged) for _ in plan.prompts]) for plan in plans)
-
+        fresh = iter(readings)
+        merged = (chunks.Reading(logprobs) if logprobs else next(fresh) for logprobs in repeated)
+        by_question = [(plan, [next(merged) for _ in plan.prompts]) for plan in plans]
         usage = Usage(
             input_tokens=_distinct_tokens(prompts),
             output_tokens=len(plans),
@@ -88,7 +102,15 @@ class Pipeline:
             prefix_requests=sum(map(bool, ahead)),
             repeat_hits=len(prompts) - len(new),
         )
-        return Result(probabilities, usage, work, shares_prefixes=shares)
+        needs_readouts = request.with_readouts or any(reading.estimated for reading in readings)
+        return Result(
+            tuple(plan.scale.apply([reading.logprobs for reading in read]) for plan, read in by_question),
+            usage,
+            work,
+            format=self.provenance.format,
+            shares_prefixes=self._shares,
+            readouts=tuple(chunks.readout(read, plan.scale) for plan, read in by_question) if needs_readouts else (),
+        )
 
     async def _plans(self, request: Request) -> list[Plan]:
         if not request.images and len(pickle.dumps(request)) <= _INLINE_BYTES:
@@ -111,15 +133,27 @@ class Pipeline:
                 # From here on, the running questions keep their state in the cache.
                 release()
                 self._prefixes.observe(prompt.prefix, reading.cached_tokens)
-                self._repeats.add(prompt, reading.logprobs)
                 return reading
 
-            return ahead, await share.read_all(prompts, read, shares_prefixes=self.provenance.shares_prefixes)
+            return ahead, await share.read_all(prompts, read, shares_prefixes=self._shares)
 
+    async def _warm(self, prompts: list[Prompt], began: float) -> Result:
+        """Only step 3, for each prompt's state."""
 
-def _with_image(request: Request) -> Request:
-    Image.new("RGB", (64, 64)).save(file := io.BytesIO(), "PNG")
-    return dataclasses.replace(request, images=images.identify([("probe", None, file.getvalue())]))
+        async def compute(prompts: list[Prompt]) -> list[int]:
+            return [await self._prefixes.warm(prompt) if self._shares else 0 for prompt in prompts]
+
+        prepared, lengths = time.perf_counter(), [len(prompt.prefix.tokens) for prompt in prompts]
+        with self.backlog.holding(max(lengths)) as entry:
+            computed = await self._quarantine.run(prompts, compute)
+            entry.computed_tokens = sum(computed)
+        cached = [max(0, length - count) * self._shares for length, count in zip(lengths, computed, strict=True)]
+        usage = Usage(max(lengths), 0, sum(computed), sum(cached))
+        work = Work(prepared - began, time.perf_counter() - prepared, 0, sum(map(bool, computed)), 0)
+        return Result((), usage, work, shares_prefixes=self._shares, warmed=tuple(zip(lengths, cached, strict=True)))
+
+    async def _probe(self, salt: str) -> None:
+        await chunks.read(self.engine, salted(self._checkpoint.prompts(probe.TEXT), lambda _: salt)[0])
 
 
 def _distinct_tokens(prompts: list[Prompt]) -> int:

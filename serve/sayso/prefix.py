@@ -5,6 +5,7 @@ near its own end. So a cold state goes through the engine alone before any quest
 """
 
 import asyncio
+import dataclasses
 from collections import OrderedDict
 from dataclasses import dataclass
 
@@ -34,9 +35,17 @@ class Prefixes:
     async def ensure(self, prompt: Prompt, questions: int) -> int:
         """Returns once the prompt's state is cached, with the tokens computed on this caller's account."""
         key, length = prompt.prefix.key, self._checkpoint(prompt.prefix)
-        if key not in self._flights:
-            if length * max(questions - 1, 1) < MIN_SAVING or self._is_warm(key):
-                return 0
+        if key not in self._flights and (length * max(questions - 1, 1) < MIN_SAVING or self._is_warm(key)):
+            return 0
+        return await self._join(prompt, length)
+
+    async def warm(self, prompt: Prompt) -> int:
+        """As `ensure`, on any engine and whatever is believed of the state."""
+        length = self._checkpoint(prompt.prefix) if self._engine.checkpoint_unit else len(prompt.prefix.tokens)
+        return await self._join(prompt, length) if length else 0
+
+    async def _join(self, prompt: Prompt, length: int) -> int:
+        if (key := prompt.prefix.key) not in self._flights:
             self._flights[key] = _Flight(asyncio.create_task(self._compute(prompt, length)))
         flight = self._flights[key]
         flight.callers += 1
@@ -79,7 +88,9 @@ class Prefixes:
         images = prompt.prefix.images
         # An image cannot be cut, and it ends less than a unit later.
         last = max(length, len(images.tokens) - 1) if images else length
-        request = Prompt(Prefix(prompt.prefix.tokens[:last], images), [prompt.tokens[last]], prompt.labels[:1])
+        state = dataclasses.replace(prompt.prefix, tokens=prompt.prefix.tokens[:last])
+        request = Prompt(state, [prompt.tokens[last]], prompt.labels[:1])
         reply = await self._engine.score(request, request.labels, keep=True)
-        self._remember(prompt.prefix.key)
+        if self._engine.checkpoint_unit:
+            self._remember(prompt.prefix.key)
         return len(request) - reply.cached_tokens

@@ -180,13 +180,14 @@ def _options(question: Noul | Choice | Score) -> dict[str, Content | None]:
     return {"false": criteria.false if criteria else None, "true": criteria.true if criteria else None}
 
 
-QueryT = TypeVar("QueryT", bound=Query)
+QueryT = TypeVar("QueryT", bound=BaseModel)
 
 
 def validate(schema: type[QueryT], data: Any) -> QueryT:
     """Checks `data` against a query's schema. The error does not echo the input."""
     if not isinstance(data, Mapping):
-        message = 'Input should be an object like {"state": "...", "questions": {...}}'
+        needed = " and ".join(name for name, field in schema.model_fields.items() if field.is_required())
+        message = f"Input should be an object with {needed}"
         raise InvalidRequestError([Problem(loc=[], msg=message, type="model_type")])
     try:
         return schema.model_validate(data, extra="ignore")

@@ -5,10 +5,13 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+import pydantic_settings
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 from pydantic_core import PydanticCustomError
+from pydantic_settings import NoDecode
 
 from sayso.errors import SettingsError, one_line
 
@@ -17,6 +20,16 @@ NO_MODEL = (
     "No model was given. Name a hub model or a folder: Mapika/decider-0.8b runs on a laptop, and "
     "theunnecessarythings/JADE on an 80 GB GPU."
 )
+# A list that is also one string with commas, and whose flag is given once for each item.
+REPEATED = "repeated"
+Repeated = Annotated[
+    list[str],
+    BeforeValidator(lambda value: value.replace(",", " ").split() if isinstance(value, str) else value),
+    NoDecode,
+    REPEATED,
+]
+_LOCAL_ONLY = ("device", "dtype", "cache_gib", "tensor_parallel", "engine_args", "image_args", "gpus_per_replica")
+_CLUSTER_ONLY = ("gateways", "haproxy", "ray_address", "gpus_per_replica", "cpus_per_replica")
 
 
 class ModelSettings(BaseModel):
@@ -27,8 +40,12 @@ class ModelSettings(BaseModel):
     model: str = Field(min_length=1, description="A hub name or a folder.")
     revision: str | None = Field(None, description="The hub model's branch, tag or commit.")
     base_model: str | None = Field(None, description="A folder that holds an adapter's base model.")
-    engine: Literal["auto", "vllm", "transformers"] = Field(
+    engine: Literal["auto", "vllm", "transformers", "vllm-http", "llama-server"] = Field(
         "auto", description="auto is vllm when it is installed and sees a GPU, else transformers."
+    )
+    engine_url: Repeated = Field([], description="A server of the vllm-http or llama-server engine; may be repeated.")
+    engine_model: str | None = Field(
+        None, min_length=1, description="That server's name for the model or adapter, if it has several."
     )
     device: Literal["auto", "cpu", "cuda", "mps"] = Field(
         "auto", description="Where the transformers engine runs. vLLM runs where its build does."
@@ -57,15 +74,46 @@ class ModelSettings(BaseModel):
     tensor_parallel: int = Field(1, ge=1, description="The number of GPUs that one vLLM replica spans.")
     engine_args: dict[str, Any] = Field({}, description="More of vLLM's engine arguments, as a JSON object.")
 
+    @property
+    def is_remote(self) -> bool:
+        return self.engine in ("vllm-http", "llama-server")
+
+    @field_validator("engine_url")
+    @classmethod
+    def _servers(cls, urls: list[str]) -> list[str]:
+        urls = [(url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") for url in urls]
+        for parts in map(urlsplit, urls):
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.username:
+                raise PydanticCustomError("url", "should be like http://HOST:PORT, with no user or password")
+        if len(set(urls)) < len(urls):
+            raise PydanticCustomError("url", "names one server twice")
+        return urls
+
+    def _changed(self, names: tuple[str, ...]) -> str | None:
+        fields = type(self).model_fields
+        return next(
+            (name for name in names if name in fields and getattr(self, name) not in (fields[name].default, 0)), None
+        )
+
+    def _check_together(self) -> None:
+        if self.is_remote and not self.engine_url:
+            raise SettingsError(f"The {self.engine} engine needs engine_url, such as http://127.0.0.1:8080.")
+        if self.is_remote and (name := self._changed(_LOCAL_ONLY)):
+            raise SettingsError(f"Setting {name} is for an engine that Sayso runs. A server keeps its own.")
+        if not self.is_remote and (name := self._changed(("engine_url", "engine_model"))):
+            raise SettingsError(f"Setting {name} needs the engine vllm-http or llama-server.")
+
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validates `values`, or says in one line what is wrong with them."""
         if not values.get("model") and values.keys() <= cls.model_fields.keys():
             raise SettingsError(NO_MODEL)
         try:
-            return cls.model_validate(values)
+            settings = cls.model_validate(values)
         except ValidationError as error:
             raise SettingsError("; ".join(map(cls._explain, error.errors())) + ".") from None
+        settings._check_together()
+        return settings
 
     @classmethod
     def _explain(cls, problem: Mapping[str, Any]) -> str:
@@ -82,8 +130,6 @@ class ModelSettings(BaseModel):
 
     @classmethod
     def _read_environment(cls) -> dict[str, Any]:
-        import pydantic_settings
-
         class Environment(cls, pydantic_settings.BaseSettings):  # type: ignore[valid-type,misc]
             model_config = pydantic_settings.SettingsConfigDict(env_prefix=ENV_PREFIX, env_ignore_empty=True)
 
@@ -107,7 +153,8 @@ class Settings(ModelSettings):
 
     served_name: str | None = Field(None, min_length=1, description="The name in answers. Default: the model's.")
     aliases: list[str] = Field(
-        ["jev-*", "typesafe/jev*"], description="Other names that requests may use, as a JSON array of globs."
+        ["jev-*", "typesafe/jev*", "gpt-6-luna*", "pplx-decider*"],
+        description="Other names that requests may use, as a JSON array of globs.",
     )
     replicas: int | str | None = Field(
         None, description="A number, or MIN:MAX to autoscale. Default: one for each GPU, or one without a GPU."
@@ -129,10 +176,13 @@ class Settings(ModelSettings):
     api_keys_file: str | None = Field(
         None, min_length=1, description="A file of bearer keys, one on each line. Default: no key is needed."
     )
+    image_hosts: Repeated = Field([], description="A HOST or HOST:PORT whose image URLs are fetched; may be repeated.")
+    playground: bool = Field(True, description="Serve the playground page at /.")
     log_requests: bool = Field(True, description="Log a line of JSON for each request, and not only for a 5xx.")
     metrics_port: int | None = Field(
-        None, ge=1, le=65535, description="The port of Ray's metrics, for Prometheus. Default: any free one."
+        None, ge=1, le=65535, description="The port of the metrics, for Prometheus. Default: any free one."
     )
+    cluster: bool = Field(True, description="Run on Ray. Without, one process serves one replica.")
     haproxy: bool = Field(False, description="Start Ray in its HAProxy mode, which has less overhead. Linux only.")
     ray_address: str | None = Field(None, description="Join the Ray cluster at HOST:PORT; do not start one.")
 
@@ -149,10 +199,25 @@ class Settings(ModelSettings):
             raise PydanticCustomError("replicas", "the minimum is above the maximum")
         return f"{least}:{most}" if match[2] else most
 
+    def _check_together(self) -> None:
+        super()._check_together()
+        if self.is_remote and self.replicas not in (None, len(self.engine_url)):
+            raise SettingsError("Setting replicas cannot go with engine_url: each server is one replica.")
+        if not self.cluster:
+            several = "replicas" if self.replica_bounds != (1, 1) else "engine_url" if self.engine_url[1:] else None
+            if several:
+                raise SettingsError(f"Setting {several} asks for several replicas, and only a cluster has those.")
+            if name := self._changed(_CLUSTER_ONLY):
+                raise SettingsError(f"Setting {name} is for a cluster, and cluster is off.")
+
     @property
     def replica_bounds(self) -> tuple[int, int]:
         least, _, most = str(self.replicas or 1).partition(":")
         return int(least), int(most or least)
+
+    @property
+    def url(self) -> str:
+        return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
 
     @property
     def name(self) -> str:

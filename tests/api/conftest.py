@@ -37,8 +37,13 @@ def backend(checkpoint):
 
 
 @pytest.fixture
-async def client(backend):
-    app = create_app(backend, Settings(model="example/jade"))
+def settings():
+    return {}
+
+
+@pytest.fixture
+async def client(backend, settings):
+    app = create_app(backend, Settings(model="example/jade", **settings))
     transport = httpx.ASGITransport(app, raise_app_exceptions=False)
     async with httpx.AsyncClient(transport=transport, base_url="http://sayso") as client:
         yield client

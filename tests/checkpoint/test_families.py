@@ -141,7 +141,7 @@ def test_a_readout_of_another_shape_is_refused(copy, open_checkpoint, shapes):
 
 
 def test_bonsais_gguf_alone_says_what_it_needs(release_of, open_checkpoint):
-    with pytest.raises(CheckpointError, match="set base_model"):
+    with pytest.raises(CheckpointError, match="llama-server engine"):
         open_checkpoint(release_of("bonsai"))
 
 
@@ -162,3 +162,19 @@ def test_images_can_be_turned_off_but_a_trained_size_cannot_be_changed(release_o
     assert open_checkpoint(release_of("d3"), max_images=0).provenance("vllm").input_mode == "text"
     with pytest.raises(SettingsError, match="image_args is not for"):
         open_checkpoint(release_of("d3"), image_args={"do_resize": False})
+    with pytest.raises(SettingsError, match="no argument named szie"):
+        open_checkpoint(release_of("jev"), image_args={"szie": 1})
+
+
+def test_a_base_without_a_head_is_refused(release_of, open_checkpoint):
+    with pytest.raises(CheckpointError, match="without a head"):
+        open_checkpoint(release_of("jev"), base_model=str(release_of("d3")))
+
+
+@pytest.mark.parametrize("config", [None, '{"head_bias": ' + str(families.BIAS) + "}"])
+def test_a_trained_head_beside_a_whole_model_is_never_ignored(llama, copy_of, open_checkpoint, config):
+    (folder := copy_of(llama)).joinpath("head.safetensors").touch()
+    if config:
+        (folder / BONSAI).write_text(config)
+    with pytest.raises(CheckpointError, match=r"head\.safetensors|adapter_config"):
+        open_checkpoint(folder)

@@ -7,6 +7,7 @@ import re
 import shutil
 import time
 
+import psutil
 import pytest
 
 from tests import samples
@@ -50,14 +51,15 @@ def assert_a_30_mb_state_is_too_long(server):
 
 def assert_a_client_that_leaves_has_its_work_dropped(server):
     """What was computed would be in the repeat cache."""
-    processes = [process for replica in server.replicas() for process in (replica, *replica.children(recursive=True))]
+    replicas = server.replicas() or [psutil.Process(server.process.pid)]
+    processes = [process for replica in replicas for process in (replica, *replica.children(recursive=True))]
 
     def cpu_seconds():
         return sum(process.cpu_times().user for process in alive(processes))
 
     state, questions = "A box.", {f"q{i}": samples.noul(f"{samples.words(60, i)}?") for i in range(10_000)}
     connection, before = http.client.HTTPConnection(server.url.removeprefix("http://")), cpu_seconds()
-    connection.request("POST", "/v1/systemone", json.dumps({"state": state, "questions": questions}))
+    connection.request("POST", "/v1/systemone", json.dumps({"state": state, "questions": questions}), server.headers)
     while cpu_seconds() < before + 2:
         time.sleep(0.1)
     connection.close()

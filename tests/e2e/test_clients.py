@@ -16,7 +16,7 @@ from sayso_cluster.cli.bench import bench
 from tests import samples
 from tests.commands import ROOT, assert_fails_in_one_line, environment, sayso, serving
 from tests.e2e import checks
-from tests.oracle import FLOAT32, assert_agrees
+from tests.oracle import FLOAT32, agrees, assert_agrees
 
 NAME = "example/tiny"
 # Over the size at which the SDKs compress a body.
@@ -96,6 +96,73 @@ async def test_pydantic_ai(server, monkeypatch):
     result = await Agent("system-one:jev-latest", output_type=Triage).run(STATE, model_settings={"temperature": 1})
     assert isinstance(result.output, Triage)
     assert result.response.model_name == NAME
+
+
+OPENAI_QUESTIONS = [
+    {"type": "predicate", "name": "late", "instructions": QUESTIONS["late"]["instructions"]},
+    {
+        "type": "choice",
+        "name": "topic",
+        "instructions": QUESTIONS["topic"]["instructions"],
+        "choices": [{"value": name} for name in QUESTIONS["topic"]["criteria"]],
+    },
+    {
+        "type": "score",
+        "name": "urgency",
+        "instructions": QUESTIONS["urgency"]["instructions"],
+        "levels": [{"label": level} for level in QUESTIONS["urgency"]["criteria"]],
+    },
+]
+
+
+def as_system_one(answers):
+    def convert(answer):
+        if answer.type == "predicate":
+            return {"type": "noul", "noul": answer.probability}
+        return {"type": answer.type, "probabilities": {p.value: p.probability for p in answer.probabilities}}
+
+    return {answer.name: convert(answer) for answer in answers}
+
+
+def test_the_openai_client(server, check, monkeypatch):
+    import openai
+
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+    with openai.OpenAI(api_key="any", _strict_response_validation=True) as client:
+        check(
+            as_system_one(client.decisions.create(model="gpt-6-luna", input=STATE, questions=OPENAI_QUESTIONS).answers)
+        )
+        with pytest.raises(openai.BadRequestError) as refused:
+            client.decisions.create(model=NAME, input="wet box " * 10_000, questions=OPENAI_QUESTIONS)
+    assert refused.value.code == "context_length_exceeded"
+
+
+def test_langchain(server, check, monkeypatch):
+    import langchain_typesafe as langchain
+
+    monkeypatch.setenv("TYPESAFE_BASE_URL", server.url)
+    monkeypatch.setenv("TYPESAFE_API_KEY", "any")
+    kinds = {"noul": langchain.Noul, "choice": langchain.Choice, "score": langchain.Score}
+    questions = {name: kinds[question["type"]](**question) for name, question in QUESTIONS.items()}
+    check(langchain.TypeSafeClassifier().invoke({"state": STATE, "questions": questions}).answers)
+
+
+def test_litellm(server, check, monkeypatch):
+    # Or it would download its list of prices.
+    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
+    monkeypatch.setenv("TYPESAFE_API_BASE", server.url)
+    monkeypatch.setenv("TYPESAFE_API_KEY", "any")
+    import litellm
+
+    check(litellm.systemone(model="typesafe/jev-latest", state=STATE, questions=QUESTIONS).answers)
+
+
+def test_a_plain_client_of_decide(server, llama, oracle_for):
+    topic = QUESTIONS["topic"]
+    asked = {"kind": "choice", "state": STATE, "question": topic["instructions"], "options": list(topic["criteria"])}
+    reply = server.post("/v1/decide", **asked).json()
+    assert reply["options"] == asked["options"]
+    assert agrees(reply["probabilities"], oracle_for(llama).probabilities(STATE, topic), FLOAT32)
 
 
 @pytest.mark.skipif(not os.environ.get("SAYSO_TEST_CASES"), reason="SAYSO_TEST_CASES names no script of further cases")

@@ -13,7 +13,7 @@ from PIL import Image
 
 from sayso.decision import Question, Request
 from sayso.engines import vllm_args
-from sayso.engines.protocol import Prefix, Prompt
+from sayso.engines.protocol import Export, Prefix, Prompt
 from sayso.engines.vllm import VllmEngine
 from sayso.engines.vllm_scheduler import scheduler
 from sayso.formats import open_checkpoint
@@ -61,7 +61,7 @@ async def drive(folder, device):
     checkpoint = open_checkpoint(settings)
     weights = checkpoint.weights
     with mock.patch.object(AsyncLLM, "from_engine_args", from_engine_args):
-        engine = await VllmEngine.start(weights, settings, device, export_as="example/jade")
+        engine = await VllmEngine.start(weights, settings, device, Export("example/jade", through_ray=True))
     assert llm.vllm_config.model_config.served_model_name == "example/jade"
     assert (llm.vllm_config.scheduler_config.get_scheduler_cls() is scheduler) == bool(engine.checkpoint_unit)
     labels = weights.labels[: engine.max_labels]
@@ -75,7 +75,7 @@ async def drive(folder, device):
         request = Request("Wet.", (Question("q", "noul", None, {"false": None, "true": None}),), images=IMAGES)
         [prompt] = checkpoint.prompts(request)
         await engine.score(prompt, prompt.labels)
-    engine.check()
+    await engine.check()
     engine.close()
     lora = llm.vllm_config.lora_config
     [architecture] = llm.vllm_config.model_config.architectures

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from sayso import UnsupportedRequestError
+from sayso import TooLongError, UnsupportedRequestError
 from tests import families, pictures, samples
 from tests.releases import edit_json
 
@@ -199,3 +199,10 @@ def test_deciders_tokens_and_temperatures_are_its_makers(deciders, make_request,
         makers.decider.m.letters[: row["nopts"][0]].tolist() for row in rows
     ]
     assert [[plan.scale.temperature]] * len(rows) == for_items(makers.decider.T, makers.decider.T_by_type, rows)
+
+
+def test_images_that_cannot_fit_are_refused_before_they_are_processed(checkpoint_of, make_request, monkeypatch):
+    checkpoint = checkpoint_of("jev")
+    monkeypatch.setattr(checkpoint.weights.processor, "inputs", lambda *_: pytest.fail("processed"))
+    with pytest.raises(TooLongError, match="images need 8192 tokens"):
+        checkpoint.plans(make_request("x", {"q": samples.noul()}, images=[pictures.shape(size=(2048, 2048))] * 2))

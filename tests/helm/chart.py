@@ -1,27 +1,19 @@
 """Running Helm and the other programs that `.ci/programs` fetches."""
 
 import os
-import shutil
 import subprocess
 from contextlib import contextmanager
 from time import monotonic, sleep
 
-import pytest
 import yaml
 
-from tests.commands import ROOT
+from tests.commands import ROOT, program
 
 CHART = ROOT / "helm" / "sayso"
 EXAMPLES = {path.stem: path for path in sorted((CHART / "examples").glob("*.yaml"))}
 # Every template and every branch that no example reaches.
 EVERYTHING = ROOT / "tests" / "helm" / "everything.yaml"
 LEAST = ("--set", "image.repository=sayso,model.name=example/model")
-
-
-def program(name):
-    if found := shutil.which(name, path=f"{ROOT / '.cache/programs/bin'}{os.pathsep}{os.environ['PATH']}"):
-        return found
-    return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed; .ci/programs fetches it")
 
 
 def run(name, *args, check=True, **env):

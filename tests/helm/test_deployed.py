@@ -162,7 +162,9 @@ def test_a_panel_s_query_returns_data(prometheus, load, name):
 def test_every_metric_of_the_table_the_panels_and_the_alerts_exists(prometheus, load, objects):
     rules = [rule["expr"] for rule in objects["PrometheusRule"][0]["spec"]["groups"][0]["rules"]]
     names = set(re.findall(r"([\w:]+)\{", " ".join([*rules, *QUERIES.values()])))
-    names |= {metric.name + ("_bucket" if metric.buckets else "") for metric in metrics.TABLE}
+    # These two count faults, and tests/e2e/test_remote_cluster.py has some.
+    table = set(metrics.TABLE) - {metrics.ENGINE_FAULTS, metrics.ESTIMATED_LABELS}
+    names |= {metric.name + ("_bucket" if metric.buckets else "") for metric in table}
     for name in sorted(names):
         eventually(lambda name=name: prometheus(f'{name}{{job="sayso", model="tiny"}}'), name.__str__, seconds=30)
     assert prometheus('ALERTS{alertname=~"SaysoNoReadyReplica|SaysoErrors"}') == []

@@ -1,6 +1,7 @@
 """`sayso ask`."""
 
 import base64
+import dataclasses
 import json
 import os
 import secrets
@@ -58,6 +59,8 @@ def ask(
         typer.echo(json.dumps(json.loads(text), indent=2))
     else:
         console().print(_table(response.answers))
+        for name, options in response.x_estimated_options.items():
+            typer.echo(printable(f"{name}: the engine left out {len(options)} options, which are estimated."), err=True)
 
 
 def _read(file: str) -> bytes:
@@ -72,20 +75,23 @@ def _read(file: str) -> bytes:
 
 
 def _ask_model(body: Any, values: dict[str, Any]) -> str:
+    import asyncio
+
+    from sayso.api.image_urls import Shown
     from sayso.api.systemone import SystemOneRequest, write_response
     from sayso.decider import Decider
     from sayso.questions import validate
 
     settings = ModelSettings.gather(values)
     # Before the model loads, so that a mistake in the file costs no wait.
-    request = validate(SystemOneRequest, body).with_images({}, settings.max_images)
+    request = asyncio.run(validate(SystemOneRequest, body).with_images(Shown(settings), {}))
     images = {image.placeholder or secrets.token_hex(16): image.data for image in request.images}
     with Steps() as steps:
         steps(f"Loading {settings.model}")
         with Decider(**settings.model_dump()) as decider:
             steps("Deciding")
             decision = decider.decide(body["state"], body["questions"], images=images)
-    return write_response(Settings(model=settings.model).name, decision.answers, decision.usage)
+    return write_response(dataclasses.replace(decision, model=Settings(model=settings.model).name))
 
 
 def _ask_server(body: Any, url: str, timeout: float) -> str:

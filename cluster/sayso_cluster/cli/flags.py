@@ -11,7 +11,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 from sayso.errors import SettingsError
-from sayso.settings import ModelSettings
+from sayso.settings import REPEATED, ModelSettings
 
 Command = Callable[..., None]
 ConfigFile = Annotated[Path | None, typer.Option(help="A YAML or JSON file of settings.", metavar="FILE")]
@@ -42,7 +42,7 @@ def _option(name: str, field: FieldInfo) -> inspect.Parameter:
         kind, metavar = str, "|".join(get_args(kind))
     elif _is_json(field):
         kind, metavar = str, "JSON"
-    default = json.dumps(field.default).strip('"') if field.default not in (None, {}) else False
+    default = json.dumps(field.default).strip('"') if field.default not in (None, {}, []) else False
     option = typer.Option(help=field.description, metavar=metavar, show_default=default)
     # None stands for "not given", which lets a variable or the config file speak.
     annotation = Annotated[kind | None, option]
@@ -50,12 +50,12 @@ def _option(name: str, field: FieldInfo) -> inspect.Parameter:
 
 
 def _is_json(field: FieldInfo) -> bool:
-    return get_origin(field.annotation) in (dict, list)
+    return get_origin(field.annotation) in (dict, list) and REPEATED not in field.metadata
 
 
 def given(schema: type[ModelSettings], **flags: Any) -> dict[str, Any]:
     """The flags that were on the command line, with JSON ones decoded."""
-    values = {name: value for name, value in flags.items() if value is not None}
+    values = {name: value for name, value in flags.items() if value is not None and value != []}
     for name in values:
         if _is_json(schema.model_fields[name]):
             try:

@@ -12,7 +12,16 @@ from sayso_cluster.cli.flags import ConfigFile, ModelName, given, with_flags
 from sayso_cluster.cli.terminal import printable
 
 HOSTED_TOKENS = 32_000
-_FLAGS = ("revision", "base_model", "engine", "dtype", "context_limit", "allow_untrained_types", "max_images")
+_FLAGS = (
+    "revision",
+    "base_model",
+    "engine",
+    "engine_url",
+    "dtype",
+    "context_limit",
+    "allow_untrained_types",
+    "max_images",
+)
 
 
 @with_flags(Settings, only=_FLAGS)
@@ -30,7 +39,7 @@ def inspect(
     from sayso.hardware import choose_engine
 
     checkpoint = open_checkpoint(settings)
-    if checkpoint.weights.backbone.source.revision is None:
+    if checkpoint.weights.backbone.source.revision is None and not settings.is_remote:
         # A folder's weights are here already, so their presence can be checked for free.
         checkpoint.weights.fetch()
     provenance = checkpoint.provenance(choose_engine(settings))

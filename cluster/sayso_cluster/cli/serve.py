@@ -28,9 +28,34 @@ def serve(
 ) -> None:
     """Run the cluster. Ctrl-C or SIGTERM lets requests in flight finish, then stops it."""
     settings = Settings.gather(given(Settings, model=model, **flags), config)
+    _stop_on_signals()
+    if settings.cluster:
+        _serve_cluster(settings, verbose)
+    else:
+        _serve_alone(settings)
+
+
+def _announce(settings: Settings) -> None:
+    typer.echo(f"Sayso is serving {printable(settings.name)} at {settings.url}")
+
+
+def _serve_alone(settings: Settings) -> None:
+    with suppress(KeyboardInterrupt), ExitStack() as loading:
+        loading.enter_context(Steps())(f"Loading {settings.model}")
+        from sayso.standalone import server
+        from sayso_cluster import preflight
+
+        def on_ready() -> None:
+            loading.close()
+            _announce(settings)
+
+        preflight.check_settings(settings)
+        server.serve(settings, lambda: preflight.listen(settings.host, settings.port), on_ready)
+
+
+def _serve_cluster(settings: Settings, verbose: bool) -> None:
     from sayso_cluster.launch import launch
 
-    _stop_on_signals()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         with Steps() as steps:
 
@@ -42,7 +67,7 @@ def serve(
             cluster = stack.enter_context(launch(settings, report, verbose=verbose))
         if cluster.ray:
             typer.echo(f"Logs are in {cluster.ray.logs}", err=True)
-        typer.echo(f"Sayso is serving {printable(settings.name)} at {cluster.url}")
+        _announce(settings)
         with suppress(KeyboardInterrupt):
             cluster.watch()
         typer.echo("Stopping once the requests in flight are answered. Press Ctrl-C again to stop now.", err=True)

@@ -1,9 +1,11 @@
 """The app: the dialects' routes, health, keys, errors and the OpenAPI document."""
 
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Annotated, Any, Literal
 
 from fastapi import Depends, FastAPI
+from fastapi.responses import PlainTextResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from fastapi_offline import FastAPIOffline
 from pydantic import BaseModel
@@ -11,11 +13,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from sayso import metrics
-from sayso.api import systemone
+from sayso.api import decide, openai, playground, systemone
+from sayso.api.answering import Answering
 from sayso.api.backend import Backend
 from sayso.api.errors import ErrorBody, respond
 from sayso.api.keys import Keys
 from sayso.api.observe import observed
+from sayso.api.openai_request import DecisionsRequest
 from sayso.errors import SaysoError
 from sayso.settings import Settings
 
@@ -27,7 +31,13 @@ class Health(BaseModel):
     backend: str
 
 
-def create_app(backend: Backend, settings: Settings, record: metrics.Recorder = metrics.discard) -> FastAPI:
+def create_app(
+    backend: Backend,
+    settings: Settings,
+    record: metrics.Recorder = metrics.discard,
+    exposition: Callable[[], bytes] | None = None,
+) -> FastAPI:
+    """`exposition` returns the metrics as text, where no other server does."""
     # The offline variant serves the docs page's scripts itself, so a browser contacts no other host.
     app = FastAPIOffline(
         title="Sayso",
@@ -37,7 +47,16 @@ def create_app(backend: Backend, settings: Settings, record: metrics.Recorder = 
         swagger_ui_parameters={"validatorUrl": None},
     )
     guards = [_guard(Keys(settings.api_keys_file))] if settings.api_keys_file else []
-    app.include_router(systemone.routes(backend, settings), dependencies=guards)
+    answering = Answering(backend, settings, settings.name)
+    for dialect in (systemone, openai, decide):
+        app.include_router(dialect.routes(answering), dependencies=guards)
+    if settings.playground:
+        app.include_router(playground.routes())
+    if exposition:
+
+        @app.get("/metrics", include_in_schema=False, dependencies=guards)
+        async def scrape() -> PlainTextResponse:
+            return PlainTextResponse(exposition(), media_type="text/plain; version=0.0.4")
 
     @app.get("/health", summary="Say whether a replica can answer", responses={503: {"model": ErrorBody}})
     async def health() -> Health:
@@ -62,7 +81,7 @@ def _guard(keys: Keys) -> Any:
 
 
 def _with_request_schemas(document: dict[str, Any]) -> dict[str, Any]:
-    schema = systemone.SystemOneRequest.model_json_schema(ref_template="#/components/schemas/{model}")
-    definitions = schema.pop("$defs")
-    document["components"]["schemas"] |= {**definitions, schema["title"]: schema}
+    for request in (systemone.SystemOneRequest, DecisionsRequest, decide.DecideRequest, decide.WarmRequest):
+        schema = request.model_json_schema(ref_template="#/components/schemas/{model}")
+        document["components"]["schemas"] |= {**schema.pop("$defs", {}), schema["title"]: schema}
     return document

@@ -1,12 +1,13 @@
 """The three ways in which a System One request carries images."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from sayso import images
-from sayso.decision import Image
+from sayso.api.image_urls import Shown
 from sayso.errors import UnsupportedRequestError
 
 
@@ -17,18 +18,13 @@ class Asset(BaseModel):
     part: str | None = Field(None, description="In a multipart request, the name of the part that is the image file.")
 
 
-def read_images(
-    assets: Mapping[str, Asset], urls: Sequence[str], parts: Mapping[str, bytearray], limit: int
-) -> tuple[Image, ...]:
-    images.check_count(len(assets) + len(urls), limit)
+def show(shown: Shown, assets: Mapping[str, Asset], urls: Sequence[str], parts: Mapping[str, bytearray]) -> None:
     if unclaimed := parts.keys() - {asset.part for asset in assets.values()}:
         raise UnsupportedRequestError(f"No entry of assets names the part {min(unclaimed)[:80]!r}.")
-    files: list[tuple[str, str | None, bytes]] = []
     for index, url in enumerate(urls):
-        files.append((name := f"images[{index}]", None, images.from_data_url(url, name)))
+        shown.add(f"images[{index}]", None, url)
     for placeholder, asset in assets.items():
-        files.append((name := repr(placeholder[:80]), placeholder, _data(asset, parts, name)))
-    return images.identify(files)
+        shown.add(name := repr(placeholder[:80]), placeholder, partial(_data, asset, parts, name))
 
 
 def _data(asset: Asset, parts: Mapping[str, bytearray], name: str) -> bytes:

@@ -33,6 +33,13 @@ def _gzip() -> Any:
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {"gzip": _gzip, "x-gzip": _gzip, "zstd": zstd.ZstdDecompressor}
 
 
+async def read_json(request: Request) -> Any:
+    body, parts = await read_body(request)
+    if parts:
+        raise _invalid("multipart_invalid", "This route takes images in its JSON, not as parts of a multipart body")
+    return body
+
+
 async def read_body(request: Request) -> tuple[Any, dict[str, bytearray]]:
     """The JSON, and a multipart body's other parts. Any other content type is JSON: curl's default is a form."""
     encoding = request.headers.get("content-encoding", "").strip().lower() or "identity"

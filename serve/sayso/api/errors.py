@@ -1,4 +1,4 @@
-"""The one table from errors to HTTP statuses."""
+"""The one table from errors to HTTP statuses, and each dialect's shape for them."""
 
 import json
 
@@ -20,6 +20,7 @@ STATUSES: dict[type[errors.SaysoError], tuple[int, str]] = {
     errors.UnavailableError: (503, "unavailable_error"),
     errors.OverloadedError: (529, "overloaded_error"),
 }
+_OPENAI_CODES = {"max_tokens_exceeded": "context_length_exceeded", "authentication_error": "invalid_api_key"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}, 529: {"retry-after": "1"}}
 
 
@@ -42,20 +43,46 @@ class SchemaErrorBody(BaseModel):
     detail: list[SchemaProblem]
 
 
+class DecideErrorBody(BaseModel):
+    detail: str
+
+
+class OpenAIError(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class OpenAIErrorBody(BaseModel):
+    error: OpenAIError
+
+
 async def respond(request: Request, error: Exception) -> Response:
     status, error_type, message = _classify(error)
-    exchange(request.scope).error = error_type
-    detail: object = {"error_type": error_type, "message": message}
-    if isinstance(error, errors.InvalidRequestError):
-        detail = [{**problem, "loc": ["body", *problem["loc"]]} for problem in error.problems]
+    this, path = exchange(request.scope), getattr(request.scope.get("route"), "path", None)
+    this.error = error_type
+    problems = error.problems if isinstance(error, errors.InvalidRequestError) else []
+    body: dict[str, object]
+    if path in ("/v1/decide", "/v1/warm"):
+        status, body = 400 if problems else status, {"detail": message}
+    elif path == "/v1/decisions" and not this.is_system_one:
+        status, kind = 400 if problems else status, "invalid_request_error" if status < 500 else "server_error"
+        param = ".".join(map(str, problems[0]["loc"])) if problems else ""
+        code = _OPENAI_CODES.get(error_type, error_type)
+        body = {"error": {"message": message, "type": kind, "param": param or None, "code": code}}
+    elif problems:
+        body = {"detail": [{**problem, "loc": ["body", *problem["loc"]]} for problem in problems]}
+    else:
+        body = {"detail": {"error_type": error_type, "message": message}}
     headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
     # As ASCII, since a name that is quoted may not be valid Unicode.
-    return Response(json.dumps({"detail": detail}), status, headers, "application/json")
+    return Response(json.dumps(body), status, headers, "application/json")
 
 
 def _classify(error: Exception) -> tuple[int, str, str]:
     if isinstance(error, errors.InvalidRequestError):
-        return 422, "invalid_request", ""
+        return 422, "invalid_request", str(error)
     if isinstance(error, HTTPException):
         return error.status_code, "api_usage_error", f"{error.detail}. The routes are listed at /docs."
     if isinstance(error, ClientDisconnect):

@@ -29,7 +29,9 @@ class Exchange:
     status: int = 500
     error: str | None = None
     result: Result | None = None
-    answers: dict[str, Answer] = field(default_factory=dict)
+    answers: list[Answer] = field(default_factory=list)
+    # A System One body came to another dialect's route.
+    is_system_one: bool = False
 
 
 def exchange(scope: Scope) -> Exchange:
@@ -61,7 +63,7 @@ def observed(app: ASGIApp, settings: Settings, record: metrics.Recorder) -> ASGI
             # The route's own path, never the one that was asked for.
             route, seconds = getattr(scope.get("route"), "path", "other"), time.perf_counter() - began
             _record(record, this, route, seconds)
-            if this.status >= 500 or (settings.log_requests and route != "/health"):
+            if this.status >= 500 or (settings.log_requests and route not in ("/health", "/metrics")):
                 # Not sys.stderr, which Ray may replace with a logger that wraps and holds back each line.
                 with suppress(OSError):
                     os.write(2, _line(this, route, seconds).encode())
@@ -73,9 +75,9 @@ def _record(record: metrics.Recorder, this: Exchange, route: str, seconds: float
     record(metrics.REQUESTS, 1, route, str(this.status), this.error or "none")
     if this.status < 400:
         record(metrics.REQUEST_SECONDS, seconds, route)
-    for kind, count in Counter(answer.type for answer in this.answers.values()).items():
+    for kind, count in Counter(answer.type for answer in this.answers).items():
         record(metrics.QUESTIONS, count, kind)
-    for answer in this.answers.values():
+    for answer in this.answers:
         confidence = abs(2 * answer.noul - 1) if isinstance(answer, NoulAnswer) else answer.confidence
         record(metrics.CONFIDENCE, confidence, answer.type)
 

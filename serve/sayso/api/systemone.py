@@ -1,24 +1,20 @@
 """The System One dialect: `POST /v1/systemone` and `GET /v1/models`."""
 
-import asyncio
 import dataclasses
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from sayso import decision
-from sayso.answers import Answer, answers
-from sayso.api.assets import Asset, read_images
-from sayso.api.backend import Backend
+from sayso.answers import Answer, Decision, estimated_options
+from sayso.api.answering import Answering, documented
+from sayso.api.assets import Asset, show
 from sayso.api.body import read_body
-from sayso.api.errors import STATUSES, ErrorBody, SchemaErrorBody
-from sayso.api.observe import exchange
-from sayso.errors import UnsupportedRequestError
+from sayso.api.errors import ErrorBody, SchemaErrorBody
+from sayso.api.image_urls import Shown
 from sayso.questions import Query, Text, validate
-from sayso.settings import Settings
 
 _EXAMPLE: dict[str, Any] = {
     "state": "Order 4417 arrived broken. Please send my money back.",
@@ -42,9 +38,12 @@ class SystemOneRequest(Query):
     )
     images: list[str] | None = Field(None, description="Images that open the state, as data URLs.")
 
-    def with_images(self, parts: Mapping[str, bytearray], limit: int) -> decision.Request:
-        images = read_images(self.assets or {}, self.images or (), parts, limit)
-        return dataclasses.replace(self.to_request(self.prompt_cache_key), images=images)
+    async def with_images(self, shown: Shown, parts: Mapping[str, bytearray]) -> decision.Request:
+        request = self.to_request(self.prompt_cache_key)
+        if not (parts or self.assets or self.images):
+            return request
+        show(shown, self.assets or {}, self.images or (), parts)
+        return dataclasses.replace(request, images=await shown.read())
 
 
 class TokenUsage(BaseModel):
@@ -56,6 +55,9 @@ class SystemOneResponse(BaseModel):
     model: str
     answers: dict[str, Answer]
     usage: TokenUsage
+    x_estimated_options: dict[str, list[str]] = Field(
+        {}, exclude_if=lambda options: not options, description="By question, options that the engine left out."
+    )
 
 
 class ModelCard(BaseModel):
@@ -77,55 +79,37 @@ class ModelList(BaseModel):
     data: list[OpenAIModel]
 
 
-def write_response(model: str, by_name: dict[str, Answer], usage: decision.Usage) -> str:
-    tokens = TokenUsage(input_tokens=usage.input_tokens, output_tokens=usage.output_tokens)
-    return SystemOneResponse.model_construct(model=model, answers=by_name, usage=tokens).model_dump_json()
+def write_response(decided: Decision) -> str:
+    return SystemOneResponse.model_construct(
+        model=decided.model,
+        answers=decided.answers,
+        usage=TokenUsage(input_tokens=decided.usage.input_tokens, output_tokens=decided.usage.output_tokens),
+        x_estimated_options=decided.estimated_options,
+    ).model_dump_json()
 
 
-def routes(backend: Backend, settings: Settings) -> APIRouter:
-    router = APIRouter()
-    name = settings.name
+async def respond(answering: Answering, http: Request, body: Any, parts: Mapping[str, bytearray]) -> Response:
+    query, settings = validate(SystemOneRequest, body), answering.settings
+    answering.check_model(query.model)
+    request = await query.with_images(Shown(settings, settings.image_hosts), parts)
+    answered = await answering.decide(http, request)
+    by_name, result = dict(zip(query.questions, answered.answers, strict=True)), answered.result
+    decided = Decision(answered.model, by_name, result.usage, estimated_options(request, result))
+    return answered.response(write_response(decided))
 
-    def check_model(asked: str | None) -> None:
-        if asked and asked not in (name, settings.model) and not any(fnmatchcase(asked, a) for a in settings.aliases):
-            known = ", ".join([name, *settings.aliases])
-            raise UnsupportedRequestError(f"Unknown model {asked[:200]!r}. This server answers to: {known}.")
 
-    # The body is read by hand, for its limits and its encodings, so its schema is given by hand too.
-    schema = {"$ref": f"#/components/schemas/{SystemOneRequest.__name__}"}
+def routes(answering: Answering) -> APIRouter:
+    router, name = APIRouter(), answering.name
+    document = documented(SystemOneRequest, SystemOneResponse, ErrorBody)
+    document["responses"][422] = {"model": SchemaErrorBody}
 
-    @router.post(
-        "/v1/systemone",
-        summary="Answer questions about a state",
-        response_model=SystemOneResponse,
-        responses={
-            422: {"model": SchemaErrorBody},
-            **{status: {"model": ErrorBody} for status, _ in STATUSES.values()},
-        },
-        openapi_extra={"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}},
-    )
+    @router.post("/v1/systemone", summary="Answer questions about a state", **document)
     async def system_one(http: Request) -> Response:
-        body, parts = await read_body(http)
-        query = validate(SystemOneRequest, body)
-        check_model(query.model)
-        if parts or query.assets or query.images:
-            request = await asyncio.to_thread(query.with_images, parts, settings.max_images)
-        else:
-            request = query.to_request(query.prompt_cache_key)
-        result = await backend.decide(request)
-        headers = {
-            "x-sayso-replica": result.replica,
-            "x-sayso-computed-tokens": str(result.usage.computed_tokens),
-            "x-sayso-cached-tokens": str(result.usage.cached_tokens),
-        }
-        this = exchange(http.scope)
-        this.result, this.answers = result, answers(request, result)
-        text = write_response(result.model or name, this.answers, result.usage)
-        return Response(text, headers=headers, media_type="application/json")
+        return await respond(answering, http, *await read_body(http))
 
     @router.get("/v1/models", summary="Describe the served model", responses={503: {"model": ErrorBody}})
     async def models() -> ModelList:
-        provenance = await backend.provenance()
+        provenance = await answering.backend.provenance()
         trust = "Calibrated" if provenance.calibrated else "Uncalibrated"
         card = ModelCard(
             name=name,

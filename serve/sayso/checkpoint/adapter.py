@@ -68,6 +68,10 @@ class Adapter:
             )
 
 
+# Stands for an adapter whose files only a remote engine has.
+ELSEWHERE = Adapter(Path(), {}, 0, 0, has_bare_names=False)
+
+
 def read_adapter(source: Source, folder: str, backbone: Backbone, *, with_head: bool = False) -> Adapter:
     """`with_head`: the decision head is in the adapter. Else the adapter is the decoder's alone, under bare names."""
     config_file, weights_file = f"{folder}/{CONFIG}", f"{folder}/{WEIGHTS}"
@@ -114,7 +118,11 @@ def _match_layers(
         if not (match := _LORA_KEY.fullmatch(tensor)):
             raise ValueError(f"{tensor} is not a LoRA weight of a linear layer")
         written, key = match[1], PEFT_PREFIX + match[1]
-        name = f"model.{written.removeprefix('model.')}" if bare else _layer_name(written, backbone)
+        name = (
+            "model." + re.sub(r"^(model\.)?(language_model\.)?", "", written)
+            if bare
+            else _layer_name(written, backbone)
+        )
         if name not in backbone.linear_layers or (name in layers and layers[name].key != key):
             raise ValueError(f"{tensor} matches no layer of the base model, so vLLM would silently drop it")
         rank = _for_layer(config.get("rank_pattern"), written, config["r"])

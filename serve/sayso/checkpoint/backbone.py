@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 CONFIG = "config.json"
 HEAD = "lm_head"
+BARE = "Qwen3_5Model"
+_RECURRENT = ("linear_attention", "mamba", "conv", "hybrid")
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
@@ -25,6 +27,9 @@ class Backbone:
     parameters: int
     vision_parameters: int
     hidden_size: int
+    vocabulary: int
+    # Some of its layers are recurrent.
+    hybrid: bool
     dtype: str
     quantized: bool
     context_limit: int | None
@@ -62,9 +67,11 @@ class Backbone:
         raise self.source.refuse(_SINGLE_FILE, "the weights have no language head")
 
 
-def read_backbone(source: Source) -> Backbone:
+def read_backbone(source: Source, *, bare: bool = False) -> Backbone:
     """Builds the model with no storage behind it, to learn its size and its layers."""
     raw = source.read_json(CONFIG)
+    if not bare and raw.get("architectures") == [BARE]:
+        raise source.refuse(CONFIG, "describes a model without a head, which only a readout checkpoint can use")
 
     import torch
     import transformers
@@ -85,13 +92,14 @@ def read_backbone(source: Source) -> Backbone:
     language = (
         torch.nn.ModuleDict({"model": model.get_decoder(), HEAD: model.get_output_embeddings()}) if sees else model
     )
-    bare = raw.get("architectures") == ["Qwen3_5Model"]
     rope = getattr(text, "rope_parameters", None) or {}
     return Backbone(
         source=source,
         parameters=_count(model.get_decoder() if bare else language),
         vision_parameters=_count(model) - _count(language),
         hidden_size=model.get_input_embeddings().embedding_dim,
+        vocabulary=model.get_input_embeddings().num_embeddings,
+        hybrid=any(kind in _RECURRENT for kind in getattr(text, "layer_types", None) or ()),
         dtype=str(text.dtype or config.dtype or torch.float32).removeprefix("torch."),
         quantized="quantization_config" in raw,
         context_limit=getattr(text, "max_position_embeddings", None),

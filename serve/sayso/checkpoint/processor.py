@@ -1,7 +1,8 @@
 """A vision model's own processor: which tokens stand for an image, and the pixels behind them."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from cachetools import LRUCache
@@ -18,14 +19,26 @@ class Processor:
         from transformers import AutoProcessor
 
         self._processor: Any = AutoProcessor.from_pretrained(source.folder, trust_remote_code=False)
+        if unknown := sorted(arguments.keys() - self._processor.image_processor.valid_kwargs.__annotations__.keys()):
+            raise ValueError(f"it has no argument named {unknown[0]}.")
         self.arguments = arguments
         self.max_images = max_images
         # What stands for one image in a prompt that has no chat template; only Qwen's is known.
         names = [getattr(self._processor, f"{name}_token", None) for name in ("vision_start", "image", "vision_end")]
         self.inline_marker = "".join(map(str, names)) if all(names) else None
+        self.marker = self.inline_marker or str(names[1])
         self._expansions: LRUCache[object, list[int]] = LRUCache(256)
         # Its tokenizer changes its own settings on each call.
         self._lock = threading.RLock()
+
+    def fewest_tokens(self, pictures: Sequence[Image]) -> int:
+        """From their sizes alone. Only Qwen's processor is asked: it has no bound but a large one, and is costly."""
+        images = self._processor.image_processor
+        if not (self.inline_marker and hasattr(images, "merge_size")):
+            return 0
+        with _refusing(pictures):
+            patches = sum(images.get_number_of_image_patches(p.height, p.width, self.arguments) for p in pictures)
+        return int(patches // images.merge_size**2)
 
     def expand(self, text: str, pictures: Sequence[Image]) -> list[int]:
         """The ids of `text`, which is never a user's, with each image's marker grown to the image's tokens."""
@@ -37,17 +50,15 @@ class Processor:
 
     def inputs(self, text: str, pictures: Sequence[Image]) -> dict[str, Any]:
         """The model's arguments for `text` and its pictures."""
-        try:
-            with self._lock:
-                return dict(
-                    self._processor(
-                        text=[text],
-                        images=[list(pictures)],
-                        add_special_tokens=False,
-                        return_tensors="pt",
-                        **self.arguments,
-                    )
-                )
-        except (ValueError, RuntimeError) as error:
-            sizes = ", ".join(f"{picture.width} x {picture.height}" for picture in pictures)
-            raise UnsupportedRequestError(f"This model cannot read an image of {sizes}: {one_line(error)}") from None
+        options = {"add_special_tokens": False, "return_tensors": "pt", **self.arguments}
+        with _refusing(pictures), self._lock:
+            return dict(self._processor(text=[text], images=[list(pictures)], **options))
+
+
+@contextmanager
+def _refusing(pictures: Sequence[Image]) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RuntimeError) as error:
+        sizes = ", ".join(f"{picture.width} x {picture.height}" for picture in pictures)
+        raise UnsupportedRequestError(f"This model cannot read an image of {sizes}: {one_line(error)}") from None

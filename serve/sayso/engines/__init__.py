@@ -2,20 +2,48 @@
 
 from sayso.checkpoint import Weights
 from sayso.engines.memory import check_memory
-from sayso.engines.protocol import Engine
+from sayso.engines.protocol import Engine, Export, Vocabulary
+from sayso.errors import EngineError, SettingsError
 from sayso.hardware import place
 from sayso.settings import ModelSettings
 
 
-async def load_engine(weights: Weights, settings: ModelSettings, export_as: str | None = None) -> Engine:
-    """Inside a Ray replica, `export_as` turns on vLLM's own metrics, under that model name."""
+async def load_engine(
+    weights: Weights, vocabulary: Vocabulary, settings: ModelSettings, export: Export | None = None
+) -> tuple[Engine, Weights]:
+    """The engine, and the weights as far as it runs them: a server may have a shorter context, or no vision."""
+    if settings.is_remote:
+        return await _connect(weights, vocabulary, settings)
     placement = place(settings)
     check_memory(weights, settings, placement)
     weights.fetch()
     if placement.engine == "vllm":
         from sayso.engines.vllm import VllmEngine
 
-        return await VllmEngine.start(weights, settings, placement.device, export_as)
+        return await VllmEngine.start(weights, settings, placement.device, export), weights
     from sayso.engines.transformers import TransformersEngine
 
-    return TransformersEngine(weights, settings, placement.device)
+    return TransformersEngine(weights, settings, placement.device), weights
+
+
+async def _connect(weights: Weights, vocabulary: Vocabulary, settings: ModelSettings) -> tuple[Engine, Weights]:
+    from sayso.engines.llama_server import LlamaServerEngine
+    from sayso.engines.remote import Server
+    from sayso.engines.vllm_http import VllmHttpEngine
+
+    url, *others = settings.engine_url
+    if others:
+        raise SettingsError("Setting engine_url has several servers, and only a cluster has several replicas.")
+    server = Server(url)
+    try:
+        kind = VllmHttpEngine if settings.engine == "vllm-http" else LlamaServerEngine
+        connected = await kind.connect(server, weights, vocabulary, settings.engine_model)
+    except BaseException as error:
+        server.close()
+        if isinstance(error, LookupError | TypeError | AttributeError):
+            raise EngineError(f"{url}: Its answers are not those of {settings.engine}.") from error
+        if isinstance(error, EngineError | SettingsError):
+            raise type(error)(f"{url}: {error}") from None
+        raise
+    server.is_started = True
+    return connected

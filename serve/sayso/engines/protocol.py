@@ -30,11 +30,14 @@ class Prefix:
 
     tokens: list[int]
     images: Images | None = None
+    # Prompts share a cache entry only under one salt.
+    salt: str = ""
 
     @cached_property
     def packed(self) -> bytes:
         """One prefix begins with another if these bytes do. Images of one size have the same tokens."""
-        return (self.images.key if self.images else bytes(16)) + array("I", self.tokens).tobytes()
+        apart = hashlib.blake2b((self.images.key if self.images else bytes(16)) + self.salt.encode(), digest_size=16)
+        return apart.digest() + array("I", self.tokens).tobytes()
 
     @cached_property
     def key(self) -> bytes:
@@ -61,6 +64,24 @@ class Reply:
     # By label. All replies about one prompt share a normaliser, whichever labels they hold.
     logprobs: dict[int, float]
     cached_tokens: int
+    # The labels that the engine did not return, and that have a stand-in among `logprobs`.
+    estimated: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Export:
+    """Turns on vLLM's own metrics, under this model name."""
+
+    model: str
+    through_ray: bool = False
+
+
+class Vocabulary(Protocol):
+    """The checkpoint's tokenizer."""
+
+    def own(self, text: str) -> list[int]: ...
+
+    def decode(self, tokens: list[int]) -> str: ...
 
 
 class Engine(Protocol):
@@ -86,7 +107,7 @@ class Engine(Protocol):
         `keep` says that a later call will need this prompt from the cache.
         """
 
-    def check(self) -> None:
+    async def check(self) -> None:
         """Raises `EngineError` if the engine has died."""
 
     def close(self) -> None: ...

@@ -98,7 +98,7 @@ class TransformersEngine:
         self._states.add(prefix, state)
         return state, known.length
 
-    def check(self) -> None:
+    async def check(self) -> None:
         """There is no other process that could have died."""
 
     def close(self) -> None:

@@ -6,6 +6,7 @@ import itertools
 import logging
 from contextlib import suppress
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import torch
 from transformers.cache_utils import DynamicLayer
@@ -30,6 +31,8 @@ class Reader:
         self._model = model
         self._device = device
         self._processor = weights.processor
+        # For as long as the request lasts, since a prompt that is read whole needs them again.
+        self._pixels: WeakKeyDictionary[Images, dict[str, Any]] = WeakKeyDictionary()
         self._is_causal = weights.causal
         # Such a model would take its positions from the last image that it saw, in whichever prompt.
         self._rope_index = getattr(model.base_model, "get_rope_index", None)
@@ -46,7 +49,9 @@ class Reader:
         """The model's arguments beside `tokens`, which hold the `images`."""
         inputs: dict[str, Any] = {}
         if images and self._processor:
-            for name, value in self._processor.inputs(images.text, images.pictures).items():
+            if images not in self._pixels:
+                self._pixels[images] = self._processor.inputs(images.text, images.pictures)
+            for name, value in self._pixels[images].items():
                 if name.endswith("token_type_ids"):
                     inputs[name] = (tokens == self._model.config.image_token_id).long()
                 elif name not in ("input_ids", "attention_mask"):

@@ -10,17 +10,16 @@ from typing import Any, Self
 
 from sayso.checkpoint import Weights
 from sayso.engines import vllm_adapter, vllm_args, vllm_readout, vllm_scheduler
-from sayso.engines.protocol import Prompt, Reply
+from sayso.engines.protocol import Export, Prompt, Reply
+from sayso.engines.vllm_cache import BlockCache
 from sayso.engines.vllm_images import ImageInputs
 from sayso.errors import CheckpointError, EngineError, SaysoError, SettingsError, one_line
 from sayso.settings import ModelSettings
 
 _ADAPTER_ID = 1
-# A hybrid model keeps a block in each group of layers; Qwen3.5 has three recurrent groups and one of attention.
-_CACHE_GROUPS = 4
 
 
-class VllmEngine:
+class VllmEngine(BlockCache):
     name = "vllm"
 
     def __init__(self, llm: Any, weights: Weights) -> None:
@@ -33,25 +32,24 @@ class VllmEngine:
         self._labels = weights.labels
         self._readout = weights.head.rows() if weights.head and self._task == "embed" else None
         self._request_ids = itertools.count()
-        self._cache = llm.vllm_config.cache_config
-        self._blocks_used = 0
         self.max_labels = vllm_args.MAX_LABELS if self._task == "generate" else len(weights.labels)
-        self.checkpoint_unit: int | None = None
-        if llm.vllm_config.model_config.is_hybrid and self._cache.enable_prefix_caching:
-            self.checkpoint_unit = self._cache.prefix_match_unit or self._cache.block_size
+        cache, unit = llm.vllm_config.cache_config, None
+        if llm.vllm_config.model_config.is_hybrid and cache.enable_prefix_caching:
+            unit = cache.prefix_match_unit or cache.block_size
+        super().__init__(cache.block_size, cache.num_gpu_blocks, unit)
 
     @classmethod
-    async def start(cls, weights: Weights, settings: ModelSettings, device: str, export_as: str | None = None) -> Self:
+    async def start(cls, weights: Weights, settings: ModelSettings, device: str, export: Export | None = None) -> Self:
         vllm_args.set_environment(device)
         # vLLM reads an adapter's files once, and keeps it.
         with tempfile.TemporaryDirectory(prefix="sayso-adapter-") as folder:
             if weights.adapter and weights.adapter.has_bare_names:
                 adapter = vllm_adapter.rewrite(weights, weights.adapter, Path(folder))
                 weights = dataclasses.replace(weights, adapter=adapter)
-            return await cls._start(weights, settings, device, export_as)
+            return await cls._start(weights, settings, device, export)
 
     @classmethod
-    async def _start(cls, weights: Weights, settings: ModelSettings, device: str, export_as: str | None) -> Self:
+    async def _start(cls, weights: Weights, settings: ModelSettings, device: str, export: Export | None) -> Self:
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -59,11 +57,9 @@ class VllmEngine:
             arguments = _arguments(weights, settings, device)
             # The offline class's batch sizes suit prefill; AsyncLLM's own default is 2,048 tokens.
             options: dict[str, Any] = {"usage_context": UsageContext.LLM_CLASS}
-            if export_as:
-                from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
-
-                arguments.served_model_name = export_as
-                options["stat_loggers"] = [RayPrometheusStatLogger]
+            if export:
+                arguments.served_model_name = export.model
+                options["stat_loggers"] = [_stat_logger(export)]
             engine = cls(AsyncLLM.from_engine_args(arguments, **options), weights)
         except SaysoError:
             raise
@@ -85,28 +81,21 @@ class VllmEngine:
             )
         return engine
 
-    @property
-    def turnover(self) -> float:
-        return self._blocks_used / int(self._cache.num_gpu_blocks)
-
-    def footprint(self, tokens: int) -> float:
-        blocks = _CACHE_GROUPS + tokens // int(self._cache.block_size)
-        return blocks / int(self._cache.num_gpu_blocks) if self.checkpoint_unit else 0.0
-
     async def score(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
         from vllm.inputs import tokens_input
 
         try:
             images = prompt.prefix.images
             request = await self._images.input(images, prompt.tokens) if images else tokens_input(prompt.tokens)
+            if prompt.prefix.salt:
+                request["cache_salt"] = prompt.prefix.salt
             if self._task != "generate":
                 return await self._pool(request, labels)
             # A prompt that could not be split has no prefix request to put its state in the cache.
             reply = await self._generate(request, labels, keep or not prompt.prefix.tokens)
         except Exception as error:
             raise EngineError(f"vLLM failed: {one_line(error)}") from error
-        # A prompt that is not kept still takes its blocks while it runs.
-        self._blocks_used += _CACHE_GROUPS * ((len(prompt) - reply.cached_tokens) // self._cache.block_size + 2)
+        self.note(prompt, reply.cached_tokens)
         return reply
 
     async def _generate(self, request: Any, labels: Sequence[int], keep: bool) -> Reply:
@@ -135,7 +124,7 @@ class VllmEngine:
         logprobs = dict(zip(self._labels, logits.double().log_softmax(-1).tolist(), strict=True))
         return Reply({label: logprobs[label] for label in labels}, 0)
 
-    def check(self) -> None:
+    async def check(self) -> None:
         if self._llm.errored:
             raise EngineError("vLLM's engine process has died.")
 
@@ -144,6 +133,16 @@ class VllmEngine:
         # AsyncLLM's finalizer prints a traceback if it is left until the interpreter exits.
         del self._llm, self._images
         gc.collect()
+
+
+def _stat_logger(export: Export) -> Any:
+    if export.through_ray:
+        from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
+
+        return RayPrometheusStatLogger
+    from vllm.v1.metrics.loggers import PrometheusStatLogger
+
+    return PrometheusStatLogger
 
 
 def _arguments(weights: Weights, settings: ModelSettings, device: str) -> Any:

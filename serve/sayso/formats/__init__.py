@@ -23,6 +23,8 @@ _LOOKALIKES = {
 _FRAGMENTS = {
     "decision_config.json": f"a decision checkpoint with neither {jade.ADAPTER} nor {readout.READOUT}",
     "judge_config.json": f"a JEV checkpoint without {jev.ADAPTER}",
+    bonsai.ADAPTER: f"a Bonsai checkpoint without {bonsai.CONFIG}",
+    bonsai.HEAD: "a checkpoint with a trained head, and without the file that describes it",
     "adapter_config.json": "a bare adapter",
 }
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sayso import images
 from sayso.calibration import Scale
 from sayso.checkpoint.processor import Processor
 from sayso.checkpoint.source import Source
@@ -107,7 +106,10 @@ class BareWriter:
         assert self.processor
         state, marker = opening + "".join(gallery.unplaced) + state, str(self.processor.inline_marker)
         markers = gallery.pattern.findall(state)
-        images.check_count(len(markers), self.processor.max_images)
+        if len(markers) > (limit := self.processor.max_images):
+            raise UnsupportedRequestError(
+                f"This model reads an image at each mention. The state has {len(markers)}, and the limit is {limit}."
+            )
         *before, rest = gallery.pattern.split(state)
         bare: list[int] = []
         tokens: list[int] = []

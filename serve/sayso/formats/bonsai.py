@@ -31,17 +31,19 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
     if not (base.folder / MODEL_CONFIG).is_file():
         raise base.refuse(
             MODEL_CONFIG,
-            "the file is missing. Bonsai's own base is a ternary GGUF; set base_model to a folder that holds those "
-            "weights as safetensors, with their config and tokenizer",
+            "the file is missing, since Bonsai's own base is a ternary GGUF. Run that on the llama-server engine, and "
+            "set base_model to a folder with Qwen3.8-27B's config and tokenizer; or to those weights in safetensors",
         )
     backbone = read_backbone(base)
     tokenizer = bare.open_tokenizer(base)
     labels = bare.read_slots(source, CONFIG, config.get("verbalizer_ids"), tokenizer)
     lora = head = None
     # A release that is only a whole model and this file has its training merged in.
-    if base != source or "lora_r" in config or (source.folder / ADAPTER).exists() or any(source.folder.glob("*.gguf")):
-        lora = adapter.read_adapter(source, ADAPTER, backbone)
-        if config.get("head", True):
+    has_parts = any(any(source.folder.glob(name)) for name in (ADAPTER, HEAD, "*.gguf"))
+    if base != source or has_parts or config.keys() & {"lora_r", "head"}:
+        # A server has an adapter of its own, with the head in it.
+        lora = adapter.ELSEWHERE if settings.is_remote else adapter.read_adapter(source, ADAPTER, backbone)
+        if config.get("head", True) and not settings.is_remote:
             head = read_head(source, HEAD, labels, backbone, with_bias=True)
     processor = release.open_processor(backbone, settings, bare.check_images)
     return Checkpoint(

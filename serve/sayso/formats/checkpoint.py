@@ -1,7 +1,7 @@
 """A checkpoint that is ready to turn requests into prompts."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from sayso import images
 from sayso.calibration import Scale
@@ -58,9 +58,9 @@ class Checkpoint:
             self._check_supported(question)
             # Before tokenizing, so that megabytes of text are refused at once.
             self._check_fits(question, self.writer.tokenizer.fewest_tokens(state + _characters(question)), "at least ")
-        plans = self.writer.write(*mark(request)) if request.images else self.writer.write(request, None)
+        plans = self.writer.write(*(mark(request, self._check_pictures) if request.images else (request, None)))
         for question, plan in zip(request.questions, plans, strict=True):
-            self._check_fits(question, max(map(len, plan.prompts)))
+            self._check_fits(question, max(map(len, plan.prompts)), with_images=bool(request.images))
         return plans
 
     def prompts(self, request: Request) -> list[Prompt]:
@@ -78,12 +78,22 @@ class Checkpoint:
                 f"at most {self.max_options} options per choice."
             )
 
-    def _check_fits(self, question: Question, length: int, qualifier: str = "") -> None:
+    def _check_pictures(self, pictures: list[Any]) -> None:
+        """Before the processor, which can take seconds and a gigabyte for each."""
+        assert self.weights.processor
+        if (tokens := self.weights.processor.fewest_tokens(pictures)) >= (limit := self.weights.context_limit):
+            raise TooLongError(
+                f"The images need {tokens} tokens, but this model's maximum context length is {limit}. "
+                "Send fewer or smaller ones."
+            )
+
+    def _check_fits(self, question: Question, length: int, qualifier: str = "", *, with_images: bool = False) -> None:
         # The answer's own token needs a position too.
         if length + 1 > (limit := self.weights.context_limit):
             raise TooLongError(
                 f"The state with question {question.name!r} needs {qualifier}{length + 1} tokens, but this "
-                f"model's maximum context length is {limit}. Shorten the state or the question."
+                f"model's maximum context length is {limit}. Shorten the state or the question"
+                + (", or send fewer or smaller images." if with_images else ".")
             )
 
     def provenance(self, engine: str) -> Provenance:

@@ -23,8 +23,6 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
     release.refuse_base(source, settings)
     release_id = manifest.verify_if_present(source)
     backbone = read_backbone(source)
-    if backbone.bare:
-        raise source.refuse(CONFIG, "describes a model without a head, and there is no readout.safetensors")
     tokenizer = ChatTokenizer(source, SYSTEM, exact=False)
     found = tokenizer.codes()
     if len(found) < MAX_LEVELS:

@@ -52,6 +52,6 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
 
 def _is_merged(source: Source) -> bool:
     """Only a release that says so: a base model whose adapter was lost would answer plausibly too."""
-    has_adapter = (source.folder / ADAPTER / adapter.CONFIG).exists()
+    has_adapter = any((source.folder / ADAPTER / name).exists() for name in (adapter.CONFIG, adapter.WEIGHTS))
     says_so = (source.folder / _JUDGE).is_file() and source.read_json(_JUDGE).get("weights_mode") == "merged"
     return says_so and not has_adapter

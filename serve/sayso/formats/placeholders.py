@@ -5,7 +5,7 @@ import hashlib
 import re
 import secrets
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from sayso import images
@@ -19,7 +19,8 @@ MAX_MENTIONS = 10_000
 class Gallery:
     """A request's pictures, each under a marker that no client can have written and that JSON leaves alone."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, check_fits: Callable[[list[Any]], None]) -> None:
+        self._check_fits = check_fits
         stem = secrets.token_hex(16)
         self.pattern = re.compile(rf"<{stem}:\d+>")
         self.images = {f"<{stem}:{index}>": image for index, image in enumerate(request.images)}
@@ -33,7 +34,9 @@ class Gallery:
         return [marker for marker in self.images if not self.mentions[marker]]
 
     def pictures(self, markers: Sequence[str]) -> list[Any]:
-        return [self._pictures[self.images[marker].digest] for marker in markers]
+        """Those of one prompt, unless they could not fit in it."""
+        self._check_fits(pictures := [self._pictures[self.images[marker].digest] for marker in markers])
+        return pictures
 
     def shown(self, markers: Sequence[str], text: str, bare: list[int], tokens: list[int]) -> Images:
         digests = tuple(self.images[marker].digest for marker in markers)
@@ -41,9 +44,9 @@ class Gallery:
         return Images(key, digests, self.pictures(markers), text, bare, tokens)
 
 
-def mark(request: Request) -> tuple[Request, Gallery]:
+def mark(request: Request, check_fits: Callable[[list[Any]], None]) -> tuple[Request, Gallery]:
     """Decodes the images, and puts a marker in each placeholder's place."""
-    gallery = Gallery(request)
+    gallery = Gallery(request, check_fits)
     markers = {image.placeholder: marker for marker, image in gallery.images.items() if image.placeholder}
     if not markers:
         return request, gallery

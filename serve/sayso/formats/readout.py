@@ -6,8 +6,8 @@ from functools import partial
 
 from sayso.calibration import Scale
 from sayso.checkpoint import Weights, manifest
+from sayso.checkpoint.backbone import BARE, read_backbone
 from sayso.checkpoint.backbone import CONFIG as MODEL_CONFIG
-from sayso.checkpoint.backbone import read_backbone
 from sayso.checkpoint.head import read_head
 from sayso.checkpoint.source import Source
 from sayso.decision import MAX_OPTIONS
@@ -63,13 +63,13 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
     release_id = manifest.verify_if_present(source, must_list=[CONFIG, READOUT])
     config = source.read_json(CONFIG)
     family = _D3 if config.get("format_id") == _D3_ID else _PPLX
-    release.require(source, CONFIG, config, code_readout.NEUTRAL | family.allowed)
+    release.require(source, CONFIG, config, code_readout.NEUTRAL | {"format_version": (1,)} | family.allowed)
     temperature = release.temperature(source, CONFIG, "temperature", config.get("temperature", family.temperature))
     trained_limit = release.count(source, CONFIG, "max_length", config.get("max_length")) or family.max_length
-    bare: dict[str, Sequence[object]] = {"model_type": ("qwen3_5",), "architectures": (["Qwen3_5Model"],)}
+    bare: dict[str, Sequence[object]] = {"model_type": ("qwen3_5",), "architectures": ([BARE],)}
     release.require(source, MODEL_CONFIG, source.read_json(MODEL_CONFIG), bare)
 
-    backbone = read_backbone(source)
+    backbone = read_backbone(source, bare=True)
     tokenizer = ChatTokenizer(source, family.system, exact=True)
     labels = code_readout.read_labels(source, config, tokenizer)
     # Qwen's processor counts pixels under these names.

@@ -44,7 +44,9 @@ def open_processor(
     """The model's image processor, if it has one that passes `check`. `trained` are the format's own arguments."""
     source = backbone.source
     has_files = any((source.folder / name).is_file() for name in processor.FILES)
-    if not (settings.max_images and backbone.vision_parameters and has_files):
+    if settings.engine == "vllm-http" or not (settings.max_images and backbone.vision_parameters and has_files):
+        if settings.image_args:
+            raise SettingsError(f"Setting image_args has no use, since {source.name} is served without images.")
         return None
     if trained and settings.image_args:
         raise SettingsError(f"Setting image_args is not for {source.name}, which was trained on images of one size.")

@@ -83,6 +83,9 @@ class PromptTokenizer:
         """The ids of text that no user wrote, control tokens and all."""
         return list(self._whole.encode(text, add_special_tokens=False).ids)
 
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._whole.decode(tokens, skip_special_tokens=False))
+
     def pieces(self, texts: list[str]) -> list[list[int]]:
         """The ids of each text by itself, with no control token among them."""
         encoded = self._encoder(texts)

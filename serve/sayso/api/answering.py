@@ -1,0 +1,65 @@
+"""What every dialect does between reading its request and writing its response."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from fastapi import Request, Response
+from pydantic import BaseModel
+
+from sayso import decision
+from sayso.answers import Answer, answer
+from sayso.api.backend import Backend
+from sayso.api.errors import STATUSES
+from sayso.api.observe import exchange
+from sayso.errors import UnsupportedRequestError
+from sayso.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Answered:
+    model: str
+    result: decision.Result
+    # In the order of the questions.
+    answers: list[Answer]
+
+    def response(self, text: str) -> Response:
+        result = self.result
+        headers = {
+            "x-sayso-replica": result.replica,
+            "x-sayso-computed-tokens": str(result.usage.computed_tokens),
+            "x-sayso-cached-tokens": str(result.usage.cached_tokens),
+        }
+        if result.estimated_labels:
+            headers["x-sayso-estimated-labels"] = str(result.estimated_labels)
+        return Response(text, headers=headers, media_type="application/json")
+
+
+@dataclass(frozen=True, slots=True)
+class Answering:
+    backend: Backend
+    settings: Settings
+    name: str
+
+    def check_model(self, asked: str | None) -> None:
+        aliases = self.settings.aliases
+        if asked and asked not in (self.name, self.settings.model) and not any(fnmatchcase(asked, a) for a in aliases):
+            known = ", ".join([self.name, *aliases])
+            raise UnsupportedRequestError(f"Unknown model {asked[:200]!r}. This server answers to: {known}.")
+
+    async def decide(self, http: Request, request: decision.Request) -> Answered:
+        this = exchange(http.scope)
+        this.result = result = await self.backend.decide(request)
+        if not request.warm_only:
+            this.answers = [answer(q, p) for q, p in zip(request.questions, result.probabilities, strict=True)]
+        return Answered(result.model or self.name, result, this.answers)
+
+
+def documented(request: type[BaseModel], response: type[BaseModel], error: type[BaseModel]) -> dict[str, Any]:
+    """A route's arguments. Its body is read by hand, for its limits and encodings, so its schema is named by hand."""
+    schema = {"$ref": f"#/components/schemas/{request.__name__}"}
+    return {
+        "response_model": response,
+        "responses": {status: {"model": error} for status, _ in STATUSES.values()},
+        "openapi_extra": {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}},
+    }

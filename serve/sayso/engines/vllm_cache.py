@@ -1,0 +1,29 @@
+"""An account of vLLM's cache of blocks, in this process or behind a server."""
+
+from dataclasses import dataclass
+
+from sayso.engines.protocol import Prompt
+
+# A hybrid model keeps a block in each group of layers; Qwen3.5 has three recurrent groups and one of attention.
+_CACHE_GROUPS = 4
+
+
+@dataclass(slots=True)
+class BlockCache:
+    """The part of the `Engine` protocol that is about the cache."""
+
+    block_size: int
+    blocks: int
+    checkpoint_unit: int | None
+    _used: int = 0
+
+    @property
+    def turnover(self) -> float:
+        return self._used / self.blocks
+
+    def footprint(self, tokens: int) -> float:
+        return (_CACHE_GROUPS + tokens // self.block_size) / self.blocks if self.checkpoint_unit else 0.0
+
+    def note(self, prompt: Prompt, cached_tokens: int) -> None:
+        # A prompt that is not kept still takes its blocks while it runs.
+        self._used += _CACHE_GROUPS * ((len(prompt) - cached_tokens) // self.block_size + 2)

@@ -1,0 +1,98 @@
+"""A vLLM server that someone already runs, asked through `/v1/completions`."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from sayso.checkpoint import Weights
+from sayso.engines import remote, vllm_args
+from sayso.engines.protocol import Prompt, Reply, Vocabulary
+from sayso.engines.remote_replies import read_vllm
+from sayso.engines.vllm_cache import BlockCache
+from sayso.errors import EngineError, SettingsError
+
+# Whatever the server's own defaults are, nothing may change the logits.
+_ONE_TOKEN = {
+    "max_tokens": 1,
+    "temperature": 0,
+    "repetition_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "logprobs": 1,
+    "add_special_tokens": False,
+    "return_tokens_as_token_ids": True,
+}
+# For a server that hides its metrics. A prefix request that was not needed costs little.
+_ASSUMED_CACHE = {"block_size": "16", "num_gpu_blocks": "4096"}
+
+
+class VllmHttpEngine(BlockCache):
+    name = "vllm-http"
+    max_labels = vllm_args.MAX_LABELS
+
+    def __init__(self, server: remote.Server, model: str, weights: Weights, cache: dict[str, str]) -> None:
+        block_size, unit = int(cache["block_size"]), cache.get("prefix_match_unit", "None")
+        resumes = weights.backbone.hybrid and cache.get("enable_prefix_caching") != "False"
+        unit_size = (int(unit) if unit.isdecimal() else block_size) if resumes else None
+        super().__init__(block_size, int(cache["num_gpu_blocks"]), unit_size)
+        self._server, self._model, self._vocabulary = server, model, weights.backbone.vocabulary
+        self._has_warned = False
+
+    @classmethod
+    async def connect(
+        cls, server: remote.Server, weights: Weights, ours: Vocabulary, named: str | None
+    ) -> tuple[Self, Weights]:
+        if weights.backbone.bare:
+            raise SettingsError("A vLLM server gives no logprobs for a readout checkpoint. Use the vllm engine.")
+        cards = (await server.get("/v1/models"))["data"]
+        bases = [card for card in cards if not card.get("parent")]
+        adapters = [card["id"] for card in cards if card.get("parent")]
+        # Several names of one base are the same model.
+        model = remote.choose(weights, [card["id"] for card in (bases if named else bases[:1])], adapters, named)
+
+        async def tokenize(text: str) -> Any:
+            asked = {"model": model, "prompt": text, "add_special_tokens": False}
+            return (await server.post("/tokenize", asked))["tokens"]
+
+        async def detokenize(tokens: list[int]) -> str:
+            return str((await server.post("/detokenize", {"model": model, "tokens": tokens}))["prompt"])
+
+        await remote.check_tokenizer(weights, ours, tokenize, detokenize)
+        limit = min(weights.context_limit, bases[0].get("max_model_len") or weights.context_limit)
+        engine = cls(server, model, weights, await _cache_config(server))
+        return engine, dataclasses.replace(weights, context_limit=limit)
+
+    async def score(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
+        request = _ONE_TOKEN | {"model": self._model, "prompt": prompt.tokens, "logprob_token_ids": list(labels)}
+        if prompt.prefix.salt:
+            request["cache_salt"] = prompt.prefix.salt
+        body = await self._server.post("/v1/completions", request)
+        logprobs, cached = read_vllm(body, self._vocabulary, len(prompt))
+        if cached is None and not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("sayso").warning(
+                "The vLLM server does not report cached tokens, so all count as computed. "
+                "Start it with --enable-prompt-tokens-details."
+            )
+        self.note(prompt, cached or 0)
+        return Reply(logprobs, cached or 0)
+
+    async def check(self) -> None:
+        await self._server.text("/health")
+
+    def close(self) -> None:
+        self._server.close()
+
+
+async def _cache_config(server: remote.Server) -> dict[str, str]:
+    with suppress(EngineError, ValueError):
+        for family in text_string_to_metric_families((await server.text("/metrics")).decode()):
+            if family.name == "vllm:cache_config_info" and family.samples:
+                labels = family.samples[0].labels
+                if all(labels.get(name, "").isdecimal() for name in _ASSUMED_CACHE):
+                    return labels
+    return _ASSUMED_CACHE

@@ -1,0 +1,1 @@
+"""The API over one replica in this process, without Ray."""

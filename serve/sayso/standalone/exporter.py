@@ -1,0 +1,41 @@
+"""The metrics through prometheus-client, under the names that they have once Prometheus has scraped a cluster."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import prometheus_client
+from prometheus_client.metrics_core import Metric as Family
+
+from sayso.metrics import TABLE, Metric
+
+_VLLM = "vllm:"
+_METHODS = {"counter": "inc", "gauge": "set", "histogram": "observe"}
+
+
+class Exporter:
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self.registry = prometheus_client.CollectorRegistry()
+        self._instruments = {metric: self._instrument(metric) for metric in TABLE}
+        self.registry.register(self)
+
+    def _instrument(self, metric: Metric) -> Any:
+        common = (metric.name, metric.help, (*metric.labels, "model"))
+        if metric.kind == "histogram":
+            return prometheus_client.Histogram(*common, buckets=metric.buckets, registry=self.registry)
+        kind = prometheus_client.Gauge if metric.kind == "gauge" else prometheus_client.Counter
+        return kind(*common, registry=self.registry)
+
+    def record(self, metric: Metric, value: float, /, *labels: str) -> None:
+        series = self._instruments[metric].labels(*labels, self._model)
+        getattr(series, _METHODS[metric.kind])(value)
+
+    def collect(self) -> Iterator[Family]:
+        """vLLM's own, which it keeps in the default registry."""
+        for family in prometheus_client.REGISTRY.collect():
+            if family.name.startswith(_VLLM):
+                renamed = Family(family.name.replace(":", "_"), family.documentation, family.type)
+                for sample in family.samples:
+                    labels = sample.labels | {"model": self._model}
+                    renamed.add_sample(sample.name.replace(":", "_"), labels, sample.value)
+                yield renamed

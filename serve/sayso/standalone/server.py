@@ -1,0 +1,137 @@
+"""One process that loads the model and answers HTTP."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import prometheus_client
+import uvicorn
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from sayso import metrics
+from sayso.api.app import create_app
+from sayso.decision import Provenance, Request, Result
+from sayso.engines.protocol import Export
+from sayso.errors import EngineError, OverloadedError, UnavailableError
+from sayso.pipeline import Pipeline
+from sayso.service import Service
+from sayso.settings import Settings
+from sayso.standalone.exporter import Exporter
+
+DRAIN_SECONDS = 60
+MAX_REQUESTS = 1536
+# Longer than the SDKs keep an idle connection.
+_KEEP_ALIVE_SECONDS = 90
+
+Listen = Callable[[], socket.socket]
+
+
+class Alone:
+    """The API's backend."""
+
+    def __init__(self, service: Service, record: metrics.Recorder) -> None:
+        self._service, self._record = service, record
+        self._requests = 0
+
+    async def decide(self, request: Request) -> Result:
+        if self._requests >= MAX_REQUESTS:
+            raise OverloadedError("The server is full. Try again shortly.")
+        self._requests += 1
+        began = time.perf_counter()
+        try:
+            result = await self._service.decide(request)
+        finally:
+            self._requests -= 1
+        metrics.record_routing(self._record, result, time.perf_counter() - began, "home")
+        return result
+
+    async def provenance(self) -> Provenance:
+        return self._service.pipeline.provenance
+
+    async def health(self) -> str:
+        try:
+            return (await self._service.describe()).engine
+        except EngineError as error:
+            raise UnavailableError(str(error)) from None
+
+
+def serve(settings: Settings, listen: Listen, on_ready: Callable[[], None]) -> None:
+    """Returns after Ctrl-C or SIGTERM, once the requests in flight are answered."""
+    exporter = Exporter(settings.name)
+    # Not asyncio.run, which would hold Ctrl-C back until the model has loaded.
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    try:
+        pipeline = loop.run_until_complete(Pipeline.load(settings, Export(settings.name), exporter.record))
+        loop.run_until_complete(_answer(pipeline, settings, exporter, listen, on_ready))
+    finally:
+        for task in (tasks := asyncio.all_tasks(loop)):
+            task.cancel()
+        loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
+        loop.close()
+
+
+async def _answer(
+    pipeline: Pipeline, settings: Settings, exporter: Exporter, listen: Listen, on_ready: Callable[[], None]
+) -> None:
+    service = Service(pipeline, "local", settings.name, exporter.record)
+    try:
+        backend = Alone(service, exporter.record)
+        app = create_app(
+            backend, settings, exporter.record, lambda: prometheus_client.generate_latest(exporter.registry)
+        )
+        if settings.metrics_port:
+            prometheus_client.start_http_server(settings.metrics_port, "127.0.0.1", exporter.registry)
+        config = uvicorn.Config(
+            _cancelled_with_its_client(app),
+            log_level="warning",
+            lifespan="off",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=DRAIN_SECONDS,
+        )
+        listener = listen()
+        on_ready()
+        # uvicorn raises the signal again once it has drained.
+        with suppress(KeyboardInterrupt):
+            await uvicorn.Server(config).serve([listener])
+    finally:
+        service.close()
+
+
+def _cancelled_with_its_client(app: ASGIApp) -> ASGIApp:
+    """As under Ray. uvicorn by itself would let the work run on."""
+
+    async def run(scope: Scope, receive: Receive, send: Send) -> None:
+        has_body = asyncio.Event()
+        is_answering = False
+
+        async def receive_body() -> Message:
+            message = await receive()
+            if not message.get("more_body"):
+                has_body.set()
+            return message
+
+        async def send_answer(message: Message) -> None:
+            nonlocal is_answering
+            is_answering = True
+            await send(message)
+
+        async def watch() -> None:
+            await has_body.wait()
+            await receive()
+            if not is_answering:
+                work.cancel()
+
+        work = asyncio.ensure_future(app(scope, receive_body, send_answer))
+        watcher = asyncio.create_task(watch())
+        try:
+            await work
+        except asyncio.CancelledError:
+            if not watcher.done():
+                raise
+        finally:
+            watcher.cancel()
+
+    return run

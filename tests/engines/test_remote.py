@@ -1,0 +1,224 @@
+"""A real vLLM server and a real llama-server, each with a JADE-layout adapter over SmolLM2-135M."""
+
+import asyncio
+import copy
+import json
+import math
+import os
+import shutil
+import sys
+from contextlib import contextmanager
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sayso import Decider, EngineError, SettingsError, TooLongError, UnsupportedRequestError, chunks
+from sayso.engines import llama_server, remote, vllm_args
+from tests import ggufs, pictures, samples
+from tests.commands import listening
+from tests.engines import mutations
+from tests.oracle import FLOAT32, assert_agrees, vector
+from tests.relay import Relay, relaying
+from tests.releases import edit_json
+
+# llama.cpp's float32 kernels approximate more than torch's do.
+BOUNDS = {"vllm-http": FLOAT32, "llama-server": (1e-3, 1e-2)}
+KEY = "the-servers-key"
+
+
+@contextmanager
+def vllm_server(base, adapter, _):
+    with mock.patch.dict(os.environ):
+        vllm_args.set_environment("cpu")
+        env = dict(os.environ)
+    flags = ["--model", base, "--host", "127.0.0.1", "--dtype", "float32", "--max-model-len", 2048, "--enforce-eager"]
+    flags += ["--kv-cache-memory-bytes", 2**29, "--enable-prompt-tokens-details", "--api-key", KEY]
+    flags += ["--enable-lora", "--max-lora-rank", 8, "--lora-modules", f"decision={adapter}"]
+    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", *flags]
+    with listening(command, "Application startup complete", **env) as server:
+        yield server
+
+
+def llama(base, adapter, folder):
+    files = ggufs.model(base, folder / "smol.gguf"), ggufs.adapter(adapter, base, folder / "decision.gguf")
+    return ggufs.llama_server(files[0], "--lora", files[1], "--lora-init-without-apply", "--api-key", KEY)
+
+
+@dataclass
+class Remote:
+    engine: str
+    relay: Relay
+    decider: Decider
+
+    def open(self, model, **more):
+        return Decider(model, engine=self.engine, engine_url=self.relay.url, repeat_cache_mib=0, **more)
+
+    def only(self, engine):
+        if self.engine != engine:
+            pytest.skip(f"this is about {engine}")
+
+
+@pytest.fixture(scope="module", params=[pytest.param("vllm-http", marks=pytest.mark.vllm), "llama-server"])
+def running(request, smol, jade_smol, tmp_path_factory):
+    start = vllm_server if request.param == "vllm-http" else llama
+    with (
+        start(smol, jade_smol / "vllm-adapter", tmp_path_factory.mktemp("gguf")) as server,
+        relaying(server.url) as relay,
+        mock.patch.dict(os.environ, {remote.KEY_VARIABLE: KEY}),
+    ):
+        subject = Remote(request.param, relay, None)
+        with subject.open(jade_smol) as subject.decider:
+            yield subject
+
+
+@pytest.fixture
+def subject(running):
+    running.relay.completions.clear()
+    yield running
+    running.relay.spoil = None
+
+
+def test_every_type_and_150_options_match_the_oracle(subject, jade_smol, oracle_for):
+    state, questions = "The box was wet. 😞", samples.mixed() | {"wide": samples.choice(150)}
+    decision = subject.decider.decide(state, questions)
+    assert decision.estimated_options == {}
+    for name, question in questions.items():
+        assert_agrees(
+            decision.answers[name], oracle_for(jade_smol).probabilities(state, question), BOUNDS[subject.engine]
+        )
+
+
+def test_a_state_is_computed_once(subject):
+    state = samples.words(300, "remote")
+    usage = subject.decider.decide(state, samples.short_questions(3, 0)).usage
+    # A vLLM server's block is 128 tokens on a CPU.
+    assert usage.computed_tokens <= usage.input_tokens + 3 * (128 if subject.engine == "vllm-http" else 1)
+    assert subject.decider.decide(state, {"q": samples.score()}).usage.cached_tokens >= 256
+
+
+def test_the_servers_shorter_context_is_the_limit(subject):
+    assert subject.decider.provenance.context_limit_tokens == 2048
+    with pytest.raises(TooLongError, match="maximum context length is 2048"):
+        subject.decider.decide(samples.words(2048, 0), {"q": samples.noul()})
+
+
+def test_a_server_with_another_tokenizer_or_name_or_key_is_refused(subject, smol, jade_smol, tmp_path, monkeypatch):
+    other = shutil.copytree(smol, tmp_path / "other", ignore=shutil.ignore_patterns("*.safetensors"))
+    model = json.loads((other / "tokenizer.json").read_text())["model"]
+    model["vocab"] |= {"AB": model["vocab"]["AC"], "AC": model["vocab"]["AB"]}
+    edit_json(other / "tokenizer.json", model=model)
+    with pytest.raises(EngineError, match="tokenizer is not that of"):
+        subject.open(other)
+    with pytest.raises(SettingsError, match=r"the server has .*decision"):
+        subject.open(jade_smol, engine_model="nothing")
+    monkeypatch.delenv(remote.KEY_VARIABLE)
+    with pytest.raises(EngineError, match=f"401.*{remote.KEY_VARIABLE}"):
+        subject.open(jade_smol)
+
+
+def test_every_broken_reply_is_refused_with_its_reason(subject, make_request):
+    pipeline = subject.decider._pipeline
+    [prompt] = pipeline._checkpoint.prompts(make_request("A box.", {"q": samples.choice(4)}))
+    subject.decider.decide("A box.", {"q": samples.choice(4)})
+    _, real = subject.relay.completions[-1]
+    ways = mutations.of_vllm if subject.engine == "vllm-http" else mutations.of_llama
+
+    def read(text):
+        with mock.patch.object(pipeline.engine._server, "_send", mock.AsyncMock(return_value=text.encode())):
+            return asyncio.run(chunks.read(pipeline.engine, prompt))
+
+    @settings(max_examples=500)
+    @given(st.data())
+    def check(data):
+        reply = copy.deepcopy(real)
+        container, key, value, reason = data.draw(ways(reply, prompt.labels, 49152))
+        container[key] = value
+        with pytest.raises(EngineError, match=reason):
+            read(json.dumps(reply))
+
+    check()
+    text = json.dumps(real)
+    assert len(read(text).logprobs) == 4
+    for broken, reason in ((text[:-9], "not JSON"), (text.replace("{", '{"a": 1, "a": 2, ', 1), "one key twice")):
+        with pytest.raises(EngineError, match=reason):
+            read(broken)
+
+
+def test_a_poisoned_reply_is_asked_for_again_past_the_cache(subject):
+    state, question = samples.words(200, "poison"), {"q": samples.noul()}
+    good = subject.decider.decide(state, question)
+    subject.relay.spoil = lambda *pair: (
+        len(subject.relay.completions) == 1 and pair[1].update(choices=[], truncated=True)
+    )
+    subject.relay.completions.clear()
+    again = subject.decider.decide(state, question)
+    assert again.usage.cached_tokens == 0
+    assert_agrees(again.answers["q"], vector(good.answers["q"]), BOUNDS[subject.engine])
+
+
+def test_the_adapter_is_on_in_every_request_and_off_for_its_base(subject, smol, oracle_for):
+    subject.only("llama-server")
+    question = samples.choice(3)
+    with subject.open(smol) as plain:
+        answer = plain.decide("A box.", {"q": question}).answers["q"]
+    assert_agrees(answer, oracle_for(smol).probabilities("A box.", question), BOUNDS[subject.engine])
+
+    subject.relay.completions.clear()
+    # As for a hybrid model, which gets prefix requests.
+    with mock.patch.object(subject.decider._pipeline.engine, "checkpoint_unit", 1):
+        usage = subject.decider.decide(samples.words(200, "prefix"), {"q": question}).usage
+    prefix, whole = (request for request, _ in subject.relay.completions)
+    assert prefix["lora"] == whole["lora"] == [{"id": 0, "scale": 1}]
+    assert whole["prompt"][: len(prefix["prompt"])] == prefix["prompt"] and usage.computed_tokens <= usage.input_tokens
+
+
+def test_a_reply_without_probabilities_is_asked_for_once_more(subject):
+    subject.only("llama-server")
+    question = {"q": samples.choice(3)}
+    good = subject.decider.decide("A box.", question)
+    subject.relay.completions.clear()
+    subject.relay.spoil = lambda request, reply: "logit_bias" in request or reply.pop("completion_probabilities")
+    assert_agrees(subject.decider.decide("A box.", question).answers["q"], vector(good.answers["q"]), FLOAT32)
+    assert len(subject.relay.completions) == 2
+
+
+def test_a_label_is_estimated_only_if_a_larger_top_lacks_it_too(subject, monkeypatch):
+    subject.only("llama-server")
+    question = {"q": samples.choice(40)}
+    exact = subject.decider.decide("A box.", question)
+    monkeypatch.setattr(llama_server, "_FEWEST_TOP", 2)
+    monkeypatch.setattr(llama_server, "TOP_PER_LABEL", 0)
+    assert_agrees(subject.decider.decide("A box.", question).answers["q"], vector(exact.answers["q"]), FLOAT32)
+
+    monkeypatch.setattr(llama_server, "LARGER_TOP", 100)
+    subject.relay.completions.clear()
+    decision = subject.decider.decide("A box.", question)
+    assert [request["n_probs"] for request, _ in subject.relay.completions] == [2, 100]
+    top = {
+        e["id"]: e["logprob"] for e in subject.relay.completions[1][1]["completion_probabilities"][0]["top_logprobs"]
+    }
+    labels = subject.decider._pipeline._checkpoint.weights.labels
+    missing = [name for name, label in zip(question["q"]["criteria"], labels, strict=False) if label not in top]
+    assert missing and decision.estimated_options == {"q": missing}
+    p, best = decision.answers["q"].probabilities, max(top.get(label, -99) for label in labels[:40])
+    expected = (min(top.values()) - 1 - best) / subject.decider.provenance.temperature
+    assert p[missing[0]] / max(p.values()) == pytest.approx(math.exp(expected))
+
+
+def test_llama_server_sees_images_at_its_media_marker(smolvlm, tmp_path):
+    files = ggufs.model(smolvlm, tmp_path / "text.gguf"), ggufs.vision_encoder(smolvlm, tmp_path / "vision.gguf")
+    colours = {colour: samples.noul(f"Is the shape {colour}?") for colour in ("blue", "green")}
+    with (
+        ggufs.llama_server(files[0], "--mmproj", files[1]) as server,
+        Decider(smolvlm, engine="llama-server", engine_url=server.url) as decider,
+    ):
+        for colour in ("blue", "green"):
+            picture = pictures.file(pictures.shape("square", colour, (256, 256)), "WEBP")
+            answers = decider.decide("A shape.", colours, images=[picture]).answers
+            assert [name for name, answer in answers.items() if answer.noul > 0.5] == [colour]
+        assert decider.decide("A shape.", {"q": samples.noul()}, images=[picture]).usage.computed_tokens < 64
+        with pytest.raises(UnsupportedRequestError, match="control token"):
+            decider.decide("<end_of_utterance>", colours, images=[picture])
