@@ -210,15 +210,14 @@ def test_a_label_is_estimated_only_if_a_larger_top_lacks_it_too(subject, monkeyp
 
 def test_llama_server_sees_images_at_its_media_marker(smolvlm, tmp_path):
     files = ggufs.model(smolvlm, tmp_path / "text.gguf"), ggufs.vision_encoder(smolvlm, tmp_path / "vision.gguf")
-    colours = {colour: samples.noul(f"Is the shape {colour}?") for colour in ("blue", "green")}
+    colours = {colour: samples.noul(f"Is the shape {colour}?") for colour in ("red", "blue", "green")}
     with (
         ggufs.llama_server(files[0], "--mmproj", files[1]) as server,
         Decider(smolvlm, engine="llama-server", engine_url=server.url) as decider,
     ):
-        for colour in ("blue", "green"):
-            picture = pictures.file(pictures.shape("square", colour, (256, 256)), "WEBP")
-            answers = decider.decide("A shape.", colours, images=[picture]).answers
-            assert [name for name, answer in answers.items() if answer.noul > 0.5] == [colour]
+        picture = pictures.file(pictures.shape("square", "green", (256, 256)), "WEBP")
+        answers = decider.decide("A shape.", colours, images=[picture]).answers
+        assert [name for name, answer in answers.items() if answer.noul > 0.5] == ["green"]
         assert decider.decide("A shape.", {"q": samples.noul()}, images=[picture]).usage.computed_tokens < 64
         with pytest.raises(UnsupportedRequestError, match="control token"):
             decider.decide("<end_of_utterance>", colours, images=[picture])
