@@ -9,6 +9,7 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 
 from sayso import hardware
+from sayso.calibration_file import Calibration
 from sayso.checkpoint.source import is_commit, resolve
 from sayso.settings import Settings
 from sayso_cluster import autoscaling
@@ -81,4 +82,6 @@ def _pin(settings: Settings) -> Settings:
     for name in ("base_model", "api_keys_file"):
         if path := getattr(settings, name):
             update[name] = str(Path(path).expanduser().absolute())
+    if settings.calibration:
+        update["calibration"] = Calibration.open(settings.calibration).text().decode()
     return settings.model_copy(update=update)

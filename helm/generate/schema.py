@@ -10,8 +10,9 @@ from sayso.settings import ModelSettings, Settings
 Schema = dict[str, Any]
 
 # The rest have values of their own, or are Ray's or Kubernetes' to set.
+_APART = ("model", "revision", "calibration", "engine_url", "engine_model")
 SETTINGS = [
-    *(name for name in ModelSettings.model_fields if name not in ("model", "revision", "engine_url", "engine_model")),
+    *(name for name in ModelSettings.model_fields if name not in _APART),
     *("served_name", "aliases", "image_hosts", "playground", "log_requests"),
 ]
 _TYPES = {bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}

@@ -17,6 +17,8 @@ model:
   name: ""
   # A hub model's commit, all 40 digits. Left empty, it is whatever main is when the application is deployed.
   revision: ""
+  # The text of a file from `sayso calibrate`: --set-file model.calibration=calibration.json
+  calibration: ""
 
 # The model settings of docs/settings.md, and served_name, aliases and log_requests. For example:
 #   tensor_parallel: 2

@@ -12,17 +12,31 @@ class Scale:
     temperature: float
     # One for each label, or none.
     bias: tuple[float, ...] = ()
-    # Each option has a no/yes prompt of its own, and takes its share of all the yeses.
-    isolated: bool = False
+    # Set when each option has a no/yes prompt of its own, which is read at this temperature.
+    isolated: float | None = None
+
+    def merge(self, readings: Sequence[Sequence[float]]) -> Sequence[float]:
+        """One logprob for each option, from those of the question's prompts."""
+        if self.isolated:
+            return [_log_sigmoid((yes - no) / self.isolated) for no, yes in readings]
+        if len(readings) == 1:
+            return readings[0]
+        # Rotations. A liking for a position adds to a logprob, so over all of them it cancels here exactly.
+        return [math.fsum(column) / len(readings) for column in zip(*readings, strict=True)]
 
     def apply(self, readings: Sequence[Sequence[float]]) -> list[float]:
-        """`readings` has the logprobs of each of the question's prompts."""
-        if self.isolated:
-            return calibrate([_log_sigmoid((yes - no) / self.temperature) for no, yes in readings], 1.0)
-        [logprobs] = readings
+        logprobs = self.merge(readings)
         if self.bias:
             logprobs = [logprob + bias for logprob, bias in zip(logprobs, self.bias, strict=True)]
         return calibrate(logprobs, self.temperature)
+
+    def then(self, temperature: float, yes_bias: float) -> "Scale":
+        """Divides this scale's log-odds by `temperature`, and then adds `yes_bias` to a noul's."""
+        bias, both = self.bias, self.temperature * temperature
+        if yes_bias:
+            no, yes = bias or (0.0, 0.0)
+            bias = (no, yes + yes_bias * both)
+        return Scale(both, bias, self.isolated)
 
 
 def calibrate(logprobs: Sequence[float], temperature: float) -> list[float]:

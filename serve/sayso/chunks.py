@@ -41,11 +41,11 @@ async def read(engine: Engine, prompt: Prompt) -> Reading:
 
 
 def readout(readings: Sequence[Reading], scale: Scale) -> Readout:
-    """Of one question. Where each option has a prompt of its own, its logprob is that of yes over no."""
+    """Of one question."""
     tokens = tuple(label for reading in readings for label in reading.estimated.values())
     if scale.isolated:
-        logprobs = [reading.logprobs[1] - reading.logprobs[0] for reading in readings]
-        estimated = tuple(at for at, reading in enumerate(readings) if reading.estimated)
+        estimated = [at for at, reading in enumerate(readings) if reading.estimated]
     else:
-        logprobs, estimated = list(readings[0].logprobs), tuple(readings[0].estimated)
-    return Readout(logprobs, list(scale.bias) or [0.0] * len(logprobs), scale.temperature, estimated, tokens)
+        estimated = sorted({at for reading in readings for at in reading.estimated})
+    logprobs = list(scale.merge([reading.logprobs for reading in readings]))
+    return Readout(logprobs, list(scale.bias) or [0.0] * len(logprobs), scale.temperature, tuple(estimated), tokens)

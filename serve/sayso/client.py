@@ -2,11 +2,14 @@
 
 import ipaddress
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import httpx
 
 from sayso.errors import SaysoError, one_line
+
+if TYPE_CHECKING:
+    import aiohttp
 
 KEY_VARIABLE = "TYPESAFE_API_KEY"
 
@@ -36,6 +39,14 @@ def options(url: httpx.URL, timeout: float, key: str | None) -> dict[str, Any]:
         headers["authorization"] = f"Bearer {key}"
     # A proxy named in the environment cannot reach this machine's loopback.
     return {"timeout": timeout, "trust_env": not is_loopback(url.host), "headers": headers}
+
+
+def session(url: httpx.URL, timeout: float, key: str | None) -> "aiohttp.ClientSession":
+    """For many requests at once. httpx's pool would spend more time than a fast server does."""
+    import aiohttp
+
+    shared = options(url, timeout, key) | {"timeout": aiohttp.ClientTimeout(total=timeout)}
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), **shared)
 
 
 def refusal(reply: httpx.Response) -> str:

@@ -13,6 +13,10 @@ Content = str | dict[str, Any] | list[Any]
 KINDS: tuple[Kind, ...] = ("noul", "choice", "score")
 MAX_OPTIONS = 255
 MAX_LEVELS = 10
+MAX_QUESTIONS = 4096
+# Of a whole request. Its questions' characters are counted first, so that too many are never tokenized.
+MAX_TOKENS = 2**20
+MAX_QUESTION_CHARACTERS = 4 * MAX_TOKENS
 
 
 def as_text(content: Content) -> str:
@@ -51,6 +55,9 @@ class Request:
     # Put the questions' state in the cache, and do not answer them.
     warm_only: bool = False
     with_readouts: bool = False
+    # Tenants share no cache entry.
+    tenant: str = ""
+    low_priority: bool = False
 
 
 @dataclass(frozen=True)
@@ -121,10 +128,15 @@ class Provenance:
     release_date: str
     base_model: str | None
     base_revision: str | None
+    model_id: str
+    tokenizer_revision: str
+    prompt_sha256: str
     format: str
     engine: str
     temperature: float | dict[str, float]
     calibrated: bool
+    calibration_sha256: str | None
+    rotations: int
     context_limit_tokens: int
     max_options: int
     max_images: int

@@ -16,6 +16,10 @@ class CheckpointError(SaysoError):
     """A checkpoint is missing, damaged or in a format that cannot be run exactly."""
 
 
+class DataError(SaysoError):
+    """A user's file cannot be read or written, or does not hold what it should."""
+
+
 class ResourceError(SaysoError):
     """The machine lacks something: a GPU, memory, a free port or a package."""
 

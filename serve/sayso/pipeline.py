@@ -12,7 +12,7 @@ from sayso.admission import Admission
 from sayso.backlog import Backlog
 from sayso.decision import Request, Result, Usage, Work
 from sayso.engines import load_engine
-from sayso.engines.protocol import Engine, Export, Prompt
+from sayso.engines.protocol import Engine, Export, Prompt, distinct_tokens
 from sayso.formats import open_checkpoint
 from sayso.formats.checkpoint import Checkpoint, Plan
 from sayso.prefix import Prefixes
@@ -78,7 +78,7 @@ class Pipeline:
         new = [prompt for prompt, logprobs in zip(prompts, repeated, strict=True) if logprobs is None]
         prepared = time.perf_counter()
 
-        with self.backlog.holding(_distinct_tokens(new) if self._shares else sum(map(len, new))) as entry:
+        with self.backlog.holding(self._checkpoint.work(new)) as entry:
             ahead, readings = await self._quarantine.run(new, self._compute)
             entry.computed_tokens = computed = sum(ahead) + sum(reading.computed_tokens for reading in readings)
         for prompt, reading in zip(new, readings, strict=True):
@@ -90,7 +90,7 @@ class Pipeline:
         merged = (chunks.Reading(logprobs) if logprobs else next(fresh) for logprobs in repeated)
         by_question = [(plan, [next(merged) for _ in plan.prompts]) for plan in plans]
         usage = Usage(
-            input_tokens=_distinct_tokens(prompts),
+            input_tokens=distinct_tokens(prompts),
             output_tokens=len(plans),
             computed_tokens=computed,
             cached_tokens=max(0, sum(map(len, prompts)) - computed),
@@ -154,8 +154,3 @@ class Pipeline:
 
     async def _probe(self, salt: str) -> None:
         await chunks.read(self.engine, salted(self._checkpoint.prompts(probe.TEXT), lambda _: salt)[0])
-
-
-def _distinct_tokens(prompts: list[Prompt]) -> int:
-    """The state once, and each question's own tokens."""
-    return sum(len(prefix.tokens) for prefix in {p.prefix for p in prompts}) + sum(len(p.suffix) for p in prompts)

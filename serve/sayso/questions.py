@@ -16,7 +16,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from sayso.decision import KINDS, MAX_LEVELS, MAX_OPTIONS, Content, Question, Request
+from sayso.decision import KINDS, MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS, Content, Question, Request
 from sayso.errors import InvalidRequestError, Problem
 
 MAX_NESTING = 64
@@ -154,14 +154,24 @@ def _known_type(question: object) -> object:
     return question
 
 
+def _few_enough(questions: object) -> object:
+    # Pydantic's own limit would validate them all first.
+    if isinstance(questions, Mapping | list) and len(questions) > MAX_QUESTIONS:
+        raise _refusal("too_long", f"A request has at most {MAX_QUESTIONS} questions; this one has {len(questions)}")
+    return questions
+
+
 AnyQuestion = Annotated[Noul | Choice | Score, Field(discriminator="type"), BeforeValidator(_known_type)]
+FEW_ENOUGH = BeforeValidator(_few_enough)
 
 
 class Query(BaseModel):
     """A state and the questions about it."""
 
     state: CheckedContent = Field(description="What the questions are about: text or JSON.")
-    questions: dict[Text, AnyQuestion] = Field(min_length=1, description="Questions, by names you choose.")
+    questions: Annotated[dict[Text, AnyQuestion], Field(min_length=1), FEW_ENOUGH] = Field(
+        description="Questions, by names you choose.", json_schema_extra={"maxProperties": MAX_QUESTIONS}
+    )
 
     def to_request(self, cache_key: str | None = None) -> Request:
         questions = (

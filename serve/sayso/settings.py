@@ -67,6 +67,10 @@ class ModelSettings(BaseModel):
     allow_untrained_types: bool = Field(
         True, description="Answer question types that a trained checkpoint was not trained on."
     )
+    calibration: str | None = Field(None, min_length=1, description="A file from sayso calibrate, or its text.")
+    rotations: int = Field(
+        1, ge=1, le=255, description="For a chat model: average each choice over so many rotations of its options."
+    )
     max_images: int = Field(
         16, ge=0, le=255, description="The most images in a request. 0 leaves a vision model's encoder unloaded."
     )

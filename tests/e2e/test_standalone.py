@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
 from sayso import metrics
 from tests import pictures, samples
-from tests.commands import program, serving
+from tests.commands import serving
 from tests.e2e import checks
 from tests.helm.chart import eventually
 from tests.oracle import FLOAT32, assert_agrees
@@ -56,17 +56,10 @@ def test_a_client_that_leaves_has_its_work_dropped(server):
     checks.assert_a_client_that_leaves_has_its_work_dropped(server)
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        # No name resolves, so that Chromium cannot reach its makers.
-        quiet = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        yield playwright.chromium.launch(executable_path=program("chromium"), args=quiet)
-
-
 @pytest.fixture
 def page(browser, server):
     page, urls, faults = browser.new_page(), [], []
+    page.route(f"{server.url}/**", lambda route: route.fulfill(response=route.fetch(timeout=60_000)))
     page.set_default_timeout(60_000)
     expect.set_options(timeout=60_000)
     page.on("request", lambda request: urls.append(request.url))

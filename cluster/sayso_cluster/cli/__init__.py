@@ -8,16 +8,21 @@ from typing import Annotated
 import typer
 
 from sayso.errors import SaysoError
+from sayso_cluster.cli import evaluate, suite
 from sayso_cluster.cli.ask import ask
+from sayso_cluster.cli.batch import batch
 from sayso_cluster.cli.bench import bench
+from sayso_cluster.cli.calibrate import calibrate
 from sayso_cluster.cli.inspect import inspect
 from sayso_cluster.cli.serve import serve
 from sayso_cluster.cli.terminal import printable
 
 # Rich tracebacks could show a state among the local variables, and Rich's help cuts long flags short.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (serve, ask, inspect, bench):
+for command in (serve, ask, inspect, bench, calibrate, batch):
     app.command()(command)
+app.add_typer(suite.app, name="suite")
+app.add_typer(evaluate.app, name="eval")
 
 
 def _print_version(asked: bool) -> None:

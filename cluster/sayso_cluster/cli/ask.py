@@ -1,10 +1,8 @@
 """`sayso ask`."""
 
 import base64
-import dataclasses
 import json
 import os
-import secrets
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,12 +12,11 @@ from rich.table import Table
 
 from sayso.answers import Answer, ChoiceAnswer, NoulAnswer
 from sayso.decision import as_text
-from sayso.errors import RequestError, SaysoError, SettingsError, one_line
-from sayso.settings import ModelSettings, Settings
-from sayso_cluster.cli.flags import given, with_flags
-from sayso_cluster.cli.terminal import Steps, console, printable
+from sayso.errors import RequestError, SaysoError, one_line
+from sayso.settings import ModelSettings
+from sayso_cluster.cli.flags import DEFAULT_URL, AsJson, Model, Timeout, Url, local_model, with_flags
+from sayso_cluster.cli.terminal import Steps, console, print_json, printable
 
-DEFAULT_URL = "http://127.0.0.1:8000"
 _BAR_WIDTH = 20
 _MOST_ROWS = 10
 
@@ -27,36 +24,29 @@ _MOST_ROWS = 10
 @with_flags(ModelSettings)
 def ask(
     file: Annotated[str, typer.Argument(help="A System One request as JSON; - is standard input.")] = "-",
-    url: Annotated[
-        str | None,
-        typer.Option(help="A running server. A key is read from TYPESAFE_API_KEY.", show_default=DEFAULT_URL),
-    ] = None,
-    model: Annotated[str | None, typer.Option(help="Load this hub name or folder here instead.")] = None,
+    url: Url = None,
+    model: Model = None,
     image: Annotated[list[Path] | None, typer.Option(help="An image that opens the state; may be repeated.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the response's JSON.")] = False,
-    timeout: Annotated[float, typer.Option(help="Seconds to wait for the server.", min=0.001)] = 600,
+    as_json: AsJson = False,
+    timeout: Timeout = 600,
     **flags: Any,
 ) -> None:
     """Answer one request, from a server or from a model loaded on the spot."""
-    from sayso.api.body import parse
     from sayso.api.systemone import SystemOneResponse
+    from sayso.strict_json import parse
 
-    values = given(ModelSettings, model=model, **flags)
-    if url and model:
-        raise SettingsError("Give --url or --model, not both.")
-    if values and not model:
-        raise SettingsError(f"--{next(iter(values)).replace('_', '-')} needs --model; a server has its own settings.")
+    settings = local_model(url, model, flags)
     body = parse(_read(file))
     if image and isinstance(body, dict) and isinstance(urls := body.get("images") or [], list):
         files = (base64.b64encode(_read(str(path))).decode() for path in image)
         body["images"] = [*urls, *(f"data:application/octet-stream;base64,{file}" for file in files)]
-    text = _ask_model(body, values) if model else _ask_server(body, url or DEFAULT_URL, timeout)
+    text = _ask_model(body, settings) if settings else _ask_server(body, url or DEFAULT_URL, timeout)
     try:
         response = SystemOneResponse.model_validate_json(text)
     except ValueError:
         raise SaysoError(f"The reply from {url or DEFAULT_URL} is not a System One response.") from None
     if as_json:
-        typer.echo(json.dumps(json.loads(text), indent=2))
+        print_json(json.loads(text))
     else:
         console().print(_table(response.answers))
         for name, options in response.x_estimated_options.items():
@@ -74,24 +64,19 @@ def _read(file: str) -> bytes:
     return sys.stdin.buffer.read()
 
 
-def _ask_model(body: Any, values: dict[str, Any]) -> str:
+def _ask_model(body: Any, settings: ModelSettings) -> str:
     import asyncio
 
-    from sayso.api.image_urls import Shown
-    from sayso.api.systemone import SystemOneRequest, write_response
     from sayso.decider import Decider
-    from sayso.questions import validate
+    from sayso.evaluation.targets import LocalModel, read_images
 
-    settings = ModelSettings.gather(values)
     # Before the model loads, so that a mistake in the file costs no wait.
-    request = asyncio.run(validate(SystemOneRequest, body).with_images(Shown(settings), {}))
-    images = {image.placeholder or secrets.token_hex(16): image.data for image in request.images}
+    asyncio.run(read_images(body, settings))
     with Steps() as steps:
         steps(f"Loading {settings.model}")
         with Decider(**settings.model_dump()) as decider:
             steps("Deciding")
-            decision = decider.decide(body["state"], body["questions"], images=images)
-    return write_response(dataclasses.replace(decision, model=Settings(model=settings.model).name))
+            return json.dumps(asyncio.run(LocalModel(decider, settings).respond(body)))
 
 
 def _ask_server(body: Any, url: str, timeout: float) -> str:

@@ -16,7 +16,7 @@ from rich.table import Table
 
 from sayso.bench.workloads import WORKLOADS, Shape
 from sayso.errors import SaysoError, SettingsError
-from sayso_cluster.cli.ask import DEFAULT_URL
+from sayso_cluster.cli.flags import DEFAULT_URL, AsJson, Timeout
 from sayso_cluster.cli.terminal import console, printable
 
 if TYPE_CHECKING:
@@ -50,8 +50,8 @@ def bench(
         int | None, typer.Option(help="Default: a new one, since a server caches what it has seen.")
     ] = None,
     model: Annotated[str, typer.Option(help="The model that requests name.")] = "jev-latest",
-    timeout: Annotated[float, typer.Option(help="Seconds to wait for one answer.", min=0.001, max=86_400)] = 600,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    timeout: Timeout = 600,
+    as_json: AsJson = False,
 ) -> None:
     """Put a server under load, and report its throughput, latency and work ratio."""
     if workload not in WORKLOADS:

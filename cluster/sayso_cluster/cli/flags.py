@@ -13,9 +13,17 @@ from pydantic.fields import FieldInfo
 from sayso.errors import SettingsError
 from sayso.settings import REPEATED, ModelSettings
 
+DEFAULT_URL = "http://127.0.0.1:8000"
+
 Command = Callable[..., None]
 ConfigFile = Annotated[Path | None, typer.Option(help="A YAML or JSON file of settings.", metavar="FILE")]
 ModelName = Annotated[str | None, typer.Argument(help="A hub name or a folder.", metavar="MODEL")]
+Url = Annotated[
+    str | None, typer.Option(help="A running server. A key is read from TYPESAFE_API_KEY.", show_default=DEFAULT_URL)
+]
+Model = Annotated[str | None, typer.Option(help="Load this hub name or folder here instead.")]
+Timeout = Annotated[float, typer.Option(help="Seconds to wait for one answer.", min=0.001, max=86_400)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def with_flags(schema: type[ModelSettings], only: Collection[str] | None = None) -> Callable[[Command], Command]:
@@ -63,3 +71,13 @@ def given(schema: type[ModelSettings], **flags: Any) -> dict[str, Any]:
             except ValueError as error:
                 raise SettingsError(f"--{name.replace('_', '-')} is not valid JSON: {error}.") from None
     return values
+
+
+def local_model(url: str | None, model: str | None, flags: dict[str, Any]) -> ModelSettings | None:
+    """The settings of the model to load, or None for a server."""
+    values = given(ModelSettings, model=model, **flags)
+    if url and model:
+        raise SettingsError("Give --url or --model, not both.")
+    if values and not model:
+        raise SettingsError(f"--{next(iter(values)).replace('_', '-')} needs --model; a server has its own settings.")
+    return ModelSettings.gather(values) if model else None

@@ -2,13 +2,13 @@
 
 import dataclasses
 import json
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
 from sayso.decision import MAX_OPTIONS, Provenance
 from sayso.settings import Settings
-from sayso_cluster.cli.flags import ConfigFile, ModelName, given, with_flags
+from sayso_cluster.cli.flags import AsJson, ConfigFile, ModelName, given, with_flags
 from sayso_cluster.cli.terminal import printable
 
 HOSTED_TOKENS = 32_000
@@ -21,6 +21,8 @@ _FLAGS = (
     "context_limit",
     "allow_untrained_types",
     "max_images",
+    "calibration",
+    "rotations",
 )
 
 
@@ -28,7 +30,7 @@ _FLAGS = (
 def inspect(
     model: ModelName = None,
     config: ConfigFile = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
     **flags: Any,
 ) -> None:
     """Verify a checkpoint and print its format, limits and size, without loading its weights."""

@@ -1,12 +1,15 @@
 """What the commands show a person."""
 
+import json
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from typing import Self
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
 
 _HEARTBEAT_SECONDS = 30
 
@@ -18,6 +21,20 @@ def printable(text: str) -> str:
 
 def console() -> Console:
     return Console(markup=False, emoji=False, highlight=False)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """The first row has the headings, and the first column the names."""
+    table = Table(box=None, pad_edge=False)
+    for at, heading in enumerate(rows[0]):
+        table.add_column(heading, justify="right" if at else "left", overflow="fold")
+    for row in rows[1:]:
+        table.add_row(*row)
+    console().print(table)
 
 
 class Steps:

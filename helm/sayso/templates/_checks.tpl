@@ -34,6 +34,9 @@
 {{- if and $v.model.revision (isAbs $v.model.name) }}
 {{- fail "model.revision is for a hub model, and model.name is a folder." }}
 {{- end }}
+{{- if and $v.model.calibration (ne (get (fromJson $v.model.calibration) "format") "sayso-calibration") }}
+{{- fail "model.calibration should be the text of a file from `sayso calibrate`. Use --set-file model.calibration=FILE." }}
+{{- end }}
 {{- if and $v.volumes.models (not (regexMatch "^/models(/|$)" $v.model.name)) }}
 {{- fail "model.name must be a folder under /models, because volumes.models is set and the hub is then not used." }}
 {{- end }}

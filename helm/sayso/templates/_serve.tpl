@@ -10,6 +10,7 @@ The Serve config. A change to `args` restarts every replica, so counts and bound
 {{- $gpus := divf (div (mul 10000 ($v.settings.tensor_parallel | default 1)) $v.worker.replicasPerGpu) 10000 }}
 {{- $_ = set $args "gpus_per_replica" (ternary $gpus 0 $v.worker.gpu) }}
 {{- with $v.model.revision }}{{ $_ = set $args "revision" . }}{{ end }}
+{{- with $v.model.calibration }}{{ $_ = set $args "calibration" . }}{{ end }}
 {{- if $v.secrets.apiKeys }}{{ $_ = set $args "api_keys_file" "/etc/sayso/keys" }}{{ end -}}
 logging_config:
   enable_access_log: false

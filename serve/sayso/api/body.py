@@ -1,18 +1,16 @@
-"""Request bodies: bounded before and after decompression, and parsed without losing anything."""
+"""Request bodies: bounded before and after decompression."""
 
 import asyncio
-import json
 import sys
 import zlib
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from starlette.requests import Request
 
 from sayso.api import multipart
-from sayso.errors import BodyTooLargeError, InvalidRequestError, Problem, UnknownEncodingError
-from sayso.questions import MAX_NESTING, nesting
+from sayso.errors import BodyTooLargeError, UnknownEncodingError
+from sayso.strict_json import invalid, parse
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -36,7 +34,7 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {"gzip": _gzip, "x-gzip": _gzip, 
 async def read_json(request: Request) -> Any:
     body, parts = await read_body(request)
     if parts:
-        raise _invalid("multipart_invalid", "This route takes images in its JSON, not as parts of a multipart body")
+        raise invalid("multipart_invalid", "This route takes images in its JSON, not as parts of a multipart body")
     return body
 
 
@@ -65,18 +63,14 @@ def _parse_parts(body: bytes | bytearray, content_type: str) -> tuple[Any, dict[
     try:
         parts = multipart.split(body, content_type)
     except ValueError as error:
-        raise _invalid("multipart_invalid", f"The multipart body cannot be read: {error}") from None
+        raise invalid("multipart_invalid", f"The multipart body cannot be read: {error}") from None
     if "request" not in parts:
-        raise _invalid("multipart_invalid", "A multipart body needs a part named request, which holds the JSON")
+        raise invalid("multipart_invalid", "A multipart body needs a part named request, which holds the JSON")
     return parse(parts.pop("request")), parts
 
 
 def _too_large(when: str) -> BodyTooLargeError:
     return BodyTooLargeError(f"The body is over the limit of {MAX_BODY // 2**20} MiB{when}.")
-
-
-def _invalid(kind: str, message: str) -> InvalidRequestError:
-    return InvalidRequestError([Problem(loc=[], msg=message, type=kind)])
 
 
 def decompress(body: bytes | bytearray, encoding: str) -> bytes | bytearray:
@@ -88,42 +82,11 @@ def decompress(body: bytes | bytearray, encoding: str) -> bytes | bytearray:
         try:
             plain += decompressor.decompress(body, MAX_BODY + 1 - len(plain))
         except (zlib.error, zstd.ZstdError):
-            raise _invalid("encoding_invalid", f"The body is not valid {encoding}") from None
+            raise invalid("encoding_invalid", f"The body is not valid {encoding}") from None
         if len(plain) > MAX_BODY:
             raise _too_large(" once it is decompressed")
         if not decompressor.eof:
-            raise _invalid("encoding_invalid", f"The {encoding} body is cut short")
+            raise invalid("encoding_invalid", f"The {encoding} body is cut short")
         if not (body := decompressor.unused_data):
             return plain
-    raise _invalid("encoding_invalid", f"A {encoding} body may have at most {_MAX_FRAMES} frames")
-
-
-def parse(body: bytes | bytearray) -> Any:
-    too_deep = f"JSON may nest at most {MAX_NESTING} levels deep"
-    try:
-        value = json.loads(body, object_pairs_hook=_object, parse_constant=_constant)
-    except json.JSONDecodeError as error:
-        where = f"line {error.lineno}, column {error.colno}"
-        raise _invalid("json_invalid", f"Not valid JSON: {error.msg.removesuffix(' at')} at {where}") from None
-    except UnicodeDecodeError:
-        raise _invalid("json_invalid", "Not valid JSON: the text is not UTF-8") from None
-    except ValueError:
-        raise _invalid("json_invalid", "A number has too many digits") from None
-    except RecursionError:
-        raise _invalid("too_deep", too_deep) from None
-    if body.count(b"[") + body.count(b"{") > MAX_NESTING and nesting(value) > MAX_NESTING:
-        raise _invalid("too_deep", too_deep)
-    return value
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    value = dict(pairs)
-    if len(value) < len(pairs):
-        # Keeping the last one, as most parsers do, would drop an option or a question.
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise _invalid("duplicate_key", f"The key {key[:80]!r} appears twice in one object")
-    return value
-
-
-def _constant(name: str) -> Any:
-    raise _invalid("json_invalid", f"Not valid JSON: {name} is not a number")
+    raise invalid("encoding_invalid", f"A {encoding} body may have at most {_MAX_FRAMES} frames")

@@ -10,7 +10,7 @@ from sayso import decision
 from sayso.api.image_urls import Shown
 from sayso.decision import MAX_LEVELS, MAX_OPTIONS, Content, Question, as_text
 from sayso.errors import UnsupportedRequestError
-from sayso.questions import CheckedContent, Text
+from sayso.questions import FEW_ENOUGH, CheckedContent, Text
 
 
 class TextPart(BaseModel):
@@ -144,9 +144,11 @@ class DecisionsRequest(BaseModel):
 
     model: Text | None = None
     input: Items
-    questions: list[Annotated[Asked, Field(discriminator="type"), _tagged("predicate", "choice", "score")]] = Field(
-        min_length=1
-    )
+    questions: Annotated[
+        list[Annotated[Asked, Field(discriminator="type"), _tagged("predicate", "choice", "score")]],
+        Field(min_length=1),
+        FEW_ENOUGH,
+    ]
     prompt_cache_key: Text | None = None
 
     async def to_request(self, shown: Shown) -> decision.Request:

@@ -33,21 +33,16 @@ class Sample:
 
 
 class Target:
-    """A server under load. It uses aiohttp, because httpx's pool spends more time than a fast server does."""
+    """A server under load."""
 
     def __init__(self, url: str, model: str, key: str | None, timeout: float) -> None:
         self._url = client.endpoint(url)
         self._model = model
         self._timeout = timeout
-        self._options = client.options(self._url, timeout, key)
+        self._key = key
 
     async def __aenter__(self) -> Self:
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(total=self._timeout),
-            headers=self._options["headers"],
-            trust_env=self._options["trust_env"],
-        )
+        self._session = client.session(self._url, self._timeout, self._key)
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -1,6 +1,7 @@
 """A hub name or a folder, pinned to files that will not change."""
 
 import glob
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,7 @@ from sayso.errors import CheckpointError, one_line
 
 # Enough to detect the format and to build prompts; weights come later, if at all.
 _DESCRIPTIVE_FILES = ["*.json", "*.jinja", "merges.txt", "*.model", "readout.safetensors"]
+_SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 def is_commit(revision: object) -> bool:
@@ -48,6 +50,20 @@ class Source:
     def date(self, name: str) -> str:
         """The day on which a file was written here. Checkpoints record no date of their own."""
         return datetime.fromtimestamp((self.folder / name).stat().st_mtime, UTC).date().isoformat()
+
+    @property
+    def id(self) -> str:
+        """Which model this is, wherever it lies. A folder goes by samples of its weights, which are quick to read."""
+        if self.revision:
+            return f"{self.name}@{self.revision}"
+        digest = hashlib.sha256()
+        for path in sorted(self.folder.rglob("*.safetensors")):
+            with path.open("rb") as file:
+                size = path.stat().st_size
+                for sample in range(_SAMPLES):
+                    file.seek(size * sample // _SAMPLES)
+                    digest.update(file.read(_SAMPLE_BYTES))
+        return f"folder:{digest.hexdigest()}"
 
     def refuse(self, file: str, reason: str) -> CheckpointError:
         return CheckpointError(f"{self.name}: {file}: {reason.rstrip('.')}.")

@@ -59,6 +59,11 @@ class Prompt:
         return self.prefix.tokens + self.suffix
 
 
+def distinct_tokens(prompts: Sequence[Prompt]) -> int:
+    """The state once, and each question's own tokens."""
+    return sum(len(prefix.tokens) for prefix in {p.prefix for p in prompts}) + sum(len(p.suffix) for p in prompts)
+
+
 @dataclass(frozen=True, slots=True)
 class Reply:
     # By label. All replies about one prompt share a normaliser, whichever labels they hold.

@@ -1,6 +1,10 @@
 """Checkpoint formats. The files decide which one applies; what is half-known is refused."""
 
+import dataclasses
+
+from sayso.calibration_file import Calibration
 from sayso.checkpoint.source import resolve
+from sayso.errors import SettingsError
 from sayso.formats import bonsai, decider, instruct, jade, jev, readout
 from sayso.formats.checkpoint import Checkpoint
 from sayso.settings import ModelSettings
@@ -37,4 +41,10 @@ def open_checkpoint(settings: ModelSettings) -> Checkpoint:
         if (source.folder / file).exists():
             raise source.refuse(file, f"this marks {what}, which Sayso cannot run")
     checkpoint: Checkpoint = format_.read(source, settings)
+    if settings.rotations > 1 and checkpoint.calibrated:
+        raise SettingsError("Setting rotations is for a chat model. It would undo a trained checkpoint's calibration.")
+    calibration = Calibration.open(settings.calibration) if settings.calibration else None
+    checkpoint = dataclasses.replace(checkpoint, rotations=settings.rotations, calibration=calibration)
+    if calibration:
+        calibration.check(checkpoint.provenance(settings.engine))
     return checkpoint

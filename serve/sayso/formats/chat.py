@@ -16,7 +16,7 @@ from sayso.engines.protocol import Images, Prompt
 from sayso.errors import one_line
 from sayso.formats.checkpoint import Plan
 from sayso.formats.placeholders import Gallery
-from sayso.formats.tokenizer import Cut, Part, PromptTokenizer, behind, load_tokenizer
+from sayso.formats.tokenizer import Cut, Part, PromptTokenizer, behind, check_total, load_tokenizer
 
 # Images stand directly before this word.
 _FIRST_WORD = "State"
@@ -136,6 +136,7 @@ class ChatWriter:
             groups.setdefault(tuple(dict.fromkeys([*shared, *gallery.pattern.findall(text)])), []).append(index)
 
         parts: dict[int, Part] = {}
+        total = 0
         for markers, indices in groups.items():
             named = [_numbered(text, markers) for text in (state, *(texts[index] for index in indices))]
             encoded = self.tokenizer.encode(named[0], named[1:], is_json=is_json)
@@ -144,6 +145,7 @@ class ChatWriter:
                 tokens = self.processor.expand(opening, gallery.pictures(markers))
                 images = gallery.shown(markers, opening, self.tokenizer.own(opening), tokens)
                 encoded = self.tokenizer.behind(images, encoded)
+            check_total(total := total + len(encoded[0][0].tokens))
             parts.update(zip(indices, encoded, strict=True))
         return [parts[index] for index in range(len(texts))]
 

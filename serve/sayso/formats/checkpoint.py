@@ -1,17 +1,32 @@
 """A checkpoint that is ready to turn requests into prompts."""
 
+import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from sayso import images
+from sayso import documents, images
 from sayso.calibration import Scale
+from sayso.calibration_file import Calibration
 from sayso.checkpoint import Weights
 from sayso.checkpoint.source import Source
-from sayso.decision import KINDS, Kind, Provenance, Question, Request, as_text
-from sayso.engines.protocol import Prompt
+from sayso.decision import KINDS, MAX_QUESTION_CHARACTERS, Kind, Provenance, Question, Request, as_text
+from sayso.engines.protocol import Prompt, distinct_tokens
 from sayso.errors import TooLongError, UnsupportedRequestError
+from sayso.formats import rotation
 from sayso.formats.placeholders import Gallery, mark
-from sayso.formats.tokenizer import PromptTokenizer
+from sayso.formats.tokenizer import PromptTokenizer, check_total
+
+# Calibration files hold a hash of its prompts, so a change to it would refuse them all.
+_SPECIMEN = Request(
+    "A state.",
+    (
+        Question("", "noul", "Is it?", {"false": None, "true": None}),
+        Question("", "noul", None, {"false": "Not so", "true": "So"}),
+        Question("", "choice", "Which?", {"one": "The first", "other": None}),
+        Question("", "score", "How much?", {"0": "Little", "1": "Much"}),
+    ),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +60,8 @@ class Checkpoint:
     calibrated: bool = True
     untrained_types: tuple[Kind, ...] = ()
     refused_types: tuple[Kind, ...] = ()
+    rotations: int = 1
+    calibration: Calibration | None = None
 
     @property
     def max_images(self) -> int:
@@ -54,14 +71,38 @@ class Checkpoint:
         """One for each question, or an error if any of them cannot be answered whole."""
         images.check_count(len(request.images), self.max_images)
         state = len(as_text(request.state))
+        shifts = [rotation.shifts(question, self.rotations) for question in request.questions]
+        _check_characters(request.questions, shifts)
         for question in request.questions:
             self._check_supported(question)
             # Before tokenizing, so that megabytes of text are refused at once.
             self._check_fits(question, self.writer.tokenizer.fewest_tokens(state + _characters(question)), "at least ")
-        plans = self.writer.write(*(mark(request, self._check_pictures) if request.images else (request, None)))
+        plans = self._write(request, shifts)
         for question, plan in zip(request.questions, plans, strict=True):
             self._check_fits(question, max(map(len, plan.prompts)), with_images=bool(request.images))
+        check_total(self.work([prompt for plan in plans for prompt in plan.prompts]))
+        if self.calibration:
+            pairs = zip(request.questions, plans, strict=True)
+            plans = [Plan(plan.prompts, self.calibration.scale(question, plan.scale)) for question, plan in pairs]
         return plans
+
+    def _write(self, request: Request, shifts: list[list[int]]) -> list[Plan]:
+        if self.rotations > 1:
+            turns = (rotation.rotated(q, by) for q, all_ in zip(request.questions, shifts, strict=True) for by in all_)
+            request = dataclasses.replace(request, questions=tuple(turns))
+        plans = self.writer.write(*(mark(request, self._check_pictures) if request.images else (request, None)))
+        if self.rotations == 1:
+            return plans
+        written = iter(plans)
+        groups = [[(next(written), shift) for shift in each] for each in shifts]
+        return [
+            Plan([rotation.in_wire_order(plan.prompts[0], shift) for plan, shift in group], group[0][0].scale)
+            for group in groups
+        ]
+
+    def work(self, prompts: list[Prompt]) -> int:
+        """The tokens that `prompts` cost when nothing is cached."""
+        return distinct_tokens(prompts) if self.weights.causal else sum(map(len, prompts))
 
     def prompts(self, request: Request) -> list[Prompt]:
         return [prompt for plan in self.plans(request) for prompt in plan.prompts]
@@ -106,10 +147,15 @@ class Checkpoint:
             release_date=self.release_date,
             base_model=base.name if has_base else None,
             base_revision=base.revision if has_base else None,
+            model_id=self.source.id,
+            tokenizer_revision=self.writer.tokenizer.revision,
+            prompt_sha256=self._prompt_digest(),
             format=self.format,
             engine=engine,
             temperature=self.temperature,
-            calibrated=self.calibrated,
+            calibrated=self.calibrated or bool(self.calibration),
+            calibration_sha256=self.calibration.sha256 if self.calibration else None,
+            rotations=self.rotations,
             context_limit_tokens=self.weights.context_limit,
             max_options=self.max_options,
             max_images=self.max_images,
@@ -117,6 +163,30 @@ class Checkpoint:
             untrained_types=self.untrained_types,
             shares_prefixes=self.weights.causal,
             input_mode="text+image" if self.max_images else "text",
+        )
+
+    def _prompt_digest(self) -> str:
+        """Changes with the template, the tokenizer, the wording or the checkpoint's own calibration."""
+        return documents.digest(
+            [
+                [
+                    [(p.tokens, p.labels) for p in plan.prompts],
+                    plan.scale.temperature,
+                    plan.scale.bias,
+                    plan.scale.isolated,
+                ]
+                for plan in self.writer.write(_SPECIMEN, None)
+            ]
+        )
+
+
+def _check_characters(questions: Sequence[Question], shifts: list[list[int]]) -> None:
+    prompts = (len(q.options) if q.kind == "score" else len(each) for q, each in zip(questions, shifts, strict=True))
+    total = sum(count * _characters(question) for count, question in zip(prompts, questions, strict=True))
+    if total > MAX_QUESTION_CHARACTERS:
+        raise TooLongError(
+            f"The questions have {total} characters in all, and the limit is {MAX_QUESTION_CHARACTERS}, far over the "
+            "model's maximum context length. Ask fewer or shorter ones."
         )
 
 

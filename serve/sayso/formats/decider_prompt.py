@@ -41,7 +41,8 @@ class DeciderWriter:
             isolated = self.isolated_levels and question.kind == "score"
             rows = _level_rows(question) if isolated else [(_instructions(question), _options(question))]
             prompts = [Prompt(prefix, rest + self._ids(*row), self.labels[: len(row[1])]) for row in rows]
-            plans.append(Plan(prompts, Scale(self.temperature(question.kind, len(rows[0][1])), isolated=isolated)))
+            temperature = self.temperature(question.kind, len(rows[0][1]))
+            plans.append(Plan(prompts, Scale(1.0, isolated=temperature) if isolated else Scale(temperature)))
         return plans
 
     def _ids(self, asked: str, options: list[str]) -> list[int]:

@@ -1,5 +1,6 @@
 """Prompts as token ids: the state is tokenized once, and users' text stays text."""
 
+import hashlib
 import itertools
 import json
 import re
@@ -7,14 +8,15 @@ import secrets
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from sayso.checkpoint.source import Source
-from sayso.decision import MAX_OPTIONS
+from sayso.checkpoint.source import Source, is_commit
+from sayso.decision import MAX_OPTIONS, MAX_TOKENS
 from sayso.engines.protocol import Images, Prefix
-from sayso.errors import UnsupportedRequestError, one_line
+from sayso.errors import TooLongError, UnsupportedRequestError, one_line
 from sayso.formats.encoder import Encoder
 
 # The tokens that close a JSON state, and that change when it gains an element.
@@ -40,6 +42,7 @@ class PromptTokenizer:
 
     def __init__(self, original: Any, cut: Cut, before: str = "", after: str = "") -> None:
         self._cut, self._after = cut, after
+        self._folder = Path(original.name_or_path)
         self._whole = Tokenizer.from_str(original.backend_tokenizer.to_str())
         self._whole.no_truncation()
         self._whole.no_padding()
@@ -59,6 +62,17 @@ class PromptTokenizer:
         self._encoder = Encoder(self._text, frames)
         self._joint = self.pieces([cut.joint])[0]
         self._can_cut = type(self._whole.model).__name__ == "BPE"
+
+    @property
+    def revision(self) -> str:
+        """The hub's commit, or in a folder the file's hash."""
+        if is_commit(self._folder.name):
+            return self._folder.name
+        file = self._folder / "tokenizer.json"
+        return (
+            "sha256:"
+            + hashlib.sha256(file.read_bytes() if file.exists() else self._whole.to_str().encode()).hexdigest()
+        )
 
     def _frame(self, text: str, controls: dict[int, AddedToken], *, last: bool) -> tuple[list[int], str]:
         """Splits template text at its `last` or first control token, into ids and the text that is left.
@@ -112,7 +126,7 @@ class PromptTokenizer:
         shared = max(0, len(head) - len(self._joint) - (JSON_CLOSING_TOKENS if is_json else 0))
         prefix, rest, cut = Prefix(head[:shared]), head[shared:], len(self._joint)
 
-        parts = []
+        parts, uncut = [], 0
         for tail, text in zip(tails, tail_texts, strict=True):
             # Two BPE sequences join into the tokenization of their joined text if the two tokens at
             # the seam stay apart. Tokenizing each tail behind the joint shows whether they do.
@@ -120,6 +134,7 @@ class PromptTokenizer:
                 parts.append((prefix, rest + self._closed(tail[cut:])))
                 continue
             whole = self._closed(self._opened(self.pieces([head_text + text])[0]))
+            check_total(uncut := uncut + len(whole))
             parts.append((prefix, whole[shared:]) if whole[:shared] == prefix.tokens else (Prefix([]), whole))
         return parts
 
@@ -139,6 +154,13 @@ class PromptTokenizer:
             if label is not None and len(found) < MAX_OPTIONS:
                 found.setdefault(label, code)
         return found
+
+
+def check_total(tokens: int) -> None:
+    if tokens > MAX_TOKENS:
+        raise TooLongError(
+            f"The request needs at least {tokens} tokens in all, and the limit is {MAX_TOKENS}. Ask fewer questions."
+        )
 
 
 def behind(images: Images, parts: Sequence[Part], replaced: Sequence[int] = ()) -> list[Part]:

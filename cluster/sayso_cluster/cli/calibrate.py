@@ -1,0 +1,53 @@
+"""`sayso calibrate`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from sayso.errors import DataError
+from sayso_cluster.cli.flags import AsJson
+from sayso_cluster.cli.rows import Precision
+from sayso_cluster.cli.terminal import print_json, print_table, printable
+
+
+def calibrate(
+    runs: Annotated[list[Path], typer.Argument(help="One or more folders from sayso eval.", metavar="RUN...")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.", metavar="FILE")] = Path(
+        "calibration.json"
+    ),
+    per: Annotated[Literal["type", "question"], typer.Option(help="What each fit is for.")] = "type",
+    precision: Precision = 0.9,
+    as_json: AsJson = False,
+) -> None:
+    """Fit temperatures on the fit part, score them on the test part, and write a calibration file."""
+    from sayso import documents
+    from sayso.calibration_file import Calibration
+    from sayso.evaluation import fitting, summary
+    from sayso.evaluation.run import open_run
+
+    if output.exists():
+        try:
+            Calibration.read(output)
+        except DataError:
+            raise DataError(f"{output} exists, and is no calibration file. Name another with -o.") from None
+    calibration, fitted = fitting.calibrate(
+        list(map(open_run, runs)), per_question=per == "question", precision=precision
+    )
+    documents.write(output, [calibration.text()])
+    if as_json:
+        print_json([dataclasses.asdict(each) | {"fit": each.fit.model_dump()} for each in fitted])
+    for each in fitted:
+        fit, name = each.fit, each.fit.question or f"every {each.fit.type}"
+        if not as_json:
+            bias = f", bias {fit.bias:+.3g}" if fit.type == "noul" else ""
+            typer.echo(printable(f"{name}: temperature {fit.temperature:.3g}{bias}, fitted on {fit.rows:,} rows."))
+            if each.before.rows:
+                print_table(summary.table({"test, before": each.before, "after": each.after}, precision))
+        if fit.temperature == fitting.TEMPERATURES[1]:
+            typer.echo(printable(f"For {name}, the model's probabilities say little about the labels."), err=True)
+        elif (each.after.log_loss or 0) > (each.before.log_loss or 0):
+            typer.echo(printable(f"For {name}, the fit is worse on the test part than none."), err=True)
+    if not as_json:
+        typer.echo(printable(f"Wrote {output}. Serve with --calibration {output}"))

@@ -1,0 +1,128 @@
+"""`sayso eval`."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+from typer.core import TyperGroup
+
+from sayso.errors import SaysoError, SettingsError
+from sayso.settings import ModelSettings
+from sayso_cluster.cli.flags import AsJson, Model, Timeout, Url, with_flags
+from sayso_cluster.cli.rows import Asking, Concurrency, Precision, UrlModel
+from sayso_cluster.cli.terminal import print_json, print_table, printable
+
+if TYPE_CHECKING:
+    from sayso.evaluation.comparison import Comparison
+
+REPORT, SCORES = "report.html", "scores.json"
+
+
+class _RunByDefault(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        is_named = not args or args[0] in (*self.commands, "--help")
+        return super().parse_args(ctx, args if is_named else ["run", *args])
+
+
+app = typer.Typer(
+    cls=_RunByDefault,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    help="Score a model on a suite, or compare two runs.\n\n`sayso eval SUITE` is short for `sayso eval run SUITE`.",
+)
+
+
+@app.command()
+@with_flags(ModelSettings)
+def run(
+    suite: Annotated[Path, typer.Argument(help="A folder from sayso suite build.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The run's folder.", metavar="DIR")] = Path("run"),
+    url: Url = None,
+    model: Model = None,
+    precision: Precision = 0.9,
+    as_json: AsJson = False,
+    url_model: UrlModel = "jev-latest",
+    concurrency: Concurrency = None,
+    timeout: Timeout = 600,
+    **flags: Any,
+) -> None:
+    """Ask a suite's rows, or those that an earlier attempt left, and score the answers."""
+    asking = Asking.of(url, model, flags, url_model, timeout, concurrency)
+    from sayso import documents
+    from sayso.evaluation import report, summary
+    from sayso.evaluation.run import evaluate
+    from sayso.evaluation.suite import open_suite
+
+    opened = open_suite(suite)
+    done = asking.run(lambda target, progress: evaluate(opened, target, output, progress))
+    scored = summary.Summary.of(done, precision)
+    documents.write(output / SCORES, [documents.pretty(scored.json())])
+    documents.write(output / REPORT, [report.page(done, scored)])
+    if as_json:
+        print_json(scored.json())
+    else:
+        print_table(summary.table(scored.parts, precision))
+        typer.echo(printable(f"The report is {output / REPORT}"))
+    if scored.estimated:
+        typer.echo(f"{scored.estimated:,} answers rest on labels that the engine left out.", err=True)
+    if scored.failures:
+        every = scored.parts["all"]
+        failed = f"{every.failed:,} of {every.rows:,} rows failed, most of them so: {scored.failures[0]['reason']}"
+        if every.failed == every.rows:
+            raise SaysoError(failed)
+        typer.echo(printable(failed), err=True)
+
+
+@app.command()
+def compare(
+    a: Annotated[Path, typer.Argument(help="The run to compare with.")],
+    b: Annotated[Path, typer.Argument(help="The new run.")],
+    part: Annotated[Literal["all", "fit", "test"], typer.Option(help="The rows to compare.")] = "all",
+    threshold: Annotated[float, typer.Option(help="The probability at which you act.", min=0, max=1)] = 0.5,
+    fail_on_regression: Annotated[
+        bool, typer.Option("--fail-on-regression", help="Fail if B is worse than chance explains, or fails new rows.")
+    ] = False,
+    max_accuracy_drop: Annotated[
+        float | None, typer.Option(help="Fail if accuracy falls by more, such as 0.01.", min=0, max=1)
+    ] = None,
+    max_flips: Annotated[
+        float | None, typer.Option(help="Fail if a larger share of the decisions flips.", min=0, max=1)
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Set two runs of one suite side by side."""
+    from sayso.evaluation import comparison
+    from sayso.evaluation.run import open_run
+
+    found = comparison.compare(open_run(a), open_run(b), part, threshold)
+    if not found.measures and (max_accuracy_drop is not None or (fail_on_regression and max_flips is None)):
+        raise SettingsError("This suite has no labels, so it cannot show which run is worse. Use --max-flips.")
+    if as_json:
+        print_json(dataclasses.asdict(found))
+    else:
+        _show(found)
+    reasons = found.regressions() if fail_on_regression else []
+    if max_accuracy_drop is not None and (drop := -found.measures["accuracy"].difference) > max_accuracy_drop + 1e-12:
+        reasons.append(f"accuracy fell by {drop:.3f}")
+    if max_flips is not None and found.flips / found.rows > max_flips:
+        reasons.append(f"{found.flips / found.rows:.1%} of the decisions flipped")
+    if reasons:
+        raise SaysoError(f"{b} is a regression from {a}: {'; '.join(reasons)}.")
+
+
+def _show(found: "Comparison") -> None:
+    rows = [["", "A", "B", "B - A", "95% interval"], ["failed", f"{found.failed_in_a:,}", f"{found.failed_in_b:,}"]]
+    for name, m in found.measures.items():
+        interval = "{:+.3f} to {:+.3f}".format(*m.interval) if m.interval else "-"
+        name = name.replace("_", " ").replace("brier", "Brier")
+        rows.append([name, f"{m.a:.3f}", f"{m.b:.3f}", f"{m.difference:+.3f}", interval])
+    print_table(rows)
+    typer.echo(f"The likeliest option agrees in {found.agreement:.1%} of {found.rows:,} rows.")
+    typer.echo(
+        f"At a threshold of {found.threshold:g}, {found.flips:,} decisions flip ({found.flips / found.rows:.1%})."
+    )
+    if found.mean_gap is not None:
+        typer.echo(
+            f"A row's probabilities differ by {found.mean_gap:.4f} on average, and {found.largest_gap:.4f} at most."
+        )

@@ -1,0 +1,108 @@
+"""What the commands over users' rows share: their flags, their target and their progress bar."""
+
+import asyncio
+import os
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from sayso.errors import SaysoError
+from sayso.settings import ModelSettings
+from sayso_cluster.cli.flags import DEFAULT_URL, local_model
+from sayso_cluster.cli.terminal import Steps
+
+if TYPE_CHECKING:
+    from sayso.evaluation import run
+    from sayso.evaluation.targets import Target
+
+T = TypeVar("T")
+_LOG_SECONDS = 10
+
+Text = Annotated[
+    list[str] | None,
+    typer.Option(help="The column that is the state. Repeat it for an object of several.", show_default="text"),
+]
+Encoding = Annotated[str | None, typer.Option(help="The file's encoding, if it is neither UTF-8 nor UTF-16.")]
+Precision = Annotated[float, typer.Option(help="The accuracy that coverage is measured at.", min=0, max=1)]
+UrlModel = Annotated[str, typer.Option(help="The model that requests to the server name.")]
+Concurrency = Annotated[
+    int | None, typer.Option(help="The most requests in flight. Default: enough to fill every replica.", min=1)
+]
+QuestionFile = Annotated[Path, typer.Option("--question", help="A JSON file of System One questions.", metavar="FILE")]
+
+
+@dataclass(frozen=True, slots=True)
+class Asking:
+    url: str | None
+    settings: ModelSettings | None
+    url_model: str
+    timeout: float
+    concurrency: int | None
+
+    @classmethod
+    def of(
+        cls, url: str | None, model: str | None, flags: dict[str, Any], url_model: str, timeout: float, most: int | None
+    ) -> "Asking":
+        return cls(url, local_model(url, model, flags), url_model, timeout, most)
+
+    def run(self, work: Callable[["Target", "run.Progress"], Awaitable[T]]) -> T:
+        from sayso.client import KEY_VARIABLE
+        from sayso.decider import Decider
+        from sayso.evaluation import targets
+
+        async def ask_server() -> T:
+            key = os.environ.get(KEY_VARIABLE)
+            async with targets.connect(
+                self.url or DEFAULT_URL, self.url_model, key, self.timeout, self.concurrency
+            ) as server:
+                return await work(server, begin)
+
+        async def ask_model(decider: Decider, settings: ModelSettings) -> T:
+            return await work(targets.LocalModel(decider, settings, self.concurrency), begin)
+
+        has_begun = False
+
+        def begin(total: int, done: int) -> Callable[[], None]:
+            nonlocal has_begun
+            has_begun = True
+            return _bar(stack, total, done)
+
+        try:
+            with ExitStack() as stack:
+                if not self.settings:
+                    return asyncio.run(ask_server())
+                with Steps() as steps:
+                    steps(f"Loading {self.settings.model}")
+                    decider = stack.enter_context(Decider(**self.settings.model_dump()))
+                return asyncio.run(ask_model(decider, self.settings))
+        finally:
+            if has_begun and isinstance(sys.exception(), KeyboardInterrupt | SaysoError):
+                typer.echo("Stopped. The same command goes on from here.", err=True)
+
+
+def _bar(stack: ExitStack, total: int, done: int) -> Callable[[], None]:
+    """On a terminal, a bar; in a log, a line now and then."""
+    if sys.stderr.isatty():
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        bar = stack.enter_context(Progress(*columns, console=Console(stderr=True), transient=True))
+        task = bar.add_task("Resuming" if done else "Deciding", total=total, completed=done)
+        return lambda: bar.advance(task)
+    logged_at = -float("inf")
+
+    def tick(rows: int = 1) -> None:
+        nonlocal done, logged_at
+        done += rows
+        if time.monotonic() - logged_at > _LOG_SECONDS:
+            logged_at = time.monotonic()
+            typer.echo(f"{done:,} of {total:,} rows", err=True)
+
+    tick(0)
+    return tick

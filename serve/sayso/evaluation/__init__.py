@@ -1,0 +1,1 @@
+"""Users' own rows: suites, runs, scores, fitting and batches."""

@@ -1,0 +1,115 @@
+"""Decides every row of a file: in order, in bounded memory, and from where an earlier attempt stopped."""
+
+import itertools
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sayso import documents
+from sayso.errors import DataError
+from sayso.evaluation import cells, journal, pacing, targets
+from sayso.evaluation.batch_output import Decided, Output, output_for
+from sayso.evaluation.run import Progress
+from sayso.evaluation.tables import Row, Table
+from sayso.evaluation.targets import RowError, Target
+
+DEFAULT_ID = "id"
+_SAVE_SECONDS = 1.0
+
+
+class Mark(documents.Document):
+    """How much of the unfinished output is known to be on disk."""
+
+    FORMAT = "sayso-batch"
+
+    job_sha256: str
+    rows: int = 0
+    failed: int = 0
+    length: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    table: Table
+    questions: dict[str, Any]
+    text: Sequence[str]
+    ids: Sequence[str]
+    path: Path
+    output: Output
+    size: int
+
+    def rows(self) -> Iterator[Row]:
+        return self.table.rows([*self.text, *self.ids])
+
+
+def plan(table: Table, questions: dict[str, Any], text: Sequence[str], ids: Sequence[str], path: Path) -> Job:
+    """Reads the whole file once, so that what would stop the job does so before any work."""
+    if path.exists():
+        raise DataError(f"{path} exists. Delete it, or name another file with -o.")
+    output_for(path, cells.typed(questions), ids)
+    size = sound = named = 0
+    problem = table.refuse("it has no rows")
+    for row in table.rows([*text, *ids], [DEFAULT_ID]):
+        if row.problem and not size:
+            problem = table.refuse(row.problem, row.place)
+        size, sound, named = size + 1, sound + (not row.problem), named + (DEFAULT_ID in row.cells)
+    if not sound:
+        raise problem
+    ids = ids or [DEFAULT_ID] * bool(named)
+    return Job(table, questions, text, ids, path, output_for(path, cells.typed(questions), ids), size)
+
+
+async def decide(job: Job, target: Target, progress: Progress) -> int:
+    """Returns the number of rows that failed."""
+    identity, questions = await target.identify(), cells.typed(job.questions)
+    described = [documents.file_digest(job.table.path), job.table.encoding, job.questions, job.text, job.ids]
+    mark = Mark(job_sha256=documents.digest([*described, identity.key()]))
+    partial, mark_path = (job.path.with_name(f"{job.path.name}.{suffix}") for suffix in ("partial", "progress"))
+
+    async def ask(numbered: tuple[int, Row]) -> Decided:
+        number, row = numbered
+        ids = {name: row.cells.get(name) for name in job.ids}
+        try:
+            response = await target.respond({"state": cells.state(row, job.text), "questions": job.questions})
+            return Decided(number, ids, targets.probabilities(response, questions), response.get("x_estimated_options"))
+        except (ValueError, RowError) as error:
+            return Decided(number, ids, error=f"{row.place}: {error}")
+
+    with journal.appending(partial) as file:
+        if mark_path.exists():
+            saved = Mark.read(mark_path)
+            if saved.job_sha256 != mark.job_sha256:
+                raise DataError(f"{partial} is of another input, question or model. Delete {mark_path} to start anew.")
+            mark = saved if file.tell() >= saved.length else mark
+        file.truncate(mark.length)
+        rows, failed, length, saved_at = mark.rows, mark.failed, mark.length, time.monotonic()
+        length += 0 if length else file.write(job.output.heading())
+        tick = progress(job.size, rows)
+
+        def save() -> None:
+            file.flush()
+            os.fsync(file.fileno())
+            now = Mark(job_sha256=mark.job_sha256, rows=rows, failed=failed, length=length)
+            documents.write(mark_path, [now.text()])
+
+        def keep(decided: Decided) -> None:
+            nonlocal rows, failed, length, saved_at
+            written = file.write(job.output.line(decided))
+            rows, failed, length = rows + 1, failed + bool(decided.error), length + written
+            tick()
+            if time.monotonic() - saved_at > _SAVE_SECONDS:
+                save()
+                saved_at = time.monotonic()
+
+        try:
+            await pacing.in_order(itertools.islice(enumerate(job.rows(), 1), rows, None), ask, keep, target.pace)
+        finally:
+            save()
+        if (await target.identify()).key() != identity.key():
+            raise DataError(f"The server's model changed during the job, so {partial} mixes two models' answers.")
+        partial.replace(job.path)
+        mark_path.unlink()
+    return failed

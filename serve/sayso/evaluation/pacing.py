@@ -1,0 +1,75 @@
+"""Keeping a server full without flooding it, and results in the order of their rows."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+FIRST = 4
+PER_REPLICA = 64
+MOST = 1024
+# Rows that are read ahead, for each one in flight, so that a slow row does not idle the replicas.
+_AHEAD = 4
+# More requests in flight only lengthen a queue that is already this long, and more work is lost on a stop.
+_SLOW_SECONDS = 5.0
+
+
+class Pace:
+    """The requests in flight: one more with each quick answer, and half as many when the server is busy."""
+
+    def __init__(self, most: int | None) -> None:
+        self._most = most
+        self.limit = most or FIRST
+        self._replicas: set[str | None] = set()
+        self._in_flight = self._halvings = 0
+        self._last_seconds = 0.0
+        self._queue = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[Callable[[], None]]:
+        """Yields a function that says that the server was busy."""
+        async with self._queue:
+            while self._in_flight >= self.limit:
+                self._freed.clear()
+                await self._freed.wait()
+        self._in_flight += 1
+        loop, halvings = asyncio.get_running_loop(), self._halvings
+        began = loop.time()
+
+        def slow_down() -> None:
+            # Once for all the requests that were sent together.
+            if halvings == self._halvings:
+                self.limit, self._halvings = max(1, self.limit // 2), halvings + 1
+
+        try:
+            yield slow_down
+        finally:
+            self._last_seconds = loop.time() - began
+            self._in_flight -= 1
+            self._freed.set()
+
+    def answered(self, replica: str | None) -> None:
+        if len(self._replicas) < MOST:
+            self._replicas.add(replica)
+        if self._last_seconds < _SLOW_SECONDS or self.limit < FIRST * len(self._replicas):
+            self.limit = min(self.limit + 1, self._most or min(MOST, PER_REPLICA * len(self._replicas)))
+
+
+async def in_order(rows: Iterable[T], ask: Callable[[T], Awaitable[R]], keep: Callable[[R], None], pace: Pace) -> None:
+    tasks: deque[asyncio.Future[R]] = deque()
+    try:
+        for row in rows:
+            tasks.append(asyncio.ensure_future(ask(row)))
+            while len(tasks) >= _AHEAD * pace.limit:
+                keep(await tasks.popleft())
+        while tasks:
+            keep(await tasks.popleft())
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
