@@ -13,16 +13,19 @@ OFFICIAL_VLLM := .cache/vllm-official
 HAS_GPU ?= $(shell nvidia-smi --list-gpus 2>/dev/null)
 BENCH := $(if $(HAS_GPU),.cache/gpu-venv,.venv)
 
-.PHONY: demo test bench lint format generate constraints
+.PHONY: demo test bench soak lint format generate constraints
 
 demo: .venv/.sayso
 	$(BIN)/python examples/demo.py
 
-test: lint $(if $(HAS_VLLM),$(OFFICIAL_VLLM)/.installed)
+test: lint .cache/scikit-learn/.installed $(if $(HAS_VLLM),$(OFFICIAL_VLLM)/.installed)
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 bench: $(BENCH)/.tests
 	$(BENCH)/bin/python -m benchmarks $(ARGS)
+
+soak: .venv/.tests
+	$(BIN)/python -m tests.soak $(ARGS)
 
 lint: .venv/.tests
 	$(BIN)/ruff check
@@ -60,6 +63,10 @@ $(UV):
 .cache/gpu-venv/.tests: pyproject.toml requirements/test.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
 	$(UV) pip install --quiet --python $(@D) --compile-bytecode --editable '.[vllm]' $(TEST_REQUIREMENTS)
+	touch $@
+
+.cache/scikit-learn/.installed: requirements/scikit-learn.txt | .venv/.sayso
+	$(UV) pip install --quiet --python .venv --no-deps --target $(@D) -r $<
 	touch $@
 
 # The release that the vllm extra installs. It needs a GPU, so the tests import it and do not run it.

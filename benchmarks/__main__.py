@@ -1,9 +1,9 @@
-"""Runs the benchmarks, and writes each one's figures into docs/performance.md."""
+"""Runs the benchmarks, and writes each one's figures into the docs."""
 
 import argparse
 import time
 
-from benchmarks import overhead, page, peers, replica, routing
+from benchmarks import overhead, overload, page, peers, replica, routing
 from benchmarks.setup import Setup, log
 
 PARTS = {
@@ -12,6 +12,7 @@ PARTS = {
     "routing-real": routing.real,
     "routing-simulated": routing.simulated,
     "overhead": overhead.measure,
+    "overload": overload.measure,
     "replica": replica.measure,
 }
 

@@ -21,6 +21,13 @@ class InstantReplica(Replica):
         return instant_pipeline(settings)
 
 
+class PacedReplica(Replica):
+    async def _load_pipeline(self, settings: Settings, rank: int, record: Any) -> Any:
+        from benchmarks.instant import PacedEngine, instant_pipeline
+
+        return instant_pipeline(settings, PacedEngine)
+
+
 class UnroutedGateway(Gateway):
     """Leaves the choice of replica to Ray."""
 
@@ -60,5 +67,6 @@ APPLICATIONS = {
     "sayso": assemble,
     "ray-router": partial(assemble, front=UnroutedGateway, by_state=False),
     "instant": partial(assemble, replica=InstantReplica),
+    "paced": partial(assemble, replica=PacedReplica),
     "empty": empty,
 }

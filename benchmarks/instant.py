@@ -1,5 +1,6 @@
-"""An engine that takes no time, so that what is measured is everything around it."""
+"""Engines that compute nothing, so that what is measured is everything around it."""
 
+import asyncio
 from collections.abc import Sequence
 
 from sayso.engines.protocol import Prompt, Reply
@@ -8,6 +9,7 @@ from sayso.pipeline import Pipeline
 from sayso.settings import ModelSettings
 
 _CACHE_TOKENS = 1_000_000
+PACED_TOKENS_A_SECOND = 6000
 
 
 class InstantEngine:
@@ -34,5 +36,17 @@ class InstantEngine:
         pass
 
 
-def instant_pipeline(settings: ModelSettings) -> Pipeline:
-    return Pipeline(open_checkpoint(settings), InstantEngine(), settings)
+class PacedEngine(InstantEngine):
+    """It computes one prompt after another at a fixed speed, on a clock and not on a core. Nothing is taken back."""
+
+    _free_at = 0.0
+
+    async def score(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
+        reply, now = await super().score(prompt, labels), asyncio.get_running_loop().time()
+        self._free_at = max(self._free_at, now) + (len(prompt) - reply.cached_tokens) / PACED_TOKENS_A_SECOND
+        await asyncio.sleep(self._free_at - now)
+        return reply
+
+
+def instant_pipeline(settings: ModelSettings, engine: type[InstantEngine] = InstantEngine) -> Pipeline:
+    return Pipeline(open_checkpoint(settings), engine(), settings)

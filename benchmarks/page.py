@@ -1,19 +1,19 @@
-"""The generated parts of docs/performance.md."""
+"""The generated parts of the docs."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from tests.commands import ROOT
 
-PAGE = ROOT / "docs" / "performance.md"
+DOCS = ROOT / "docs"
 
 
 def write(name: str, figures: str) -> None:
     section = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
-    text, count = section.subn(lambda match: f"{match[1]}{figures}\n{match[2]}", PAGE.read_text())
-    if count != 1:
-        raise SystemExit(f"{PAGE} should have one section marked <!-- {name} -->.")
-    PAGE.write_text(text)
+    pages = [path for path in DOCS.glob("*.md") if section.search(path.read_text())]
+    if len(pages) != 1:
+        raise SystemExit(f"One page in {DOCS} should have a section marked <!-- {name} -->.")
+    pages[0].write_text(section.sub(lambda match: f"{match[1]}{figures}\n{match[2]}", pages[0].read_text()))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -37,7 +37,7 @@ def bars(name: str, title: str, groups: Sequence[str], series: Mapping[str, Sequ
     axes.margins(y=0.12)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, fontsize=8)
-    path = PAGE.parent / "plots" / f"{name}.svg"
+    path = DOCS / "plots" / f"{name}.svg"
     path.parent.mkdir(exist_ok=True)
     # The same figures give the same bytes.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": name}):

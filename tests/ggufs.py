@@ -83,7 +83,7 @@ def adapter(folder, base, path):
 
 
 def vision_encoder(folder, path):
-    """It takes each picture as one tile."""
+    """It takes each picture as one tile of half the side, which is a quarter of the work."""
     config, writer = json.loads((folder / "config.json").read_text()), gguf.GGUFWriter(path, "clip")
     vision = config["vision_config"]
     writer.add_type("mmproj")
@@ -91,8 +91,8 @@ def vision_encoder(folder, path):
     writer.add_clip_projector_type("idefics3")
     writer.add_vision_projection_dim(config["text_config"]["hidden_size"])
     writer.add_vision_projector_scale_factor(config["scale_factor"])
-    writer.add_vision_image_size(vision["image_size"])
-    writer.add_vision_preproc_image_size(vision["image_size"])
+    writer.add_vision_image_size(vision["image_size"] // 2)
+    writer.add_vision_preproc_image_size(vision["image_size"] // 2)
     writer.add_vision_patch_size(vision["patch_size"])
     writer.add_vision_embedding_length(vision["hidden_size"])
     writer.add_vision_feed_forward_length(vision["intermediate_size"])
@@ -104,6 +104,9 @@ def vision_encoder(folder, path):
     writer.add_vision_image_std([0.5] * 3)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, vision["num_hidden_layers"])
     tensors = load_file(folder / "model.safetensors")
+    [positions] = (name for name in tensors if "position_embedding" in name)
+    side = vision["image_size"] // vision["patch_size"]
+    tensors[positions] = tensors[positions].unflatten(0, (side, side))[::2, ::2].flatten(0, 1)
     seeing = [name for name in tensors if "vision_model" in name or "connector" in name]
     _write(writer, {names.get_name(name, try_suffixes=(".weight", ".bias")): tensors[name] for name in seeing})
     return path

@@ -57,10 +57,12 @@ def affinity(request: Request, *, shares_prefixes: bool = True) -> Affinity:
         # The SDKs make up a new placeholder for the same picture.
         text = text.replace(image.placeholder, "") if image.placeholder else text
     state, digests = text.encode(), [image.digest for image in shown]
+    tenant = request.tenant.encode()
     if request.cache_key:
-        home = whole = _digest(b"key\0" + request.cache_key.encode())
+        home = whole = _digest(tenant + b"key\0" + request.cache_key.encode())
     else:
-        home, whole = _digest(b"".join([*digests[:1], _opening(state)])), _digest(b"".join([*digests, state]))
+        home = _digest(b"".join([tenant, *digests[:1], _opening(state)]))
+        whole = _digest(b"".join([tenant, *digests, state]))
     question_tokens = sum(
         _TOKENS_PER_QUESTION
         + _TOKENS_PER_OPTION * len(question.options)

@@ -9,6 +9,7 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 
 from sayso import hardware
+from sayso.api import keys
 from sayso.calibration_file import Calibration
 from sayso.checkpoint.source import is_commit, resolve
 from sayso.settings import Settings
@@ -20,15 +21,17 @@ from sayso_cluster.sizing import size
 ENGINE = "engine"
 GATEWAY = "gateway"
 DRAIN_SECONDS = 60
-# Ray's default of 5 would starve the engine's batches.
-REQUESTS_PER_REPLICA = 512
+# Above what a replica takes in, so that it is the one to refuse, and a health check always has a place.
+REQUESTS_PER_REPLICA = 2048
+# Ray replaces a replica after three failures in a row.
+_HEALTH: dict[str, Any] = {"health_check_period_s": 3, "health_check_timeout_s": 10}
 QUEUED_PER_GATEWAY = 1024
 REQUESTS_PER_GATEWAY = 16_384
 _ROUTER: dict[str, Any] = {"request_router_class": "sayso_cluster.router.StateRouter"}
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
-    """`args` are the settings of docs/settings.md. Variables and config files are not read here."""
+    """`args` are the settings of docs/settings.md. Of the variables, only SAYSO_API_KEYS is read here."""
     settings = _pin(Settings.parse(args))
     if ray.is_initialized():
         resources = ray.cluster_resources()
@@ -60,6 +63,7 @@ def assemble(
         max_queued_requests=QUEUED_PER_GATEWAY,
         request_router_config=RequestRouterConfig(**_ROUTER) if by_state else RequestRouterConfig(),
         **draining,
+        **_HEALTH,
     )(replica)
     gateway: Any = serve.deployment(
         name=GATEWAY,
@@ -68,7 +72,7 @@ def assemble(
         max_ongoing_requests=REQUESTS_PER_GATEWAY,
         **draining,
     )(serve.ingress()(front))
-    application: serve.Application = gateway.bind(settings, engine.bind(settings))
+    application: serve.Application = gateway.bind(settings, engine.bind(settings), keys.from_environment())
     return application
 
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 from fastapi import FastAPI
@@ -11,30 +13,39 @@ from ray.serve.handle import DeploymentHandle
 
 from sayso import metrics
 from sayso.api.app import create_app
+from sayso.api.keys import Key
 from sayso.decision import Provenance, Request, Result
 from sayso.errors import EngineError, OverloadedError, SaysoError, UnanswerableError, UnavailableError
 from sayso.settings import Settings
 from sayso_cluster import exporter
 from sayso_cluster.affinity import Affinity, affinity
 from sayso_cluster.ledger import Ledger, Ticket
+from sayso_cluster.pulse import QUIET_SECONDS, Pulses
 
 ATTEMPTS = 3
 # How long a request waits for a replica to accept it. The SDKs give up after 10 s.
 PLACEMENT_SECONDS = 5.0
 HEALTH_SECONDS = 5.0
+_LOOK_SECONDS = 0.25
 _NO_REPLICA = "No replica is ready. Try again shortly."
 _NO_WORK = Affinity(b"", b"", 0, 0)
 
 
+class _StuckError(Exception):
+    """The request's replica is stuck, and another is not."""
+
+
 class Gateway:
-    def __init__(self, settings: Settings, engine: DeploymentHandle[Any]) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, engine: DeploymentHandle[Any], keys: Sequence[Key] = ()) -> None:
+        self._settings, self._keys = settings, keys
         self._decide = engine.options(
             method_name="decide", request_serialization="pickle", response_serialization="pickle"
         )
         self._describe = engine.options(method_name="describe")
+        self._is_late = engine.options(method_name="is_late")
         self._record = exporter.recorder(settings.name)
         self._ledger = Ledger()
+        self._pulses = Pulses(self._ledger, self._take_pulse)
         self._tickets: set[Ticket] = set()
         self._stopping = False
         self._provenance: Provenance | None = None
@@ -42,7 +53,7 @@ class Gateway:
         self._shares_prefixes = True
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self, self._settings, self._record)
+        return create_app(self, self._settings, self._record, fixed_keys=self._keys)
 
     async def decide(self, request: Request) -> Result:
         began = time.perf_counter()
@@ -91,10 +102,15 @@ class Gateway:
         if self._stopping:
             raise UnavailableError("The server is stopping.")
         failed: list[str | None] = []
+        moves = 0
         while True:
             self._tickets.add(ticket := Ticket(self._ledger, key))
             try:
-                return await self._attempt(method, ticket, args), ticket
+                # A suspicion may be wrong, so it never fails a request: after its last move, that waits.
+                return await self._attempt(method, ticket, args, may_move=moves < ATTEMPTS - 1), ticket
+            except _StuckError:
+                moves += 1
+                self._record(metrics.ENGINE_FAULTS, 1, "moved")
             except UnanswerableError:
                 raise
             except (EngineError, RayActorError) as error:
@@ -107,33 +123,52 @@ class Gateway:
                 self._tickets.remove(ticket)
                 ticket.close()
 
-    async def _attempt(self, method: DeploymentHandle[Any], ticket: Ticket, args: tuple[object, ...]) -> Any:
-        response: Any = method.remote(*args, ticket=ticket)
+    async def _attempt(
+        self, method: DeploymentHandle[Any], ticket: Ticket, args: tuple[object, ...], *, may_move: bool
+    ) -> Any:
+        loop, is_stuck = asyncio.get_running_loop(), False
         timer: asyncio.Handle
 
-        def give_up_unless_running() -> None:
-            nonlocal timer
-            if ticket.is_running:
-                # A replica that is full may yet send it back.
-                timer = call_later(PLACEMENT_SECONDS, give_up_unless_running)
+        def look(unplaced_since: float) -> None:
+            nonlocal timer, is_stuck
+            # A replica that is full may yet send it back.
+            unplaced_since = loop.time() if ticket.is_running else unplaced_since
+            if may_move and (replica := ticket.replica) and self._ledger.has_other(replica):
+                is_stuck = self._pulses.is_stuck(replica)
+            if is_stuck or loop.time() - unplaced_since > PLACEMENT_SECONDS:
+                patience.reschedule(0)
             else:
-                deadline.reschedule(0)
+                timer = loop.call_later(_LOOK_SECONDS, look, unplaced_since)
 
-        call_later = asyncio.get_running_loop().call_later
         try:
-            async with asyncio.timeout(None) as deadline:
-                timer = call_later(PLACEMENT_SECONDS, give_up_unless_running)
+            async with asyncio.timeout(None) as patience:
+                timer = loop.call_later(QUIET_SECONDS, look, loop.time())
                 try:
-                    reply = await response
-                except asyncio.CancelledError:
-                    response.cancel()
-                    raise
+                    reply = await _send(method, ticket, args)
                 finally:
                     timer.cancel()
         except (TimeoutError, DeploymentUnavailableError, BackPressureError) as error:
+            if is_stuck:
+                raise _StuckError from None
             if isinstance(error, BackPressureError) or any(other.is_running for other in self._tickets):
                 raise OverloadedError("Every replica is full. Try again shortly.") from None
             raise UnavailableError(_NO_REPLICA) from None
         if isinstance(reply, SaysoError):
             raise reply
+        # Only the engine's own work shows that it runs.
+        if isinstance(reply, Result) and reply.usage.computed_tokens:
+            self._pulses.heard(reply.replica)
         return reply
+
+    async def _take_pulse(self, replica: str) -> bool:
+        with closing(Ticket(self._ledger, _NO_WORK, only=replica)) as ticket:
+            return bool(await _send(self._is_late, ticket, ()))
+
+
+async def _send(method: DeploymentHandle[Any], ticket: Ticket, args: tuple[object, ...]) -> Any:
+    response: Any = method.remote(*args, ticket=ticket)
+    try:
+        return await response
+    except asyncio.CancelledError:
+        response.cancel()
+        raise

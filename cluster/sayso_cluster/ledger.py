@@ -34,6 +34,8 @@ class Ledger:
         # For each state, when it was last sent to each replica.
         self._sent: LRUCache[bytes, dict[str, float]] = LRUCache(MEMORY_STATES)
         self._shunned_until: dict[str, float] = {}
+        # Those that Ray last offered.
+        self._replicas: Collection[str] = ()
         # Ray may run the router in a thread of its own.
         self._lock = threading.Lock()
 
@@ -80,11 +82,28 @@ class Ledger:
         with self._lock:
             self._shunned_until[replica] = self._clock() + SHUN_SECONDS
 
+    def pardon(self, replica: str) -> None:
+        with self._lock:
+            self._shunned_until.pop(replica, None)
+
+    def offered(self, replicas: Collection[str]) -> None:
+        self._replicas = replicas
+
+    def knows(self, replica: str) -> bool:
+        return replica in self._replicas
+
+    def has_other(self, replica: str) -> bool:
+        """Whether a request could go to another replica, and one that is not shunned."""
+        with self._lock:
+            return any(r != replica and self._shunned_until.get(r, 0) <= self._clock() for r in self._replicas)
+
 
 class Ticket:
     """One call's line to the ledger. The gateway hands it to the router among the call's arguments."""
 
-    def __init__(self, ledger: Ledger, key: Affinity) -> None:
+    def __init__(self, ledger: Ledger, key: Affinity, only: str | None = None) -> None:
+        """With `only`, the call goes to that replica while it is there, shunned or not."""
+        self._only = only
         self._ledger = ledger
         self._key = key
         self._lock = threading.Lock()
@@ -100,8 +119,13 @@ class Ticket:
     def is_running(self) -> bool:
         return self.accepted or self.is_sent()
 
-    def place(self, replicas: Collection[str]) -> str:
+    def place(self, replicas: Collection[str], *, elsewhere: bool = False) -> str:
         """May be called again, when Ray could not reach the replica that was chosen."""
+        self._ledger.offered(replicas)
+        if self._only and self._only in replicas:
+            replicas = [self._only]
+        elif elsewhere:
+            replicas = [replica for replica in replicas if replica != self.replica] or replicas
         with self._lock:
             if self._closed:
                 # The caller has left, and Ray is about to notice.

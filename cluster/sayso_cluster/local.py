@@ -46,6 +46,8 @@ def _prepare(*, loopback: bool) -> None:
     os.environ.update(environment)
     # Under `uv run`, Ray would otherwise upload the working folder and build an environment for each worker.
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+    # Else a frozen replica keeps its GPU for the minute that it is given to drain.
+    os.environ["RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS"] = "1"
     # With port reuse, a second server would silently share a taken port.
     os.environ["SERVE_SOCKET_REUSE_PORT_ENABLED"] = "0"
 

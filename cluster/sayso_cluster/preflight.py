@@ -5,6 +5,8 @@ import socket
 import psutil
 
 from sayso import hardware
+from sayso.api import keys
+from sayso.client import is_loopback
 from sayso.engines.memory import check_memory
 from sayso.errors import ResourceError, SettingsError
 from sayso.formats.checkpoint import Checkpoint
@@ -17,14 +19,22 @@ def check_settings(settings: Settings) -> None:
         check_haproxy(settings)
     if settings.metrics_port:
         check_metrics_port(settings, settings.metrics_port)
-    if settings.api_keys_file:
-        from sayso.api.keys import Keys
-
-        Keys(settings.api_keys_file)
+    check_keys(settings)
     if settings.ray_address:
         check_ray_address(settings.ray_address)
     else:
         check_port(settings.host, settings.port)
+
+
+def check_keys(settings: Settings) -> None:
+    fixed = keys.from_environment()
+    if settings.api_keys_file:
+        keys.Keys(settings.api_keys_file, fixed)
+    elif not (fixed or is_loopback(settings.host) or settings.allow_no_key):
+        raise SettingsError(
+            f"On {settings.host}, anyone who reaches this machine could use the model. Set {keys.VARIABLE} or "
+            "--api-keys-file, or pass --allow-no-key."
+        )
 
 
 def check_port(host: str, port: int, flags: str = "--port or --host") -> None:

@@ -23,7 +23,7 @@ class Replica:
 
         context, record = serve.get_replica_context(), exporter.recorder(settings.name)
         pipeline = await self._load_pipeline(settings, context.rank.local_rank if context.rank else 0, record)
-        self._service = Service(pipeline, context.replica_id.unique_id, settings.name, record)
+        self._service = Service(pipeline, context.replica_id.unique_id, settings, record)
         self._read_load = pipeline.backlog.meter()
 
     async def _load_pipeline(self, settings: Settings, rank: int, record: metrics.Recorder) -> "Pipeline":
@@ -48,6 +48,9 @@ class Replica:
             return await self._service.describe()
         except SaysoError as error:
             return error
+
+    async def is_late(self, ticket: None = None) -> bool:
+        return self._service.is_late()
 
     async def check_health(self) -> None:
         await self._service.describe()

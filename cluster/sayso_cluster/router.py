@@ -22,10 +22,9 @@ class StateRouter(RequestRouter):
             # Over gRPC, word that a replica has accepted a call comes only with its answer.
             ticket.is_sent = lambda: pending_request.future.done()
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
-        if len(replicas) > 1 and time.time() - pending_request.created_at > PATIENCE_SECONDS:
-            replicas.pop(ticket.replica, None)
+        is_impatient = time.time() - pending_request.created_at > PATIENCE_SECONDS
         # One replica, not a ranking: Ray would move down it whenever a queue probe took over 0.1 s.
-        return [[replicas[ticket.place(replicas)]]]
+        return [[replicas[ticket.place(frozenset(replicas), elsewhere=is_impatient)]]]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: object, result: object) -> None:
         if ticket := pending_request.kwargs.get("ticket"):

@@ -20,7 +20,8 @@ model:
   # The text of a file from `sayso calibrate`: --set-file model.calibration=calibration.json
   calibration: ""
 
-# The model settings of docs/settings.md, and served_name, aliases and log_requests. For example:
+# The model settings of docs/settings.md, and served_name, aliases, deadline_seconds, image_hosts, playground and
+# log_requests. For example:
 #   tensor_parallel: 2
 #   engine_args: {quantization: fp8}
 settings: {}
@@ -80,10 +81,13 @@ volumes:
 secrets:
   # Key `token`: for a gated or private hub model.
   hubToken: ""
-  # Key `keys`: the API's bearer keys, one on each line. Without it, anyone who reaches the Service may ask.
+  # Key `keys`: the API's bearer keys, one on each line. Required, unless allowNoKey is true.
   apiKeys: ""
   # Key `auth_token`: guards Ray's own ports. Default: KubeRay makes one, which Prometheus cannot be given.
   rayToken: ""
+
+# Lets anyone who reaches the Service ask.
+allowNoKey: false
 
 # NewCluster starts a second cluster and then moves the traffic, which needs spare GPUs. Recreate needs none: it stops
 # the old cluster, and nothing is served until the new one is ready.

@@ -45,7 +45,7 @@ def session(url: httpx.URL, timeout: float, key: str | None) -> "aiohttp.ClientS
     """For many requests at once. httpx's pool would spend more time than a fast server does."""
     import aiohttp
 
-    shared = options(url, timeout, key) | {"timeout": aiohttp.ClientTimeout(total=timeout)}
+    shared: dict[str, Any] = options(url, timeout, key) | {"timeout": aiohttp.ClientTimeout(total=timeout)}
     return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), **shared)
 
 

@@ -69,6 +69,18 @@ class AuthenticationError(RequestError):
     """An HTTP request has no key, or a wrong one."""
 
 
+class RateLimitError(SaysoError):
+    """A key has sent more than it may."""
+
+    def __init__(self, message: str, retry_after: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class SlowBodyError(RequestError):
+    """An HTTP body took too long to arrive."""
+
+
 class BodyTooLargeError(RequestError):
     """An HTTP body is over the size limit."""
 
@@ -78,7 +90,7 @@ class UnknownEncodingError(RequestError):
 
 
 class OverloadedError(SaysoError):
-    """Every replica is full."""
+    """There is no room for a request, or it was not answered by its deadline."""
 
 
 class UnavailableError(SaysoError):

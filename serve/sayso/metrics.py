@@ -76,7 +76,8 @@ TABLE = (
         "sayso_engine_faults_total",
         "counter",
         ("outcome",),
-        "Requests that an engine failed: recovered under a new cache salt, put down to their input, or quarantined.",
+        "Requests that were recovered under a new cache salt, put down to their input, or moved off a stuck replica; "
+        "and engines that were quarantined or stalled.",
     ),
     TOKENS_IN_FLIGHT := Metric(
         "sayso_tokens_in_flight", "gauge", ("replica",), "Uncached tokens running or waiting; the mean over 5 s."

@@ -3,9 +3,12 @@
 import asyncio
 import dataclasses
 import pickle
+import secrets
 import time
 from collections import Counter
-from typing import Self
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import Self, cast
 
 from sayso import chunks, metrics, probe, share
 from sayso.admission import Admission
@@ -19,9 +22,13 @@ from sayso.prefix import Prefixes
 from sayso.quarantine import Quarantine, salted
 from sayso.repeats import Repeats
 from sayso.settings import ModelSettings
+from sayso.watchdog import Watchdog
 
 # Up to this size, handing a request to a thread takes longer than tokenizing it.
 _INLINE_BYTES = 8192
+
+# Waits until these prompts may go to the engine.
+Turn = Callable[[list[Prompt]], AbstractAsyncContextManager[object]]
 
 
 class Pipeline:
@@ -33,10 +40,12 @@ class Pipeline:
         record: metrics.Recorder = metrics.discard,
     ) -> None:
         self._checkpoint = checkpoint
-        self._prefixes = Prefixes(engine)
+        self.watchdog = Watchdog(engine)
+        self._watched = cast(Engine, self.watchdog)
+        self._prefixes = Prefixes(self._watched)
         self._admission = Admission()
         self._repeats = Repeats(int(settings.repeat_cache_mib * 2**20))
-        self._quarantine = Quarantine(self._probe, record)
+        self._quarantine = Quarantine(self.probe, record)
         self._shares = checkpoint.weights.causal
         self.backlog = Backlog()
         self.engine = engine
@@ -64,22 +73,28 @@ class Pipeline:
     async def check(self) -> None:
         """Raises `EngineError` if this replica cannot answer."""
         self._quarantine.check()
+        self.watchdog.raise_if_stalled()
         await self.engine.check()
 
-    async def decide(self, request: Request) -> Result:
+    async def decide(self, request: Request, turn: Turn = nullcontext) -> Result:
         self._quarantine.check()
+        self.watchdog.raise_if_stalled()
         # 1, 2. Render and tokenize, the state once; refuse what does not fit. An exact repeat skips to step 6.
         began = time.perf_counter()
         plans = await self._plans(request)
-        prompts = [prompt for plan in plans for prompt in plan.prompts]
+        prompts = (
+            [plan.prompts[0] for plan in plans] if request.warm_only else [p for plan in plans for p in plan.prompts]
+        )
+        prompts = salted(prompts, lambda _: request.tenant) if request.tenant else prompts
         if request.warm_only:
-            return await self._warm([plan.prompts[0] for plan in plans], began)
+            return await self._warm(prompts, began, turn)
         repeated = [self._repeats.get(prompt) for prompt in prompts]
         new = [prompt for prompt, logprobs in zip(prompts, repeated, strict=True) if logprobs is None]
         prepared = time.perf_counter()
 
         with self.backlog.holding(self._checkpoint.work(new)) as entry:
-            ahead, readings = await self._quarantine.run(new, self._compute)
+            async with turn(new):
+                ahead, readings = await self._quarantine.run(new, self._compute)
             entry.computed_tokens = computed = sum(ahead) + sum(reading.computed_tokens for reading in readings)
         for prompt, reading in zip(new, readings, strict=True):
             if not reading.estimated:
@@ -129,7 +144,7 @@ class Pipeline:
             async def read(prompt: Prompt) -> chunks.Reading:
                 # Again, in case an earlier question found the state gone.
                 ahead.append(await self._prefixes.ensure(prompt, sharing[prompt.prefix]))
-                reading = await chunks.read(self.engine, prompt)
+                reading = await chunks.read(self._watched, prompt)
                 # From here on, the running questions keep their state in the cache.
                 release()
                 self._prefixes.observe(prompt.prefix, reading.cached_tokens)
@@ -137,7 +152,7 @@ class Pipeline:
 
             return ahead, await share.read_all(prompts, read, shares_prefixes=self._shares)
 
-    async def _warm(self, prompts: list[Prompt], began: float) -> Result:
+    async def _warm(self, prompts: list[Prompt], began: float, turn: Turn) -> Result:
         """Only step 3, for each prompt's state."""
 
         async def compute(prompts: list[Prompt]) -> list[int]:
@@ -145,12 +160,15 @@ class Pipeline:
 
         prepared, lengths = time.perf_counter(), [len(prompt.prefix.tokens) for prompt in prompts]
         with self.backlog.holding(max(lengths)) as entry:
-            computed = await self._quarantine.run(prompts, compute)
+            async with turn(prompts):
+                computed = await self._quarantine.run(prompts, compute)
             entry.computed_tokens = sum(computed)
         cached = [max(0, length - count) * self._shares for length, count in zip(lengths, computed, strict=True)]
         usage = Usage(max(lengths), 0, sum(computed), sum(cached))
         work = Work(prepared - began, time.perf_counter() - prepared, 0, sum(map(bool, computed)), 0)
         return Result((), usage, work, shares_prefixes=self._shares, warmed=tuple(zip(lengths, cached, strict=True)))
 
-    async def _probe(self, salt: str) -> None:
-        await chunks.read(self.engine, salted(self._checkpoint.prompts(probe.TEXT), lambda _: salt)[0])
+    async def probe(self) -> None:
+        """Asks a question that is known to be good, past every cache."""
+        [prompt] = self._checkpoint.prompts(probe.TEXT)
+        await chunks.read(self._watched, salted([prompt], lambda _: secrets.token_hex(16))[0])

@@ -10,7 +10,7 @@ from sayso.decision import Question, Request
 from sayso.errors import SettingsError, TooLongError
 from sayso.formats.checkpoint import Checkpoint
 
-TEXT = Request("The lamp is on.", (Question("probe", "noul", "Is it on?", {"false": None, "true": None}),))
+TEXT = Request("The lamp is on.", (Question("", "noul", "Is it on?", {"false": None, "true": None}),))
 
 
 def for_start(checkpoint: Checkpoint) -> Request:

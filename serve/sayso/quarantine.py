@@ -18,8 +18,8 @@ _REMEMBERED_STATES = 4096
 
 
 class Quarantine:
-    def __init__(self, probe: Callable[[str], Awaitable[object]], record: metrics.Recorder) -> None:
-        """`probe` asks a question that is known to be good, under the salt that it is given."""
+    def __init__(self, probe: Callable[[], Awaitable[object]], record: metrics.Recorder) -> None:
+        """`probe` asks a question that is known to be good, past every cache."""
         self._probe, self._record = probe, record
         self._reason: str | None = None
         self._probing: asyncio.Task[EngineError | None] | None = None
@@ -60,7 +60,7 @@ class Quarantine:
 
     async def _probe_failure(self) -> EngineError | None:
         try:
-            await self._probe(secrets.token_hex(16))
+            await self._probe()
         except EngineError as error:
             return error
         return None

@@ -138,6 +138,8 @@ class ModelSettings(BaseModel):
             model_config = pydantic_settings.SettingsConfigDict(env_prefix=ENV_PREFIX, env_ignore_empty=True)
 
         known = [ENV_PREFIX + name.upper() for name in Settings.model_fields]
+        # This one is no setting, so that no key is ever in a command line, a config or Ray's records.
+        known.append(f"{ENV_PREFIX}API_KEYS")
         for name in os.environ.keys() - known:
             # Only near misses: other programs set such variables too.
             if name.startswith(ENV_PREFIX) and (close := difflib.get_close_matches(name, known, 1, cutoff=0.9)):
@@ -178,7 +180,11 @@ class Settings(ModelSettings):
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
     api_keys_file: str | None = Field(
-        None, min_length=1, description="A file of bearer keys, one on each line. Default: no key is needed."
+        None, min_length=1, description="A file of bearer keys, one on each line. SAYSO_API_KEYS may hold more."
+    )
+    allow_no_key: bool = Field(False, description="Listen beyond loopback without any key.")
+    deadline_seconds: float | None = Field(
+        None, ge=1, description="The longest that a request may take. Default: 20 in a cluster on GPUs, else 300."
     )
     image_hosts: Repeated = Field([], description="A HOST or HOST:PORT whose image URLs are fetched; may be repeated.")
     playground: bool = Field(True, description="Serve the playground page at /.")
@@ -218,6 +224,10 @@ class Settings(ModelSettings):
     def replica_bounds(self) -> tuple[int, int]:
         least, _, most = str(self.replicas or 1).partition(":")
         return int(least), int(most or least)
+
+    @property
+    def deadline(self) -> float:
+        return self.deadline_seconds or (20 if self.gpus_per_replica else 300)
 
     @property
     def url(self) -> str:

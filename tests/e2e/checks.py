@@ -1,12 +1,16 @@
 """What must hold in both of Ray's modes."""
 
 import http.client
+import ipaddress
 import json
 import os
 import re
 import shutil
 import time
+from contextlib import suppress
+from socket import SOCK_DGRAM
 
+import httpx
 import psutil
 import pytest
 
@@ -57,7 +61,7 @@ def assert_a_client_that_leaves_has_its_work_dropped(server):
     def cpu_seconds():
         return sum(process.cpu_times().user for process in alive(processes))
 
-    state, questions = "A box.", {f"q{i}": samples.noul(f"{samples.words(60, i)}?") for i in range(10_000)}
+    state, questions = "A box.", {f"q{i}": samples.noul(f"{samples.words(120, i)}?") for i in range(4000)}
     connection, before = http.client.HTTPConnection(server.url.removeprefix("http://")), cpu_seconds()
     connection.request("POST", "/v1/systemone", json.dumps({"state": state, "questions": questions}), server.headers)
     while cpu_seconds() < before + 2:
@@ -66,4 +70,41 @@ def assert_a_client_that_leaves_has_its_work_dropped(server):
     while cpu_seconds() > before + 0.25:
         before = cpu_seconds()
         time.sleep(1)
-    assert int(server.ask(state, {"q": questions["q9999"]}).headers["x-sayso-computed-tokens"]) > 0
+    assert int(server.ask(state, {"q": questions["q3999"]}).headers["x-sayso-computed-tokens"]) > 0
+
+
+def _without_the_token(port):
+    """What a port says to HTTP and to gRPC."""
+    import grpc
+
+    with suppress(httpx.HTTPError):
+        yield httpx.get(f"http://127.0.0.1:{port}/", trust_env=False, timeout=30).status_code
+    # An unknown method is refused before any token is looked at.
+    methods = ("CoreWorkerService/NumPendingTasks", "NodeManagerService/GetSystemConfig", "ObjectManagerService/Pull")
+    methods += ("NodeInfoGcsService/GetAllNodeInfo", "ReporterService/HealthCheck")
+    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        for method in (*(f"/ray.rpc.{name}" for name in methods), "/ray.serve.ASGIService/HandleRequest"):
+            try:
+                channel.unary_unary(method)(b"", timeout=5)
+                yield grpc.StatusCode.OK
+            except grpc.RpcError as error:
+                yield error.code()
+
+
+def assert_every_socket_is_on_loopback_or_needs_rays_token(server):
+    import grpc
+
+    listening = {}
+    for process in alive([psutil.Process(server.process.pid), *server.descendants()]):
+        for socket in process.net_connections("inet"):
+            if socket.status == psutil.CONN_LISTEN or (socket.type == SOCK_DGRAM and not socket.raddr):
+                address = ipaddress.ip_address(socket.laddr.ip)
+                listening[socket.laddr.port, getattr(address, "ipv4_mapped", None) or address] = process.cmdline()[:2]
+    assert int(server.url.rpartition(":")[2]) in {port for port, _ in listening}
+    unguarded = {}
+    for (port, address), command in listening.items():
+        if not address.is_loopback:
+            replies = set(_without_the_token(port))
+            if not replies & {401, grpc.StatusCode.UNAUTHENTICATED} or replies & {200, grpc.StatusCode.OK}:
+                unguarded[f"{address}:{port}"] = command, replies
+    assert unguarded == {}, unguarded

@@ -204,6 +204,10 @@ def test_bench_searches_for_the_highest_rate_and_prints_a_table(server, monkeypa
     assert all(text in output for text in ("questions/s", "1 at a time", "2 at a time", "The highest rate")), output
 
 
+def test_every_socket_is_on_loopback_or_needs_rays_token(server):
+    checks.assert_every_socket_is_on_loopback_or_needs_rays_token(server)
+
+
 def test_no_log_holds_a_state(server):
     for questions in ({"q": samples.noul()}, {"q": samples.noul("long " * 9000)}, {}):
         server.ask("my-card-is-4417", questions)

@@ -35,7 +35,9 @@ def test_an_installed_sayso_serves(llama, oracle_for, tmp_path, way):
     (tmp_path / "pins.txt").write_text("\n".join(pins))
     uv("pip", "install", "--python", "venv", "--constraint", "pins.txt", package)
     # Python caches what it compiles, which four processes would otherwise each compile again.
-    with serving(llama, command=[tmp_path / "venv/bin/sayso"], cwd=tmp_path, PYTHONDONTWRITEBYTECODE="") as server:
+    flags = [llama] if way == "wheel" else [llama, "--no-cluster"]
+    with serving(*flags, command=[tmp_path / "venv/bin/sayso"], cwd=tmp_path, PYTHONDONTWRITEBYTECODE="") as server:
+        assert "Sayso playground" in server.get("/").text
         questions = {"a": samples.noul(), "b": samples.choice(3)}
         response = server.ask("A box.", questions)
     assert int(response.headers["x-sayso-cached-tokens"]) > 0

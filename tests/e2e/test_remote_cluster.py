@@ -6,13 +6,25 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from tests import ggufs, samples
+from tests import ggufs, releases, samples
 from tests.commands import free_port, serving
 from tests.helm.chart import eventually
 from tests.oracle import assert_agrees
 from tests.relay import relaying
 
 METRICS_PORT = free_port()
+
+
+@pytest.fixture(scope="module")
+def llama(llama, tmp_path_factory):
+    """llama-server returns only the likeliest tokens, and a random model's Yes and No are not among them."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(llama).requires_grad_(False)
+    model.model.embed_tokens.weight[:, 0] = 20
+    model.lm_head.weight[:, 0] = 0
+    model.lm_head.weight[AutoTokenizer.from_pretrained(llama).convert_tokens_to_ids(["Yes", "No"]), 0] = 1
+    return releases.save(model, tmp_path_factory.mktemp("likely"))
 
 
 @pytest.fixture(scope="module")

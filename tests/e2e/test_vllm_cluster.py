@@ -11,7 +11,9 @@ from sayso_cluster.gateway import PLACEMENT_SECONDS
 from tests import samples
 from tests.commands import alive, sayso, serving
 from tests.e2e import checks
+from tests.helm.chart import eventually
 from tests.oracle import BFLOAT16, assert_agrees
+from tests.soak import engine_core
 
 pytestmark = pytest.mark.vllm
 
@@ -100,6 +102,25 @@ def test_a_client_that_leaves_has_its_work_dropped(server):
 
 def test_a_30_mb_state_is_too_long_rather_than_a_transport_failure(server):
     checks.assert_a_30_mb_state_is_too_long(server)
+
+
+def test_every_socket_is_on_loopback_or_needs_rays_token(server):
+    checks.assert_every_socket_is_on_loopback_or_needs_rays_token(server)
+
+
+def test_requests_leave_a_frozen_engine_and_a_dead_ones_replica_goes_with_all_its_processes(server):
+    def answering(seed):
+        responses = [server.ask(f"{seed} {index}", {"q": samples.noul()}) for index in range(24)]
+        assert {response.status_code for response in responses} == {200}
+        return {response.headers["x-sayso-replica"] for response in responses}
+
+    replica = server.replicas()[0]
+    family = [replica, *replica.children(recursive=True)]
+    engine_core(replica).suspend()
+    assert len(survivor := answering("frozen")) == 1
+    engine_core(replica).kill()
+    assert answering("dead") == survivor
+    eventually(lambda: not alive(family), lambda: alive(family))
 
 
 def test_sigterm_leaves_no_engine_process(server):

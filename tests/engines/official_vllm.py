@@ -36,6 +36,7 @@ async def drive(folder, device):
     llm = mock.create_autospec(AsyncLLM, instance=True)
     llm.collective_rpc.return_value = [[]]
     llm.errored = False
+    llm.engine_core = mock.MagicMock()
 
     def from_engine_args(*args, **kwargs):
         bound = signature.bind(*args, **kwargs).arguments
@@ -90,6 +91,8 @@ def check_what_our_code_inside_vllm_reads():
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.engine.core import EngineCore
+    from vllm.v1.engine.core_client import MPClient
+    from vllm.v1.engine.utils import CoreEngineProcManager
     from vllm.v1.request import Request as EngineRequest
     from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
 
@@ -101,6 +104,9 @@ def check_what_our_code_inside_vllm_reads():
         (LoRAModel, "self.loras:"),
         (AsyncLLM, "self.vllm_config ="),
         (AsyncLLM, "def errored("),
+        (AsyncLLM, "self.engine_core ="),
+        (MPClient, "self.resources.engine_manager ="),
+        (CoreEngineProcManager, "self.processes:"),
         (EngineCore, "= Scheduler(\n            vllm_config=vllm_config,"),
         (Scheduler, "self.kv_cache_manager ="),
         (KVCacheManager, "self.coordinator.cache_blocks(request, "),

@@ -13,7 +13,7 @@ CHART = ROOT / "helm" / "sayso"
 EXAMPLES = {path.stem: path for path in sorted((CHART / "examples").glob("*.yaml"))}
 # Every template and every branch that no example reaches.
 EVERYTHING = ROOT / "tests" / "helm" / "everything.yaml"
-LEAST = ("--set", "image.repository=sayso,model.name=example/model")
+LEAST = ("--set", "image.repository=sayso,model.name=example/model,allowNoKey=true")
 
 
 def run(name, *args, check=True, **env):

@@ -17,3 +17,5 @@ worker:
     limits: {memory: 8Gi}
 gateway:
   count: 1
+# For a trial only: anyone who reaches the Service may ask.
+allowNoKey: true

@@ -1,4 +1,4 @@
-# A chat model on the only GPU that there is, so an upgrade cannot start a second cluster.
+# A chat model on the only GPU that there is, so an upgrade cannot start a second cluster. It needs the keys' Secret.
 image:
   repository: registry.example.com/sayso
 model:
@@ -9,3 +9,5 @@ worker:
     requests: {cpu: 2, memory: 10Gi}
     limits: {memory: 14Gi}
 upgradeStrategy: Recreate
+secrets:
+  apiKeys: sayso-api-keys

@@ -57,6 +57,9 @@
 {{- if and $v.monitoring.enabled (not $v.secrets.rayToken) }}
 {{- fail "monitoring.enabled needs secrets.rayToken, because Ray's metrics port asks Prometheus for that token." }}
 {{- end }}
+{{- if not (or $v.secrets.apiKeys $v.allowNoKey) }}
+{{- fail "secrets.apiKeys is required, or anyone who reaches the Service could use the model. If that is meant, set allowNoKey." }}
+{{- end }}
 {{- if and $v.ingress.enabled (not $v.ingress.host) }}
 {{- fail "ingress.host is required, because ingress.enabled is true." }}
 {{- end }}

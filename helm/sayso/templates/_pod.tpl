@@ -21,6 +21,8 @@ imagePullSecrets:
 {{- define "sayso.env" -}}
 {{- $v := .root.Values }}
 {{- $env := dict "RAY_USAGE_STATS_ENABLED" "0" "VLLM_NO_USAGE_STATS" "1" "HF_HUB_DISABLE_TELEMETRY" "1" }}
+{{- /* Else a frozen replica keeps its GPU for the minute that it is given to drain. */}}
+{{- $_ := set $env "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS" "1" }}
 {{- if $v.haproxy }}
 {{- $_ := set $env "RAY_SERVE_ENABLE_HA_PROXY" "1" }}
 {{- $_ = set $env "RAY_SERVE_THROUGHPUT_OPTIMIZED" "1" }}

@@ -1,5 +1,7 @@
 """What every dialect does between reading its request and writing its response."""
 
+import asyncio
+import dataclasses
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -12,7 +14,7 @@ from sayso.answers import Answer, answer
 from sayso.api.backend import Backend
 from sayso.api.errors import STATUSES
 from sayso.api.observe import exchange
-from sayso.errors import UnsupportedRequestError
+from sayso.errors import OverloadedError, UnsupportedRequestError
 from sayso.settings import Settings
 
 
@@ -49,7 +51,16 @@ class Answering:
 
     async def decide(self, http: Request, request: decision.Request) -> Answered:
         this = exchange(http.scope)
-        this.result = result = await self.backend.decide(request)
+        if key := this.key:
+            request = dataclasses.replace(request, tenant=key.tenant, low_priority=key.low_priority)
+        try:
+            async with asyncio.timeout(self.settings.deadline):
+                this.result = result = await self.backend.decide(request)
+        except TimeoutError:
+            raise OverloadedError(
+                f"The request was not answered within this server's deadline_seconds, {self.settings.deadline:g}. "
+                "Try again, or ask less at once."
+            ) from None
         if not request.warm_only:
             this.answers = [answer(q, p) for q, p in zip(request.questions, result.probabilities, strict=True)]
         return Answered(result.model or self.name, result, this.answers)

@@ -1,10 +1,10 @@
 """The app: the dialects' routes, health, keys, errors and the OpenAPI document."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Annotated, Any, Literal
 
-from fastapi import Depends, FastAPI
+from fastapi import Depends, FastAPI, Request
 from fastapi.responses import PlainTextResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from fastapi_offline import FastAPIOffline
@@ -16,9 +16,10 @@ from sayso import metrics
 from sayso.api import decide, openai, playground, systemone
 from sayso.api.answering import Answering
 from sayso.api.backend import Backend
+from sayso.api.body import Bodies
 from sayso.api.errors import ErrorBody, respond
-from sayso.api.keys import Keys
-from sayso.api.observe import observed
+from sayso.api.keys import Key, Keys
+from sayso.api.observe import exchange, observed
 from sayso.api.openai_request import DecisionsRequest
 from sayso.errors import SaysoError
 from sayso.settings import Settings
@@ -36,8 +37,9 @@ def create_app(
     settings: Settings,
     record: metrics.Recorder = metrics.discard,
     exposition: Callable[[], bytes] | None = None,
+    fixed_keys: Sequence[Key] = (),
 ) -> FastAPI:
-    """`exposition` returns the metrics as text, where no other server does."""
+    """`exposition` returns the metrics as text, where no other server does. `fixed_keys` join the file's."""
     # The offline variant serves the docs page's scripts itself, so a browser contacts no other host.
     app = FastAPIOffline(
         title="Sayso",
@@ -46,7 +48,9 @@ def create_app(
         redoc_url=None,
         swagger_ui_parameters={"validatorUrl": None},
     )
-    guards = [_guard(Keys(settings.api_keys_file))] if settings.api_keys_file else []
+    app.state.bodies = Bodies()
+    has_keys = settings.api_keys_file or fixed_keys
+    guards = [_guard(Keys(settings.api_keys_file, fixed_keys, strict=False))] if has_keys else []
     answering = Answering(backend, settings, settings.name)
     for dialect in (systemone, openai, decide):
         app.include_router(dialect.routes(answering), dependencies=guards)
@@ -74,8 +78,10 @@ def create_app(
 def _guard(keys: Keys) -> Any:
     """Routes read their bodies themselves, so this runs before any of a body is read."""
 
-    async def check(bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]) -> None:
-        keys.check(bearer.credentials if bearer else None)
+    async def check(http: Request, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]) -> None:
+        exchange(http.scope).key = key = keys.check(bearer.credentials if bearer else None)
+        if http.method == "POST":
+            keys.spend(key)
 
     return Depends(check)
 

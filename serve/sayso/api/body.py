@@ -9,7 +9,8 @@ from typing import Any
 from starlette.requests import Request
 
 from sayso.api import multipart
-from sayso.errors import BodyTooLargeError, UnknownEncodingError
+from sayso.api.observe import exchange
+from sayso.errors import BodyTooLargeError, OverloadedError, SlowBodyError, UnknownEncodingError
 from sayso.strict_json import invalid, parse
 
 if sys.version_info >= (3, 14):
@@ -18,6 +19,11 @@ else:
     from backports import zstd
 
 MAX_BODY = 32 * 2**20
+# Parsed, a value takes up to 25 times its bytes.
+MAX_VALUES = 2**21
+BODY_SECONDS = 60
+# Of all the requests that one gateway holds.
+MAX_HELD = 512 * 2**20
 # Both formats allow several frames in a row; each costs a copy of the rest of the body.
 _MAX_FRAMES = 64
 # Up to this size, a thread would cost more than the work.
@@ -29,6 +35,23 @@ def _gzip() -> Any:
 
 
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {"gzip": _gzip, "x-gzip": _gzip, "zstd": zstd.ZstdDecompressor}
+
+
+class Bodies:
+    """The bytes that one gateway's requests hold."""
+
+    def __init__(self) -> None:
+        self.held = 0
+
+    def hold(self, request: Request, count: int) -> None:
+        """Until the request is answered. Large bodies leave an eighth of the room to small ones."""
+        if self.held + count > MAX_HELD * (1 if count <= _SMALL else 7 / 8):
+            raise OverloadedError("The server holds too many large requests. Try again shortly.")
+        self.held += count
+        exchange(request.scope).holdings.callback(self._release, count)
+
+    def _release(self, count: int) -> None:
+        self.held -= count
 
 
 async def read_json(request: Request) -> Any:
@@ -43,20 +66,41 @@ async def read_body(request: Request) -> tuple[Any, dict[str, bytearray]]:
     encoding = request.headers.get("content-encoding", "").strip().lower() or "identity"
     if encoding != "identity" and encoding not in _DECOMPRESSORS:
         raise UnknownEncodingError("The content encoding is unknown. Send gzip, zstd or none.")
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > MAX_BODY:
-        raise _too_large("")
-    body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > MAX_BODY:
-            raise _too_large("")
+    bodies: Bodies = request.app.state.bodies
+    body = await _receive(request, bodies)
+    if encoding != "identity":
+        body = await asyncio.to_thread(decompress, body, encoding)
+        bodies.hold(request, len(body))
     content_type = request.headers.get("content-type", "")
     if content_type.lower().startswith("multipart/"):
-        return await asyncio.to_thread(lambda: _parse_parts(decompress(body, encoding), content_type))
-    if encoding == "identity" and len(body) <= _SMALL:
-        return parse(body), {}
-    return await asyncio.to_thread(lambda: parse(decompress(body, encoding))), {}
+        return await asyncio.to_thread(_parse_parts, body, content_type)
+    return parse(body) if len(body) <= _SMALL else await asyncio.to_thread(_parse_large, body), {}
+
+
+async def _receive(request: Request, bodies: Bodies) -> bytearray:
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and (len(declared) > 20 or int(declared) > MAX_BODY):
+        raise _too_large("")
+    body, held = bytearray(), 0
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for part in request.stream():
+                body += part
+                if len(body) > MAX_BODY:
+                    raise _too_large("")
+                if len(body) > held:
+                    # Ahead of need, so that a body sent byte by byte is few entries.
+                    bodies.hold(request, more := max(len(body) - held, held // 4))
+                    held += more
+    except TimeoutError:
+        raise SlowBodyError(f"The body did not arrive within {BODY_SECONDS} s.") from None
+    return body
+
+
+def _parse_large(body: bytearray) -> Any:
+    if sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
+        raise BodyTooLargeError(f"The body has over {MAX_VALUES:,} commas and opening brackets.")
+    return parse(body)
 
 
 def _parse_parts(body: bytes | bytearray, content_type: str) -> tuple[Any, dict[str, bytearray]]:
@@ -66,16 +110,14 @@ def _parse_parts(body: bytes | bytearray, content_type: str) -> tuple[Any, dict[
         raise invalid("multipart_invalid", f"The multipart body cannot be read: {error}") from None
     if "request" not in parts:
         raise invalid("multipart_invalid", "A multipart body needs a part named request, which holds the JSON")
-    return parse(parts.pop("request")), parts
+    return _parse_large(parts.pop("request")), parts
 
 
 def _too_large(when: str) -> BodyTooLargeError:
     return BodyTooLargeError(f"The body is over the limit of {MAX_BODY // 2**20} MiB{when}.")
 
 
-def decompress(body: bytes | bytearray, encoding: str) -> bytes | bytearray:
-    if encoding == "identity":
-        return body
+def decompress(body: bytes | bytearray, encoding: str) -> bytearray:
     plain = bytearray()
     for _ in range(_MAX_FRAMES):
         decompressor = _DECOMPRESSORS[encoding]()

@@ -14,13 +14,19 @@ STATUSES: dict[type[errors.SaysoError], tuple[int, str]] = {
     errors.TooLongError: (400, "max_tokens_exceeded"),
     errors.UnsupportedRequestError: (400, "api_usage_error"),
     errors.AuthenticationError: (401, "authentication_error"),
+    errors.SlowBodyError: (408, "request_timeout"),
     errors.BodyTooLargeError: (413, "request_too_large"),
     errors.UnknownEncodingError: (415, "unsupported_encoding"),
+    errors.RateLimitError: (429, "rate_limit_error"),
     errors.EngineError: (502, "engine_error"),
     errors.UnavailableError: (503, "unavailable_error"),
     errors.OverloadedError: (529, "overloaded_error"),
 }
-_OPENAI_CODES = {"max_tokens_exceeded": "context_length_exceeded", "authentication_error": "invalid_api_key"}
+_OPENAI_CODES = {
+    "rate_limit_error": "rate_limit_exceeded",
+    "max_tokens_exceeded": "context_length_exceeded",
+    "authentication_error": "invalid_api_key",
+}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}, 529: {"retry-after": "1"}}
 
 
@@ -76,6 +82,8 @@ async def respond(request: Request, error: Exception) -> Response:
     else:
         body = {"detail": {"error_type": error_type, "message": message}}
     headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
+    if isinstance(error, errors.RateLimitError):
+        headers = {"retry-after": str(error.retry_after)}
     # As ASCII, since a name that is quoted may not be valid Unicode.
     return Response(json.dumps(body), status, headers, "application/json")
 

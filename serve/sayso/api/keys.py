@@ -1,40 +1,113 @@
-"""Bearer keys, from a file that may change while the server runs."""
+"""Bearer keys, from the environment and from a file that may change while the server runs."""
 
 import hashlib
 import hmac
+import logging
+import math
+import os
+import re
 import time
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from sayso.errors import AuthenticationError, SettingsError, one_line
+from sayso.errors import AuthenticationError, RateLimitError, SettingsError, one_line
 
+VARIABLE = "SAYSO_API_KEYS"
 REREAD_SECONDS = 1.0
+_OPTIONS = {"tenant": r"[\w.@-]{1,64}", "rate": r"(?=.*[1-9])[0-9]{1,9}(\.[0-9]{1,6})?", "priority": "low|normal"}
+
+
+@dataclass(frozen=True, slots=True)
+class Key:
+    """The key itself is not kept."""
+
+    digest: bytes
+    # What the caches are salted with.
+    tenant: str
+    name: str | None
+    rate: float | None
+    low_priority: bool
+
+
+def _parse(entry: bytes) -> Key:
+    """Its error quotes nothing, since any word may be a key."""
+    secret, *words = entry.split()
+    options = dict(word.decode("latin-1").partition("=")[::2] for word in words)
+    if len(options) < len(words) or not all(re.fullmatch(_OPTIONS.get(k, "(?!)"), v) for k, v in options.items()):
+        raise ValueError("after the key come only tenant=NAME, rate=REQUESTS_A_SECOND and priority=low, each once")
+    if secret.decode("latin-1").partition("=")[0] in _OPTIONS:
+        raise ValueError("the key comes before its options")
+    digest, name, rate = hashlib.sha256(secret).digest(), options.get("tenant"), options.get("rate")
+    tenant = hashlib.sha256(b"name " + name.encode() if name else b"key " + digest).hexdigest()[:32]
+    return Key(digest, tenant, name, float(rate) if rate else None, options.get("priority") == "low")
+
+
+def _parse_all(entries: Iterable[bytes], where: str) -> tuple[list[Key], list[str]]:
+    keys: dict[bytes, Key] = {}
+    problems = []
+    for number, entry in enumerate(entries, 1):
+        if entry := re.sub(rb"(^|\s)#.*", b"", entry).strip():
+            try:
+                key = _parse(entry)
+                if keys.setdefault(key.digest, key) != key:
+                    raise ValueError("this key is listed before, with other options")
+            except ValueError as error:
+                problems.append(f"{where} {number}: {error}.")
+    return list(keys.values()), problems
+
+
+def from_environment() -> list[Key]:
+    keys, problems = _parse_all(re.split(rb"[,\n]", os.environb.get(VARIABLE.encode(), b"")), f"{VARIABLE}, entry")
+    if problems or (VARIABLE in os.environ and not keys):
+        raise SettingsError(problems[0] if problems else f"{VARIABLE} is set, and has no key.")
+    return keys
 
 
 class Keys:
-    def __init__(self, path: str) -> None:
-        self._path = Path(path).expanduser()
-        self._read_at = time.monotonic()
+    def __init__(self, path: str | None, fixed: Sequence[Key] = (), *, strict: bool = True) -> None:
+        """Unless it is `strict`, a line that is broken only loses its key, as it does in a running server."""
+        self._path, self._fixed = Path(path).expanduser() if path else None, fixed
+        self._text: bytes | None = None
+        self._keys = list(fixed)
+        # By limit, when its bucket will be full again.
+        self._full_at: dict[tuple[str, float], float] = {}
         try:
-            self._digests = self._read()
+            problems = self._read()
         except OSError as error:
             raise SettingsError(f"Setting api_keys_file: cannot read it ({one_line(error)}).") from None
-        if not self._digests:
-            raise SettingsError(f"Setting api_keys_file: {path} has no key. Write one on each line.")
+        if strict and (problems or not self._keys):
+            problem = problems[0] if problems else f"{path} has no key. Write one on each line."
+            raise SettingsError(f"Setting api_keys_file: {problem}")
 
-    def check(self, key: str | None) -> None:
+    def check(self, given: str | None) -> Key:
         if time.monotonic() - self._read_at >= REREAD_SECONDS:
-            self._read_at = time.monotonic()
             # A file that is being replaced may be missing for a moment.
             with suppress(OSError):
-                self._digests = self._read()
-        if not key:
+                for problem in self._read():
+                    logging.getLogger("sayso").warning("A key is left out. %s", problem)
+        if not given:
             raise AuthenticationError("This server needs a key. Send it as 'Authorization: Bearer KEY'.")
         # Header values arrive decoded as Latin-1.
-        digest = hashlib.sha256(key.encode("latin-1")).digest()
-        if not sum(hmac.compare_digest(digest, known) for known in self._digests):
+        digest = hashlib.sha256(given.encode("latin-1")).digest()
+        if not (found := [key for key in self._keys if hmac.compare_digest(digest, key.digest)]):
             raise AuthenticationError("The key is not one of this server's.")
+        return found[0]
 
-    def _read(self) -> list[bytes]:
-        lines = map(bytes.strip, self._path.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines())
-        return [hashlib.sha256(line).digest() for line in lines if line and not line.startswith(b"#")]
+    def spend(self, key: Key) -> None:
+        """A token bucket that holds a second's requests. A tenant's keys with one rate share it."""
+        if key.rate:
+            now = time.monotonic()
+            full_at = max(now, self._full_at.get((key.tenant, key.rate), now))
+            if (wait := full_at - now - (max(1, key.rate) - 1) / key.rate) > 1e-9:
+                raise RateLimitError(f"This key may send {key.rate:g} requests a second.", math.ceil(wait))
+            self._full_at[key.tenant, key.rate] = full_at + 1 / key.rate
+
+    def _read(self) -> list[str]:
+        self._read_at = time.monotonic()
+        if not self._path or (text := self._path.read_bytes()) == self._text:
+            return []
+        keys, problems = _parse_all(text.removeprefix(b"\xef\xbb\xbf").splitlines(), f"{self._path}, line")
+        self._text, self._keys = text, [*self._fixed, *keys]
+        return problems

@@ -6,7 +6,7 @@ import os
 import secrets
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sayso import metrics
 from sayso.answers import Answer, NoulAnswer
+from sayso.api.keys import Key
 from sayso.decision import Result
 from sayso.settings import Settings
 
@@ -32,6 +33,9 @@ class Exchange:
     answers: list[Answer] = field(default_factory=list)
     # A System One body came to another dialect's route.
     is_system_one: bool = False
+    key: Key | None = None
+    # What is held until the response has been sent.
+    holdings: ExitStack = field(default_factory=ExitStack)
 
 
 def exchange(scope: Scope) -> Exchange:
@@ -60,6 +64,7 @@ def observed(app: ASGIApp, settings: Settings, record: metrics.Recorder) -> ASGI
                 this.status, this.error = CLIENT_LEFT, "client_left"
             raise
         finally:
+            this.holdings.close()
             # The route's own path, never the one that was asked for.
             route, seconds = getattr(scope.get("route"), "path", "other"), time.perf_counter() - began
             _record(record, this, route, seconds)
@@ -93,6 +98,8 @@ def _line(this: Exchange, route: str, seconds: float) -> str:
         "error": this.error,
         "ms": round(1000 * seconds, 1),
     }
+    if this.key and this.key.name:
+        fields["tenant"] = this.key.name
     if result := this.result:
         fields |= {
             "replica": result.replica,

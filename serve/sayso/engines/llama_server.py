@@ -41,7 +41,7 @@ class LlamaServerEngine:
         self._common = {"n_predict": 1, "temperature": 0, "post_sampling_probs": False, "lora": lora}
         self._turns: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
         self._files: WeakKeyDictionary[Images, list[str]] = WeakKeyDictionary()
-        self._salts: LRUCache[str, bool] = LRUCache(4096)
+        self._sent: LRUCache[bytes, bool] = LRUCache(4096)
         self.checkpoint_unit = 1 if weights.backbone.hybrid else None
         self.turnover = 0.0
 
@@ -79,9 +79,9 @@ class LlamaServerEngine:
         tokens = prompt.tokens[: max(len(prompt) - keep, len(images.tokens) if images else 1)]
         request = self._common | {"prompt": await self._with_images(images, tokens, keep) if images else tokens}
         async with self._turn(prompt):
-            # The server has no salt. A new one computes the prompt afresh, over what the slot held.
-            request["cache_prompt"] = not salt or salt in self._salts
-            self._salts[salt] = True
+            # The server has no salt. So a salted state is computed afresh the first time, whoever else has sent it.
+            request["cache_prompt"] = not salt or prompt.prefix.key in self._sent
+            self._sent[prompt.prefix.key] = True
             if keep:
                 return self._reply(prompt, {}, llama_computed(await self._server.post("/completion", request)))
             top, computed = await self._top(request, max(_FEWEST_TOP, TOP_PER_LABEL * len(labels)), labels[0])

@@ -13,6 +13,8 @@ from sayso.checkpoint.adapter import WEIGHTS
 from sayso.checkpoint.backbone import HEAD
 from sayso.errors import CheckpointError, ResourceError, one_line
 
+_ONEDNN_WEIGHTS = 2**18
+
 
 class LabelHead(torch.nn.Module):
     """The head's rows for the labels, in float32. The model's own scaling or capping still follows it."""
@@ -66,7 +68,22 @@ def load_model(weights: Weights, dtype: str, device: str) -> Any:
             else:
                 _adapt(decoder.get_submodule(name.removeprefix("model.")), a, b, getattr(torch, dtype))
     model.set_output_embeddings(head)
+    if (device, dtype) == ("cpu", "float32") and torch.backends.mkl.is_available():  # type: ignore[no-untyped-call]
+        _use_onednn(model)
     return model
+
+
+def _use_onednn(model: Any) -> None:
+    """On x86, torch gives float32 products to MKL, which on AMD's processors is half as fast as oneDNN."""
+
+    def forward(layer: torch.nn.Linear, hidden: torch.Tensor) -> Any:
+        return torch.ops.mkldnn._linear_pointwise(hidden, layer.weight, layer.bias, "none", [], "")
+
+    if hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        for layer in model.modules():
+            # A small layer would not repay the kernel that is compiled for each new length.
+            if type(layer) is torch.nn.Linear and layer.weight.numel() >= _ONEDNN_WEIGHTS:
+                layer.forward = partial(forward, layer)  # type: ignore[method-assign]
 
 
 def _adapt(module: Any, a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> None:

@@ -8,9 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import psutil
+
 from sayso.checkpoint import Weights
 from sayso.engines import vllm_adapter, vllm_args, vllm_readout, vllm_scheduler
 from sayso.engines.protocol import Export, Prompt, Reply
+from sayso.engines.reaper import Reaper
 from sayso.engines.vllm_cache import BlockCache
 from sayso.engines.vllm_images import ImageInputs
 from sayso.errors import CheckpointError, EngineError, SaysoError, SettingsError, one_line
@@ -26,6 +29,7 @@ class VllmEngine(BlockCache):
         from vllm.lora.request import LoRARequest
 
         self._llm = llm
+        self._reaper = Reaper(_processes(llm))
         self._adapter = LoRARequest("decision", _ADAPTER_ID, str(weights.adapter.folder)) if weights.adapter else None
         self._images = ImageInputs(llm)
         self._task = vllm_readout.task(weights)
@@ -85,10 +89,10 @@ class VllmEngine(BlockCache):
         from vllm.inputs import tokens_input
 
         try:
-            images = prompt.prefix.images
-            request = await self._images.input(images, prompt.tokens) if images else tokens_input(prompt.tokens)
-            if prompt.prefix.salt:
-                request["cache_salt"] = prompt.prefix.salt
+            images, salt = prompt.prefix.images, prompt.prefix.salt
+            request = await self._images.input(images, prompt.tokens, salt) if images else tokens_input(prompt.tokens)
+            if salt:
+                request["cache_salt"] = salt
             if self._task != "generate":
                 return await self._pool(request, labels)
             # A prompt that could not be split has no prefix request to put its state in the cache.
@@ -130,9 +134,16 @@ class VllmEngine(BlockCache):
 
     def close(self) -> None:
         self._llm.shutdown()
+        self._reaper.close()
         # AsyncLLM's finalizer prints a traceback if it is left until the interpreter exits.
         del self._llm, self._images
         gc.collect()
+
+
+def _processes(llm: Any) -> list[psutil.Process]:
+    """The engine's core, and its workers."""
+    cores = [psutil.Process(core.pid) for core in llm.engine_core.resources.engine_manager.processes]
+    return [process for core in cores for process in (core, *core.children(recursive=True))]
 
 
 def _stat_logger(export: Export) -> Any:

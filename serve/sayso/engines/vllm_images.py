@@ -21,10 +21,10 @@ class ImageInputs:
             _KEPT_TOKENS, getsizeof=lambda entry: min(entry[0], _KEPT_TOKENS)
         )
 
-    async def input(self, images: Images, tokens: list[int]) -> dict[str, Any]:
-        key = (images.key, *images.bare)
+    async def input(self, images: Images, tokens: list[int], salt: str) -> dict[str, Any]:
+        key = (images.key, salt, *images.bare)
         if key not in self._processed:
-            self._processed[key] = len(images.tokens), asyncio.create_task(self._process(images))
+            self._processed[key] = len(images.tokens), asyncio.create_task(self._process(images, salt))
         try:
             processed = await asyncio.shield(self._processed[key][1])
         except Exception:
@@ -32,11 +32,12 @@ class ImageInputs:
             raise
         return processed | {"prompt_token_ids": tokens}
 
-    async def _process(self, images: Images) -> dict[str, Any]:
+    async def _process(self, images: Images, salt: str) -> dict[str, Any]:
         prompt = {
             "prompt_token_ids": list(images.bare),
             "multi_modal_data": {"image": images.pictures},
-            "multi_modal_uuids": {"image": [digest.hex() for digest in images.digests]},
+            # The encoder's cache goes by these, and ignores cache_salt.
+            "multi_modal_uuids": {"image": [salt + digest.hex() for digest in images.digests]},
         }
         [rendered] = await self._llm.renderer.render_cmpl_async([prompt])
         if rendered["prompt_token_ids"] != images.tokens:

@@ -35,11 +35,10 @@ class Output(Protocol):
 
 
 def output_for(path: Path, questions: Sequence[Question], ids: Sequence[str]) -> Output:
-    kinds = {".csv": _Csv, ".jsonl": _JsonLines}
+    kinds: dict[str, type[_Csv | _JsonLines]] = {".csv": _Csv, ".jsonl": _JsonLines}
     if path.suffix.lower() not in kinds:
         raise DataError(f"The output's name, {path}, should end in .csv or .jsonl.")
-    output: Output = kinds[path.suffix.lower()](questions, ids)
-    return output
+    return kinds[path.suffix.lower()](questions, ids)
 
 
 def _leading(ids: Sequence[str], others: Sequence[str]) -> list[str]:

@@ -20,7 +20,9 @@ _INK, _GUIDE = "#2457c5", "#8a8f98"
 
 def page(run: Run, summary: Summary) -> bytes:
     graded = Graded.of(scores.answers_of(run.outcomes))
-    template = jinja2.Template(files(__package__).joinpath("report.html").read_text("utf-8"), autoescape=True)
+    template: jinja2.Template = jinja2.Template(
+        files(__package__).joinpath("report.html").read_text("utf-8"), autoescape=True
+    )
     return template.render(
         summary=summary,
         target=run.header.target,

@@ -20,7 +20,7 @@ _HEADER_WITHIN = 50
 _UNDECODABLE = "\udfff"
 _PARQUET_ROWS = 256
 
-codecs.register_error("sayso-mark", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("sayso-mark", lambda error: (_UNDECODABLE, error.end))
 csv.field_size_limit(2**25)
 
 

@@ -5,23 +5,24 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import prometheus_client
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sayso import metrics
+from sayso.api import keys
 from sayso.api.app import create_app
 from sayso.decision import Provenance, Request, Result
 from sayso.engines.protocol import Export
-from sayso.errors import EngineError, OverloadedError, UnavailableError
+from sayso.errors import EngineError, UnavailableError
 from sayso.pipeline import Pipeline
 from sayso.service import Service
 from sayso.settings import Settings
 from sayso.standalone.exporter import Exporter
 
 DRAIN_SECONDS = 60
-MAX_REQUESTS = 1536
 # Longer than the SDKs keep an idle connection.
 _KEEP_ALIVE_SECONDS = 90
 
@@ -33,17 +34,10 @@ class Alone:
 
     def __init__(self, service: Service, record: metrics.Recorder) -> None:
         self._service, self._record = service, record
-        self._requests = 0
 
     async def decide(self, request: Request) -> Result:
-        if self._requests >= MAX_REQUESTS:
-            raise OverloadedError("The server is full. Try again shortly.")
-        self._requests += 1
         began = time.perf_counter()
-        try:
-            result = await self._service.decide(request)
-        finally:
-            self._requests -= 1
+        result = await self._service.decide(request)
         metrics.record_routing(self._record, result, time.perf_counter() - began, "home")
         return result
 
@@ -76,12 +70,11 @@ def serve(settings: Settings, listen: Listen, on_ready: Callable[[], None]) -> N
 async def _answer(
     pipeline: Pipeline, settings: Settings, exporter: Exporter, listen: Listen, on_ready: Callable[[], None]
 ) -> None:
-    service = Service(pipeline, "local", settings.name, exporter.record)
+    service = Service(pipeline, "local", settings, exporter.record)
     try:
         backend = Alone(service, exporter.record)
-        app = create_app(
-            backend, settings, exporter.record, lambda: prometheus_client.generate_latest(exporter.registry)
-        )
+        scrape = partial(prometheus_client.generate_latest, exporter.registry)
+        app = create_app(backend, settings, exporter.record, scrape, keys.from_environment())
         if settings.metrics_port:
             prometheus_client.start_http_server(settings.metrics_port, "127.0.0.1", exporter.registry)
         config = uvicorn.Config(

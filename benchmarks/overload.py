@@ -1,0 +1,160 @@
+"""Overload, a backfill and `sayso batch`, on two replicas whose engines are paced like GPUs and take no core."""
+
+import asyncio
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from statistics import median, quantiles
+from unittest import mock
+
+import psutil
+
+from benchmarks import page, systems
+from benchmarks.instant import PACED_TOKENS_A_SECOND
+from benchmarks.setup import Setup, log
+from sayso.bench.load import Sample, Target, closed_loop, open_loop
+from sayso.bench.workloads import Item, Shape, generate
+from sayso.evaluation import batch, targets
+from sayso.evaluation.tables import Table
+from tests.commands import Server, alive
+
+DEADLINE = 8
+SECONDS = 60
+SHAPE = Shape(questions=4)
+LIVE, OTHER, LOW = "live", "other", "low"
+
+
+@contextmanager
+def _cluster(setup: Setup) -> Iterator[Server]:
+    with (
+        mock.patch.dict(os.environ, SAYSO_API_KEYS=f"{LIVE},{OTHER},{LOW} priority=low"),
+        systems.variant("paced", setup.model("hybrid"), replicas=2, deadline_seconds=DEADLINE) as server,
+    ):
+        yield server
+
+
+def _items(seed: str, count: float) -> Iterator[Item]:
+    return iter(generate("unique", SHAPE, seed, round(count)))
+
+
+def _target(server: Server, key: str = LIVE) -> Target:
+    return Target(server.url, systems.MODEL_NAME, key, 60)
+
+
+async def _capacity(server: Server, items: list[Item]) -> float:
+    async with _target(server) as target:
+        began = time.perf_counter()
+        samples = await closed_loop(target, items, 16, lambda: None)
+    return sum(not sample.error for sample in samples) / (time.perf_counter() - began)
+
+
+async def _offered(server: Server, rate: float, seconds: float, seed: str) -> tuple[list[Sample], float]:
+    async with _target(server) as target:
+        began = time.perf_counter()
+        samples = await open_loop(target, _items(seed, rate * seconds), rate, seed, lambda: None)
+    return samples, time.perf_counter() - began
+
+
+def _resident(server: Server) -> int:
+    ours = [p for p in alive(server.descendants()) if any(n in p.cmdline()[0] for n in ("ServeReplica", "Proxy"))]
+    return sum(psutil.Process(process.pid).memory_info().rss for process in ours) // 2**20
+
+
+async def _overloaded(server: Server, capacity: float) -> str:
+    load = asyncio.create_task(_offered(server, 3 * capacity, SECONDS, "overload"))
+    checks, memory = [], []
+    while not load.done():
+        began = time.perf_counter()
+        checks.append(((await asyncio.to_thread(server.get, "/health")).status_code, time.perf_counter() - began))
+        memory.append(await asyncio.to_thread(_resident, server))
+        await asyncio.sleep(1)
+    samples, seconds = await load
+    answered, refused = ([s.seconds for s in samples if s.error == error] for error in (None, "529"))
+    rows = [
+        ("capacity, at 16 in flight", f"{capacity:.1f} requests/s"),
+        (f"goodput at 3× that for {SECONDS} s", f"{len(answered) / seconds / capacity:.0%} of it"),
+        (
+            f"the answers' p50 and longest; the deadline is {DEADLINE} s",
+            f"{median(answered):.1f} s, {max(answered):.1f} s",
+        ),
+        ("the 529s' p50 and longest", f"{median(refused):.2f} s, {max(refused):.1f} s"),
+        ("other failures", len(samples) - len(answered) - len(refused)),
+        (
+            "`/health`",
+            f"{sum(s == 200 for s, _ in checks)} of {len(checks)} answered, the slowest in {max(t for _, t in checks):.2f} s",
+        ),
+        ("resident MiB, after each quarter", ", ".join(f"{memory[len(memory) * q // 4 - 1]:,}" for q in (1, 2, 3, 4))),
+    ]
+    return page.table(("overload", ""), rows)
+
+
+async def _beside_backfill(server: Server, capacity: float) -> str:
+    rows = []
+    for name, key in (("none", None), ("a low-priority key", LOW), ("an ordinary key", OTHER)):
+        log(f"  backfill: {name}")
+        done: list[None] = []
+        async with _target(server, key or OTHER) as target:
+            items = _items(f"backfill {name}", 100_000 if key else 0)
+
+            async def work(target: Target = target, items: Iterator[Item] = items, done: list[None] = done) -> None:
+                for item in items:
+                    if (await target.send(item)).error:
+                        await asyncio.sleep(1)
+                    else:
+                        done.append(None)
+
+            backfill = asyncio.gather(*(work() for _ in range(16)))
+            samples, seconds = await _offered(server, 0.3 * capacity, SECONDS / 2, f"live {name}")
+            backfill.cancel()
+            with suppress(asyncio.CancelledError):
+                await backfill
+        times = [1000 * sample.seconds for sample in samples if not sample.error]
+        p95 = quantiles(times, n=20)[-1]
+        rows.append(
+            (
+                name,
+                f"{median(times):,.0f}",
+                f"{p95:,.0f}",
+                len(samples) - len(times),
+                f"{len(done) / seconds / capacity:.0%}",
+            )
+        )
+    headings = (
+        "backfill, beside live traffic at 30%",
+        "live p50, ms",
+        "p95",
+        "failed",
+        "the backfill's share of capacity",
+    )
+    return page.table(headings, rows)
+
+
+async def _batch(server: Server, items: list[Item]) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "rows.jsonl")
+        source.write_text("".join(json.dumps({"text": item.state}) + "\n" for item in items))
+        began = time.perf_counter()
+        job = batch.plan(Table(source), items[0].questions, ["text"], [], Path(folder, "out.csv"))
+        # Another tenant, which finds nothing in the caches.
+        async with targets.connect(server.url, systems.MODEL_NAME, OTHER, 60, None) as target:
+            failed = await batch.decide(job, target, lambda *_: lambda: None)
+        return (len(items) - failed) / (time.perf_counter() - began)
+
+
+def measure(setup: Setup) -> str:
+    items = list(_items("capacity", 300))
+    with _cluster(setup) as server:
+        asyncio.run(_capacity(server, list(_items("warm-up", 16))))
+        capacity = asyncio.run(_capacity(server, items))
+        log(f"  capacity: {capacity:.1f} requests/s")
+        batched = asyncio.run(_batch(server, items))
+        tables = [asyncio.run(part(server, capacity)) for part in (_overloaded, _beside_backfill)]
+    method = setup.describe().replace(
+        f"medians of {setup.repeats} runs", f"{PACED_TOKENS_A_SECOND:,} tokens/s in each engine; one run"
+    )
+    ratio = f"`sayso batch` on the same {len(items)} states ran at {batched / capacity:.2f}× the rate of `sayso bench`."
+    return "\n\n".join([*tables, ratio, method])
