@@ -74,6 +74,7 @@ async def _overloaded(server: Server, capacity: float) -> str:
         await asyncio.sleep(1)
     samples, seconds = await load
     answered, refused = ([s.seconds for s in samples if s.error == error] for error in (None, "529"))
+    healthy, slowest = sum(status == 200 for status, _ in checks), max(taken for _, taken in checks)
     rows = [
         ("capacity, at 16 in flight", f"{capacity:.1f} requests/s"),
         (f"goodput at 3× that for {SECONDS} s", f"{len(answered) / seconds / capacity:.0%} of it"),
@@ -83,10 +84,7 @@ async def _overloaded(server: Server, capacity: float) -> str:
         ),
         ("the 529s' p50 and longest", f"{median(refused):.2f} s, {max(refused):.1f} s"),
         ("other failures", len(samples) - len(answered) - len(refused)),
-        (
-            "`/health`",
-            f"{sum(s == 200 for s, _ in checks)} of {len(checks)} answered, the slowest in {max(t for _, t in checks):.2f} s",
-        ),
+        ("`/health`", f"{healthy} of {len(checks)} answered, the slowest in {slowest:.2f} s"),
         ("resident MiB, after each quarter", ", ".join(f"{memory[len(memory) * q // 4 - 1]:,}" for q in (1, 2, 3, 4))),
     ]
     return page.table(("overload", ""), rows)

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import families, releases
+from tests.commands import program
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -138,3 +139,16 @@ def make_request():
         return dataclasses.replace(request, images=read_sources(images, 255))
 
     return make
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """It resolves no host, not even loopback, which would make it probe for a route to its makers' DNS server.
+
+    So a test hands it each response.
+    """
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        quiet = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
+        yield playwright.chromium.launch(executable_path=program("chromium"), args=quiet)

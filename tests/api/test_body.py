@@ -1,9 +1,12 @@
+import asyncio
 import gzip
 import json
 
 import pytest
 
+from sayso.api import body
 from sayso.api.body import MAX_BODY, zstd
+from tests.scripted import until
 
 BODY = json.dumps({"state": "A box.", "questions": {"q": {"type": "noul"}}}).encode()
 COMPRESSORS = {"gzip": gzip.compress, "x-gzip": gzip.compress, "zstd": zstd.compress}
@@ -90,3 +93,27 @@ async def test_a_body_that_cannot_be_read_whole_is_a_422(post, content, reason):
 
 async def test_64_levels_are_read(post):
     assert (await post(with_state(b"[" * 63 + b"]" * 63))).status_code == 200
+
+
+async def never_ending(first):
+    yield first
+    await asyncio.Event().wait()
+
+
+async def test_a_body_that_does_not_arrive_is_a_408(post, monkeypatch):
+    monkeypatch.setattr(body, "BODY_SECONDS", 0.01)
+    assert (await post(never_ending(b"{"))).status_code == 408
+
+
+async def test_bodies_in_flight_are_bounded_and_large_ones_leave_room_for_small_ones(post, client, monkeypatch):
+    monkeypatch.setattr(body, "MAX_HELD", 2**20)
+    held = asyncio.create_task(post(never_ending(b" " * 800_000)))
+    await until(lambda: client._transport.app.state.bodies.held)
+    assert [(await post(content)).status_code for content in (BODY.ljust(200_000), BODY)] == [529, 200]
+    held.cancel()
+    await asyncio.wait([held])
+    assert (await post(BODY.ljust(900_000))).status_code == 200
+
+
+async def test_millions_of_small_values_are_refused_before_they_are_parsed(post):
+    assert (await post(with_state(b"[" + b"[]," * body.MAX_VALUES))).status_code == 413

@@ -1,0 +1,113 @@
+"""Sample rows, the commands in this process, and a System One server that is not Sayso and can be made to fail."""
+
+import json
+import random
+import shlex
+import subprocess
+import threading
+import time
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from typer.testing import CliRunner
+
+from sayso_cluster.cli import app
+from tests.commands import SAYSO
+
+TEAMS = ["billing", "shipping", "other"]
+TEAM = {"type": "choice", "instructions": "Who handles this?", "criteria": dict.fromkeys(TEAMS)}
+ROWS = [(f"ticket {index} for {TEAMS[index % 3]}", TEAMS[index % 3]) for index in range(60)]
+
+
+def write_sample(folder):
+    (folder / "rows.csv").write_text("text,label\n" + "".join(f"{text},{label}\n" for text, label in ROWS))
+    (folder / "team.json").write_text(json.dumps(TEAM))
+
+
+def invoke(line):
+    """Returns standard output, or raises the command's error."""
+    result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def leaning(state, options):
+    """Mostly to the option that the state names."""
+    draw = random.Random(str(state))
+    weights = [draw.random() + 0.7 * (option in str(state)) for option in options]
+    return [weight / sum(weights) for weight in weights]
+
+
+class Answering(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.model, self.states, self.probabilities = "other", [], leaning
+        # From a state to a status, or None to answer. It may also wait.
+        self.fault = lambda state: None
+
+    def answer(self, state, question):
+        if question["type"] == "noul":
+            return {"type": "noul", "noul": self.probabilities(state, ["no", "yes"])[1]}
+        options = list(question["criteria"])
+        return {"type": "choice", "probabilities": dict(zip(options, self.probabilities(state, options), strict=False))}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        state, questions, server = request["state"], request["questions"], self.server
+        if "probe" not in questions:
+            server.states.append(state)
+            if status := server.fault(state):
+                return self.reply(status, {"detail": {"error_type": "refused", "message": "<b>Not this one.</b>"}})
+        answers = {name: server.answer(state, question) for name, question in questions.items()}
+        return self.reply(200, {"model": server.model, "answers": answers})
+
+    def reply(self, status, body):
+        with suppress(OSError):
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def answering():
+    with Answering() as server:
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+def kill_midway(line, server, at, is_saved):
+    """Runs the command, holds the rows from `at` on, and kills it once `is_saved()`."""
+    released = threading.Event()
+
+    def hold(state):
+        number = int(state.split()[1])
+        # A batch saves its place once a second.
+        time.sleep(1.2 * (number == 3))
+        if at(number):
+            released.wait()
+
+    server.fault = hold
+    with subprocess.Popen([*SAYSO, *shlex.split(line)], stderr=subprocess.DEVNULL) as process:
+        try:
+            while not is_saved():
+                assert process.poll() is None
+                time.sleep(0.05)
+        finally:
+            process.kill()
+            released.set()
+    server.fault = lambda state: None

@@ -1,0 +1,52 @@
+import hashlib
+import json
+
+import pytest
+
+from sayso.errors import DataError
+from tests.evaluation.parts import ROWS, invoke, lines
+
+
+def test_rows_are_chosen_by_the_hash_of_seed_and_index_and_the_same_input_gives_the_same_bytes(folder):
+    for name in ("one", "two"):
+        invoke(f"suite build rows.csv --question team.json --rows 10 --fit-share 0.3 --seed 7 -o {name}")
+    order = sorted(range(len(ROWS)), key=lambda index: hashlib.sha256(f"7:{index}".encode()).hexdigest())[:10]
+    cases = lines(folder / "one/suite.jsonl")
+    assert [(case["request"]["state"], case["labels"]["team"]) for case in cases] == [ROWS[at] for at in order]
+    assert [case["part"] for case in cases] == ["fit"] * 3 + ["test"] * 7
+    one, two = ({path.name: path.read_bytes() for path in (folder / name).iterdir()} for name in ("one", "two"))
+    assert one == two and one.keys() == {"suite.jsonl", "manifest.json"}
+    manifest = json.loads(one["manifest.json"])
+    assert manifest["suite_sha256"] == hashlib.sha256(one["suite.jsonl"]).hexdigest()
+    assert manifest["source"]["sha256"] == hashlib.sha256((folder / "rows.csv").read_bytes()).hexdigest()
+
+
+def test_a_suite_is_not_overwritten_by_another(suite):
+    invoke("suite build rows.csv --question team.json -o suite")
+    with pytest.raises(DataError, match="a suite is frozen"):
+        invoke("suite build rows.csv --question team.json --seed 1 -o suite")
+    assert "is unchanged" in invoke("suite verify suite")
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "reason"),
+    [
+        ("suite/suite.jsonl", '"team": "billing"', '"team": "other"', "suite.jsonl has changed"),
+        ("suite/suite.jsonl", '"part"', '"index": 1, "part"', "line 1: The key 'index' appears twice"),
+        ("suite/manifest.json", '"seed": 0', '"seed": 1', "manifest.json has changed"),
+        ("suite/manifest.json", '"fit_rows": 30', '"fit_rows": 29', "manifest.json has changed"),
+        ("suite/manifest.json", '"seed": 0', '"seed": 1, "seed": 0', "The key 'seed' appears twice"),
+        ("suite/manifest.json", '"format_version": 1', '"format_version": 2', "unknown format version 2"),
+        ("rows.csv", "ticket 1 ", "ticket one ", "The source has changed"),
+    ],
+)
+def test_verify_finds_a_change(folder, suite, name, old, new, reason):
+    (folder / name).write_text((folder / name).read_text().replace(old, new, 1))
+    with pytest.raises(DataError, match=reason):
+        invoke("suite verify suite")
+
+
+def test_verify_says_when_it_has_not_seen_the_source(folder, suite):
+    (folder / "rows.csv").rename("moved.csv")
+    assert "not checked" in invoke("suite verify suite")
+    assert "is unchanged" in invoke("suite verify suite --source moved.csv")

@@ -1,0 +1,110 @@
+"""Files as people save them."""
+
+import json
+from pathlib import Path
+
+import pyarrow
+import pytest
+from pyarrow.parquet import write_table
+
+from sayso.errors import DataError
+from tests import samples
+from tests.evaluation.parts import TEAM, invoke, lines
+
+CLEAN = 'text,label\n"Charged twice, café",billing\nWhere is it?,shipping\n"She said ""hi""\nand left",other\n'
+ROWS = [
+    {"text": "Charged twice, café", "label": "billing"},
+    {"text": "Where is it?", "label": "shipping"},
+    {"text": 'She said "hi"\nand left', "label": "other"},
+]
+JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
+
+
+def delimited(delimiter):
+    return CLEAN.replace(",", delimiter).replace(f"twice{delimiter}", "twice,")
+
+
+def built(content, name="data.csv", question=TEAM, flags=""):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    Path("q.json").write_text(json.dumps(question))
+    invoke(f"suite build {name} --question q.json -o out {flags}")
+    cases = sorted(lines(Path("out/suite.jsonl")), key=lambda case: case["index"])
+    assert [case["index"] for case in cases] == list(range(len(cases)))
+    return [{"text": case["request"]["state"], "label": case["labels"]["q"]} for case in cases]
+
+
+SAME = {
+    "clean": CLEAN,
+    "semicolons": delimited(";"),
+    "tabs": delimited("\t"),
+    "a BOM": CLEAN.encode("utf-8-sig"),
+    "UTF-16": delimited("\t").encode("utf-16"),
+    "UTF-16 without a BOM": CLEAN.encode("utf-16-be"),
+    "Windows line ends": CLEAN.replace("\n", "\r\n"),
+    "old Mac line ends": CLEAN.replace("\n", "\r"),
+    "a title": f"Tickets, March\n\n{CLEAN}",
+    "Excel's hint": f"sep=;\n{delimited(';')}",
+    "empty rows": CLEAN.replace("billing\n", "billing\n\n,\n  \n") + ",\n\n",
+    "another case": CLEAN.replace("billing", " Billing ").replace("text,label", "TEXT, Label"),
+    "no last line end": CLEAN.rstrip(),
+    "an empty column": CLEAN.replace("label\n", "label,\n").replace("ing\n", "ing,\n"),
+    "JSON Lines": JSONL,
+    "JSON Lines from Windows": f"\n{JSONL}\n".replace("\n", "\r\n").encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("content", SAME.values(), ids=SAME)
+def test_a_file_gives_the_same_rows_however_it_was_saved(folder, content):
+    assert built(content) == ROWS
+
+
+def test_parquet_and_a_named_encoding_do_too(folder):
+    write_table(pyarrow.Table.from_pylist(ROWS), "rows.parquet")
+    assert built(Path("rows.parquet").read_bytes(), "data.parquet") == ROWS
+    Path("out/manifest.json").unlink()
+    assert built(CLEAN.encode("cp1252"), flags="--encoding cp1252") == ROWS
+
+
+def test_named_columns_become_an_object(folder):
+    rows = built("team,subject,body\nbilling,Hi,Twice\n", flags="--text subject --text body --label team")
+    assert rows == [{"text": {"subject": "Hi", "body": "Twice"}, "label": "billing"}]
+
+
+@pytest.mark.parametrize(
+    ("question", "cells", "labels"),
+    [
+        (samples.noul(), "Yes TRUE 1 y 1.0 no False 0", ["true"] * 5 + ["false"] * 3),
+        (samples.score(), "low HIGH 1", ["0", "2", "1"]),
+        (samples.score(["1", "2", "3"]), "1 3", ["0", "2"]),
+        ({"type": "choice", "criteria": {"Yes": None, "No": None}}, "true 0", ["Yes", "No"]),
+    ],
+)
+def test_a_label_is_read_in_its_usual_spellings(folder, question, cells, labels):
+    content = "text,label\n" + "".join(f"row,{cell}\n" for cell in cells.split())
+    assert [row["label"] for row in built(content, question=question)] == labels
+
+
+REFUSED = {
+    "an unknown label": (f"{CLEAN}Hi,sales\n", "line 6: the label 'sales' is none of 'billing'"),
+    "no label": (f"{CLEAN}Hi,\n", "line 6: the label is empty"),
+    "no text": (f"{CLEAN},other\n", "line 6: 'text' is empty"),
+    "a bare comma": (f"{CLEAN}Hi, you,other\n", "line 6: it has 3 cells, and the header has 2"),
+    "an open quote": (f'{CLEAN}"Hi,other\nMore,other\n', "line 6: its quotes are broken"),
+    "another encoding": (CLEAN.encode("cp1252"), "line 2: this is not utf-8.*--encoding"),
+    "another header": (CLEAN.replace("text", "body"), "no column named 'text'; it has 'body', 'label'"),
+    "a column twice": ("text,label,label\na,other,other\n", "line 1: two columns are named 'label'"),
+    "no rows": ("text,label\n", "it has no rows"),
+    "nothing": ("", "the file is empty"),
+    "a workbook": (b"PK\3\4...", "Save it as CSV"),
+    "a broken line": (JSONL + '{"text": \n', "line 4: Not valid JSON"),
+    "a key twice": (JSONL + '{"text": "a", "text": "b", "label": "other"}\n', "line 4: The key 'text' appears twice"),
+    "a lone surrogate": (JSONL + '{"text": "\\ud800", "label": "other"}\n', "line 4: .*valid Unicode"),
+    "broken Parquet": (b"PAR1 and no more", "cannot be read as Parquet"),
+}
+
+
+@pytest.mark.parametrize(("content", "reason"), REFUSED.values(), ids=REFUSED)
+def test_what_cannot_be_read_names_the_line_and_the_cause_and_writes_nothing(folder, content, reason):
+    with pytest.raises(DataError, match=reason):
+        built(content)
+    assert not Path("out").exists()

@@ -1,0 +1,61 @@
+"""What users' programs may rely on. A line may be added to surface.txt; none may ever go."""
+
+import dataclasses
+import inspect
+import json
+from pathlib import Path
+
+import typer
+from pydantic import BaseModel
+
+import sayso
+from sayso import metrics
+from sayso.api import keys
+from sayso.api.app import create_app
+from sayso.settings import Settings
+from sayso_cluster import cli
+from tests.helm.chart import CHART
+
+
+def names():
+    for name in sayso.__all__:
+        yield f"name {name}"
+        if dataclasses.is_dataclass(value := getattr(sayso, name)):
+            yield from (f"name {name}.{field.name}" for field in dataclasses.fields(value))
+        elif isinstance(value, type) and issubclass(value, BaseModel):
+            yield from (f"name {name}.{field}" for field in value.model_fields)
+        elif isinstance(value, type) and issubclass(value, Exception):
+            yield from (f"name {name} is {base.__name__}" for base in value.__bases__)
+    for name, member in vars(sayso.Decider).items():
+        if inspect.isfunction(member) and (name == "__init__" or not name.startswith("_")):
+            yield from (f"name Decider.{name}({argument})" for argument in inspect.signature(member).parameters)
+
+
+def flags(command, path="sayso"):
+    for parameter in command.params:
+        yield from (f"flag {path} {flag}" for flag in (*parameter.opts, *parameter.secondary_opts))
+    for name, below in getattr(command, "commands", {}).items():
+        yield from flags(below, f"{path} {name}")
+
+
+def values(schema, path=""):
+    for name, below in schema.get("properties", {}).items():
+        yield f"value {path}{name}"
+        yield from values(below, f"{path}{name}.")
+
+
+def surface():
+    yield from names()
+    yield from flags(typer.main.get_command(cli.app))
+    yield from (f"setting {name}" for name in Settings.model_fields)
+    yield f"variable {keys.VARIABLE}"
+    document = create_app(None, Settings(model="m")).openapi()
+    yield from (f"route {method.upper()} {path}" for path, methods in document["paths"].items() for method in methods)
+    yield from values(json.loads((CHART / "values.schema.json").read_text()))
+    yield from (" ".join(["metric", metric.name, metric.kind, *metric.labels]) for metric in metrics.TABLE)
+
+
+def test_the_public_surface_is_the_one_that_was_promised():
+    promised, found = set(Path(__file__).with_name("surface.txt").read_text().splitlines()), set(surface())
+    assert not promised - found, f"These were promised: {sorted(promised - found)}"
+    assert not found - promised, f"If these are to stay for ever, add them to surface.txt: {sorted(found - promised)}"
