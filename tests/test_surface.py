@@ -1,4 +1,4 @@
-"""What users' programs may rely on. A line may be added to surface.txt; none may ever go."""
+"""What users' programs may rely on. A line may be added to surface.txt, or gain optional arguments; none may go."""
 
 import dataclasses
 import inspect
@@ -28,7 +28,7 @@ def names():
             yield from (f"name {name} is {base.__name__}" for base in value.__bases__)
     for name, member in vars(sayso.Decider).items():
         if inspect.isfunction(member) and (name == "__init__" or not name.startswith("_")):
-            yield from (f"name Decider.{name}({argument})" for argument in inspect.signature(member).parameters)
+            yield f"name Decider.{name}({', '.join(list(inspect.signature(member).parameters)[1:])})"
 
 
 def flags(command, path="sayso"):

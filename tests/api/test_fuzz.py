@@ -59,9 +59,12 @@ def document(app):
     return schemathesis.openapi.from_asgi("/openapi.json", app)
 
 
-@schemathesis.pytest.from_fixture("document").parametrize()
+@pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
+@pytest.mark.parametrize("path", VALID)
 @settings(max_examples=25)
-def test_schemathesis_finds_no_5xx_and_no_response_outside_the_document(case):
+@given(st.data())
+def test_schemathesis_finds_no_5xx_and_no_response_outside_the_document(document, path, mode, data):
+    case = data.draw(document[path]["POST"].as_strategy(mode))
     case.call_and_validate(checks=[not_a_server_error, status_code_conformance, response_schema_conformance])
 
 

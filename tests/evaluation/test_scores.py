@@ -86,11 +86,7 @@ def test_a_paired_interval_is_scipys():
     losses = [-numpy.log(side[range(300), labels]) for side in (q, p)]
     assert found.measures["log_loss"].interval == pytest.approx(stats.ttest_rel(*losses).confidence_interval())
     assert (found.agreement, found.flips) == (1, ((p.max(axis=1) >= 0.9) != (q.max(axis=1) >= 0.9)).sum())
-    assert [reason.split(" went")[0] for reason in found.regressions()] == [
-        "log loss",
-        "brier score",
-        "calibration error",
-    ]
+    assert [reason.split(" went")[0] for reason in found.regressions()] == ["log loss", "brier score"]
 
 
 @pytest.mark.parametrize(("width", "temperature", "bias"), [(10, 3, 0), (10, 0.4, 0), (2, 2.5, -1.2), (2, 0.5, 0.7)])

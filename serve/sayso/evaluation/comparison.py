@@ -39,10 +39,11 @@ class Comparison:
     measures: dict[str, Difference]
 
     def regressions(self) -> list[str]:
-        """What is worse in B by more than chance explains."""
+        """What is worse in B by more than chance explains. Not calibration error, which a blind guess minimises."""
         found = [f"{self.failed_only_in_b} rows failed only in B"] if self.failed_only_in_b else []
         for name, measure in self.measures.items():
-            if measure.interval and (measure.interval[1] < 0 if name == "accuracy" else measure.interval[0] > 0):
+            low, high = measure.interval or (0, 0)
+            if name != "calibration_error" and (high < 0 if name == "accuracy" else low > 0):
                 found.append(f"{name.replace('_', ' ')} went from {measure.a:.3f} to {measure.b:.3f}")
         return found
 
