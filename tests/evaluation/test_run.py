@@ -6,6 +6,7 @@ import pytest
 
 from sayso import SaysoError
 from sayso.errors import DataError
+from sayso.evaluation import targets
 from tests import samples
 from tests.evaluation.parts import ROWS, TEAMS, invoke, kill_midway, leaning, lines
 
@@ -57,6 +58,12 @@ def test_rows_that_fail_are_counted_and_asked_again_next_time(server, evaluate):
     server.fault, server.probabilities, server.states = lambda state: None, leaning, []
     assert evaluate()["parts"]["all"]["failed"] == 0
     assert sorted(server.states) == [ROWS[at][0] for at in (1, 2, 4)]
+
+
+def test_a_row_that_always_misses_the_deadline_fails_alone(server, evaluate, monkeypatch):
+    monkeypatch.setattr(targets, "PATIENCE_SECONDS", 0.1)
+    server.fault = lambda state: 529 * (state == ROWS[0][0])
+    assert evaluate()["parts"]["all"]["failed"] == 1
 
 
 def test_a_refused_key_stops_the_run_and_fails_no_row(folder, server, evaluate):

@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from helm.generate.__main__ import files
+from sayso.calibration_file import Calibration
 from sayso.settings import Settings
 from sayso_cluster import haproxy
 from sayso_cluster.sizing import size
@@ -80,6 +81,16 @@ def test_ray_s_autoscaler_finds_one_group_for_each_deployment_and_fills_its_pods
     assert room(application["deployments"][0]["ray_actor_options"]["resources"]) == {"gateway": 1}
     limits = {role: pod["spec"]["containers"][0]["resources"]["limits"] for role, pod in pods(objects).items()}
     assert [limits[role].get("nvidia.com/gpu", 0) for role in ("head", "gateway", "worker")] == [0, 0, gpus]
+
+
+def test_a_calibration_file_reaches_the_application_whole():
+    path = ROOT / "tests/evaluation/stored-v1/calibration.json"
+    [application] = serve_config(render(*LEAST, "--set-file", f"model.calibration={path}"))["applications"]
+    assert Calibration.open(Settings.parse(application["args"]).calibration) == Calibration.read(path)
+
+
+def test_a_release_without_keys_must_say_so():
+    assert "allowNoKey" in run("helm", "template", CHART, *LEAST, "--set", "allowNoKey=false", check=False).stderr
 
 
 def test_the_shell_reads_the_gateways_resource_as_json():
@@ -179,7 +190,7 @@ def test_the_dashboards_reach_their_config_maps_unchanged():
 
 
 def test_helm_test_sends_the_first_key(tmp_path):
-    (tmp_path / "keys").write_bytes(b"# support\r\n\r\n  first \r\nsecond\r\n")
+    (tmp_path / "keys").write_bytes(b"# support\r\n\r\n  first rate=5\r\nsecond\r\n")
     [pod] = render("-f", EVERYTHING)["Pod"]
     *shell, script = pod["spec"]["containers"][0]["command"]
     script = "sayso() { printenv TYPESAFE_API_KEY; }\n" + script

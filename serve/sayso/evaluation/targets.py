@@ -127,10 +127,17 @@ class Server:
                 raise RowError(reason)
             since = since or now
             is_gone = now - max(since, self._heard_at or 0) > PATIENCE_SECONDS or not (status or self._heard_at)
+            if is_gone and status == 529 and await self._answers_another():
+                # Such as a row that takes longer than the server's deadline.
+                raise RowError(reason)
             if is_gone or (300 <= status < 500 and status not in (*_BUSY, 408)):
                 raise SaysoError(reason)
             await asyncio.sleep(min(wait or pause, PATIENCE_SECONDS) * random.uniform(1, 1.5))
             pause = min(2 * pause, 5)
+
+    async def _answers_another(self) -> bool:
+        status, *_ = await self._send(documents.line({"model": self._model, **_PROBE, "state": secrets.token_hex(8)}))
+        return status == 200
 
     async def _send(self, body: bytes) -> tuple[int, str, Any, float]:
         """The status, or 0 without one; why it failed; the response; and how long the server asks us to wait."""
