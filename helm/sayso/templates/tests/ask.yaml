@@ -36,7 +36,7 @@ spec:
         - -c
         - |
           if [[ -n $KEYS ]]; then
-            export TYPESAFE_API_KEY=`awk '{sub(/\r$/, "")} NF && $1 !~ /^#/ {$1 = $1; print; exit}' "$KEYS"`
+            export TYPESAFE_API_KEY=`awk '{sub(/\r$/, "")} NF && $1 !~ /^#/ {print $1; exit}' "$KEYS"`
           fi
           sayso ask --url "$URL" --json <<'END'
           {"state": "Order 4417 arrived broken. I want my money back.",
