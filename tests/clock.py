@@ -15,6 +15,10 @@ class Skipping(selectors.DefaultSelector):
         return super().select(0)
 
 
+async def _at_once(function, *args):
+    return function(*args)
+
+
 def simulated(test):
     """Runs an async test there. `time.monotonic` follows that clock."""
 
@@ -23,6 +27,7 @@ def simulated(test):
         clock = Skipping()
         with (
             mock.patch("time.monotonic", lambda: clock.now),
+            mock.patch("asyncio.to_thread", _at_once),
             asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(clock)) as runner,
         ):
             runner.run(test(*args, **kwargs))

@@ -82,7 +82,7 @@ async def test_requests_that_fail_together_share_a_probe(decide, engine):
     assert [labels for _, _, labels in engine.calls].count(2) == 1
 
 
-async def test_an_engine_that_is_away_for_a_while_is_not_latched(decide, pipeline, engine, faults):
+async def test_an_engine_that_is_away_for_a_while_is_unhealthy_for_that_long(decide, pipeline, engine, faults):
     def away(_):
         raise EngineError("unreachable")
 
@@ -90,6 +90,9 @@ async def test_an_engine_that_is_away_for_a_while_is_not_latched(decide, pipelin
     with pytest.raises(EngineError, match="unreachable") as failure:
         await decide(samples.noul())
     assert not isinstance(failure.value, UnanswerableError)
+    with pytest.raises(EngineError, match="unreachable"):
+        await pipeline.check()
     engine.fault = None
+    await pipeline.check()
     await decide(samples.noul())
     assert faults == []

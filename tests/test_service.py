@@ -37,9 +37,10 @@ def serve(checkpoint):
 def ask(make_request):
     draw = random.Random(0)
 
-    async def ask(service, **fields):
+    async def ask(service, questions=2, **fields):
         """The seconds taken, and the tokens that were computed: none for a refusal."""
-        request = make_request(samples.words(draw.randint(200, 1000), draw.random()), samples.short_questions(2, 0))
+        state = samples.words(draw.randint(200, 1000), draw.random())
+        request = make_request(state, samples.short_questions(questions, 0))
         began, tokens = time.monotonic(), 0
         with suppress(OverloadedError):
             tokens = (await service.decide(dataclasses.replace(request, **fields))).usage.computed_tokens
@@ -94,6 +95,18 @@ async def test_a_low_priority_backfill_takes_the_spare_time_and_hardly_delays_li
     assert beside_low < alone + 0.15 < beside_ordinary / 2 and share > 0.5
 
 
+@pytest.mark.parametrize(("low_priority", "longest"), [(True, 0.4), (False, 1.5)])
+@simulated
+async def test_large_requests_do_not_shut_a_small_one_out(serve, ask, low_priority, longest):
+    with serve(PacedEngine()) as service:
+        await ask(service)
+        large = [asyncio.create_task(ask(service, 500, low_priority=low_priority)) for _ in range(3)]
+        await asyncio.sleep(0.5)
+        seconds, tokens = await ask(service)
+        assert tokens and seconds < longest and not any(task.done() for task in large)
+        assert (await asyncio.gather(*large))[0][1] > 3 * PACED_TOKENS_A_SECOND
+
+
 @pytest.mark.parametrize("callers_leave", [False, True])
 @simulated
 async def test_an_engine_with_work_and_no_progress_is_late_and_then_unhealthy(serve, ask, callers_leave):
@@ -108,7 +121,9 @@ async def test_an_engine_with_work_and_no_progress_is_late_and_then_unhealthy(se
         assert await service.describe() and service.is_late()
         if callers_leave:
             waiting.cancel()
-        await asyncio.sleep(14)
+        await asyncio.sleep(1)
+        assert service.is_late()
+        await asyncio.sleep(13)
         for refused in (service.describe(), ask(service)):
             with pytest.raises(EngineError, match="work and no answer"):
                 await refused

@@ -12,7 +12,7 @@ from sayso import hardware
 from sayso.api import keys
 from sayso.calibration_file import Calibration
 from sayso.checkpoint.source import is_commit, resolve
-from sayso.settings import Settings
+from sayso.settings import DRAIN_SECONDS, Settings
 from sayso_cluster import autoscaling
 from sayso_cluster.gateway import Gateway
 from sayso_cluster.replica import Replica
@@ -20,7 +20,6 @@ from sayso_cluster.sizing import size
 
 ENGINE = "engine"
 GATEWAY = "gateway"
-DRAIN_SECONDS = 60
 # Above what a replica takes in, so that it is the one to refuse, and a health check always has a place.
 REQUESTS_PER_REPLICA = 2048
 # Ray replaces a replica after three failures in a row.

@@ -12,8 +12,8 @@ from ray import serve
 from ray.serve.schema import ApplicationStatusOverview
 
 from sayso.errors import EngineError, ResourceError, one_line
-from sayso.settings import Settings
-from sayso_cluster.app import DRAIN_SECONDS, ENGINE, GATEWAY
+from sayso.settings import DRAIN_SECONDS, Settings
+from sayso_cluster.app import ENGINE, GATEWAY
 
 NAME = "sayso"
 _CLOSE_SECONDS = 10

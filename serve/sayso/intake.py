@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 from cachetools import LRUCache
 
@@ -16,12 +17,15 @@ from sayso.decision import Request
 from sayso.engines.protocol import Prompt
 from sayso.errors import OverloadedError
 from sayso.images import MAX_REQUEST_PIXELS
+from sayso.share import Budget
 
 # Shares of the deadline: the work that runs at once, and the longest wait for a start.
 RUNNING_SHARE = 1 / 8
 WAITING_SHARE = 1 / 4
 # The low-priority work that runs at once, which is what a live request can find ahead of it.
 LOW_SECONDS = 0.1
+# Requests of over half the running work have a lane of their own, so that they never shut small ones out.
+LARGE_AT_ONCE = 2
 # For each priority, waiting or running.
 MAX_REQUESTS = 768
 MAX_RUNNING = 256
@@ -41,6 +45,7 @@ class _Job:
     # What it counts as while it runs, and the tokens that were running when it started.
     charge: float = 0.0
     ahead: float = 0.0
+    has_paused: bool = False
 
 
 @dataclass(slots=True)
@@ -56,7 +61,8 @@ class _Lane:
 class Intake:
     def __init__(self, deadline: float) -> None:
         self._running_seconds, self._waiting_seconds = RUNNING_SHARE * deadline, WAITING_SHARE * deadline
-        self._live, self._low = _Lane(), _Lane()
+        self._live, self._large, self._low = _Lane(), _Lane(), _Lane()
+        self._idle = asyncio.Event()
         self._recent_tokens = self._recent_seconds = 0.0
         self._states: LRUCache[bytes, bool] = LRUCache(1024)
 
@@ -64,9 +70,7 @@ class Intake:
     def room(self, request: Request) -> Iterator[None]:
         """Refuses at once, before anything is tokenized or decoded."""
         lane, pixels = self._lane(request), sum(image.pixels for image in request.images)
-        is_behind = lane.waiting and time.monotonic() - lane.waiting[0].since > self._waiting_seconds / 2
-        is_full = lane.requests >= MAX_REQUESTS or lane.waiting_tokens > MAX_WAITING_TOKENS
-        if is_behind or is_full or lane.pixels + pixels > MAX_PIXELS:
+        if self._is_behind(lane) or lane.requests >= MAX_REQUESTS or lane.pixels + pixels > MAX_PIXELS:
             raise _overloaded(request)
         lane.requests, lane.pixels = lane.requests + 1, lane.pixels + pixels
         try:
@@ -75,11 +79,15 @@ class Intake:
             lane.requests, lane.pixels = lane.requests - 1, lane.pixels - pixels
 
     @asynccontextmanager
-    async def turn(self, request: Request, prompts: list[Prompt], *, shares_prefixes: bool) -> AsyncIterator[None]:
+    async def turn(
+        self, request: Request, prompts: list[Prompt], *, shares_prefixes: bool
+    ) -> AsyncIterator[Budget | None]:
         if not prompts:
-            yield
+            yield None
             return
         lane, job = self._lane(request), _Job(self._cost(prompts, shares_prefixes), time.monotonic())
+        if lane is self._live and job.tokens > self._window() / 2 and self._is_behind(lane := self._large):
+            raise _overloaded(request)
         lane.waiting.append(job)
         lane.waiting_tokens += job.tokens
         self._start_some()
@@ -90,7 +98,7 @@ class Intake:
                 except TimeoutError:
                     raise _overloaded(request) from None
             self._states.update((prefix.key, True) for prefix in {prompt.prefix for prompt in prompts})
-            yield
+            yield partial(self._spare_tokens, job) if request.low_priority else None
             self._learn(job)
         except asyncio.CancelledError:
             if job.started.is_set() and time.monotonic() - job.since > self._running_seconds:
@@ -115,25 +123,46 @@ class Intake:
         cold = [prefix for prefix in {prompt.prefix for prompt in prompts} if prefix.key not in self._states]
         return sum(len(prefix.tokens) for prefix in cold) + sum(len(prompt.suffix) for prompt in prompts)
 
+    def _is_behind(self, lane: _Lane) -> bool:
+        waited = time.monotonic() - lane.waiting[0].since if lane.waiting else 0
+        return waited > self._waiting_seconds / 2 or lane.waiting_tokens > MAX_WAITING_TOKENS
+
     def _learn(self, job: _Job) -> None:
-        self._recent_tokens = _MEMORY * self._recent_tokens + job.ahead + job.tokens
-        self._recent_seconds = _MEMORY * self._recent_seconds + time.monotonic() - job.since
+        if not job.has_paused:
+            self._recent_tokens = _MEMORY * self._recent_tokens + job.ahead + job.tokens
+            self._recent_seconds = _MEMORY * self._recent_seconds + time.monotonic() - job.since
+
+    def _rate(self) -> float:
+        return self._recent_tokens / self._recent_seconds if self._recent_seconds else 0.0
+
+    def _window(self) -> float:
+        return self._rate() * self._running_seconds or FIRST_TOKENS
+
+    async def _spare_tokens(self, job: _Job) -> float:
+        while not self._idle.is_set():
+            job.has_paused = True
+            await self._idle.wait()
+        return self._rate() * LOW_SECONDS
 
     def _start_some(self) -> None:
-        rate = self._recent_tokens / self._recent_seconds if self._recent_seconds else None
-        self._start(self._live, rate * self._running_seconds if rate else FIRST_TOKENS, at_least=2)
-        if not self._live.running:
-            self._start(self._low, (rate or 0) * LOW_SECONDS, at_least=1)
+        self._start(self._live, self._window(), at_least=2)
+        self._start(self._large, self._window(), at_least=LARGE_AT_ONCE)
+        if self._live.running or self._large.running:
+            self._idle.clear()
+        else:
+            self._idle.set()
+            self._start(self._low, self._rate() * LOW_SECONDS, at_least=1)
 
     def _start(self, lane: _Lane, window: float, at_least: int) -> None:
-        while lane.waiting and lane.running < MAX_RUNNING:
+        while lane.waiting and lane.running < (at_least if lane is self._large else MAX_RUNNING):
             job = lane.waiting[0]
-            # A huge request takes its turns in the engine in parts, so others may run beside it.
+            # A large request takes its turns in the engine in parts, so only some of it is ever ahead of another.
             charge = min(job.tokens, window / at_least)
             if lane.running >= at_least and (not window or lane.running_tokens + charge > window):
                 return
             lane.waiting.popleft()
-            job.charge, job.ahead, job.since = charge, lane.running_tokens, time.monotonic()
+            ahead = self._live.running_tokens + self._large.running_tokens + self._low.running_tokens
+            job.charge, job.ahead, job.since = charge, ahead, time.monotonic()
             lane.waiting_tokens -= job.tokens
             lane.running, lane.running_tokens = lane.running + 1, lane.running_tokens + charge
             job.started.set()

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import partial
 from typing import Self, cast
 
 from sayso import chunks, metrics, probe, share
@@ -28,7 +29,7 @@ from sayso.watchdog import Watchdog
 _INLINE_BYTES = 8192
 
 # Waits until these prompts may go to the engine.
-Turn = Callable[[list[Prompt]], AbstractAsyncContextManager[object]]
+Turn = Callable[[list[Prompt]], AbstractAsyncContextManager[share.Budget | None]]
 
 
 class Pipeline:
@@ -75,8 +76,9 @@ class Pipeline:
         self._quarantine.check()
         self.watchdog.raise_if_stalled()
         await self.engine.check()
+        await self._quarantine.recheck()
 
-    async def decide(self, request: Request, turn: Turn = nullcontext) -> Result:
+    async def decide(self, request: Request, turn: Turn = lambda _: nullcontext()) -> Result:
         self._quarantine.check()
         self.watchdog.raise_if_stalled()
         # 1, 2. Render and tokenize, the state once; refuse what does not fit. An exact repeat skips to step 6.
@@ -93,8 +95,8 @@ class Pipeline:
         prepared = time.perf_counter()
 
         with self.backlog.holding(self._checkpoint.work(new)) as entry:
-            async with turn(new):
-                ahead, readings = await self._quarantine.run(new, self._compute)
+            async with turn(new) as budget:
+                ahead, readings = await self._quarantine.run(new, partial(self._compute, budget=budget))
             entry.computed_tokens = computed = sum(ahead) + sum(reading.computed_tokens for reading in readings)
         for prompt, reading in zip(new, readings, strict=True):
             if not reading.estimated:
@@ -132,7 +134,9 @@ class Pipeline:
             return self._checkpoint.plans(request)
         return await asyncio.to_thread(self._checkpoint.plans, request)
 
-    async def _compute(self, prompts: list[Prompt]) -> tuple[list[int], list[chunks.Reading]]:
+    async def _compute(
+        self, prompts: list[Prompt], budget: share.Budget | None = None
+    ) -> tuple[list[int], list[chunks.Reading]]:
         """The tokens of each prefix request, and each prompt's reading."""
         sharing = Counter(prompt.prefix for prompt in prompts)
         lengths = [*(len(prefix.tokens) for prefix in sharing), *(len(p.suffix) for p in prompts[: share.MAX_PROMPTS])]
@@ -150,7 +154,7 @@ class Pipeline:
                 self._prefixes.observe(prompt.prefix, reading.cached_tokens)
                 return reading
 
-            return ahead, await share.read_all(prompts, read, shares_prefixes=self._shares)
+            return ahead, await share.read_all(prompts, read, budget, shares_prefixes=self._shares)
 
     async def _warm(self, prompts: list[Prompt], began: float, turn: Turn) -> Result:
         """Only step 3, for each prompt's state."""

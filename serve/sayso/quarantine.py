@@ -22,6 +22,7 @@ class Quarantine:
         """`probe` asks a question that is known to be good, past every cache."""
         self._probe, self._record = probe, record
         self._reason: str | None = None
+        self._has_failed_probe = False
         self._probing: asyncio.Task[EngineError | None] | None = None
         # The states that were answered only under a new salt. Their old entries may be poisoned.
         self._salts: LRUCache[bytes, str] = LRUCache(_REMEMBERED_STATES)
@@ -29,6 +30,11 @@ class Quarantine:
     def check(self) -> None:
         if self._reason:
             raise EngineError(f"This replica is quarantined. {self._reason}")
+
+    async def recheck(self) -> None:
+        """An engine that gave the last probe no reply is unwell until it answers one."""
+        if self._has_failed_probe and (failure := await self._shared_probe()):
+            raise EngineError(str(failure))
 
     async def run(self, prompts: list[Prompt], compute: Callable[[list[Prompt]], Awaitable[T]]) -> T:
         try:
@@ -46,9 +52,7 @@ class Quarantine:
         return result
 
     async def _blame(self, first: EngineError) -> EngineError:
-        if self._probing is None or self._probing.done():
-            self._probing = asyncio.create_task(self._probe_failure())
-        failure = await asyncio.shield(self._probing)
+        failure = await self._shared_probe()
         if failure is None:
             self._note("input", first)
             return UnanswerableError(f"{first} The engine fails on this request, and answers others.")
@@ -58,11 +62,18 @@ class Quarantine:
         # An engine that gave no reply at all may be back in a moment.
         return first
 
+    async def _shared_probe(self) -> EngineError | None:
+        if self._probing is None or self._probing.done():
+            self._probing = asyncio.create_task(self._probe_failure())
+        return await asyncio.shield(self._probing)
+
     async def _probe_failure(self) -> EngineError | None:
         try:
             await self._probe()
         except EngineError as error:
+            self._has_failed_probe = True
             return error
+        self._has_failed_probe = False
         return None
 
     def _note(self, outcome: str, error: EngineError) -> None:

@@ -16,6 +16,8 @@ from pydantic_settings import NoDecode
 from sayso.errors import SettingsError, one_line
 
 ENV_PREFIX = "SAYSO_"
+# How long requests in flight have when a server stops.
+DRAIN_SECONDS = 60
 NO_MODEL = (
     "No model was given. Name a hub model or a folder: Mapika/decider-0.8b runs on a laptop, and "
     "theunnecessarythings/JADE on an 80 GB GPU."

@@ -1,7 +1,7 @@
 """One request's share of the engine, so that the next caller never waits behind all of its questions."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from sayso.engines.protocol import Prompt
@@ -11,10 +11,16 @@ MAX_PROMPTS = 64
 MAX_TOKENS = 8192
 
 T = TypeVar("T")
+# For work that gives way: waits until the engine has time to spare, and returns the tokens that may be in it.
+Budget = Callable[[], Awaitable[float]]
 
 
 async def read_all(
-    prompts: Sequence[Prompt], read: Callable[[Prompt], Coroutine[Any, Any, T]], *, shares_prefixes: bool = True
+    prompts: Sequence[Prompt],
+    read: Callable[[Prompt], Coroutine[Any, Any, T]],
+    budget: Budget | None = None,
+    *,
+    shares_prefixes: bool = True,
 ) -> list[T]:
     """Reads all the prompts or none: the first failure, or the caller's leaving, cancels the rest."""
     tasks: list[asyncio.Task[T]] = []
@@ -23,7 +29,11 @@ async def read_all(
     try:
         for prompt in prompts:
             tokens = len(prompt.suffix) if shares_prefixes else len(prompt)
-            while running and (len(running) == MAX_PROMPTS or sum(running.values()) + tokens > MAX_TOKENS):
+            while True:
+                # The first prompt never gives way: until it is answered, others may be waiting for its cache space.
+                most = min(MAX_TOKENS, await budget()) if budget and tasks else MAX_TOKENS
+                if not running or (len(running) < MAX_PROMPTS and sum(running.values()) + tokens <= most):
+                    break
                 done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
                 for task in done:
                     del running[task]

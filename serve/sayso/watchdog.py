@@ -28,7 +28,7 @@ class Watchdog:
         # Since the last answer, if work was pending then or has come since. A caller's leaving does not end it.
         self._silent_since: float | None = None
         self._silent_ticks = 0
-        self._is_stalled = False
+        self._is_late = self._is_stalled = False
         self._recent_seconds = self._recent_tokens = 0.0
 
     def __getattr__(self, name: str) -> Any:
@@ -55,7 +55,7 @@ class Watchdog:
             self._recent_seconds = kept * self._recent_seconds + seconds
             self._recent_tokens = kept * self._recent_tokens + tokens
         self._silent_since = now if len(self._pending) > 1 else None
-        self._silent_ticks, self._is_stalled = 0, False
+        self._silent_ticks, self._is_late, self._is_stalled = 0, False, False
 
     def is_late(self, at_most: float) -> bool:
         """A suspicion, which only sends requests elsewhere. After `at_most` seconds any silence is late."""
@@ -65,7 +65,9 @@ class Watchdog:
         if self._recent_tokens and prompts:
             tokens = min(distinct_tokens(prompts), max(map(len, prompts)) + _BATCH_TOKENS)
             allowed = min(at_most, LATENESS * tokens * self._recent_seconds / self._recent_tokens)
-        return time.monotonic() - self._silent_since > max(LATE_SECONDS, allowed)
+        # It stays so when its callers leave, until it answers.
+        self._is_late |= time.monotonic() - self._silent_since > max(LATE_SECONDS, allowed)
+        return self._is_late
 
     def raise_if_stalled(self) -> None:
         if self._is_stalled:

@@ -22,7 +22,9 @@ def file(tmp_path):
 
 
 @pytest.fixture
-async def client(backend, file):
+async def client(backend, file, monkeypatch):
+    monkeypatch.setattr(keys, "REREAD_SECONDS", 0)
+    monkeypatch.setattr(keys, "SETTLE_SECONDS", 0)
     app = create_app(backend, Settings(model="example/jade", api_keys_file=str(file)))
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://sayso") as client:
         yield client
@@ -54,14 +56,19 @@ async def test_a_key_is_checked_before_the_body_is_read_and_health_needs_none(cl
     assert [(await client.get(path)).status_code for path in ("/v1/models", "/health")] == [401, 200]
 
 
-async def test_keys_change_without_a_restart_and_an_emptied_file_admits_nobody(client, file, monkeypatch):
-    monkeypatch.setattr(keys, "REREAD_SECONDS", 0)
+async def test_keys_change_without_a_restart_and_an_emptied_file_admits_nobody(client, file):
     file.write_text("third")
     assert [await status(client, f"Bearer {key}") for key in ("first", "third")] == [401, 200]
     file.unlink()
     assert await status(client, "Bearer third") == 200
     file.write_text("")
     assert [await status(client, authorization) for authorization in ("Bearer third", "")] == [401, 401]
+
+
+async def test_a_file_that_is_being_rewritten_locks_nobody_out(client, file, monkeypatch):
+    monkeypatch.setattr(keys, "SETTLE_SECONDS", 600)
+    file.write_text("")
+    assert await status(client, "Bearer first") == 200
 
 
 @pytest.mark.parametrize(("name", "phrase"), [("missing", "cannot read"), ("empty", "has no key")])
@@ -99,23 +106,21 @@ def test_a_key_gets_its_rate_and_a_seconds_burst(file, monkeypatch, rate):
     file.write_text(f"first rate={rate}")
     ring, taken = keys.Keys(str(file)), 0
     for tick in range(1000):
-        monkeypatch.setattr(keys, "time", SimpleNamespace(monotonic=lambda tick=tick: tick / 100))
+        monkeypatch.setattr(keys, "time", SimpleNamespace(monotonic=lambda tick=tick: tick / 100, time=int))
         with suppress(RateLimitError):
             ring.spend(ring.check("first"))
             taken += 1
     assert taken == 10 * rate + max(1, rate) - 1
 
 
-async def test_a_key_over_its_rate_gets_a_429_and_others_do_not(client, file, monkeypatch):
-    monkeypatch.setattr(keys, "REREAD_SECONDS", 0)
+async def test_a_key_over_its_rate_gets_a_429_and_others_do_not(client, file):
     file.write_text("first rate=0.001\nsecond")
     assert [await status(client, f"Bearer {key}") for key in ("first", "second", "second")] == [200] * 3
     response = await client.post("/v1/systemone", json=BODY, headers={"authorization": "Bearer first"})
     assert response.status_code == 429 and 900 < int(response.headers["retry-after"]) <= 1000
 
 
-async def test_no_cache_shows_one_tenant_anothers_state_and_a_tenants_keys_share(client, file, monkeypatch):
-    monkeypatch.setattr(keys, "REREAD_SECONDS", 0)
+async def test_no_cache_shows_one_tenant_anothers_state_and_a_tenants_keys_share(client, file):
     file.write_text("first\nsecond\nold tenant=acme\nnew tenant=acme")
 
     async def computed(key, question):

@@ -51,6 +51,8 @@ class Answering(ThreadingHTTPServer):
         self.model, self.states, self.probabilities = "other", [], leaning
         # From a state to a status, or None to answer. It may also wait.
         self.fault = lambda state: None
+        # So many requests from now get a 502, whatever they ask.
+        self.outage = 0
 
     def answer(self, state, question):
         if question["type"] == "noul":
@@ -63,6 +65,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
         state, questions, server = request["state"], request["questions"], self.server
+        if server.outage:
+            server.outage -= 1
+            return self.reply(502, {})
         if "probe" not in questions:
             server.states.append(state)
             if status := server.fault(state):

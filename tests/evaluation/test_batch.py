@@ -37,7 +37,7 @@ def test_every_row_is_written_in_order_and_one_that_fails_with_its_reason(folder
 
 
 def test_parquet_columns_become_the_state_and_ids_keep_their_type(folder, server, batch):
-    row = {"key": 2**60 + 1, "subject": "Hi", "day": datetime.date(2026, 1, 2), "secret": "not sent"}
+    row = {"key": 2**60 + 1, "subject": b"Hi", "day": datetime.date(2026, 1, 2), "secret": "not sent"}
     write_table(pyarrow.Table.from_pylist([row]), folder / "in.parquet")
     batch("in.parquet --text subject --text day --id key -o out.jsonl")
     [written], [state] = lines(folder / "out.jsonl"), server.states

@@ -35,6 +35,11 @@ def test_what_calibrate_reports_is_what_the_calibrated_model_gives(folder, suite
     [fitted] = json.loads(invoke("calibrate run --per question --json"))
     assert fitted["fit"]["rows"] == fitted["after"]["rows"] == 30 and fitted["fit"]["temperature"] != 1
 
+    with pytest.raises(DataError, match="other fits, which would be lost"):
+        invoke("calibrate run --per type")
+    with pytest.raises(DataError, match="rows may overlap"):
+        invoke("calibrate run run")
+
     served = f"--model {llama} --engine transformers --calibration calibration.json"
     scored = json.loads(invoke(f"eval suite {served} -o after --json"))["parts"]["test"]
     assert scored["log_loss"] == pytest.approx(fitted["after"]["log_loss"], abs=1e-4)

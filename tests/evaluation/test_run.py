@@ -66,6 +66,18 @@ def test_a_row_that_always_misses_the_deadline_fails_alone(server, evaluate, mon
     assert evaluate()["parts"]["all"]["failed"] == 1
 
 
+def test_rows_from_a_model_that_changed_meanwhile_are_dropped(folder, server, evaluate):
+    server.fault = lambda state: setattr(server, "model", "newer")
+    with pytest.raises(DataError, match="model changed"):
+        evaluate()
+    assert lines(folder / "run/rows.jsonl") == []
+
+
+def test_an_outage_fails_no_row(server, evaluate):
+    server.fault = lambda state: setattr(server, "outage", 6) if len(server.states) == 5 else None
+    assert evaluate("--concurrency 1")["parts"]["all"]["failed"] == 0 == server.outage
+
+
 def test_a_refused_key_stops_the_run_and_fails_no_row(folder, server, evaluate):
     server.fault = lambda state: 401
     with pytest.raises(SaysoError, match="401"):
@@ -107,7 +119,7 @@ def test_logged_requests_without_labels_give_agreement_and_flips(folder, server)
     assert (found["agreement"], found["flips"], found["measures"]) == (0.75, 1, {})
     assert found["largest_gap"] == pytest.approx(0.2)
     with pytest.raises(SaysoError, match="of the decisions flipped"):
-        invoke("eval compare old new --threshold 0.9 --max-flips 0.2")
+        invoke("eval compare old new --max-flips 0.2")
 
 
 def test_the_report_loads_nothing_draws_both_plots_and_shows_markup_as_text(folder, server, request):

@@ -27,14 +27,15 @@ def calibrate(
     from sayso.evaluation import fitting, summary
     from sayso.evaluation.run import open_run
 
-    if output.exists():
-        try:
-            Calibration.read(output)
-        except DataError:
-            raise DataError(f"{output} exists, and is no calibration file. Name another with -o.") from None
+    try:
+        earlier = Calibration.read(output).fits if output.exists() else []
+    except DataError:
+        raise DataError(f"{output} exists, and is no calibration file. Name another with -o.") from None
     calibration, fitted = fitting.calibrate(
         list(map(open_run, runs)), per_question=per == "question", precision=precision
     )
+    if {(fit.type, fit.question) for fit in earlier} - {(fit.type, fit.question) for fit in calibration.fits}:
+        raise DataError(f"{output} has other fits, which would be lost. Give their runs too, or another file with -o.")
     documents.write(output, [calibration.text()])
     if as_json:
         print_json([dataclasses.asdict(each) | {"fit": each.fit.model_dump()} for each in fitted])

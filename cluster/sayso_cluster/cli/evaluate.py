@@ -79,7 +79,10 @@ def compare(
     a: Annotated[Path, typer.Argument(help="The run to compare with.")],
     b: Annotated[Path, typer.Argument(help="The new run.")],
     part: Annotated[Literal["all", "fit", "test"], typer.Option(help="The rows to compare.")] = "all",
-    threshold: Annotated[float, typer.Option(help="The probability at which you act.", min=0, max=1)] = 0.5,
+    threshold: Annotated[
+        float | None,
+        typer.Option(help="The probability at which you act. Default: on the likeliest option.", min=0, max=1),
+    ] = None,
     fail_on_regression: Annotated[
         bool, typer.Option("--fail-on-regression", help="Fail if B is worse than chance explains, or fails new rows.")
     ] = False,
@@ -119,9 +122,9 @@ def _show(found: "Comparison") -> None:
         rows.append([name, f"{m.a:.3f}", f"{m.b:.3f}", f"{m.difference:+.3f}", interval])
     print_table(rows)
     typer.echo(f"The likeliest option agrees in {found.agreement:.1%} of {found.rows:,} rows.")
-    typer.echo(
-        f"At a threshold of {found.threshold:g}, {found.flips:,} decisions flip ({found.flips / found.rows:.1%})."
-    )
+    if found.threshold is not None:
+        flips = f"{found.flips:,} decisions flip ({found.flips / found.rows:.1%})"
+        typer.echo(f"At a threshold of {found.threshold:g}, {flips}.")
     if found.mean_gap is not None:
         typer.echo(
             f"A row's probabilities differ by {found.mean_gap:.4f} on average, and {found.largest_gap:.4f} at most."

@@ -73,6 +73,8 @@ class Asking:
         def begin(total: int, done: int) -> Callable[[], None]:
             nonlocal has_begun
             has_begun = True
+            if done:
+                typer.echo(f"Keeping {done:,} rows that were answered earlier.", err=True)
             return _bar(stack, total, done)
 
         try:

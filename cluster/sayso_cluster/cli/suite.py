@@ -47,7 +47,7 @@ def build(
     parts = f"{manifest.fit_rows:,} to fit and {manifest.test_rows:,} to test"
     typer.echo(printable(f"Wrote {output}: {built.size:,} of {manifest.source.rows:,} rows, {parts}."))
     if labels := Counter(label for case in built.cases() for label in case.labels.values()):
-        counts = ", ".join(f"{label} {count:,}" for label, count in labels.most_common(_LABELS_SHOWN))
+        counts = ", ".join(f"{label} ({count:,})" for label, count in labels.most_common(_LABELS_SHOWN))
         more = f", and {len(labels) - _LABELS_SHOWN} more" if len(labels) > _LABELS_SHOWN else ""
         typer.echo(printable(f"Labels: {counts}{more}."))
 

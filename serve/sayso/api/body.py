@@ -11,6 +11,7 @@ from starlette.requests import Request
 from sayso.api import multipart
 from sayso.api.observe import exchange
 from sayso.errors import BodyTooLargeError, OverloadedError, SlowBodyError, UnknownEncodingError
+from sayso.questions import QueryT, validate
 from sayso.strict_json import invalid, parse
 
 if sys.version_info >= (3, 14):
@@ -19,8 +20,9 @@ else:
     from backports import zstd
 
 MAX_BODY = 32 * 2**20
-# Parsed, a value takes up to 25 times its bytes.
-MAX_VALUES = 2**21
+# More than the most tokens of a request can hold as options. Each costs memory and time, however short it is.
+MAX_VALUES = 2**18
+_VALUE_BYTES = 256
 BODY_SECONDS = 60
 # Of all the requests that one gateway holds.
 MAX_HELD = 512 * 2**20
@@ -71,10 +73,22 @@ async def read_body(request: Request) -> tuple[Any, dict[str, bytearray]]:
     if encoding != "identity":
         body = await asyncio.to_thread(decompress, body, encoding)
         bodies.hold(request, len(body))
-    content_type = request.headers.get("content-type", "")
+    content_type, parts = request.headers.get("content-type", ""), {}
     if content_type.lower().startswith("multipart/"):
-        return await asyncio.to_thread(_parse_parts, body, content_type)
-    return parse(body) if len(body) <= _SMALL else await asyncio.to_thread(_parse_large, body), {}
+        parts = await asyncio.to_thread(_split, body, content_type)
+        body = parts.pop("request")
+    request.state.is_large = len(body) > _SMALL
+    if not request.state.is_large:
+        return parse(body), parts
+    if (values := sum(map(body.count, (b",", b"[", b"{")))) > MAX_VALUES:
+        raise BodyTooLargeError(f"The body has over {MAX_VALUES:,} commas and opening brackets.")
+    bodies.hold(request, values * _VALUE_BYTES)
+    return await asyncio.to_thread(parse, body), parts
+
+
+async def validated(request: Request, schema: type[QueryT], body: Any) -> QueryT:
+    """A large body is checked off the event loop, where it would hold up every other request."""
+    return await asyncio.to_thread(validate, schema, body) if request.state.is_large else validate(schema, body)
 
 
 async def _receive(request: Request, bodies: Bodies) -> bytearray:
@@ -97,20 +111,14 @@ async def _receive(request: Request, bodies: Bodies) -> bytearray:
     return body
 
 
-def _parse_large(body: bytearray) -> Any:
-    if sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
-        raise BodyTooLargeError(f"The body has over {MAX_VALUES:,} commas and opening brackets.")
-    return parse(body)
-
-
-def _parse_parts(body: bytes | bytearray, content_type: str) -> tuple[Any, dict[str, bytearray]]:
+def _split(body: bytes | bytearray, content_type: str) -> dict[str, bytearray]:
     try:
         parts = multipart.split(body, content_type)
     except ValueError as error:
         raise invalid("multipart_invalid", f"The multipart body cannot be read: {error}") from None
     if "request" not in parts:
         raise invalid("multipart_invalid", "A multipart body needs a part named request, which holds the JSON")
-    return _parse_large(parts.pop("request")), parts
+    return parts
 
 
 def _too_large(when: str) -> BodyTooLargeError:

@@ -2,19 +2,19 @@
 
 import time
 from collections import Counter
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, FailFast, Field
 
 from sayso import decision
 from sayso.api.answering import Answered, Answering, documented
-from sayso.api.body import read_json
+from sayso.api.body import read_json, validated
 from sayso.api.errors import DecideErrorBody
 from sayso.api.image_urls import Shown
 from sayso.decision import MAX_OPTIONS, Content, Kind, Question, as_text
 from sayso.errors import UnsupportedRequestError
-from sayso.questions import CheckedContent, Text, validate
+from sayso.questions import CheckedContent, Text
 
 _FIXED_OPTIONS = {"noul": ["false", "true"], "score": list("012345")}
 _PROTOCOLS = {"jev": "jev27-bare-v1", "bonsai": "jev27-bare-v1"}
@@ -29,7 +29,9 @@ class DecideRequest(BaseModel):
     kind: Kind
     state: CheckedContent = Field("", description=_STATE)
     question: Text
-    options: list[Text] | None = Field(None, description=f"For a choice: 2 to {MAX_OPTIONS}, all different.")
+    options: Annotated[list[Text], FailFast()] | None = Field(
+        None, description=f"For a choice: 2 to {MAX_OPTIONS}, all different."
+    )
     debug: bool = False
     # JEV's own server can reason, and read a wide choice in rounds. Ignoring these would answer another request.
     thinking: Literal["default", "off"] = "default"
@@ -38,7 +40,7 @@ class DecideRequest(BaseModel):
 
 class WarmRequest(BaseModel):
     state: CheckedContent = Field(description=_STATE)
-    kinds: list[Kind] = Field(["noul"], min_length=1)
+    kinds: list[Kind] = Field(["noul"], min_length=1, fail_fast=True)
 
 
 class Debug(BaseModel):
@@ -148,7 +150,7 @@ def routes(answering: Answering) -> APIRouter:
     )
     async def decide(http: Request) -> Response:
         began, shown = time.perf_counter(), Shown(settings, settings.image_hosts)
-        query = validate(DecideRequest, await read_json(http))
+        query = await validated(http, DecideRequest, await read_json(http))
         question, state = _question(query.kind, query.question, query.options), _state(query.state, shown)
         request = decision.Request(state, (question,), images=await shown.read(), with_readouts=query.debug)
         answered = await answering.decide(http, request)
@@ -161,7 +163,7 @@ def routes(answering: Answering) -> APIRouter:
     )
     async def warm(http: Request) -> Response:
         began, shown = time.perf_counter(), Shown(settings, settings.image_hosts)
-        query = validate(WarmRequest, await read_json(http))
+        query = await validated(http, WarmRequest, await read_json(http))
         kinds, state = list(dict.fromkeys(query.kinds)), _state(query.state, shown)
         questions = tuple(_question(kind, "?", ["a", "b"] if kind == "choice" else None) for kind in kinds)
         request = decision.Request(state, questions, images=await shown.read(), warm_only=True)

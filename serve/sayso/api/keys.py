@@ -8,7 +8,6 @@ import os
 import re
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +15,8 @@ from sayso.errors import AuthenticationError, RateLimitError, SettingsError, one
 
 VARIABLE = "SAYSO_API_KEYS"
 REREAD_SECONDS = 1.0
+# A file that was written more lately may be only half there.
+SETTLE_SECONDS = 0.25
 _OPTIONS = {"tenant": r"[\w.@-]{1,64}", "rate": r"(?=.*[1-9])[0-9]{1,9}(\.[0-9]{1,6})?", "priority": "low|normal"}
 
 
@@ -83,10 +84,7 @@ class Keys:
 
     def check(self, given: str | None) -> Key:
         if time.monotonic() - self._read_at >= REREAD_SECONDS:
-            # A file that is being replaced may be missing for a moment.
-            with suppress(OSError):
-                for problem in self._read():
-                    logging.getLogger("sayso").warning("A key is left out. %s", problem)
+            self._reread()
         if not given:
             raise AuthenticationError("This server needs a key. Send it as 'Authorization: Bearer KEY'.")
         # Header values arrive decoded as Latin-1.
@@ -103,6 +101,17 @@ class Keys:
             if (wait := full_at - now - (max(1, key.rate) - 1) / key.rate) > 1e-9:
                 raise RateLimitError(f"This key may send {key.rate:g} requests a second.", math.ceil(wait))
             self._full_at[key.tenant, key.rate] = full_at + 1 / key.rate
+
+    def _reread(self) -> None:
+        log = logging.getLogger("sayso")
+        try:
+            if self._path and abs(time.time() - self._path.stat().st_mtime) >= SETTLE_SECONDS:
+                for problem in self._read():
+                    log.warning("A key is left out. %s", problem)
+        except OSError as error:
+            if self._text is not None:
+                log.warning("The keys' file cannot be read, so its keys stay as they were (%s).", one_line(error))
+            self._text, self._read_at = None, time.monotonic()
 
     def _read(self) -> list[str]:
         self._read_at = time.monotonic()

@@ -8,13 +8,12 @@ from pydantic import BaseModel, Field
 from sayso.answers import Answer, ChoiceAnswer, NoulAnswer
 from sayso.api import systemone
 from sayso.api.answering import Answered, Answering, documented
-from sayso.api.body import read_body
+from sayso.api.body import read_body, validated
 from sayso.api.errors import OpenAIErrorBody
 from sayso.api.image_urls import Shown
 from sayso.api.observe import exchange
 from sayso.api.openai_request import Asked, ChoiceQuestion, DecisionsRequest, ScoreQuestion
 from sayso.errors import UnsupportedRequestError
-from sayso.questions import validate
 
 
 class PredicateResult(BaseModel):
@@ -117,7 +116,7 @@ def routes(answering: Answering) -> APIRouter:
             return await systemone.respond(answering, http, body, parts)
         if parts:
             raise UnsupportedRequestError("This dialect takes images as input_image parts, not in a multipart body.")
-        query = validate(DecisionsRequest, body)
+        query = await validated(http, DecisionsRequest, body)
         answering.check_model(query.model)
         answered = await answering.decide(http, await query.to_request(Shown(settings, settings.image_hosts)))
         return answered.response(_write(query, answered))

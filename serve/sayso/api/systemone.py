@@ -11,10 +11,10 @@ from sayso import decision
 from sayso.answers import Answer, Decision, estimated_options
 from sayso.api.answering import Answering, documented
 from sayso.api.assets import Asset, show
-from sayso.api.body import read_body
+from sayso.api.body import read_body, validated
 from sayso.api.errors import ErrorBody, SchemaErrorBody
 from sayso.api.image_urls import Shown
-from sayso.questions import Query, Text, validate
+from sayso.questions import Query, Text
 
 _EXAMPLE: dict[str, Any] = {
     "state": "Order 4417 arrived broken. Please send my money back.",
@@ -36,7 +36,9 @@ class SystemOneRequest(Query):
     assets: dict[Annotated[Text, Field(min_length=1)], Asset] | None = Field(
         None, description="Images, each under the placeholder that stands for it in the state or in a question."
     )
-    images: list[str] | None = Field(None, description="Images that open the state, as data URLs.")
+    images: Annotated[list[str], Field(fail_fast=True)] | None = Field(
+        None, description="Images that open the state, as data URLs."
+    )
 
     async def with_images(self, shown: Shown, parts: Mapping[str, bytearray]) -> decision.Request:
         request = self.to_request(self.prompt_cache_key)
@@ -89,7 +91,7 @@ def write_response(decided: Decision) -> str:
 
 
 async def respond(answering: Answering, http: Request, body: Any, parts: Mapping[str, bytearray]) -> Response:
-    query, settings = validate(SystemOneRequest, body), answering.settings
+    query, settings = await validated(http, SystemOneRequest, body), answering.settings
     answering.check_model(query.model)
     request = await query.with_images(Shown(settings, settings.image_hosts), parts)
     answered = await answering.decide(http, request)

@@ -1,11 +1,15 @@
 """Engines read token ids and return one logprob for each label. They know nothing of questions."""
 
+import asyncio
+
 from sayso.checkpoint import Weights
 from sayso.engines.memory import check_memory
 from sayso.engines.protocol import Engine, Export, Vocabulary
 from sayso.errors import EngineError, SettingsError
 from sayso.hardware import place
 from sayso.settings import ModelSettings
+
+_CONNECT_SECONDS = 120
 
 
 async def load_engine(
@@ -37,9 +41,12 @@ async def _connect(weights: Weights, vocabulary: Vocabulary, settings: ModelSett
     server = Server(url)
     try:
         kind = VllmHttpEngine if settings.engine == "vllm-http" else LlamaServerEngine
-        connected = await kind.connect(server, weights, vocabulary, settings.engine_model)
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            connected = await kind.connect(server, weights, vocabulary, settings.engine_model)
     except BaseException as error:
         server.close()
+        if isinstance(error, TimeoutError):
+            raise EngineError(f"{url}: It did not answer in {_CONNECT_SECONDS} s.") from None
         if isinstance(error, LookupError | TypeError | AttributeError):
             raise EngineError(f"{url}: Its answers are not those of {settings.engine}.") from error
         if isinstance(error, EngineError | SettingsError):

@@ -94,6 +94,8 @@ def parse(reply: bytes) -> Any:
 def choose(weights: Weights, bases: Sequence[str], adapters: Sequence[str], named: str | None) -> str:
     """The server's model or adapter that is the checkpoint. A base that is `named` has the adapter merged in."""
     known = ", ".join([*bases, *adapters])
+    if len(set(adapters)) < len(adapters):
+        raise SettingsError(f"The server has {known}: two adapters with one name. Rename one of their files.")
     if named:
         if named not in (*bases, *adapters):
             raise SettingsError(f"Setting engine_model is {named}, but the server has {known}.")

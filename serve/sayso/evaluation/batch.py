@@ -42,7 +42,7 @@ class Job:
     size: int
 
     def rows(self) -> Iterator[Row]:
-        return self.table.rows([*self.text, *self.ids])
+        return self.table.rows(self.text, self.ids)
 
 
 def plan(table: Table, questions: dict[str, Any], text: Sequence[str], ids: Sequence[str], path: Path) -> Job:
@@ -109,7 +109,8 @@ async def decide(job: Job, target: Target, progress: Progress) -> int:
         finally:
             save()
         if (await target.identify()).key() != identity.key():
-            raise DataError(f"The server's model changed during the job, so {partial} mixes two models' answers.")
+            documents.write(mark_path, [mark.text()])
+            raise DataError("The server's model changed during the job, so this attempt's rows are dropped.")
         partial.replace(job.path)
         mark_path.unlink()
     return failed

@@ -55,9 +55,10 @@ def label_reader(question: Question) -> Callable[[Any], str]:
     """A function from a cell to the option that it names. It raises `ValueError` rather than guess."""
     names = list(question.options)
     texts = [as_text(level or "") for level in question.options.values()] if question.kind == "score" else names
-    # Where a score's levels are numbers themselves, 1 cannot also mean the second of them.
-    counts = question.kind == "score" and not any(_plain(text).isdecimal() for text in texts)
-    keys = [{_plain(text), *[name] * counts} for name, text in zip(names, texts, strict=True)]
+    numbers = [re.findall(r"^\d+\b(?![.,]\d)", _plain(text)) * (question.kind == "score") for text in texts]
+    # Where a score's levels have numbers of their own, such as "1 star", 1 cannot also mean the second of them.
+    counts = question.kind == "score" and not any(_plain(text)[:1].isdecimal() for text in texts)
+    keys = [{_plain(text), *own, *[name] * counts} for name, text, own in zip(names, texts, numbers, strict=True)]
     if {_TRUTHS.get(_plain(text)) for text in texts} == {True, False} and question.kind != "score":
         keys = [{word for word, truth in _TRUTHS.items() if truth == _TRUTHS[_plain(text)]} for text in texts]
 

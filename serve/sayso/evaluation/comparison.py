@@ -30,7 +30,7 @@ class Comparison:
     failed_only_in_b: int
     # Of all rows, so one that either run failed does not agree, and one that only one run failed has flipped.
     agreement: float
-    threshold: float
+    threshold: float | None
     flips: int
     # Of any option's probability, over the rows that both answered.
     largest_gap: float | None
@@ -48,7 +48,7 @@ class Comparison:
         return found
 
 
-def compare(a: Run, b: Run, part: str, threshold: float) -> Comparison:
+def compare(a: Run, b: Run, part: str, threshold: float | None) -> Comparison:
     if a.header.suite_sha256 != b.header.suite_sha256:
         raise DataError(f"{a.folder} and {b.folder} are runs of different suites, so their rows cannot be paired.")
     ours, theirs = (scores.answers_of(sorted(run.outcomes, key=lambda o: o.index), part) for run in (a, b))
@@ -70,10 +70,12 @@ def compare(a: Run, b: Run, part: str, threshold: float) -> Comparison:
     )
 
 
-def _decision(answer: Answer, threshold: float) -> bool | str | tuple[()] | None:
+def _decision(answer: Answer, threshold: float | None) -> bool | str | tuple[()] | None:
     """A noul is yes from the threshold up. Another question's likeliest option counts only from there."""
     if not (p := answer.probabilities):
         return None
+    if threshold is None:
+        return scores.likeliest(p)
     if answer.type == "noul":
         return p["true"] >= threshold
     return scores.likeliest(p) if max(p.values()) >= threshold else ()

@@ -19,6 +19,7 @@ from sayso.evaluation.scores import Column, Scores
 FEWEST_ROWS = 20
 TEMPERATURES = (0.01, 100.0)
 _BIASES = (-1000.0, 1000.0)
+_TIES = ("model_id", "prompt_sha256", "rotations")
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,13 +44,15 @@ def calibrate(runs: Sequence[Run], *, per_question: bool, precision: float) -> t
         rows = [answer for answer in parts["fit"] if answer.probabilities]
         if len(rows) < FEWEST_ROWS:
             raise DataError(f"The fit part has {len(rows)} answered rows for {name or kind}, and needs {FEWEST_ROWS}.")
+        if len({answer.label for answer in rows}) == 1:
+            raise DataError(f"Every fit row for {name or kind} has the same label. Add rows with others.")
         temperature, bias = fit(rows)
         found = Fit(
             type=rows[0].type, question=name, question_sha256=digest, temperature=temperature, bias=bias, rows=len(rows)
         )
         after = [rescaled(answer, found) for answer in parts["test"]]
         fitted.append(Fitted(found, scores.score(parts["test"], precision), scores.score(after, precision)))
-    fields = {name: provenance.get(name) for name in ("model_id", "prompt_sha256", "rotations")}
+    fields = {name: provenance.get(name) for name in _TIES}
     fields |= {"model": runs[0].header.target.model, "fits": [each.fit for each in fitted]}
     return Calibration.of(fields, runs[0].folder), fitted
 
@@ -61,10 +64,11 @@ def _shared_provenance(runs: Sequence[Run]) -> dict[str, object]:
             raise DataError(f"{run.folder} is not a run of Sayso, so nothing ties a calibration to its model.")
         if target.provenance.get("calibration_sha256"):
             raise DataError(f"{run.folder} was run with a calibration file. Run sayso eval without one, and fit that.")
-        if target.key() != runs[0].header.target.key():
+        if any(target.provenance.get(name) != (runs[0].header.target.provenance or {}).get(name) for name in _TIES):
             raise DataError(f"{runs[0].folder} and {run.folder} are runs of different models or prompts.")
-    if len({run.header.suite_sha256 for run in runs}) < len(runs):
-        raise DataError("Two of the runs are of one suite, whose rows would count twice.")
+    asked = [{answer.question_sha256 for answer in scores.answers_of(run.outcomes)} for run in runs]
+    if len(set().union(*asked)) < sum(map(len, asked)):
+        raise DataError("Two of the runs ask one question, so their rows may overlap. Put its rows in one suite.")
     return dict(runs[0].header.target.provenance or {})
 
 

@@ -13,11 +13,11 @@ from sayso.errors import DataError
 @contextmanager
 def appending(path: Path) -> Iterator[BinaryIO]:
     """Only one command at a time may have it."""
-    with documents.named(path):
+    with documents.named(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise DataError(f"Another command is writing {path}.") from None
-            yield file
+    with documents.named(path), path.open("ab") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise DataError(f"Another command is writing {path}.") from None
+        yield file

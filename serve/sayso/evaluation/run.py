@@ -124,7 +124,8 @@ async def evaluate(suite: Suite, target: Target, folder: Path, progress: Progres
         waiting = (case for case in suite.cases() if case.index not in done)
         await pacing.in_order(waiting, lambda case: _ask(target, case), keep, target.pace)
         if (await target.identify()).key() != header.target.key():
-            raise DataError(f"The server's model changed during the run, so {folder} mixes two. Delete it.")
+            file.truncate(length)
+            raise DataError("The server's model changed during the run, so this attempt's rows are dropped.")
         documents.write(folder / ROWS, (outcomes[case.index].line(header) for case in suite.cases()))
         documents.write(folder / HEADER, [header.model_copy(update={"finished": True}).text()])
     return open_run(folder)
@@ -133,7 +134,7 @@ async def evaluate(suite: Suite, target: Target, folder: Path, progress: Progres
 def _resumed(folder: Path, new: Header) -> Header:
     old = Header.read(folder / HEADER)
     if old.suite_sha256 != new.suite_sha256 or old.target.key() != new.target.key():
-        what = "suite" if old.suite_sha256 != new.suite_sha256 else "model, prompt or calibration"
+        what = "suite" if old.suite_sha256 != new.suite_sha256 else "model, server or setting"
         raise DataError(f"{folder} holds a run of another {what}. Name another folder with -o.")
     return old.model_copy(update={"finished": False})
 

@@ -1,6 +1,7 @@
 """A run's scores, as JSON and as the cells of a table."""
 
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -54,11 +55,14 @@ def table(columns: Mapping[str, Scores], precision: float) -> list[list[str]]:
         "brier_score": ("Brier score", "{:.3f}"),
         "calibration_error": ("calibration error", "{:.3f}"),
         "coverage": (f"coverage at {100 * precision:g}% precision", "{:.1%}"),
-        "threshold": ("its threshold", "{:.4f}"),
+        "threshold": ("its threshold", "{}"),
     }
     rows = [["", *columns]]
     for field, (name, form) in names.items():
         values = [getattr(column, field) for column in columns.values()]
+        if field == "threshold":
+            # Down, so that whoever copies it covers the same rows.
+            values = [value and math.floor(value * 1e6) / 1e6 for value in values]
         if any(value is not None for value in values):
             rows.append([name, *("-" if value is None else form.format(value) for value in values)])
     return rows

@@ -19,6 +19,7 @@ _NO_DELIMITER = "\x1f"
 _HEADER_WITHIN = 50
 _UNDECODABLE = "\udfff"
 _PARQUET_ROWS = 256
+_BROKEN_QUOTES = "its quotes are broken ({}). Quote the whole cell, and double each quote inside it"
 
 codecs.register_error("sayso-mark", lambda error: (_UNDECODABLE, error.end))
 csv.field_size_limit(2**25)
@@ -114,6 +115,8 @@ class Table:
     def _delimited(self, text: TextIO, needed: Sequence[str], optional: Sequence[str]) -> Iterator[Row]:
         skipped, delimiter, header = self._header(text, needed)
         columns = self._columns(header, [*needed, *optional], f"line {skipped}")
+        header = [name.strip() for name in header]
+        width = max(at for at, name in enumerate(header, 1) if name)
         lines = itertools.islice(self._lines(text), skipped, None)
         reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=delimiter != "\t")
         while True:
@@ -123,24 +126,30 @@ class Table:
             except StopIteration:
                 return
             except csv.Error as error:
-                reason = f"its quotes are broken ({error}). Quote the whole cell, and double each quote inside it"
-                raise self.refuse(reason, place) from None
-            if any(cells):
-                is_ragged = any(cells[len(header) :]) or len(cells) <= max(columns.values())
-                problem = f"it has {len(cells)} cells, and the header has {len(header)}" if is_ragged else None
+                raise self.refuse(_BROKEN_QUOTES.format(error), place) from None
+            if delimiter == "\t" and any(0 < c.count("\n") * (width - 1) <= c.count("\t") for c in cells):
+                raise self.refuse(_BROKEN_QUOTES.format("a cell seems to hold whole rows"), place)
+            # Files that were joined have the header again.
+            if any(cells) and cells != header:
+                is_ragged = any(cells[width:]) or not max(columns.values()) < len(cells) <= len(header)
+                problem = f"it has {len(cells)} cells, and the header has {width}" if is_ragged else None
                 yield Row(place, {name: cells[at] for name, at in columns.items() if at < len(cells)}, problem)
 
     def _header(self, text: TextIO, needed: Sequence[str]) -> tuple[int, str, list[str]]:
         """The first line that names the columns, and the delimiter with which it does. Titles may stand above it."""
-        widest: list[str] = []
+        likest: list[str] = []
+
+        def likeness(cells: list[str]) -> tuple[int, bool]:
+            return len(set(map(fold, needed)) & set(map(fold, cells))), len(cells) > 1
+
         for number, line in enumerate(itertools.islice(self._lines(text), _HEADER_WITHIN), 1):
             for delimiter in _DELIMITERS:
                 cells = next(csv.reader([line.rstrip("\n")[: 2**20]], delimiter=delimiter, skipinitialspace=True), [])
                 if set(map(fold, needed)) <= set(map(fold, cells)):
                     return number, delimiter if delimiter in line else _NO_DELIMITER, cells
-                if len(widest) < 2 and len(cells := list(filter(str.strip, cells))) > len(widest):
-                    widest = cells
-        raise self.refuse(_lacking(needed, self._columns(widest, needed, None), widest))
+                cells = list(filter(str.strip, cells))
+                likest = max(likest or cells, cells, key=likeness)
+        raise self.refuse(_lacking(needed, self._columns(likest, needed, None), likest))
 
     def _columns(self, header: Sequence[str], wanted: Iterable[str], place: str | None) -> dict[str, int]:
         columns = {}
@@ -164,15 +173,23 @@ class Table:
                 if not columns.keys() >= set(needed):
                     raise self.refuse(_lacking(needed, columns, header))
                 batches = file.iter_batches(_PARQUET_ROWS, columns=[header[at] for at in set(columns.values())])
-                for number, row in enumerate(itertools.chain.from_iterable(b.to_pylist() for b in batches), 1):
-                    # Dates and decimals become text, and NaN an empty cell.
-                    row = json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)
+                for number, row in enumerate(itertools.chain.from_iterable(map(_plain_rows, batches)), 1):
                     yield Row(f"row {number}", {name: row[header[at]] for name, at in columns.items()})
-        except (pyarrow.ArrowException, ValueError) as error:
+        except (pyarrow.ArrowException, ValueError, OverflowError) as error:
             raise self.refuse(f"it cannot be read as Parquet ({one_line(error)})") from None
+
+
+def _plain_rows(batch: Any) -> Any:
+    """Dates, decimals and bytes become text, and NaN an empty cell."""
+    import pyarrow
+
+    columns = [column.cast("string") if pyarrow.types.is_temporal(column.type) else column for column in batch.columns]
+    rows = pyarrow.record_batch(columns, names=batch.schema.names).to_pylist()
+    text = json.dumps(rows, default=lambda value: value.decode() if isinstance(value, bytes) else str(value))
+    return json.loads(text, parse_constant=lambda _: None)
 
 
 def _lacking(needed: Sequence[str], found: Iterable[str], header: Sequence[str]) -> str:
     missing = ", ".join(repr(name) for name in needed if name not in found)
     has = ", ".join(repr(name[:30]) for name in header[:12]) or "none"
-    return f"there is no column named {missing}; it has {has}. A flag such as --text names another"
+    return f"there is no column named {missing}; it has {has}. --text, --label and --id name others"

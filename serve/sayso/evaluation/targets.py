@@ -44,12 +44,14 @@ class Identity(documents.Record):
     provenance: dict[str, Any] | None
     tokenizer_revision: str | None
     server: str | None
+    # For a model in this process: a hash of the settings that change its arithmetic.
+    engine_sha256: str | None = None
 
     def key(self) -> object:
         """Equal for two targets whose answers may stand in one file."""
-        if not self.provenance:
-            return self.model, self.server
-        return [self.provenance.get(name) for name in ("model_id", "prompt_sha256", "rotations", "calibration_sha256")]
+        names = ("model_id", "prompt_sha256", "rotations", "calibration_sha256", "engine")
+        served = [self.provenance.get(name) for name in names] if self.provenance else self.model
+        return served, self.server, self.engine_sha256
 
 
 class Target(Protocol):
@@ -70,7 +72,10 @@ class LocalModel:
     async def identify(self) -> Identity:
         provenance = json.loads(json.dumps(dataclasses.asdict(self._decider.provenance)))
         revision = provenance["tokenizer_revision"]
-        return Identity(model=self._name, provenance=provenance, tokenizer_revision=revision, server=None)
+        engine = documents.digest(self._settings.model_dump(include={"dtype", "engine_args", "engine_url"}))
+        return Identity(
+            model=self._name, provenance=provenance, tokenizer_revision=revision, server=None, engine_sha256=engine
+        )
 
     async def respond(self, request: dict[str, Any]) -> Any:
         try:
@@ -118,18 +123,23 @@ class Server:
         body, faults, pause = documents.line({"model": self._model, **request}), 0, 0.25
         # When this row first had to wait for the server.
         since: float | None = None
+        is_confirmed = False
         while True:
             status, reason, reply, wait = await self._send(body)
             now = time.monotonic()
             if status == 200:
                 return reply
-            if status in _ROW_AT_FAULT or (status >= 500 and status not in _BUSY and (faults := faults + 1) == TRIES):
-                raise RowError(reason)
+            faults += status >= 500 and status not in _BUSY
             since = since or now
             is_gone = now - max(since, self._heard_at or 0) > PATIENCE_SECONDS or not (status or self._heard_at)
-            if is_gone and status == 529 and await self._answers_another():
-                # Such as a row that takes longer than the server's deadline.
-                raise RowError(reason)
+            # An outage fails no row. One that outlasts the server's deadline, or that a firewall dislikes, fails alone.
+            is_suspect = is_confirmed or faults >= TRIES or status == 403 or (is_gone and status >= 500)
+            if status in _ROW_AT_FAULT or (is_suspect and status and await self._answers_another()):
+                if status in _ROW_AT_FAULT or is_confirmed:
+                    raise RowError(reason)
+                # The outage may have ended just now.
+                is_confirmed = True
+                continue
             if is_gone or (300 <= status < 500 and status not in (*_BUSY, 408)):
                 raise SaysoError(reason)
             await asyncio.sleep(min(wait or pause, PATIENCE_SECONDS) * random.uniform(1, 1.5))

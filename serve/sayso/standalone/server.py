@@ -19,10 +19,9 @@ from sayso.engines.protocol import Export
 from sayso.errors import EngineError, UnavailableError
 from sayso.pipeline import Pipeline
 from sayso.service import Service
-from sayso.settings import Settings
+from sayso.settings import DRAIN_SECONDS, Settings
 from sayso.standalone.exporter import Exporter
 
-DRAIN_SECONDS = 60
 # Longer than the SDKs keep an idle connection.
 _KEEP_ALIVE_SECONDS = 90
 
