@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, ConfigDict, FailFast, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from sayso import decision
 from sayso.api.answering import Answered, Answering, documented
@@ -29,7 +29,7 @@ class DecideRequest(BaseModel):
     kind: Kind
     state: CheckedContent = Field("", description=_STATE)
     question: Text
-    options: Annotated[list[Text], FailFast()] | None = Field(
+    options: Annotated[list[Text], Field(fail_fast=True)] | None = Field(
         None, description=f"For a choice: 2 to {MAX_OPTIONS}, all different."
     )
     debug: bool = False

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, StrictBool
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool
 
 from sayso import decision
 from sayso.api.image_urls import Shown
@@ -52,7 +52,7 @@ Part = Annotated[
 ]
 Parts = Annotated[
     list[Part],
-    FailFast(),
+    Field(fail_fast=True),
     BeforeValidator(
         lambda value: [{"type": "input_text", "text": value}] if isinstance(value, str) else value,
         json_schema_input_type=str | list[Part],
@@ -95,7 +95,7 @@ Item = Annotated[
 ]
 Items = Annotated[
     list[Item],
-    FailFast(),
+    Field(fail_fast=True),
     BeforeValidator(
         lambda value: [{"role": "user", "content": value}] if isinstance(value, str) else value,
         json_schema_input_type=str | list[Item],
