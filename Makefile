@@ -13,13 +13,19 @@ OFFICIAL_VLLM := .cache/vllm-official
 HAS_GPU ?= $(shell nvidia-smi --list-gpus 2>/dev/null)
 BENCH := $(if $(HAS_GPU),.cache/gpu-venv,.venv)
 
-.PHONY: demo test bench soak lint format generate constraints
+MARKS := not long
+
+.PHONY: demo test test-all bench soak lint format generate constraints
 
 demo: .venv/.sayso
 	$(BIN)/python examples/demo.py
 
 test: lint .cache/scikit-learn/.installed $(if $(HAS_VLLM),$(OFFICIAL_VLLM)/.installed)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/python -m compileall -q serve cluster
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "$(MARKS)" $(ARGS)
+
+test-all: MARKS :=
+test-all: test
 
 bench: $(BENCH)/.tests
 	$(BENCH)/bin/python -m benchmarks $(ARGS)

@@ -1,5 +1,7 @@
+import ctypes
 import dataclasses
 import functools
+import gc
 import importlib.util
 import os
 import shutil
@@ -29,7 +31,10 @@ NO_VLLM = "this platform has no vLLM build, so the tests on real vLLM are skippe
 def pytest_collection_modifyitems(items):
     # `make test` runs two lanes side by side, since starting an engine keeps only one core busy.
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("engines" if item.path.parent.name == "engines" else "others"))
+        is_engines = item.path.parent.name in ("api", "checkpoint", "engines")
+        item.add_marker(pytest.mark.xdist_group("engines" if is_engines else "others"))
+    # The demo needs 9 GB, which are free only before the other lane has started vLLM.
+    items.sort(key=lambda item: item.path.name != "test_demo.py")
     if HAS_VLLM:
         return
     if os.environ.get("SAYSO_TEST_REQUIRE_VLLM"):
@@ -42,6 +47,15 @@ def pytest_collection_modifyitems(items):
 def pytest_terminal_summary(terminalreporter):
     if not HAS_VLLM:
         terminalreporter.write_line(f"Note: {NO_VLLM}.", yellow=True)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def memory_returned():
+    """glibc keeps what models have freed, and Ray kills its workers when the machine runs low."""
+    yield
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        gc.collect()
+        trim(0)
 
 
 @pytest.fixture(scope="session")

@@ -76,7 +76,7 @@ def _has_replicas(deployment: str) -> bool:
 
 
 def _wait(report: Callable[[str], None], logs: Path | None) -> None:
-    while (status := serve.status().applications.get(NAME)) is None or status.status != "RUNNING":
+    while (status := serve.status().applications.get(NAME)) is None or not _is_ready(status):
         if status:
             _raise_if_failed(status, logs)
             if engine := status.deployments.get(ENGINE):
@@ -85,6 +85,12 @@ def _wait(report: Callable[[str], None], logs: Path | None) -> None:
                 if states:
                     report(f"Loading the model: {ready} of {sum(states.values())} replicas ready")
         time.sleep(0.25)
+
+
+def _is_ready(status: ApplicationStatusOverview) -> bool:
+    """A controller that has been restarted says RUNNING while the replicas still load."""
+    states = [state for deployment in status.deployments.values() for state in deployment.replica_states]
+    return status.status == "RUNNING" and bool(states) and all(state == "RUNNING" for state in states)
 
 
 def _raise_if_failed(status: ApplicationStatusOverview, logs: Path | None) -> None:

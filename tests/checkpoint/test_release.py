@@ -1,6 +1,7 @@
 """What a JADE release must be, and each way in which one is refused."""
 
 import dataclasses
+import hashlib
 import json
 import shutil
 
@@ -25,7 +26,8 @@ def listed(release):
 
 def test_provenance_describes_the_release(checkpoint, jade_llama, llama):
     provenance = dataclasses.asdict(checkpoint.provenance("vllm"))
-    del provenance["release_date"]
+    for name in ("release_date", "prompt_sha256", "model_id"):
+        assert provenance.pop(name)
     assert provenance == {
         "model": str(jade_llama),
         "revision": None,
@@ -36,6 +38,9 @@ def test_provenance_describes_the_release(checkpoint, jade_llama, llama):
         "engine": "vllm",
         "temperature": TEMPERATURE,
         "calibrated": True,
+        "calibration_sha256": None,
+        "rotations": 1,
+        "tokenizer_revision": f"sha256:{hashlib.sha256((llama / 'tokenizer.json').read_bytes()).hexdigest()}",
         "context_limit_tokens": 8192,
         "max_options": 255,
         "supported_types": ("noul", "choice", "score"),

@@ -33,6 +33,7 @@ def test_inspect_prints_the_provenance(jade_llama):
     assert (rows["below_hosted_jev"], rows["shares_prefixes"]) == ("8,192 of 32,000 tokens", "yes")
 
 
+@pytest.mark.long
 def test_inspect_gives_the_memory_that_the_weights_take(release_of):
     rows = json.loads(sayso("inspect", release_of("d3"), "--json").stdout)
     assert (rows["format"], rows["shares_prefixes"], rows["input_mode"]) == ("d3", False, "text+image")
@@ -75,11 +76,13 @@ def test_a_taken_port_is_one_line(llama):
         assert_fails_in_one_line(sayso("serve", llama, "--port", port), f"port {port}", "already in use")
 
 
+@pytest.mark.long
 def test_too_few_gpus_is_one_line(llama):
     result = sayso("serve", llama, "--port", free_port(), "--gpus-per-replica", 1, "--replicas", gpu_count() + 1)
     assert_fails_in_one_line(result, "Too few GPUs")
 
 
+@pytest.mark.long
 def test_too_little_memory_is_one_line(llama, copy_of):
     folder = copy_of(llama)
     edit_json(folder / "config.json", intermediate_size=2**33)

@@ -1,10 +1,13 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests import releases
 from tests.commands import ROOT, environment
 
 
+@pytest.mark.long
 def test_the_demo_prints_sensible_answers():
     releases.download("HuggingFaceTB/SmolLM2-1.7B-Instruct")
     done = subprocess.run(

@@ -15,7 +15,7 @@ UV = shutil.which("uv", path=f"{ROOT / '.tools/bin'}{os.pathsep}{os.environ['PAT
 pytestmark = pytest.mark.skipif(not UV, reason="uv is not installed; `make test` installs it")
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", [pytest.param("wheel", marks=pytest.mark.long), "git"])
 def test_an_installed_sayso_serves(llama, oracle_for, tmp_path, way):
     def uv(*args):
         subprocess.run([UV, "--quiet", *args], cwd=tmp_path, check=True)

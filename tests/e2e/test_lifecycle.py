@@ -38,6 +38,7 @@ def test_ctrl_c_lets_a_request_finish_and_leaves_no_process(smol):
         assert "Traceback" not in server.log.read_text()
 
 
+@pytest.mark.long
 def test_a_stop_while_loading_leaves_no_process(llama):
     with serving(llama, *TRANSFORMERS, until="Loading the model") as server:
         processes = server.descendants()
@@ -82,6 +83,7 @@ def test_a_dead_replica_is_passed_over_none_left_is_503_and_a_dead_ray_ends_the_
         assert alive(processes) == []
 
 
+@pytest.mark.long
 def test_a_replica_that_cannot_load_is_one_line(llama, copy_of):
     folder = copy_of(llama)
     os.truncate(folder / "model.safetensors", 100_000)
@@ -89,6 +91,7 @@ def test_a_replica_that_cannot_load_is_one_line(llama, copy_of):
 
 
 @pytest.mark.vllm
+@pytest.mark.long
 def test_a_vllm_that_lacks_memory_for_its_cache_is_one_line(llama):
     result = sayso("serve", llama, "--engine", "vllm", "--cache-gib", 0.001, "--port", free_port())
     assert_fails_in_one_line(result, "vLLM did not start", "memory")
@@ -106,6 +109,7 @@ with start_ray(cpus=2):
 """
 
 
+@pytest.mark.long
 def test_serve_joins_a_running_ray_and_leaves_it_running(llama):
     auth = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

@@ -8,6 +8,8 @@ import typesafe_sdk
 from tests import pictures, samples
 from tests.commands import sayso, serving
 
+pytestmark = pytest.mark.long
+
 # Yes or no, since so small a model answers "B" to any choice.
 QUESTIONS = {word: samples.noul(f"Is the shape {word}?") for word in ("red", "green", "blue", "a square", "a triangle")}
 

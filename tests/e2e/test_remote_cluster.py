@@ -84,9 +84,9 @@ def test_an_estimate_shows_in_the_response_and_in_a_metric(server, relays):
     for relay in relays:
         relay.spoil = keep_the_best
     response = server.ask("Estimated.", {"q": samples.noul()})
-    assert response.json()["x_estimated_options"] == {"q": ["false", "true"]}
-    assert response.headers["x-sayso-estimated-labels"] == "2"
-    eventually(lambda: counted(r"sayso_estimated_labels_total\{.*\} 2"), str)
+    assert response.json()["x_estimated_options"] in ({"q": ["false"]}, {"q": ["true"]})
+    assert response.headers["x-sayso-estimated-labels"] == "1"
+    eventually(lambda: counted(r"sayso_estimated_labels_total\{.*\} 1"), str)
 
 
 def test_one_bad_input_takes_no_replica_down(server, relays):

@@ -48,7 +48,7 @@ def test_a_state_keeps_its_replica_states_reach_both_and_follow_ups_are_cached(s
     assert len(homes) == 2
 
 
-@pytest.mark.parametrize("length", [1000, 1007])
+@pytest.mark.parametrize("length", [1000, pytest.param(1007, marks=pytest.mark.long)])
 @pytest.mark.parametrize("arrival", ["in one request", "concurrently", "one after another"])
 def test_eight_questions_compute_a_cold_state_once(server, jade_hybrid, oracle_for, arrival, length):
     state, questions = samples.words(length, f"{arrival} {length}"), samples.short_questions(8, 0)
@@ -75,6 +75,7 @@ def test_wide_and_narrow_requests_at_once_match_the_oracle(server, jade_hybrid, 
         assert_agrees(response.json()["answers"]["q"], expected, BFLOAT16)
 
 
+@pytest.mark.long
 def test_bench_finds_returning_states_computed_once_over_both_replicas(server):
     flags = ("--workload", "revisit", "--requests", 40, "--states", 20, "--max-words", 220, "--warm-up", 0, "--seed", 1)
     [run] = json.loads(sayso("bench", "--url", server.url, *flags, "--concurrency", 2, "--json").stdout)["runs"]

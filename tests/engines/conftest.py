@@ -9,3 +9,5 @@ def give_way(request):
     if hasattr(request.config, "workerinput") and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
         os.nice(19)
+        # On one core vLLM needs no worker process, whose imports are a third of each start.
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"

@@ -10,6 +10,7 @@ from tests import families, pictures, samples
 from tests.family_oracles import QWEN_IMAGE, Readout, VisionChat
 from tests.oracle import BFLOAT16, FLOAT32, agrees, assert_agrees, distance
 
+LONG = [pytest.mark.long]
 STATE = samples.words(200, "family")
 RED, BLUE = pictures.shape("circle", "red"), Image.new("RGB", (320, 256), "blue")
 
@@ -38,7 +39,9 @@ class Subject:
     scope="module",
     ids=" ".join,
     params=[
-        pytest.param((engine, name), marks=[pytest.mark.vllm] if engine == "vllm" else [])
+        pytest.param(
+            (engine, name), marks=[pytest.mark.vllm, *LONG * (name not in ("pplx", "d3"))] * (engine == "vllm")
+        )
         for engine in ("transformers", "vllm")
         for name in families.BUILDERS
     ],
@@ -103,6 +106,7 @@ def test_another_picture_would_give_another_answer(oracle_of, name):
 
 
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
+@pytest.mark.long
 def test_a_vision_chat_model_matches_the_oracle(smolvlm, engine):
     # One tile, where its default is seventeen.
     image_args = {"size": {"longest_edge": 512}}

@@ -35,10 +35,10 @@ class Subject:
     scope="module",
     ids=" ".join,
     params=[
-        ("transformers", "jade_smol", "float32"),
+        pytest.param(("transformers", "jade_smol", "float32"), marks=pytest.mark.long),
         ("transformers", "jade_hybrid", "float32"),
-        ("transformers", "jade_hybrid", "bfloat16"),
-        pytest.param(("vllm", "jade_smol", "float32"), marks=pytest.mark.vllm),
+        pytest.param(("transformers", "jade_hybrid", "bfloat16"), marks=pytest.mark.long),
+        pytest.param(("vllm", "jade_smol", "float32"), marks=[pytest.mark.vllm, pytest.mark.long]),
         pytest.param(("vllm", "jade_hybrid", "bfloat16"), marks=pytest.mark.vllm),
     ],
 )

@@ -6,6 +6,8 @@ from sayso import CheckpointError, Decider
 from tests import samples
 from tests.oracle import BFLOAT16, FLOAT32, assert_agrees
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.parametrize(
     ("engine", "bounds"), [("transformers", FLOAT32), pytest.param("vllm", BFLOAT16, marks=pytest.mark.vllm)]

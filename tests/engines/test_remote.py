@@ -208,6 +208,7 @@ def test_a_label_is_estimated_only_if_a_larger_top_lacks_it_too(subject, monkeyp
     assert p[missing[0]] / max(p.values()) == pytest.approx(math.exp(expected))
 
 
+@pytest.mark.long
 def test_llama_server_sees_images_at_its_media_marker(smolvlm, tmp_path):
     files = ggufs.model(smolvlm, tmp_path / "text.gguf"), ggufs.vision_encoder(smolvlm, tmp_path / "vision.gguf")
     colours = {colour: samples.noul(f"Is the shape {colour}?") for colour in ("red", "blue", "green")}
