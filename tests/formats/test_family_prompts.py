@@ -198,7 +198,8 @@ def test_deciders_tokens_and_temperatures_are_its_makers(deciders, make_request,
     assert [list(prompt.labels) for prompt in plan.prompts] == [
         makers.decider.m.letters[: row["nopts"][0]].tolist() for row in rows
     ]
-    assert [[plan.scale.temperature]] * len(rows) == for_items(makers.decider.T, makers.decider.T_by_type, rows)
+    temperature = plan.scale.isolated or plan.scale.temperature
+    assert [[temperature]] * len(rows) == for_items(makers.decider.T, makers.decider.T_by_type, rows)
 
 
 def test_images_that_cannot_fit_are_refused_before_they_are_processed(checkpoint_of, make_request, monkeypatch):
