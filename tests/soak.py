@@ -43,7 +43,7 @@ class Soak:
         draw = random.Random(seed)
         # With its own timeout and retries.
         with typesafe_sdk.TypeSafeClient(base_url=self.server.url, api_key="any") as client:
-            while not stop.wait(0.2):
+            while not stop.wait(0.5):
                 state, began, problem = draw.choice(list(self.expected)), time.monotonic(), None
                 try:
                     answers = client.system_one(state=state, questions=QUESTIONS).answers
@@ -70,7 +70,7 @@ class Soak:
 
         def is_whole():
             seen.update(self.answering())
-            time.sleep(1)
+            time.sleep(2)
             return len(seen - old) >= new
 
         eventually(is_whole, lambda: f"only {seen - old} answer anew", RECOVERY_SECONDS)
@@ -116,7 +116,10 @@ class Soak:
         self.kill("ServeReplica:sayso:gateway")
 
     def kill_the_controller(self):
+        replicas = self.server.replicas()
         self.kill("ServeController")
+        time.sleep(10)
+        assert alive(replicas) == replicas
 
     def redeploy(self):
         old, config = self.until_two_answer(new=2), yaml.safe_load(self.config.read_text())
@@ -149,7 +152,9 @@ def cluster(model, engine, haproxy):
     with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder, "serve.yaml")).write_text(yaml.safe_dump({"applications": [application]}))
         command = [sys.executable, "-m", "tests.helm.kuberay", config, free_port()]
-        with listening(command, "Applied", ROOT, **({"RAY_SERVE_ENABLE_HA_PROXY": 1} if haproxy else {})) as server:
+        # As on a GPU, vLLM's engine process then runs the model itself.
+        env = {"VLLM_ENABLE_V1_MULTIPROCESSING": 0} | ({"RAY_SERVE_ENABLE_HA_PROXY": 1} if haproxy else {})
+        with listening(command, "Applied", ROOT, **env) as server:
             yield server, config
 
 
@@ -166,7 +171,7 @@ def run(model, oracle, faults, *, engine, haproxy):
                 began = time.monotonic()
                 began = fault(soak) or began
                 tally.recovered_in = time.monotonic() - began
-                print(*row(tally), *set(tally.problems), sep="; ", file=sys.stderr, flush=True)
+                print(*row(tally), *tally.problems[:3], sep="; ", file=sys.stderr, flush=True)
         finally:
             stop.set()
         for client in clients:
@@ -189,7 +194,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         model = releases.tiny_llama(Path(folder))
         tallies = run(model, Oracle(model), FULL, engine="vllm", haproxy=haproxy)
-    headings = ("fault", "SDK calls", "failed or wrong", "slowest call, s", "whole again after, s")
+    headings = ("fault", "SDK calls", "failed or wrong", "slowest call, s", "watched for, s")
     method = (
         Setup(1, {}).describe().replace("medians of 1 runs", f"{'HAProxy' if haproxy else 'default'} mode; one run")
     )

@@ -1,6 +1,10 @@
 """The engine deployment: one pipeline for each GPU, each share of the cores, or each remote server."""
 
 import dataclasses
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging.handlers import MemoryHandler
 from typing import TYPE_CHECKING
 
 from ray import serve
@@ -17,12 +21,25 @@ if TYPE_CHECKING:
     from sayso.pipeline import Pipeline
 
 
+@contextmanager
+def keeping_log_files() -> Iterator[None]:
+    """Importing vLLM closes every log handler. A restarted controller stops each replica whose handler has no file."""
+    handlers = logging.getLogger("ray.serve").handlers
+    targets = {handler: handler.target for handler in handlers if isinstance(handler, MemoryHandler)}
+    try:
+        yield
+    finally:
+        for handler, target in targets.items():
+            handler.setTarget(target)
+
+
 class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         from sayso.service import Service
 
         context, record = serve.get_replica_context(), exporter.recorder(settings.name)
-        pipeline = await self._load_pipeline(settings, context.rank.local_rank if context.rank else 0, record)
+        with keeping_log_files():
+            pipeline = await self._load_pipeline(settings, context.rank.local_rank if context.rank else 0, record)
         self._service = Service(pipeline, context.replica_id.unique_id, settings, record)
         self._read_load = pipeline.backlog.meter()
 
