@@ -30,12 +30,11 @@ class Scale:
             logprobs = [logprob + bias for logprob, bias in zip(logprobs, self.bias, strict=True)]
         return calibrate(logprobs, self.temperature)
 
-    def then(self, temperature: float, yes_bias: float) -> "Scale":
-        """Divides this scale's log-odds by `temperature`, and then adds `yes_bias` to a noul's."""
+    def then(self, temperature: float, biases: Sequence[float]) -> "Scale":
+        """Divides this scale's log-odds by `temperature`, and then adds `biases`: one for each option, or none."""
         bias, both = self.bias, self.temperature * temperature
-        if yes_bias:
-            no, yes = bias or (0.0, 0.0)
-            bias = (no, yes + yes_bias * both)
+        if biases:
+            bias = tuple(own + more * both for own, more in zip(bias or [0.0] * len(biases), biases, strict=True))
         return Scale(both, bias, self.isolated)
 
 

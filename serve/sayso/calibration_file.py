@@ -1,8 +1,9 @@
 """What `sayso calibrate` fitted, and the model and prompts that it holds for."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
@@ -24,12 +25,20 @@ class Fit(documents.Record):
     question_sha256: str | None = None
     temperature: float = Field(ge=0.001, le=1000)
     bias: float = Field(0, ge=-1000, le=1000)
+    # For one choice or score: a bias for each option, in their order.
+    option_biases: list[Annotated[float, Field(ge=-1000, le=1000)]] = []
     rows: int
+
+    @property
+    def biases(self) -> Sequence[float]:
+        return (0.0, self.bias) if self.bias else self.option_biases
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
         if (self.question is None) != (self.question_sha256 is None) or (self.bias and self.type != "noul"):
             raise ValueError("a question needs its hash, and only a noul has a bias")
+        if self.option_biases and (self.question is None or self.type == "noul"):
+            raise ValueError("option_biases are for one choice or score")
         return self
 
 
@@ -78,4 +87,6 @@ class Calibration(documents.Document):
                 "one another name, or calibrate it again."
             )
         fit = fit or next((fit for fit in self.fits if fit.type == question.kind and not fit.question_sha256), None)
-        return own.then(fit.temperature, fit.bias) if fit else own
+        if fit and len(fit.option_biases) not in (0, len(question.options)):
+            raise UnsupportedRequestError(f"The calibration of question {question.name!r} is damaged. Fit it again.")
+        return own.then(fit.temperature, fit.biases) if fit else own

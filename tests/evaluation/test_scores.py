@@ -92,7 +92,13 @@ def test_a_paired_interval_is_scipys():
 @pytest.mark.parametrize(("width", "temperature", "bias"), [(10, 3, 0), (10, 0.4, 0), (2, 2.5, -1.2), (2, 0.5, 0.7)])
 def test_fitting_recovers_a_known_temperature_and_bias(width, temperature, bias):
     found = fitting.fit(answers(*synthetic(10_000, width, temperature, bias)))
-    assert found == (pytest.approx(temperature, rel=0.05), pytest.approx(bias, abs=0.08))
+    assert found == (pytest.approx(temperature, rel=0.05), pytest.approx([bias] * (width == 2), abs=0.08))
+
+
+def test_fitting_one_question_recovers_a_liking_for_one_option():
+    temperature, biases = fitting.fit(answers(*synthetic(10_000, 4, 2, -1.5)), per_option=True)
+    assert temperature == pytest.approx(2, rel=0.05)
+    assert numpy.subtract(biases, biases[0]) == pytest.approx([0, 0, 0, -1.5], abs=0.12)
 
 
 def test_rows_that_are_all_right_do_not_make_every_answer_certain():

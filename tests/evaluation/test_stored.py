@@ -35,7 +35,7 @@ def test_the_run_gives_its_scores_and_its_calibration(stored):
         for name, value in measures.items():
             assert scored[part][name] == pytest.approx(value)
     [fitted], [fit] = json.loads(invoke("calibrate run -o again.json --json")), stored("calibration.json")["fits"]
-    assert fitted["fit"] == pytest.approx(fit, abs=1e-3)
+    assert {name: fitted["fit"][name] for name in fit} == pytest.approx(fit, abs=1e-3)
 
 
 def test_the_calibration_file_still_fits_its_model(stored, open_checkpoint, make_request, smol):

@@ -17,7 +17,10 @@ def calibrate(
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.", metavar="FILE")] = Path(
         "calibration.json"
     ),
-    per: Annotated[Literal["type", "question"], typer.Option(help="What each fit is for.")] = "type",
+    per: Annotated[
+        Literal["type", "question"],
+        typer.Option(help="What each fit is for. One for a question also has a bias for each option."),
+    ] = "type",
     precision: Precision = 0.9,
     as_json: AsJson = False,
 ) -> None:
@@ -43,6 +46,7 @@ def calibrate(
         fit, name = each.fit, each.fit.question or f"every {each.fit.type}"
         if not as_json:
             bias = f", bias {fit.bias:+.3g}" if fit.type == "noul" else ""
+            bias += " and a bias for each option" * bool(fit.option_biases)
             typer.echo(printable(f"{name}: temperature {fit.temperature:.3g}{bias}, fitted on {fit.rows:,} rows."))
             if each.before.rows:
                 print_table(summary.table({"test, before": each.before, "after": each.after}, precision))

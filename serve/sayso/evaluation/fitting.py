@@ -19,6 +19,8 @@ from sayso.evaluation.scores import Column, Scores
 FEWEST_ROWS = 20
 TEMPERATURES = (0.01, 100.0)
 _BIASES = (-1000.0, 1000.0)
+# The standard deviation of a normal prior, so that an option with few rows or none is not ruled out.
+_OPTION_BIAS_SPREAD = 2.0
 _TIES = ("model_id", "prompt_sha256", "rotations")
 
 
@@ -46,9 +48,16 @@ def calibrate(runs: Sequence[Run], *, per_question: bool, precision: float) -> t
             raise DataError(f"The fit part has {len(rows)} answered rows for {name or kind}, and needs {FEWEST_ROWS}.")
         if len({answer.label for answer in rows}) == 1:
             raise DataError(f"Every fit row for {name or kind} has the same label. Add rows with others.")
-        temperature, bias = fit(rows)
+        temperature, biases = fit(rows, per_option=per_question)
+        bias, biases = (biases[0], []) if kind == "noul" else (0, biases)
         found = Fit(
-            type=rows[0].type, question=name, question_sha256=digest, temperature=temperature, bias=bias, rows=len(rows)
+            type=rows[0].type,
+            question=name,
+            question_sha256=digest,
+            temperature=temperature,
+            bias=bias,
+            option_biases=biases,
+            rows=len(rows),
         )
         after = [rescaled(answer, found) for answer in parts["test"]]
         fitted.append(Fitted(found, scores.score(parts["test"], precision), scores.score(after, precision)))
@@ -81,12 +90,15 @@ def _logs(answer: Answer) -> list[float]:
 def rescaled(answer: Answer, found: Fit) -> Answer:
     if not answer.probabilities:
         return answer
-    p = Scale(1.0).then(found.temperature, found.bias).apply([_logs(answer)])
+    p = Scale(1.0).then(found.temperature, found.biases).apply([_logs(answer)])
     return answer.model_copy(update={"probabilities": dict(zip(answer.probabilities, p, strict=True))})
 
 
-def fit(answers: Sequence[Answer]) -> tuple[float, float]:
-    """The temperature and bias of least log loss, which is convex in the bias and in 1 / temperature."""
+def fit(answers: Sequence[Answer], *, per_option: bool = False) -> tuple[float, list[float]]:
+    """The temperature and biases of least log loss, which is convex in the biases and in 1 / temperature.
+
+    A noul has one bias, for yes. With `per_option`, the answers are to one question, and each option has its own.
+    """
     widths = numpy.array([len(answer.probabilities or ()) for answer in answers])
     present = numpy.arange(widths.max()) < widths[:, None]
     logs, wanted = numpy.zeros(present.shape), numpy.zeros(present.shape)
@@ -95,15 +107,18 @@ def fit(answers: Sequence[Answer]) -> tuple[float, float]:
     # Platt's smoothing: without it, rows that are all right would drive the temperature to 0.
     slack = 1 / (len(answers) + 2)
     wanted = (1 - slack) * wanted + slack * present / widths[:, None]
-    yes = numpy.zeros(present.shape)
-    yes[:, -1] = answers[0].type == "noul"
+    is_noul = answers[0].type == "noul"
+    biased = numpy.eye(widths.max())[1 if is_noul else 0 if per_option else widths.max() :]
+    prior = 0 if is_noul else 1 / _OPTION_BIAS_SPREAD**2
 
     def loss(parameters: Column) -> tuple[float, Column]:
-        scaled = log_softmax(numpy.where(present, logs * parameters[0] + yes * parameters[1], -numpy.inf), axis=1)
+        inverse, biases = parameters[0], parameters[1:]
+        scaled = log_softmax(numpy.where(present, logs * inverse + biases @ biased, -numpy.inf), axis=1)
         excess = numpy.exp(scaled) - wanted
-        gradient = numpy.array([(excess * logs).sum(), (excess * yes).sum()])
-        return float(-(wanted[present] * scaled[present]).sum() / len(logs)), gradient / len(logs)
+        gradient = numpy.array([(excess * logs).sum(), *(biased @ excess.sum(axis=0) + prior * biases)])
+        total = prior * (biases @ biases) / 2 - (wanted[present] * scaled[present]).sum()
+        return float(total / len(logs)), gradient / len(logs)
 
-    bounds = [(1 / TEMPERATURES[1], 1 / TEMPERATURES[0]), _BIASES]
-    inverse, bias = minimize(loss, [1.0, 0.0], jac=True, bounds=bounds, method="L-BFGS-B", tol=1e-12).x
-    return float(f"{1 / inverse:.6g}"), float(f"{bias:.6g}")
+    start, bounds = [1.0] + [0.0] * len(biased), [(1 / TEMPERATURES[1], 1 / TEMPERATURES[0])] + [_BIASES] * len(biased)
+    inverse, *biases = minimize(loss, start, jac=True, bounds=bounds, method="L-BFGS-B", tol=1e-12).x
+    return float(f"{1 / inverse:.6g}"), [float(f"{bias:.6g}") for bias in biases]
