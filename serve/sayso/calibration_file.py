@@ -26,7 +26,7 @@ class Fit(documents.Record):
     temperature: float = Field(ge=0.001, le=1000)
     bias: float = Field(0, ge=-1000, le=1000)
     # For one choice or score: a bias for each option, in their order.
-    option_biases: list[Annotated[float, Field(ge=-1000, le=1000)]] = []
+    option_biases: list[Annotated[float, Field(ge=-1000, le=1000)]] = Field([])
     rows: int
 
     @property
