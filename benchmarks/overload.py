@@ -32,7 +32,7 @@ LIVE, OTHER, LOW = "live", "other", "low"
 def _cluster(setup: Setup) -> Iterator[Server]:
     with (
         mock.patch.dict(os.environ, SAYSO_API_KEYS=f"{LIVE},{OTHER},{LOW} priority=low"),
-        systems.variant("paced", setup.model("hybrid"), replicas=2, deadline_seconds=DEADLINE) as server,
+        systems.variant("paced", setup.model("hybrid"), replicas=2, deadline_seconds=DEADLINE, haproxy=True) as server,
     ):
         yield server
 
@@ -152,7 +152,7 @@ def measure(setup: Setup) -> str:
         batched = asyncio.run(_batch(server, items))
         tables = [asyncio.run(part(server, capacity)) for part in (_overloaded, _beside_backfill)]
     method = setup.describe().replace(
-        f"medians of {setup.repeats} runs", f"{PACED_TOKENS_A_SECOND:,} tokens/s in each engine; one run"
+        f"medians of {setup.repeats} runs", f"{PACED_TOKENS_A_SECOND:,} tokens/s in each engine; HAProxy mode; one run"
     )
     ratio = f"`sayso batch` on the same {len(items)} states ran at {batched / capacity:.2f}× the rate of `sayso bench`."
     return "\n\n".join([*tables, ratio, method])

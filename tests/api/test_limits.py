@@ -1,6 +1,7 @@
 """The limits on a request's work, and its deadline."""
 
 import asyncio
+import json
 
 import pytest
 
@@ -37,9 +38,19 @@ async def test_a_requests_tokens_are_bounded_in_all(ask, monkeypatch):
     assert (response.status_code, response.json()["detail"]["error_type"]) == (400, "max_tokens_exceeded")
 
 
-@pytest.mark.parametrize("settings", [{"deadline_seconds": 1}])
+@pytest.mark.parametrize("settings", [{"deadline_seconds": 3}])
 async def test_at_the_deadline_the_work_is_dropped_and_the_answer_is_a_529(ask, backend):
     work = asyncio.get_running_loop().create_future()
     backend.decide = lambda request: work
     response = await ask({"q": samples.noul()})
     assert (response.status_code, response.headers["retry-after"], work.cancelled()) == (529, "1", True)
+
+
+@pytest.mark.parametrize("settings", [{"deadline_seconds": 1}])
+async def test_a_request_that_was_held_up_on_its_way_in_is_refused_before_any_work(client, backend):
+    async def late():
+        await asyncio.sleep(0.6)
+        yield json.dumps({"state": "A box.", "questions": {"q": samples.noul()}}).encode()
+
+    backend.decide = None
+    assert (await client.post("/v1/systemone", content=late())).status_code == 529

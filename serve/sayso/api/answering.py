@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import time
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -53,8 +54,10 @@ class Answering:
         this = exchange(http.scope)
         if key := this.key:
             request = dataclasses.replace(request, tenant=key.tenant, low_priority=key.low_priority)
+        if (waited := time.monotonic() - this.since) > self.settings.deadline / 2:
+            raise OverloadedError("Reading the request took over half of its deadline. Try again shortly.")
         try:
-            async with asyncio.timeout(self.settings.deadline):
+            async with asyncio.timeout(self.settings.deadline - waited):
                 this.result = result = await self.backend.decide(request)
         except TimeoutError:
             raise OverloadedError(

@@ -70,6 +70,8 @@ async def read_body(request: Request) -> tuple[Any, dict[str, bytearray]]:
         raise UnknownEncodingError("The content encoding is unknown. Send gzip, zstd or none.")
     bodies: Bodies = request.app.state.bodies
     body = await _receive(request, bodies)
+    if len(body) > _SMALL:
+        exchange(request.scope).since = time.monotonic()
     if encoding != "identity":
         body = await asyncio.to_thread(decompress, body, encoding)
         bodies.hold(request, len(body))

@@ -27,6 +27,8 @@ class Exchange:
     """What the routes and the error handler have to tell about one request."""
 
     id: str = field(default_factory=lambda: secrets.token_hex(16))
+    # When its deadline began: at its arrival, or once a large body was in.
+    since: float = field(default_factory=time.monotonic)
     status: int = 500
     error: str | None = None
     result: Result | None = None
