@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import time
 import zlib
 from collections.abc import Callable
 from typing import Any
