@@ -86,8 +86,10 @@ class Intake:
             yield None
             return
         lane, job = self._lane(request), _Job(self._cost(prompts, shares_prefixes), time.monotonic())
-        if lane is self._live and job.tokens > self._window() / 2 and self._is_behind(lane := self._large):
-            raise _overloaded(request)
+        if lane is self._live and job.tokens > self._window() / 2:
+            lane = self._large
+            if self._is_behind(lane):
+                raise _overloaded(request)
         lane.waiting.append(job)
         lane.waiting_tokens += job.tokens
         self._start_some()

@@ -129,13 +129,15 @@ class Server:
             now = time.monotonic()
             if status == 200:
                 return reply
+            if status in _ROW_AT_FAULT:
+                raise RowError(reason)
             faults += status >= 500 and status not in _BUSY
             since = since or now
             is_gone = now - max(since, self._heard_at or 0) > PATIENCE_SECONDS or not (status or self._heard_at)
             # An outage fails no row. One that outlasts the server's deadline, or that a firewall dislikes, fails alone.
             is_suspect = is_confirmed or faults >= TRIES or status == 403 or (is_gone and status >= 500)
-            if status in _ROW_AT_FAULT or (is_suspect and status and await self._answers_another()):
-                if status in _ROW_AT_FAULT or is_confirmed:
+            if is_suspect and status and await self._answers_another():
+                if is_confirmed:
                     raise RowError(reason)
                 # The outage may have ended just now.
                 is_confirmed = True
