@@ -134,6 +134,19 @@ async def test_a_state_that_may_have_been_evicted_is_not_trusted(decide, engine)
     assert usage.computed_tokens < 1.15 * usage.input_tokens
 
 
+async def test_a_state_is_trusted_until_other_states_have_used_half_of_the_cache(decide, engine):
+    engine.cache_tokens = 4000
+    states = [samples.words(500, index) for index in range(5)]
+    for state in states[:4] * 5:
+        await decide(samples.short_questions(4, 0), state)
+    assert len(prefix_requests(engine)) == 4
+    await decide({"q": samples.noul()}, states[4])
+    await decide({"q": samples.noul()}, states[1])
+    assert len(prefix_requests(engine)) == 5
+    await decide({"q": samples.noul()}, states[0])
+    assert len(prefix_requests(engine)) == 6
+
+
 async def test_a_short_state_gets_a_prefix_request_only_when_many_questions_share_it(decide, engine):
     await decide({"q": samples.noul()}, "Wet.")
     assert not prefix_requests(engine)

@@ -13,9 +13,9 @@ from sayso.engines.protocol import Engine, Prefix, Prompt
 
 # A prefix request costs an engine step, so it must stand to save at least this many tokens.
 MIN_SAVING = 128
-# A state is trusted to be cached until this share of the cache may have been written since its last use.
-# Doubting it costs one token; trusting it wrongly costs the whole state for every question.
-TRUSTED_TURNOVER = 0.5
+# A state is trusted to be cached until this share of the cache may have been written, or used by other states, since
+# its last use. Doubting it costs an engine step; trusting it wrongly costs the whole state for every question.
+TRUSTED_SHARE = 0.5
 
 
 @dataclass(slots=True)
@@ -25,12 +25,19 @@ class _Flight:
     charged: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class _Sighting:
+    turnover: float
+    footprint: float
+
+
 class Prefixes:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._flights: dict[bytes, _Flight] = {}
-        # The engine's turnover when each state was last seen in its cache, oldest first.
-        self._seen: OrderedDict[bytes, float] = OrderedDict()
+        # The states that are trusted, the longest unused first, and the sum of their footprints.
+        self._seen: OrderedDict[bytes, _Sighting] = OrderedDict()
+        self._held = 0.0
 
     async def ensure(self, prompt: Prompt, questions: int) -> int:
         """Returns once the prompt's state is cached, with the tokens computed on this caller's account."""
@@ -64,24 +71,36 @@ class Prefixes:
         """Corrects the hint by what the engine reported for a question."""
         if length := self._checkpoint(prefix):
             if cached_tokens < length:
-                self._seen.pop(prefix.key, None)
+                self._forget(prefix.key)
             elif prefix.key in self._seen:
                 # Only then: a later chunk or a repeat can hit a longer checkpoint, not the state's.
-                self._remember(prefix.key)
+                self._remember(prefix)
 
     def _checkpoint(self, prefix: Prefix) -> int:
         unit = self._engine.checkpoint_unit
         return len(prefix.tokens) // unit * unit if unit else 0
 
     def _is_warm(self, key: bytes) -> bool:
-        return key in self._seen and self._engine.turnover - self._seen[key] < TRUSTED_TURNOVER
+        self._forget_doubtful()
+        return key in self._seen
 
-    def _remember(self, key: bytes) -> None:
-        self._seen[key] = self._engine.turnover
-        self._seen.move_to_end(key)
+    def _remember(self, prefix: Prefix) -> None:
+        self._forget(prefix.key)
+        self._seen[prefix.key] = sighting = _Sighting(self._engine.turnover, self._engine.footprint(len(prefix.tokens)))
+        self._held += sighting.footprint
         # So the hints are bounded by the size of the engine's cache.
-        while not self._is_warm(next(iter(self._seen))):
-            self._seen.popitem(last=False)
+        self._forget_doubtful()
+
+    def _forget(self, key: bytes) -> None:
+        if sighting := self._seen.pop(key, None):
+            self._held -= sighting.footprint
+
+    def _forget_doubtful(self) -> None:
+        while self._seen:
+            key, oldest = next(iter(self._seen.items()))
+            if self._held - oldest.footprint + self._engine.turnover - oldest.turnover < TRUSTED_SHARE:
+                return
+            self._forget(key)
 
     async def _compute(self, prompt: Prompt, length: int) -> int:
         # One token past the checkpoint is the least that leaves it behind.
@@ -92,5 +111,5 @@ class Prefixes:
         request = Prompt(state, [prompt.tokens[last]], prompt.labels[:1])
         reply = await self._engine.score(request, request.labels, keep=True)
         if self._engine.checkpoint_unit:
-            self._remember(prompt.prefix.key)
+            self._remember(prompt.prefix)
         return len(request) - reply.cached_tokens

@@ -68,7 +68,8 @@ async def drive(folder, device):
     labels = weights.labels[: engine.max_labels]
     reply = await engine.score(Prompt(Prefix([1, 2]), [3], labels), labels)
     assert (list(reply.logprobs), reply.cached_tokens) == (list(labels), 2 * weights.causal)
-    assert (engine.turnover > 0) == weights.causal == llm.vllm_config.cache_config.enable_prefix_caching
+    assert engine.is_sparing == bool(engine.checkpoint_unit)
+    assert weights.causal == llm.vllm_config.cache_config.enable_prefix_caching
     assert getattr(llm.vllm_config.model_config.hf_text_config, "is_causal", True) == weights.causal
     if weights.processor:
         # The real renderer, which must give an image the same tokens as the model's own processor does.
@@ -109,6 +110,13 @@ def check_what_our_code_inside_vllm_reads():
         (CoreEngineProcManager, "self.processes:"),
         (EngineCore, "= Scheduler(\n            vllm_config=vllm_config,"),
         (Scheduler, "self.kv_cache_manager ="),
+        (Scheduler, "self.kv_cache_config = kv_cache_config"),
+        (Scheduler, "self.hash_block_size = hash_block_size"),
+        (Scheduler, "self.scheduler_config.max_num_active_seqs"),
+        (Scheduler, "num_running >= self.max_num_active_reqs"),
+        (Scheduler, "self.kv_cache_manager.allocate_slots("),
+        (Scheduler, "num_new_computed_tokens=num_new_local_computed_tokens,"),
+        (EngineRequest, "self.num_prompt_tokens ="),
         (KVCacheManager, "self.coordinator.cache_blocks(request, "),
         (EngineRequest, "self.sampling_params ="),
     ]:

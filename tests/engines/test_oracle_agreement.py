@@ -81,6 +81,18 @@ def test_questions_about_one_state_do_not_push_another_out_of_the_cache(subject)
     assert subject.ask(quiet, {"q": samples.score()}).computed_tokens < 100
 
 
+def test_states_that_fill_half_of_the_cache_stay_there_while_many_questions_run(subject):
+    if not (subject.is_hybrid and subject.decider.provenance.engine == "vllm"):
+        pytest.skip("only a hybrid model's questions take whole blocks")
+    # A little over half, so that each is doubted when its turn comes, and has its prefix request again.
+    states = [samples.words(150, f"resident {i}") for i in range(BLOCKS // 7)]
+    for visit in range(3):
+        for index, state in enumerate(states):
+            questions = samples.short_questions(1 if index else BLOCKS // 4, f"visit {visit}")
+            usage = subject.decider.decide(state, questions).usage
+            assert not visit or usage.computed_tokens < usage.input_tokens - 150 + 16 * len(questions) + 1
+
+
 async def test_a_burst_that_is_larger_than_the_cache_still_computes_each_state_once(subject):
     if not subject.is_hybrid:
         pytest.skip("only a hybrid model's states wait in the cache for their questions")

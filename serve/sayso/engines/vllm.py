@@ -40,7 +40,8 @@ class VllmEngine(BlockCache):
         cache, unit = llm.vllm_config.cache_config, None
         if llm.vllm_config.model_config.is_hybrid and cache.enable_prefix_caching:
             unit = cache.prefix_match_unit or cache.block_size
-        super().__init__(cache.block_size, cache.num_gpu_blocks, unit)
+        is_sparing = llm.vllm_config.scheduler_config.scheduler_cls == vllm_scheduler.NAME
+        super().__init__(cache.block_size, cache.num_gpu_blocks, unit, is_sparing)
 
     @classmethod
     async def start(cls, weights: Weights, settings: ModelSettings, device: str, export: Export | None = None) -> Self:
@@ -96,10 +97,11 @@ class VllmEngine(BlockCache):
             if self._task != "generate":
                 return await self._pool(request, labels)
             # A prompt that could not be split has no prefix request to put its state in the cache.
-            reply = await self._generate(request, labels, keep or not prompt.prefix.tokens)
+            keep = keep or not prompt.prefix.tokens
+            reply = await self._generate(request, labels, keep)
         except Exception as error:
             raise EngineError(f"vLLM failed: {one_line(error)}") from error
-        self.note(prompt, reply.cached_tokens)
+        self.note(prompt, reply.cached_tokens, keep=keep)
         return reply
 
     async def _generate(self, request: Any, labels: Sequence[int], keep: bool) -> Reply:

@@ -15,6 +15,8 @@ class BlockCache:
     block_size: int
     blocks: int
     checkpoint_unit: int | None
+    # Whether `vllm_scheduler` decides what is cached.
+    is_sparing: bool = False
     _used: int = 0
 
     @property
@@ -24,6 +26,10 @@ class BlockCache:
     def footprint(self, tokens: int) -> float:
         return (_CACHE_GROUPS + tokens // self.block_size) / self.blocks if self.checkpoint_unit else 0.0
 
-    def note(self, prompt: Prompt, cached_tokens: int) -> None:
-        # A prompt that is not kept still takes its blocks while it runs.
-        self._used += _CACHE_GROUPS * ((len(prompt) - cached_tokens) // self.block_size + 2)
+    def note(self, prompt: Prompt, cached_tokens: int, *, keep: bool = True) -> None:
+        new = len(prompt) - cached_tokens
+        if not self.is_sparing:
+            self._used += _CACHE_GROUPS * (new // self.block_size + 2)
+        elif new > ((self.checkpoint_unit or 0) if keep else self.block_size):
+            # Shorter questions take turns in the blocks of those before them.
+            self._used += _CACHE_GROUPS + new // self.block_size

@@ -1,7 +1,7 @@
-"""Runs in vLLM's engine process, and keeps questions out of a hybrid model's cache.
+"""Runs in vLLM's engine process, and keeps a hybrid model's cache for the states.
 
-Every prompt would leave a checkpoint of the recurrent layers, as large as some 3,000 tokens of state. No later prompt
-continues a question, so those checkpoints would do nothing but push the states out.
+A checkpoint of the recurrent layers is as large as some 3,000 tokens of state. Every prompt holds one while it runs,
+and would leave it behind. No later prompt continues a question, so those would do nothing but push the states out.
 """
 
 from typing import Any
@@ -9,6 +9,9 @@ from typing import Any
 NAME = f"{__name__}.scheduler"
 # The key in a request's `extra_args`.
 TRANSIENT = "sayso_transient"
+# The share of the cache that running prompts may take, unless that leaves a batch fewer prompts than this.
+RUNNING_SHARE = 1 / 3
+FEWEST_RUNNING = 8
 
 
 def scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
@@ -18,13 +21,28 @@ def scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
 
     kind = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
     built = kind(vllm_config=vllm_config, **arguments)
-    coordinator = built.kv_cache_manager.coordinator
-    cache_blocks = coordinator.cache_blocks
+    _cache_only_what_is_new_and_wanted(built.kv_cache_manager, built.hash_block_size)
+    if vllm_config.scheduler_config.max_num_active_seqs is None:
+        # A running prompt holds a block in each group of layers.
+        cache = built.kv_cache_config
+        room = int(RUNNING_SHARE * cache.num_blocks / len(cache.kv_cache_groups))
+        built.max_num_active_reqs = min(built.max_num_active_reqs, max(room, FEWEST_RUNNING))
+    return built
 
-    def cache_unless_transient(request: Any, *args: Any, **kwargs: Any) -> None:
-        # A block that was never cached is the first to be used again.
-        if TRANSIENT not in (getattr(request.sampling_params, "extra_args", None) or ()):
+
+def _cache_only_what_is_new_and_wanted(manager: Any, unit: int) -> None:
+    """A block that was never cached is the first to be used again."""
+    allocate_slots, cache_blocks = manager.allocate_slots, manager.coordinator.cache_blocks
+
+    def allocate(request: Any, *args: Any, **kwargs: Any) -> Any:
+        if (hit := kwargs.get("num_new_computed_tokens")) is not None:
+            # vLLM would keep a second copy of the last block of a prompt that found its own checkpoint.
+            request.sayso_was_cached = request.num_prompt_tokens - hit <= unit
+        return allocate_slots(request, *args, **kwargs)
+
+    def cache(request: Any, *args: Any, **kwargs: Any) -> None:
+        is_transient = TRANSIENT in (getattr(request.sampling_params, "extra_args", None) or ())
+        if not is_transient and not getattr(request, "sayso_was_cached", False):
             cache_blocks(request, *args, **kwargs)
 
-    coordinator.cache_blocks = cache_unless_transient
-    return built
+    manager.allocate_slots, manager.coordinator.cache_blocks = allocate, cache
