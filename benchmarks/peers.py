@@ -1,15 +1,14 @@
 """Sayso beside plain offline vLLM and vLLM's own /v1/systemone: the same model, cores and requests, in turn."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
 
 from benchmarks import page, systems
 from benchmarks.setup import Setup, log
-from benchmarks.systems import Run, System
-from benchmarks.turns import in_turns
+from benchmarks.systems import Run
+from benchmarks.turns import Load, measure
 from sayso.bench.workloads import Shape, generate
 
 CONCURRENCY = 4
@@ -26,19 +25,10 @@ class Case:
     def name(self) -> str:
         return f"{self.workload}, {self.questions}" if self.questions else self.workload
 
-    def runs(
-        self, setup: Setup, rivals: Sequence[System], concurrency: int = CONCURRENCY, longer: int = 1
-    ) -> list[list[Run | None]]:
-        """Each rival's runs. They take each set of requests one after the other."""
+    def load(self, setup: Setup, repeat: int, longer: int) -> Load:
         shape, count = Shape(self.questions, self.states * setup.scale), self.requests * setup.scale * longer
-        results: list[list[Run | None]] = [[] for _ in rivals]
-        for repeat in range(setup.repeats):
-            items = list(generate(self.workload, shape, f"{self.name} {repeat}", count))
-            for runs, system in zip(results, rivals, strict=True):
-                runs.append(system(items, concurrency * setup.scale))
-        for runs in results:
-            log(f"  {self.name}: " + ", ".join(f"{r.questions_per_second:.2f}/s" if r else "refused" for r in runs))
-        return results
+        items = list(generate(self.workload, shape, f"{self.name} {repeat}", count))
+        return Load(self.name, items, CONCURRENCY * setup.scale)
 
 
 CASES = (
@@ -52,10 +42,6 @@ CASES = (
     Case("wide", 2),
     Case("rubric", 8),
 )
-
-
-def warm_up(setup: Setup, system: System) -> None:
-    system(list(generate("unique", Shape(4, max_words=900), "warm-up", 2 * setup.scale)), CONCURRENCY)
 
 
 def speed_ratio(ours: Sequence[Run | None], theirs: Sequence[Run | None]) -> float | None:
@@ -72,22 +58,16 @@ def work_ratio(runs: Sequence[Run], with_floors: Sequence[Run]) -> str:
 
 
 def _compare(setup: Setup, kind: str, title: str) -> str:
-    model, results = setup.model(kind), []
+    log(f"three systems on the {kind} model")
+    model = setup.model(kind)
     # Sayso starts last, so that Ray's health checks never see a long suspension.
     starts = [partial(start, setup, model) for start in (systems.vllm_offline, systems.vllm_server, systems.sayso)]
-    # Each takes a GPU's whole memory, so there they run one after the other.
-    for group in [[start] for start in starts] if setup.gpus else [starts]:
-        with ExitStack() as stack:
-            rivals = []
-            for start in group:
-                log(f"{start.func.__name__} on the {kind} model")
-                rivals.append(stack.enter_context(start() if setup.gpus else in_turns(setup, start)))
-            for system in rivals:
-                warm_up(setup, system)
-            # The attention-only model is quicker, and a run of a second or two is mostly noise.
-            by_case = [case.runs(setup, rivals, longer=1 if kind == "hybrid" else 2) for case in CASES]
-            results += zip(*by_case, strict=True)
-    offline, server, ours = results
+    # The attention-only model is quicker, and a run of a second or two is mostly noise.
+    loads = [case.load(setup, n, 1 if kind == "hybrid" else 2) for case in CASES for n in range(setup.repeats)]
+    offline, server, ours = (
+        [runs[start : start + setup.repeats] for start in range(0, len(runs), setup.repeats)]
+        for runs in measure(setup, starts, loads, setup.engine_cores)
+    )
     ratios = {
         "against offline vLLM": list(map(speed_ratio, ours, offline)),
         "against vLLM's server": list(map(speed_ratio, ours, server)),

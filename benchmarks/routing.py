@@ -1,44 +1,64 @@
 """Routing by state against Ray's default rule: on two real replicas, and on many simulated ones."""
 
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from statistics import median
+from unittest import mock
 
 from benchmarks import page, systems
-from benchmarks.peers import Case, speed_ratio, warm_up, work_ratio
+from benchmarks.peers import speed_ratio, work_ratio
 from benchmarks.setup import CONTEXT_LIMIT, Setup, log
 from benchmarks.simulate import make_jobs, simulate
+from benchmarks.systems import System
+from benchmarks.turns import Load, measure
+from sayso.bench.workloads import Shape, generate
 
-REVISIT = Case("revisit", 200, states=32)
-# Each replica's cache, in vLLM's blocks for each state of the workload: enough for a little over half of the states
-# beside the prompts that are running, and not for all. A state takes five or six.
+STATES = 32
+# In each phase. The first has nearly every state's first visit.
+REQUESTS = 200
+CONCURRENCY = 8
+PHASES = ("from empty caches", "once the states are back")
+# Each replica's cache, in vLLM's blocks for each state of the workload. A state takes about five, and running prompts
+# up to a third of the cache, so one replica has room for two thirds of the states.
 BLOCKS_PER_STATE = 5
+ROUTERS = ("sayso", "ray-router")
 SIMULATED = (("revisit", [0.4]), ("preamble", [0.4]), ("growing", [0.4]), ("skewed", [0.1, 0.4]))
 
 
-def real(setup: Setup) -> str:
+@contextmanager
+def _cluster(setup: Setup, router: str) -> Iterator[System]:
+    log(f"two replicas: {router}")
     settings = {
         "engine": "vllm",
         "replicas": 2,
+        "haproxy": sys.platform == "linux",
         "context_limit": CONTEXT_LIMIT,
-        "engine_args": {"num_gpu_blocks_override": BLOCKS_PER_STATE * REVISIT.states * setup.scale},
+        "engine_args": {"num_gpu_blocks_override": BLOCKS_PER_STATE * STATES * setup.scale},
         **({"gpus_per_replica": 0.5} if setup.gpus == 1 else {}),
     }
-    results = []
-    for name in ("sayso", "ray-router"):
-        log(f"two replicas: {name}")
-        with systems.variant(name, setup.model("hybrid"), **settings) as server:
-            system = systems.over_http(server)
-            warm_up(setup, system)
-            results += REVISIT.runs(setup, [system], concurrency=8)
-    rows = [
-        (
-            router,
-            f"{median(run.questions_per_second for run in runs):.1f}",
-            f"{speed_ratio(runs, results[1]):.2f}×",
-            work_ratio(runs, runs),
-        )
-        for router, runs in zip(("Sayso's", "Ray's default"), results, strict=True)
-    ]
-    headings = ("router", "questions/s", "against Ray's default", "work ratio")
+    # No worker process, as on a GPU. On a CPU, it and the scheduler spin while they wait, on the other replica's cores.
+    with (
+        mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"),
+        systems.variant(router, setup.model("hybrid"), **settings) as server,
+    ):
+        yield systems.over_http(server)
+
+
+def real(setup: Setup) -> str:
+    shape, count = Shape(states=STATES * setup.scale), REQUESTS * setup.scale
+    streams = [list(generate("revisit", shape, f"revisit {n}", len(PHASES) * count)) for n in range(setup.repeats)]
+    parts = [stream[start : start + count] for stream in streams for start in range(0, len(stream), count)]
+    starts = [partial(_cluster, setup, router) for router in ROUTERS]
+    results = measure(setup, starts, [Load("revisit", part, CONCURRENCY * setup.scale) for part in parts])
+    rows = []
+    for index, phase in enumerate(PHASES):
+        ours, rays = (runs[index :: len(PHASES)] for runs in results)
+        speeds = [f"{median(run.questions_per_second for run in runs):.1f}" for runs in (ours, rays)]
+        rows.append((phase, *speeds, f"{speed_ratio(ours, rays):.2f}×", work_ratio(ours, ours), work_ratio(rays, rays)))
+    headings = ("", "questions/s", "with Ray's router", "ratio", "work ratio", "with Ray's router")
     return f"{page.table(headings, rows)}\n\n{setup.describe('hybrid')}"
 
 

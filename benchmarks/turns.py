@@ -2,24 +2,55 @@
 compared must be seconds apart."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 
 import psutil
 
-from benchmarks.setup import Setup
+from benchmarks.setup import Setup, log
 from benchmarks.systems import Run, System
 from sayso import hardware
-from sayso.bench.workloads import Item
+from sayso.bench.workloads import Item, Shape, generate
+
+Start = Callable[[], AbstractContextManager[System]]
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    name: str
+    items: list[Item]
+    concurrency: int
+
+
+def measure(
+    setup: Setup, starts: Sequence[Start], loads: Sequence[Load], engine_cores: Collection[int] = ()
+) -> list[list[Run | None]]:
+    """Each system's run of each load. Nothing but engines may run on `engine_cores`."""
+    warm_up = list(generate("unique", Shape(4, max_words=900), "warm-up", 4 * setup.scale))
+    results: list[list[Run | None]] = []
+    # Each takes a GPU's whole memory, so there they run one after the other.
+    for group in [[start] for start in starts] if setup.gpus else [starts]:
+        with ExitStack() as stack:
+            rivals = [stack.enter_context(s() if setup.gpus else _in_turns(s, set(engine_cores))) for s in group]
+            for system in rivals:
+                system(warm_up, 4)
+            by_load = []
+            for load in loads:
+                by_load.append(runs := [system(load.items, load.concurrency) for system in rivals])
+                log(f"  {load.name}: " + ", ".join(f"{r.questions_per_second:.2f}/s" if r else "refused" for r in runs))
+            results += map(list, zip(*by_load, strict=True))
+    return results
 
 
 @contextmanager
-def in_turns(setup: Setup, start: Callable[[], AbstractContextManager[System]]) -> Iterator[System]:
+def _in_turns(start: Start, engine_cores: set[int]) -> Iterator[System]:
     """Starts a system whose processes are suspended except while it is measured."""
     earlier = set(psutil.Process().children(recursive=True))
     with start() as system:
         processes = set(psutil.Process().children(recursive=True)) - earlier
-        _keep_off(processes, set(setup.engine_cores))
+        if engine_cores:
+            _keep_off(processes, engine_cores)
 
         def run(items: list[Item], concurrency: int) -> Run | None:
             _each(processes, psutil.Process.resume)
