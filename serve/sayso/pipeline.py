@@ -11,7 +11,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from typing import Self, cast
 
-from sayso import chunks, metrics, probe, share
+from sayso import chunks, metrics, probe, repeats, share
 from sayso.admission import Admission
 from sayso.backlog import Backlog
 from sayso.decision import Request, Result, Usage, Work
@@ -21,7 +21,6 @@ from sayso.formats import open_checkpoint
 from sayso.formats.checkpoint import Checkpoint, Plan
 from sayso.prefix import Prefixes
 from sayso.quarantine import Quarantine, salted
-from sayso.repeats import Repeats
 from sayso.settings import ModelSettings
 from sayso.watchdog import Watchdog
 
@@ -45,7 +44,7 @@ class Pipeline:
         self._watched = cast(Engine, self.watchdog)
         self._prefixes = Prefixes(self._watched)
         self._admission = Admission()
-        self._repeats = Repeats(int(settings.repeat_cache_mib * 2**20))
+        self._repeats = repeats.Repeats(int(settings.repeat_cache_mib * 2**20))
         self._quarantine = Quarantine(self.probe, record)
         self._shares = checkpoint.weights.causal
         self.backlog = Backlog()
@@ -90,7 +89,8 @@ class Pipeline:
         prompts = salted(prompts, lambda _: request.tenant) if request.tenant else prompts
         if request.warm_only:
             return await self._warm(prompts, began, turn)
-        repeated = [self._repeats.get(prompt) for prompt in prompts]
+        keys = list(map(repeats.key, prompts))
+        repeated = list(map(self._repeats.get, keys))
         new = [prompt for prompt, logprobs in zip(prompts, repeated, strict=True) if logprobs is None]
         prepared = time.perf_counter()
 
@@ -98,9 +98,10 @@ class Pipeline:
             async with turn(new) as budget:
                 ahead, readings = await self._quarantine.run(new, partial(self._compute, budget=budget))
             entry.computed_tokens = computed = sum(ahead) + sum(reading.computed_tokens for reading in readings)
-        for prompt, reading in zip(new, readings, strict=True):
+        missed = (key for key, logprobs in zip(keys, repeated, strict=True) if logprobs is None)
+        for key, reading in zip(missed, readings, strict=True):
             if not reading.estimated:
-                self._repeats.add(prompt, reading.logprobs)
+                self._repeats.add(key, reading.logprobs)
 
         # 6. Calibrate.
         fresh = iter(readings)
@@ -130,7 +131,11 @@ class Pipeline:
         )
 
     async def _plans(self, request: Request) -> list[Plan]:
-        if not request.images and len(pickle.dumps(request)) <= _INLINE_BYTES:
+        texts = (
+            request.state,
+            [(question.kind, question.instructions, question.options) for question in request.questions],
+        )
+        if not request.images and len(pickle.dumps(texts)) <= _INLINE_BYTES:
             return self._checkpoint.plans(request)
         return await asyncio.to_thread(self._checkpoint.plans, request)
 

@@ -13,23 +13,23 @@ _ENTRY_BYTES = 400
 
 
 class Repeats:
-    """Merged logprobs by prompt, from before calibration."""
+    """Merged logprobs by each prompt's `key`, from before calibration."""
 
     def __init__(self, capacity: int) -> None:
         self._entries: LRUCache[bytes, Sequence[float]] = LRUCache(capacity, getsizeof=_size)
 
-    def get(self, prompt: Prompt) -> Sequence[float] | None:
-        return self._entries.get(_key(prompt)) if self._entries else None
+    def get(self, key: bytes) -> Sequence[float] | None:
+        return self._entries.get(key)
 
-    def add(self, prompt: Prompt, logprobs: Sequence[float]) -> None:
+    def add(self, key: bytes, logprobs: Sequence[float]) -> None:
         if _size(logprobs) <= self._entries.maxsize:
-            self._entries[_key(prompt)] = array("d", logprobs)
+            self._entries[key] = array("d", logprobs)
 
 
 def _size(logprobs: Sequence[float]) -> int:
     return _ENTRY_BYTES + 8 * len(logprobs)
 
 
-def _key(prompt: Prompt) -> bytes:
+def key(prompt: Prompt) -> bytes:
     rest = array("I", [len(prompt.suffix), *prompt.suffix, *prompt.labels])
     return hashlib.blake2b(prompt.prefix.key + rest.tobytes(), digest_size=16).digest()

@@ -72,11 +72,12 @@ class Checkpoint:
         images.check_count(len(request.images), self.max_images)
         state = len(as_text(request.state))
         shifts = [rotation.shifts(question, self.rotations) for question in request.questions]
-        _check_characters(request.questions, shifts)
-        for question in request.questions:
+        characters = list(map(_characters, request.questions))
+        _check_characters(request.questions, characters, shifts)
+        for question, own in zip(request.questions, characters, strict=True):
             self._check_supported(question)
             # Before tokenizing, so that megabytes of text are refused at once.
-            self._check_fits(question, self.writer.tokenizer.fewest_tokens(state + _characters(question)), "at least ")
+            self._check_fits(question, self.writer.tokenizer.fewest_tokens(state + own), "at least ")
         plans = self._write(request, shifts)
         for question, plan in zip(request.questions, plans, strict=True):
             self._check_fits(question, max(map(len, plan.prompts)), with_images=bool(request.images))
@@ -180,9 +181,9 @@ class Checkpoint:
         )
 
 
-def _check_characters(questions: Sequence[Question], shifts: list[list[int]]) -> None:
+def _check_characters(questions: Sequence[Question], characters: list[int], shifts: list[list[int]]) -> None:
     prompts = (len(q.options) if q.kind == "score" else len(each) for q, each in zip(questions, shifts, strict=True))
-    total = sum(count * _characters(question) for count, question in zip(prompts, questions, strict=True))
+    total = sum(count * each for count, each in zip(prompts, characters, strict=True))
     if total > MAX_QUESTION_CHARACTERS:
         raise TooLongError(
             f"The questions have {total} characters in all, and the limit is {MAX_QUESTION_CHARACTERS}, far over the "

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 # differently, so the faster one reads only characters that are compared at start.
 _COMPARED = "".join(map(chr, (9, 10, 13, *range(0x20, 0x7F), *range(0xA0, 0x180), *range(0x2010, 0x2027), 0x20AC)))
 _OTHER = re.compile(f"[^{re.escape(_COMPARED)}]")
+_ASCII = _COMPARED.encode("ascii", "ignore")
 _PIECES = (" ", "   ", "\n", "\n\n", "\r\n", "\t", "'s", "'LL", "7", "12345", "box", "Box", "...", '":', "/")
 
 
@@ -33,7 +34,7 @@ class Encoder:
         return self._fast is not None
 
     def __call__(self, texts: list[str]) -> list[list[int]]:
-        if self._fast and not any(map(_OTHER.search, texts)):
+        if self._fast and _is_compared("".join(texts)):
             with suppress(ValueError):
                 return [self._fast.encode(text, split_special_tokens=True).ids for text in texts]
         return self._slowly(texts)
@@ -43,10 +44,15 @@ class Encoder:
         return [encoding.ids for encoding in self._reference.encode_batch_fast(texts, add_special_tokens=False)]
 
 
+def _is_compared(text: str) -> bool:
+    # The pattern alone would give the same answer, several times more slowly.
+    return not (text.encode().translate(None, _ASCII) if text.isascii() else _OTHER.search(text))
+
+
 def _probes(reference: Tokenizer) -> list[str]:
     """Each character and each added token beside spaces, letters and digits, and then mixtures of them."""
     names = [token.content for token in reference.get_added_tokens_decoder().values()]
-    units, draw = [*_COMPARED, *(name for name in names if not _OTHER.search(name))], random.Random(0)
+    units, draw = [*_COMPARED, *(name for name in names if _is_compared(name))], random.Random(0)
     alone = [f"{unit} {unit}{unit}a{unit}1{unit}  {unit}\n{unit}" for unit in units]
     mixed = ["".join(draw.choice(draw.choice((_PIECES, _PIECES, units))) for _ in range(12)) for _ in range(500)]
     return [*alone, *mixed, " ".join(mixed)]
