@@ -6,6 +6,7 @@ Arguments go through vLLM's own validation, calls are bound to its signatures, a
 import asyncio
 import inspect
 import json
+import re
 import sys
 from unittest import mock
 
@@ -116,11 +117,22 @@ def check_what_our_code_inside_vllm_reads():
         (Scheduler, "num_running >= self.max_num_active_reqs"),
         (Scheduler, "self.kv_cache_manager.allocate_slots("),
         (Scheduler, "num_new_computed_tokens=num_new_local_computed_tokens,"),
+        (Scheduler, "self.block_size = block_size"),
+        (Scheduler, "self.mamba_partial_cache_hit ="),
+        (Scheduler, "self.mamba_has_prefill_checkpoint_blocks ="),
         (EngineRequest, "self.num_prompt_tokens ="),
+        (EngineRequest, "self.shared_prefix_boundary = 0"),
         (KVCacheManager, "self.coordinator.cache_blocks(request, "),
         (EngineRequest, "self.sampling_params ="),
     ]:
         assert attribute in inspect.getsource(owner), (owner, attribute)
+    # Ours stands in for it, and takes its arguments by position.
+    assert list(inspect.signature(Scheduler._mamba_block_aligned_split).parameters)[1:] == [
+        *("request", "num_new_tokens", "num_new_local_computed_tokens", "num_external_computed_tokens")
+    ]
+    calls = re.findall(r"self\._mamba_block_aligned_split\(([^)]*)\)", inspect.getsource(Scheduler))
+    assert calls
+    assert not any("=" in arguments for arguments in calls)
 
 
 if __name__ == "__main__":

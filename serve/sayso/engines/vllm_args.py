@@ -12,6 +12,7 @@ from sayso.settings import ModelSettings
 
 # vLLM's limit on logprob_token_ids up to 0.34.
 MAX_LABELS = 128
+CPU_BLOCK = 128
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 
@@ -54,8 +55,9 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
         tuning["enforce_eager"] = True
         # It would only warm the encoder up, on the largest image that there can be.
         tuning["skip_mm_profiling"] = True
-        # Cache hits land on block ends, and the CPU's default block is 128 tokens.
-        tuning |= {"prefix_match_unit": 16} if hybrid else {"block_size": 32}
+        # Cache hits land on block ends, and the CPU's default block is 128 tokens. For a hybrid model it must be
+        # named: else vLLM grows the block, resets the scheduler's to 128, and caches checkpoints in wrong places.
+        tuning |= {"prefix_match_unit": 16, "block_size": CPU_BLOCK} if hybrid else {"block_size": 32}
     elif hybrid:
         # vLLM grows a hybrid model's block in steps of block_size, and the unit must divide the result.
         tuning |= {"prefix_match_unit": 64, "block_size": 64}

@@ -2,8 +2,11 @@
 
 A checkpoint of the recurrent layers is as large as some 3,000 tokens of state. Every prompt holds one while it runs,
 and would leave it behind. No later prompt continues a question, so those would do nothing but push the states out.
+A checkpoint also costs a step of the engine, since the prompt must stop where it is taken.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 NAME = f"{__name__}.scheduler"
@@ -22,12 +25,34 @@ def scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
     kind = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
     built = kind(vllm_config=vllm_config, **arguments)
     _cache_only_what_is_new_and_wanted(built.kv_cache_manager, built.hash_block_size)
+    # Some GPU kernels take a checkpoint without stopping.
+    if built.mamba_partial_cache_hit and not built.mamba_has_prefill_checkpoint_blocks:
+        built._mamba_block_aligned_split = partial(
+            next_chunk, built._mamba_block_aligned_split, built.block_size, built.hash_block_size
+        )
     if vllm_config.scheduler_config.max_num_active_seqs is None:
         # A running prompt holds a block in each group of layers.
         cache = built.kv_cache_config
         room = int(RUNNING_SHARE * cache.num_blocks / len(cache.kv_cache_groups))
         built.max_num_active_reqs = min(built.max_num_active_reqs, max(room, FEWEST_RUNNING))
     return built
+
+
+def next_chunk(vllms_own: Callable[..., int], block: int, unit: int, request: Any, room: int, *found: int) -> int:
+    """How many of a prompt's tokens the next step computes. vLLM would stop at its last block and its last unit."""
+    start, end = request.num_computed_tokens + sum(found), request.num_prompt_tokens
+    if start + room != end or request.shared_prefix_boundary > start:
+        # It does not fit in this step, or vLLM has found an opening that other states share, and will keep that.
+        return vllms_own(request, room, *found)
+    stops = [end] if _is_transient(request) else [end, (end - 1) // unit * unit]
+    if start % block:
+        # A block that is begun may be cached as whole, so it must be filled.
+        stops.append(start - start % block + block)
+    return int(min(stop for stop in stops if stop > start) - start)
+
+
+def _is_transient(request: Any) -> bool:
+    return TRANSIENT in (getattr(request.sampling_params, "extra_args", None) or ())
 
 
 def _cache_only_what_is_new_and_wanted(manager: Any, unit: int) -> None:
@@ -41,8 +66,7 @@ def _cache_only_what_is_new_and_wanted(manager: Any, unit: int) -> None:
         return allocate_slots(request, *args, **kwargs)
 
     def cache(request: Any, *args: Any, **kwargs: Any) -> None:
-        is_transient = TRANSIENT in (getattr(request.sampling_params, "extra_args", None) or ())
-        if not is_transient and not getattr(request, "sayso_was_cached", False):
+        if not _is_transient(request) and not getattr(request, "sayso_was_cached", False):
             cache_blocks(request, *args, **kwargs)
 
     manager.allocate_slots, manager.coordinator.cache_blocks = allocate, cache
