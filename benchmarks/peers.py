@@ -32,7 +32,7 @@ class Case:
 
 
 CASES = (
-    Case("unique", 8, 1),
+    Case("unique", 24, 1),
     Case("unique", 8, 8),
     Case("unique", 1, 64),
     Case("revisit", 16),

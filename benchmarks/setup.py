@@ -63,7 +63,11 @@ class Setup:
 
     @property
     def engine_environment(self) -> dict[str, str]:
-        return {} if self.gpus else {"VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, self.engine_cores))}
+        if self.gpus:
+            return {}
+        # glibc would give each step's activations back, and faulting them in again takes 2 to 25% of a run.
+        keep_memory = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_ARENA_MAX": "1"}
+        return {"VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, self.engine_cores)), **keep_memory}
 
     def model(self, kind: str) -> Path:
         if name := self.named[kind]:

@@ -27,7 +27,8 @@ def measure(
     setup: Setup, starts: Sequence[Start], loads: Sequence[Load], engine_cores: Collection[int] = ()
 ) -> list[list[Run | None]]:
     """Each system's run of each load. Nothing but engines may run on `engine_cores`."""
-    warm_up = list(generate("unique", Shape(4, max_words=900), "warm-up", 4 * setup.scale))
+    # Full batches, so that no heap grows during the first load.
+    warm_up = list(generate("unique", Shape(2), "warm-up", 16 * setup.scale))
     results: list[list[Run | None]] = []
     # Each takes a GPU's whole memory, so there they run one after the other.
     for group in [[start] for start in starts] if setup.gpus else [starts]:

@@ -11,6 +11,8 @@ from tests.oracle import BFLOAT16, FLOAT32, Oracle, assert_agrees, vector
 
 # Of a hybrid model in vLLM. A checkpoint takes four.
 BLOCKS = 120
+# Its tokens in a block.
+BLOCK = 640
 
 
 @dataclass
@@ -106,6 +108,17 @@ def test_a_transcript_that_grows_computes_little_more_than_its_new_turn(subject)
     subject.ask(turns, {"q": samples.noul()})
     usage = subject.ask([*turns, {"text": samples.words(30, "second turn")}], {"q": samples.noul()})
     assert usage.cached_tokens >= 200
+
+
+def test_states_that_part_just_after_a_block_resume_from_the_right_place(subject):
+    if not (subject.is_hybrid and subject.decider.provenance.engine == "vllm"):
+        pytest.skip("only vLLM keeps checkpoints at the ends of blocks")
+    opening, question = samples.words(BLOCK + 20, "opening").split(), {"q": samples.noul()}
+    # The second state is continued from the first, across the block's end, and the others share that block with it.
+    subject.ask(" ".join(opening[:200]), question)
+    for ending in ("a", "b", "c"):
+        usage = subject.ask(" ".join([*opening, samples.words(200, ending)]), {"q": samples.choice(17)})
+    assert usage.cached_tokens >= BLOCK
 
 
 @pytest.mark.parametrize("length", [213, 767, 1290])
