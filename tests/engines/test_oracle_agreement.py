@@ -118,7 +118,8 @@ def test_states_that_part_just_after_a_block_resume_from_the_right_place(subject
     subject.ask(" ".join(opening[:200]), question)
     for ending in ("a", "b", "c"):
         usage = subject.ask(" ".join([*opening, samples.words(200, ending)]), {"q": samples.choice(17)})
-    assert usage.cached_tokens >= BLOCK
+    # A prefix request costs one token.
+    assert usage.cached_tokens >= BLOCK - 1
 
 
 @pytest.mark.parametrize("length", [213, 767, 1290])
