@@ -2,6 +2,7 @@
 compared must be seconds apart."""
 
 import os
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from benchmarks.setup import Setup, log
 from benchmarks.systems import Run, System
 from sayso import hardware
 from sayso.bench.workloads import Item, Shape, generate
+
+SETTLING_SECONDS = 1
 
 Start = Callable[[], AbstractContextManager[System]]
 
@@ -35,7 +38,7 @@ def measure(
         with ExitStack() as stack:
             rivals = [stack.enter_context(s() if setup.gpus else _in_turns(s, set(engine_cores))) for s in group]
             for system in rivals:
-                system(warm_up, 4)
+                system(warm_up, 4 * setup.scale)
             by_load = []
             for load in loads:
                 by_load.append(runs := [system(load.items, load.concurrency) for system in rivals])
@@ -50,11 +53,14 @@ def _in_turns(start: Start, engine_cores: set[int]) -> Iterator[System]:
     earlier = set(psutil.Process().children(recursive=True))
     with start() as system:
         processes = set(psutil.Process().children(recursive=True)) - earlier
+        engines = [process for process in processes if process.is_running() and process.name().startswith("VLLM::")]
         if engine_cores:
             _keep_off(processes, engine_cores)
 
         def run(items: list[Item], concurrency: int) -> Run | None:
             _each(processes, psutil.Process.resume)
+            # Every timer that fell due in the meantime goes off now.
+            time.sleep(SETTLING_SECONDS)
             try:
                 return system(items, concurrency)
             finally:
@@ -63,6 +69,8 @@ def _in_turns(start: Start, engine_cores: set[int]) -> Iterator[System]:
         _each(processes, psutil.Process.suspend)
         try:
             yield run
+            if not all(engine.is_running() for engine in engines):
+                raise SystemExit("An engine was replaced during the runs, and lost its cache.")
         finally:
             _each(processes, psutil.Process.resume)
 

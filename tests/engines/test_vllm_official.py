@@ -42,5 +42,7 @@ def test_engine_args_change_the_tuning_but_not_what_answers_depend_on(checkpoint
         return engine_args(checkpoint.weights, ModelSettings(model="m", engine_args=given), "cuda", hybrid=True)
 
     assert arguments(max_num_seqs=7, quantization="fp8").items() >= {"max_num_seqs": 7, "quantization": "fp8"}.items()
+    with pytest.raises(SettingsError, match="block_size must be a number"):
+        arguments(block_size=None)
     with pytest.raises(SettingsError, match="cannot set logprobs_mode"):
         arguments(logprobs_mode="processed_logprobs")

@@ -40,7 +40,8 @@ class VllmEngine(BlockCache):
         cache, unit = llm.vllm_config.cache_config, None
         if llm.vllm_config.model_config.is_hybrid and cache.enable_prefix_caching:
             unit = cache.prefix_match_unit or cache.block_size
-        is_sparing = llm.vllm_config.scheduler_config.scheduler_cls == vllm_scheduler.NAME
+        scheduling = llm.vllm_config.scheduler_config
+        is_sparing = scheduling.scheduler_cls == vllm_scheduler.NAME and not scheduling.max_num_active_seqs
         super().__init__(cache.block_size, cache.num_gpu_blocks, unit, is_sparing)
 
     @classmethod

@@ -96,4 +96,6 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
             f"engine_args cannot set {', '.join(taken)}. Sayso sets that itself, from the checkpoint and "
             "from the settings dtype, context_limit, max_images, image_args and tensor_parallel."
         )
+    if hybrid and not settings.engine_args.get("block_size", True):
+        raise SettingsError("engine_args: block_size must be a number for a hybrid model. Leave it out for Sayso's.")
     return tuning | settings.engine_args | fixed

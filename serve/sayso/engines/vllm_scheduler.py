@@ -15,6 +15,8 @@ TRANSIENT = "sayso_transient"
 # The share of the cache that running prompts may take, unless that leaves a batch fewer prompts than this.
 RUNNING_SHARE = 1 / 3
 FEWEST_RUNNING = 8
+# A state of so many blocks is also kept at its last whole one, in case it comes back with another ending.
+SECOND_CHECKPOINT_BLOCKS = 4
 
 
 def scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
@@ -24,12 +26,13 @@ def scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
 
     kind = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
     built = kind(vllm_config=vllm_config, **arguments)
+    if not vllm_config.cache_config.enable_prefix_caching:
+        return built
     _cache_only_what_is_new_and_wanted(built.kv_cache_manager, built.hash_block_size)
-    # Some GPU kernels take a checkpoint without stopping.
-    if built.mamba_partial_cache_hit and not built.mamba_has_prefill_checkpoint_blocks:
-        built._mamba_block_aligned_split = partial(
-            next_chunk, built._mamba_block_aligned_split, built.block_size, built.hash_block_size
-        )
+    # Speculation moves the checkpoints.
+    if built.mamba_partial_cache_hit and not vllm_config.speculative_config:
+        unit = None if built.mamba_has_prefill_checkpoint_blocks else built.hash_block_size
+        built._mamba_block_aligned_split = partial(next_chunk, built._mamba_block_aligned_split, built.block_size, unit)
     if vllm_config.scheduler_config.max_num_active_seqs is None:
         # A running prompt holds a block in each group of layers.
         cache = built.kv_cache_config
@@ -38,16 +41,28 @@ def scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
     return built
 
 
-def next_chunk(vllms_own: Callable[..., int], block: int, unit: int, request: Any, room: int, *found: int) -> int:
-    """How many of a prompt's tokens the next step computes. vLLM would stop at its last block and its last unit."""
+def next_chunk(
+    vllms_own: Callable[..., int], block: int, unit: int | None, request: Any, room: int, *found: int
+) -> int:
+    """How many of a prompt's tokens the next step computes. vLLM would stop at its last block and its last unit.
+
+    There is no `unit` where the kernels take a checkpoint without stopping. They do so only across a block's end.
+    """
     start, end = request.num_computed_tokens + sum(found), request.num_prompt_tokens
-    if start + room != end or request.shared_prefix_boundary > start:
-        # It does not fit in this step, or vLLM has found an opening that other states share, and will keep that.
+    last_block, fits = (end - 1) // block * block, 0 < room == end - start
+    if fits and _is_transient(request) and start >= last_block:
+        return room
+    # The boundary is where vLLM has seen another prompt part from this one.
+    if not fits or not unit or request.shared_prefix_boundary > start:
         return vllms_own(request, room, *found)
-    stops = [end] if _is_transient(request) else [end, (end - 1) // unit * unit]
+    stops = [end]
     if start % block:
         # A block that is begun may be cached as whole, so it must be filled.
         stops.append(start - start % block + block)
+    if not _is_transient(request):
+        stops.append((end - 1) // unit * unit)
+        if last_block - start >= SECOND_CHECKPOINT_BLOCKS * block:
+            stops.append(last_block)
     return int(min(stop for stop in stops if stop > start) - start)
 
 
