@@ -39,8 +39,8 @@ CASES = (
     Case("growing", 16),
     Case("preamble", 12),
     Case("skewed", 12, states=8),
-    Case("wide", 2),
-    Case("rubric", 8),
+    Case("wide", 4),
+    Case("rubric", 32),
 )
 
 
