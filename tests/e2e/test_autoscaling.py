@@ -55,6 +55,7 @@ def moves(before, after):
     return [(old, new) for old, new in zip(before, after, strict=True) if old != new]
 
 
+@pytest.mark.long
 def test_replicas_follow_the_load_up_and_down_with_no_failed_request_and_few_states_moved(llama):
     with (
         serving(llama, *FLAGS, *DELAYS) as server,

@@ -1,8 +1,11 @@
 """The short form of `make soak`. tests/e2e/test_vllm_cluster.py has the faults of vLLM's own process."""
 
+import pytest
+
 from tests import soak
 
 
+@pytest.mark.long
 def test_no_call_through_the_sdk_fails_or_is_wrong_under_faults(llama, oracle_for):
     tallies = soak.run(llama, oracle_for(llama), soak.SHORT, engine="transformers", haproxy=False)
     assert {tally.fault: tally.problems for tally in tallies if tally.problems} == {}
