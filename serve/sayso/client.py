@@ -25,9 +25,14 @@ def endpoint(url: str) -> httpx.URL:
     """The System One route of a server given by its root, its `/v1` or that route itself."""
     root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/systemone").removesuffix("/v1")
     try:
-        return httpx.URL(f"{root}/v1/systemone")
+        route = httpx.URL(f"{root}/v1/systemone")
     except httpx.InvalidURL as error:
         raise SaysoError(f"{url} is not a URL: {one_line(error)}") from None
+    if route.scheme not in ("http", "https") or not route.host:
+        raise SaysoError(f"{url} is not an http or https URL with a host.")
+    if route.port is not None and not 0 < route.port < 2**16:
+        raise SaysoError(f"{url} is not a URL: a port is from 1 to 65535.")
+    return route
 
 
 def options(url: httpx.URL, timeout: float, key: str | None) -> dict[str, Any]:

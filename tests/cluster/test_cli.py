@@ -56,6 +56,8 @@ def test_inspect_gives_the_memory_that_the_weights_take(release_of):
         (["serve", "m", "--haproxy", "--ray-address", "127.0.0.1:1"], "", "keeps its own mode"),
         (["bench", "--workload", "fast"], "", "Unknown workload fast"),
         (["bench", "--rate", 1, "--concurrency", 1], "", "cannot go with"),
+        (["bench", "--url", "127.0.0.1:99999"], "", "a port is from 1 to 65535"),
+        (["bench", "--url", "ftp://127.0.0.1"], "", "not an http or https URL"),
     ],
 )
 def test_a_mistake_is_one_line(args, stdin, reason):

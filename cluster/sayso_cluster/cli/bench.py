@@ -2,48 +2,53 @@
 
 import asyncio
 import dataclasses
-import json
 import os
 import secrets
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
-from rich.table import Table
 
 from sayso.bench.workloads import WORKLOADS, Shape
 from sayso.errors import SaysoError, SettingsError
 from sayso_cluster.cli.flags import DEFAULT_URL, AsJson, Timeout
-from sayso_cluster.cli.terminal import console, printable
+from sayso_cluster.cli.terminal import print_json, print_table, printable
 
 if TYPE_CHECKING:
     from sayso.bench.report import Report
+    from sayso.bench.runs import Plan
 
 DEFAULT_CONCURRENCY = 16
 _SHAPE = Shape()
+_HEADINGS = ("load", "questions/s", "p50 ms", "p95 ms", "p99 ms", "errors", "work ratio", "replicas", "imbalance")
 
 
 def bench(
     url: Annotated[str, typer.Option(help="Any System One server. A key is read from TYPESAFE_API_KEY.")] = DEFAULT_URL,
     workload: Annotated[str, typer.Option(help=f"One of {', '.join(WORKLOADS)}.")] = "unique",
     requests: Annotated[int, typer.Option(help="Requests in a run; a search may send more.", min=1)] = 200,
-    rate: Annotated[float | None, typer.Option(help="Requests a second, open loop.", min=0.001)] = None,
+    rate: Annotated[float | None, typer.Option(help="Requests a second, open loop.", min=0.001, max=1_000_000)] = None,
     concurrency: Annotated[
         int | None, typer.Option(help="Requests kept in flight.", min=1, show_default=str(DEFAULT_CONCURRENCY))
     ] = None,
     max_p99_ms: Annotated[
-        float | None, typer.Option(help="Search for the highest rate within this p99.", min=0)
+        float | None, typer.Option(help="Search for the highest rate within this p99.", min=0.001, max=86_400_000)
     ] = None,
     questions: Annotated[
         int | None, typer.Option(help="Questions in a request; where states come back, half ask just one.", min=1)
     ] = None,
     states: Annotated[int, typer.Option(help="States in play, where they come back.", min=1)] = _SHAPE.states,
     min_words: Annotated[
-        int, typer.Option(help="The shortest state; a word is about a token.", min=1)
-    ] = _SHAPE.min_words,
+        int | None,
+        typer.Option(
+            help="The shortest state; a word is about a token.",
+            min=1,
+            show_default=f"{_SHAPE.min_words}, or a tenth of --max-words if that is less",
+        ),
+    ] = None,
     max_words: Annotated[int, typer.Option(help="The longest state.", min=1)] = _SHAPE.max_words,
     warm_up: Annotated[int, typer.Option(help="Requests to send first and not count.", min=0)] = 8,
     seed: Annotated[
@@ -58,6 +63,9 @@ def bench(
         raise SettingsError(f"Unknown workload {workload}. Use one of {', '.join(WORKLOADS)}.")
     if rate and (concurrency or max_p99_ms is not None):
         raise SettingsError("--rate fixes the arrivals, so it cannot go with --concurrency or --max-p99-ms.")
+    if workload == "rubric" and (questions or min_words or max_words != _SHAPE.max_words):
+        typer.echo("rubric has lengths of its own, and ignores --questions, --min-words and --max-words.", err=True)
+    min_words = min_words or min(_SHAPE.min_words, max(1, max_words // 10))
     if min_words > max_words:
         raise SettingsError(f"--min-words is {min_words}, which is above --max-words, {max_words}.")
     from sayso.bench.load import Target
@@ -68,26 +76,35 @@ def bench(
     plan = Plan(workload, shape, requests, secrets.randbelow(10**9) if seed is None else seed)
     in_flight = concurrency or DEFAULT_CONCURRENCY
 
-    async def measure(bars: Progress) -> tuple[float | None, list["Report"]]:
+    reports: list[Report] = []
+
+    async def measure(bars: Progress) -> float | None:
         async with Target(url, model, os.environ.get(KEY_VARIABLE), timeout) as target:
             benchmark = Benchmark(target, plan, lambda stage, total: _begin(bars, stage, total))
+
+            async def run(**load: Any) -> "Report":
+                reports.append(await benchmark.run(**load))
+                return reports[-1]
+
             await benchmark.warm_up(warm_up, in_flight)
             if max_p99_ms is not None:
-                return await search(benchmark.run, in_flight, max_p99_ms)
-            return None, [await (benchmark.run(rate=rate) if rate else benchmark.run(concurrency=in_flight))]
+                return (await search(run, in_flight, max_p99_ms))[0]
+            await (run(rate=rate) if rate else run(concurrency=in_flight))
+            return None
 
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bars:
-        best, reports = asyncio.run(measure(bars))
+    try:
+        with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bars:
+            best = asyncio.run(measure(bars))
+    except KeyboardInterrupt:
+        if reports:
+            _print(plan, reports, None, as_json)
+        typer.echo("Stopped. The run that was under way is not reported.", err=True)
+        raise
 
-    if as_json:
-        runs = [dataclasses.asdict(report) for report in reports]
-        typer.echo(json.dumps({**dataclasses.asdict(plan), "highest_rate": best, "runs": runs}, indent=2))
-    else:
-        typer.echo(f"{workload}, seed {plan.seed}")
-        console().print(_table(reports))
-        if best:
-            typer.echo(f"The highest rate with a p99 within {max_p99_ms:g} ms is {best:.3g} requests/s.")
+    _print(plan, reports, best, as_json)
+    if best and not as_json:
+        typer.echo(f"The highest rate with a p99 within {max_p99_ms:g} ms is {best:.3g} requests/s.")
     if max_p99_ms is not None and not best:
         raise SaysoError(f"Found no rate with a p99 within {max_p99_ms:g} ms and no errors. {_failures(reports[-1])}")
     if max_p99_ms is None and reports[0].errors:
@@ -107,31 +124,25 @@ def _failures(report: "Report") -> str:
     return printable(failed) if counts else ""
 
 
-def _table(reports: list["Report"]) -> Table:
+def _print(plan: "Plan", reports: list["Report"], best: float | None, as_json: bool) -> None:
+    if as_json:
+        runs = [dataclasses.asdict(report) for report in reports]
+        print_json({**dataclasses.asdict(plan), "highest_rate": best, "runs": runs})
+    else:
+        typer.echo(f"{plan.workload}, seed {plan.seed}")
+        print_table([_HEADINGS, *map(_row, sorted(reports, key=lambda report: report.offered_rate or 0))])
+
+
+def _row(report: "Report") -> list[str]:
     def show(value: float | None, digits: int) -> str:
         return "-" if value is None else f"{value:,.{digits}f}"
 
-    table = Table(box=None, pad_edge=False)
-    for heading in (
-        "load",
-        "questions/s",
-        "p50 ms",
-        "p95 ms",
-        "p99 ms",
-        "errors",
-        "work ratio",
-        "replicas",
-        "imbalance",
-    ):
-        table.add_column(heading, justify="left" if heading == "load" else "right", overflow="fold")
-    for report in reports:
-        table.add_row(
-            f"{report.offered_rate:.3g}/s" if report.offered_rate else f"{report.concurrency} at a time",
-            show(report.questions_per_second, 1),
-            *(show(latency, 0) for latency in (report.p50_ms, report.p95_ms, report.p99_ms)),
-            str(sum(report.errors.values())),
-            show(report.work_ratio, 2),
-            show(len(report.requests_by_replica) or None, 0),
-            show(report.imbalance, 2),
-        )
-    return table
+    return [
+        f"{report.offered_rate:.3g}/s" if report.offered_rate else f"{report.concurrency} at a time",
+        show(report.questions_per_second, 1),
+        *(show(latency, 0) for latency in (report.p50_ms, report.p95_ms, report.p99_ms)),
+        str(sum(report.errors.values())),
+        show(report.work_ratio, 2),
+        show(len(report.requests_by_replica) or None, 0),
+        show(report.imbalance, 2),
+    ]

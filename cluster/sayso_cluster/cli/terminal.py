@@ -5,13 +5,16 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Self
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 _HEARTBEAT_SECONDS = 30
+_NARROWEST_NAMES = 8
 
 
 def printable(text: str) -> str:
@@ -29,12 +32,18 @@ def print_json(value: object) -> None:
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     """The first row has the headings, and the first column the names."""
-    table = Table(box=None, pad_edge=False)
-    for at, heading in enumerate(rows[0]):
-        table.add_column(heading, justify="right" if at else "left", overflow="fold")
+    out, columns = console(), list(zip_longest(*rows, fillvalue=""))
+    # Rich would break words and numbers to fit. Where that leaves room for the names, cells wrap at their spaces.
+    whole = sum(max(map(cell_len, column)) + 2 for column in columns) - 2
+    words = [max(map(cell_len, " ".join(column).split()), default=1) for column in columns[1:]]
+    wraps = sum(words) + len(words) + _NARROWEST_NAMES <= out.width < whole
+    table = Table(box=None, pad_edge=False, collapse_padding=wraps)
+    table.add_column(rows[0][0], overflow="fold")
+    for heading, width in zip(rows[0][1:], words, strict=True):
+        table.add_column(heading, justify="right", overflow="fold", width=width if wraps else None)
     for row in rows[1:]:
         table.add_row(*row)
-    console().print(table)
+    out.print(table)
 
 
 class Steps:

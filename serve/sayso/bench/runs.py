@@ -1,13 +1,14 @@
 """A benchmark: warm up, then measure once or search for the highest rate."""
 
+import asyncio
 import itertools
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from sayso.bench.load import Target, closed_loop, open_loop
+from sayso.bench.load import Sample, Target, closed_loop, open_loop
 from sayso.bench.report import Report, Ruler, summarise
-from sayso.bench.workloads import Shape, generate
+from sayso.bench.workloads import Item, Shape, generate
 from sayso.errors import SaysoError
 
 # Called with a stage's name and its number of requests; returns what to call as each one ends.
@@ -15,6 +16,8 @@ Progress = Callable[[str, int], Callable[[], None]]
 
 _RULER_WORDS = (50, 250)
 _RULER_QUESTIONS = 8
+_BUSY = ("429", "503", "529")
+_PAUSES_SECONDS = (0.2, 1.0, 3.0)
 # The search ends when the rates that passed and failed are this close.
 SEARCH_PRECISION = 1.1
 SEARCH_RUNS = 10
@@ -34,12 +37,20 @@ class Plan:
     seed: int
 
 
+async def _send_patiently(target: Target, item: Item) -> Sample:
+    for pause in _PAUSES_SECONDS:
+        if (sample := await target.send(item)).error not in _BUSY:
+            return sample
+        await asyncio.sleep(pause)
+    return await target.send(item)
+
+
 async def measure_ruler(target: Target) -> Ruler | None:
     """Learns how words become tokens on a server, from two requests of known length."""
     lengths = []
     for words in _RULER_WORDS:
         [item] = generate("unique", Shape(_RULER_QUESTIONS, 1, words, words), f"ruler {words}", 1)
-        sample = await target.send(item)
+        sample = await _send_patiently(target, item)
         if sample.error in ("400", "413", "422"):
             # The server may still take the workload's own requests.
             return None
@@ -66,15 +77,18 @@ class Benchmark:
     async def warm_up(self, requests: int, concurrency: int) -> None:
         """Fails at once, with the server's own reason, if it cannot answer."""
         self._ruler = await measure_ruler(self._target)
+        if not requests:
+            return
         plan = self._plan
         items = generate(plan.workload, plan.shape, f"{plan.seed} warm-up", requests)
         samples = await closed_loop(self._target, items, concurrency, self._progress("Warming up", requests))
-        if samples and all(sample.error for sample in samples):
+        if all(sample.error for sample in samples):
             raise SaysoError(samples[0].reason)
 
     async def run(self, *, rate: float | None = None, concurrency: int | None = None, at_least: int = 0) -> Report:
         plan, seed, count = self._plan, next(self._seeds), max(self._plan.requests, at_least)
         items = generate(plan.workload, plan.shape, seed, count)
+        concurrency = concurrency and min(concurrency, count)
         tick = self._progress(f"{rate:.3g} requests/s" if rate else f"{concurrency} at a time", count)
         began = time.perf_counter()
         if rate:
