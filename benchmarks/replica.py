@@ -83,12 +83,12 @@ def _growth(setup: Setup) -> str:
         base = cost(100, 800)
         for what, larger in (("100 to 1,000 questions", cost(1000, 800)), ("800 to 8,000 tokens", cost(100, 8000))):
             rows.append((what, *(f"{large / small:.1f}×" for large, small in zip(larger, base, strict=True))))
-    return page.table(("ten times more, with an instant engine", "time", "peak Python memory"), rows)
+    return page.table(("growth, with an engine that takes no time", "time", "peak Python memory"), rows)
 
 
 def measure(setup: Setup) -> str:
     rows = [_preparation(setup), _transformers(setup, releases.download(), "SmolLM2-135M")]
     if not setup.gpus and not setup.named["hybrid"]:
         rows.append(_transformers(setup, setup.model("hybrid"), "the hybrid model"))
-    table = page.table(("what; against", "Sayso, ms", "plain, ms", "faster by"), rows)
+    table = page.table(("the work; the plain way to do it", "Sayso, ms", "plain, ms", "faster by"), rows)
     return f"{table}\n\n{_growth(setup)}\n\n{setup.describe()}"

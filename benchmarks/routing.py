@@ -58,7 +58,7 @@ def real(setup: Setup) -> str:
         ours, rays = (runs[index :: len(PHASES)] for runs in results)
         speeds = [f"{median(run.questions_per_second for run in runs):.1f}" for runs in (ours, rays)]
         rows.append((phase, *speeds, f"{speed_ratio(ours, rays):.2f}×", work_ratio(ours, ours), work_ratio(rays, rays)))
-    headings = ("", "questions/s", "with Ray's router", "ratio", "work ratio", "with Ray's router")
+    headings = ("", "questions/s", "with Ray's router", "ratio", "work ratio", "Ray's work ratio")
     return f"{page.table(headings, rows)}\n\n{setup.describe('hybrid')}"
 
 
