@@ -11,8 +11,9 @@ from tests.oracle import BFLOAT16, FLOAT32, Oracle, assert_agrees, vector
 
 # Of a hybrid model in vLLM. A checkpoint takes four.
 BLOCKS = 120
-# Its tokens in a block.
+# Its tokens in a block. That follows the recurrent state's type, which vLLM would choose by the CPU's instructions.
 BLOCK = 640
+SMALL_CACHE = {"num_gpu_blocks_override": BLOCKS, "mamba_ssm_cache_dtype": "float32"}
 
 
 @dataclass
@@ -48,7 +49,7 @@ def subject(request, oracle_for):
     engine, release, dtype = request.param
     folder = request.getfixturevalue(release)
     # Without the repeat cache, so that a second asking reaches the engine.
-    small = {"num_gpu_blocks_override": BLOCKS} if (engine, release) == ("vllm", "jade_hybrid") else {}
+    small = SMALL_CACHE if (engine, release) == ("vllm", "jade_hybrid") else {}
     with Decider(folder, engine=engine, dtype=dtype, repeat_cache_mib=0, engine_args=small) as decider:
         yield Subject(decider, oracle_for(folder), FLOAT32 if dtype == "float32" else BFLOAT16, "hybrid" in release)
 

@@ -46,3 +46,8 @@ def test_engine_args_change_the_tuning_but_not_what_answers_depend_on(checkpoint
         arguments(block_size=None)
     with pytest.raises(SettingsError, match="cannot set logprobs_mode"):
         arguments(logprobs_mode="processed_logprobs")
+
+
+def test_a_hybrid_model_s_block_size_is_named_on_a_cpu(checkpoint):
+    """Without it answers can be wrong, though the oracle's tests do not show that on every CPU."""
+    assert engine_args(checkpoint.weights, ModelSettings(model="m"), "cpu", hybrid=True)["block_size"] == 128
