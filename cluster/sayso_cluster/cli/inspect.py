@@ -1,7 +1,6 @@
 """`sayso inspect`."""
 
 import dataclasses
-import json
 from typing import Any
 
 import typer
@@ -9,7 +8,7 @@ import typer
 from sayso.decision import MAX_OPTIONS, Provenance
 from sayso.settings import Settings
 from sayso_cluster.cli.flags import AsJson, ConfigFile, ModelName, given, with_flags
-from sayso_cluster.cli.terminal import printable
+from sayso_cluster.cli.terminal import print_json, printable
 
 HOSTED_TOKENS = 32_000
 _FLAGS = (
@@ -50,7 +49,7 @@ def inspect(
     needs = {dtype: weights_bytes(checkpoint.weights, settings, dtype) for dtype in dtypes}
     rows = dataclasses.asdict(provenance) | {"below_hosted_jev": _shortfalls(provenance), "weights_bytes": needs}
     if as_json:
-        typer.echo(json.dumps(rows, indent=2))
+        print_json(rows)
         return
     del rows["weights_bytes"]
     sizes = [f"{_size(need)} in {dtype}" for dtype, need in needs.items()]
