@@ -75,13 +75,19 @@ def queue(servers, service):
 )
 async def test_the_search_finds_a_rate_that_holds_in_a_long_run(servers, service, p99_ms, least):
     run = queue(servers, service)
-    best, _ = await search(run, 16, p99_ms)
+    best = await search(run, 16, p99_ms)
     assert least <= best < servers / service
     assert (await run(rate=best, at_least=50_000)).p99_ms <= 1.25 * p99_ms
 
 
 async def test_the_search_gives_up_on_a_p99_below_one_request_s_time():
-    best, reports = await search(queue(1, 0.01), 16, 5)
+    run, reports = queue(1, 0.01), []
+
+    async def recorded(**load):
+        reports.append(await run(**load))
+        return reports[-1]
+
+    best = await search(recorded, 16, 5)
     assert (best, len(reports)) == (None, 6)
 
 

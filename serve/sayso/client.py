@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     import aiohttp
 
 KEY_VARIABLE = "TYPESAFE_API_KEY"
+# The statuses that blame one request, and those that ask for it again later.
+REQUEST_AT_FAULT = (400, 413, 422)
+BUSY = (429, 503, 529)
 
 
 def is_loopback(host: str) -> bool:

@@ -6,7 +6,7 @@ import os
 import secrets
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
@@ -75,27 +75,23 @@ def bench(
     shape = Shape(questions, states, min_words, max_words)
     plan = Plan(workload, shape, requests, secrets.randbelow(10**9) if seed is None else seed)
     in_flight = concurrency or DEFAULT_CONCURRENCY
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    bars = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    target = Target(url, model, os.environ.get(KEY_VARIABLE), timeout)
+    benchmark = Benchmark(target, plan, lambda stage, total: _begin(bars, stage, total))
+    reports = benchmark.reports
 
-    reports: list[Report] = []
-
-    async def measure(bars: Progress) -> float | None:
-        async with Target(url, model, os.environ.get(KEY_VARIABLE), timeout) as target:
-            benchmark = Benchmark(target, plan, lambda stage, total: _begin(bars, stage, total))
-
-            async def run(**load: Any) -> "Report":
-                reports.append(await benchmark.run(**load))
-                return reports[-1]
-
+    async def measure() -> float | None:
+        async with target:
             await benchmark.warm_up(warm_up, in_flight)
             if max_p99_ms is not None:
-                return (await search(run, in_flight, max_p99_ms))[0]
-            await (run(rate=rate) if rate else run(concurrency=in_flight))
+                return await search(benchmark.run, in_flight, max_p99_ms)
+            await (benchmark.run(rate=rate) if rate else benchmark.run(concurrency=in_flight))
             return None
 
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     try:
-        with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bars:
-            best = asyncio.run(measure(bars))
+        with bars:
+            best = asyncio.run(measure())
     except KeyboardInterrupt:
         if reports:
             _print(plan, reports, None, as_json)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from sayso import client
 from sayso.bench.load import Sample, Target, closed_loop, open_loop
 from sayso.bench.report import Report, Ruler, summarise
 from sayso.bench.workloads import Item, Shape, generate
@@ -16,7 +17,6 @@ Progress = Callable[[str, int], Callable[[], None]]
 
 _RULER_WORDS = (50, 250)
 _RULER_QUESTIONS = 8
-_BUSY = ("429", "503", "529")
 _PAUSES_SECONDS = (0.2, 1.0, 3.0)
 # The search ends when the rates that passed and failed are this close.
 SEARCH_PRECISION = 1.1
@@ -39,7 +39,7 @@ class Plan:
 
 async def _send_patiently(target: Target, item: Item) -> Sample:
     for pause in _PAUSES_SECONDS:
-        if (sample := await target.send(item)).error not in _BUSY:
+        if (sample := await target.send(item)).error not in set(map(str, client.BUSY)):
             return sample
         await asyncio.sleep(pause)
     return await target.send(item)
@@ -51,7 +51,7 @@ async def measure_ruler(target: Target) -> Ruler | None:
     for words in _RULER_WORDS:
         [item] = generate("unique", Shape(_RULER_QUESTIONS, 1, words, words), f"ruler {words}", 1)
         sample = await _send_patiently(target, item)
-        if sample.error in ("400", "413", "422"):
+        if sample.error in set(map(str, client.REQUEST_AT_FAULT)):
             # The server may still take the workload's own requests.
             return None
         if sample.error:
@@ -71,6 +71,8 @@ class Benchmark:
         self._plan = plan
         self._progress = progress
         self._ruler: Ruler | None = None
+        # The runs that have ended.
+        self.reports: list[Report] = []
         # Every run has states of its own, or it would find the last run's in the caches.
         self._seeds = (f"{plan.seed} {run}" for run in itertools.count())
 
@@ -95,15 +97,14 @@ class Benchmark:
             samples = await open_loop(self._target, items, rate, seed, tick)
         else:
             samples = await closed_loop(self._target, items, concurrency or 1, tick)
-        return summarise(samples, time.perf_counter() - began, self._ruler, rate=rate, concurrency=concurrency)
+        report = summarise(samples, time.perf_counter() - began, self._ruler, rate=rate, concurrency=concurrency)
+        self.reports.append(report)
+        return report
 
 
-async def search(
-    run: Callable[..., Awaitable[Report]], concurrency: int, p99_ms: float
-) -> tuple[float | None, list[Report]]:
-    """The highest rate that met `p99_ms` with no error, if any did, and every run. `run` is `Benchmark.run`."""
-    reports = await _saturate(run, concurrency)
-    capacity = max(report.requests_per_second for report in reports)
+async def search(run: Callable[..., Awaitable[Report]], concurrency: int, p99_ms: float) -> float | None:
+    """The highest rate that met `p99_ms` with no error, if any did. `run` is `Benchmark.run`."""
+    capacity = await _saturate(run, concurrency)
     seconds = min(_RUN_LENGTH * p99_ms / 1000, _LONGEST_RUN_SECONDS)
     passed = 0.0
     failed = rate = HIGHEST_LOAD * capacity
@@ -111,20 +112,20 @@ async def search(
         # Each halving may double a run's length, and at a sixteenth of its capacity a server is all but idle.
         if failed <= passed * SEARCH_PRECISION or (not passed and rate < capacity / 16):
             break
-        reports.append(report := await run(rate=rate, at_least=round(rate * seconds)))
+        report = await run(rate=rate, at_least=round(rate * seconds))
         if not report.errors and report.p99_ms is not None and report.p99_ms <= p99_ms:
             passed = rate
         else:
             failed = rate
         rate = (passed + failed) / 2
-    return passed or None, reports
+    return passed or None
 
 
-async def _saturate(run: Callable[..., Awaitable[Report]], concurrency: int) -> list[Report]:
-    """Doubles the requests in flight until that no longer raises the throughput."""
-    reports, best = [], 0.0
+async def _saturate(run: Callable[..., Awaitable[Report]], concurrency: int) -> float:
+    """Doubles the requests in flight until that no longer raises the throughput, and returns the highest seen."""
+    best = 0.0
     while True:
-        reports.append(report := await run(concurrency=concurrency, at_least=4 * concurrency))
+        report = await run(concurrency=concurrency, at_least=4 * concurrency)
         if report.errors or report.requests_per_second < best * SEARCH_PRECISION or concurrency >= MOST_CONCURRENCY:
-            return reports
+            return max(best, report.requests_per_second)
         best, concurrency = report.requests_per_second, 2 * concurrency

@@ -27,8 +27,6 @@ from sayso.settings import ModelSettings, Settings
 # How long a server may answer nothing before the command stops. It can then be resumed.
 PATIENCE_SECONDS = 60.0
 TRIES = 3
-_ROW_AT_FAULT = (400, 413, 422)
-_BUSY = (429, 503, 529)
 # Other servers round their probabilities, to as few as two places.
 _ROUNDING = 0.005
 _PROBE = {"state": "The lamp is on.", "questions": {"probe": {"type": "noul", "instructions": "Is it on?"}}}
@@ -129,9 +127,9 @@ class Server:
             now = time.monotonic()
             if status == 200:
                 return reply
-            if status in _ROW_AT_FAULT:
+            if status in client.REQUEST_AT_FAULT:
                 raise RowError(reason)
-            faults += status >= 500 and status not in _BUSY
+            faults += status >= 500 and status not in client.BUSY
             since = since or now
             is_gone = now - max(since, self._heard_at or 0) > PATIENCE_SECONDS or not (status or self._heard_at)
             # An outage fails no row. One that outlasts the server's deadline, or that a firewall dislikes, fails alone.
@@ -142,7 +140,7 @@ class Server:
                 # The outage may have ended just now.
                 is_confirmed = True
                 continue
-            if is_gone or (300 <= status < 500 and status not in (*_BUSY, 408)):
+            if is_gone or (300 <= status < 500 and status not in (*client.BUSY, 408)):
                 raise SaysoError(reason)
             await asyncio.sleep(min(wait or pause, PATIENCE_SECONDS) * random.uniform(1, 1.5))
             pause = min(2 * pause, 5)
@@ -162,7 +160,7 @@ class Server:
                 return 504, "The server did not answer in time. Raise --timeout.", None, 0
             except aiohttp.ClientError as error:
                 return 0, f"Cannot reach {self._url.copy_with(userinfo=b'')} ({one_line(error)}).", None, 0
-            if reply.status in _BUSY:
+            if reply.status in client.BUSY:
                 slow_down()
         if reply.status != 200:
             wait = reply.headers.get("retry-after", "")
