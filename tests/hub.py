@@ -15,6 +15,8 @@ class Hub:
         self.main = {}
         self.downloads = []
         self.url = None
+        # By a part of a GET's path, the statuses that come before its real answer.
+        self.failures = {}
 
     def publish(self, name, commit, folder):
         files = {p.relative_to(folder).as_posix(): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
@@ -22,6 +24,9 @@ class Hub:
         self.main[name] = commit
 
     def respond(self, method, path):
+        for part, statuses in self.failures.items():
+            if method == "GET" and part in path and statuses:
+                return statuses.pop(0), {}, b""
         route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)(?:/(.*))?)?", path)
         name, kind, revision, file = route.groups() if route else [None] * 4
         if name not in self.main:

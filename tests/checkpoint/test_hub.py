@@ -56,3 +56,22 @@ def test_a_replica_that_starts_later_loads_the_commit_that_the_application_was_b
 def test_a_missing_model_or_revision_is_one_line(hub):
     assert_fails_in_one_line(sayso("inspect", "example/nothing", **hub.env), "example/nothing was not found")
     assert_fails_in_one_line(sayso("inspect", "example/jade", "--revision", "v9", **hub.env), "no revision v9")
+
+
+def test_a_busy_hub_is_asked_again_for_a_model_and_for_a_file(hub):
+    hub.failures = {"/api/models/example/jade": [429, 503], "adapter_model.safetensors": [502]}
+    result = sayso("inspect", "example/jade", "--json", **hub.env)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["revision"] == OLD
+    assert not any(hub.failures.values())
+    assert "The hub answered 429 for example/jade. Trying again" in result.stderr
+
+
+@pytest.mark.parametrize(("status", "cause"), [(429, "limits how often"), (503, "is busy or down")])
+def test_a_hub_that_stays_busy_is_named_as_the_cause(hub, status, cause):
+    hub.failures = {"/api/models": [status] * 100}
+    code = "from sayso.checkpoint import hub; hub.RETRY_SECONDS = 2; from sayso_cluster.cli import main; main()"
+    command = [sys.executable, "-c", code, "inspect", "example/jade"]
+    result = subprocess.run(command, env=environment(**hub.env), capture_output=True, text=True, timeout=60)
+    assert_fails_in_one_line(result, cause, f"HTTP {status}")
+    assert "not found" not in result.stderr

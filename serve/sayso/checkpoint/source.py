@@ -4,13 +4,13 @@ import glob
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from sayso.checkpoint import hub
 from sayso.errors import CheckpointError, one_line
 
 # Enough to detect the format and to build prompts; weights come later, if at all.
@@ -34,7 +34,7 @@ class Source:
         """Downloads those of `files` that the hub has and the cache lacks."""
         missing = [glob.escape(name) for name in files if not (self.folder / name).is_file()]
         if self.revision and missing:
-            _download(self.name, self.revision, missing)
+            hub.download(self.name, self.revision, missing)
 
     def read_json(self, name: str) -> dict[str, Any]:
         try:
@@ -78,34 +78,5 @@ def resolve(name: str, revision: str | None = None) -> Source:
         return Source(str(path.resolve()), None, path.resolve())
     if path.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise CheckpointError(f"Model {name} is neither a folder nor a hub name like owner/model.")
-    folder = _download(name, revision, _DESCRIPTIVE_FILES)
+    folder = hub.download(name, revision, _DESCRIPTIVE_FILES)
     return Source(name, folder.name, folder)
-
-
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    with _hub_errors(name, revision):
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-
-
-@contextmanager
-def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except errors.GatedRepoError:
-        raise CheckpointError(f"Model {name} is gated. Accept its terms on the hub and set HF_TOKEN.") from None
-    except errors.RevisionNotFoundError:
-        raise CheckpointError(f"Model {name} has no revision {revision}.") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise CheckpointError(
-            f"Model {name} was not found: it is no folder, and the hub does not have it. "
-            "Check the name, or set HF_TOKEN if it is private."
-        ) from None
-    except Exception as error:
-        cause = one_line(error.__cause__ or error)
-        raise CheckpointError(
-            f"Model {name} was not found: it is no folder, and it could not be downloaded ({cause})"
-        ) from error
