@@ -124,26 +124,27 @@ def single_token_codes(tokenizer):
     return [code for code in candidates if len(tokenizer.encode(code, add_special_tokens=False)) == 1][:255]
 
 
-def write_adapter(model, folder, rank):
-    """A random one on every linear layer of the text model, written by PEFT."""
+def write_adapter(model, folder, rank, head_rank=None):
+    """A random one on every linear layer of the text model, written by PEFT. Every layer has the scale 2."""
     import torch
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(1)
     present = {name.rpartition(".")[2] for name, _ in model.named_modules() if "visual" not in name}
     targets = [target for target in (*ATTENTION, *RECURRENT, "lm_head") if target in present]
-    model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets))
+    head = {"rank_pattern": {"lm_head": head_rank}, "alpha_pattern": {"lm_head": 2 * head_rank}} if head_rank else {}
+    model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets, **head))
     with torch.no_grad():
         for key, parameter in model.named_parameters():
             if "lora_B" in key:
-                parameter.normal_(std=0.02 * (8 / rank) ** 0.5)
+                parameter.normal_(std=0.02 * (8 / parameter.shape[1]) ** 0.5)
     model.save_pretrained(folder, save_embedding_layers=False)
 
 
-def jade(folder, base, *, rank=8, name=None, revision="0" * 40):
+def jade(folder, base, *, head_rank=None, name=None, revision="0" * 40):
     from transformers import AutoTokenizer
 
-    write_adapter(load_base(base), folder / "vllm-adapter", rank)
+    write_adapter(load_base(base), folder / "vllm-adapter", 8, head_rank)
     tokenizer = AutoTokenizer.from_pretrained(base)
     codes = single_token_codes(tokenizer)
     config = {
@@ -170,6 +171,12 @@ def seal(folder):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def without_patterns(release):
+    """The config then gives no hint of a head with a rank of its own, and PEFT cannot load the adapter."""
+    edit_json(release / "vllm-adapter/adapter_config.json", rank_pattern={}, alpha_pattern={})
+    return seal(release)
 
 
 def edit_adapter(release, change):

@@ -7,8 +7,9 @@ from safetensors.torch import load_file
 from sayso import CheckpointError, Decider
 from tests import samples
 from tests.oracle import FLOAT32, Oracle, assert_agrees
-from tests.releases import edit_adapter, edit_json, seal
+from tests.releases import edit_adapter, edit_json, seal, without_patterns
 
+HEAD_A = "base_model.model.lm_head.lora_A.weight"
 HEAD_COPY = "base_model.model.lm_head.base_layer.weight"
 
 
@@ -55,6 +56,11 @@ def test_weights_that_vllm_would_silently_drop_are_refused(request, copy_of, rel
         (without("lm_head"), "no weights for lm_head"),
         (without("in_proj_qkv"), "in_proj_z is adapted without in_proj_qkv"),
         (without("up_proj.lora_B"), r"up_proj.lora_B.weight should have the shape \(512, 8\)"),
+        (without("up_proj.lora_A"), r"up_proj.lora_A.weight should have the shape \(8, 256\)"),
+        (
+            lambda tensors: tensors | {HEAD_A: tensors[HEAD_A][:4].clone()},
+            r"lora_B.weight should have the shape \(49152, 4\)",
+        ),
         (without("lora"), "no LoRA weights"),
         (lambda tensors: tensors | {"base_model.model.model.norm.weight": torch.ones(256)}, "not a LoRA weight"),
     ],
@@ -66,7 +72,16 @@ def test_an_incomplete_adapter_is_refused(jade_hybrid, copy_of, open_checkpoint,
 
 @pytest.mark.parametrize(
     ("field", "value"),
-    [("modules_to_save", ["lm_head"]), ("use_dora", True), ("bias", "all"), ("init_lora_weights", "pissa"), ("r", 0)],
+    [
+        ("modules_to_save", ["lm_head"]),
+        ("use_dora", True),
+        ("bias", "all"),
+        ("init_lora_weights", "pissa"),
+        ("r", 0),
+        ("rank_pattern", ["lm_head"]),
+        ("rank_pattern", {"lm_head": 1.5}),
+        ("alpha_pattern", {"lm_head": "16"}),
+    ],
 )
 def test_what_vllm_cannot_apply_is_refused_by_name(jade_llama, copy_of, open_checkpoint, field, value):
     folder = copy_of(jade_llama)
@@ -92,3 +107,19 @@ def test_scales_are_those_of_peft(jade_llama, copy_of, change):
     with Decider(seal(folder), engine="transformers") as decider:
         answer = decider.decide("A box.", {"q": samples.choice(5)}).answers["q"]
     assert_agrees(answer, Oracle(folder).probabilities("A box.", samples.choice(5)), FLOAT32)
+
+
+@pytest.mark.parametrize(("use_rslora", "scale"), [(False, 16 / 8), (True, 16 / 8**0.5)])
+def test_an_unlisted_rank_keeps_the_scale_of_the_config(jade_real_layout, copy_of, open_checkpoint, use_rslora, scale):
+    folder = copy_of(jade_real_layout)
+    edit_json(folder / "vllm-adapter/adapter_config.json", use_rslora=use_rslora)
+    adapter = open_checkpoint(without_patterns(folder)).weights.adapter
+    assert (adapter.rank, adapter.layers["lm_head"].rank) == (256, 256)
+    assert {layer.scale for layer in adapter.layers.values()} == {scale}
+
+
+def test_a_listed_rank_that_the_tensors_lack_is_refused(jade_llama, copy_of, open_checkpoint):
+    folder = copy_of(jade_llama)
+    edit_json(folder / "vllm-adapter/adapter_config.json", rank_pattern={"lm_head": 16})
+    with pytest.raises(CheckpointError, match=r"lm_head.lora_A.weight should have the shape \(16, 64\)"):
+        open_checkpoint(seal(folder))

@@ -89,7 +89,8 @@ def read_adapter(source: Source, folder: str, backbone: Backbone, *, with_head: 
         raise source.refuse(weights_file, one_line(error)) from None
     if with_head and HEAD not in layers:
         raise source.refuse(weights_file, f"has no weights for {HEAD}, where this format keeps its decision head")
-    rank = max(config["r"], *(layer.rank for layer in layers.values()))
+    # vLLM wants room for every rank that the config names, even one that no tensor has.
+    rank = max(config["r"], *(config.get("rank_pattern") or {}).values(), *(layer.rank for layer in layers.values()))
     parameters = sum(math.prod(shape) for key, shape in shapes.items() if key != _HEAD_COPY)
     return Adapter(source.folder / folder, layers, rank, parameters, has_bare_names=not with_head)
 
@@ -104,10 +105,15 @@ def _check_config(config: dict[str, Any]) -> None:
         raise ValueError("bias should be 'none', because vLLM would not apply it")
     if config.get("init_lora_weights") not in _PLAIN_INITS:
         raise ValueError("this init_lora_weights changes the base model; convert the adapter to a plain LoRA")
-    if type(config.get("r")) is not int or config["r"] < 1:
-        raise ValueError("r should be a positive integer")
-    if type(config.get("lora_alpha")) not in (int, float) or not 0 < config["lora_alpha"] < math.inf:
-        raise ValueError("lora_alpha should be a positive number")
+    for field, patterns, types, noun in (
+        ("r", "rank_pattern", (int,), "integer"),
+        ("lora_alpha", "alpha_pattern", (int, float), "number"),
+    ):
+        if not isinstance(by_layer := config.get(patterns) or {}, dict):
+            raise ValueError(f"{patterns} should map layers' names to numbers")
+        for name, value in ((field, config.get(field)), *((f"each value of {patterns}", v) for v in by_layer.values())):
+            if value is None or type(value) not in types or not 0 < value < math.inf:
+                raise ValueError(f"{name} should be a positive {noun}")
 
 
 def _match_layers(
@@ -125,13 +131,15 @@ def _match_layers(
         )
         if name not in backbone.linear_layers or (name in layers and layers[name].key != key):
             raise ValueError(f"{tensor} matches no layer of the base model, so vLLM would silently drop it")
-        rank = _for_layer(config.get("rank_pattern"), written, config["r"])
+        listed = _for_layer(config.get("rank_pattern"), written, None)
+        rank = listed or next(iter(shapes.get(f"{key}.lora_A.weight", ())), 0) or config["r"]
         outputs, inputs = backbone.linear_layers[name]
         for part, shape in (("lora_A", (rank, inputs)), ("lora_B", (outputs, rank))):
             if (found := shapes.get(f"{key}.{part}.weight")) != shape:
                 raise ValueError(f"{key}.{part}.weight should have the shape {shape}, but has {found}")
-        alpha = _for_layer(config.get("alpha_pattern"), written, config["lora_alpha"])
-        layers[name] = LoraLayer(key, rank, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
+        # vLLM takes the scale from the config alone, whatever the rank of the tensors.
+        alpha, declared = _for_layer(config.get("alpha_pattern"), written, config["lora_alpha"]), listed or config["r"]
+        layers[name] = LoraLayer(key, rank, alpha / (math.sqrt(declared) if config.get("use_rslora") else declared))
     if not layers:
         raise ValueError("holds no LoRA weights")
     for name in layers:
