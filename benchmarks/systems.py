@@ -19,7 +19,7 @@ from sayso.bench.load import Target, closed_loop
 from sayso.bench.runs import measure_ruler
 from sayso.bench.workloads import Item
 from sayso.chunks import split
-from sayso.engines.vllm_args import CPU_BLOCK, MAX_LABELS
+from sayso.engines.vllm_args import MAX_LABELS
 from sayso.hardware import DEFAULT_CACHE_GIB, GIB
 from sayso.questions import Query, validate
 from tests.commands import ROOT, Server, listening, serving
@@ -79,8 +79,7 @@ def sayso(setup: Setup, model: Path) -> Iterator[System]:
 
 def _peer_arguments(setup: Setup) -> dict[str, Any]:
     """vLLM's defaults, with Sayso's memory and context, and prefix caching on."""
-    # The block size is the default too. See `engine_args` for why it is named.
-    on_cpu = {"enforce_eager": True, "block_size": CPU_BLOCK, "kv_cache_memory_bytes": int(DEFAULT_CACHE_GIB * GIB)}
+    on_cpu = {"enforce_eager": True, "kv_cache_memory_bytes": int(DEFAULT_CACHE_GIB * GIB)}
     common = {"max_model_len": CONTEXT_LIMIT, "enable_prefix_caching": True, "language_model_only": True}
     return (
         common | {"dtype": "bfloat16", "max_logprobs": MAX_LABELS} | ({"max_num_seqs": 256} if setup.gpus else on_cpu)

@@ -2,8 +2,9 @@ import ctypes
 import dataclasses
 import functools
 import gc
-import importlib.util
+import importlib.metadata
 import os
+import re
 import shutil
 
 import pytest
@@ -23,12 +24,18 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-HAS_VLLM = importlib.util.find_spec("vllm") is not None
-NO_VLLM = "this platform has no vLLM build, so the tests on real vLLM are skipped"
+HAS_VLLM = any(importlib.metadata.distributions(name="vllm"))
+NO_VLLM = "the tests on real vLLM are skipped; `make test` sets it up only on x86-64 Linux with a C++ compiler"
+
+
+def applies(item):
+    """A test marked `only` exists for those of its fixtures' parameters whose ids match the mark's pattern."""
+    return all(re.search(mark.args[0], item.callspec.id) for mark in item.iter_markers("only"))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items[:] = filter(applies, items)
     # `make test` runs two lanes side by side, since starting an engine keeps only one core busy.
     for item in items:
         is_engines = item.path.parent.name in ("api", "checkpoint", "engines")
@@ -37,8 +44,8 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name != "test_demo.py")
     if HAS_VLLM:
         return
-    if os.environ.get("SAYSO_TEST_REQUIRE_VLLM"):
-        raise pytest.UsageError("SAYSO_TEST_REQUIRE_VLLM is set, and vLLM is not installed.")
+    if os.environ.get("CI"):
+        raise pytest.UsageError(f"CI allows no skip, and {NO_VLLM}.")
     for item in items:
         if item.get_closest_marker("vllm"):
             item.add_marker(pytest.mark.skip(reason=NO_VLLM))
@@ -90,9 +97,9 @@ def jade_hybrid(tmp_path_factory, hybrid):
 
 @pytest.fixture(scope="session")
 def jade_real_layout(tmp_path_factory):
-    """As the real JADE is: rank 256, over a Qwen3_5ForConditionalGeneration."""
+    """As the real JADE probably is: a small rank in the decoder and 256 in the head, over the multimodal layout."""
     base = releases.tiny_hybrid(tmp_path_factory.mktemp("multimodal"), multimodal=True)
-    return releases.jade(tmp_path_factory.mktemp("jade-real-layout"), base, rank=256)
+    return releases.jade(tmp_path_factory.mktemp("jade-real-layout"), base, head_rank=256)
 
 
 @pytest.fixture(scope="session")

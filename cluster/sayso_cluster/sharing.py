@@ -11,7 +11,7 @@ from pathlib import Path
 from sayso import hardware
 from sayso.settings import Settings
 
-# The share of a GPU's memory that vLLM takes when it has the GPU to itself.
+# The share of a GPU's memory that its replicas divide. The rest is left for their CUDA contexts.
 _GPU_MEMORY_SHARE = 0.9
 
 

@@ -11,6 +11,7 @@ from tests.family_oracles import QWEN_IMAGE, Readout, VisionChat
 from tests.oracle import BFLOAT16, FLOAT32, agrees, assert_agrees, distance
 
 LONG = [pytest.mark.long]
+WITH_IMAGES = pytest.mark.only("jev|pplx|d3")
 STATE = samples.words(200, "family")
 RED, BLUE = pictures.shape("circle", "red"), Image.new("RGB", (320, 256), "blue")
 
@@ -29,10 +30,6 @@ class Subject:
         for name, question in questions.items():
             assert_agrees(decision.answers[name], self.oracle.probabilities(state, question, images), self.bounds)
         return decision.usage
-
-    def needs_images(self):
-        if self.name in ("bonsai", "decider"):
-            pytest.skip("this release reads text only")
 
 
 @pytest.fixture(
@@ -69,8 +66,8 @@ def test_a_second_question_rides_the_cached_state_if_attention_is_causal(subject
     assert cached == 0 if subject.name in ("d3", "pplx-noncausal") else cached >= 192
 
 
+@WITH_IMAGES
 def test_a_picture_matches_and_is_part_of_the_cached_prefix(subject):
-    subject.needs_images()
     state, questions = samples.words(80, "picture"), {"a": samples.choice(5), "b": samples.choice(3, "What is it?")}
     subject.ask(state, questions, [RED])
     again = subject.ask(state, {"q": samples.choice(16)}, [RED])
@@ -82,8 +79,8 @@ def test_a_picture_matches_and_is_part_of_the_cached_prefix(subject):
     subject.ask(STATE, {"q": samples.choice(4)})
 
 
+@WITH_IMAGES
 def test_two_placed_pictures_match_and_a_large_one_is_resized(subject):
-    subject.needs_images()
     large = pictures.shape("square", "green", (700, 500))
     names = [QWEN_IMAGE] * 2 if subject.name == "jev" else ["[image 1]", "[image 2]"]
     read_as = ({"before": names[0], "after": names[1]}, [large, RED])

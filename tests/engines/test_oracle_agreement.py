@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 
@@ -74,9 +75,8 @@ def test_a_new_question_rides_the_cached_state(subject):
     assert usage.cached_tokens >= 300
 
 
+@pytest.mark.only("hybrid")
 def test_questions_about_one_state_do_not_push_another_out_of_the_cache(subject):
-    if not subject.is_hybrid:
-        pytest.skip("only a hybrid model's questions leave checkpoints")
     quiet, busy = samples.words(300, "quiet"), samples.words(150, "busy")
     subject.decider.decide(quiet, {"q": samples.noul()})
     for turn in range(BLOCKS // 8):
@@ -84,9 +84,8 @@ def test_questions_about_one_state_do_not_push_another_out_of_the_cache(subject)
     assert subject.ask(quiet, {"q": samples.score()}).computed_tokens < 100
 
 
+@pytest.mark.only("vllm jade_hybrid")
 def test_states_that_fill_half_of_the_cache_stay_there_while_many_questions_run(subject):
-    if not (subject.is_hybrid and subject.decider.provenance.engine == "vllm"):
-        pytest.skip("only a hybrid model's questions take whole blocks")
     # A little over half, so that each is doubted when its turn comes, and has its prefix request again.
     states = [samples.words(150, f"resident {i}") for i in range(BLOCKS // 7)]
     for visit in range(3):
@@ -96,9 +95,8 @@ def test_states_that_fill_half_of_the_cache_stay_there_while_many_questions_run(
             assert not visit or usage.computed_tokens < usage.input_tokens - 150 + 16 * len(questions) + 1
 
 
+@pytest.mark.only("hybrid")
 async def test_a_burst_that_is_larger_than_the_cache_still_computes_each_state_once(subject):
-    if not subject.is_hybrid:
-        pytest.skip("only a hybrid model's states wait in the cache for their questions")
     asked = [(samples.words(100, f"burst {i}"), samples.short_questions(2, i)) for i in range(BLOCKS // 4 + 2)]
     usages = [decision.usage for decision in await asyncio.gather(*(subject.decider.adecide(*a) for a in asked))]
     assert all(usage.computed_tokens <= usage.input_tokens + (2 + 1) * 16 for usage in usages)
@@ -111,9 +109,8 @@ def test_a_transcript_that_grows_computes_little_more_than_its_new_turn(subject)
     assert usage.cached_tokens >= 200
 
 
+@pytest.mark.only("vllm jade_hybrid")
 def test_states_that_part_just_after_a_block_resume_from_the_right_place(subject):
-    if not (subject.is_hybrid and subject.decider.provenance.engine == "vllm"):
-        pytest.skip("only vLLM keeps checkpoints at the ends of blocks")
     opening, question = samples.words(BLOCK + 20, "opening").split(), {"q": samples.noul()}
     # The second state is continued from the first, across the block's end, and the others share that block with it.
     subject.ask(" ".join(opening[:200]), question)
@@ -145,3 +142,30 @@ async def test_narrow_and_wide_questions_sent_together_match_their_answers_alone
         for name, question in questions.items():
             alone = await subject.decider.adecide(state, {name: question})
             assert_agrees(decision.answers[name], vector(alone.answers[name]), subject.bounds)
+
+
+@pytest.mark.only("vllm")
+def test_the_parts_of_the_start_that_only_a_gpu_runs_pass_and_use_the_cache(subject, monkeypatch):
+    pipeline = subject.decider._pipeline
+    engine, checkpoint, generate = pipeline.engine, pipeline._checkpoint, pipeline.engine._llm.generate
+    counts = []
+
+    def counting(request, params, *args, **kwargs):
+        counts.append(len(params.logprob_token_ids))
+        return generate(request, params, *args, **kwargs)
+
+    def run(coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, subject.decider._loop).result()
+
+    monkeypatch.setattr(engine._llm, "generate", counting)
+    run(engine._compile_label_kernels())
+    compiled = set(counts)
+    for width in (2, 9, 33, 150):
+        subject.decider.decide("A box.", {"q": samples.choice(width)})
+    assert set(counts) == compiled
+
+    with mock.patch.object(engine, "note") as note:
+        run(engine._check_cache(checkpoint.weights, checkpoint.writer.tokenizer, "cuda"))
+    unit = engine.checkpoint_unit or engine.block_size
+    hits = {cached_tokens for _, cached_tokens in (call.args for call in note.call_args_list)}
+    assert hits == {0, max(engine.block_size - unit, unit), engine.block_size, engine.block_size + unit}

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from sayso import Decider, EngineError, SettingsError, TooLongError, UnsupportedRequestError, chunks
 from sayso.engines import llama_server, remote, vllm_args
-from tests import ggufs, pictures, samples
+from tests import ggufs, pictures, samples, vllm_on_cpu
 from tests.commands import listening
 from tests.engines import mutations
 from tests.oracle import FLOAT32, assert_agrees, vector
@@ -27,22 +27,23 @@ from tests.releases import edit_json
 # llama.cpp's float32 kernels approximate more than torch's do.
 BOUNDS = {"vllm-http": FLOAT32, "llama-server": (1e-3, 1e-2)}
 KEY = "the-servers-key"
+HEAD_FLAG = "--enable-lora-embedding-modules"
 
 
 @contextmanager
-def vllm_server(base, adapter, _):
-    with mock.patch.dict(os.environ):
+def vllm_server(base, adapter, *more, **variables):
+    with mock.patch.dict(os.environ, variables):
         vllm_args.set_environment("cpu")
         env = dict(os.environ)
     flags = ["--model", base, "--host", "127.0.0.1", "--dtype", "float32", "--max-model-len", 2048, "--enforce-eager"]
     flags += ["--kv-cache-memory-bytes", 2**29, "--enable-prompt-tokens-details", "--api-key", KEY]
-    flags += ["--enable-lora", "--max-lora-rank", 8, "--lora-modules", f"decision={adapter}"]
+    flags += ["--enable-lora", "--max-lora-rank", 8, "--lora-modules", f"decision={adapter}", *more]
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", *flags]
     with listening(command, "Application startup complete", **env) as server:
         yield server
 
 
-def llama(base, adapter, folder):
+def llama_cpp_server(base, adapter, folder):
     files = ggufs.model(base, folder / "smol.gguf"), ggufs.adapter(adapter, base, folder / "decision.gguf")
     return ggufs.llama_server(files[0], "--lora", files[1], "--lora-init-without-apply", "--api-key", KEY)
 
@@ -56,16 +57,16 @@ class Remote:
     def open(self, model, **more):
         return Decider(model, engine=self.engine, engine_url=self.relay.url, repeat_cache_mib=0, **more)
 
-    def only(self, engine):
-        if self.engine != engine:
-            pytest.skip(f"this is about {engine}")
-
 
 @pytest.fixture(scope="module", params=[pytest.param("vllm-http", marks=pytest.mark.vllm), "llama-server"])
 def running(request, smol, jade_smol, tmp_path_factory):
-    start = vllm_server if request.param == "vllm-http" else llama
+    start, last = (
+        (vllm_server, HEAD_FLAG)
+        if request.param == "vllm-http"
+        else (llama_cpp_server, tmp_path_factory.mktemp("gguf"))
+    )
     with (
-        start(smol, jade_smol / "vllm-adapter", tmp_path_factory.mktemp("gguf")) as server,
+        start(smol, jade_smol / "vllm-adapter", last) as server,
         relaying(server.url) as relay,
         mock.patch.dict(os.environ, {remote.KEY_VARIABLE: KEY}),
     ):
@@ -159,8 +160,8 @@ def test_a_poisoned_reply_is_asked_for_again_past_the_cache(subject):
     assert_agrees(again.answers["q"], vector(good.answers["q"]), BOUNDS[subject.engine])
 
 
+@pytest.mark.only("llama-server")
 def test_the_adapter_is_on_in_every_request_and_off_for_its_base(subject, smol, oracle_for):
-    subject.only("llama-server")
     question = samples.choice(3)
     with subject.open(smol) as plain:
         answer = plain.decide("A box.", {"q": question}).answers["q"]
@@ -175,8 +176,8 @@ def test_the_adapter_is_on_in_every_request_and_off_for_its_base(subject, smol, 
     assert whole["prompt"][: len(prefix["prompt"])] == prefix["prompt"] and usage.computed_tokens <= usage.input_tokens
 
 
+@pytest.mark.only("llama-server")
 def test_a_reply_without_probabilities_is_asked_for_once_more(subject):
-    subject.only("llama-server")
     question = {"q": samples.choice(3)}
     good = subject.decider.decide("A box.", question)
     subject.relay.completions.clear()
@@ -185,8 +186,8 @@ def test_a_reply_without_probabilities_is_asked_for_once_more(subject):
     assert len(subject.relay.completions) == 2
 
 
+@pytest.mark.only("llama-server")
 def test_a_label_is_estimated_only_if_a_larger_top_lacks_it_too(subject, monkeypatch):
-    subject.only("llama-server")
     question = {"q": samples.choice(40)}
     exact = subject.decider.decide("A box.", question)
     monkeypatch.setattr(llama_server, "_FEWEST_TOP", 2)
@@ -206,6 +207,30 @@ def test_a_label_is_estimated_only_if_a_larger_top_lacks_it_too(subject, monkeyp
     p, best = decision.answers["q"].probabilities, max(top.get(label, -99) for label in labels[:40])
     expected = (min(top.values()) - 1 - best) / subject.decider.provenance.temperature
     assert p[missing[0]] / max(p.values()) == pytest.approx(math.exp(expected))
+
+
+@pytest.mark.vllm
+def test_a_server_that_would_leave_the_head_out_is_refused_with_the_flag(llama, jade_llama, monkeypatch):
+    monkeypatch.setenv(remote.KEY_VARIABLE, KEY)
+    with vllm_server(llama, jade_llama / "vllm-adapter") as server:
+        with pytest.raises(SettingsError, match=f"without the adapter's lm_head.*{HEAD_FLAG}"):
+            Decider(jade_llama, engine="vllm-http", engine_url=server.url)
+        # Its base has no adapter to lose.
+        Decider(llama, engine="vllm-http", engine_url=server.url).close()
+
+
+@pytest.mark.vllm
+@pytest.mark.long
+def test_an_older_server_applies_the_head_without_a_flag(smol, jade_smol, oracle_for, monkeypatch):
+    monkeypatch.setenv(remote.KEY_VARIABLE, KEY)
+    question = samples.choice(150)
+    with (
+        vllm_server(smol, jade_smol / "vllm-adapter", **{vllm_on_cpu.OLDER_BUILD: "1"}) as server,
+        Decider(jade_smol, engine="vllm-http", engine_url=server.url) as decider,
+    ):
+        assert server.get("/version").json()["version"].startswith("0.32.")
+        answer = decider.decide("A box.", {"q": question}).answers["q"]
+    assert_agrees(answer, oracle_for(jade_smol).probabilities("A box.", question), FLOAT32)
 
 
 @pytest.mark.long

@@ -58,11 +58,11 @@ def test_a_prompt_that_is_all_scheduled_gets_no_more():
 
 
 @pytest.mark.parametrize(
-    ("length", "transient", "expected"), [(1590, True, 70), (1600, True, 80), (1601, True, -1), (1590, False, -1)]
+    ("length", "transient", "expected"), [(1590, True, 70), (1600, True, 80), (1601, True, 16), (1590, False, 16)]
 )
 def test_where_kernels_take_checkpoints_only_a_question_within_its_block_is_ours(length, transient, expected):
     prompt = request(length, transient=transient)
-    assert next_chunk(lambda *_: -1, BLOCK, None, prompt, length - 1520, 1520, 0) == expected
+    assert next_chunk(lambda *_: 16, BLOCK, None, prompt, length - 1520, 1520, 0) == expected
 
 
 @pytest.mark.parametrize(

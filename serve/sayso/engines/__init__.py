@@ -24,7 +24,7 @@ async def load_engine(
     if placement.engine == "vllm":
         from sayso.engines.vllm import VllmEngine
 
-        return await VllmEngine.start(weights, settings, placement.device, export), weights
+        return await VllmEngine.start(weights, vocabulary, settings, placement.device, export), weights
     from sayso.engines.transformers import TransformersEngine
 
     return TransformersEngine(weights, settings, placement.device), weights

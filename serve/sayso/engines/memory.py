@@ -3,17 +3,21 @@
 from sayso.checkpoint import Weights
 from sayso.checkpoint.backbone import Backbone
 from sayso.errors import ResourceError
-from sayso.hardware import DEFAULT_CACHE_GIB, GIB, Placement, free_memory
+from sayso.hardware import DEFAULT_CACHE_GIB, GIB, Placement, free_memory, gpu_has_bfloat16
 from sayso.settings import ModelSettings
 
 
 def choose_dtype(backbone: Backbone, settings: ModelSettings, placement: Placement) -> str:
+    # torch emulates bfloat16 on such a GPU, but vLLM's kernels do not.
+    lacks_bfloat16 = placement == Placement("vllm", "cuda") and not gpu_has_bfloat16()
+    if settings.dtype == "bfloat16" and lacks_bfloat16:
+        raise ResourceError("Setting dtype is bfloat16, which vLLM cannot run on this GPU. Set it to float16.")
     if settings.dtype != "auto":
         return settings.dtype
     if placement == Placement("transformers", "cpu"):
         # Exact, and most CPUs only emulate the 16-bit types.
         return "float32"
-    return backbone.dtype if backbone.dtype in ("bfloat16", "float16") else "bfloat16"
+    return "float16" if backbone.dtype == "float16" or lacks_bfloat16 else "bfloat16"
 
 
 def cache_bytes(settings: ModelSettings) -> int:

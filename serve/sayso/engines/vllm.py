@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import itertools
+import logging
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,8 +12,9 @@ from typing import Any, Self
 import psutil
 
 from sayso.checkpoint import Weights
-from sayso.engines import vllm_adapter, vllm_args, vllm_readout, vllm_scheduler
-from sayso.engines.protocol import Export, Prompt, Reply
+from sayso.checkpoint.adapter import Adapter
+from sayso.engines import cache_check, vllm_adapter, vllm_args, vllm_scheduler
+from sayso.engines.protocol import Export, Prefix, Prompt, Reply, Vocabulary
 from sayso.engines.reaper import Reaper
 from sayso.engines.vllm_cache import BlockCache
 from sayso.engines.vllm_images import ImageInputs
@@ -20,6 +22,11 @@ from sayso.errors import CheckpointError, EngineError, SaysoError, SettingsError
 from sayso.settings import ModelSettings
 
 _ADAPTER_ID = 1
+# On a GPU, Triton compiles two kernels for each new power of two of labels, and the request waits for that. So labels
+# are padded to one of these counts, and each count is asked once at the start.
+_LABEL_COUNTS = (8, 32, vllm_args.MAX_LABELS)
+_WITHOUT_OUR_SCHEDULER = 'To turn off what Sayso changes in that cache, put "scheduler_cls": null in engine_args.'
+_WITHOUT_THE_CACHE = 'To turn the cache off, put "enable_prefix_caching": false in engine_args.'
 
 
 class VllmEngine(BlockCache):
@@ -32,11 +39,10 @@ class VllmEngine(BlockCache):
         self._reaper = Reaper(_processes(llm))
         self._adapter = LoRARequest("decision", _ADAPTER_ID, str(weights.adapter.folder)) if weights.adapter else None
         self._images = ImageInputs(llm)
-        self._task = vllm_readout.task(weights)
+        self._causal = weights.causal
         self._labels = weights.labels
-        self._readout = weights.head.rows() if weights.head and self._task == "embed" else None
         self._request_ids = itertools.count()
-        self.max_labels = vllm_args.MAX_LABELS if self._task == "generate" else len(weights.labels)
+        self.max_labels = vllm_args.MAX_LABELS if weights.causal else len(weights.labels)
         cache, unit = llm.vllm_config.cache_config, None
         if llm.vllm_config.model_config.is_hybrid and cache.enable_prefix_caching:
             unit = cache.prefix_match_unit or cache.block_size
@@ -45,17 +51,26 @@ class VllmEngine(BlockCache):
         super().__init__(cache.block_size, cache.num_gpu_blocks, unit, is_sparing)
 
     @classmethod
-    async def start(cls, weights: Weights, settings: ModelSettings, device: str, export: Export | None = None) -> Self:
+    async def start(
+        cls,
+        weights: Weights,
+        vocabulary: Vocabulary,
+        settings: ModelSettings,
+        device: str,
+        export: Export | None = None,
+    ) -> Self:
         vllm_args.set_environment(device)
         # vLLM reads an adapter's files once, and keeps it.
         with tempfile.TemporaryDirectory(prefix="sayso-adapter-") as folder:
             if weights.adapter and weights.adapter.has_bare_names:
                 adapter = vllm_adapter.rewrite(weights, weights.adapter, Path(folder))
                 weights = dataclasses.replace(weights, adapter=adapter)
-            return await cls._start(weights, settings, device, export)
+            return await cls._start(weights, vocabulary, settings, device, export)
 
     @classmethod
-    async def _start(cls, weights: Weights, settings: ModelSettings, device: str, export: Export | None) -> Self:
+    async def _start(
+        cls, weights: Weights, vocabulary: Vocabulary, settings: ModelSettings, device: str, export: Export | None
+    ) -> Self:
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -71,21 +86,51 @@ class VllmEngine(BlockCache):
             raise
         except Exception as error:
             raise EngineError(f"vLLM did not start: {one_line(error)}") from error
-        if not weights.adapter:
-            return engine
         try:
-            await engine._llm.add_lora(engine._adapter)
-            unapplied = (await engine._llm.collective_rpc("sayso_unapplied_layers", args=(_ADAPTER_ID,)))[0]
-        except Exception as error:
+            if weights.adapter:
+                await engine._load_adapter(weights.adapter)
+            if weights.causal and device == "cuda":
+                await engine._compile_label_kernels()
+            await engine._check_cache(weights, vocabulary, device)
+        except BaseException:
             engine.close()
+            raise
+        return engine
+
+    async def _load_adapter(self, adapter: Adapter) -> None:
+        try:
+            await self._llm.add_lora(self._adapter)
+            unapplied = (await self._llm.collective_rpc("sayso_unapplied_layers", args=(_ADAPTER_ID,)))[0]
+        except Exception as error:
             raise EngineError(f"vLLM did not load the adapter: {one_line(error)}") from error
         if unapplied:
-            engine.close()
             raise CheckpointError(
-                f"{weights.adapter.folder}: vLLM would silently drop {len(unapplied)} of the adapter's "
-                f"layers, such as {unapplied[0]}."
+                f"{adapter.folder}: vLLM would silently drop {len(unapplied)} of the adapter's layers, such as "
+                f"{unapplied[0]}. Leave lora_target_modules and enable_lora_embedding_modules out of engine_args."
             )
-        return engine
+
+    async def _compile_label_kernels(self) -> None:
+        label = self._labels[0]
+        for count in _LABEL_COUNTS:
+            await self.score(Prompt(Prefix([label]), [label], (label,)), [label] * count)
+
+    async def _check_cache(self, weights: Weights, vocabulary: Vocabulary, device: str) -> None:
+        config, is_fast = self._llm.vllm_config, device == "cuda"
+        # Sayso changes only a hybrid model's cache, and on a CPU the check would be too much of another's start.
+        if not config.cache_config.enable_prefix_caching or not (self.checkpoint_unit or is_fast):
+            return
+        is_quantized = config.model_config.quantization or config.cache_config.cache_dtype != "auto"
+        precision = "quantized" if is_quantized else str(config.model_config.dtype).removeprefix("torch.")
+        remedy = _WITHOUT_OUR_SCHEDULER if config.scheduler_config.scheduler_cls else _WITHOUT_THE_CACHE
+        await cache_check.check(
+            self,
+            weights,
+            vocabulary,
+            block=self.block_size,
+            is_fast=is_fast,
+            precision=precision,
+            remedy=remedy,
+        )
 
     async def score(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
         from vllm.inputs import tokens_input
@@ -95,8 +140,8 @@ class VllmEngine(BlockCache):
             request = await self._images.input(images, prompt.tokens, salt) if images else tokens_input(prompt.tokens)
             if salt:
                 request["cache_salt"] = salt
-            if self._task != "generate":
-                return await self._pool(request, labels)
+            if not self._causal:
+                return await self._classify(request, labels)
             # A prompt that could not be split has no prefix request to put its state in the cache.
             keep = keep or not prompt.prefix.tokens
             reply = await self._generate(request, labels, keep)
@@ -108,11 +153,12 @@ class VllmEngine(BlockCache):
     async def _generate(self, request: Any, labels: Sequence[int], keep: bool) -> Reply:
         from vllm import SamplingParams
 
+        count = next(count for count in _LABEL_COUNTS if count >= len(labels))
         params = SamplingParams(
             temperature=0,
             max_tokens=1,
             detokenize=False,
-            logprob_token_ids=list(labels),
+            logprob_token_ids=[*labels, *[labels[-1]] * (count - len(labels))],
             skip_clone=True,
             extra_args=None if keep else {vllm_scheduler.TRANSIENT: True},
         )
@@ -121,13 +167,12 @@ class VllmEngine(BlockCache):
         logprobs = {label: entry.logprob for label, entry in output.outputs[0].logprobs[0].items()}
         return Reply(logprobs, output.num_cached_tokens or 0)
 
-    async def _pool(self, request: Any, labels: Sequence[int]) -> Reply:
+    async def _classify(self, request: Any, labels: Sequence[int]) -> Reply:
         from vllm import PoolingParams
 
-        params = PoolingParams(task=self._task, use_activation=False)
+        params = PoolingParams(task="classify", use_activation=False)
         outputs = self._llm.encode(request, params, str(next(self._request_ids)))
-        pooled = [output async for output in outputs][-1].outputs.data.float()
-        logits = pooled if self._readout is None else self._readout @ pooled
+        logits = [output async for output in outputs][-1].outputs.data
         logprobs = dict(zip(self._labels, logits.double().log_softmax(-1).tolist(), strict=True))
         return Reply({label: logprobs[label] for label in labels}, 0)
 
@@ -166,6 +211,8 @@ def _arguments(weights: Weights, settings: ModelSettings, device: str) -> Any:
     if unknown := sorted(settings.engine_args.keys() - known):
         raise SettingsError(f"engine_args: vLLM has no argument named {', '.join(unknown)}.")
     arguments = AsyncEngineArgs(**vllm_args.engine_args(weights, settings, device, hybrid=False))
+    if settings.dtype == "auto" and arguments.dtype == "float16" != weights.backbone.dtype:
+        logging.getLogger("sayso").warning("This GPU has no bfloat16, so the model runs in float16.")
     if arguments.create_model_config().is_hybrid:
         return AsyncEngineArgs(**vllm_args.engine_args(weights, settings, device, hybrid=True))
     return arguments

@@ -10,9 +10,10 @@ from sayso.errors import CheckpointError, SettingsError
 from sayso.hardware import Placement, cores
 from sayso.settings import ModelSettings
 
-# vLLM's limit on logprob_token_ids up to 0.34.
+# The most labels in one request. vLLM 0.35 would take 256, but a remote server of 0.34 or older takes only these.
 MAX_LABELS = 128
-CPU_BLOCK = 128
+# A step of up to so many tokens replays CUDA graphs. vLLM's default of 512 is less than most states.
+_GRAPH_TOKENS = 2048
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 
@@ -40,7 +41,7 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
     tuning: dict[str, Any] = {
         "enable_prefix_caching": True,
         "disable_log_stats": True,
-        # Above this, a hybrid model can lack a recurrent state for each sequence.
+        # This many questions fill a batch. On a GPU, a hybrid model sets a recurrent state aside for each.
         "max_num_seqs": 256,
     }
     hybrid = hybrid and weights.causal
@@ -55,12 +56,19 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
         tuning["enforce_eager"] = True
         # It would only warm the encoder up, on the largest image that there can be.
         tuning["skip_mm_profiling"] = True
-        # Cache hits land on block ends, and the CPU's default block is 128 tokens. For a hybrid model it must be
-        # named: else vLLM grows the block, resets the scheduler's to 128, and caches checkpoints in wrong places.
-        tuning |= {"prefix_match_unit": 16, "block_size": CPU_BLOCK} if hybrid else {"block_size": 32}
-    elif hybrid:
-        # vLLM grows a hybrid model's block in steps of block_size, and the unit must divide the result.
-        tuning |= {"prefix_match_unit": 64, "block_size": 64}
+        # Cache hits land on the end of a unit or of a block, and the CPU's default block is 128 tokens.
+        tuning |= {"prefix_match_unit": 16} if hybrid else {"block_size": 32}
+    else:
+        # Full graphs serve only decoding. With them, a hybrid model does not start unless the cache has a block for
+        # each of max_num_seqs.
+        graphs = {"cudagraph_mode": "PIECEWISE", "max_prefill_cudagraph_capture_tokens": _GRAPH_TOKENS}
+        tuning["compilation_config"] = graphs
+        if hybrid:
+            # vLLM grows a hybrid model's block in steps of block_size, and the unit must divide the result.
+            tuning |= {"prefix_match_unit": 64, "block_size": 64}
+    if weights.adapter:
+        # Every adapter that Sayso serves holds the decision head in lm_head, which vLLM otherwise leaves out.
+        tuning["enable_lora_embedding_modules"] = True
 
     fixed: dict[str, Any] = {
         "model": str(weights.backbone.source.folder),
@@ -96,6 +104,4 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
             f"engine_args cannot set {', '.join(taken)}. Sayso sets that itself, from the checkpoint and "
             "from the settings dtype, context_limit, max_images, image_args and tensor_parallel."
         )
-    if hybrid and not settings.engine_args.get("block_size", True):
-        raise SettingsError("engine_args: block_size must be a number for a hybrid model. Leave it out for Sayso's.")
     return tuning | settings.engine_args | fixed

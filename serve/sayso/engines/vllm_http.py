@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Self
 
+from packaging.version import InvalidVersion, Version
 from prometheus_client.parser import text_string_to_metric_families
 
 from sayso.checkpoint import Weights
@@ -28,6 +29,9 @@ _ONE_TOKEN = {
 }
 # For a server that hides its metrics. A prefix request that was not needed costs little.
 _ASSUMED_CACHE = {"block_size": "16", "num_gpu_blocks": "4096"}
+# From this release on, a server leaves an adapter's lm_head out unless it is told otherwise.
+_HEAD_IS_OPTIONAL = Version("0.35")
+_HEAD_FLAG = "--enable-lora-embedding-modules"
 
 
 class VllmHttpEngine(BlockCache):
@@ -63,6 +67,8 @@ class VllmHttpEngine(BlockCache):
 
         await remote.check_tokenizer(weights, ours, tokenize, detokenize)
         limit = min(weights.context_limit, bases[0].get("max_model_len") or weights.context_limit)
+        if weights.adapter and model in adapters:
+            await _check_head_is_applied(server, model, weights.labels[0])
         engine = cls(server, model, weights, await _cache_config(server))
         return engine, dataclasses.replace(weights, context_limit=limit)
 
@@ -86,6 +92,30 @@ class VllmHttpEngine(BlockCache):
 
     def close(self) -> None:
         self._server.close()
+
+
+async def _check_head_is_applied(server: remote.Server, model: str, token: int) -> None:
+    """Refuses a server that would answer without the adapter's lm_head, which is the decision head.
+
+    No route tells that setting. But a server that has it refuses prompt_logprobs, and says why.
+    """
+    try:
+        await server.post("/v1/completions", _ONE_TOKEN | {"model": model, "prompt": [token] * 2, "prompt_logprobs": 0})
+    except EngineError as error:
+        if "lm_head LoRA is enabled" in str(error):
+            return
+        raise
+    try:
+        version = Version((await server.get("/version"))["version"])
+    except (EngineError, InvalidVersion) as error:
+        raise EngineError(
+            f"Without its version, Sayso cannot tell whether the server applies the adapter's lm_head. {error}"
+        ) from None
+    if version.release >= _HEAD_IS_OPTIONAL.release:
+        raise SettingsError(
+            f"This server, vLLM {version}, would answer without the adapter's lm_head, which is the decision head. "
+            f"Start it with {_HEAD_FLAG}, and without --lora-target-modules."
+        )
 
 
 async def _cache_config(server: remote.Server) -> dict[str, str]:

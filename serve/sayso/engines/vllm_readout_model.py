@@ -1,4 +1,4 @@
-"""Runs inside vLLM: a bare Qwen3.5 whose language head is the readout, and whose attention may be non-causal."""
+"""Runs inside vLLM: a bare Qwen3.5 whose language head is the readout."""
 
 import itertools
 import json
@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from vllm.model_executor.layers.attention.encoder_only_attention import EncoderOnlyAttention
-from vllm.model_executor.models import qwen3_next
-from vllm.model_executor.models.qwen3_5 import Qwen3_5ForConditionalGeneration
 from vllm.model_executor.models.utils import WeightsMapper
+
+# This package picks the class for the device, and on CUDA that has fused kernels.
+from vllm.models.qwen3_5 import Qwen3_5ForConditionalGeneration
 
 _HEAD = "lm_head.weight"
 
@@ -27,23 +27,12 @@ class SaysoReadout(Qwen3_5ForConditionalGeneration):  # type: ignore[misc]
         }
     )
 
-    def __init__(self, *, vllm_config: Any, prefix: str = "model") -> None:
-        attention = qwen3_next.Attention
-        if not vllm_config.model_config.hf_text_config.is_causal:
-            # Told that it is not causal, vLLM's ordinary layer stays causal and says nothing.
-            qwen3_next.Attention = EncoderOnlyAttention
-        try:
-            super().__init__(vllm_config=vllm_config, prefix=prefix)
-        finally:
-            qwen3_next.Attention = attention
-
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Any:
         return super().load_weights(itertools.chain(weights, self._head()))
 
     def _head(self) -> Iterator[tuple[str, torch.Tensor]]:
         config, folder = self.model_config.hf_text_config, Path(self.model_config.model)
-        if config.is_causal:
-            readout = load_file(folder / "readout.safetensors")["weight"]
-            head = readout.new_zeros(config.vocab_size, config.hidden_size, dtype=self.model_config.dtype)
-            head[json.loads((folder / "decision_config.json").read_bytes())["token_ids"]] = readout.to(head.dtype)
-            yield _HEAD, head
+        readout = load_file(folder / "readout.safetensors")["weight"]
+        head = readout.new_zeros(config.vocab_size, config.hidden_size, dtype=self.model_config.dtype)
+        head[json.loads((folder / "decision_config.json").read_bytes())["token_ids"]] = readout.to(head.dtype)
+        yield _HEAD, head

@@ -46,23 +46,25 @@ def next_chunk(
 ) -> int:
     """How many of a prompt's tokens the next step computes. vLLM would stop at its last block and its last unit.
 
-    There is no `unit` where the kernels take a checkpoint without stopping. They do so only across a block's end.
+    There is no `unit` where the kernels take a checkpoint without stopping, as CUDA's do. They take one only at the
+    prompt's last unit, and only in a step that crosses a block's end.
     """
     start, end = request.num_computed_tokens + sum(found), request.num_prompt_tokens
     last_block, fits = (end - 1) // block * block, 0 < room == end - start
     if fits and _is_transient(request) and start >= last_block:
         return room
     # The boundary is where vLLM has seen another prompt part from this one.
-    if not fits or not unit or request.shared_prefix_boundary > start:
+    if not fits or request.shared_prefix_boundary > start:
         return vllms_own(request, room, *found)
-    stops = [end]
-    if start % block:
-        # A block that is begun may be cached as whole, so it must be filled.
-        stops.append(start - start % block + block)
-    if not _is_transient(request):
-        stops.append((end - 1) // unit * unit)
-        if last_block - start >= SECOND_CHECKPOINT_BLOCKS * block:
-            stops.append(last_block)
+    if unit:
+        stops = [end] if _is_transient(request) else [end, (end - 1) // unit * unit]
+        if start % block:
+            # A block that is begun may be cached as whole, so it must be filled.
+            stops.append(start - start % block + block)
+    else:
+        stops = [start + vllms_own(request, room, *found)]
+    if not _is_transient(request) and last_block - start >= SECOND_CHECKPOINT_BLOCKS * block:
+        stops.append(last_block)
     return int(min(stop for stop in stops if stop > start) - start)
 
 

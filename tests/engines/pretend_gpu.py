@@ -1,0 +1,110 @@
+"""Runs what vLLM decides in Python on its CUDA platform, with a GPU that is only a compute capability.
+
+No kernel runs. A process has one platform for life, so these functions need a process of their own.
+"""
+
+import sys
+from unittest import mock
+
+from sayso.engines import vllm_args, vllm_scheduler
+from sayso.engines.vllm import _arguments
+from sayso.formats import open_checkpoint
+from sayso.settings import ModelSettings
+
+BLOCK = 832
+
+
+def install():
+    import torch
+
+    vllm_args.set_environment("cuda")
+    for kernels in ("_C_stable_libtorch", "vllm_flash_attn._vllm_fa2_C", "vllm_flash_attn._vllm_fa3_C"):
+        sys.modules[f"vllm.{kernels}"] = mock.MagicMock()
+    torch.cuda.get_device_capability = mock.Mock(return_value=(9, 0))
+    torch.cuda.get_device_name = mock.Mock(return_value="NVIDIA H100")
+    torch.cuda.get_device_properties = mock.Mock(return_value=mock.Mock(total_memory=80 * 2**30))
+    import vllm.platforms
+    from vllm.platforms.cuda import NonNvmlCudaPlatform
+
+    vllm.platforms._current_platform = NonNvmlCudaPlatform()
+
+
+def _config(folder):
+    from vllm.usage.usage_lib import UsageContext
+
+    settings = ModelSettings(model=str(folder))
+    return _arguments(open_checkpoint(settings).weights, settings, "cuda").create_engine_config(UsageContext.LLM_CLASS)
+
+
+def describe(folder):
+    """What vLLM makes of the arguments that Sayso gives it for this release."""
+    config = _config(folder)
+    graphs = config.compilation_config
+    return {
+        "architecture": config.model_config.architecture,
+        "graphs": (graphs.cudagraph_mode.name, graphs.max_prefill_cudagraph_capture_tokens),
+        "graphs without compiling": graphs.use_breakable_cudagraph,
+        "our scheduler": config.scheduler_config.get_scheduler_cls() is vllm_scheduler.scheduler,
+        "prefix caching": config.cache_config.enable_prefix_caching,
+        "rank": config.lora_config and config.lora_config.max_lora_rank,
+    }
+
+
+def readout_base():
+    from sayso.engines.vllm_readout_model import SaysoReadout
+
+    return SaysoReadout.__base__.__module__
+
+
+def schedule(folder, prompts):
+    """Runs each (tokens, keep) through the real scheduler. Returns each one's cached tokens and where its steps end."""
+    from vllm import SamplingParams
+    from vllm.utils.hashing import sha256
+    from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+    from vllm.v1.outputs import ModelRunnerOutput
+    from vllm.v1.request import Request
+
+    scheduler, results = _scheduler(_config(folder)), []
+    init_none_hash(sha256)
+    hasher = get_request_block_hasher(scheduler.hash_block_size, sha256)
+    for number, (tokens, keep) in enumerate(prompts):
+        params = SamplingParams(max_tokens=1, extra_args=None if keep else {vllm_scheduler.TRANSIENT: True})
+        scheduler.add_request(request := Request(name := str(number), tokens, params, None, block_hasher=hasher))
+        computed, stops = 0, []
+        while not request.is_finished():
+            step = scheduler.schedule()
+            computed += step.total_num_scheduled_tokens
+            stops.append(request.num_computed_tokens)
+            sampled = [0] if stops[-1] == len(tokens) else []
+            scheduler.update_from_output(step, ModelRunnerOutput([name], {name: 0}, [sampled]))
+        results.append((len(tokens) - computed, stops))
+    return results
+
+
+def _scheduler(config):
+    """Over the cache that a worker would report: one group of attention, and one whose kernels take checkpoints."""
+    import torch
+    from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
+    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
+    from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, MambaSpec
+    from vllm.v1.structured_output import StructuredOutputManager
+
+    cache = config.cache_config
+    cache.block_size, cache.mamba_block_size, cache.num_gpu_blocks = BLOCK, BLOCK, 200
+    attention = FullAttentionManager.layer_config(AttentionSpec(BLOCK, num_kv_heads=1, head_size=128, dtype=torch.half))
+    recurrent = MambaManager.layer_config(
+        MambaSpec(BLOCK, shapes=((1, 1),), dtypes=(torch.float32,)),
+        enable_prefix_caching=True,
+        num_prefill_checkpoint_blocks=1,
+        prefill_checkpoint_alignment=64,
+    )
+    groups = [KVCacheGroup.from_layers({"attention": attention}), KVCacheGroup.from_layers({"recurrent": recurrent})]
+    layout = KVCacheConfig(cache.num_gpu_blocks, [], groups, cache.prefix_cache_retention_interval)
+    block, unit = resolve_kv_cache_block_sizes(layout, config)
+    return config.scheduler_config.get_scheduler_cls()(
+        vllm_config=config,
+        kv_cache_config=layout,
+        structured_output_manager=StructuredOutputManager(config),
+        block_size=block,
+        hash_block_size=unit,
+    )
