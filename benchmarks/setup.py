@@ -7,7 +7,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.metadata import distributions, version
+from importlib.metadata import version
 from pathlib import Path
 
 from sayso import hardware
@@ -69,6 +69,11 @@ class Setup:
         keep_memory = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_ARENA_MAX": "1"}
         return {"VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, self.engine_cores)), **keep_memory}
 
+    @property
+    def vllm(self) -> str:
+        release = f"vLLM {version('vllm').partition('+')[0]}"
+        return release if self.gpus else f"{release}'s Python on the kernels of vllm-cpu {version('vllm-cpu')}"
+
     def model(self, kind: str) -> Path:
         if name := self.named[kind]:
             source = resolve(name)
@@ -90,8 +95,7 @@ class Setup:
             machine = machine.replace("no GPU", f"{self.gpus} x {torch.cuda.get_device_name()}")
         parts = [machine, f"Ray {version('ray')}"]
         if kind:
-            parts += [f"{d.name} {d.version}" for name in ("vllm", "vllm-cpu") for d in distributions(name=name)]
-            parts.append(self.named[kind] or f"the {self.size} {kind} model")
+            parts += [self.vllm, self.named[kind] or f"the {self.size} {kind} model"]
         return f"*{'; '.join(parts)}; medians of {self.repeats} runs.*"
 
 

@@ -195,9 +195,8 @@ def main():
         model = releases.tiny_llama(Path(folder))
         tallies = run(model, Oracle(model), FULL, engine="vllm", haproxy=haproxy)
     headings = ("fault", "SDK calls", "failed or wrong", "slowest call, s", "watched for, s")
-    method = (
-        Setup(1, {}).describe().replace("medians of 1 runs", f"{'HAProxy' if haproxy else 'default'} mode; one run")
-    )
+    setup, mode = Setup(1, {}), "HAProxy" if haproxy else "default"
+    method = setup.describe().replace("medians of 1 runs", f"{setup.vllm}; {mode} mode; one run")
     print(figures := f"{page.table(headings, map(row, tallies[1:]))}\n\n{method}")
     page.write("soak", figures)
     sys.exit(any(tally.problems for tally in tallies))
