@@ -20,8 +20,10 @@ def install():
     vllm_args.set_environment("cuda")
     for kernels in ("_C_stable_libtorch", "vllm_flash_attn._vllm_fa2_C", "vllm_flash_attn._vllm_fa3_C"):
         sys.modules[f"vllm.{kernels}"] = mock.MagicMock()
-    torch.cuda.get_device_capability = mock.Mock(return_value=(9, 0))
-    torch.cuda.get_device_name = mock.Mock(return_value="NVIDIA H100")
+    # vLLM asks its kernels this while it is imported.
+    torch.ops._C.cutlass_scaled_mm_supports_fp8 = torch.ops._C.cutlass_scaled_mm_supports_block_fp8 = lambda _: False
+    torch.cuda.get_device_capability = mock.Mock(return_value=(8, 0))
+    torch.cuda.get_device_name = mock.Mock(return_value="NVIDIA A100")
     torch.cuda.get_device_properties = mock.Mock(return_value=mock.Mock(total_memory=80 * 2**30))
     import vllm.platforms
     from vllm.platforms.cuda import NonNvmlCudaPlatform
@@ -43,9 +45,9 @@ def describe(folder):
     return {
         "architecture": config.model_config.architecture,
         "graphs": (graphs.cudagraph_mode.name, graphs.max_prefill_cudagraph_capture_tokens),
-        "graphs without compiling": graphs.use_breakable_cudagraph,
-        "our scheduler": config.scheduler_config.get_scheduler_cls() is vllm_scheduler.scheduler,
-        "prefix caching": config.cache_config.enable_prefix_caching,
+        "graphs_without_compiling": graphs.use_breakable_cudagraph,
+        "our_scheduler": config.scheduler_config.get_scheduler_cls() is vllm_scheduler.scheduler,
+        "prefix_caching": config.cache_config.enable_prefix_caching,
         "rank": config.lora_config and config.lora_config.max_lora_rank,
     }
 
@@ -76,7 +78,7 @@ def schedule(folder, prompts):
             computed += step.total_num_scheduled_tokens
             stops.append(request.num_computed_tokens)
             sampled = [0] if stops[-1] == len(tokens) else []
-            scheduler.update_from_output(step, ModelRunnerOutput([name], {name: 0}, [sampled]))
+            scheduler.update_from_output(step, ModelRunnerOutput([name], [sampled]))
         results.append((len(tokens) - computed, stops))
     return results
 

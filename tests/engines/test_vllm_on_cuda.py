@@ -20,20 +20,29 @@ def on_cuda():
         yield lambda function, *args: process.submit(function, *args).result()
 
 
+def graphs_and(**expected):
+    return (expected | {"graphs": ("PIECEWISE", 2048)}).items()
+
+
 @pytest.mark.vllm
+def test_vllm_accepts_our_arguments_and_keeps_only_prefill_graphs(on_cuda, jade_real_layout):
+    expected = graphs_and(our_scheduler=True, graphs_without_compiling=True, rank=256)
+    assert on_cuda(pretend_gpu.describe, jade_real_layout).items() >= expected
+
+
+@pytest.mark.vllm
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("release", "expected"),
     [
-        ("jade_real_layout", {"our scheduler": True, "graphs without compiling": True, "rank": 256}),
-        ("smol", {"our scheduler": False, "prefix caching": True, "rank": None}),
-        ("pplx", {"architecture": "SaysoReadout", "our scheduler": True, "graphs without compiling": True}),
-        ("pplx-noncausal", {"architecture": "D3ForSequenceClassification", "prefix caching": False}),
-        ("d3", {"architecture": "D3ForSequenceClassification", "prefix caching": False}),
+        ("smol", graphs_and(our_scheduler=False, prefix_caching=True, rank=None)),
+        ("pplx", graphs_and(architecture="SaysoReadout", our_scheduler=True, graphs_without_compiling=True)),
+        ("pplx-noncausal", graphs_and(architecture="D3ForSequenceClassification", prefix_caching=False)),
+        ("d3", graphs_and(architecture="D3ForSequenceClassification", prefix_caching=False)),
     ],
 )
-def test_vllm_accepts_our_arguments_and_keeps_only_prefill_graphs(on_cuda, request, release_of, release, expected):
-    folder = request.getfixturevalue(release) if release in ("jade_real_layout", "smol") else release_of(release)
-    assert on_cuda(pretend_gpu.describe, folder).items() >= (expected | {"graphs": ("PIECEWISE", 2048)}).items()
+def test_vllm_accepts_our_arguments_for_the_other_layouts(on_cuda, smol, release_of, release, expected):
+    assert on_cuda(pretend_gpu.describe, smol if release == "smol" else release_of(release)).items() >= expected
 
 
 @pytest.mark.vllm
