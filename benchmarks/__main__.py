@@ -3,7 +3,7 @@
 import argparse
 import time
 
-from benchmarks import overhead, overload, page, peers, replica, routing
+from benchmarks import overhead, overload, page, peers, replica, routing, start
 from benchmarks.setup import Setup, log
 
 PARTS = {
@@ -14,6 +14,7 @@ PARTS = {
     "overhead": overhead.measure,
     "overload": overload.measure,
     "replica": replica.measure,
+    "start-check": start.measure,
 }
 
 

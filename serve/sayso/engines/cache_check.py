@@ -16,7 +16,7 @@ from sayso.errors import EngineError
 # By dtype, the largest gap that rounding explains. docs/reliability.md has the measurements behind these.
 TOLERANCES = {"float32": 0.02, "float16": 0.2, "bfloat16": 0.2, "quantized": 0.4}
 # A short question, because a recurrent layer forgets a wrong start within a longer one.
-_QUESTION = " Late?"
+QUESTION = " Late?"
 _THINGS = ("lamp", "chair", "kettle", "printer", "jacket", "bicycle", "mirror", "ladder")
 _EVENTS = ("arrived broken", "was sent back", "is still missing", "came on time", "was paid twice", "got wet")
 
@@ -25,10 +25,10 @@ async def check(
     engine: Engine, weights: Weights, vocabulary: Vocabulary, *, block: int, is_fast: bool, precision: str, remedy: str
 ) -> None:
     """Raises `EngineError`, ending in `remedy`, if two answers are further apart than `precision` explains."""
-    for case, gap in (await measure(engine, weights, vocabulary, block=block, is_fast=is_fast)).items():
-        if gap > (tolerance := TOLERANCES[precision]):
+    for case, found in (await measure(engine, weights, vocabulary, block=block, is_fast=is_fast)).items():
+        if found > (tolerance := TOLERANCES[precision]):
             raise EngineError(
-                f"vLLM's cache gives wrong answers here. For {case}, one question's logprobs changed by {gap:.0%} "
+                f"vLLM's cache gives wrong answers here. For {case}, one question's logprobs changed by {found:.0%} "
                 f"of their spread, and rounding explains at most {tolerance:.0%}. {remedy}"
             )
 
@@ -40,7 +40,7 @@ async def measure(
 
     An engine that `is_fast` also computes the longer states cold. On a CPU that would triple the cost.
     """
-    question, labels = vocabulary.own(_QUESTION), weights.labels[: engine.max_labels]
+    question, labels = vocabulary.own(QUESTION), weights.labels[: engine.max_labels]
     unit = engine.checkpoint_unit or block
     short, grown = max(block - unit, unit), block + unit
     # The case, the state's length, and whether the state stays in the cache.
@@ -53,7 +53,7 @@ async def measure(
             ("a state that is cached up to a block's end", block, False),
             ("a cached state that another has grown from", short, False),
         ]
-    state = _state(vocabulary, min(grown, weights.context_limit - len(question) - 1))
+    state = sample_state(vocabulary, min(grown, weights.context_limit - len(question) - 1))
 
     async def ask(length: int, salt: str, keep: bool) -> list[float]:
         prompt = Prompt(Prefix(state[:length], salt=salt), question, labels)
@@ -65,11 +65,11 @@ async def measure(
     gaps, salt = {}, secrets.token_hex(16)
     for case, length, keep in steps:
         logprobs = await ask(length, salt, keep)
-        gaps[case] = _gap(logprobs, first.setdefault(length, logprobs))
+        gaps[case] = gap(logprobs, first.setdefault(length, logprobs))
     return gaps
 
 
-def _state(vocabulary: Vocabulary, tokens: int) -> list[int]:
+def sample_state(vocabulary: Vocabulary, tokens: int) -> list[int]:
     """Plain sentences that never repeat, so that no two positions leave the same checkpoint."""
     draw = random.Random(0)
     sentences = (
@@ -80,7 +80,7 @@ def _state(vocabulary: Vocabulary, tokens: int) -> list[int]:
     return vocabulary.own(" ".join(sentences))[:tokens]
 
 
-def _gap(logprobs: list[float], expected: list[float]) -> float:
+def gap(logprobs: list[float], expected: list[float]) -> float:
     """The standard deviation of the differences, over that of the expected logprobs.
 
     Rounding errors grow with the logits, so one tolerance then serves sharp and flat models alike.

@@ -1,0 +1,71 @@
+"""The check of the cache at a replica's start: what it costs, and how far faults are from rounding."""
+
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+from benchmarks import page
+from benchmarks.setup import CONTEXT_LIMIT, Setup, log
+from sayso import Decider
+from sayso.engines import cache_check
+from sayso.formats import open_checkpoint
+from sayso.settings import ModelSettings
+from tests import releases
+
+_FAULTY = "tests.engines.faulty_scheduler"
+_SCHEDULERS = {
+    "Sayso's scheduler": {},
+    "a wrong checkpoint at a state's end": {"scheduler_cls": f"{_FAULTY}.wrong_at_a_states_end"},
+    "a wrong checkpoint at a block's end": {"scheduler_cls": f"{_FAULTY}.wrong_at_a_blocks_end"},
+}
+
+
+def _start(model: Path, engine_args: dict) -> tuple[float, float, float]:
+    """Returns the largest gap, and the seconds of the check and of the whole start."""
+    measured = []
+
+    async def timed_check(*args, block: int, is_fast: bool, **_) -> None:
+        began = time.perf_counter()
+        gaps = await cache_check.measure(*args, block=block, is_fast=is_fast)
+        measured.extend([max(gaps.values()), time.perf_counter() - began])
+
+    began = time.perf_counter()
+    with (
+        mock.patch.object(cache_check, "check", timed_check),
+        Decider(model, engine="vllm", context_limit=CONTEXT_LIMIT, engine_args=engine_args),
+    ):
+        return *measured, time.perf_counter() - began
+
+
+def _rounding(model: Path) -> float:
+    """The largest gap between bfloat16 and float32 in plain transformers, on the check's kind of prompt."""
+    import torch
+
+    checkpoint = open_checkpoint(ModelSettings(model=str(model)))
+    vocabulary, labels = checkpoint.writer.tokenizer, list(checkpoint.weights.labels[:128])
+    prompts = [cache_check.sample_state(vocabulary, n) + vocabulary.own(cache_check.QUESTION) for n in (32, 64, 128)]
+
+    @torch.inference_mode()
+    def logits(dtype: torch.dtype) -> list[list[float]]:
+        network = releases.load_base(model).to(dtype)
+        return [network(torch.tensor([prompt])).logits[0, -1, labels].tolist() for prompt in prompts]
+
+    return max(map(cache_check.gap, logits(torch.bfloat16), logits(torch.float32)))
+
+
+def measure(setup: Setup) -> str:
+    model, starts = setup.model("hybrid"), {}
+    for name, engine_args in _SCHEDULERS.items():
+        log(f"a start with {name}")
+        # A new process, so that each start imports vLLM.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            starts[name] = process.submit(_start, model, engine_args).result()
+    rows = [(f"the hybrid model on vLLM, with {name}", f"{gap:.1%}") for name, (gap, _, _) in starts.items()]
+    for name, folder in (("the hybrid model", model), ("SmolLM2-135M", releases.download())):
+        rows.append((f"{name} in plain transformers: bfloat16 against float32", f"{_rounding(folder):.1%}"))
+    _, check, whole = starts["Sayso's scheduler"]
+    cost = f"The check took {check:.1f} s of a start of {whole:.0f} s, which is {check / whole:.1%}."
+    method = setup.describe("hybrid").replace(f"medians of {setup.repeats} runs", "one run")
+    return f"{page.table(('what is compared', 'largest gap'), rows)}\n\n{cost}\n\n{method}"
