@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -17,6 +18,7 @@ class Hub:
         self.url = None
         # By a part of a GET's path, the statuses that come before its real answer.
         self.failures = {}
+        self.seconds_to_fail = 0
 
     def publish(self, name, commit, folder):
         files = {p.relative_to(folder).as_posix(): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
@@ -26,6 +28,7 @@ class Hub:
     def respond(self, method, path):
         for part, statuses in self.failures.items():
             if method == "GET" and part in path and statuses:
+                time.sleep(self.seconds_to_fail)
                 return statuses.pop(0), {}, b""
         route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)(?:/(.*))?)?", path)
         name, kind, revision, file = route.groups() if route else [None] * 4

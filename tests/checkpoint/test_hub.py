@@ -67,11 +67,22 @@ def test_a_busy_hub_is_asked_again_for_a_model_and_for_a_file(hub):
     assert "The hub answered 429 for example/jade. Trying again" in result.stderr
 
 
+def inspect_with_little_patience(hub):
+    code = "from sayso.checkpoint import hub; hub.RETRY_SECONDS = 1; from sayso_cluster.cli import main; main()"
+    command = [sys.executable, "-c", code, "inspect", "example/jade"]
+    return subprocess.run(command, env=environment(**hub.env), capture_output=True, text=True, timeout=120)
+
+
+def test_a_download_that_fails_after_a_long_time_is_still_tried_again(hub):
+    hub.failures, hub.seconds_to_fail = {"/api/models": [502]}, 2
+    result = inspect_with_little_patience(hub)
+    assert result.returncode == 0, result.stderr
+    assert "The hub answered 502" in result.stderr
+
+
 @pytest.mark.parametrize(("status", "cause"), [(429, "limits how often"), (503, "is busy or down")])
 def test_a_hub_that_stays_busy_is_named_as_the_cause(hub, status, cause):
     hub.failures = {"/api/models": [status] * 100}
-    code = "from sayso.checkpoint import hub; hub.RETRY_SECONDS = 2; from sayso_cluster.cli import main; main()"
-    command = [sys.executable, "-c", code, "inspect", "example/jade"]
-    result = subprocess.run(command, env=environment(**hub.env), capture_output=True, text=True, timeout=60)
+    result = inspect_with_little_patience(hub)
     assert_fails_in_one_line(result, cause, f"HTTP {status}")
     assert "not found" not in result.stderr

@@ -7,7 +7,8 @@ import tenacity
 
 from sayso.errors import CheckpointError, one_line
 
-# No new try starts after this long. Within one try, the hub's client repeats some requests up to five times itself.
+# The pauses between tries add up to about this long. Time spent downloading does not count, since that can take hours.
+# Within one try, the hub's client repeats some requests up to five times itself.
 RETRY_SECONDS = 120
 
 
@@ -24,7 +25,7 @@ def download(name: str, revision: str | None, patterns: list[str]) -> Path:
         retry=tenacity.retry_if_exception(lambda error: _busy_status(error) is not None),
         # The jitter keeps a cluster's replicas from asking in step.
         wait=tenacity.wait_exponential(max=20) + tenacity.wait_random(0, 1),
-        stop=tenacity.stop_before_delay(RETRY_SECONDS),
+        stop=lambda attempt: attempt.idle_for >= RETRY_SECONDS,
         before_sleep=report,
         reraise=True,
     )
