@@ -1,7 +1,6 @@
 """The job that Sayso is for: two vLLM replicas route real requests among CLINC150's intents, for the official SDK."""
 
 import json
-import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,22 +9,19 @@ import pytest
 import typesafe_sdk
 
 from tests.commands import serving
-from tests.oracle import BFLOAT16, FLOAT32, assert_agrees, distance, vector
+from tests.oracle import BFLOAT16, FLOAT32, assert_agrees
 
+CLINC150 = Path(__file__).parent / "clinc150" / "sample.jsonl"
 ROWS = 12
 
-pytestmark = [
-    pytest.mark.vllm,
-    pytest.mark.long,
-    pytest.mark.skipif(not os.environ.get("SAYSO_TEST_CLINC"), reason="SAYSO_TEST_CLINC names no file of its rows"),
-]
+pytestmark = [pytest.mark.vllm, pytest.mark.long]
 
 
 @pytest.mark.parametrize(
     ("release", "dtype", "bounds"), [("jade_hybrid", "bfloat16", BFLOAT16), ("smol", "float32", FLOAT32)]
 )
 def test_choices_among_150_intents_match_the_oracle(request, oracle_for, release, dtype, bounds):
-    rows = [json.loads(line) for line in Path(os.environ["SAYSO_TEST_CLINC"]).read_text().splitlines()]
+    rows = [json.loads(line) for line in CLINC150.read_text().splitlines()]
     intents = dict.fromkeys(sorted({row["label"] for row in rows}))
     question = {"type": "choice", "instructions": "What does the user want?", "criteria": intents}
     states = [row["text"] for row in random.Random(0).sample(rows, ROWS)]
@@ -42,4 +38,3 @@ def test_choices_among_150_intents_match_the_oracle(request, oracle_for, release
         answer, expected = response.answers["q"], oracle_for(folder).probabilities(state, question)
         assert list(answer.probabilities) == list(intents) and len(intents) == 150
         assert_agrees(answer, expected, bounds)
-        print(distance(vector(answer), expected))
