@@ -7,7 +7,7 @@ import math
 import os
 import shutil
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from unittest import mock
 
@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sayso import Decider, EngineError, SettingsError, TooLongError, UnsupportedRequestError, chunks
-from sayso.engines import llama_server, remote, vllm_args
+from sayso.engines import llama_server, remote, vllm_args, vllm_http
 from tests import ggufs, pictures, samples, vllm_on_cpu
 from tests.commands import listening
 from tests.engines import mutations
@@ -217,6 +217,20 @@ def test_a_server_that_would_leave_the_head_out_is_refused_with_the_flag(llama, 
             Decider(jade_llama, engine="vllm-http", engine_url=server.url)
         # Its base has no adapter to lose.
         Decider(llama, engine="vllm-http", engine_url=server.url).close()
+
+
+@pytest.mark.parametrize(
+    ("version", "is_probed"),
+    [
+        *((old, False) for old in ("0.32.0", "0.34.1", "0.33.1.dev7+g1a2b")),
+        *((new, True) for new in ("0.35.0rc1", "0.35.0+cpu", "1.0", "0.34.1.dev7+g1a2b", "0.1.dev1", "dev")),
+    ],
+)
+async def test_only_a_server_that_is_surely_older_need_not_show_that_it_applies_the_head(version, is_probed):
+    server = mock.AsyncMock(**{"get.return_value": {"version": version}})
+    with pytest.raises(SettingsError, match=HEAD_FLAG) if is_probed else nullcontext():
+        await vllm_http._check_head_is_applied(server, "decision", 1)
+    assert server.post.called == is_probed
 
 
 @pytest.mark.vllm

@@ -29,8 +29,6 @@ _ONE_TOKEN = {
 }
 # For a server that hides its metrics. A prefix request that was not needed costs little.
 _ASSUMED_CACHE = {"block_size": "16", "num_gpu_blocks": "4096"}
-# From this release on, a server leaves an adapter's lm_head out unless it is told otherwise.
-_HEAD_IS_OPTIONAL = Version("0.35")
 _HEAD_FLAG = "--enable-lora-embedding-modules"
 
 
@@ -94,28 +92,36 @@ class VllmHttpEngine(BlockCache):
         self._server.close()
 
 
+def _always_applies_the_head(version: Version) -> bool:
+    """From 0.35 on, a server leaves an adapter's lm_head out unless it is told otherwise."""
+    if version.is_devrelease:
+        # A build from source is 0.34.1.devN on the way to 0.35, and 0.1.devN if it does not know its version.
+        return (0, 2) <= version.release <= (0, 34, 0)
+    return version.release < (0, 35)
+
+
 async def _check_head_is_applied(server: remote.Server, model: str, token: int) -> None:
     """Refuses a server that would answer without the adapter's lm_head, which is the decision head.
 
     No route tells that setting. But a server that has it refuses prompt_logprobs, and says why.
     """
     try:
+        version = Version((await server.get("/version"))["version"])
+    except (EngineError, InvalidVersion) as error:
+        logging.getLogger("sayso").warning("The server does not tell its version, so it counts as new. %s", error)
+        version = None
+    if version and _always_applies_the_head(version):
+        return
+    try:
         await server.post("/v1/completions", _ONE_TOKEN | {"model": model, "prompt": [token] * 2, "prompt_logprobs": 0})
     except EngineError as error:
         if "lm_head LoRA is enabled" in str(error):
             return
         raise
-    try:
-        version = Version((await server.get("/version"))["version"])
-    except (EngineError, InvalidVersion) as error:
-        raise EngineError(
-            f"Without its version, Sayso cannot tell whether the server applies the adapter's lm_head. {error}"
-        ) from None
-    if version.release >= _HEAD_IS_OPTIONAL.release:
-        raise SettingsError(
-            f"This server, vLLM {version}, would answer without the adapter's lm_head, which is the decision head. "
-            f"Start it with {_HEAD_FLAG}, and without --lora-target-modules."
-        )
+    raise SettingsError(
+        f"This server, vLLM {version or 'of an unknown version'}, would answer without the adapter's lm_head, which "
+        f"is the decision head. Start it with {_HEAD_FLAG}, and without --lora-target-modules."
+    )
 
 
 async def _cache_config(server: remote.Server) -> dict[str, str]:
