@@ -39,20 +39,26 @@ def _start(model: Path, engine_args: dict) -> tuple[float, float, float]:
         return *measured, time.perf_counter() - began
 
 
-def _rounding(model: Path) -> float:
-    """The largest gap between bfloat16 and float32 in plain transformers, on the check's kind of prompt."""
+def _in_plain_transformers(model: Path) -> dict[str, float]:
+    """The gaps that rounding and a wrong state cause, on the check's kind of prompt."""
     import torch
 
     checkpoint = open_checkpoint(ModelSettings(model=str(model)))
     vocabulary, labels = checkpoint.writer.tokenizer, list(checkpoint.weights.labels[:128])
-    prompts = [cache_check.sample_state(vocabulary, n) + vocabulary.own(cache_check.QUESTION) for n in (32, 64, 128)]
+    question = vocabulary.own(cache_check.QUESTION)
 
     @torch.inference_mode()
-    def logits(dtype: torch.dtype) -> list[list[float]]:
+    def logits(dtype: torch.dtype, extra_tokens: int = 0) -> list[list[float]]:
         network = releases.load_base(model).to(dtype)
+        prompts = [cache_check.sample_state(vocabulary, length + extra_tokens) + question for length in (64, 128, 192)]
         return [network(torch.tensor([prompt])).logits[0, -1, labels].tolist() for prompt in prompts]
 
-    return max(map(cache_check.gap, logits(torch.bfloat16), logits(torch.float32)))
+    exact = logits(torch.float32)
+    return {
+        "float16 against float32": max(map(cache_check.gap, logits(torch.float16), exact)),
+        "bfloat16 against float32": max(map(cache_check.gap, logits(torch.bfloat16), exact)),
+        "a state with 16 tokens too many, at its least": min(map(cache_check.gap, logits(torch.float32, 16), exact)),
+    }
 
 
 def measure(setup: Setup) -> str:
@@ -63,9 +69,9 @@ def measure(setup: Setup) -> str:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             starts[name] = process.submit(_start, model, engine_args).result()
     rows = [(f"the hybrid model on vLLM, with {name}", f"{gap:.1%}") for name, (gap, _, _) in starts.items()]
-    for name, folder in (("the hybrid model", model), ("SmolLM2-135M", releases.download())):
-        rows.append((f"{name} in plain transformers: bfloat16 against float32", f"{_rounding(folder):.1%}"))
+    for name, gap in _in_plain_transformers(releases.download()).items():
+        rows.append((f"SmolLM2-135M in plain transformers: {name}", f"{gap:.1%}"))
     _, check, whole = starts["Sayso's scheduler"]
     cost = f"The check took {check:.1f} s of a start of {whole:.0f} s, which is {check / whole:.1%}."
     method = setup.describe("hybrid").replace(f"medians of {setup.repeats} runs", "one run")
-    return f"{page.table(('what is compared', 'largest gap'), rows)}\n\n{cost}\n\n{method}"
+    return f"{page.table(('what is compared', 'gap'), rows)}\n\n{cost}\n\n{method}"

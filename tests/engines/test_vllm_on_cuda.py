@@ -83,6 +83,12 @@ def test_a_gpu_without_bfloat16_runs_float16_unless_bfloat16_is_asked_for(argume
         arguments(T4, dtype="bfloat16")
 
 
+def test_a_users_compilation_config_changes_only_the_keys_that_it_has(arguments):
+    given = {"max_prefill_cudagraph_capture_tokens": 4096}
+    merged = arguments(A100, engine_args={"compilation_config": given})["compilation_config"]
+    assert merged == given | {"cudagraph_mode": "PIECEWISE"}
+
+
 def test_engine_args_change_the_tuning_but_not_what_answers_depend_on(arguments):
     given = {"max_num_seqs": 7, "quantization": "fp8"}
     assert arguments(A100, engine_args=given).items() >= given.items()

@@ -11,10 +11,11 @@ import statistics
 from sayso.checkpoint import Weights
 from sayso.engines.protocol import Engine, Prefix, Prompt, Vocabulary
 from sayso.engines.replies import read_logprobs
+from sayso.engines.vllm_scheduler import SECOND_CHECKPOINT_BLOCKS
 from sayso.errors import EngineError
 
 # By dtype, the largest gap that rounding explains. docs/reliability.md has the measurements behind these.
-TOLERANCES = {"float32": 0.02, "float16": 0.2, "bfloat16": 0.2, "quantized": 0.4}
+TOLERANCES = {"float32": 0.02, "float16": 0.05, "bfloat16": 0.1, "quantized": 0.25}
 # A short question, because a recurrent layer forgets a wrong start within a longer one.
 QUESTION = " Late?"
 _THINGS = ("lamp", "chair", "kettle", "printer", "jacket", "bicycle", "mirror", "ladder")
@@ -38,7 +39,8 @@ async def measure(
 ) -> dict[str, float]:
     """Asks one question about a state as it grows. Returns, by case, the gap to the first answer at that length.
 
-    An engine that `is_fast` also computes the longer states cold. On a CPU that would triple the cost.
+    An engine that `is_fast` also computes each length cold, and grows the state by several blocks. On a CPU that would
+    multiply the cost.
     """
     question, labels = vocabulary.own(QUESTION), weights.labels[: engine.max_labels]
     unit = engine.checkpoint_unit or block
@@ -53,7 +55,12 @@ async def measure(
             ("a state that is cached up to a block's end", block, False),
             ("a cached state that another has grown from", short, False),
         ]
-    state = sample_state(vocabulary, min(grown, weights.context_limit - len(question) - 1))
+    # It is long enough to get a second checkpoint, at its last whole block.
+    long = (SECOND_CHECKPOINT_BLOCKS + 2) * block + unit
+    if is_fast and long + len(question) < weights.context_limit:
+        steps += [("a long state", long, True), ("a long state that is cached up to a block's end", long - unit, False)]
+    longest = max(length for _, length, _ in steps)
+    state = sample_state(vocabulary, min(longest, weights.context_limit - len(question) - 1))
 
     async def ask(length: int, salt: str, keep: bool) -> list[float]:
         prompt = Prompt(Prefix(state[:length], salt=salt), question, labels)

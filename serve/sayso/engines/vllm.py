@@ -25,6 +25,7 @@ _ADAPTER_ID = 1
 # On a GPU, Triton compiles two kernels for each new power of two of labels, and the request waits for that. So labels
 # are padded to one of these counts, and each count is asked once at the start.
 _LABEL_COUNTS = (8, 32, vllm_args.MAX_LABELS)
+_PLAIN_CACHES = ("auto", "float16", "bfloat16")
 _WITHOUT_OUR_SCHEDULER = 'To turn off what Sayso changes in that cache, put "scheduler_cls": null in engine_args.'
 _WITHOUT_THE_CACHE = 'To turn the cache off, put "enable_prefix_caching": false in engine_args.'
 
@@ -116,10 +117,10 @@ class VllmEngine(BlockCache):
 
     async def _check_cache(self, weights: Weights, vocabulary: Vocabulary, device: str) -> None:
         config, is_fast = self._llm.vllm_config, device == "cuda"
-        # Sayso changes only a hybrid model's cache, and on a CPU the check would be too much of another's start.
+        # Sayso changes only a hybrid model's cache, and on a CPU, checking another model would slow its start.
         if not config.cache_config.enable_prefix_caching or not (self.checkpoint_unit or is_fast):
             return
-        is_quantized = config.model_config.quantization or config.cache_config.cache_dtype != "auto"
+        is_quantized = config.model_config.quantization or config.cache_config.cache_dtype not in _PLAIN_CACHES
         precision = "quantized" if is_quantized else str(config.model_config.dtype).removeprefix("torch.")
         remedy = _WITHOUT_OUR_SCHEDULER if config.scheduler_config.scheduler_cls else _WITHOUT_THE_CACHE
         await cache_check.check(

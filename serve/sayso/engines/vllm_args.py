@@ -12,7 +12,7 @@ from sayso.settings import ModelSettings
 
 # The most labels in one request. vLLM 0.35 would take 256, but a remote server of 0.34 or older takes only these.
 MAX_LABELS = 128
-# A step of up to so many tokens replays CUDA graphs. vLLM's default of 512 is less than most states.
+# A step of up to so many tokens replays CUDA graphs. On most GPUs vLLM stops at 512, which is less than most states.
 _GRAPH_TOKENS = 2048
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -38,10 +38,11 @@ def set_environment(device: str) -> None:
 
 def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybrid: bool) -> dict[str, Any]:
     """Our defaults, then the user's `engine_args`, then what right answers depend on."""
+    given = dict(settings.engine_args)
     tuning: dict[str, Any] = {
         "enable_prefix_caching": True,
         "disable_log_stats": True,
-        # This many questions fill a batch. On a GPU, a hybrid model sets a recurrent state aside for each.
+        # This many questions fill a batch. On some GPUs, a hybrid model sets a recurrent state aside for each.
         "max_num_seqs": 256,
     }
     hybrid = hybrid and weights.causal
@@ -63,6 +64,8 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
         # each of max_num_seqs.
         graphs = {"cudagraph_mode": "PIECEWISE", "max_prefill_cudagraph_capture_tokens": _GRAPH_TOKENS}
         tuning["compilation_config"] = graphs
+        if isinstance(users := given.get("compilation_config"), dict):
+            given["compilation_config"] = graphs | users
         if hybrid:
             # vLLM grows a hybrid model's block in steps of block_size, and the unit must divide the result.
             tuning |= {"prefix_match_unit": 64, "block_size": 64}
@@ -104,4 +107,4 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
             f"engine_args cannot set {', '.join(taken)}. Sayso sets that itself, from the checkpoint and "
             "from the settings dtype, context_limit, max_images, image_args and tensor_parallel."
         )
-    return tuning | settings.engine_args | fixed
+    return tuning | given | fixed
