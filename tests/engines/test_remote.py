@@ -210,6 +210,7 @@ def test_a_label_is_estimated_only_if_a_larger_top_lacks_it_too(subject, monkeyp
 
 
 @pytest.mark.vllm
+@pytest.mark.long
 def test_a_server_that_would_leave_the_head_out_is_refused_with_the_flag(llama, jade_llama, monkeypatch):
     monkeypatch.setenv(remote.KEY_VARIABLE, KEY)
     with vllm_server(llama, jade_llama / "vllm-adapter") as server:
