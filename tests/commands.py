@@ -109,7 +109,8 @@ def listening(command, until, cwd=None, **env):
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=subprocess.STDOUT,
-            start_new_session=True,
+            # Not a new session: Linux shares a core equally among sessions, so the other lane's nice would not count.
+            process_group=0,
         )
         server = Server(process, f"http://127.0.0.1:{port}", Path(log.name))
         try:

@@ -144,6 +144,7 @@ async def test_narrow_and_wide_questions_sent_together_match_their_answers_alone
             assert_agrees(decision.answers[name], vector(alone.answers[name]), subject.bounds)
 
 
+@pytest.mark.long
 @pytest.mark.only("vllm")
 def test_the_parts_of_the_start_that_only_a_gpu_runs_pass_and_use_the_cache(subject, monkeypatch):
     pipeline = subject.decider._pipeline
