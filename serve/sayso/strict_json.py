@@ -35,8 +35,12 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(value) < len(pairs):
         # Keeping the last one, as most parsers do, would drop an option or a question.
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise invalid("duplicate_key", f"The key {key[:80]!r} appears twice in one object")
+        raise duplicate(key)
     return value
+
+
+def duplicate(key: str) -> InvalidRequestError:
+    return invalid("duplicate_key", f"The key {key[:80]!r} appears twice in one object")
 
 
 def _constant(name: str) -> Any:

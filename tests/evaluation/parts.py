@@ -24,11 +24,11 @@ def write_sample(folder):
     (folder / "team.json").write_text(json.dumps(TEAM))
 
 
-def invoke(line):
-    """Returns standard output, or raises the command's error."""
+def invoke(line, stream="stdout"):
+    """Returns the command's output, or raises its error."""
     result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
     assert result.exit_code == 0, result.output
-    return result.stdout
+    return getattr(result, stream)
 
 
 def lines(path):
@@ -58,6 +58,7 @@ class Answering(ThreadingHTTPServer):
         if question["type"] == "noul":
             return {"type": "noul", "noul": self.probabilities(state, ["no", "yes"])[1]}
         options = list(question["criteria"])
+        options = list(map(str, range(len(options)))) if question["type"] == "score" else options
         return {"type": "choice", "probabilities": dict(zip(options, self.probabilities(state, options), strict=False))}
 
 

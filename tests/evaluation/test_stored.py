@@ -43,3 +43,7 @@ def test_the_calibration_file_still_fits_its_model(stored, open_checkpoint, make
     [plan], [fit] = checkpoint.plans(make_request("A box.", {"q": samples.noul()})), stored("calibration.json")["fits"]
     assert plan.scale.temperature == fit["temperature"]
     assert plan.scale.bias == pytest.approx((0, fit["bias"] * fit["temperature"]))
+
+
+def test_a_suite_opens_though_its_requests_have_misspelt_keys_that_a_server_now_refuses(stored):
+    assert "is intact: 2 rows" in invoke("suite verify misspelt")

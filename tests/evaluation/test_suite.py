@@ -4,6 +4,7 @@ import json
 import pytest
 
 from sayso.errors import DataError
+from tests import samples
 from tests.evaluation.parts import ROWS, invoke, lines
 
 
@@ -50,3 +51,25 @@ def test_verify_says_when_it_has_not_seen_the_source(folder, suite):
     (folder / "rows.csv").rename("moved.csv")
     assert "not checked" in invoke("suite verify suite")
     assert "is unchanged" in invoke("suite verify suite --source moved.csv")
+
+
+def logged(folder, *labels):
+    requests = (
+        {"state": f"Row {index}", "questions": {"q": samples.score() | label}, "trace": index}
+        for index, label in enumerate(labels)
+    )
+    (folder / "log.jsonl").write_text("\n".join(map(json.dumps, requests)))
+    return invoke("suite build log.jsonl -o logged", "stderr")
+
+
+def test_logged_requests_keep_their_labels_apart_and_other_keys_are_named(folder):
+    assert "no effect: 'trace', 'answer'" in logged(folder, {"label": "HIGH"}, {"label": 0, "answer": 1})
+    cases = sorted(lines(folder / "logged/suite.jsonl"), key=lambda case: case["index"])
+    assert [case["labels"] for case in cases] == [{"q": "2"}, {"q": "0"}]
+    assert cases[0]["request"] == {"state": "Row 0", "questions": {"q": samples.score()}}
+
+
+@pytest.mark.parametrize(("second", "reason"), [({}, "some have none"), ({"label": "huge"}, "'huge' is none of")])
+def test_a_logged_label_that_is_missing_or_unknown_names_its_line(folder, second, reason):
+    with pytest.raises(DataError, match=f"line 2: .*{reason}"):
+        logged(folder, {"label": "low"}, second)

@@ -1,13 +1,21 @@
 """Files as people save them."""
 
+import datetime
+import gzip
+import io
 import json
+import re
+import zipfile
 from pathlib import Path
 
+import openpyxl
 import pyarrow
 import pytest
 from pyarrow.parquet import write_table
 
 from sayso.errors import DataError
+from sayso.evaluation import readers
+from sayso.evaluation.tables import Table, Wanted
 from tests import samples
 from tests.evaluation.parts import TEAM, invoke, lines
 
@@ -22,6 +30,26 @@ JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
 
 def delimited(delimiter):
     return CLEAN.replace(",", delimiter).replace(f"twice{delimiter}", "twice,")
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def edited(archive, pattern, replacement):
+    with zipfile.ZipFile(io.BytesIO(archive)) as old, zipfile.ZipFile(file := io.BytesIO(), "w") as new:
+        for name in old.namelist():
+            new.writestr(name, re.sub(pattern, replacement, old.read(name)))
+    return file.getvalue()
+
+
+CELLS = [["text", "label"], *(list(row.values()) for row in ROWS)]
 
 
 def built(content, name="data.csv", question=TEAM, flags=""):
@@ -51,6 +79,14 @@ SAME = {
     "an empty column": CLEAN.replace("label\n", "label,\n").replace("ing\n", "ing,\n"),
     "JSON Lines": JSONL,
     "JSON Lines from Windows": f"\n{JSONL}\n".replace("\n", "\r\n").encode("utf-16"),
+    "a title with a stray quote": f'"Tickets\n{CLEAN}',
+    "a JSON array": json.dumps(ROWS),
+    "an indented JSON array from Windows": json.dumps(ROWS, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip in two members": gzip.compress(JSONL[:20].encode()) + gzip.compress(JSONL[20:].encode()),
+    "a workbook": workbook(Tickets=CELLS),
+    "a workbook with notes and a title": workbook(Notes=[["Hi"]], Tickets=[["Text"], [], *([None, *r] for r in CELLS)]),
+    "a workbook that understates its size": edited(workbook(Tickets=CELLS), b'ref="A1:B4"', b'ref="A1:A2"'),
 }
 
 
@@ -101,7 +137,18 @@ REFUSED = {
     "a column twice": ("text,label,label\na,other,other\n", "line 1: two columns are named 'label'"),
     "no rows": ("text,label\n", "it has no rows"),
     "nothing": ("", "the file is empty"),
-    "a workbook": (b"PK\3\4...", "Save it as CSV"),
+    "a broken workbook": (b"PK\3\4...", "cannot be read as an .xlsx workbook"),
+    "a broken sheet": (edited(workbook(Tickets=CELLS), b"</sheetData>", b""), "cannot be read as an .xlsx workbook"),
+    "an old workbook": (b"\xd0\xcf\x11\xe0...", "Save it as .xlsx or CSV"),
+    "two sheets": (workbook(May=CELLS, June=CELLS), "several sheets have the columns: 'May', 'June'.*--sheet"),
+    "gzip that is cut short": (gzip.compress(CLEAN.encode())[:-9], "cannot be read as gzip"),
+    "an array that is cut short": (json.dumps(ROWS)[:-1], "Not valid JSON"),
+    "two arrays": (json.dumps(ROWS) * 2, "Not valid JSON"),
+    "a key twice in an array": (
+        '[{"text": "a", "text": "b", "label": "other"}]',
+        "row 1: The key 'text' appears twice",
+    ),
+    "files joined in two orders": (f"{CLEAN}label,text\n", "line 6: this is the header again.*another order"),
     "a broken line": (JSONL + '{"text": \n', "line 4: Not valid JSON"),
     "a key twice": (JSONL + '{"text": "a", "text": "b", "label": "other"}\n', "line 4: The key 'text' appears twice"),
     "a lone surrogate": (JSONL + '{"text": "\\ud800", "label": "other"}\n', "line 4: .*valid Unicode"),
@@ -114,3 +161,27 @@ def test_what_cannot_be_read_names_the_line_and_the_cause_and_writes_nothing(fol
     with pytest.raises(DataError, match=reason):
         built(content)
     assert not Path("out").exists()
+
+
+def test_a_sheet_is_chosen_by_name_and_its_cells_read_as_in_a_csv_file(folder):
+    day = datetime.datetime(2026, 1, 2)
+    cells = [7, 7.0, 0.1 + 0.2, True, day, day.replace(hour=9), " a_x000D_\nb "]
+    content = workbook(May=CELLS, June=[CELLS[0], *([cell, "other"] for cell in cells)])
+    texts = [row["text"] for row in built(content, "data.xlsx", flags="--sheet june")]
+    assert texts == ["7", "7", "0.3", "TRUE", "2026-01-02", "2026-01-02 09:00:00", "a\nb"]
+    with pytest.raises(DataError, match="no such sheet; it has 'Sheet', 'May', 'June'"):
+        built(content, "data.xlsx", flags="--sheet July")
+
+
+@pytest.mark.parametrize(("content", "flag"), [(CLEAN, "--sheet"), (JSONL, "--header-line")])
+def test_a_flag_that_cannot_apply_is_refused(folder, content, flag):
+    with pytest.raises(DataError, match=f"{flag} has no meaning"):
+        built(content, "data.jsonl" if content == JSONL else "data.csv", flags=f"{flag} 1")
+
+
+@pytest.mark.parametrize("form", ["text\n{}\n", '{{"text": "{}"}}\n', '[{{"text": "{}"}}]'])
+def test_a_row_over_the_limit_is_refused(folder, monkeypatch, form):
+    monkeypatch.setattr(readers, "MAX_ROW_CHARACTERS", 2**17)
+    Path("data").write_text(form.format("x" * 2**19))
+    with pytest.raises(DataError, match="a row has over"):
+        list(Table(Path("data")).rows(Wanted(["text"])))

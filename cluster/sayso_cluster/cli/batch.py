@@ -8,20 +8,35 @@ import typer
 from sayso.errors import SaysoError
 from sayso.settings import ModelSettings
 from sayso_cluster.cli.flags import Model, Timeout, Url, with_flags
-from sayso_cluster.cli.rows import Asking, Concurrency, Encoding, QuestionFile, Text, UrlModel
+from sayso_cluster.cli.rows import (
+    Asking,
+    Concurrency,
+    Encoding,
+    HeaderLine,
+    QuestionFile,
+    RowsFile,
+    Sheet,
+    Text,
+    UrlModel,
+)
 from sayso_cluster.cli.terminal import printable
 
 
 @with_flags(ModelSettings)
 def batch(
-    file: Annotated[Path, typer.Argument(help="CSV, TSV, JSON Lines or Parquet.")],
+    file: RowsFile,
     question: QuestionFile,
-    output: Annotated[Path, typer.Option("--output", "-o", help="A new .csv or .jsonl file.", metavar="FILE")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="A new .csv, .jsonl or .parquet file.", metavar="FILE")
+    ],
     text: Text = None,
     ids: Annotated[
         list[str] | None, typer.Option("--id", help="A column to pass through; may be repeated.", show_default="id")
     ] = None,
+    keep_columns: Annotated[bool, typer.Option("--keep-columns", help="Pass every column through.")] = False,
     encoding: Encoding = None,
+    sheet: Sheet = None,
+    header_line: HeaderLine = None,
     url: Url = None,
     model: Model = None,
     url_model: UrlModel = "jev-latest",
@@ -34,7 +49,8 @@ def batch(
     from sayso.evaluation import batch, cells
     from sayso.evaluation.tables import Table
 
-    job = batch.plan(Table(file, encoding), cells.read_questions(question), text or ["text"], ids or [], output)
+    table, questions = Table(file, encoding, sheet, header_line), cells.read_questions(question)
+    job = batch.plan(table, questions, text or ["text"], ids or [], output, keep_all=keep_columns)
     failed = asking.run(lambda target, progress: batch.decide(job, target, progress))
     typer.echo(printable(f"Wrote {output}: {job.size:,} rows, of which {failed:,} failed."))
     if failed == job.size:

@@ -26,11 +26,19 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _LOG_SECONDS = 10
 
+RowsFile = Annotated[Path, typer.Argument(help="CSV, TSV, .xlsx, JSON Lines, a JSON array or Parquet; gzip too.")]
 Text = Annotated[
     list[str] | None,
     typer.Option(help="The column that is the state. Repeat it for an object of several.", show_default="text"),
 ]
 Encoding = Annotated[str | None, typer.Option(help="The file's encoding, if it is neither UTF-8 nor UTF-16.")]
+Sheet = Annotated[
+    str | None, typer.Option(help="The workbook's sheet.", show_default="the only one that has the columns")
+]
+HeaderLine = Annotated[
+    int | None,
+    typer.Option(help="The line that names the columns, counted from 1.", show_default="found", min=1, max=2**31),
+]
 Precision = Annotated[float, typer.Option(help="The accuracy that coverage is measured at.", min=0, max=1)]
 UrlModel = Annotated[str, typer.Option(help="The model that requests to the server name.")]
 Concurrency = Annotated[
@@ -87,7 +95,7 @@ class Asking:
                 return asyncio.run(ask_model(decider, self.settings))
         finally:
             if has_begun and isinstance(sys.exception(), KeyboardInterrupt | SaysoError):
-                typer.echo("Stopped. The same command goes on from here.", err=True)
+                typer.echo("Stopped. The rows so far are kept, and the same command goes on from them.", err=True)
 
 
 def _bar(stack: ExitStack, total: int, done: int) -> Callable[[], None]:

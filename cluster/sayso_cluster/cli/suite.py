@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from sayso.errors import DataError, SettingsError
-from sayso_cluster.cli.rows import Encoding, Text
+from sayso_cluster.cli.rows import Encoding, HeaderLine, RowsFile, Sheet, Text
 from sayso_cluster.cli.terminal import printable
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Freeze and verify a suite of your own rows.")
@@ -16,7 +16,7 @@ _LABELS_SHOWN = 12
 
 @app.command()
 def build(
-    data: Annotated[Path, typer.Argument(help="CSV, TSV, JSON Lines or Parquet.")],
+    data: RowsFile,
     output: Annotated[Path, typer.Option("--output", "-o", help="The suite's folder.", metavar="DIR")],
     question: Annotated[
         Path | None,
@@ -28,10 +28,13 @@ def build(
     fit_share: Annotated[float, typer.Option(help="The share of them to fit on.", min=0, max=1)] = 0.5,
     seed: Annotated[int, typer.Option(help="It decides which rows are chosen, and their parts.")] = 0,
     encoding: Encoding = None,
+    sheet: Sheet = None,
+    header_line: HeaderLine = None,
 ) -> None:
     """Freeze labelled rows and a question, or logged requests, as a suite."""
     from sayso.evaluation import cells, suite
-    from sayso.evaluation.tables import Table, fold
+    from sayso.evaluation.header import fold
+    from sayso.evaluation.tables import Table
 
     labelled = None
     if question:
@@ -42,7 +45,12 @@ def build(
             raise SettingsError("The label's column is among the state's, so the model would read the answer.")
     elif text or label:
         raise SettingsError("--text and --label need --question.")
-    built = suite.build(Table(data, encoding), labelled, output, seed, rows, fit_share)
+    built, ignored = suite.build(Table(data, encoding, sheet, header_line), labelled, output, seed, rows, fit_share)
+    if ignored:
+        keys = ", ".join(map(repr, ignored))
+        typer.echo(
+            printable(f"These keys have no effect: {keys}. A right answer goes in its question, as label."), err=True
+        )
     manifest = built.manifest
     parts = f"{manifest.fit_rows:,} to fit and {manifest.test_rows:,} to test"
     typer.echo(printable(f"Wrote {output}: {built.size:,} of {manifest.source.rows:,} rows, {parts}."))

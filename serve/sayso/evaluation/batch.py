@@ -13,10 +13,12 @@ from sayso.errors import DataError
 from sayso.evaluation import cells, journal, pacing, targets
 from sayso.evaluation.batch_output import Decided, Output, output_for
 from sayso.evaluation.run import Progress
-from sayso.evaluation.tables import Row, Table
+from sayso.evaluation.tables import Row, Table, Wanted
 from sayso.evaluation.targets import RowError, Target
 
 DEFAULT_ID = "id"
+# As many as a spreadsheet has.
+MAX_COLUMNS = 16_384
 _SAVE_SECONDS = 1.0
 
 
@@ -36,47 +38,70 @@ class Job:
     table: Table
     questions: dict[str, Any]
     text: Sequence[str]
-    ids: Sequence[str]
+    wanted: Wanted
+    # The columns that are passed through.
+    kept: Sequence[str]
     path: Path
     output: Output
     size: int
 
     def rows(self) -> Iterator[Row]:
-        return self.table.rows(self.text, self.ids)
+        for row in self.table.rows(self.wanted):
+            # After the reading, so that every row that goes on is from the file as it was.
+            self.table.check_unchanged()
+            yield row
+
+    def check_files(self) -> None:
+        self.table.check_unchanged()
+        if os.path.lexists(self.path):
+            raise _appeared(self.path)
 
 
-def plan(table: Table, questions: dict[str, Any], text: Sequence[str], ids: Sequence[str], path: Path) -> Job:
+def _appeared(path: Path) -> DataError:
+    return DataError(f"{path} has appeared since this command started. Move it away, and run the command again.")
+
+
+def plan(
+    table: Table, questions: dict[str, Any], text: Sequence[str], ids: Sequence[str], path: Path, *, keep_all: bool
+) -> Job:
     """Reads the whole file once, so that what would stop the job does so before any work."""
-    if path.exists():
+    if os.path.lexists(path):
         raise DataError(f"{path} exists. Delete it, or name another file with -o.")
     output_for(path, cells.typed(questions), ids)
     size = sound = named = 0
+    columns: dict[str, Any] = {}
     problem = table.refuse("it has no rows")
-    for row in table.rows([*text, *ids], [DEFAULT_ID]):
+    for row in table.rows(wanted := Wanted([*text, *ids], [DEFAULT_ID], keep_all)):
         if row.problem and not size:
             problem = table.refuse(row.problem, row.place)
         size, sound, named = size + 1, sound + (not row.problem), named + (DEFAULT_ID in row.cells)
+        if keep_all:
+            columns |= row.whole
+            if len(columns) > MAX_COLUMNS:
+                raise table.refuse(f"--keep-columns takes at most {MAX_COLUMNS:,} columns", row.place)
     if not sound:
         raise problem
-    ids = ids or [DEFAULT_ID] * bool(named)
-    return Job(table, questions, text, ids, path, output_for(path, cells.typed(questions), ids), size)
+    kept = list(columns) if keep_all else ids or [DEFAULT_ID] * bool(named)
+    return Job(table, questions, text, wanted, kept, path, output_for(path, cells.typed(questions), kept), size)
 
 
 async def decide(job: Job, target: Target, progress: Progress) -> int:
     """Returns the number of rows that failed."""
-    identity, questions = await target.identify(), cells.typed(job.questions)
-    described = [documents.file_digest(job.table.path), job.table.encoding, job.questions, job.text, job.ids]
-    mark = Mark(job_sha256=documents.digest([*described, identity.key()]))
+    identity, questions, table = await target.identify(), cells.typed(job.questions), job.table
+    source = [table.digest(), table.encoding, table.sheet, table.header_line]
+    mark = Mark(job_sha256=documents.digest([*source, job.questions, job.text, job.output.columns, identity.key()]))
     partial, mark_path = (job.path.with_name(f"{job.path.name}.{suffix}") for suffix in ("partial", "progress"))
 
     async def ask(numbered: tuple[int, Row]) -> Decided:
         number, row = numbered
-        ids = {name: row.cells.get(name) for name in job.ids}
+        kept = {name: (row.whole if job.wanted.whole else row.cells).get(name) for name in job.kept}
         try:
             response = await target.respond({"state": cells.state(row, job.text), "questions": job.questions})
-            return Decided(number, ids, targets.probabilities(response, questions), response.get("x_estimated_options"))
+            return Decided(
+                number, kept, targets.probabilities(response, questions), response.get("x_estimated_options")
+            )
         except (ValueError, RowError) as error:
-            return Decided(number, ids, error=f"{row.place}: {error}")
+            return Decided(number, kept, error=f"{row.place}: {error}")
 
     with journal.appending(partial) as file:
         if mark_path.exists():
@@ -103,6 +128,7 @@ async def decide(job: Job, target: Target, progress: Progress) -> int:
             if time.monotonic() - saved_at > _SAVE_SECONDS:
                 save()
                 saved_at = time.monotonic()
+                job.check_files()
 
         try:
             await pacing.in_order(itertools.islice(enumerate(job.rows(), 1), rows, None), ask, keep, target.pace)
@@ -111,6 +137,22 @@ async def decide(job: Job, target: Target, progress: Progress) -> int:
         if (await target.identify()).key() != identity.key():
             documents.write(mark_path, [mark.text()])
             raise DataError("The server's model changed during the job, so this attempt's rows are dropped.")
-        partial.replace(job.path)
+        finished = job.output.finish(partial, table)
+        try:
+            job.check_files()
+            _move_to_new(finished, job.path)
+        finally:
+            if finished != partial:
+                finished.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
         mark_path.unlink()
     return failed
+
+
+def _move_to_new(source: Path, path: Path) -> None:
+    """Takes the name first, which fails if a file has it. A rename alone would replace that file."""
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        raise _appeared(path) from None
+    source.replace(path)

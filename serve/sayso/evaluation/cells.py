@@ -9,9 +9,12 @@ from typing import Any
 from sayso import documents
 from sayso.decision import Content, Question, as_text
 from sayso.errors import DataError, InvalidRequestError
-from sayso.evaluation.tables import Row, fold
+from sayso.evaluation.header import fold
+from sayso.evaluation.tables import Row
 from sayso.questions import Query, validate
 
+# The fields of a request that a question file may have beside its questions. None of them changes a question.
+_REQUEST_FIELDS = ("questions", "state", "model", "prompt_cache_key")
 _TRUTHS = {
     **dict.fromkeys(("yes", "y", "true", "t", "1"), True),
     **dict.fromkeys(("no", "n", "false", "f", "0"), False),
@@ -22,18 +25,24 @@ def read_questions(path: Path) -> dict[str, Any]:
     """By name. The file holds a request, a map of questions, or one question that is named after the file."""
     with documents.named(path):
         value = documents.parse(path.read_bytes(), path)
-    if isinstance(value, dict) and isinstance(value.get("questions"), dict):
+    if isinstance(value, dict) and isinstance(value.get("questions"), dict) and not _is_question(value["questions"]):
+        if unknown := next((key for key in value if key not in _REQUEST_FIELDS), None):
+            raise DataError(f"{path}: the key {unknown[:80]!r} has no meaning in a question file.")
         value = value["questions"]
-    elif isinstance(value, dict) and not all(isinstance(question, dict) for question in value.values()):
-        value = {path.stem: value}
+    elif isinstance(value, dict) and (_is_question(value) or not any(map(_is_question, value.values()))):
+        value = value if all(isinstance(each, dict) for each in value.values()) else {path.stem: value}
     try:
-        query = validate(Query, {"state": "", "questions": value})
+        query = validate(Query, {"state": "", "questions": value}, extra="forbid")
     except InvalidRequestError as error:
         raise DataError(f"{path}: {error}.") from None
     return {
         name: question.model_dump(exclude_defaults=True) | {"type": question.type}
         for name, question in query.questions.items()
     }
+
+
+def _is_question(value: object) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("type"), str)
 
 
 def typed(questions: dict[str, Any]) -> tuple[Question, ...]:

@@ -2,7 +2,10 @@
 
 import hashlib
 import heapq
+import json
+import sqlite3
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -10,10 +13,12 @@ from typing import Any, Literal
 from pydantic import Field
 
 from sayso import documents
+from sayso.api.systemone import SystemOneRequest
 from sayso.decision import Question
 from sayso.errors import DataError, InvalidRequestError
 from sayso.evaluation import cells
-from sayso.evaluation.tables import Row, Table
+from sayso.evaluation.tables import Row, Table, Wanted
+from sayso.misspelling import STORED
 from sayso.questions import Query, validate
 
 MANIFEST = "manifest.json"
@@ -21,6 +26,8 @@ ROWS = "suite.jsonl"
 Part = Literal["fit", "test"]
 # What else a logged request may hold that changes its answer.
 _IMAGE_FIELDS = ("assets", "images")
+_QUESTION_FIELDS = ("type", "instructions", "criteria")
+_IGNORED_SHOWN = 12
 
 
 class Source(documents.Record):
@@ -50,7 +57,7 @@ class Case(documents.Record):
     labels: dict[str, str]
 
     def questions(self) -> tuple[Question, ...]:
-        return validate(Query, self.request).to_request().questions
+        return validate(Query, self.request, context=STORED).to_request().questions
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,33 +92,50 @@ def rank(seed: int, index: int) -> bytes:
 
 def build(
     table: Table, labelled: Labelled | None, folder: Path, seed: int, most: int | None, fit_share: float
-) -> Suite:
-    """Without `labelled`, the table holds logged requests. Every row is checked, chosen or not."""
-    total = 0
+) -> tuple[Suite, list[str]]:
+    """Without `labelled`, the table holds logged requests. Every row is checked, chosen or not.
 
-    def ranked() -> Iterator[tuple[bytes, int, dict[str, Any]]]:
+    Also returns the first few keys of those requests that have no meaning here.
+    """
+    total = 0
+    ignored: dict[str, None] = {}
+
+    def ranked() -> Iterator[tuple[bytes, int, bytes]]:
         nonlocal total
-        for index, fields in enumerate(_read(table, labelled)):
+        for index, fields in enumerate(_read(table, labelled, ignored)):
             total += 1
             yield rank(seed, index), index, fields
 
-    chosen = heapq.nsmallest(most, ranked()) if most else sorted(ranked())
-    if not chosen:
-        raise table.refuse("it has no rows")
-    fit_rows = round(len(chosen) * fit_share)
+    # With no name, SQLite makes a temporary file, and sorts there what memory could not hold.
+    with closing(sqlite3.connect("")) as database:
+        try:
+            database.execute("CREATE TABLE chosen (rank, place, fields)")
+            chosen = heapq.nsmallest(most, ranked()) if most else ranked()
+            size = database.executemany("INSERT INTO chosen VALUES (?, ?, ?)", chosen).rowcount
+            if not total:
+                raise table.refuse("it has no rows")
+            database.execute("CREATE INDEX by_rank ON chosen (rank)")
+            source = Source(name=table.path.name, sha256=table.digest(), rows=total)
+            return _write(database, folder, seed, source, size, round(size * fit_share)), list(ignored)
+        except sqlite3.OperationalError as error:
+            raise DataError(
+                f"The rows cannot be sorted in a temporary file: {error}. TMPDIR names its folder."
+            ) from None
 
+
+def _write(database: sqlite3.Connection, folder: Path, seed: int, source: Source, size: int, fit_rows: int) -> Suite:
     def lines() -> Iterator[bytes]:
-        for position, (_, index, fields) in enumerate(chosen):
-            yield documents.line({"index": index, "part": _part(position, fit_rows), **fields})
+        for position, (index, fields) in enumerate(database.execute("SELECT place, fields FROM chosen ORDER BY rank")):
+            yield documents.line({"index": index, "part": _part(position, fit_rows), **json.loads(fields)})
 
     digest = hashlib.sha256()
     for text in lines():
         digest.update(text)
     manifest = Manifest(
         seed=seed,
-        source=Source(name=table.path.name, sha256=documents.file_digest(table.path), rows=total),
+        source=source,
         fit_rows=fit_rows,
-        test_rows=len(chosen) - fit_rows,
+        test_rows=size - fit_rows,
         suite_sha256=digest.hexdigest(),
     )
     for name, expected in ((ROWS, manifest.suite_sha256), (MANIFEST, hashlib.sha256(manifest.text()).hexdigest())):
@@ -127,28 +151,46 @@ def _part(position: int, fit_rows: int) -> Part:
     return "fit" if position < fit_rows else "test"
 
 
-def _read(table: Table, labelled: Labelled | None) -> Iterator[dict[str, Any]]:
+def _read(table: Table, labelled: Labelled | None, ignored: dict[str, None]) -> Iterator[bytes]:
+    """Yields each row's request and labels, as JSON."""
     if labelled:
         [question] = cells.typed(labelled.questions)
         read_label = cells.label_reader(question)
-
-    def fields(row: Row) -> dict[str, Any]:
-        if labelled:
-            request = {"state": cells.state(row, labelled.text), "questions": labelled.questions}
-            return {"request": request, "labels": {question.name: read_label(row.cells[labelled.label])}}
-        if row.problem or "questions" not in row.cells:
-            raise ValueError(row.problem or "this is no System One request. For rows with labels, give --question")
-        kept = [name for name in ("state", "questions", *_IMAGE_FIELDS) if name in row.cells]
-        return {"request": {name: row.cells[name] for name in kept}, "labels": {}}
-
-    for row in table.rows([*labelled.text, labelled.label] if labelled else []):
+    has_labels = None
+    case: dict[str, Any]
+    for row in table.rows(Wanted([*labelled.text, labelled.label]) if labelled else Wanted(whole=True)):
         try:
-            case = fields(row)
-            validate(Query, case["request"])
-            documents.line(case)
+            if labelled:
+                request = {"state": cells.state(row, labelled.text), "questions": labelled.questions}
+                case = {"request": request, "labels": {question.name: read_label(row.cells[labelled.label])}}
+                validate(Query, request)
+            else:
+                case = _logged(row, ignored)
+            text = documents.line(case)
+            has_labels = bool(case["labels"]) if has_labels is None else has_labels
+            if len(case["labels"]) != (len(case["request"]["questions"]) if has_labels else 0):
+                raise ValueError("some questions have a label and some have none. Give one to all or to none")
         except (ValueError, InvalidRequestError) as error:
             raise table.refuse(str(error), row.place) from None
-        yield case
+        yield text
+
+
+def _logged(row: Row, ignored: dict[str, None]) -> dict[str, Any]:
+    """Returns a logged request, and apart from it the `label` of each question."""
+    if row.problem or "questions" not in row.whole:
+        raise ValueError(row.problem or "this is no System One request. For rows with labels, give --question")
+    request = {name: row.whole[name] for name in ("state", "questions", *_IMAGE_FIELDS) if name in row.whole}
+    unknown = {key: value for key, value in row.whole.items() if key not in SystemOneRequest.model_fields}
+    labels, keys = {}, list(unknown)
+    for question in validate(SystemOneRequest, unknown | request).to_request().questions:
+        written = request["questions"][question.name]
+        if (label := written.pop("label", None)) is not None:
+            labels[question.name] = cells.label_reader(question)(label)
+        keys += [key for key in written if key not in _QUESTION_FIELDS]
+    for key in keys:
+        if len(ignored) < _IGNORED_SHOWN:
+            ignored[key[:30]] = None
+    return {"request": request, "labels": labels}
 
 
 def open_suite(folder: Path) -> Suite:

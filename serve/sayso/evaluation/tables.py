@@ -1,195 +1,247 @@
-"""Rows from CSV, TSV, JSON Lines and Parquet files as people save them, one at a time."""
+"""A user's file as rows, with its columns found by their names."""
 
-import codecs
-import csv
 import itertools
-import json
-import unicodedata
+import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any, TextIO
 
-from sayso import documents, strict_json
-from sayso.errors import DataError, InvalidRequestError, one_line
+from sayso import documents
+from sayso.errors import DataError, InvalidRequestError
+from sayso.evaluation import header, readers
+from sayso.evaluation.header import LINES_READ, NoHeaderError, Reading, fold
+from sayso.evaluation.readers import Record, UnreadableError
 
-_DELIMITERS = ",;\t|"
 # For a file with one column, whose commas are text.
 _NO_DELIMITER = "\x1f"
-_HEADER_WITHIN = 50
-_UNDECODABLE = "\udfff"
-_PARQUET_ROWS = 256
-_BROKEN_QUOTES = "its quotes are broken ({}). Quote the whole cell, and double each quote inside it"
-
-codecs.register_error("sayso-mark", lambda error: (_UNDECODABLE, error.end))
-csv.field_size_limit(2**25)
+_PARQUET, _ZIP, _OLD_EXCEL = b"PAR1", b"PK\3\4", b"\xd0\xcf\x11\xe0"
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
     # Such as "line 7".
     place: str
-    # Under the names that were asked for, however the file spells them.
+    # The columns that were asked for, under those names, however the file spells them.
     cells: dict[str, Any] = field(default_factory=dict)
     # Why this row cannot be used. The rows after it can.
     problem: str | None = None
-
-
-def fold(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    # If it was asked for: every column, under the file's own names.
+    whole: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
-class Table:
-    path: Path
-    encoding: str | None = None
+class Wanted:
+    """The columns to find. The file must have those that are `needed`."""
 
-    def rows(self, needed: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Row]:
-        """Every row that is not empty. With no columns named, JSON Lines give their whole objects."""
-        with documents.named(self.path):
-            if self.path.exists() and not (self.path.is_file() or self.path.is_dir()):
-                raise self.refuse("it is read more than once, so it should be a file and not a pipe")
-            with self.path.open("rb") as file:
-                start = file.read(4)
-            if start == b"PAR1":
-                yield from self._parquet(needed, optional)
-            elif start in (b"PK\3\4", b"\xd0\xcf\x11\xe0") or start.startswith(b"\x1f\x8b"):
-                raise self.refuse("this is a workbook or an archive. Save it as CSV, or unpack it")
-            else:
-                with self._open(start) as text:
-                    yield from self._text(text, needed, optional)
+    needed: Sequence[str] = ()
+    optional: Sequence[str] = ()
+    whole: bool = False
+
+    def find(self, names: Sequence[str], place: str | None) -> dict[str, int]:
+        """Returns each column's position among `names`. The exact spelling wins over another case."""
+        columns = {}
+        for name in (*self.needed, *self.optional):
+            found = [at for at, cell in enumerate(names) if cell == name]
+            found = found or [at for at, cell in enumerate(names) if fold(cell) == fold(name)]
+            if len(found) > 1:
+                raise UnreadableError(f"two columns are named {name!r}", place)
+            if found:
+                columns[name] = found[0]
+        if self.whole and len(set(names)) < len(names):
+            raise UnreadableError(f"two columns are named {Counter(names).most_common(1)[0][0]!r}", place)
+        return columns
+
+
+class Table:
+    """A file of rows. It may be read several times, and must stay as it was when this was made."""
+
+    def __init__(
+        self, path: Path, encoding: str | None = None, sheet: str | None = None, header_line: int | None = None
+    ) -> None:
+        self.path, self.encoding, self.sheet, self.header_line = path, encoding, sheet, header_line
+        with documents.named(path):
+            self._version = _version(path)
+        if not (path.is_file() or path.is_dir()):
+            raise self.refuse("it is read more than once, so it should be a file and not a pipe")
 
     def refuse(self, reason: str, place: str | None = None) -> DataError:
         return DataError(f"{self.path}{f', {place}' if place else ''}: {reason.rstrip('.')}.")
 
-    def _open(self, start: bytes) -> TextIO:
+    def check_unchanged(self) -> None:
         try:
-            return self.path.open(encoding=self.encoding or json.detect_encoding(start), errors="sayso-mark")
-        except LookupError:
-            raise self.refuse(f"{self.encoding} is not the name of an encoding") from None
+            is_unchanged = _version(self.path) == self._version
+        except FileNotFoundError:
+            is_unchanged = False
+        if not is_unchanged:
+            raise self.refuse("it has changed since this command started. Work on a copy that nothing writes to")
 
-    def _lines(self, text: TextIO) -> Iterator[str]:
-        text.seek(0)
-        try:
-            for number, line in enumerate(text, 1):
-                if _UNDECODABLE in line:
-                    reason = f"this is not {text.encoding}. Save it as UTF-8, or give --encoding, such as cp1252"
-                    raise self.refuse(reason, f"line {number}")
-                # Files that were joined have a BOM at each one's start.
-                yield line.removeprefix("\ufeff")
-        except UnicodeError as error:
-            raise self.refuse(one_line(error)) from None
+    def digest(self) -> str:
+        digest = documents.file_digest(self.path)
+        self.check_unchanged()
+        return digest
 
-    def _text(self, text: TextIO, needed: Sequence[str], optional: Sequence[str]) -> Iterator[Row]:
-        first = next(filter(str.strip, self._lines(text)), "").lstrip()
-        if not first:
-            raise self.refuse("the file is empty")
-        if first.startswith("[") and "json" in self.path.suffix.lower():
-            raise self.refuse("this is a JSON array. Write one object on each line, as `jq -c '.[]'` does")
-        if first.startswith("{") or self.path.suffix.lower() in (".jsonl", ".ndjson"):
-            return self._json_lines(text, needed, optional)
-        if not needed:
-            raise self.refuse("logged requests are JSON Lines. For a table of rows, give --question")
-        return self._delimited(text, needed, optional)
-
-    def _json_lines(self, text: TextIO, needed: Sequence[str], optional: Sequence[str]) -> Iterator[Row]:
-        for number, line in enumerate(self._lines(text), 1):
-            if not line.strip():
-                continue
-            place = f"line {number}"
-            try:
-                value = strict_json.parse(line.rstrip().encode(), number)
-            except InvalidRequestError as error:
-                yield Row(place, problem=error.problems[0]["msg"])
-                continue
-            if not isinstance(value, dict):
-                yield Row(place, problem="the line should be a JSON object")
-            elif not needed:
-                yield Row(place, value)
+    def rows(self, wanted: Wanted) -> Iterator[Row]:
+        """Yields every row that is not empty."""
+        with self._open() as (file, start):
+            if start == _PARQUET:
+                self._check_unused("Parquet", sheet=self.sheet, header_line=self.header_line)
+                yield from _parquet_rows(file, wanted)
+            elif start == _OLD_EXCEL:
+                raise UnreadableError("this is an .xls workbook, or one with a password. Save it as .xlsx or CSV")
+            elif start == _ZIP:
+                yield from self._workbook_rows(file, wanted)
             else:
-                keys = list(value)
-                columns = self._columns(keys, [*needed, *optional], place)
-                cells = {name: value[keys[at]] for name, at in columns.items()}
-                yield Row(place, cells, None if cells.keys() >= set(needed) else _lacking(needed, columns, keys))
+                self._check_unused("a text file", sheet=self.sheet)
+                yield from self._text_rows(readers.open_text(file, start, self.encoding), wanted)
 
-    def _delimited(self, text: TextIO, needed: Sequence[str], optional: Sequence[str]) -> Iterator[Row]:
-        skipped, delimiter, header = self._header(text, needed)
-        columns = self._columns(header, [*needed, *optional], f"line {skipped}")
-        header = [name.strip() for name in header]
-        width = max(at for at, name in enumerate(header, 1) if name)
-        lines = itertools.islice(self._lines(text), skipped, None)
-        reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=delimiter != "\t")
-        while True:
-            place = f"line {skipped + reader.line_num + 1}"
-            try:
-                cells = [cell.strip() for cell in next(reader)]
-            except StopIteration:
-                return
-            except csv.Error as error:
-                raise self.refuse(_BROKEN_QUOTES.format(error), place) from None
-            if delimiter == "\t" and any(0 < c.count("\n") * (width - 1) <= c.count("\t") for c in cells):
-                raise self.refuse(_BROKEN_QUOTES.format("a cell seems to hold whole rows"), place)
-            # Files that were joined have the header again.
-            if any(cells) and cells != header:
-                is_ragged = any(cells[width:]) or not max(columns.values()) < len(cells) <= len(header)
-                problem = f"it has {len(cells)} cells, and the header has {width}" if is_ragged else None
-                yield Row(place, {name: cells[at] for name, at in columns.items() if at < len(cells)}, problem)
+    @contextmanager
+    def as_parquet(self) -> Iterator[Any]:
+        """Yields pyarrow's reader of the file, or None if it has another format."""
+        with self._open() as (file, start):
+            if start == _PARQUET:
+                with readers.parquet(file) as opened:
+                    yield opened
+            else:
+                yield None
 
-    def _header(self, text: TextIO, needed: Sequence[str]) -> tuple[int, str, list[str]]:
-        """The first line that names the columns, and the delimiter with which it does. Titles may stand above it."""
-        likest: list[str] = []
-
-        def likeness(cells: list[str]) -> tuple[int, bool]:
-            return len(set(map(fold, needed)) & set(map(fold, cells))), len(cells) > 1
-
-        for number, line in enumerate(itertools.islice(self._lines(text), _HEADER_WITHIN), 1):
-            for delimiter in _DELIMITERS:
-                cells = next(csv.reader([line.rstrip("\n")[: 2**20]], delimiter=delimiter, skipinitialspace=True), [])
-                if set(map(fold, needed)) <= set(map(fold, cells)):
-                    return number, delimiter if delimiter in line else _NO_DELIMITER, cells
-                cells = list(filter(str.strip, cells))
-                likest = max(likest or cells, cells, key=likeness)
-        raise self.refuse(_lacking(needed, self._columns(likest, needed, None), likest))
-
-    def _columns(self, header: Sequence[str], wanted: Iterable[str], place: str | None) -> dict[str, int]:
-        columns = {}
-        for name in wanted:
-            found = [at for at, cell in enumerate(header) if cell == name]
-            found = found or [at for at, cell in enumerate(header) if fold(cell) == fold(name)]
-            if len(found) > 1:
-                raise self.refuse(f"two columns are named {name!r}", place)
-            if found:
-                columns[name] = found[0]
-        return columns
-
-    def _parquet(self, needed: Sequence[str], optional: Sequence[str]) -> Iterator[Row]:
-        import pyarrow
-        from pyarrow.parquet import ParquetFile
-
+    @contextmanager
+    def _open(self) -> Iterator[tuple[IO[bytes], bytes]]:
         try:
-            with ParquetFile(self.path, buffer_size=2**20, pre_buffer=False) as file:
-                header = file.schema_arrow.names
-                columns = self._columns(header, [*needed, *optional] or header, None)
-                if not columns.keys() >= set(needed):
-                    raise self.refuse(_lacking(needed, columns, header))
-                batches = file.iter_batches(_PARQUET_ROWS, columns=[header[at] for at in set(columns.values())])
-                for number, row in enumerate(itertools.chain.from_iterable(map(_plain_rows, batches)), 1):
-                    yield Row(f"row {number}", {name: row[header[at]] for name, at in columns.items()})
-        except (pyarrow.ArrowException, ValueError, OverflowError) as error:
-            raise self.refuse(f"it cannot be read as Parquet ({one_line(error)})") from None
+            with documents.named(self.path), readers.open_bytes(self.path) as file:
+                start = file.read(4)
+                file.seek(0)
+                yield file, start
+        except UnreadableError as error:
+            # A file that is being written looks broken.
+            self.check_unchanged()
+            raise self.refuse(error.reason, error.place) from None
+        self.check_unchanged()
+
+    @staticmethod
+    def _check_unused(kind: str, **options: object) -> None:
+        for name, value in options.items():
+            if value is not None:
+                raise UnreadableError(f"this is {kind}, for which --{name.replace('_', '-')} has no meaning")
+
+    def _text_rows(self, text: TextIO, wanted: Wanted) -> Iterator[Row]:
+        opening, suffix = readers.opening(text), Path(self.path.name.lower().removesuffix(".gz")).suffix
+        if not opening:
+            raise UnreadableError("the file is empty")
+        is_array = opening in ("[{", "[]") or (opening[0] == "[" and suffix == ".json")
+        is_table = self.header_line and "json" not in suffix
+        if not is_table and (is_array or opening[0] == "{" or suffix in (".jsonl", ".ndjson")):
+            self._check_unused("JSON", header_line=self.header_line)
+            return _object_rows((readers.json_array if is_array else readers.json_lines)(text), wanted)
+        skipped = (self.header_line or 1) - 1
+        head = header.readings(itertools.islice(readers.lines(text), skipped, skipped + LINES_READ), skipped)
+        found = self._header(head, wanted)
+        delimiter = found.delimiter if found.delimiter and len(found.cells) > 1 else _NO_DELIMITER
+        records = readers.delimited(readers.lines(text), delimiter, found.line - 1)
+        return self._record_rows(itertools.islice(records, 1, None), found, wanted)
+
+    def _workbook_rows(self, file: IO[bytes], wanted: Wanted) -> Iterator[Row]:
+        with readers.workbook(file) as sheets:
+            titles = ", ".join(repr(sheet.title) for sheet in sheets)
+            if self.sheet is None:
+                sheets = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+            else:
+                sheets = [sheet for sheet in sheets if fold(sheet.title) == fold(self.sheet)]
+            if not sheets:
+                raise UnreadableError(f"there is no such sheet; it has {titles}. Name one with --sheet")
+            headers, errors, skipped = {}, [], (self.header_line or 1) - 1
+            for sheet in sheets:
+                head = itertools.islice(readers.sheet_records(sheet), skipped, skipped + LINES_READ)
+                try:
+                    headers[sheet] = self._header([Reading(*record) for record in head], wanted)
+                except NoHeaderError as error:
+                    errors.append(UnreadableError(error.reason, f"sheet {sheet.title!r}"))
+                except UnreadableError as error:
+                    raise UnreadableError(error.reason, f"sheet {sheet.title!r}") from None
+            if not headers:
+                raise errors[0]
+            if len(headers) > 1:
+                titles = ", ".join(repr(sheet.title) for sheet in headers)
+                raise UnreadableError(f"several sheets have the columns: {titles}. Name one with --sheet")
+            [(sheet, found)] = headers.items()
+            records = itertools.islice(readers.sheet_records(sheet), found.line, None)
+            yield from self._record_rows(records, found, wanted)
+
+    def _header(self, head: Sequence[Reading], wanted: Wanted) -> Reading:
+        if not wanted.needed:
+            raise UnreadableError("logged requests are JSON. For a table of rows, give --question")
+        if self.header_line:
+            return header.named(head, self.header_line, wanted.needed)
+        return header.find(head, wanted.needed, wanted.optional)
+
+    def _record_rows(self, records: Iterable[Record], found: Reading, wanted: Wanted) -> Iterator[Row]:
+        width = max(at for at, name in enumerate(found.cells, 1) if name)
+        names = [name or f"column {at}" for at, name in enumerate(found.cells[:width], 1)]
+        columns = wanted.find(names, f"line {found.line}")
+        first, last = columns[wanted.needed[0]], max(columns.values())
+        for line, cells in records:
+            if not any(cells):
+                continue
+            if found.delimiter == "\t" and any(0 < c.count("\n") * (width - 1) <= c.count("\t") for c in cells):
+                raise readers.BrokenQuotesError("a cell seems to hold whole rows", line)
+            if first < len(cells) and fold(cells[first][:200]) in found.names and self._is_header(line, cells, found):
+                continue
+            if found.delimiter is None:
+                # In a sheet no cell can slip into another's column, so one without a name above it does no harm.
+                cells += [""] * (width - len(cells))
+                problem = None
+            else:
+                is_ragged = any(cells[width:]) or not last < len(cells) <= len(found.cells)
+                problem = f"it has {len(cells)} cells, and the header has {width}" if is_ragged else None
+            picked = {name: cells[at] for name, at in columns.items() if at < len(cells)}
+            yield Row(f"line {line}", picked, problem, _whole(names, cells) if wanted.whole else {})
+
+    def _is_header(self, line: int, cells: list[str], found: Reading) -> bool:
+        """Says whether a row is the header again, as in files that were joined."""
+        again, first = ([fold(cell) for cell in each if cell] for each in (cells, found.cells))
+        if sorted(again) != sorted(first) or (len(first) == 1 and self.header_line):
+            return False
+        if len(first) == 1:
+            advice = f"Delete the line if it is the header, or give --header-line {found.line} if it is a row"
+            raise UnreadableError(f"this is the same as the header in line {found.line}. {advice}", f"line {line}")
+        if again != first:
+            raise UnreadableError("this is the header again, with its columns in another order", f"line {line}")
+        return True
 
 
-def _plain_rows(batch: Any) -> Any:
-    """Dates, decimals and bytes become text, and NaN an empty cell."""
-    import pyarrow
-
-    columns = [column.cast("string") if pyarrow.types.is_temporal(column.type) else column for column in batch.columns]
-    rows = pyarrow.record_batch(columns, names=batch.schema.names).to_pylist()
-    text = json.dumps(rows, default=lambda value: value.decode() if isinstance(value, bytes) else str(value))
-    return json.loads(text, parse_constant=lambda _: None)
+def _version(path: Path) -> tuple[int, ...]:
+    stat = os.stat(path)  # noqa: PTH116 - It is called for every row, and this is the faster way.
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
-def _lacking(needed: Sequence[str], found: Iterable[str], header: Sequence[str]) -> str:
-    missing = ", ".join(repr(name) for name in needed if name not in found)
-    has = ", ".join(repr(name[:30]) for name in header[:12]) or "none"
-    return f"there is no column named {missing}; it has {has}. --text, --label and --id name others"
+def _whole(names: list[str], cells: list[str]) -> dict[str, str | None]:
+    unnamed = {f"column {at}": cell for at, cell in enumerate(cells[len(names) :], len(names) + 1) if cell}
+    return dict(itertools.zip_longest(names, cells[: len(names)])) | unnamed
+
+
+def _object_rows(objects: Iterable[tuple[str, Any]], wanted: Wanted) -> Iterator[Row]:
+    keys: list[str] | None = None
+    for place, value in objects:
+        if isinstance(value, InvalidRequestError):
+            yield Row(place, problem=value.problems[0]["msg"])
+        elif not isinstance(value, dict):
+            yield Row(place, problem="a row should be a JSON object")
+        else:
+            if keys != list(value):
+                keys = list(value)
+                columns = wanted.find(keys, place)
+                problem = None if columns.keys() >= set(wanted.needed) else header.lacking(wanted.needed, keys)
+            yield Row(place, {name: value[keys[at]] for name, at in columns.items()}, problem, value)
+
+
+def _parquet_rows(file: IO[bytes], wanted: Wanted) -> Iterator[Row]:
+    with readers.parquet(file) as opened:
+        names = opened.schema_arrow.names
+        columns = wanted.find(names, None)
+        if not columns.keys() >= set(wanted.needed):
+            raise UnreadableError(header.lacking(wanted.needed, names))
+        read = names if wanted.whole else [names[at] for at in set(columns.values())]
+        for number, row in enumerate(readers.parquet_rows(opened, read), 1):
+            yield Row(f"row {number}", {name: row[names[at]] for name, at in columns.items()}, None, row)

@@ -1,0 +1,44 @@
+"""The API ignores unknown fields, except those that were plainly meant to change the answer."""
+
+import difflib
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel, ValidationInfo, model_validator
+from pydantic_core import PydanticCustomError
+
+# As the context of a validation: the request is in a suite that was stored before these checks existed.
+STORED = "stored"
+_SIMILARITY = 0.8
+# Comparing names is slow, and no client sends more unknown fields than this.
+_MOST_COMPARED = 64
+
+
+def refusal(kind: str, message: str) -> PydanticCustomError:
+    return PydanticCustomError(kind, "{message}", {"message": message})
+
+
+def refuse_lookalikes(**other_names: Sequence[str]) -> Any:
+    """Returns a validator for a model. It refuses an unknown key in place of one of the fields that are named here.
+
+    A key is in a field's place if that field is missing, and the key is spelt almost like it or is one of its
+    `other_names`. A name that is not a field of the model stands for something that the model cannot take at all.
+    """
+
+    def check(model: type[BaseModel], value: Any, info: ValidationInfo) -> Any:
+        if not isinstance(value, Mapping) or value.keys() <= model.model_fields.keys() or info.context == STORED:
+            return value
+        unknown = (k for k, v in value.items() if isinstance(k, str) and k not in model.model_fields and v)
+        for key in itertools.islice(unknown, _MOST_COMPARED):
+            folded = key[:80].lower()
+            for name, others in other_names.items():
+                is_field = name in model.model_fields
+                if is_field and value.get(name):
+                    continue
+                if folded in others or difflib.get_close_matches(folded, [name], 1, _SIMILARITY):
+                    advice = f"name it {name!r}" if is_field else f"there can be no {name} here"
+                    raise refusal("unknown_field", f"The field {key[:80]!r} would be ignored; {advice}")
+        return value
+
+    return model_validator(mode="before")(classmethod(check))  # type: ignore[arg-type]
