@@ -64,7 +64,7 @@ class Bare:
             options = criteria if kind == "score" else [f"{k}: {text(v)}" if v else k for k, v in criteria.items()]
             kind, words = "choice", single_token_codes(self.tokenizer)[: len(options)]
             lines = [f"{word}) {text(option)}" for word, option in zip(words, options, strict=True)]
-        state = "".join(map(text, state)) if isinstance(state, list) else text(state)
+        state = text(state)
         state = state if QWEN_IMAGE in state else QWEN_IMAGE * len(images) + state
         prompt = f"[kind] {kind}\n[state] {state}\n[question] {asked}\n[options]\n" + "\n".join(lines) + "\n[decision]:"
         shown = {"images": list(images)} if images else {}

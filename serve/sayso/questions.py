@@ -12,19 +12,17 @@ from pydantic import (
     Field,
     PlainValidator,
     ValidationError,
+    ValidationInfo,
     field_validator,
 )
 from pydantic_core import PydanticCustomError
 
 from sayso.decision import KINDS, MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS, Content, Question, Request
 from sayso.errors import InvalidRequestError, Problem
+from sayso.misspelling import STORED, refusal, refuse_lookalikes
 
 MAX_NESTING = 64
 MAX_PROBLEMS = 20
-
-
-def _refusal(kind: str, message: str) -> PydanticCustomError:
-    return PydanticCustomError(kind, "{message}", {"message": message})
 
 
 def _unicode(text: str) -> str:
@@ -32,7 +30,7 @@ def _unicode(text: str) -> str:
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise _refusal("string_unicode", "Text must be valid Unicode; this has a lone surrogate") from None
+            raise refusal("string_unicode", "Text must be valid Unicode; this has a lone surrogate") from None
     return text
 
 
@@ -53,15 +51,15 @@ def _content(value: object) -> Content:
     if isinstance(value, str):
         return _unicode(value)
     if not isinstance(value, (dict, list)):
-        raise _refusal("content_type", "Input should be a string, an object or an array")
+        raise refusal("content_type", "Input should be a string, an object or an array")
     if nesting(value) > MAX_NESTING:
-        raise _refusal("too_deep", f"JSON may nest at most {MAX_NESTING} levels deep")
+        raise refusal("too_deep", f"JSON may nest at most {MAX_NESTING} levels deep")
     try:
         _unicode(json.dumps(value, ensure_ascii=False, allow_nan=False))
     except PydanticCustomError:
         raise
     except (TypeError, ValueError):
-        raise _refusal("json_value", "Input should hold only JSON values, with finite numbers") from None
+        raise refusal("json_value", "Input should hold only JSON values, with finite numbers") from None
     return value
 
 
@@ -80,6 +78,8 @@ class _Strict(BaseModel):
 class _Question(_Strict):
     instructions: CheckedContent | None = Field(None, description="What to decide.")
 
+    _lookalikes = refuse_lookalikes(instructions=("question", "prompt"), criteria=())
+
 
 class NoulCriteria(_Strict):
     true: CheckedContent | None = Field(None, description="What counts as yes.")
@@ -94,11 +94,15 @@ class Noul(_Question):
 
     @field_validator("criteria", mode="before")
     @classmethod
-    def _sides(cls, criteria: object) -> object:
-        # Ignored as unknown fields, "yes" and "no" would leave another question than the one that was meant.
-        is_misnamed = isinstance(criteria, Mapping) and criteria and not criteria.keys() & {"true", "false"}
-        if is_misnamed or not isinstance(criteria, Mapping | NoulCriteria | None):
-            raise _refusal("dict_type", 'A noul\'s criteria should be like {"true": "...", "false": "..."}')
+    def _sides(cls, criteria: object, info: ValidationInfo) -> object:
+        shape = 'A noul\'s criteria should be like {"true": "...", "false": "..."}'
+        if not isinstance(criteria, Mapping | NoulCriteria | None):
+            raise refusal("dict_type", shape)
+        if isinstance(criteria, Mapping) and info.context != STORED:
+            # Ignored as an unknown field, "False" or "no" would leave another question than the one that was meant.
+            for key in criteria:
+                if key not in NoulCriteria.model_fields:
+                    raise refusal("dict_type", f"{shape}, and cannot have {str(key)[:80]!r}")
         return criteria
 
 
@@ -115,9 +119,9 @@ class Choice(_Question):
     @classmethod
     def _count(cls, options: object) -> object:
         if not isinstance(options, Mapping):
-            raise _refusal("dict_type", 'A choice\'s options should be like {"name": "description", "other": null}')
+            raise refusal("dict_type", 'A choice\'s options should be like {"name": "description", "other": null}')
         if not 1 <= len(options) <= MAX_OPTIONS:
-            raise _refusal(
+            raise refusal(
                 "too_long" if options else "too_short",
                 f"There can be 1 to {MAX_OPTIONS} options per choice; this one has {len(options)}",
             )
@@ -136,9 +140,9 @@ class Score(_Question):
     @classmethod
     def _count(cls, levels: object) -> object:
         if not isinstance(levels, (list, tuple)):
-            raise _refusal("list_type", "A score's levels should be an array, lowest first")
+            raise refusal("list_type", "A score's levels should be an array, lowest first")
         if not 1 <= len(levels) <= MAX_LEVELS:
-            raise _refusal(
+            raise refusal(
                 "too_long" if levels else "too_short",
                 f"This has {len(levels)} levels, but a score takes 2 to {MAX_LEVELS} levels",
             )
@@ -150,14 +154,14 @@ def _known_type(question: object) -> object:
     if isinstance(question, Mapping) and (kind := question.get("type")) not in KINDS:
         what = "The type 'box' is not supported" if kind == "box" else "Unknown question type"
         what = "The question has no type" if kind is None else what
-        raise _refusal("union_tag_invalid", f"{what}; use 'noul', 'choice' or 'score'")
+        raise refusal("union_tag_invalid", f"{what}; use 'noul', 'choice' or 'score'")
     return question
 
 
 def _few_enough(questions: object) -> object:
     # Pydantic's own limit would validate them all first.
     if isinstance(questions, Mapping | list) and len(questions) > MAX_QUESTIONS:
-        raise _refusal("too_long", f"A request has at most {MAX_QUESTIONS} questions; this one has {len(questions)}")
+        raise refusal("too_long", f"A request has at most {MAX_QUESTIONS} questions; this one has {len(questions)}")
     return questions
 
 
@@ -193,14 +197,16 @@ def _options(question: Noul | Choice | Score) -> dict[str, Content | None]:
 QueryT = TypeVar("QueryT", bound=BaseModel)
 
 
-def validate(schema: type[QueryT], data: Any) -> QueryT:
+def validate(
+    schema: type[QueryT], data: Any, *, extra: Literal["ignore", "forbid"] = "ignore", context: str | None = None
+) -> QueryT:
     """Checks `data` against a query's schema. The error does not echo the input."""
     if not isinstance(data, Mapping):
         needed = " and ".join(name for name, field in schema.model_fields.items() if field.is_required())
         message = f"Input should be an object with {needed}"
         raise InvalidRequestError([Problem(loc=[], msg=message, type="model_type")])
     try:
-        return schema.model_validate(data, extra="ignore")
+        return schema.model_validate(data, extra=extra, context=context)
     except ValidationError as error:
         found = error.errors(include_url=False, include_context=False, include_input=False)
         problems = [Problem(loc=list(p["loc"]), msg=p["msg"], type=p["type"]) for p in found[:MAX_PROBLEMS]]

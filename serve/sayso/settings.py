@@ -18,6 +18,8 @@ from sayso.errors import SettingsError, one_line
 ENV_PREFIX = "SAYSO_"
 # How long requests in flight have when a server stops.
 DRAIN_SECONDS = 60
+# How long a client has to send a request's headers.
+HEADER_SECONDS = 60
 NO_MODEL = (
     "No model was given. Name a hub model or a folder: Mapika/decider-0.8b runs on a laptop, and "
     "theunnecessarythings/JADE on an 80 GB GPU."
@@ -161,8 +163,8 @@ class Settings(ModelSettings):
 
     served_name: str | None = Field(None, min_length=1, description="The name in answers. Default: the model's.")
     aliases: list[str] = Field(
-        ["jev-*", "typesafe/jev*", "gpt-6-luna*", "pplx-decider*"],
-        description="Other names that requests may use, as a JSON array of globs.",
+        ["jev-latest", "jev", "jev-*", "jev:*", "*typesafe*jev*", "gpt-6-luna*", "pplx-decider*"],
+        description="Other names that requests may use, as a JSON array of globs. A gateway's prefix/ may precede one.",
     )
     replicas: int | str | None = Field(
         None, description="A number, or MIN:MAX to autoscale. Default: one for each GPU, or one without a GPU."
@@ -189,6 +191,9 @@ class Settings(ModelSettings):
         None, ge=1, description="The longest that a request may take. Default: 20 in a cluster on GPUs, else 300."
     )
     image_hosts: Repeated = Field([], description="A HOST or HOST:PORT whose image URLs are fetched; may be repeated.")
+    cors_origins: Repeated = Field(
+        [], description="An origin whose pages may call the API, such as https://app.example.com; may be repeated."
+    )
     playground: bool = Field(True, description="Serve the playground page at /.")
     log_requests: bool = Field(True, description="Log a line of JSON for each request, and not only for a 5xx.")
     metrics_port: int | None = Field(
@@ -210,6 +215,14 @@ class Settings(ModelSettings):
         if least > most:
             raise PydanticCustomError("replicas", "the minimum is above the maximum")
         return f"{least}:{most}" if match[2] else most
+
+    @field_validator("cors_origins")
+    @classmethod
+    def _as_browsers_send_them(cls, origins: list[str]) -> list[str]:
+        origins = [origin.lower().removesuffix("/") for origin in origins]
+        if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+", origin) for origin in origins):
+            raise PydanticCustomError("origin", "should be like https://HOST or http://HOST:PORT, with no path, or *")
+        return [origin.removesuffix(":443" if origin.startswith("https:") else ":80") for origin in origins]
 
     def _check_together(self) -> None:
         super()._check_together()

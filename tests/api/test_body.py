@@ -106,13 +106,36 @@ async def test_a_body_that_does_not_arrive_is_a_408(post, monkeypatch):
 
 
 async def test_bodies_in_flight_are_bounded_and_large_ones_leave_room_for_small_ones(post, client, monkeypatch):
-    monkeypatch.setattr(body, "MAX_HELD", 2**20)
-    held = asyncio.create_task(post(never_ending(b" " * 800_000)))
+    monkeypatch.setattr(body, "MAX_HELD", 2**24)
+    held = asyncio.create_task(post(never_ending(b" " * 3_000_000)))
     await until(lambda: client._transport.app.state.bodies.held)
-    assert [(await post(content)).status_code for content in (BODY.ljust(200_000), BODY)] == [529, 200]
+    assert [(await post(content)).status_code for content in (BODY.ljust(1_000_000), BODY)] == [529, 200]
     held.cancel()
     await asyncio.wait([held])
-    assert (await post(BODY.ljust(900_000))).status_code == 200
+    assert (await post(BODY.ljust(3_000_000))).status_code == 200
+
+
+async def test_a_body_for_which_there_is_no_room_is_refused_before_any_of_it_is_read(client):
+    read = []
+
+    async def stream(index):
+        read.append(index)
+        yield b" "
+        await asyncio.Event().wait()
+
+    headers = {"content-length": str(30_000_000)}
+    posts = [asyncio.create_task(client.post("/v1/systemone", content=stream(i), headers=headers)) for i in range(30)]
+    await until(lambda: sum(post.done() for post in posts) + len(read) == 30)
+    assert len(read) == 3 and {post.result().status_code for post in posts if post.done()} == {529}
+    for post in posts:
+        post.cancel()
+    await asyncio.wait(posts)
+    assert client._transport.app.state.bodies.held == 0
+
+
+async def test_the_costliest_body_within_the_limits_is_read_by_an_idle_gateway(post):
+    content = BODY[:-1] + ', "trace": ["\N{GRINNING FACE}"'.encode() + b",0" * (body.MAX_VALUES - 10) + b"]}"
+    assert (await post(content.ljust(MAX_BODY))).status_code == 200
 
 
 async def test_millions_of_small_values_are_refused_before_they_are_parsed(post):

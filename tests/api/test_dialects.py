@@ -92,6 +92,8 @@ async def test_warming_computes_a_state_for_each_kind_and_for_every_dialect(post
         ({"kind": "choice", "options": ["a", "a"]}, "twice"),
         ({"kind": "score", "options": ["low", "high"]}, "has the options 0, 1"),
         ({"thinking": "on"}, "thinking"),
+        ({"strategy": "tournament"}, "strategy"),
+        ({"system2_only": True}, "system2_only"),
         ({"state": [{"image": "/etc/hostname"}]}, "should be a data URL"),
         ({"state": [{"image": URL, "caption": "lost"}]}, "a part of its own"),
         ({"state": "wet box " * 5000}, "maximum context length"),
@@ -100,6 +102,27 @@ async def test_warming_computes_a_state_for_each_kind_and_for_every_dialect(post
 async def test_decide_refuses_with_a_400_and_a_string(post, fields, reason):
     response = await post("decide", **{"kind": "noul", "question": "Wet?", **fields})
     assert response.status_code == 400 and reason in response.json()["detail"]
+
+
+async def test_decide_takes_what_its_info_says_and_the_defaults_of_jevs_other_fields(client, post):
+    info = (await client.get("/v1/decide/info")).json()
+    assert (info["protocol"], info["model"], info["native_choice_options"]) == ("jev27-bare-v1", "example/jade", 16)
+    asked = {"kind": "choice", "question": "Which?", "debug": True, "system2_only": False, **info["defaults"]}
+    options = [str(index) for index in range(info["max_options"] + 1)]
+    widest = await post("decide", **asked, options=options[:-1], threshold=0.8, think_budget=None)
+    assert widest.json()["debug"]["temperature"] == info["temperatures"]["choice"]
+    assert (await post("decide", **asked, options=options)).status_code == 400
+
+
+async def test_an_array_is_data_on_system_one_and_a_list_of_parts_on_decide(post):
+    async def both(state):
+        system_one = await post("systemone", state=state, questions={"q": samples.noul("Odd?")})
+        decide = await post("decide", kind="noul", state=state, question="Odd?")
+        return system_one.json()["answers"]["q"]["noul"], decide.json()["probabilities"][1]
+
+    (first, joined), (second, _) = await both([1, 23]), await both([12, 3])
+    assert first != pytest.approx(second)
+    assert (first, joined) == pytest.approx(((await both("[1, 23]"))[0], (await both("123"))[0]), abs=1e-5)
 
 
 async def test_an_engine_failure_is_a_502_in_each_dialects_shape(post, backend):

@@ -31,6 +31,45 @@ async def test_what_is_far_too_long_is_refused_before_any_prompt_is_written(
     assert response.status_code == 400 and reason in response.json()["detail"]["message"]
 
 
+@pytest.fixture
+def tokenized(checkpoint, monkeypatch):
+    """The number of tokens in each text that is tokenized."""
+    counts, encode = [], checkpoint.writer.tokenizer._encoder
+
+    def counting(texts):
+        encoded = encode(texts)
+        counts.extend(map(len, encoded))
+        return encoded
+
+    monkeypatch.setattr(checkpoint.writer.tokenizer, "_encoder", counting)
+    return counts
+
+
+@pytest.mark.parametrize("unit", ["箱子湿了", "коробка ", "\N{GRINNING FACE}", "बक्सा ", "7", "wet box "], ids=ascii)
+@pytest.mark.parametrize("where", ["state", "question"])
+async def test_text_that_cannot_fit_is_refused_after_little_of_it_is_tokenized(ask, checkpoint, tokenized, unit, where):
+    # As many characters as the context could hold if each token were a long one.
+    text = unit * (30 * checkpoint.weights.context_limit // len(unit))
+    response = await (ask({"q": samples.noul()}, text) if where == "state" else ask({"q": samples.noul(text)}))
+    assert response.status_code == 400 and "maximum context length" in response.text
+    [whole] = checkpoint.writer.tokenizer._encoder([text])
+    assert 0 < sum(tokenized[:-1]) < len(whole) / 4
+
+
+async def test_questions_that_are_too_many_tokens_in_all_are_not_all_tokenized(ask, tokenized, monkeypatch):
+    monkeypatch.setattr(tokenizer, "MAX_TOKENS", 10_000)
+    response = await ask({f"q{i}": samples.noul("箱" * 500) for i in range(1000)})
+    assert "tokens in all" in response.text and len(tokenized) < 200
+
+
+@pytest.mark.parametrize("unit", [" ", "\n", "=", "ab", "internationalization "], ids=ascii)
+def test_text_of_long_tokens_that_just_fits_is_not_refused(checkpoint, monkeypatch, unit):
+    vocabulary, text = checkpoint.writer.tokenizer, unit * (30_000 // len(unit))
+    expected = vocabulary.own(text)
+    monkeypatch.setattr(vocabulary, "context_limit", len(expected))
+    assert vocabulary.pieces([text]) == [expected]
+
+
 async def test_a_requests_tokens_are_bounded_in_all(ask, monkeypatch):
     monkeypatch.setattr(tokenizer, "MAX_TOKENS", 500)
     assert (await ask(samples.short_questions(4, 0))).status_code == 200

@@ -70,9 +70,24 @@ async def test_headers_count_what_was_computed_and_cached(ask):
     assert cold.headers["x-typesafe-request-id"] != warm.headers["x-typesafe-request-id"]
 
 
-@pytest.mark.parametrize("model", ["example/jade", "jev-1.13.0", "typesafe/jev-latest", None])
+GATEWAYS_NAMES = ["typesafe/jev-latest", "~typesafe/jev-latest", "typesafe-ai/jev", "openrouter/~typesafe/jev-latest"]
+
+
+@pytest.mark.parametrize("model", ["example/jade", "jev", "jev-1.13.0", "typesafe-jev", *GATEWAYS_NAMES, None])
 async def test_any_of_the_models_names_is_answered_under_its_real_one(ask, model):
     assert (await ask({"q": noul()}, model=model)).json()["model"] == "example/jade"
+
+
+@pytest.mark.parametrize("model", ["autotrust/JEV-9B", "jevons", "other/jade", "jev-" + "x" * 2000])
+async def test_another_models_name_is_refused(ask, model):
+    response = await ask({"q": noul()}, model=model)
+    assert response.status_code == 400 and "Unknown model" in response.text
+
+
+@pytest.mark.parametrize("settings", [{"aliases": ["triage-*"]}])
+async def test_the_list_of_models_shows_the_aliases_and_only_those_are_taken(client, ask):
+    assert (await client.get("/v1/models")).json()["models"][0]["x_aliases"] == ["triage-*"]
+    assert [(await ask({"q": noul()}, model=name)).status_code for name in ("triage-2", "jev-latest")] == [200, 400]
 
 
 INVALID = {

@@ -67,7 +67,7 @@ def render(checkpoint_of, release_of, make_request):
     ],
 )
 def test_the_bare_prompt_is_exact(render, name, question, kind, text, labels):
-    expected = f'[kind] {kind}\n[state] Box {{"n": "箱"}}7.\n[question] {text}\n[decision]:'
+    expected = f'[kind] {kind}\n[state] ["Box ", {{"n": "箱"}}, 7, "."]\n[question] {text}\n[decision]:'
     assert render(name, ["Box ", {"n": "箱"}, 7, "."], question) == [(expected, list(labels))]
 
 

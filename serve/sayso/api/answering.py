@@ -18,6 +18,17 @@ from sayso.api.observe import exchange
 from sayso.errors import OverloadedError, UnsupportedRequestError
 from sayso.settings import Settings
 
+_LONGEST_NAME = 1000
+# The headers of an answer that a page of another origin may read.
+EXPOSED_HEADERS = (
+    "x-sayso-replica",
+    "x-sayso-computed-tokens",
+    "x-sayso-cached-tokens",
+    "x-sayso-estimated-labels",
+    "x-typesafe-request-id",
+    "retry-after",
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Answered:
@@ -45,8 +56,11 @@ class Answering:
     name: str
 
     def check_model(self, asked: str | None) -> None:
-        aliases = self.settings.aliases
-        if asked and asked not in (self.name, self.settings.model) and not any(fnmatchcase(asked, a) for a in aliases):
+        if not asked or asked in (self.name, self.settings.model):
+            return
+        # Gateways put their own name or the maker's in front, as in openrouter/~typesafe/jev-latest.
+        aliases, names = self.settings.aliases, (asked, asked.rpartition("/")[2])
+        if len(asked) > _LONGEST_NAME or not any(fnmatchcase(name, alias) for alias in aliases for name in names):
             known = ", ".join([self.name, *aliases])
             raise UnsupportedRequestError(f"Unknown model {asked[:200]!r}. This server answers to: {known}.")
 

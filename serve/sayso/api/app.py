@@ -10,11 +10,13 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from fastapi_offline import FastAPIOffline
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from sayso import metrics
 from sayso.api import decide, openai, playground, systemone
-from sayso.api.answering import Answering
+from sayso.api.answering import EXPOSED_HEADERS, Answering
 from sayso.api.backend import Backend
 from sayso.api.body import Bodies
 from sayso.api.errors import ErrorBody, respond
@@ -68,11 +70,21 @@ def create_app(
 
     for kind in (SaysoError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, respond)
-    # Outside Starlette's handler of last resort, so that a 500 has an id too.
+    # Outside Starlette's handler of last resort, so that a 500 has an id and CORS headers too.
     build_stack, build_document = app.build_middleware_stack, app.openapi
-    app.build_middleware_stack = lambda: observed(build_stack(), settings, record)  # type: ignore[method-assign]
+    app.build_middleware_stack = lambda: observed(  # type: ignore[method-assign]
+        _with_cors(build_stack(), settings.cors_origins), settings, record
+    )
     app.openapi = lambda: _with_request_schemas(build_document())  # type: ignore[method-assign]
     return app
+
+
+def _with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
+    if not origins:
+        return app
+    return CORSMiddleware(
+        app, origins, ("GET", "POST"), allow_headers=["*"], expose_headers=EXPOSED_HEADERS, allow_private_network=True
+    )
 
 
 def _guard(keys: Keys) -> Any:

@@ -29,6 +29,8 @@ def show(shown: Shown, assets: Mapping[str, Asset], urls: Sequence[str], parts: 
 
 def _data(asset: Asset, parts: Mapping[str, bytearray], name: str) -> bytes:
     if asset.part is not None:
+        if asset.data_base64:
+            raise UnsupportedRequestError(f"The image {name} has both data_base64 and a part. Give one of them.")
         if asset.part not in parts:
             raise UnsupportedRequestError(f"The image {name} names a part that the request does not have.")
         return bytes(parts[asset.part])

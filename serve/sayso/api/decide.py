@@ -1,4 +1,4 @@
-"""JEV's dialect: `POST /v1/decide` and `POST /v1/warm`."""
+"""JEV's dialect: `POST /v1/decide`, `GET /v1/decide/info` and `POST /v1/warm`."""
 
 import time
 from collections import Counter
@@ -12,12 +12,15 @@ from sayso.api.answering import Answered, Answering, documented
 from sayso.api.body import read_json, validated
 from sayso.api.errors import DecideErrorBody
 from sayso.api.image_urls import Shown
-from sayso.decision import MAX_OPTIONS, Content, Kind, Question, as_text
+from sayso.decision import KINDS, MAX_OPTIONS, Content, Kind, Question, as_text
 from sayso.errors import UnsupportedRequestError
+from sayso.misspelling import refuse_lookalikes
 from sayso.questions import CheckedContent, Text
 
 _FIXED_OPTIONS = {"noul": ["false", "true"], "score": list("012345")}
 _PROTOCOLS = {"jev": "jev27-bare-v1", "bonsai": "jev27-bare-v1"}
+# The choice labels in the head of that protocol.
+_BARE_OPTIONS = 16
 _STATE = 'Text, an object, or a list of parts that are joined in order. A part {"image": URL} is an image.'
 
 
@@ -36,11 +39,24 @@ class DecideRequest(BaseModel):
     # JEV's own server can reason, and read a wide choice in rounds. Ignoring these would answer another request.
     thinking: Literal["default", "off"] = "default"
     strategy: Literal["auto", "single"] = "auto"
+    system2_only: Literal[False] | None = False
+
+    _lookalikes = refuse_lookalikes(
+        state=("input", "context", "text"),
+        options=(),
+        thinking=(),
+        strategy=(),
+        system2_only=(),
+        images=(),
+        criteria=(),
+    )
 
 
 class WarmRequest(BaseModel):
     state: CheckedContent = Field(description=_STATE)
     kinds: list[Kind] = Field(["noul"], min_length=1, fail_fast=True)
+
+    _lookalikes = refuse_lookalikes(kinds=(), images=())
 
 
 class Debug(BaseModel):
@@ -70,6 +86,20 @@ class DecideResponse(BaseModel):
     protocol: str
     usage: DecideUsage
     debug: Debug | None = None
+
+
+class Defaults(BaseModel):
+    strategy: Literal["single"] = "single"
+    thinking: Literal["off"] = "off"
+
+
+class Info(BaseModel):
+    protocol: str
+    model: str
+    max_options: int
+    native_choice_options: int = Field(description="The most options that the model's own head has labels for.")
+    temperatures: dict[str, float] = Field(description="The checkpoint's own, by kind or as the terms of a formula.")
+    defaults: Defaults = Defaults()
 
 
 class Warmed(BaseModel):
@@ -155,6 +185,20 @@ def routes(answering: Answering) -> APIRouter:
         request = decision.Request(state, (question,), images=await shown.read(), with_readouts=query.debug)
         answered = await answering.decide(http, request)
         return answered.response(_write(question, answered, time.perf_counter() - began, debug=query.debug))
+
+    @router.get(
+        "/v1/decide/info", summary="Describe what /v1/decide takes", responses={503: {"model": DecideErrorBody}}
+    )
+    async def info() -> Info:
+        served = await answering.backend.provenance()
+        temperature = served.temperature
+        return Info(
+            protocol=_PROTOCOLS.get(served.format, served.format),
+            model=answering.name,
+            max_options=served.max_options,
+            native_choice_options=_BARE_OPTIONS if served.format in _PROTOCOLS else served.max_options,
+            temperatures=temperature if isinstance(temperature, dict) else dict.fromkeys(KINDS, temperature),
+        )
 
     @router.post(
         "/v1/warm",

@@ -70,7 +70,7 @@ async def respond(request: Request, error: Exception) -> Response:
     this.error = error_type
     problems = error.problems if isinstance(error, errors.InvalidRequestError) else []
     body: dict[str, object]
-    if path in ("/v1/decide", "/v1/warm"):
+    if path in ("/v1/decide", "/v1/decide/info", "/v1/warm"):
         status, body = 400 if problems else status, {"detail": message}
     elif path == "/v1/decisions" and not this.is_system_one:
         status, kind = 400 if problems else status, "invalid_request_error" if status < 500 else "server_error"

@@ -36,6 +36,8 @@ class Exchange:
     # A System One body came to another dialect's route.
     is_system_one: bool = False
     key: Key | None = None
+    # Its share of the gateway's memory, in bytes.
+    held: int = 0
     # What is held until the response has been sent.
     holdings: ExitStack = field(default_factory=ExitStack)
 

@@ -10,6 +10,7 @@ from sayso import decision
 from sayso.api.image_urls import Shown
 from sayso.decision import MAX_LEVELS, MAX_OPTIONS, Content, Question, as_text
 from sayso.errors import UnsupportedRequestError
+from sayso.misspelling import refuse_lookalikes
 from sayso.questions import FEW_ENOUGH, CheckedContent, Text
 
 
@@ -65,6 +66,8 @@ class InputMessage(BaseModel):
     role: Literal["user", "assistant", "system", "developer"]
     content: Parts
 
+    _lookalikes = refuse_lookalikes(tool_calls=())
+
 
 class ToolCall(BaseModel):
     type: Literal["function_call", "custom_tool_call"]
@@ -73,6 +76,8 @@ class ToolCall(BaseModel):
     namespace: Text | None = None
     arguments: Text | None = None
     input: Text | None = None
+
+    _lookalikes = refuse_lookalikes(arguments=("args",), input=())
 
 
 class ToolOutput(BaseModel):
@@ -111,10 +116,14 @@ class _Asked(BaseModel):
 class PredicateQuestion(_Asked):
     type: Literal["predicate"]
 
+    _lookalikes = refuse_lookalikes(criteria=(), choices=(), levels=())
+
 
 class ChoiceOption(BaseModel):
     value: StrictBool | Text
     description: Text | None = None
+
+    _lookalikes = refuse_lookalikes(description=())
 
 
 class ChoiceQuestion(_Asked):
@@ -125,6 +134,8 @@ class ChoiceQuestion(_Asked):
 class ScoreLevel(BaseModel):
     label: Text
     description: Text | None = None
+
+    _lookalikes = refuse_lookalikes(description=())
 
 
 class ScoreQuestion(_Asked):
@@ -152,6 +163,8 @@ class DecisionsRequest(BaseModel):
         FEW_ENOUGH,
     ]
     prompt_cache_key: Text | None = None
+
+    _lookalikes = refuse_lookalikes(images=(), assets=(), instructions=())
 
     async def to_request(self, shown: Shown) -> decision.Request:
         state = _state(self.input, shown)

@@ -14,6 +14,7 @@ from sayso.api.assets import Asset, show
 from sayso.api.body import read_body, validated
 from sayso.api.errors import ErrorBody, SchemaErrorBody
 from sayso.api.image_urls import Shown
+from sayso.misspelling import refuse_lookalikes
 from sayso.questions import Query, Text
 
 _EXAMPLE: dict[str, Any] = {
@@ -39,6 +40,8 @@ class SystemOneRequest(Query):
     images: Annotated[list[str], Field(fail_fast=True)] | None = Field(
         None, description="Images that open the state, as data URLs."
     )
+
+    _lookalikes = refuse_lookalikes(images=("image_url", "image_urls"), assets=(), videos=(), audio=())
 
     async def with_images(self, shown: Shown, parts: Mapping[str, bytearray]) -> decision.Request:
         request = self.to_request(self.prompt_cache_key)
@@ -66,6 +69,7 @@ class ModelCard(BaseModel):
     name: str
     description: str
     release_date: str
+    x_aliases: list[str] = Field(description="The other names that a request may use. A * stands for any text.")
     x_provenance: decision.Provenance
 
 
@@ -105,6 +109,7 @@ def routes(answering: Answering) -> APIRouter:
     document = documented(SystemOneRequest, SystemOneResponse, ErrorBody)
     document["responses"][422] = {"model": SchemaErrorBody}
 
+    @router.post("/api/alpha/decisions", summary="The same as /v1/systemone, at OpenRouter's path", **document)
     @router.post("/v1/systemone", summary="Answer questions about a state", **document)
     async def system_one(http: Request) -> Response:
         return await respond(answering, http, *await read_body(http))
@@ -117,6 +122,7 @@ def routes(answering: Answering) -> APIRouter:
             name=name,
             description=f"{trust} {provenance.format} checkpoint, served by Sayso on {provenance.engine}.",
             release_date=provenance.release_date,
+            x_aliases=answering.settings.aliases,
             x_provenance=provenance,
         )
         return ModelList(models=[card], data=[OpenAIModel(id=name)])

@@ -69,12 +69,12 @@ class BareWriter:
     processor: Processor | None
 
     def write(self, request: Request, gallery: Gallery | None) -> list[Plan]:
-        state, plans = _state(request.state), {}
+        state, plans = as_text(request.state), {}
         # The kind stands before the state, so only questions of one kind share a prefix.
         for kind in dict.fromkeys(map(_kind, request.questions)):
             questions = {index: q for index, q in enumerate(request.questions) if _kind(q) == kind}
             texts = [self._text(question, gallery) for question in questions.values()]
-            parts = self._encode(_OPENING.format(kind), state, texts, isinstance(request.state, dict), gallery)
+            parts = self._encode(_OPENING.format(kind), state, texts, not isinstance(request.state, str), gallery)
             for (index, question), part in zip(questions.items(), parts, strict=True):
                 first, count = RANGES[kind][0], len(question.options)
                 bias = (*self.bias[first : first + count], *[0.0] * (count - TRAINED_OPTIONS))
@@ -119,10 +119,6 @@ class BareWriter:
             tokens += piece + self.processor.expand(marker, [picture])
         parts = self.tokenizer.encode(rest, texts, is_json=is_json, opening="")
         return behind(gallery.shown(markers, marker * len(markers), bare, tokens), parts)
-
-
-def _state(state: Content) -> str:
-    return "".join(map(as_text, state)) if isinstance(state, list) else as_text(state)
 
 
 def _kind(question: Question) -> Kind:

@@ -63,6 +63,9 @@ class Checkpoint:
     rotations: int = 1
     calibration: Calibration | None = None
 
+    def __post_init__(self) -> None:
+        self.writer.tokenizer.context_limit = self.weights.context_limit
+
     @property
     def max_images(self) -> int:
         return self.weights.processor.max_images if self.weights.processor else 0

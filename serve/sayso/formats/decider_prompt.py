@@ -10,7 +10,7 @@ from sayso.decision import Content, Kind, Question, Request, as_text
 from sayso.engines.protocol import Prefix, Prompt
 from sayso.formats.checkpoint import Plan
 from sayso.formats.placeholders import Gallery
-from sayso.formats.tokenizer import JSON_CLOSING_TOKENS, Cut, PromptTokenizer
+from sayso.formats.tokenizer import JSON_CLOSING_TOKENS, Cut, PromptTokenizer, check_total
 
 CUT = Cut("Context:\n", "\n\nQuestion", ": ")
 # Up to here, options are tokenized with their question. Beyond, each part is alone, so that a code stays one token.
@@ -36,11 +36,12 @@ class DeciderWriter:
         [context] = self.tokenizer.pieces([CUT.opening + as_text(_indexed(request.state))])
         shared = max(0, len(context) - (0 if isinstance(request.state, str) else JSON_CLOSING_TOKENS))
         prefix, rest = Prefix(context[:shared]), context[shared:]
-        plans = []
+        plans, total = [], 0
         for question in request.questions:
             isolated = self.isolated_levels and question.kind == "score"
             rows = _level_rows(question) if isolated else [(_instructions(question), _options(question))]
             prompts = [Prompt(prefix, rest + self._ids(*row), self.labels[: len(row[1])]) for row in rows]
+            check_total(total := total + sum(len(prompt.suffix) for prompt in prompts))
             temperature = self.temperature(question.kind, len(rows[0][1]))
             plans.append(Plan(prompts, Scale(1.0, isolated=temperature) if isolated else Scale(temperature)))
         return plans

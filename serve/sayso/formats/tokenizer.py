@@ -6,7 +6,7 @@ import json
 import re
 import secrets
 import string
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,13 @@ from sayso.formats.encoder import Encoder
 # The tokens that close a JSON state, and that change when it gains an element.
 JSON_CLOSING_TOKENS = 2
 _CODES = [*string.ascii_uppercase, *map("".join, itertools.product(string.ascii_uppercase, repeat=2))]
+# Text of more bytes than this for each token of the context seldom fits, so it is first counted in slices.
+_BYTES_PER_TOKEN = 6
+_SLICE_CHARACTERS = 4096
+# A cut between two slices can add a few tokens, so only this share of the count is certain.
+_CERTAIN_SHARE = 0.9
+# Many texts are tokenized in batches of about this many characters, so that too many are never all tokenized.
+_BATCH_CHARACTERS = 2**16
 
 # A prompt, as the prefix that it shares and a suffix of its own.
 Part = tuple[Prefix, list[int]]
@@ -42,6 +49,8 @@ class PromptTokenizer:
 
     def __init__(self, original: Any, cut: Cut, before: str = "", after: str = "") -> None:
         self._cut, self._after = cut, after
+        # The checkpoint lowers this to its model's, which is known only once the weights' files have been read.
+        self.context_limit = MAX_TOKENS
         self._folder = Path(original.name_or_path)
         self._whole = Tokenizer.from_str(original.backend_tokenizer.to_str())
         self._whole.no_truncation()
@@ -102,10 +111,31 @@ class PromptTokenizer:
 
     def pieces(self, texts: list[str]) -> list[list[int]]:
         """The ids of each text by itself, with no control token among them."""
-        encoded = self._encoder(texts)
+        encoded: list[list[int]] = []
+        total = 0
+        for batch in _batches(texts):
+            check_total(int(_CERTAIN_SHARE * total))
+            for text in batch:
+                self._check_fits(text)
+            encoded += self._encoder(batch)
+            total += sum(map(len, encoded[-len(batch) :]))
         if not all(map(self._controls.isdisjoint, encoded)):
             raise UnsupportedRequestError("This model's tokenizer cannot read a control token's name as text.")
         return encoded
+
+    def _check_fits(self, text: str) -> None:
+        """Refuses text that is far too long, after reading little more of it than the context holds."""
+        plausible = _BYTES_PER_TOKEN * max(self.context_limit, _SLICE_CHARACTERS)
+        if len(text[:plausible].encode()) < plausible:
+            return
+        counted = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            counted += len(self._encoder([text[start : start + _SLICE_CHARACTERS]])[0])
+            if (least := int(_CERTAIN_SHARE * counted)) > self.context_limit:
+                raise TooLongError(
+                    f"The state or a question needs at least {least} tokens, but this model's maximum context "
+                    f"length is {self.context_limit}. Shorten it."
+                )
 
     def _opened(self, ids: list[int]) -> list[int]:
         return self._opening + ids[1:] if self._opening else ids
@@ -154,6 +184,15 @@ class PromptTokenizer:
             if label is not None and len(found) < MAX_OPTIONS:
                 found.setdefault(label, code)
         return found
+
+
+def _batches(texts: list[str]) -> Iterator[list[str]]:
+    start = characters = 0
+    for end, text in enumerate(texts, 1):
+        characters += len(text)
+        if characters >= _BATCH_CHARACTERS or end == len(texts):
+            yield texts[start:end]
+            start, characters = end, 0
 
 
 def check_total(tokens: int) -> None:

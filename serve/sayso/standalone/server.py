@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sayso import metrics
 from sayso.api import keys
 from sayso.api.app import create_app
+from sayso.api.connection import Connection
 from sayso.decision import Provenance, Request, Result
 from sayso.engines.protocol import Export
 from sayso.errors import EngineError, UnavailableError
@@ -78,6 +79,7 @@ async def _answer(
             prometheus_client.start_http_server(settings.metrics_port, "127.0.0.1", exporter.registry)
         config = uvicorn.Config(
             _cancelled_with_its_client(app),
+            http=Connection,
             log_level="warning",
             lifespan="off",
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
