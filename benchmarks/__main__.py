@@ -3,7 +3,7 @@
 import argparse
 import time
 
-from benchmarks import overhead, overload, page, peers, replica, routing, start
+from benchmarks import limits, overhead, overload, page, peers, replica, routing, start
 from benchmarks.setup import Setup, log
 
 PARTS = {
@@ -13,6 +13,7 @@ PARTS = {
     "routing-simulated": routing.simulated,
     "overhead": overhead.measure,
     "overload": overload.measure,
+    "limits": limits.measure,
     "replica": replica.measure,
     "start-check": start.measure,
 }

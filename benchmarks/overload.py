@@ -136,7 +136,7 @@ async def _batch(server: Server, items: list[Item]) -> float:
         source = Path(folder, "rows.jsonl")
         source.write_text("".join(json.dumps({"text": item.state}) + "\n" for item in items))
         began = time.perf_counter()
-        job = batch.plan(Table(source), items[0].questions, ["text"], [], Path(folder, "out.csv"))
+        job = batch.plan(Table(source), items[0].questions, ["text"], [], Path(folder, "out.csv"), keep_all=False)
         # Another tenant, which finds nothing in the caches.
         async with targets.connect(server.url, systems.MODEL_NAME, OTHER, 60, None) as target:
             failed = await batch.decide(job, target, lambda *_: lambda: None)

@@ -49,6 +49,13 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def just_closed_port():
+    """A port as a server leaves it when it stops with a client connected. The system holds it for a minute."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()
+        return listener.getsockname()[1]
+
+
 @dataclass
 class Server:
     process: subprocess.Popen
@@ -93,14 +100,15 @@ def alive(processes):
 
 @contextmanager
 def serving(*args, command=SAYSO, until="Sayso is serving", cwd=None, **env):
-    with listening([*command, "serve", *args], until, cwd, **env) as server:
+    """Each start is also a test that `sayso serve` can take its port again straight after a stop."""
+    with listening([*command, "serve", *args], until, cwd, just_closed_port(), **env) as server:
         yield server
 
 
 @contextmanager
-def listening(command, until, cwd=None, **env):
+def listening(command, until, cwd=None, port=None, **env):
     """Runs a server that takes `--port`, and enters once it has printed `until`."""
-    port = free_port()
+    port = port or free_port()
     with tempfile.NamedTemporaryFile("w") as log:
         process = subprocess.Popen(
             [*map(str, command), "--port", str(port)],

@@ -2,25 +2,25 @@
 
 import asyncio
 import logging
-import re
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve.schema import ApplicationStatusOverview
 
-from sayso.errors import EngineError, ResourceError, one_line
+from sayso.errors import EngineError, ResourceError
 from sayso.settings import DRAIN_SECONDS, Settings
+from sayso_cluster import failures
 from sayso_cluster.app import ENGINE, GATEWAY
 
 NAME = "sayso"
 _CLOSE_SECONDS = 10
+_WATCH_SECONDS = 2
 _LOGGING = {"enable_access_log": False}
-_OUR_ERROR = re.compile(r"^sayso\.errors\.\w+: (.+)", re.MULTILINE)
-_ANY_ERROR = re.compile(r"\b\w*(?:Error|Exception): (.+)")
-_NO_MEMORY = re.compile(r"out of memory|OutOfMemory|low on memory|OOM|memory pressure", re.IGNORECASE)
 
 
 @contextmanager
@@ -44,7 +44,7 @@ def deployed(
             serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=_LOGGING)
         except Exception as error:
             raise ResourceError(
-                f"Cannot serve on {settings.host}, port {settings.port}: {_cause(str(error))}"
+                f"Cannot serve on {settings.host}, port {settings.port}: {failures.cause(str(error))}"
             ) from error
         target = serve.RunTarget(application, name=NAME, logging_config=_LOGGING)
         serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
@@ -78,7 +78,9 @@ def _has_replicas(deployment: str) -> bool:
 def _wait(report: Callable[[str], None], logs: Path | None) -> None:
     while (status := serve.status().applications.get(NAME)) is None or not _is_ready(status):
         if status:
-            _raise_if_failed(status, logs)
+            # Ray's retries would take minutes to fail in the same way.
+            if failure := failures.start_failure(status, logs):
+                raise EngineError(f"A replica did not start. {failure}")
             if engine := status.deployments.get(ENGINE):
                 states = engine.replica_states
                 ready = sum(count for state, count in states.items() if state == "RUNNING")
@@ -93,30 +95,30 @@ def _is_ready(status: ApplicationStatusOverview) -> bool:
     return status.status == "RUNNING" and bool(states) and all(state == "RUNNING" for state in states)
 
 
-def _raise_if_failed(status: ApplicationStatusOverview, logs: Path | None) -> None:
-    """Stops at the first failure. Ray's retries would take minutes to fail in the same way."""
-    messages = [d.message for d in status.deployments.values() if "failed to start" in d.message]
-    if not messages and status.status != "DEPLOY_FAILED":
-        return
-    message = messages[0] if messages else status.message
-    cause = _cause(message)
-    if logs and "root cause above" in cause:
-        cause = f"vLLM did not start: {_first_logged_error(logs) or 'its process died, perhaps for lack of memory'}"
-    if _NO_MEMORY.search(cause) or (not _OUR_ERROR.search(message) and _NO_MEMORY.search(message)):
-        cause = f"Too little memory: {cause}"
-    raise EngineError(f"A replica did not start. {cause.rstrip('.')}." + (f" Logs: {logs}" if logs else ""))
+@contextmanager
+def reporting_restarts(warn: Callable[[str], None], logs: Path | None) -> Iterator[None]:
+    """Watches from a thread, because asking for Serve's status blocks while Ray is down."""
+    stopped = threading.Event()
+    threading.Thread(target=_report_restarts, args=(warn, logs, stopped), daemon=True).start()
+    try:
+        yield
+    finally:
+        stopped.set()
 
 
-def _cause(traceback: str) -> str:
-    text = re.sub(r"\x1b\[[\d;]*m", "", traceback)
-    found = _OUR_ERROR.findall(text) or _ANY_ERROR.findall(text)
-    return one_line(Exception(found[-1] if found else text))
-
-
-def _first_logged_error(logs: Path) -> str | None:
-    """vLLM's own processes write why they failed to the replica's standard error, and nowhere else."""
-    for file in sorted(logs.glob("worker-*.err")):
-        for line in file.read_text(errors="replace").splitlines():
-            if " ERROR " in line and (match := _ANY_ERROR.search(line)):
-                return match[1]
-    return None
+def _report_restarts(warn: Callable[[str], None], logs: Path | None, stopped: threading.Event) -> None:
+    """Says why a replica cannot start, once for each cause, and when all are ready again."""
+    said = None
+    while not stopped.wait(_WATCH_SECONDS):
+        try:
+            status = serve.status().applications.get(NAME)
+        except RayError:
+            # Ray is restarting Serve's controller.
+            continue
+        if status and _is_ready(status):
+            if said:
+                warn("Every replica is ready again.")
+            said = None
+        elif status and (failure := failures.start_failure(status, logs)) not in (None, said):
+            warn(f"A replica did not start, and Ray will try again. {failure}")
+            said = failure

@@ -3,12 +3,16 @@
 import socket
 from pathlib import Path
 
+from sayso.settings import HEADER_SECONDS
+
 # For every process of the cluster, before Ray is imported.
 ENVIRONMENT = {
     "RAY_SERVE_ENABLE_HA_PROXY": "1",
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
     # gRPC's own 4 MiB would turn a state that is too long into a transport failure. JSON of 32 MiB pickles to less.
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(256 * 2**20),
+    # Ray has no setting for the time to send a request's headers. It pastes this one into HAProxy's `defaults` section.
+    "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": f"leastconn\n    timeout http-request {HEADER_SECONDS}s",
 }
 
 

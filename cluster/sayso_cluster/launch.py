@@ -19,12 +19,15 @@ class Cluster:
     url: str
     ray: local.LocalRay | None
 
-    def watch(self) -> NoReturn:
+    def watch(self, warn: Callable[[str], None]) -> NoReturn:
         """Waits until it is interrupted, or until the Ray that was started for it dies."""
-        while True:
-            time.sleep(1)
-            if self.ray:
-                self.ray.check()
+        from sayso_cluster.deploy import reporting_restarts
+
+        with reporting_restarts(warn, self.ray.logs if self.ray else None):
+            while True:
+                time.sleep(1)
+                if self.ray:
+                    self.ray.check()
 
 
 @contextmanager

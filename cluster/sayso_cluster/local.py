@@ -4,7 +4,6 @@ import logging
 import os
 import secrets
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import psutil
 
 from sayso.client import is_loopback
 from sayso.errors import ResourceError, one_line
+from sayso_cluster import folders
 from sayso_cluster.haproxy import local_environment
 
 # Requests pass through the object store only when they are large, and only briefly.
@@ -80,21 +80,22 @@ def start_ray(
 ) -> Iterator[LocalRay]:
     """Runs a one-node Ray on loopback. No process of it outlives the block."""
     _prepare(loopback=True)
-    earlier = set(psutil.Process().children(recursive=True))
-    with tempfile.TemporaryDirectory(prefix="sayso-") as private:
+    os.environ["RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"] = "sayso_cluster.proxy.prepare_local"
+    with folders.private_folder() as private:
+        earlier = set(psutil.Process().children(recursive=True))
         # Ray asks cloud metadata addresses where it runs, even with usage statistics off,
         # unless it finds this file in its home.
-        Path(private, "ray_bootstrap_config.yaml").write_text("{}")
+        (private / "ray_bootstrap_config.yaml").write_text("{}")
         # Some of Ray's ports listen on every interface.
-        Path(private, "token").write_text(_token())
-        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(Path(private, "token")))
+        (private / "token").write_text(_token())
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(private / "token"))
         if haproxy:
-            os.environ.update(local_environment(Path(private)))
+            os.environ.update(local_environment(private))
         import ray
 
         home = str(Path.home())
         try:
-            os.environ["HOME"] = private
+            os.environ["HOME"] = str(private)
             try:
                 context: Any = ray.init(
                     address="local",
@@ -113,7 +114,8 @@ def start_ray(
                 os.environ["HOME"] = home
             started = {process.name(): process for process in set(psutil.Process().children()) - earlier}
             vital = {name: process for name, process in started.items() if name in ("gcs_server", "raylet")}
-            yield LocalRay(Path(context["session_dir"], "logs"), vital)
+            with folders.session_folder(session := Path(context["session_dir"])):
+                yield LocalRay(session / "logs", vital)
         finally:
             # Listed first, because an engine's processes are no longer ours once their replica has gone.
             ours = set(psutil.Process().children(recursive=True)) - earlier

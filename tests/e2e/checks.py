@@ -6,9 +6,11 @@ import json
 import os
 import re
 import shutil
+import subprocess
+import sys
 import time
 from contextlib import suppress
-from socket import SOCK_DGRAM
+from socket import SOCK_DGRAM, create_connection
 
 import httpx
 import psutil
@@ -46,6 +48,41 @@ def assert_only_loopback(file):
     loopback = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
     # Those ports would be a name look-up through a resolver on loopback, and the machine's syslog.
     assert {(port, address) for port, address in contacted if port in ("53", "514") or address not in loopback} == set()
+
+
+def assert_the_further_cases_pass(server):
+    """Runs the scripts from outside the project that SAYSO_TEST_CASES lists."""
+    if not (scripts := os.environ.get("SAYSO_TEST_CASES")):
+        pytest.skip("SAYSO_TEST_CASES names no script of further cases")
+    for script in scripts.split(os.pathsep):
+        done = subprocess.run([sys.executable, script, server.url], capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout
+
+
+def assert_javas_offer_of_http2_is_ignored(server):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMAAABk", **server.headers}
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=300)
+    body = json.dumps({"state": "A box.", "questions": {"q": samples.noul()}})
+    for _ in range(2):
+        connection.request("POST", "/v1/systemone", body, offer)
+        assert (
+            json.load(connection.getresponse())["answers"]
+            == server.ask("A box.", {"q": samples.noul()}).json()["answers"]
+        )
+    connection.close()
+
+
+def half_a_request(server):
+    """Returns a connection whose headers never end. It is opened early, so that other tests run in its minute."""
+    connection = create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])), timeout=90)
+    connection.sendall(b"POST /v1/systemone HTTP/1.1\r\nHost: sayso\r\nX-Slow: ")
+    return connection
+
+
+def assert_the_server_closes(connection):
+    with connection, connection.makefile("rb") as reply:
+        # HAProxy says why, and uvicorn only closes.
+        assert reply.read()[:12] in (b"", b"HTTP/1.1 408")
 
 
 def assert_a_30_mb_state_is_too_long(server):

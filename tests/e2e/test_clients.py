@@ -32,6 +32,7 @@ def trace(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(llama, trace):
     with serving(llama, "--engine", "transformers", "--served-name", NAME, command=checks.traced(trace)) as server:
+        server.stalled = checks.half_a_request(server)
         yield server
 
 
@@ -155,6 +156,8 @@ def test_litellm(server, check, monkeypatch):
     import litellm
 
     check(litellm.systemone(model="typesafe/jev-latest", state=STATE, questions=QUESTIONS).answers)
+    as_openrouter = {"model": "openrouter/~typesafe/jev-latest", "api_base": f"{server.url}/api", "api_key": "any"}
+    check(litellm.systemone(state=STATE, questions=QUESTIONS, **as_openrouter).answers)
 
 
 def test_a_plain_client_of_decide(server, llama, oracle_for):
@@ -165,10 +168,8 @@ def test_a_plain_client_of_decide(server, llama, oracle_for):
     assert agrees(reply["probabilities"], oracle_for(llama).probabilities(STATE, topic), FLOAT32)
 
 
-@pytest.mark.skipif(not os.environ.get("SAYSO_TEST_CASES"), reason="SAYSO_TEST_CASES names no script of further cases")
 def test_further_cases_from_outside_the_project(server):
-    done = subprocess.run([sys.executable, os.environ["SAYSO_TEST_CASES"], server.url], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
+    checks.assert_the_further_cases_pass(server)
 
 
 def test_ask_draws_bars_and_imports_neither_torch_nor_ray(server):
@@ -192,6 +193,10 @@ def test_a_30_mb_state_is_too_long_rather_than_a_transport_failure(server):
     checks.assert_a_30_mb_state_is_too_long(server)
 
 
+def test_javas_offer_of_http2_is_ignored(server):
+    checks.assert_javas_offer_of_http2_is_ignored(server)
+
+
 def test_a_client_that_leaves_has_its_work_dropped(server):
     checks.assert_a_client_that_leaves_has_its_work_dropped(server)
 
@@ -206,6 +211,10 @@ def test_bench_searches_for_the_highest_rate_and_prints_a_table(server, monkeypa
 
 def test_every_socket_is_on_loopback_or_needs_rays_token(server):
     checks.assert_every_socket_is_on_loopback_or_needs_rays_token(server)
+
+
+def test_a_connection_that_never_finishes_its_headers_is_closed(server):
+    checks.assert_the_server_closes(server.stalled)
 
 
 def test_no_log_holds_a_state(server):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -81,6 +82,27 @@ def test_a_dead_replica_is_passed_over_none_left_is_503_and_a_dead_ray_ends_the_
         assert "sayso: Ray's raylet process has died" in server.log.read_text()
         psutil.wait_procs(processes, timeout=30)
         assert alive(processes) == []
+
+
+@pytest.mark.long
+def test_the_terminal_says_why_a_replica_does_not_restart_and_a_killed_server_leaves_no_token(llama, copy_of):
+    weights = (folder := copy_of(llama)) / "model.safetensors"
+    with serving(folder, *TRANSFORMERS) as server:
+        sound, [replica] = weights.read_bytes(), server.replicas()
+        token = Path(replica.environ()["RAY_AUTH_TOKEN_PATH"])
+        replica.kill()
+        os.truncate(weights, 100_000)
+        server.wait_for("A replica did not start, and Ray will try again.")
+        assert "weights cannot be loaded" in server.log.read_text()
+        weights.write_bytes(sound)
+        server.wait_for("Every replica is ready again.")
+        assert server.ask("A box.", ONE).status_code == 200
+
+        processes = server.descendants()
+        assert token.exists()
+        server.process.kill()
+        psutil.wait_procs(processes, timeout=60)
+        assert (alive(processes), token.parent.exists()) == ([], False)
 
 
 @pytest.mark.long

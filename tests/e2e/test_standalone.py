@@ -21,14 +21,18 @@ from tests.helm.chart import eventually
 from tests.oracle import FLOAT32, assert_agrees
 
 KEY = "a-key"
+ORIGIN = "http://127.0.0.1:4000"
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>$(echo 'run') \\ é"
 
 
 @pytest.fixture(scope="module")
 def server(release_of, tmp_path_factory):
     (keys := tmp_path_factory.mktemp("keys") / "keys").write_text(KEY)
-    with serving(release_of("pplx"), "--no-cluster", "--api-keys-file", keys, PYTHONPROFILEIMPORTTIME=1) as server:
+    with serving(
+        release_of("pplx"), "--no-cluster", "--api-keys-file", keys, "--cors-origins", ORIGIN, PYTHONPROFILEIMPORTTIME=1
+    ) as server:
         server.key = KEY
+        server.stalled = checks.half_a_request(server)
         yield server
 
 
@@ -50,6 +54,23 @@ def test_its_metrics_have_the_clusters_names_and_need_the_key(server):
     absent = {metric for metric in metrics.TABLE if metric.name + "_bucket" * bool(metric.buckets) not in scrape()}
     assert absent == {metrics.ENGINE_FAULTS, metrics.REPLICAS_WANTED, metrics.REPLICAS_MAX}
     assert httpx.get(f"{server.url}/metrics", trust_env=False).status_code == 401
+
+
+def test_a_browser_needs_no_key_for_its_preflight_and_can_read_a_401(server):
+    url, origin = f"{server.url}/v1/systemone", {"origin": ORIGIN}
+    asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+    replies = [
+        httpx.options(url, headers=origin | asking, trust_env=False),
+        httpx.post(url, headers=origin, trust_env=False),
+    ]
+    assert [(r.status_code, r.headers["access-control-allow-origin"]) for r in replies] == [
+        (200, ORIGIN),
+        (401, ORIGIN),
+    ]
+
+
+def test_javas_offer_of_http2_is_ignored(server):
+    checks.assert_javas_offer_of_http2_is_ignored(server)
 
 
 def test_a_client_that_leaves_has_its_work_dropped(server):
@@ -127,6 +148,10 @@ def test_errors_are_readable(page):
     page.get_by_label("JSON").check()
     page.get_by_role("button", name="Ask").click()
     expect(alert).to_contain_text("The state is not valid JSON")
+
+
+def test_a_connection_that_never_finishes_its_headers_is_closed(server):
+    checks.assert_the_server_closes(server.stalled)
 
 
 def test_ctrl_c_lets_a_request_finish(server):

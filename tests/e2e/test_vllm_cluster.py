@@ -27,6 +27,7 @@ def trace(tmp_path_factory):
 def server(jade_hybrid, trace):
     flags = ("--engine", "vllm", "--replicas", 2, "--cache-gib", 1, "--haproxy")
     with serving(jade_hybrid, *flags, command=checks.traced(trace)) as server:
+        server.stalled = checks.half_a_request(server)
         yield server
 
 
@@ -97,6 +98,15 @@ def test_an_answer_may_take_longer_than_a_request_may_wait_for_a_place(server):
         assert slow.result().status_code == 200
 
 
+@pytest.mark.long
+def test_further_cases_from_outside_the_project(server):
+    checks.assert_the_further_cases_pass(server)
+
+
+def test_javas_offer_of_http2_is_ignored(server):
+    checks.assert_javas_offer_of_http2_is_ignored(server)
+
+
 def test_a_client_that_leaves_has_its_work_dropped(server):
     checks.assert_a_client_that_leaves_has_its_work_dropped(server)
 
@@ -122,6 +132,10 @@ def test_requests_leave_a_frozen_engine_and_a_dead_ones_replica_goes_with_all_it
     engine_core(replica).kill()
     assert answering("dead") == survivor
     eventually(lambda: not alive(family), lambda: alive(family))
+
+
+def test_a_connection_that_never_finishes_its_headers_is_closed(server):
+    checks.assert_the_server_closes(server.stalled)
 
 
 def test_sigterm_leaves_no_engine_process(server):

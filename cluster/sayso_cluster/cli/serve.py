@@ -69,5 +69,5 @@ def _serve_cluster(settings: Settings, verbose: bool) -> None:
             typer.echo(f"Logs are in {cluster.ray.logs}", err=True)
         _announce(settings)
         with suppress(KeyboardInterrupt):
-            cluster.watch()
+            cluster.watch(lambda text: typer.echo(printable(text), err=True))
         typer.echo("Stopping once the requests in flight are answered. Press Ctrl-C again to stop now.", err=True)

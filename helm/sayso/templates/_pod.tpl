@@ -28,6 +28,8 @@ imagePullSecrets:
 {{- $_ = set $env "RAY_SERVE_THROUGHPUT_OPTIMIZED" "1" }}
 {{- /* gRPC's own 4 MiB would turn a state that is too long into a transport failure. */}}
 {{- $_ = set $env "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH" "268435456" }}
+{{- /* Ray has no setting for the time to send a request's headers. It pastes this one into HAProxy's config. */}}
+{{- $_ = set $env "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM" "leastconn\n    timeout http-request 60s" }}
 {{- end }}
 {{- if $v.volumes.models }}{{ $_ := set $env "HF_HUB_OFFLINE" "1" }}{{ end }}
 {{- /* For `kubectl logs`. The head keeps its files, which Ray's dashboard and autoscaler read. */}}
