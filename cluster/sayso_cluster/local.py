@@ -81,6 +81,9 @@ def start_ray(
     """Runs a one-node Ray on loopback. No process of it outlives the block."""
     _prepare(loopback=True)
     os.environ["RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"] = "sayso_cluster.proxy.prepare_local"
+    if not haproxy:
+        # With that callback, this only lets Ray's proxy take a port that has just been closed.
+        os.environ["SERVE_SOCKET_REUSE_PORT_ENABLED"] = "1"
     with folders.private_folder() as private:
         earlier = set(psutil.Process().children(recursive=True))
         # Ray asks cloud metadata addresses where it runs, even with usage statistics off,

@@ -5,7 +5,7 @@ Ray calls the function that RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH names befo
 
 import socket
 
-from ray.serve._private import http_util, proxy
+from ray.serve._private import http_util
 from uvicorn.config import HTTP_PROTOCOLS
 
 
@@ -17,7 +17,6 @@ def prepare_local() -> None:
     """Also lets the server take a port that has just been closed, but never one that another server has."""
     prepare()
     # Ray sets SO_REUSEADDR only together with SO_REUSEPORT, with which two servers would silently share a port.
-    proxy.SOCKET_REUSE_PORT_ENABLED = True
     http_util.set_socket_reuse_port = _reuse_address
 
 

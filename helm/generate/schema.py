@@ -13,7 +13,7 @@ Schema = dict[str, Any]
 _APART = ("model", "revision", "calibration", "engine_url", "engine_model")
 SETTINGS = [
     *(name for name in ModelSettings.model_fields if name not in _APART),
-    *("served_name", "aliases", "deadline_seconds", "image_hosts", "playground", "log_requests"),
+    *("served_name", "aliases", "deadline_seconds", "image_hosts", "cors_origins", "playground", "log_requests"),
 ]
 _TYPES = {bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
 _STRINGS: Schema = {"type": "object", "additionalProperties": {"type": "string"}}

@@ -20,8 +20,8 @@ model:
   # The text of a file from `sayso calibrate`: --set-file model.calibration=calibration.json
   calibration: ""
 
-# The model settings of docs/settings.md, and served_name, aliases, deadline_seconds, image_hosts, playground and
-# log_requests. For example:
+# The model settings of docs/settings.md, and served_name, aliases, deadline_seconds, image_hosts, cors_origins,
+# playground and log_requests. For example:
 #   tensor_parallel: 2
 #   engine_args: {quantization: fp8}
 settings: {}
