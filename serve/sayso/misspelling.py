@@ -19,6 +19,12 @@ def refusal(kind: str, message: str) -> PydanticCustomError:
     return PydanticCustomError(kind, "{message}", {"message": message})
 
 
+def _is_misspelling(key: str, name: str) -> bool:
+    """A key such as criteria_id or ages is another word, though it is much like criteria or images."""
+    is_as_long = abs(len(key) - len(name)) <= 2
+    return key[:1] == name[0] and is_as_long and bool(difflib.get_close_matches(key, [name], 1, _SIMILARITY))
+
+
 def refuse_lookalikes(**other_names: Sequence[str]) -> Any:
     """Returns a validator for a model. It refuses an unknown key in place of one of the fields that are named here.
 
@@ -36,7 +42,7 @@ def refuse_lookalikes(**other_names: Sequence[str]) -> Any:
                 is_field = name in model.model_fields
                 if is_field and value.get(name):
                     continue
-                if folded in others or difflib.get_close_matches(folded, [name], 1, _SIMILARITY):
+                if folded in (name, name.removesuffix("s"), *others) or (is_field and _is_misspelling(folded, name)):
                     advice = f"name it {name!r}" if is_field else f"there can be no {name} here"
                     raise refusal("unknown_field", f"The field {key[:80]!r} would be ignored; {advice}")
         return value

@@ -78,7 +78,9 @@ class _Strict(BaseModel):
 class _Question(_Strict):
     instructions: CheckedContent | None = Field(None, description="What to decide.")
 
-    _lookalikes = refuse_lookalikes(instructions=("question", "prompt"), criteria=())
+    _lookalikes = refuse_lookalikes(
+        instructions=("question", "prompt", "description", "text"), criteria=("options", "choices", "true", "false")
+    )
 
 
 class NoulCriteria(_Strict):

@@ -49,6 +49,11 @@ def test_every_field_of_the_sdks_is_read_or_documented():
         ("systemone", {"questions": {"q": {"type": "noul", "instruction": "Late?"}}}, "instruction"),
         ("systemone", {"questions": {"q": {"type": "noul", "question": "Late?"}}}, "question"),
         ("systemone", {"questions": {"q": NOUL | {"Criterion": {"true": "Lost"}}}}, "Criterion"),
+        ("systemone", {"questions": {"q": {"type": "noul", "description": "Late?"}}}, "description"),
+        ("systemone", {"questions": {"q": NOUL | {"true": "Lost"}}}, "true"),
+        ("systemone", {"instructions": "Be strict."}, "instructions"),
+        ("decisions", {"videos": ["data:"]}, "videos"),
+        ("decide", {"think": True}, "think"),
         ("systemone", {"image": "data:"}, "image"),
         ("systemone", {"videos": ["data:"]}, "videos"),
         ("decisions", {"images": ["data:"]}, "images"),
@@ -72,6 +77,7 @@ async def test_a_field_that_was_meant_to_count_is_refused_by_name(client, route,
 @pytest.mark.parametrize("route", BODIES)
 async def test_other_unknown_fields_and_empty_ones_are_ignored(client, route):
     unknown = {"trace": {"id": 1}, "user": "u", "mode": "fast", "metadata": {"a": 1}, "image": None, "videos": []}
+    unknown |= {"audit": True, "ages": [1], "options_id": "7"}
     assert (await client.post(f"/v1/{route}", json=BODIES[route] | unknown)).status_code == 200
 
 

@@ -31,6 +31,8 @@ READ = {
     "the name as a cell below the header": ("id,text,kind\n1,text,text\nb,c,text\n", ["text", "c"]),
     "a header with years and questions": ("text,2026,Would you buy it from us again?\na,1,no\n", ["a"]),
     "a header cell of two lines": ('id,"Customer\nnote",text\n1,x,a\n', ["a"]),
+    "pandas' index": (",text\n0,hello\n1,Text\n", ["hello", "Text"]),
+    "a title above pandas' index": ("Text\n,text\n0,hello\n1,bye\n", ["hello", "bye"]),
     "two files joined": ("id,text\n1,a\nID,Text\n2,b\n", ["a", "b"]),
 }
 
@@ -60,6 +62,15 @@ REFUSED = {
 def test_a_header_that_is_missing_or_in_doubt_stops_the_reading(folder, content, reason):
     with pytest.raises(DataError, match=reason):
         texts(content)
+
+
+@pytest.mark.parametrize(
+    "names",
+    ["No.,channel,body", "#,kind,body", "ticket,,body", "At:,By:,Body:", "2023,2024,kind", "a,b c d e f g h?,i"],
+)
+def test_a_row_is_not_the_header_however_the_real_one_is_spelt(folder, names):
+    with pytest.raises(DataError, match="may be line 1"):
+        texts(f"{names}\nT1,text,call me back\nT2,email,bye\n")
 
 
 def test_the_headers_line_settles_a_doubt(folder):

@@ -185,3 +185,16 @@ def test_a_row_over_the_limit_is_refused(folder, monkeypatch, form):
     Path("data").write_text(form.format("x" * 2**19))
     with pytest.raises(DataError, match="a row has over"):
         list(Table(Path("data")).rows(Wanted(["text"])))
+
+
+def test_a_formula_without_a_saved_value_is_a_problem_and_not_an_empty_cell(folder):
+    Path("data.xlsx").write_bytes(workbook(May=[["text", "note"], ["a", "=1+1"], ['=A2&"!"', None]]))
+    table = Table(Path("data.xlsx"))
+    assert ["no saved value" in (row.problem or "") for row in table.rows(Wanted(["text"]))] == [False, True]
+    assert all(row.problem for row in table.rows(Wanted(["text"], whole=True)))
+
+
+def test_parquet_columns_that_json_cannot_hold_do_not_stop_the_reading(folder):
+    write_table(pyarrow.table({"text": ["a"], "blob": [b"\xff"], "ratio": [float("inf")]}), "data.parquet")
+    [row] = Table(Path("data.parquet")).rows(Wanted(["text"], whole=True))
+    assert (row.whole["blob"].encode(errors="surrogateescape"), row.whole["ratio"]) == (b"\xff", "Infinity")

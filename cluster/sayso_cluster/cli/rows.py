@@ -95,7 +95,9 @@ class Asking:
                 return asyncio.run(ask_model(decider, self.settings))
         finally:
             if has_begun and isinstance(sys.exception(), KeyboardInterrupt | SaysoError):
-                typer.echo("Stopped. The rows so far are kept, and the same command goes on from them.", err=True)
+                typer.echo(
+                    "Stopped. The rows so far are kept. With the same input, the same command resumes.", err=True
+                )
 
 
 def _bar(stack: ExitStack, total: int, done: int) -> Callable[[], None]:

@@ -44,10 +44,14 @@ class DecideRequest(BaseModel):
     _lookalikes = refuse_lookalikes(
         state=("input", "context", "text"),
         options=(),
-        thinking=(),
+        thinking=("think",),
         strategy=(),
         system2_only=(),
         images=(),
+        assets=(),
+        videos=(),
+        audio=(),
+        instructions=(),
         criteria=(),
     )
 

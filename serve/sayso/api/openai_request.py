@@ -164,7 +164,7 @@ class DecisionsRequest(BaseModel):
     ]
     prompt_cache_key: Text | None = None
 
-    _lookalikes = refuse_lookalikes(images=(), assets=(), instructions=())
+    _lookalikes = refuse_lookalikes(images=(), assets=(), videos=(), audio=(), instructions=())
 
     async def to_request(self, shown: Shown) -> decision.Request:
         state = _state(self.input, shown)

@@ -41,7 +41,7 @@ class SystemOneRequest(Query):
         None, description="Images that open the state, as data URLs."
     )
 
-    _lookalikes = refuse_lookalikes(images=("image_url", "image_urls"), assets=(), videos=(), audio=())
+    _lookalikes = refuse_lookalikes(images=("image_url", "image_urls"), assets=(), videos=(), audio=(), instructions=())
 
     async def with_images(self, shown: Shown, parts: Mapping[str, bytearray]) -> decision.Request:
         request = self.to_request(self.prompt_cache_key)

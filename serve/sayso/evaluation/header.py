@@ -14,7 +14,8 @@ HEADER_WITHIN = 50
 LINES_READ = 2 * HEADER_WITHIN
 DELIMITERS = ",;\t|"
 # A column's name is a few words. It has a letter, and neither ends like a sentence nor holds a date or a time.
-_NAME = re.compile(r"(?=.*[^\W\d])(?!.*\d[-/.:]\d)(\S+ ){0,4}\S*[^\s.!:。]")
+_DATE = re.compile(r"\d[-/.:]\d")
+_NAME = re.compile(rf"(?=.*[^\W\d])(?!.*{_DATE.pattern})(\S+ ){{0,4}}\S*[^\s.!:。]")
 _LONGEST_LINE = 2**18
 
 
@@ -38,12 +39,24 @@ class Reading:
         return [cell for cell in self.cells if cell]
 
     @cached_property
+    def width(self) -> int:
+        """The number of cells up to the last one that is filled. A column may have no name, as pandas' index has."""
+        return max((at for at, cell in enumerate(self.cells, 1) if cell), default=0)
+
+    @cached_property
     def names(self) -> set[str]:
         return set(map(fold, self.filled))
 
     @property
     def is_like_header(self) -> bool:
         return bool(self.filled) and all(len(cell) <= 64 and _NAME.fullmatch(cell) for cell in self.filled)
+
+    @property
+    def is_like_title(self) -> bool:
+        """It is one sentence, or a word and a date. Any other line could be a header, however it is spelt."""
+        if len(self.filled) == 2 and not self.is_prose:
+            return any(map(_DATE.search, self.filled))
+        return (self.width == 1 or self.is_prose) and not self.is_like_header
 
 
 class NoHeaderError(UnreadableError):
@@ -87,13 +100,13 @@ def find(head: Sequence[Reading], needed: Sequence[str], optional: Sequence[str]
         likeliest = max(top, key=lambda r: (len(r.names & must), len(r.filled) > 1 and not r.is_prose), default=None)
         raise NoHeaderError(lacking(needed, likeliest.filled if likeliest else []))
     header = candidates[0]
-    if len(header.filled) == 1:
+    if header.width == 1:
         header = _below_title(head, header, candidates, needed) or header
     if len(header.names & wanted) == 1:
         _check_is_no_row(head, header, needed)
     for other in candidates:
         has_more = len(other.names & wanted) > len(header.names & wanted)
-        is_wider = len(other.filled) > len(header.filled) and _fits_rows(head, other) and not _fits_rows(head, header)
+        is_wider = other.width > header.width and _fits_rows(head, other) and not _fits_rows(head, header)
         if other.line > header.line and other.is_like_header and (has_more or is_wider):
             raise _doubt(header, other)
     return header
@@ -105,7 +118,7 @@ def _below(head: Sequence[Reading], reading: Reading) -> list[Reading]:
 
 def _fits_rows(head: Sequence[Reading], header: Reading) -> bool:
     """Says whether most of the rows below have the header's width."""
-    rows, width = _below(head, header), max(at for at, cell in enumerate(header.cells, 1) if cell)
+    rows, width = _below(head, header), header.width
     fitting = [row for row in rows if len(row.cells) >= width and not any(row.cells[width:])]
     return 2 * len(fitting) > len(rows)
 
@@ -115,12 +128,12 @@ def _below_title(
 ) -> Reading | None:
     """Returns the wider header below a line of one cell, or None if that line heads a table of one column."""
     for other in candidates:
-        if len(other.filled) > 1 and (_fits_rows(head, other) or not (other.is_prose or _below(head, other))):
+        if other.width > 1 and (_fits_rows(head, other) or not (other.is_prose or _below(head, other))):
             if other.is_like_header or not other.is_prose:
                 return other
             raise _doubt(first, other)
     for other in head:
-        is_wide_header = len(other.filled) > 1 and other.is_like_header and not other.is_prose
+        is_wide_header = other.width > 1 and other.is_like_header and not other.is_prose
         if other.line > first.line and is_wide_header and (other in candidates or _fits_rows(head, other)):
             raise _doubt(first, other, needed)
     return None
@@ -130,11 +143,11 @@ def _check_is_no_row(head: Sequence[Reading], header: Reading, needed: Sequence[
     """A line with only one of the names may be a row that happens to hold that word, under another header."""
 
     def width(reading: Reading) -> int:
-        return 1 if reading.is_prose and not header.is_prose else len(reading.filled)
+        return 1 if reading.is_prose and not header.is_prose else reading.width
 
     above = [reading for reading in head if reading.line < header.line and reading.filled]
-    as_wide = [reading for reading in above if width(reading) >= len(header.filled)]
-    rivals = [reading for reading in as_wide if reading.is_like_header]
+    as_wide = [reading for reading in above if width(reading) >= header.width]
+    rivals = [reading for reading in as_wide if not reading.is_like_title]
     if as_wide and not header.is_like_header:
         other = (rivals or as_wide)[0]
         raise NoHeaderError(f"{lacking(needed, other.filled)}. If the header is line {header.line}, give --header-line")

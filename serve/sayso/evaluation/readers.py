@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, TextIO
+from typing import IO, Any, NamedTuple, TextIO
 
 import ijson
 
@@ -148,28 +148,54 @@ def json_array(text: TextIO) -> Iterator[tuple[str, Any]]:
             parser.close()
 
 
+class Formula(str):
+    """Stands for a formula that was saved without its value, as a script saves it."""
+
+
+class Sheet(NamedTuple):
+    """openpyxl reads either the cells' saved values or their formulas, so each sheet is open in both ways."""
+
+    values: Any
+    formulas: Any
+
+    @property
+    def title(self) -> str:
+        return str(self.values.title)
+
+
 @contextmanager
-def workbook(file: IO[bytes]) -> Iterator[list[Any]]:
-    """Yields the sheets of an .xlsx file, each for `sheet_records`."""
+def workbook(file: IO[bytes]) -> Iterator[list[Sheet]]:
+    """Yields the sheets of an .xlsx file."""
     import openpyxl
 
     with _as_workbook():
         parts = zipfile.ZipFile(file).infolist()
+        if "[Content_Types].xml" not in (part.filename for part in parts):
+            raise UnreadableError("this is a zip archive, and not an .xlsx workbook. Unpack it")
         if sum(part.file_size for part in parts if "sharedStrings" in part.filename) > MAX_WORKBOOK_TEXT_BYTES:
             raise UnreadableError(f"its texts take over {MAX_WORKBOOK_TEXT_BYTES // 2**30} GiB. Save it as CSV")
+        load = partial(openpyxl.load_workbook, file, read_only=True, keep_links=False)
         # It warns of styles and extensions that it does not know, none of which holds a cell.
         with warnings.catch_warnings(action="ignore"):
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
-    with closing(book):
-        yield book.worksheets
+            values, formulas = load(data_only=True), load(data_only=False)
+    with closing(values), closing(formulas):
+        yield list(map(Sheet, values.worksheets, formulas.worksheets))
 
 
-def sheet_records(sheet: Any) -> Iterator[Record]:
-    # The size that a sheet declares may be too small, and the rows beyond it would be left out.
-    sheet.reset_dimensions()
+def sheet_records(sheet: Sheet) -> Iterator[Record]:
+    for view in sheet:
+        # The size that a sheet declares may be too small, and the rows beyond it would be left out.
+        view.reset_dimensions()
     with _as_workbook():
-        for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
-            yield number, list(map(_cell_text, values))
+        for number, rows in enumerate(zip(sheet.values.rows, sheet.formulas.rows, strict=True), 1):
+            yield number, list(map(_cell, *rows))
+
+
+def _cell(saved: Any, written: Any) -> str:
+    # A formula whose saved value is an empty text has the type "str".
+    if written.data_type == "f" and saved.value is None and saved.data_type != "str":
+        return Formula("=")
+    return _cell_text(saved.value)
 
 
 @contextmanager
@@ -214,5 +240,10 @@ def parquet_rows(file: Any, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
             column.cast("string") if pyarrow.types.is_temporal(column.type) else column for column in batch.columns
         ]
         rows = pyarrow.record_batch(plain, names=batch.schema.names).to_pylist()
-        text = json.dumps(rows, default=lambda value: value.decode() if isinstance(value, bytes) else str(value))
-        yield from json.loads(text, parse_constant=lambda _: None)
+        text = json.dumps(rows, default=_as_text)
+        yield from json.loads(text, parse_constant=lambda name: None if name == "NaN" else name)
+
+
+def _as_text(value: object) -> str:
+    """Bytes that are not UTF-8 stay marked, so that they can be passed through, and are refused as a state."""
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)

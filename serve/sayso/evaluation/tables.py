@@ -17,6 +17,7 @@ from sayso.evaluation.readers import Record, UnreadableError
 
 # For a file with one column, whose commas are text.
 _NO_DELIMITER = "\x1f"
+_UNCOMPUTED = "a formula has no saved value. Open the workbook in a spreadsheet, and save it"
 _PARQUET, _ZIP, _OLD_EXCEL = b"PAR1", b"PK\3\4", b"\xd0\xcf\x11\xe0"
 
 
@@ -134,6 +135,8 @@ class Table:
         is_table = self.header_line and "json" not in suffix
         if not is_table and (is_array or opening[0] == "{" or suffix in (".jsonl", ".ndjson")):
             self._check_unused("JSON", header_line=self.header_line)
+            if next(readers.lines(text)).strip() == "{":
+                raise UnreadableError("this is one JSON object. The rows should be an array, or one object to a line")
             return _object_rows((readers.json_array if is_array else readers.json_lines)(text), wanted)
         skipped = (self.header_line or 1) - 1
         head = header.readings(itertools.islice(readers.lines(text), skipped, skipped + LINES_READ), skipped)
@@ -146,20 +149,21 @@ class Table:
         with readers.workbook(file) as sheets:
             titles = ", ".join(repr(sheet.title) for sheet in sheets)
             if self.sheet is None:
-                sheets = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+                sheets = [sheet for sheet in sheets if sheet.values.sheet_state == "visible"]
             else:
                 sheets = [sheet for sheet in sheets if fold(sheet.title) == fold(self.sheet)]
             if not sheets:
                 raise UnreadableError(f"there is no such sheet; it has {titles}. Name one with --sheet")
             headers, errors, skipped = {}, [], (self.header_line or 1) - 1
+            others = f". The sheets are {titles}, and --sheet names one" if len(sheets) > 1 else ""
             for sheet in sheets:
                 head = itertools.islice(readers.sheet_records(sheet), skipped, skipped + LINES_READ)
                 try:
                     headers[sheet] = self._header([Reading(*record) for record in head], wanted)
                 except NoHeaderError as error:
-                    errors.append(UnreadableError(error.reason, f"sheet {sheet.title!r}"))
+                    errors.append(UnreadableError(error.reason + others, f"sheet {sheet.title!r}"))
                 except UnreadableError as error:
-                    raise UnreadableError(error.reason, f"sheet {sheet.title!r}") from None
+                    raise UnreadableError(error.reason + others, f"sheet {sheet.title!r}") from None
             if not headers:
                 raise errors[0]
             if len(headers) > 1:
@@ -177,7 +181,7 @@ class Table:
         return header.find(head, wanted.needed, wanted.optional)
 
     def _record_rows(self, records: Iterable[Record], found: Reading, wanted: Wanted) -> Iterator[Row]:
-        width = max(at for at, name in enumerate(found.cells, 1) if name)
+        width = found.width
         names = [name or f"column {at}" for at, name in enumerate(found.cells[:width], 1)]
         columns = wanted.find(names, f"line {found.line}")
         first, last = columns[wanted.needed[0]], max(columns.values())
@@ -191,7 +195,8 @@ class Table:
             if found.delimiter is None:
                 # In a sheet no cell can slip into another's column, so one without a name above it does no harm.
                 cells += [""] * (width - len(cells))
-                problem = None
+                used = cells if wanted.whole else [cells[at] for at in columns.values()]
+                problem = _UNCOMPUTED if any(isinstance(cell, readers.Formula) for cell in used) else None
             else:
                 is_ragged = any(cells[width:]) or not last < len(cells) <= len(found.cells)
                 problem = f"it has {len(cells)} cells, and the header has {width}" if is_ragged else None
