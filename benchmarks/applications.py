@@ -6,7 +6,7 @@ from typing import Any
 import fastapi
 from ray import serve
 
-from sayso.decision import Request, Result
+from sayso.core.decision import Request, Result
 from sayso.errors import SaysoError
 from sayso.settings import Settings
 from sayso_cluster.app import REQUESTS_PER_GATEWAY, REQUESTS_PER_REPLICA, assemble

@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Sequence
 
-from sayso.engines.protocol import Prompt, Reply
+from sayso.engines.base import Prompt, Reply
 from sayso.formats import open_checkpoint
-from sayso.pipeline import Pipeline
+from sayso.replica.pipeline import Pipeline
 from sayso.settings import ModelSettings
 
 _CACHE_TOKENS = 1_000_000

@@ -9,7 +9,7 @@ from benchmarks import page, systems
 from benchmarks.setup import Setup, log
 from benchmarks.systems import Run
 from benchmarks.turns import Load, measure
-from sayso.bench.workloads import Shape, generate
+from sayso.tools.bench.workloads import Shape, generate
 
 CONCURRENCY = 4
 

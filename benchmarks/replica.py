@@ -11,10 +11,10 @@ from benchmarks.instant import instant_pipeline
 from benchmarks.setup import Setup, log
 from benchmarks.whole import WholePrompts
 from sayso import Decider
-from sayso.bench.workloads import Item, Shape, generate
-from sayso.decision import Request
-from sayso.questions import Query, validate
+from sayso.core.decision import Request
+from sayso.core.questions import Query, validate
 from sayso.settings import ModelSettings
+from sayso.tools.bench.workloads import Item, Shape, generate
 from tests import releases
 
 

@@ -14,7 +14,7 @@ from benchmarks.setup import CONTEXT_LIMIT, Setup, log
 from benchmarks.simulate import make_jobs, simulate
 from benchmarks.systems import System
 from benchmarks.turns import Load, measure
-from sayso.bench.workloads import Shape, generate
+from sayso.tools.bench.workloads import Shape, generate
 
 STATES = 32
 # In each phase. The first has nearly every state's first visit.

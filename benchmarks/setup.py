@@ -10,9 +10,9 @@ from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 
-from sayso import hardware
 from sayso.checkpoint.backbone import read_backbone
 from sayso.checkpoint.source import resolve
+from sayso.engines import hardware
 from tests import releases
 from tests.commands import ROOT
 
@@ -126,7 +126,7 @@ def vllm_environment(setup: Setup) -> dict[str, str]:
     """What Sayso gives its own vLLM, for a peer: the same cores, and nothing but loopback."""
     from unittest import mock
 
-    from sayso.engines.vllm_args import set_environment
+    from sayso.engines.vllm.vllm_args import set_environment
 
     with mock.patch.dict(os.environ, setup.engine_environment):
         set_environment("cuda" if setup.gpus else "cpu")

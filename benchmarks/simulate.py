@@ -11,8 +11,8 @@ import statistics
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 
-from sayso.bench.workloads import Shape, generate, word_count
-from sayso.decision import Question, Request
+from sayso.core.decision import Question, Request
+from sayso.tools.bench.workloads import Shape, generate, word_count
 from sayso_cluster.affinity import Affinity, affinity
 from sayso_cluster.ledger import Ledger, Ticket
 

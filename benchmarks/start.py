@@ -9,7 +9,7 @@ from unittest import mock
 from benchmarks import page
 from benchmarks.setup import CONTEXT_LIMIT, Setup, log
 from sayso import Decider
-from sayso.engines import cache_check
+from sayso.engines.vllm import cache_check
 from sayso.formats import open_checkpoint
 from sayso.settings import ModelSettings
 from tests import releases

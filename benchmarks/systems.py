@@ -15,13 +15,13 @@ from typing import Any
 
 from benchmarks.setup import CONTEXT_LIMIT, Setup, vllm_environment
 from benchmarks.whole import WholePrompts
-from sayso.bench.load import Target, closed_loop
-from sayso.bench.runs import measure_ruler
-from sayso.bench.workloads import Item
-from sayso.chunks import split
-from sayso.engines.vllm_args import MAX_LABELS
-from sayso.hardware import DEFAULT_CACHE_GIB, GIB
-from sayso.questions import Query, validate
+from sayso.core.questions import Query, validate
+from sayso.engines.chunks import split
+from sayso.engines.hardware import DEFAULT_CACHE_GIB, GIB
+from sayso.engines.vllm.vllm_args import MAX_LABELS
+from sayso.tools.bench.load import Target, closed_loop
+from sayso.tools.bench.runs import measure_ruler
+from sayso.tools.bench.workloads import Item
 from tests.commands import ROOT, Server, listening, serving
 
 MODEL_NAME = "bench"

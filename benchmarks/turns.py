@@ -11,8 +11,8 @@ import psutil
 
 from benchmarks.setup import Setup, log
 from benchmarks.systems import Run, System
-from sayso import hardware
-from sayso.bench.workloads import Item, Shape, generate
+from sayso.engines import hardware
+from sayso.tools.bench.workloads import Item, Shape, generate
 
 SETTLING_SECONDS = 1
 

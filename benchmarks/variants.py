@@ -5,7 +5,7 @@ import signal
 import sys
 from contextlib import suppress
 
-from sayso import hardware
+from sayso.engines import hardware
 from sayso.settings import Settings
 from sayso_cluster.local import start_ray
 from sayso_cluster.sizing import size

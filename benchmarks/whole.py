@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from sayso.decision import Request, as_text
-from sayso.formats import instruct, open_checkpoint
-from sayso.formats.chat import CUT
+from sayso.core.decision import Request, as_text
+from sayso.formats import open_checkpoint
+from sayso.formats.families import instruct
+from sayso.formats.prompts.chat import CUT
 from sayso.settings import ModelSettings
 
 

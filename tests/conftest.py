@@ -152,8 +152,8 @@ def checkpoint(open_checkpoint, jade_llama):
 
 @pytest.fixture(scope="session")
 def make_request():
-    from sayso.image_sources import read_sources
-    from sayso.questions import Query, validate
+    from sayso.core.image_sources import read_sources
+    from sayso.core.questions import Query, validate
 
     def make(state, questions, key=None, images=()):
         request = validate(Query, {"state": state, "questions": questions}).to_request(key)

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from sayso.engines.protocol import Reply
+from sayso.engines.base import Reply
 
 
 class ScriptedEngine:

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
 
-from sayso.answers import answer, choice_confidence, score_confidence
-from sayso.calibration import calibrate
-from sayso.decision import Question
+from sayso.calibration.scale import calibrate
+from sayso.core.answers import answer, choice_confidence, score_confidence
+from sayso.core.decision import Question
 
 logprobs = st.lists(st.floats(-9998, 0), min_size=1, max_size=10)
 

@@ -12,10 +12,10 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from sayso import SaysoError
-from sayso.bench.load import Sample, Target, closed_loop, open_loop
-from sayso.bench.report import Ruler, summarise
-from sayso.bench.runs import Benchmark, Plan, search
-from sayso.bench.workloads import WORKLOADS, Shape, generate, word_count
+from sayso.tools.bench.load import Sample, Target, closed_loop, open_loop
+from sayso.tools.bench.report import Ruler, summarise
+from sayso.tools.bench.runs import Benchmark, Plan, search
+from sayso.tools.bench.workloads import WORKLOADS, Shape, generate, word_count
 
 SHAPE = Shape(states=4, min_words=50, max_words=400)
 

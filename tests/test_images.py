@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageChops, ImageFile, ImageOps, ImageStat
 
-from sayso import UnsupportedRequestError, images
-from sayso.image_sources import read_sources
+from sayso import UnsupportedRequestError
+from sayso.core import images
+from sayso.core.image_sources import read_sources
 from tests.pictures import data_url, file, shape
 
 PICTURE = shape("triangle", "red", (96, 64))

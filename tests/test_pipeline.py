@@ -6,10 +6,10 @@ import math
 import pytest
 
 from sayso import EngineError, TooLongError
-from sayso.engines.protocol import Reply
-from sayso.pipeline import Pipeline
+from sayso.engines.base import Reply
+from sayso.replica.pipeline import Pipeline
+from sayso.scheduler.share import MAX_PROMPTS, MAX_TOKENS
 from sayso.settings import ModelSettings
-from sayso.share import MAX_PROMPTS, MAX_TOKENS
 from tests import samples
 from tests.scripted import ScriptedEngine, until
 

@@ -6,9 +6,9 @@ import math
 import pytest
 
 from sayso import EngineError, metrics
-from sayso.engines.protocol import Reply
+from sayso.engines.base import Reply
 from sayso.errors import UnanswerableError
-from sayso.pipeline import Pipeline
+from sayso.replica.pipeline import Pipeline
 from sayso.settings import ModelSettings
 from tests import samples
 from tests.scripted import ScriptedEngine

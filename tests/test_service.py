@@ -15,8 +15,8 @@ import pytest
 from benchmarks.instant import PACED_TOKENS_A_SECOND, PacedEngine
 from sayso import EngineError, metrics
 from sayso.errors import OverloadedError
-from sayso.pipeline import Pipeline
-from sayso.service import Service
+from sayso.replica.pipeline import Pipeline
+from sayso.replica.service import Service
 from sayso.settings import Settings
 from tests import samples
 from tests.clock import simulated
@@ -136,7 +136,7 @@ async def test_an_engine_with_work_and_no_progress_is_late_and_then_unhealthy(se
 def test_an_engines_processes_end_when_their_replica_is_killed():
     program = """
 import psutil, time
-from sayso.engines.reaper import Reaper
+from sayso.engines.vllm.reaper import Reaper
 reaper = Reaper([psutil.Popen(["sleep", "600"])])
 print(flush=True)
 time.sleep(600)

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from sayso.decision import Request, as_text
+from sayso.core.decision import Request, as_text
 
 # Below this many bytes a state is cheap to compute again, and its opening says little about it.
 MIN_OPENING = 256

@@ -8,10 +8,10 @@ import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from sayso import hardware
 from sayso.api import keys
-from sayso.calibration_file import Calibration
+from sayso.calibration.file import Calibration
 from sayso.checkpoint.source import is_commit, resolve
+from sayso.engines import hardware
 from sayso.settings import DRAIN_SECONDS, Settings
 from sayso_cluster import autoscaling
 from sayso_cluster.gateway import Gateway

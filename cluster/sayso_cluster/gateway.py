@@ -14,7 +14,7 @@ from ray.serve.handle import DeploymentHandle
 from sayso import metrics
 from sayso.api.app import create_app
 from sayso.api.keys import Key
-from sayso.decision import Provenance, Request, Result
+from sayso.core.decision import Provenance, Request, Result
 from sayso.errors import EngineError, OverloadedError, SaysoError, UnanswerableError, UnavailableError
 from sayso.settings import Settings
 from sayso_cluster import exporter

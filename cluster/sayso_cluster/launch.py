@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import NoReturn
 
-from sayso import hardware
+from sayso.engines import hardware
 from sayso.errors import ResourceError
 from sayso.formats import open_checkpoint
 from sayso.settings import Settings

@@ -12,8 +12,8 @@ from typing import Any
 
 import psutil
 
-from sayso.client import is_loopback
 from sayso.errors import ResourceError, one_line
+from sayso.tools.client import is_loopback
 from sayso_cluster import folders
 from sayso_cluster.haproxy import local_environment
 

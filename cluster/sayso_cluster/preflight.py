@@ -4,13 +4,13 @@ import socket
 
 import psutil
 
-from sayso import hardware
 from sayso.api import keys
-from sayso.client import is_loopback
-from sayso.engines.memory import check_memory
+from sayso.engines import hardware
+from sayso.engines.placement import check_memory
 from sayso.errors import ResourceError, SettingsError
-from sayso.formats.checkpoint import Checkpoint
+from sayso.formats.planner import Checkpoint
 from sayso.settings import Settings
+from sayso.tools.client import is_loopback
 from sayso_cluster.sizing import check_gpus, size
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ray import serve
 
 from sayso import metrics
-from sayso.decision import Provenance, Request, Result
+from sayso.core.decision import Provenance, Request, Result
 from sayso.errors import SaysoError
 from sayso.settings import Settings
 from sayso_cluster import exporter
@@ -18,7 +18,7 @@ from sayso_cluster.leases import lease
 from sayso_cluster.sharing import take_share, turn_to_load
 
 if TYPE_CHECKING:
-    from sayso.pipeline import Pipeline
+    from sayso.replica.pipeline import Pipeline
 
 
 @contextmanager
@@ -35,7 +35,7 @@ def keeping_log_files() -> Iterator[None]:
 
 class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
-        from sayso.service import Service
+        from sayso.replica.service import Service
 
         context, record = serve.get_replica_context(), exporter.recorder(settings.name)
         with keeping_log_files():
@@ -44,8 +44,8 @@ class Replica:
         self._read_load = pipeline.backlog.meter()
 
     async def _load_pipeline(self, settings: Settings, rank: int, record: metrics.Recorder) -> "Pipeline":
-        from sayso.engines.protocol import Export
-        from sayso.pipeline import Pipeline
+        from sayso.engines.base import Export
+        from sayso.replica.pipeline import Pipeline
 
         if settings.is_remote:
             mine = settings.model_copy(update={"engine_url": [await lease(settings.engine_url)]})

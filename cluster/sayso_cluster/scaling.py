@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from sayso.backlog import Load
+from sayso.scheduler.backlog import Load
 
 # A queue keeps growing while a replica loads, so one step adds at most this many, or doubles the count.
 STEP = 4

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from sayso import hardware
+from sayso.engines import hardware
 from sayso.settings import Settings
 
 # The share of a GPU's memory that its replicas divide. The rest is left for their CUDA contexts.

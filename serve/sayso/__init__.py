@@ -1,8 +1,9 @@
 """Typed questions about a state, answered with calibrated probabilities."""
 
-from sayso.answers import Answer, ChoiceAnswer, Decision, NoulAnswer, ScoreAnswer
+from sayso.core.answers import Answer, ChoiceAnswer, Decision, NoulAnswer, ScoreAnswer
+from sayso.core.decision import Provenance, Usage
+from sayso.core.questions import Choice, Noul, Score
 from sayso.decider import Decider
-from sayso.decision import Provenance, Usage
 from sayso.errors import (
     CheckpointError,
     EngineError,
@@ -14,7 +15,6 @@ from sayso.errors import (
     TooLongError,
     UnsupportedRequestError,
 )
-from sayso.questions import Choice, Noul, Score
 
 __all__ = [
     "Answer",

@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any, Self
 
-from sayso.answers import Decision, answers, estimated_options
-from sayso.decision import Content, Provenance, Request
+from sayso.core.answers import Decision, answers, estimated_options
+from sayso.core.decision import Content, Provenance, Request
+from sayso.core.image_sources import ImageSource, read_sources
+from sayso.core.questions import Choice, Noul, Query, Score, validate
 from sayso.errors import SaysoError
-from sayso.image_sources import ImageSource, read_sources
-from sayso.questions import Choice, Noul, Query, Score, validate
 from sayso.settings import ModelSettings
 
 Questions = Mapping[str, Noul | Choice | Score | Mapping[str, Any]]
@@ -30,7 +30,7 @@ class Decider:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        from sayso.pipeline import Pipeline
+        from sayso.replica.pipeline import Pipeline
 
         parsed = ModelSettings.parse({"model": os.fspath(model), **settings})
         # Engines belong to one event loop, and callers come from any, or from none.

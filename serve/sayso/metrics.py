@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from sayso.decision import Result
+from sayso.core.decision import Result
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -2,7 +2,7 @@ import httpx
 import pytest
 
 from sayso.api.app import create_app
-from sayso.pipeline import Pipeline
+from sayso.replica.pipeline import Pipeline
 from sayso.settings import Settings
 
 
@@ -28,7 +28,7 @@ class Local:
 
 @pytest.fixture
 def backend(checkpoint):
-    from sayso.engines.transformers import TransformersEngine
+    from sayso.engines.transformers.engine import TransformersEngine
 
     settings = Settings(model="unused")
     engine = TransformersEngine(checkpoint.weights, settings, "cpu")

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from sayso.api import body
-from sayso.api.body import MAX_BODY, zstd
+from sayso.api.body import reading as body
+from sayso.api.body.reading import MAX_BODY, zstd
 from tests.scripted import until
 
 BODY = json.dumps({"state": "A box.", "questions": {"q": {"type": "noul"}}}).encode()

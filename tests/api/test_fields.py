@@ -8,8 +8,8 @@ from openai.types import DecisionCreateParams
 from typesafe_sdk._schemas.models import SystemOneRequest as SdkRequest
 from typing_extensions import is_typeddict
 
-from sayso.api.openai_request import DecisionsRequest
-from sayso.api.systemone import SystemOneRequest
+from sayso.api.dialects.openai_request import DecisionsRequest
+from sayso.api.dialects.systemone import SystemOneRequest
 from tests import samples
 from tests.commands import ROOT
 

@@ -12,8 +12,8 @@ from schemathesis.specs.openapi.checks import response_schema_conformance, statu
 from starlette.testclient import TestClient
 
 from sayso.api.app import create_app
-from sayso.api.body import zstd
-from sayso.pipeline import Pipeline
+from sayso.api.body.reading import zstd
+from sayso.replica.pipeline import Pipeline
 from sayso.settings import Settings
 from tests import samples
 from tests.api.conftest import Local

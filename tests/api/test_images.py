@@ -7,7 +7,7 @@ import threading
 import httpx
 import pytest
 
-from sayso import images
+from sayso.core import images
 from tests import pictures, samples
 from tests.oracle import FLOAT32, assert_agrees
 

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from sayso.decision import MAX_QUESTION_CHARACTERS, MAX_QUESTIONS
-from sayso.formats import tokenizer
+from sayso.core.decision import MAX_QUESTION_CHARACTERS, MAX_QUESTIONS
+from sayso.formats.prompts import tokenizer
 from tests import samples
 
 

@@ -6,7 +6,7 @@ import socket
 import pytest
 from safetensors.torch import load_file
 
-from sayso.hardware import gpu_count
+from sayso.engines.hardware import gpu_count
 from tests.commands import ROOT, assert_fails_in_one_line, free_port, sayso
 from tests.oracle import FLOAT32, assert_agrees
 from tests.releases import edit_json

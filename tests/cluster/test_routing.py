@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.simulate import make_jobs, simulate
-from sayso.decision import Question, Request
+from sayso.core.decision import Question, Request
 from sayso_cluster.affinity import affinity, choose, order
 from sayso_cluster.ledger import MEMORY_SECONDS, SHUN_SECONDS, Ledger, Ticket
 from tests import pictures, samples

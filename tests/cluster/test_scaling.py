@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from sayso.backlog import Backlog, Load
+from sayso.scheduler.backlog import Backlog, Load
 from sayso_cluster import scaling
 
 TARGET = 4096

@@ -11,7 +11,7 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel, Field
 
-from sayso.bench import runs
+from sayso.tools.bench import runs
 from sayso_cluster.cli.bench import bench
 from tests import samples
 from tests.commands import ROOT, assert_fails_in_one_line, environment, sayso, serving

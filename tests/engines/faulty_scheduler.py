@@ -1,6 +1,6 @@
 """Sayso's scheduler, changed to cache checkpoints at wrong positions. It runs in vLLM's engine process."""
 
-from sayso.engines.vllm_scheduler import scheduler
+from sayso.engines.vllm.plugins.scheduler import scheduler
 
 
 def wrong_at_a_states_end(**arguments):

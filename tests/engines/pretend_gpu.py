@@ -6,8 +6,9 @@ No kernel runs. A process has one platform for life, so these functions need a p
 import sys
 from unittest import mock
 
-from sayso.engines import vllm_args, vllm_scheduler
-from sayso.engines.vllm import _arguments
+from sayso.engines.vllm import vllm_args
+from sayso.engines.vllm.engine import _arguments
+from sayso.engines.vllm.plugins import scheduler as vllm_scheduler
 from sayso.formats import open_checkpoint
 from sayso.settings import ModelSettings
 
@@ -53,7 +54,7 @@ def describe(folder):
 
 
 def readout_base():
-    from sayso.engines.vllm_readout_model import SaysoReadout
+    from sayso.engines.vllm.plugins.readout_model import SaysoReadout
 
     return SaysoReadout.__base__.__module__
 

@@ -4,8 +4,9 @@ import math
 
 import pytest
 
-from sayso import Decider, chunks
-from sayso.engines.transformers import TransformersEngine
+from sayso import Decider
+from sayso.engines import chunks
+from sayso.engines.transformers.engine import TransformersEngine
 from tests import releases, samples
 from tests.oracle import BFLOAT16, FLOAT32, agrees, vector
 

@@ -15,8 +15,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sayso import Decider, EngineError, SettingsError, TooLongError, UnsupportedRequestError, chunks
-from sayso.engines import llama_server, remote, vllm_args, vllm_http
+from sayso import Decider, EngineError, SettingsError, TooLongError, UnsupportedRequestError
+from sayso.engines import chunks
+from sayso.engines.remote import llama_server, vllm_http
+from sayso.engines.remote import server as remote
+from sayso.engines.vllm import vllm_args
 from tests import ggufs, pictures, samples, vllm_on_cpu
 from tests.commands import listening
 from tests.engines import mutations

@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from sayso import ResourceError, SettingsError
-from sayso.engines.vllm_args import engine_args
+from sayso.engines.vllm.vllm_args import engine_args
 from sayso.settings import ModelSettings
 from tests.engines import pretend_gpu
 from tests.engines.pretend_gpu import BLOCK

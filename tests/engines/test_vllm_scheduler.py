@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from sayso.engines.protocol import Prefix, Prompt
-from sayso.engines.vllm_cache import BlockCache
-from sayso.engines.vllm_scheduler import TRANSIENT, next_chunk
+from sayso.engines.base import Prefix, Prompt
+from sayso.engines.vllm.block_cache import BlockCache
+from sayso.engines.vllm.plugins.scheduler import TRANSIENT, next_chunk
 
 BLOCK, UNIT = 800, 16
 

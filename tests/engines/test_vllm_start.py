@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from sayso import CheckpointError, Decider, EngineError, ResourceError
-from sayso.engines import cache_check
+from sayso.engines.vllm import cache_check
 from tests import samples, vllm_on_cpu
 from tests.oracle import BFLOAT16, agrees, assert_agrees, vector
 

@@ -8,7 +8,7 @@ import pytest
 from pyarrow.parquet import read_table, write_table
 
 from sayso.errors import DataError
-from sayso.evaluation import batch_parquet, pacing
+from sayso.tools.evaluation import batch_parquet, pacing
 from tests import samples
 from tests.evaluation.parts import ROWS, TEAMS, invoke, kill_midway, leaning, lines
 

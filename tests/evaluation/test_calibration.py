@@ -8,7 +8,7 @@ import pytest
 from scipy.special import expit, logit, softmax
 
 from sayso import Decider, SettingsError, UnsupportedRequestError
-from sayso.calibration_file import Calibration
+from sayso.calibration.file import Calibration
 from sayso.errors import DataError
 from tests import samples
 from tests.evaluation.parts import ROWS, TEAM, invoke, lines

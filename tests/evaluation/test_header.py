@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sayso.errors import DataError
-from sayso.evaluation.tables import Table, Wanted
+from sayso.tools.evaluation.tables import Table, Wanted
 
 
 def texts(content, **options):

@@ -6,7 +6,7 @@ import pytest
 
 from sayso import SaysoError
 from sayso.errors import DataError
-from sayso.evaluation import targets
+from sayso.tools.evaluation import targets
 from tests import samples
 from tests.evaluation.parts import ROWS, TEAMS, invoke, kill_midway, leaning, lines
 

@@ -6,9 +6,9 @@ import numpy
 import pytest
 from scipy import special, stats
 
-from sayso.evaluation import comparison, fitting, scores
-from sayso.evaluation.run import Answer, Header, Outcome, Run
-from sayso.evaluation.targets import Identity
+from sayso.tools.evaluation import comparison, fitting, scores
+from sayso.tools.evaluation.run import Answer, Header, Outcome, Run
+from sayso.tools.evaluation.targets import Identity
 from tests.commands import ROOT
 
 

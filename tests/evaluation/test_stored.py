@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from sayso.evaluation.run import open_run
-from sayso.evaluation.summary import Summary
+from sayso.tools.evaluation.run import open_run
+from sayso.tools.evaluation.summary import Summary
 from tests import releases, samples
 from tests.evaluation.parts import invoke
 

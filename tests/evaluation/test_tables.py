@@ -14,8 +14,8 @@ import pytest
 from pyarrow.parquet import write_table
 
 from sayso.errors import DataError
-from sayso.evaluation import readers
-from sayso.evaluation.tables import Table, Wanted
+from sayso.tools.evaluation import readers
+from sayso.tools.evaluation.tables import Table, Wanted
 from tests import samples
 from tests.evaluation.parts import TEAM, invoke, lines
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from sayso.checkpoint.source import resolve
-from sayso.formats.chat import ChatTokenizer
-from sayso.formats.encoder import Encoder
+from sayso.formats.prompts.chat import ChatTokenizer
+from sayso.formats.prompts.encoder import Encoder
 from tests.formats.test_tokenizer import CONTROLS, qwen_like, unigram
 
 NO_FRAME = [("", "")]

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from sayso import CheckpointError
 from sayso.checkpoint.source import resolve
-from sayso.formats.chat import ChatTokenizer
+from sayso.formats.prompts.chat import ChatTokenizer
 from tests.releases import edit_json
 
 SYSTEM = "Be brief."

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from helm.generate.__main__ import files
-from sayso.calibration_file import Calibration
+from sayso.calibration.file import Calibration
 from sayso.settings import Settings
 from sayso_cluster import haproxy
 from sayso_cluster.sizing import size

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 from rich.table import Table
 
-from sayso.answers import Answer, ChoiceAnswer, NoulAnswer
-from sayso.decision import as_text
+from sayso.core.answers import Answer, ChoiceAnswer, NoulAnswer
+from sayso.core.decision import as_text
 from sayso.errors import RequestError, SaysoError, one_line
 from sayso.settings import ModelSettings
 from sayso_cluster.cli.flags import DEFAULT_URL, AsJson, Model, Timeout, Url, local_model, with_flags
@@ -32,8 +32,8 @@ def ask(
     **flags: Any,
 ) -> None:
     """Answer one request, from a server or from a model loaded on the spot."""
-    from sayso.api.systemone import SystemOneResponse
-    from sayso.strict_json import parse
+    from sayso.api.dialects.systemone import SystemOneResponse
+    from sayso.core.strict_json import parse
 
     settings = local_model(url, model, flags)
     body = parse(_read(file))
@@ -68,7 +68,7 @@ def _ask_model(body: Any, settings: ModelSettings) -> str:
     import asyncio
 
     from sayso.decider import Decider
-    from sayso.evaluation.targets import LocalModel, read_images
+    from sayso.tools.evaluation.targets import LocalModel, read_images
 
     # Before the model loads, so that a mistake in the file costs no wait.
     asyncio.run(read_images(body, settings))
@@ -82,7 +82,7 @@ def _ask_model(body: Any, settings: ModelSettings) -> str:
 def _ask_server(body: Any, url: str, timeout: float) -> str:
     import httpx
 
-    from sayso import client
+    from sayso.tools import client
 
     endpoint = client.endpoint(url)
     try:

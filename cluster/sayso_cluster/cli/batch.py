@@ -46,8 +46,8 @@ def batch(
 ) -> None:
     """Decide every row of a file, or those that an earlier attempt left."""
     asking = Asking.of(url, model, flags, url_model, timeout, concurrency)
-    from sayso.evaluation import batch, cells
-    from sayso.evaluation.tables import Table
+    from sayso.tools.evaluation import batch, cells
+    from sayso.tools.evaluation.tables import Table
 
     table, questions = Table(file, encoding, sheet, header_line), cells.read_questions(question)
     job = batch.plan(table, questions, text or ["text"], ids or [], output, keep_all=keep_columns)

@@ -25,10 +25,10 @@ def calibrate(
     as_json: AsJson = False,
 ) -> None:
     """Fit temperatures on the fit part, score them on the test part, and write a calibration file."""
-    from sayso import documents
-    from sayso.calibration_file import Calibration
-    from sayso.evaluation import fitting, summary
-    from sayso.evaluation.run import open_run
+    from sayso.calibration.file import Calibration
+    from sayso.core import documents
+    from sayso.tools.evaluation import fitting, summary
+    from sayso.tools.evaluation.run import open_run
 
     try:
         earlier = Calibration.read(output).fits if output.exists() else []

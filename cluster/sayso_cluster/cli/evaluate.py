@@ -14,7 +14,7 @@ from sayso_cluster.cli.rows import Asking, Concurrency, Precision, UrlModel
 from sayso_cluster.cli.terminal import print_json, print_table, printable
 
 if TYPE_CHECKING:
-    from sayso.evaluation.comparison import Comparison
+    from sayso.tools.evaluation.comparison import Comparison
 
 REPORT, SCORES = "report.html", "scores.json"
 
@@ -49,10 +49,10 @@ def run(
 ) -> None:
     """Ask a suite's rows, or those that an earlier attempt left, and score the answers."""
     asking = Asking.of(url, model, flags, url_model, timeout, concurrency)
-    from sayso import documents
-    from sayso.evaluation import report, summary
-    from sayso.evaluation.run import evaluate
-    from sayso.evaluation.suite import open_suite
+    from sayso.core import documents
+    from sayso.tools.evaluation import report, summary
+    from sayso.tools.evaluation.run import evaluate
+    from sayso.tools.evaluation.suite import open_suite
 
     opened = open_suite(suite)
     done = asking.run(lambda target, progress: evaluate(opened, target, output, progress))
@@ -95,8 +95,8 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Set two runs of one suite side by side."""
-    from sayso.evaluation import comparison
-    from sayso.evaluation.run import open_run
+    from sayso.tools.evaluation import comparison
+    from sayso.tools.evaluation.run import open_run
 
     found = comparison.compare(open_run(a), open_run(b), part, threshold)
     if not found.measures and (max_accuracy_drop is not None or (fail_on_regression and max_flips is None)):

@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from sayso.decision import MAX_OPTIONS, Provenance
+from sayso.core.decision import MAX_OPTIONS, Provenance
 from sayso.settings import Settings
 from sayso_cluster.cli.flags import AsJson, ConfigFile, ModelName, given, with_flags
 from sayso_cluster.cli.terminal import print_json, printable
@@ -34,10 +34,10 @@ def inspect(
 ) -> None:
     """Verify a checkpoint and print its format, limits and size, without loading its weights."""
     settings = Settings.gather(given(Settings, model=model, **flags), config)
-    from sayso.engines.memory import weights_bytes
+    from sayso.engines.hardware import choose_engine
+    from sayso.engines.placement import weights_bytes
     from sayso.formats import open_checkpoint
-    from sayso.formats.bare import BareWriter
-    from sayso.hardware import choose_engine
+    from sayso.formats.prompts.bare import BareWriter
 
     checkpoint = open_checkpoint(settings)
     if checkpoint.weights.backbone.source.revision is None and not settings.is_remote:

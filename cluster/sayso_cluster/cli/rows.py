@@ -20,8 +20,8 @@ from sayso_cluster.cli.flags import DEFAULT_URL, local_model
 from sayso_cluster.cli.terminal import Steps
 
 if TYPE_CHECKING:
-    from sayso.evaluation import run
-    from sayso.evaluation.targets import Target
+    from sayso.tools.evaluation import run
+    from sayso.tools.evaluation.targets import Target
 
 T = TypeVar("T")
 _LOG_SECONDS = 10
@@ -62,9 +62,9 @@ class Asking:
         return cls(url, local_model(url, model, flags), url_model, timeout, most)
 
     def run(self, work: Callable[["Target", "run.Progress"], Awaitable[T]]) -> T:
-        from sayso.client import KEY_VARIABLE
         from sayso.decider import Decider
-        from sayso.evaluation import targets
+        from sayso.tools.client import KEY_VARIABLE
+        from sayso.tools.evaluation import targets
 
         async def ask_server() -> T:
             key = os.environ.get(KEY_VARIABLE)

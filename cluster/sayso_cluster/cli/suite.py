@@ -32,9 +32,9 @@ def build(
     header_line: HeaderLine = None,
 ) -> None:
     """Freeze labelled rows and a question, or logged requests, as a suite."""
-    from sayso.evaluation import cells, suite
-    from sayso.evaluation.header import fold
-    from sayso.evaluation.tables import Table
+    from sayso.tools.evaluation import cells, suite
+    from sayso.tools.evaluation.header import fold
+    from sayso.tools.evaluation.tables import Table
 
     labelled = None
     if question:
@@ -68,7 +68,7 @@ def verify(
     ] = None,
 ) -> None:
     """Check that a suite and its source are as they were frozen."""
-    from sayso.evaluation import suite
+    from sayso.tools.evaluation import suite
 
     opened = suite.open_suite(folder)
     checked = suite.verify_source(opened, source)

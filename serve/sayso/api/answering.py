@@ -10,11 +10,11 @@ from typing import Any
 from fastapi import Request, Response
 from pydantic import BaseModel
 
-from sayso import decision
-from sayso.answers import Answer, answer
 from sayso.api.backend import Backend
 from sayso.api.errors import STATUSES
 from sayso.api.observe import exchange
+from sayso.core import decision
+from sayso.core.answers import Answer, answer
 from sayso.errors import OverloadedError, UnsupportedRequestError
 from sayso.settings import Settings
 

@@ -15,14 +15,15 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from sayso import metrics
-from sayso.api import decide, openai, playground, systemone
+from sayso.api import playground
 from sayso.api.answering import EXPOSED_HEADERS, Answering
 from sayso.api.backend import Backend
-from sayso.api.body import Bodies
+from sayso.api.body.reading import Bodies
+from sayso.api.dialects import decide, openai, systemone
+from sayso.api.dialects.openai_request import DecisionsRequest
 from sayso.api.errors import ErrorBody, respond
 from sayso.api.keys import Key, Keys
 from sayso.api.observe import exchange, observed
-from sayso.api.openai_request import DecisionsRequest
 from sayso.errors import SaysoError
 from sayso.settings import Settings
 

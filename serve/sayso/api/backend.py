@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from sayso.decision import Provenance, Request, Result
+from sayso.core.decision import Provenance, Request, Result
 
 
 class Backend(Protocol):

@@ -13,9 +13,9 @@ from datetime import UTC, datetime
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sayso import metrics
-from sayso.answers import Answer, NoulAnswer
 from sayso.api.keys import Key
-from sayso.decision import Result
+from sayso.core.answers import Answer, NoulAnswer
+from sayso.core.decision import Result
 from sayso.settings import Settings
 
 _KEY = "sayso.exchange"

@@ -3,10 +3,10 @@
 import asyncio
 
 from sayso.checkpoint import Weights
-from sayso.engines.memory import check_memory
-from sayso.engines.protocol import Engine, Export, Vocabulary
+from sayso.engines.base import Engine, Export, Vocabulary
+from sayso.engines.hardware import place
+from sayso.engines.placement import check_memory
 from sayso.errors import EngineError, SettingsError
-from sayso.hardware import place
 from sayso.settings import ModelSettings
 
 _CONNECT_SECONDS = 120
@@ -22,18 +22,18 @@ async def load_engine(
     check_memory(weights, settings, placement)
     weights.fetch()
     if placement.engine == "vllm":
-        from sayso.engines.vllm import VllmEngine
+        from sayso.engines.vllm.engine import VllmEngine
 
         return await VllmEngine.start(weights, vocabulary, settings, placement.device, export), weights
-    from sayso.engines.transformers import TransformersEngine
+    from sayso.engines.transformers.engine import TransformersEngine
 
     return TransformersEngine(weights, settings, placement.device), weights
 
 
 async def _connect(weights: Weights, vocabulary: Vocabulary, settings: ModelSettings) -> tuple[Engine, Weights]:
-    from sayso.engines.llama_server import LlamaServerEngine
-    from sayso.engines.remote import Server
-    from sayso.engines.vllm_http import VllmHttpEngine
+    from sayso.engines.remote.llama_server import LlamaServerEngine
+    from sayso.engines.remote.server import Server
+    from sayso.engines.remote.vllm_http import VllmHttpEngine
 
     url, *others = settings.engine_url
     if others:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from sayso.engines.protocol import Reply
+from sayso.engines.base import Reply
 from sayso.errors import BadReplyError
 
 # vLLM writes this in place of minus infinity.

@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from sayso.calibration_file import Calibration
+from sayso.calibration.file import Calibration
 from sayso.checkpoint.source import resolve
 from sayso.errors import SettingsError
-from sayso.formats import bonsai, decider, instruct, jade, jev, readout
-from sayso.formats.checkpoint import Checkpoint
+from sayso.formats.families import bonsai, decider, instruct, jade, jev, readout
+from sayso.formats.planner import Checkpoint
 from sayso.settings import ModelSettings
 
 # Each format under the file that marks it, tried in order. A module has `read(source, settings)`.

@@ -10,9 +10,9 @@ from sayso.checkpoint import processor
 from sayso.checkpoint.backbone import Backbone
 from sayso.checkpoint.processor import Processor
 from sayso.checkpoint.source import Source, resolve
-from sayso.decision import KINDS
+from sayso.core.decision import KINDS
 from sayso.errors import SettingsError, one_line
-from sayso.formats.tokenizer import PromptTokenizer
+from sayso.formats.prompts.tokenizer import PromptTokenizer
 from sayso.settings import ModelSettings
 
 DEFAULT_CONTEXT_LIMIT = 32_768

@@ -15,11 +15,11 @@ from sayso import metrics
 from sayso.api import keys
 from sayso.api.app import create_app
 from sayso.api.connection import Connection
-from sayso.decision import Provenance, Request, Result
-from sayso.engines.protocol import Export
+from sayso.core.decision import Provenance, Request, Result
+from sayso.engines.base import Export
 from sayso.errors import EngineError, UnavailableError
-from sayso.pipeline import Pipeline
-from sayso.service import Service
+from sayso.replica.pipeline import Pipeline
+from sayso.replica.service import Service
 from sayso.settings import DRAIN_SECONDS, Settings
 from sayso.standalone.exporter import Exporter
 

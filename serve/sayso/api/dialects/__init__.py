@@ -1,0 +1,1 @@
+"""The HTTP APIs that Sayso speaks. Each translates to one internal request."""

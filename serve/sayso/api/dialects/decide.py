@@ -1,0 +1,225 @@
+"""JEV's dialect: `POST /v1/decide`, `GET /v1/decide/info` and `POST /v1/warm`."""
+
+import time
+from collections import Counter
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, ConfigDict, Field
+
+from sayso.api.answering import Answered, Answering, documented
+from sayso.api.body.image_urls import Shown
+from sayso.api.body.reading import read_json, validated
+from sayso.api.errors import DecideErrorBody
+from sayso.core import decision
+from sayso.core.decision import KINDS, MAX_OPTIONS, Content, Kind, Question, as_text
+from sayso.core.misspelling import refuse_lookalikes
+from sayso.core.questions import CheckedContent, Text
+from sayso.errors import UnsupportedRequestError
+
+_FIXED_OPTIONS = {"noul": ["false", "true"], "score": list("012345")}
+_PROTOCOLS = {"jev": "jev27-bare-v1", "bonsai": "jev27-bare-v1"}
+# The choice labels in the head of that protocol.
+_BARE_OPTIONS = 16
+_STATE = 'Text, an object, or a list of parts that are joined in order. A part {"image": URL} is an image.'
+
+
+class DecideRequest(BaseModel):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"kind": "noul", "state": "The jug broke.", "question": "Is it damaged?"}]}
+    )
+
+    kind: Kind
+    state: CheckedContent = Field("", description=_STATE)
+    question: Text
+    options: Annotated[list[Text], Field(fail_fast=True)] | None = Field(
+        None, description=f"For a choice: 2 to {MAX_OPTIONS}, all different."
+    )
+    debug: bool = False
+    # JEV's own server can reason, and read a wide choice in rounds. Ignoring these would answer another request.
+    thinking: Literal["default", "off"] = "default"
+    strategy: Literal["auto", "single"] = "auto"
+    system2_only: Literal[False] | None = False
+
+    _lookalikes = refuse_lookalikes(
+        state=("input", "context", "text"),
+        options=(),
+        thinking=("think",),
+        strategy=(),
+        system2_only=(),
+        images=(),
+        assets=(),
+        videos=(),
+        audio=(),
+        instructions=(),
+        criteria=(),
+    )
+
+
+class WarmRequest(BaseModel):
+    state: CheckedContent = Field(description=_STATE)
+    kinds: list[Kind] = Field(["noul"], min_length=1, fail_fast=True)
+
+    _lookalikes = refuse_lookalikes(kinds=(), images=())
+
+
+class Debug(BaseModel):
+    logprobs: list[float]
+    bias: list[float]
+    temperature: float
+    missing_from_topn: list[int] = Field(description="The tokens whose logprobs are estimates.")
+    timings: dict[str, float]
+
+
+class DecideUsage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+class DecideResponse(BaseModel):
+    kind: Kind
+    options: list[str]
+    probabilities: list[float]
+    choice_index: int
+    choice: str
+    elapsed_seconds: float
+    n_prompt_tokens: int = Field(description="The tokens that were computed.")
+    n_cached: int = Field(description="The tokens that were reused.")
+    model: str
+    protocol: str
+    usage: DecideUsage
+    debug: Debug | None = None
+
+
+class Defaults(BaseModel):
+    strategy: Literal["single"] = "single"
+    thinking: Literal["off"] = "off"
+
+
+class Info(BaseModel):
+    protocol: str
+    model: str
+    max_options: int
+    native_choice_options: int = Field(description="The most options that the model's own head has labels for.")
+    temperatures: dict[str, float] = Field(description="The checkpoint's own, by kind or as the terms of a formula.")
+    defaults: Defaults = Defaults()
+
+
+class Warmed(BaseModel):
+    n_tokens: int
+    n_cached: int
+
+
+class WarmResponse(BaseModel):
+    warmed: dict[Kind, Warmed]
+    elapsed_seconds: float
+
+
+def _state(state: Content, shown: Shown) -> Content:
+    return "".join(_part(part, shown) for part in state) if isinstance(state, list) else state
+
+
+def _part(part: Any, shown: Shown) -> str:
+    if not isinstance(part, dict):
+        return as_text(part)
+    if part.get("type") == "text" and isinstance(part.get("text"), str):
+        return as_text(part["text"])
+    if "image" not in part and part.get("type") != "image_url":
+        return as_text(part)
+    url = part.get("image", part.get("image_url"))
+    url = url.get("url") if isinstance(url, dict) else url
+    if not isinstance(url, str) or ("image" in part and part.keys() - {"image", "type"}):
+        raise UnsupportedRequestError('An image in the state should be a part of its own, like {"image": "data:..."}.')
+    return shown.place(url)
+
+
+def _question(kind: Kind, text: str, options: list[str] | None) -> Question:
+    if fixed := _FIXED_OPTIONS.get(kind):
+        if options and options != fixed:
+            raise UnsupportedRequestError(f"A {kind} has the options {', '.join(fixed)}. Leave options out.")
+        return Question(kind, kind, text, {name: name if kind == "score" else None for name in fixed})
+    if not options or not 2 <= len(options) <= MAX_OPTIONS:
+        raise UnsupportedRequestError(f"A choice needs 2 to {MAX_OPTIONS} options; this one has {len(options or ())}.")
+    [(commonest, count)] = Counter(options).most_common(1)
+    if count > 1:
+        raise UnsupportedRequestError(f"The option {commonest[:80]!r} appears twice.")
+    return Question(kind, kind, text, dict.fromkeys(options))
+
+
+def _write(question: Question, answered: Answered, seconds: float, *, debug: bool) -> str:
+    result, options = answered.result, list(question.options)
+    [probabilities], usage = result.probabilities, result.usage
+    best = probabilities.index(max(probabilities))
+    response = DecideResponse(
+        kind=question.kind,
+        options=options,
+        probabilities=probabilities,
+        choice_index=best,
+        choice=options[best],
+        elapsed_seconds=seconds,
+        n_prompt_tokens=usage.computed_tokens,
+        n_cached=usage.cached_tokens,
+        model=answered.model,
+        protocol=_PROTOCOLS.get(result.format, result.format),
+        usage=DecideUsage(prompt_tokens=usage.input_tokens, completion_tokens=1, total_tokens=usage.input_tokens + 1),
+    )
+    if debug:
+        [readout], work = result.readouts, result.work
+        response.debug = Debug(
+            logprobs=readout.logprobs,
+            bias=readout.bias,
+            temperature=readout.temperature,
+            missing_from_topn=list(readout.estimated_tokens),
+            timings={"preparation_ms": 1000 * work.preparation_seconds, "engine_ms": 1000 * work.engine_seconds},
+        )
+    return response.model_dump_json(exclude_none=True)
+
+
+def routes(answering: Answering) -> APIRouter:
+    router, settings = APIRouter(), answering.settings
+
+    @router.post(
+        "/v1/decide", summary="Answer one question", **documented(DecideRequest, DecideResponse, DecideErrorBody)
+    )
+    async def decide(http: Request) -> Response:
+        began, shown = time.perf_counter(), Shown(settings, settings.image_hosts)
+        query = await validated(http, DecideRequest, await read_json(http))
+        question, state = _question(query.kind, query.question, query.options), _state(query.state, shown)
+        request = decision.Request(state, (question,), images=await shown.read(), with_readouts=query.debug)
+        answered = await answering.decide(http, request)
+        return answered.response(_write(question, answered, time.perf_counter() - began, debug=query.debug))
+
+    @router.get(
+        "/v1/decide/info", summary="Describe what /v1/decide takes", responses={503: {"model": DecideErrorBody}}
+    )
+    async def info() -> Info:
+        served = await answering.backend.provenance()
+        temperature = served.temperature
+        return Info(
+            protocol=_PROTOCOLS.get(served.format, served.format),
+            model=answering.name,
+            max_options=served.max_options,
+            native_choice_options=_BARE_OPTIONS if served.format in _PROTOCOLS else served.max_options,
+            temperatures=temperature if isinstance(temperature, dict) else dict.fromkeys(KINDS, temperature),
+        )
+
+    @router.post(
+        "/v1/warm",
+        summary="Compute a state ahead of its questions",
+        **documented(WarmRequest, WarmResponse, DecideErrorBody),
+    )
+    async def warm(http: Request) -> Response:
+        began, shown = time.perf_counter(), Shown(settings, settings.image_hosts)
+        query = await validated(http, WarmRequest, await read_json(http))
+        kinds, state = list(dict.fromkeys(query.kinds)), _state(query.state, shown)
+        questions = tuple(_question(kind, "?", ["a", "b"] if kind == "choice" else None) for kind in kinds)
+        request = decision.Request(state, questions, images=await shown.read(), warm_only=True)
+        answered = await answering.decide(http, request)
+        counts = zip(kinds, answered.result.warmed, strict=True)
+        warmed = {kind: Warmed(n_tokens=tokens, n_cached=cached) for kind, (tokens, cached) in counts}
+        return answered.response(
+            WarmResponse(warmed=warmed, elapsed_seconds=time.perf_counter() - began).model_dump_json()
+        )
+
+    return router

@@ -1,0 +1,130 @@
+"""The System One dialect: `POST /v1/systemone` and `GET /v1/models`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, ConfigDict, Field
+
+from sayso.api.answering import Answering, documented
+from sayso.api.body.assets import Asset, show
+from sayso.api.body.image_urls import Shown
+from sayso.api.body.reading import read_body, validated
+from sayso.api.errors import ErrorBody, SchemaErrorBody
+from sayso.core import decision
+from sayso.core.answers import Answer, Decision, estimated_options
+from sayso.core.misspelling import refuse_lookalikes
+from sayso.core.questions import Query, Text
+
+_EXAMPLE: dict[str, Any] = {
+    "state": "Order 4417 arrived broken. Please send my money back.",
+    "questions": {
+        "refund": {"type": "noul", "instructions": "Does the customer want a refund?"},
+        "team": {"type": "choice", "criteria": {"billing": "Charges and refunds", "shipping": None}},
+        "urgency": {"type": "score", "instructions": "How urgent is it?", "criteria": ["low", "high"]},
+    },
+}
+
+
+class SystemOneRequest(Query):
+    """Unknown fields are ignored."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
+
+    model: Text | None = Field(None, description="The served name or an alias. It may be left out.")
+    prompt_cache_key: Text | None = Field(None, description="Requests with one key go to one replica.")
+    assets: dict[Annotated[Text, Field(min_length=1)], Asset] | None = Field(
+        None, description="Images, each under the placeholder that stands for it in the state or in a question."
+    )
+    images: Annotated[list[str], Field(fail_fast=True)] | None = Field(
+        None, description="Images that open the state, as data URLs."
+    )
+
+    _lookalikes = refuse_lookalikes(images=("image_url", "image_urls"), assets=(), videos=(), audio=(), instructions=())
+
+    async def with_images(self, shown: Shown, parts: Mapping[str, bytearray]) -> decision.Request:
+        request = self.to_request(self.prompt_cache_key)
+        if not (parts or self.assets or self.images):
+            return request
+        show(shown, self.assets or {}, self.images or (), parts)
+        return dataclasses.replace(request, images=await shown.read())
+
+
+class TokenUsage(BaseModel):
+    input_tokens: int = Field(description="The state once, plus each question's own tokens.")
+    output_tokens: int = Field(description="One for each question.")
+
+
+class SystemOneResponse(BaseModel):
+    model: str
+    answers: dict[str, Answer]
+    usage: TokenUsage
+    x_estimated_options: dict[str, list[str]] = Field(
+        {}, exclude_if=lambda options: not options, description="By question, options that the engine left out."
+    )
+
+
+class ModelCard(BaseModel):
+    name: str
+    description: str
+    release_date: str
+    x_aliases: list[str] = Field(description="The other names that a request may use. A * stands for any text.")
+    x_provenance: decision.Provenance
+
+
+class OpenAIModel(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    owned_by: str = "sayso"
+
+
+class ModelList(BaseModel):
+    models: list[ModelCard]
+    object: Literal["list"] = "list"
+    data: list[OpenAIModel]
+
+
+def write_response(decided: Decision) -> str:
+    return SystemOneResponse.model_construct(
+        model=decided.model,
+        answers=decided.answers,
+        usage=TokenUsage(input_tokens=decided.usage.input_tokens, output_tokens=decided.usage.output_tokens),
+        x_estimated_options=decided.estimated_options,
+    ).model_dump_json()
+
+
+async def respond(answering: Answering, http: Request, body: Any, parts: Mapping[str, bytearray]) -> Response:
+    query, settings = await validated(http, SystemOneRequest, body), answering.settings
+    answering.check_model(query.model)
+    request = await query.with_images(Shown(settings, settings.image_hosts), parts)
+    answered = await answering.decide(http, request)
+    by_name, result = dict(zip(query.questions, answered.answers, strict=True)), answered.result
+    decided = Decision(answered.model, by_name, result.usage, estimated_options(request, result))
+    return answered.response(write_response(decided))
+
+
+def routes(answering: Answering) -> APIRouter:
+    router, name = APIRouter(), answering.name
+    document = documented(SystemOneRequest, SystemOneResponse, ErrorBody)
+    document["responses"][422] = {"model": SchemaErrorBody}
+
+    @router.post("/api/alpha/decisions", summary="The same as /v1/systemone, at OpenRouter's path", **document)
+    @router.post("/v1/systemone", summary="Answer questions about a state", **document)
+    async def system_one(http: Request) -> Response:
+        return await respond(answering, http, *await read_body(http))
+
+    @router.get("/v1/models", summary="Describe the served model", responses={503: {"model": ErrorBody}})
+    async def models() -> ModelList:
+        provenance = await answering.backend.provenance()
+        trust = "Calibrated" if provenance.calibrated else "Uncalibrated"
+        card = ModelCard(
+            name=name,
+            description=f"{trust} {provenance.format} checkpoint, served by Sayso on {provenance.engine}.",
+            release_date=provenance.release_date,
+            x_aliases=answering.settings.aliases,
+            x_provenance=provenance,
+        )
+        return ModelList(models=[card], data=[OpenAIModel(id=name)])
+
+    return router

@@ -1,0 +1,1 @@
+"""Turns logprobs into probabilities, and reads the files that hold fits."""

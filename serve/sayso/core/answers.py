@@ -1,0 +1,88 @@
+"""Answers as callers read them, derived from probabilities. Nothing is rounded."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from sayso.core.decision import Content, Question, Request, Result, Usage
+
+
+class _Answer(BaseModel):
+    model_config = ConfigDict(frozen=True, json_schema_serialization_defaults_required=True)
+
+
+class NoulAnswer(_Answer):
+    type: Literal["noul"] = "noul"
+    noul: float = Field(description="The probability of yes.")
+
+
+class ChoiceAnswer(_Answer):
+    type: Literal["choice"] = "choice"
+    choice: str = Field(description="The likeliest option; the first of them in a tie.")
+    confidence: float = Field(description="0 when all options are equally likely, 1 when one is certain.")
+    probabilities: dict[str, float]
+
+
+class ScoreAnswer(_Answer):
+    type: Literal["score"] = "score"
+    score: float = Field(description="The expected level, counting from 0.")
+    confidence: float = Field(description="1 when one level is certain, falling to 0 as they spread.")
+    legend: dict[str, Content] = Field(description="The levels as they were sent.")
+    probabilities: dict[str, float]
+
+
+Answer = Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer, Field(discriminator="type")]
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """The answers to one request, under the questions' names and in their order."""
+
+    model: str
+    answers: dict[str, Answer]
+    usage: Usage
+    estimated_options: dict[str, list[str]] = field(default_factory=dict)
+    """By question, the options whose probabilities rest on an estimate. Only llama-server can leave any."""
+
+
+def _clamp(value: float, top: float = 1.0) -> float:
+    return min(max(value, 0.0), top)
+
+
+def choice_confidence(p: Sequence[float]) -> float:
+    n = len(p)
+    return _clamp((max(p) - 1 / n) / (1 - 1 / n)) if n > 1 else 1.0
+
+
+def score_confidence(p: Sequence[float]) -> float:
+    n, mode = len(p), p.index(max(p))
+    spread = math.fsum(value * abs(level - mode) for level, value in enumerate(p))
+    uniform_spread = sum(abs(level - (n - 1) / 2) for level in range(n)) / n
+    return _clamp(1 - spread / uniform_spread) if n > 1 else 1.0
+
+
+def answer(question: Question, p: Sequence[float]) -> Answer:
+    probabilities = dict(zip(question.options, p, strict=True))
+    if question.kind == "noul":
+        return NoulAnswer(noul=probabilities["true"])
+    if question.kind == "choice":
+        best = max(probabilities, key=probabilities.__getitem__)
+        return ChoiceAnswer(choice=best, confidence=choice_confidence(p), probabilities=probabilities)
+    return ScoreAnswer(
+        score=_clamp(math.fsum(level * value for level, value in enumerate(p)), len(p) - 1),
+        confidence=score_confidence(p),
+        legend=question.options,
+        probabilities=probabilities,
+    )
+
+
+def answers(request: Request, result: Result) -> dict[str, Answer]:
+    return {q.name: answer(q, p) for q, p in zip(request.questions, result.probabilities, strict=True)}
+
+
+def estimated_options(request: Request, result: Result) -> dict[str, list[str]]:
+    pairs = zip(request.questions, result.readouts, strict=False)
+    return {q.name: [list(q.options)[at] for at in readout.estimated] for q, readout in pairs if readout.estimated}

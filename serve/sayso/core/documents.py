@@ -1,0 +1,98 @@
+"""The JSON files that users keep: each has a format version, is read strictly, and is written whole or not at all."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from sayso.core import strict_json
+from sayso.errors import DataError, InvalidRequestError
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def of(cls, value: Any, where: object) -> Self:
+        try:
+            return cls.model_validate(value)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise DataError(f"{where}: {'.'.join(map(str, problem['loc'])) or 'value'}: {problem['msg']}.") from None
+
+
+class Document(Record):
+    FORMAT: ClassVar[str]
+
+    format_version: Literal[1] = 1
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        with named(path):
+            return cls.parse(path.read_bytes(), path)
+
+    @classmethod
+    def parse(cls, text: bytes, where: object) -> Self:
+        value = parse(text, where)
+        if not isinstance(value, dict) or value.pop("format", None) != cls.FORMAT:
+            raise DataError(f"{where} is not a {cls.FORMAT} file.")
+        if type(version := value.get("format_version")) is not int or version != 1:
+            raise DataError(f"{where} has the unknown format version {version!r:.40}. This release reads version 1.")
+        return cls.of(value, where)
+
+    def text(self) -> bytes:
+        return pretty({"format": self.FORMAT, **self.model_dump(mode="json")})
+
+
+def parse(text: bytes, where: object, first_line: int = 1) -> Any:
+    try:
+        return strict_json.parse(text.rstrip(b"\r\n"), first_line)
+    except InvalidRequestError as error:
+        raise DataError(f"{where}: {error.problems[0]['msg']}.") from None
+
+
+def line(value: object) -> bytes:
+    """One line of JSON Lines. Keys keep their order, which the model sees."""
+    # A lone surrogate, as in an id that is passed through, becomes its JSON escape.
+    return json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace") + b"\n"
+
+
+def pretty(value: object) -> bytes:
+    return json.dumps(value, indent=2, allow_nan=False).encode() + b"\n"
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(line(value)).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with named(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def named(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"{path}: {error.strerror or error}.") from None
+
+
+def write(path: Path, parts: Iterable[bytes]) -> None:
+    with named(path):
+        if not path.parent.exists():
+            path.parent.mkdir(parents=True)
+        draft = path.parent / f".{path.name}.{os.getpid()}"
+        try:
+            with draft.open("wb") as file:
+                file.writelines(parts)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)

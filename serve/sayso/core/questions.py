@@ -1,0 +1,215 @@
+"""Questions as callers write them, and their validation into the internal request."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
+from pydantic_core import PydanticCustomError
+
+from sayso.core.decision import KINDS, MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS, Content, Question, Request
+from sayso.core.misspelling import STORED, refusal, refuse_lookalikes
+from sayso.errors import InvalidRequestError, Problem
+
+MAX_NESTING = 64
+MAX_PROBLEMS = 20
+
+
+def _unicode(text: str) -> str:
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise refusal("string_unicode", "Text must be valid Unicode; this has a lone surrogate") from None
+    return text
+
+
+def nesting(value: object) -> int:
+    """How deep objects and arrays nest, counted no further than one past the limit."""
+    depth, level = 0, [value]
+    while depth <= MAX_NESTING:
+        # By identity, so that a Python object that contains itself cannot multiply.
+        containers = {id(v): v for v in level if isinstance(v, (dict, list, tuple))}
+        if not containers:
+            break
+        depth += 1
+        level = [v for c in containers.values() for v in (c.values() if isinstance(c, dict) else c)]
+    return depth
+
+
+def _content(value: object) -> Content:
+    if isinstance(value, str):
+        return _unicode(value)
+    if not isinstance(value, (dict, list)):
+        raise refusal("content_type", "Input should be a string, an object or an array")
+    if nesting(value) > MAX_NESTING:
+        raise refusal("too_deep", f"JSON may nest at most {MAX_NESTING} levels deep")
+    try:
+        _unicode(json.dumps(value, ensure_ascii=False, allow_nan=False))
+    except PydanticCustomError:
+        raise
+    except (TypeError, ValueError):
+        raise refusal("json_value", "Input should hold only JSON values, with finite numbers") from None
+    return value
+
+
+CheckedContent = Annotated[Content, PlainValidator(_content, json_schema_input_type=Content)]
+Text = Annotated[str, AfterValidator(_unicode)]
+
+
+class _Strict(BaseModel):
+    """A misspelt argument is an error in Python. In JSON, `validate` ignores unknown fields, as the API must."""
+
+    model_config = ConfigDict(
+        frozen=True, hide_input_in_errors=True, extra="forbid", json_schema_extra={"additionalProperties": True}
+    )
+
+
+class _Question(_Strict):
+    instructions: CheckedContent | None = Field(None, description="What to decide.")
+
+    _lookalikes = refuse_lookalikes(
+        instructions=("question", "prompt", "description", "text"), criteria=("options", "choices", "true", "false")
+    )
+
+
+class NoulCriteria(_Strict):
+    true: CheckedContent | None = Field(None, description="What counts as yes.")
+    false: CheckedContent | None = Field(None, description="What counts as no.")
+
+
+class Noul(_Question):
+    """A yes/no question."""
+
+    type: Literal["noul"] = "noul"
+    criteria: NoulCriteria | None = None
+
+    @field_validator("criteria", mode="before")
+    @classmethod
+    def _sides(cls, criteria: object, info: ValidationInfo) -> object:
+        shape = 'A noul\'s criteria should be like {"true": "...", "false": "..."}'
+        if not isinstance(criteria, Mapping | NoulCriteria | None):
+            raise refusal("dict_type", shape)
+        if isinstance(criteria, Mapping) and info.context != STORED:
+            # Ignored as an unknown field, "False" or "no" would leave another question than the one that was meant.
+            for key in criteria:
+                if key not in NoulCriteria.model_fields:
+                    raise refusal("dict_type", f"{shape}, and cannot have {str(key)[:80]!r}")
+        return criteria
+
+
+class Choice(_Question):
+    """A choice among named options."""
+
+    type: Literal["choice"] = "choice"
+    criteria: dict[Text, CheckedContent | None] = Field(
+        description="Each option's name and its description, which may be null.",
+        json_schema_extra={"minProperties": 1, "maxProperties": MAX_OPTIONS},
+    )
+
+    @field_validator("criteria", mode="before")
+    @classmethod
+    def _count(cls, options: object) -> object:
+        if not isinstance(options, Mapping):
+            raise refusal("dict_type", 'A choice\'s options should be like {"name": "description", "other": null}')
+        if not 1 <= len(options) <= MAX_OPTIONS:
+            raise refusal(
+                "too_long" if options else "too_short",
+                f"There can be 1 to {MAX_OPTIONS} options per choice; this one has {len(options)}",
+            )
+        return options
+
+
+class Score(_Question):
+    """A rating on ordered levels."""
+
+    type: Literal["score"] = "score"
+    criteria: list[CheckedContent] = Field(
+        description="The levels, lowest first.", json_schema_extra={"minItems": 1, "maxItems": MAX_LEVELS}
+    )
+
+    @field_validator("criteria", mode="before")
+    @classmethod
+    def _count(cls, levels: object) -> object:
+        if not isinstance(levels, (list, tuple)):
+            raise refusal("list_type", "A score's levels should be an array, lowest first")
+        if not 1 <= len(levels) <= MAX_LEVELS:
+            raise refusal(
+                "too_long" if levels else "too_short",
+                f"This has {len(levels)} levels, but a score takes 2 to {MAX_LEVELS} levels",
+            )
+        return levels
+
+
+def _known_type(question: object) -> object:
+    # Pydantic's own message would echo whatever was sent as the type.
+    if isinstance(question, Mapping) and (kind := question.get("type")) not in KINDS:
+        what = "The type 'box' is not supported" if kind == "box" else "Unknown question type"
+        what = "The question has no type" if kind is None else what
+        raise refusal("union_tag_invalid", f"{what}; use 'noul', 'choice' or 'score'")
+    return question
+
+
+def _few_enough(questions: object) -> object:
+    # Pydantic's own limit would validate them all first.
+    if isinstance(questions, Mapping | list) and len(questions) > MAX_QUESTIONS:
+        raise refusal("too_long", f"A request has at most {MAX_QUESTIONS} questions; this one has {len(questions)}")
+    return questions
+
+
+AnyQuestion = Annotated[Noul | Choice | Score, Field(discriminator="type"), BeforeValidator(_known_type)]
+FEW_ENOUGH = BeforeValidator(_few_enough)
+
+
+class Query(BaseModel):
+    """A state and the questions about it."""
+
+    state: CheckedContent = Field(description="What the questions are about: text or JSON.")
+    questions: Annotated[dict[Text, AnyQuestion], Field(min_length=1), FEW_ENOUGH] = Field(
+        description="Questions, by names you choose.", json_schema_extra={"maxProperties": MAX_QUESTIONS}
+    )
+
+    def to_request(self, cache_key: str | None = None) -> Request:
+        questions = (
+            Question(name, question.type, question.instructions, _options(question))
+            for name, question in self.questions.items()
+        )
+        return Request(self.state, tuple(questions), cache_key)
+
+
+def _options(question: Noul | Choice | Score) -> dict[str, Content | None]:
+    if isinstance(question, Choice):
+        return question.criteria
+    if isinstance(question, Score):
+        return {str(index): level for index, level in enumerate(question.criteria)}
+    criteria = question.criteria
+    return {"false": criteria.false if criteria else None, "true": criteria.true if criteria else None}
+
+
+QueryT = TypeVar("QueryT", bound=BaseModel)
+
+
+def validate(
+    schema: type[QueryT], data: Any, *, extra: Literal["ignore", "forbid"] = "ignore", context: str | None = None
+) -> QueryT:
+    """Checks `data` against a query's schema. The error does not echo the input."""
+    if not isinstance(data, Mapping):
+        needed = " and ".join(name for name, field in schema.model_fields.items() if field.is_required())
+        message = f"Input should be an object with {needed}"
+        raise InvalidRequestError([Problem(loc=[], msg=message, type="model_type")])
+    try:
+        return schema.model_validate(data, extra=extra, context=context)
+    except ValidationError as error:
+        found = error.errors(include_url=False, include_context=False, include_input=False)
+        problems = [Problem(loc=list(p["loc"]), msg=p["msg"], type=p["type"]) for p in found[:MAX_PROBLEMS]]
+        raise InvalidRequestError(problems) from None

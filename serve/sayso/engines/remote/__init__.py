@@ -1,0 +1,1 @@
+"""Engines that ask a server which someone else runs."""

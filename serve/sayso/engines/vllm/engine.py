@@ -1,0 +1,221 @@
+"""The production engine: vLLM's `AsyncLLM`, with prefix caching."""
+
+import dataclasses
+import gc
+import itertools
+import logging
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from sayso.checkpoint import Weights
+from sayso.checkpoint.adapter import Adapter
+from sayso.engines.base import Export, Prefix, Prompt, Reply, Vocabulary
+from sayso.engines.vllm import adapter as vllm_adapter
+from sayso.engines.vllm import cache_check, vllm_args
+from sayso.engines.vllm.block_cache import BlockCache
+from sayso.engines.vllm.image_inputs import ImageInputs
+from sayso.engines.vllm.plugins import scheduler as vllm_scheduler
+from sayso.engines.vllm.reaper import Reaper
+from sayso.errors import CheckpointError, EngineError, SaysoError, SettingsError, one_line
+from sayso.settings import ModelSettings
+
+_ADAPTER_ID = 1
+# On a GPU, Triton compiles two kernels for each new power of two of labels, and the request waits for that. So labels
+# are padded to one of these counts, and each count is asked once at the start.
+_LABEL_COUNTS = (8, 32, vllm_args.MAX_LABELS)
+_PLAIN_CACHES = ("auto", "float16", "bfloat16")
+_WITHOUT_OUR_SCHEDULER = 'To turn off what Sayso changes in that cache, put "scheduler_cls": null in engine_args.'
+_WITHOUT_THE_CACHE = 'To turn the cache off, put "enable_prefix_caching": false in engine_args.'
+
+
+class VllmEngine(BlockCache):
+    name = "vllm"
+
+    def __init__(self, llm: Any, weights: Weights) -> None:
+        from vllm.lora.request import LoRARequest
+
+        self._llm = llm
+        self._reaper = Reaper(_processes(llm))
+        self._adapter = LoRARequest("decision", _ADAPTER_ID, str(weights.adapter.folder)) if weights.adapter else None
+        self._images = ImageInputs(llm)
+        self._causal = weights.causal
+        self._labels = weights.labels
+        self._request_ids = itertools.count()
+        self.max_labels = vllm_args.MAX_LABELS if weights.causal else len(weights.labels)
+        cache, unit = llm.vllm_config.cache_config, None
+        if llm.vllm_config.model_config.is_hybrid and cache.enable_prefix_caching:
+            unit = cache.prefix_match_unit or cache.block_size
+        scheduling = llm.vllm_config.scheduler_config
+        is_sparing = scheduling.scheduler_cls == vllm_scheduler.NAME and not scheduling.max_num_active_seqs
+        super().__init__(cache.block_size, cache.num_gpu_blocks, unit, is_sparing)
+
+    @classmethod
+    async def start(
+        cls,
+        weights: Weights,
+        vocabulary: Vocabulary,
+        settings: ModelSettings,
+        device: str,
+        export: Export | None = None,
+    ) -> Self:
+        vllm_args.set_environment(device)
+        # vLLM reads an adapter's files once, and keeps it.
+        with tempfile.TemporaryDirectory(prefix="sayso-adapter-") as folder:
+            if weights.adapter and weights.adapter.has_bare_names:
+                adapter = vllm_adapter.rewrite(weights, weights.adapter, Path(folder))
+                weights = dataclasses.replace(weights, adapter=adapter)
+            return await cls._start(weights, vocabulary, settings, device, export)
+
+    @classmethod
+    async def _start(
+        cls, weights: Weights, vocabulary: Vocabulary, settings: ModelSettings, device: str, export: Export | None
+    ) -> Self:
+        from vllm.usage.usage_lib import UsageContext
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        try:
+            arguments = _arguments(weights, settings, device)
+            # The offline class's batch sizes suit prefill; AsyncLLM's own default is 2,048 tokens.
+            options: dict[str, Any] = {"usage_context": UsageContext.LLM_CLASS}
+            if export:
+                arguments.served_model_name = export.model
+                options["stat_loggers"] = [_stat_logger(export)]
+            engine = cls(AsyncLLM.from_engine_args(arguments, **options), weights)
+        except SaysoError:
+            raise
+        except Exception as error:
+            raise EngineError(f"vLLM did not start: {one_line(error)}") from error
+        try:
+            if weights.adapter:
+                await engine._load_adapter(weights.adapter)
+            if weights.causal and device == "cuda":
+                await engine._compile_label_kernels()
+            await engine._check_cache(weights, vocabulary, device)
+        except BaseException:
+            engine.close()
+            raise
+        return engine
+
+    async def _load_adapter(self, adapter: Adapter) -> None:
+        try:
+            await self._llm.add_lora(self._adapter)
+            unapplied = (await self._llm.collective_rpc("sayso_unapplied_layers", args=(_ADAPTER_ID,)))[0]
+        except Exception as error:
+            raise EngineError(f"vLLM did not load the adapter: {one_line(error)}") from error
+        if unapplied:
+            raise CheckpointError(
+                f"{adapter.folder}: vLLM would silently drop {len(unapplied)} of the adapter's layers, such as "
+                f"{unapplied[0]}. Leave lora_target_modules and enable_lora_embedding_modules out of engine_args."
+            )
+
+    async def _compile_label_kernels(self) -> None:
+        label = self._labels[0]
+        for count in _LABEL_COUNTS:
+            await self.score(Prompt(Prefix([label]), [label], (label,)), [label] * count)
+
+    async def _check_cache(self, weights: Weights, vocabulary: Vocabulary, device: str) -> None:
+        config, is_fast = self._llm.vllm_config, device == "cuda"
+        # Sayso changes only a hybrid model's cache, and on a CPU, checking another model would slow its start.
+        if not config.cache_config.enable_prefix_caching or not (self.checkpoint_unit or is_fast):
+            return
+        is_quantized = config.model_config.quantization or config.cache_config.cache_dtype not in _PLAIN_CACHES
+        precision = "quantized" if is_quantized else str(config.model_config.dtype).removeprefix("torch.")
+        remedy = _WITHOUT_OUR_SCHEDULER if config.scheduler_config.scheduler_cls else _WITHOUT_THE_CACHE
+        await cache_check.check(
+            self,
+            weights,
+            vocabulary,
+            block=self.block_size,
+            is_fast=is_fast,
+            precision=precision,
+            remedy=remedy,
+        )
+
+    async def score(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
+        from vllm.inputs import tokens_input
+
+        try:
+            images, salt = prompt.prefix.images, prompt.prefix.salt
+            request = await self._images.input(images, prompt.tokens, salt) if images else tokens_input(prompt.tokens)
+            if salt:
+                request["cache_salt"] = salt
+            if not self._causal:
+                return await self._classify(request, labels)
+            # A prompt that could not be split has no prefix request to put its state in the cache.
+            keep = keep or not prompt.prefix.tokens
+            reply = await self._generate(request, labels, keep)
+        except Exception as error:
+            raise EngineError(f"vLLM failed: {one_line(error)}") from error
+        self.note(prompt, reply.cached_tokens, keep=keep)
+        return reply
+
+    async def _generate(self, request: Any, labels: Sequence[int], keep: bool) -> Reply:
+        from vllm import SamplingParams
+
+        count = next(count for count in _LABEL_COUNTS if count >= len(labels))
+        params = SamplingParams(
+            temperature=0,
+            max_tokens=1,
+            detokenize=False,
+            logprob_token_ids=[*labels, *[labels[-1]] * (count - len(labels))],
+            skip_clone=True,
+            extra_args=None if keep else {vllm_scheduler.TRANSIENT: True},
+        )
+        outputs = self._llm.generate(request, params, str(next(self._request_ids)), lora_request=self._adapter)
+        output = [output async for output in outputs][-1]
+        logprobs = {label: entry.logprob for label, entry in output.outputs[0].logprobs[0].items()}
+        return Reply(logprobs, output.num_cached_tokens or 0)
+
+    async def _classify(self, request: Any, labels: Sequence[int]) -> Reply:
+        from vllm import PoolingParams
+
+        params = PoolingParams(task="classify", use_activation=False)
+        outputs = self._llm.encode(request, params, str(next(self._request_ids)))
+        logits = [output async for output in outputs][-1].outputs.data
+        logprobs = dict(zip(self._labels, logits.double().log_softmax(-1).tolist(), strict=True))
+        return Reply({label: logprobs[label] for label in labels}, 0)
+
+    async def check(self) -> None:
+        if self._llm.errored:
+            raise EngineError("vLLM's engine process has died.")
+
+    def close(self) -> None:
+        self._llm.shutdown()
+        self._reaper.close()
+        # AsyncLLM's finalizer prints a traceback if it is left until the interpreter exits.
+        del self._llm, self._images
+        gc.collect()
+
+
+def _processes(llm: Any) -> list[psutil.Process]:
+    """The engine's core, and its workers."""
+    cores = [psutil.Process(core.pid) for core in llm.engine_core.resources.engine_manager.processes]
+    return [process for core in cores for process in (core, *core.children(recursive=True))]
+
+
+def _stat_logger(export: Export) -> Any:
+    if export.through_ray:
+        from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
+
+        return RayPrometheusStatLogger
+    from vllm.v1.metrics.loggers import PrometheusStatLogger
+
+    return PrometheusStatLogger
+
+
+def _arguments(weights: Weights, settings: ModelSettings, device: str) -> Any:
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+    if unknown := sorted(settings.engine_args.keys() - known):
+        raise SettingsError(f"engine_args: vLLM has no argument named {', '.join(unknown)}.")
+    arguments = AsyncEngineArgs(**vllm_args.engine_args(weights, settings, device, hybrid=False))
+    if settings.dtype == "auto" and arguments.dtype == "float16" != weights.backbone.dtype:
+        logging.getLogger("sayso").warning("This GPU has no bfloat16, so the model runs in float16.")
+    if arguments.create_model_config().is_hybrid:
+        return AsyncEngineArgs(**vllm_args.engine_args(weights, settings, device, hybrid=True))
+    return arguments

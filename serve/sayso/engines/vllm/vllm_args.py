@@ -1,0 +1,111 @@
+"""The arguments and the environment that vLLM starts with."""
+
+import os
+from typing import Any
+
+from sayso.checkpoint import Weights
+from sayso.engines.hardware import Placement, cores
+from sayso.engines.placement import cache_bytes, choose_dtype
+from sayso.engines.vllm import readout as vllm_readout
+from sayso.engines.vllm.plugins import scheduler as vllm_scheduler
+from sayso.errors import CheckpointError, SettingsError
+from sayso.settings import ModelSettings
+
+# The most labels in one request. vLLM 0.35 would take 256, but a remote server of 0.34 or older takes only these.
+MAX_LABELS = 128
+# A step of up to so many tokens replays CUDA graphs. On most GPUs vLLM stops at 512, which is less than most states.
+_GRAPH_TOKENS = 2048
+_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+
+
+def set_environment(device: str) -> None:
+    """Keeps vLLM on loopback and off standard output. Call it before importing vLLM."""
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    defaults = {
+        # One replica never spans machines.
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo",
+        # Forking a process that has threads, as ours does, can deadlock the child.
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+        "VLLM_LOGGING_LEVEL": "WARNING",
+    }
+    if device == "cpu":
+        defaults["TORCH_COMPILE_DISABLE"] = "1"
+        defaults["VLLM_CPU_OMP_THREADS_BIND"] = ",".join(map(str, cores()))
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+
+
+def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybrid: bool) -> dict[str, Any]:
+    """Our defaults, then the user's `engine_args`, then what right answers depend on."""
+    given = dict(settings.engine_args)
+    tuning: dict[str, Any] = {
+        "enable_prefix_caching": True,
+        "disable_log_stats": True,
+        # This many questions fill a batch. On some GPUs, a hybrid model sets a recurrent state aside for each.
+        "max_num_seqs": 256,
+    }
+    hybrid = hybrid and weights.causal
+    if not weights.causal:
+        # A prompt must fit in one batch.
+        tuning["max_num_batched_tokens"] = max(weights.context_limit, 16_384)
+    if hybrid:
+        tuning["scheduler_cls"] = vllm_scheduler.NAME
+    if device == "cpu" or settings.cache_gib:
+        tuning["kv_cache_memory_bytes"] = cache_bytes(settings)
+    if device == "cpu":
+        tuning["enforce_eager"] = True
+        # It would only warm the encoder up, on the largest image that there can be.
+        tuning["skip_mm_profiling"] = True
+        # Cache hits land on the end of a unit or of a block, and the CPU's default block is 128 tokens.
+        tuning |= {"prefix_match_unit": 16} if hybrid else {"block_size": 32}
+    else:
+        # Full graphs serve only decoding. With them, a hybrid model does not start unless the cache has a block for
+        # each of max_num_seqs.
+        graphs = {"cudagraph_mode": "PIECEWISE", "max_prefill_cudagraph_capture_tokens": _GRAPH_TOKENS}
+        tuning["compilation_config"] = graphs
+        if isinstance(users := given.get("compilation_config"), dict):
+            given["compilation_config"] = graphs | users
+        if hybrid:
+            # vLLM grows a hybrid model's block in steps of block_size, and the unit must divide the result.
+            tuning |= {"prefix_match_unit": 64, "block_size": 64}
+    if weights.adapter:
+        # Every adapter that Sayso serves holds the decision head in lm_head, which vLLM otherwise leaves out.
+        tuning["enable_lora_embedding_modules"] = True
+
+    fixed: dict[str, Any] = {
+        "model": str(weights.backbone.source.folder),
+        "dtype": choose_dtype(weights.backbone, settings, Placement("vllm", device)),
+        "max_model_len": weights.context_limit,
+        "tensor_parallel_size": settings.tensor_parallel,
+        "trust_remote_code": False,
+        "skip_tokenizer_init": not weights.processor,
+        "generation_config": "vllm",
+        "max_logprobs": MAX_LABELS,
+        # Taken before any masking, so that chunks share a normaliser.
+        "logprobs_mode": "raw_logprobs",
+        "enable_lora": weights.adapter is not None,
+    }
+    if settings.tensor_parallel > 1:
+        # Inside a Ray actor vLLM would otherwise ask Ray for more GPUs.
+        fixed["distributed_executor_backend"] = "mp"
+    if processor := weights.processor:
+        fixed["limit_mm_per_prompt"] = {"image": processor.max_images, "video": 0, "audio": 0}
+        fixed["mm_processor_kwargs"] = dict(processor.arguments)
+        fixed["mm_processor_cache_gb"] = 0
+    if weights.backbone.multimodal:
+        fixed["language_model_only"] = not processor
+    if weights.backbone.bare:
+        fixed |= vllm_readout.engine_args(weights)
+    if adapter := weights.adapter:
+        if adapter.rank > _LORA_RANKS[-1]:
+            raise CheckpointError(f"{adapter.folder}: the rank is {adapter.rank}; vLLM takes {_LORA_RANKS[-1]}.")
+        fixed["max_lora_rank"] = min(rank for rank in _LORA_RANKS if rank >= adapter.rank)
+        fixed["worker_extension_cls"] = "sayso.engines.vllm.plugins.worker.AdapterAudit"
+    if taken := sorted(fixed.keys() & settings.engine_args.keys()):
+        raise SettingsError(
+            f"engine_args cannot set {', '.join(taken)}. Sayso sets that itself, from the checkpoint and "
+            "from the settings dtype, context_limit, max_images, image_args and tensor_parallel."
+        )
+    return tuning | given | fixed

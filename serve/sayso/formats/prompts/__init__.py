@@ -1,0 +1,1 @@
+"""The ways of writing and tokenizing prompts, which the families share."""

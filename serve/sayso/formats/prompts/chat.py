@@ -1,0 +1,156 @@
+"""Prompts in a model's chat template: a system message, then a user message of images, the state and a question."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import date
+from typing import Any
+
+from PIL import Image
+
+from sayso.calibration.scale import Scale
+from sayso.checkpoint.processor import Processor
+from sayso.checkpoint.source import Source
+from sayso.core.decision import Question, Request, as_text
+from sayso.engines.base import Images, Prompt
+from sayso.errors import one_line
+from sayso.formats.planner import Plan
+from sayso.formats.prompts.placeholders import Gallery
+from sayso.formats.prompts.tokenizer import Cut, Part, PromptTokenizer, behind, check_total, load_tokenizer
+
+# Images stand directly before this word.
+_FIRST_WORD = "State"
+CUT = Cut(f"{_FIRST_WORD}:\n", "\n\nQuestion", ":\n")
+# Some templates print today's date, which would make replicas disagree.
+_TEMPLATE_DATE = date(2026, 1, 1)
+_PROCESSOR_TEMPLATE = "chat_template.json"
+_STATE, _QUESTION = "A probe.", "Is it one?"
+_PROBE = CUT.opening + _STATE + CUT.joint + CUT.after_joint + _QUESTION
+
+
+class ChatTokenizer(PromptTokenizer):
+    """With `exact`, the template must take a system message; else it may open the user message."""
+
+    def __init__(self, source: Source, system: str, *, exact: bool) -> None:
+        self._source, self._system, self._exact = source, system, exact
+        self._original = original = load_tokenizer(source)
+        if (source.folder / _PROCESSOR_TEMPLATE).is_file():
+            original.chat_template = source.read_json(_PROCESSOR_TEMPLATE).get("chat_template")
+        if not original.chat_template:
+            raise source.refuse("tokenizer_config.json", "there is no chat_template, so this is not a chat model")
+        before, after = self._around(0)
+        super().__init__(original, CUT, before, after)
+        self._before_state = self.own(before + _FIRST_WORD)
+        [(prefix, suffix)] = self.encode(_STATE, [_QUESTION])
+        if prefix.tokens + suffix != self.own(self._render(_PROBE, 0)):
+            raise source.refuse("chat template", "cannot be tokenized with the user's text kept apart from it")
+
+    def opening(self, images: int) -> str:
+        """All that comes before the state's colon, in a prompt with so many images."""
+        return self._around(images)[0] + _FIRST_WORD
+
+    def behind(self, images: Images, parts: Sequence[Part]) -> list[Part]:
+        return behind(images, parts, self._before_state)
+
+    def check_images(self, processor: Processor) -> None:
+        """Compares a prompt that is put together here with the processor's own."""
+        pictures = [Image.new("RGB", (64, 64))]
+        tokens = processor.expand(self.opening(1), pictures)
+        [(prefix, suffix)] = self.behind(Images(b"", (), pictures, "", [], tokens), self.encode(_STATE, [_QUESTION]))
+        if prefix.tokens + suffix != processor.expand(self._render(_PROBE, 1), pictures):
+            raise ValueError("its images cannot be tokenized apart from the user's text.")
+
+    def _around(self, images: int) -> tuple[str, str]:
+        slot = f"{CUT.opening}{secrets.token_hex(16)}."
+        before, found, after = self._render(slot, images).partition(slot)
+        if not found or slot in after:
+            raise self._source.refuse("chat template", "does not write the user's message once, unchanged")
+        return before, after
+
+    def _render(self, user: str, images: int) -> str:
+        def parts(*texts: str | None) -> list[dict[str, str]]:
+            return [{"type": "image"} if text is None else {"type": "text", "text": text} for text in texts]
+
+        system, shown = self._system, [None] * images
+        # Some vision models' templates take only lists of parts.
+        forms: list[tuple[Any, Any]] = [
+            (system, parts(*shown, user) if images else user),
+            (parts(system), parts(*shown, user)),
+        ]
+        if not self._exact:
+            forms += [] if images else [(None, f"{system}\n\n{user}")]
+            forms.append((None, parts(f"{system}\n\n", *shown, user)))
+        reasons = []
+        for first, second in forms:
+            messages = [{"role": "system", "content": first}] if first else []
+            try:
+                text: str = self._original.apply_chat_template(
+                    [*messages, {"role": "user", "content": second}],
+                    tokenize=False,
+                    add_generation_prompt=True,
+                    enable_thinking=False,
+                    strftime_now=_TEMPLATE_DATE.strftime,
+                )
+            except Exception as error:
+                reasons.append(one_line(error))
+                continue
+            # A template that expects strings may print a list as Python does.
+            if system in text and "{'type': " not in text:
+                return text
+            reasons.append("it leaves the system message out")
+        raise self._source.refuse("chat template", f"cannot be rendered ({reasons[0]})")
+
+
+@dataclass(frozen=True, slots=True)
+class Wording:
+    """One question as the model reads it."""
+
+    text: str
+    labels: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ChatWriter:
+    tokenizer: ChatTokenizer
+    word: Callable[[Question], Wording]
+    scale: Scale
+    processor: Processor | None = None
+    empty_state: str = ""
+
+    def write(self, request: Request, gallery: Gallery | None) -> list[Plan]:
+        state, is_json = as_text(request.state) or self.empty_state, not isinstance(request.state, str)
+        wordings = [self.word(question) for question in request.questions]
+        texts = [wording.text for wording in wordings]
+        if gallery:
+            parts = self._with_images(state, texts, is_json, gallery)
+        else:
+            parts = self.tokenizer.encode(state, texts, is_json=is_json)
+        return [Plan([Prompt(*part, w.labels)], self.scale) for part, w in zip(parts, wordings, strict=True)]
+
+    def _with_images(self, state: str, texts: list[str], is_json: bool, gallery: Gallery) -> list[Part]:
+        """A prompt opens with the state's images and then its own question's, and its text names them by number."""
+        assert self.processor
+        shared = [*gallery.unplaced, *gallery.pattern.findall(state)]
+        groups: dict[tuple[str, ...], list[int]] = {}
+        for index, text in enumerate(texts):
+            groups.setdefault(tuple(dict.fromkeys([*shared, *gallery.pattern.findall(text)])), []).append(index)
+
+        parts: dict[int, Part] = {}
+        total = 0
+        for markers, indices in groups.items():
+            named = [_numbered(text, markers) for text in (state, *(texts[index] for index in indices))]
+            encoded = self.tokenizer.encode(named[0], named[1:], is_json=is_json)
+            if markers:
+                opening = self.tokenizer.opening(len(markers))
+                tokens = self.processor.expand(opening, gallery.pictures(markers))
+                images = gallery.shown(markers, opening, self.tokenizer.own(opening), tokens)
+                encoded = self.tokenizer.behind(images, encoded)
+            check_total(total := total + len(encoded[0][0].tokens))
+            parts.update(zip(indices, encoded, strict=True))
+        return [parts[index] for index in range(len(texts))]
+
+
+def _numbered(text: str, markers: Sequence[str]) -> str:
+    for number, marker in enumerate(markers, 1):
+        text = text.replace(marker, f"[image {number}]")
+    return text

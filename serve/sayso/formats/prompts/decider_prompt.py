@@ -1,0 +1,95 @@
+"""The prompt of Mapika's decider, token for token as its makers' package builds it."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from sayso.calibration.scale import Scale
+from sayso.core.decision import Content, Kind, Question, Request, as_text
+from sayso.engines.base import Prefix, Prompt
+from sayso.formats.planner import Plan
+from sayso.formats.prompts.placeholders import Gallery
+from sayso.formats.prompts.tokenizer import JSON_CLOSING_TOKENS, Cut, PromptTokenizer, check_total
+
+CUT = Cut("Context:\n", "\n\nQuestion", ": ")
+# Up to here, options are tokenized with their question. Beyond, each part is alone, so that a code stays one token.
+LETTERS = "ABCDEFGHIJ"
+
+_DEFAULT_INSTRUCTIONS = "Which answer fits the context?"
+_ANSWER = "\nAnswer: ("
+_INDEXED_FROM = 8
+_LEVEL_NUMBER = re.compile(r"\A\s*-?\d+\s*:\s*")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeciderWriter:
+    tokenizer: PromptTokenizer
+    labels: tuple[int, ...]
+    # Of a prompt, by its question's type and its number of options.
+    temperature: Callable[[Kind, int], float]
+    isolated_levels: bool
+    # Early releases took the words "none of the above" as a cue to choose them.
+    neutralize_none: bool
+
+    def write(self, request: Request, gallery: Gallery | None) -> list[Plan]:
+        [context] = self.tokenizer.pieces([CUT.opening + as_text(_indexed(request.state))])
+        shared = max(0, len(context) - (0 if isinstance(request.state, str) else JSON_CLOSING_TOKENS))
+        prefix, rest = Prefix(context[:shared]), context[shared:]
+        plans, total = [], 0
+        for question in request.questions:
+            isolated = self.isolated_levels and question.kind == "score"
+            rows = _level_rows(question) if isolated else [(_instructions(question), _options(question))]
+            prompts = [Prompt(prefix, rest + self._ids(*row), self.labels[: len(row[1])]) for row in rows]
+            check_total(total := total + sum(len(prompt.suffix) for prompt in prompts))
+            temperature = self.temperature(question.kind, len(rows[0][1]))
+            plans.append(Plan(prompts, Scale(1.0, isolated=temperature) if isolated else Scale(temperature)))
+        return plans
+
+    def _ids(self, asked: str, options: list[str]) -> list[int]:
+        head = f"{CUT.joint}{CUT.after_joint}{asked}\nOptions:"
+        if self.neutralize_none:
+            options = ["not listed here" if _says_none(option) else option for option in options]
+        if len(options) <= len(LETTERS):
+            lines = "".join(f"\n({letter}) {option}" for letter, option in zip(LETTERS, options, strict=False))
+            return self.tokenizer.pieces([head + lines + _ANSWER])[0]
+        ids, bracket, answer, *texts = self.tokenizer.pieces([head, "\n(", _ANSWER, *(f") {o}" for o in options)])
+        for label, text in zip(self.labels, texts, strict=False):
+            ids += [*bracket, label, *text]
+        return ids + answer
+
+
+def _indexed(value: Any) -> Any:
+    """Writes each element's position into long arrays, so that the model need not count."""
+    if isinstance(value, dict):
+        return {key: _indexed(item) for key, item in value.items()}
+    if not isinstance(value, list | tuple):
+        return value
+    items = list(map(_indexed, value))
+    if len(items) < _INDEXED_FROM:
+        return items
+    return [{"_index": at} | (item if isinstance(item, dict) else {"value": item}) for at, item in enumerate(items)]
+
+
+def _text(content: Content | None) -> str:
+    return "" if content is None else as_text(content)
+
+
+def _instructions(question: Question) -> str:
+    return _text(question.instructions) or _DEFAULT_INSTRUCTIONS
+
+
+def _options(question: Question) -> list[str]:
+    names = ("no", "yes") if question.kind == "noul" else question.options
+    described = zip(names, map(_text, question.options.values()), strict=True)
+    return [f"{name}: {text}" if text or question.kind == "score" else name for name, text in described]
+
+
+def _level_rows(question: Question) -> list[tuple[str, list[str]]]:
+    asked, levels = _instructions(question), (_LEVEL_NUMBER.sub("", _text(x)) for x in question.options.values())
+    return [(f"{asked}\nProposed answer: {level}\nDoes the proposed answer fit?", ["no", "yes"]) for level in levels]
+
+
+def _says_none(option: str) -> bool:
+    words = option.strip().lower()
+    return words.startswith("none of the above") or words in ("none", "n/a", "none of these")

@@ -1,0 +1,1 @@
+"""One loaded model, from a request to its probabilities."""

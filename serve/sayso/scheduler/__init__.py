@@ -1,0 +1,1 @@
+"""Decides when each of a replica's requests may use the engine."""

@@ -1,0 +1,1 @@
+"""Clients of a server: load tests, evaluation and batches."""

@@ -1,0 +1,158 @@
+"""Decides every row of a file: in order, in bounded memory, and from where an earlier attempt stopped."""
+
+import itertools
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sayso.core import documents
+from sayso.errors import DataError
+from sayso.tools.evaluation import cells, journal, pacing, targets
+from sayso.tools.evaluation.batch_output import Decided, Output, output_for
+from sayso.tools.evaluation.run import Progress
+from sayso.tools.evaluation.tables import Row, Table, Wanted
+from sayso.tools.evaluation.targets import RowError, Target
+
+DEFAULT_ID = "id"
+# As many as a spreadsheet has.
+MAX_COLUMNS = 16_384
+_SAVE_SECONDS = 1.0
+
+
+class Mark(documents.Document):
+    """How much of the unfinished output is known to be on disk."""
+
+    FORMAT = "sayso-batch"
+
+    job_sha256: str
+    rows: int = 0
+    failed: int = 0
+    length: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    table: Table
+    questions: dict[str, Any]
+    text: Sequence[str]
+    wanted: Wanted
+    # The columns that are passed through.
+    kept: Sequence[str]
+    path: Path
+    output: Output
+    size: int
+
+    def rows(self) -> Iterator[Row]:
+        for row in self.table.rows(self.wanted):
+            # After the reading, so that every row that goes on is from the file as it was.
+            self.table.check_unchanged()
+            yield row
+
+    def check_files(self) -> None:
+        self.table.check_unchanged()
+        if os.path.lexists(self.path):
+            raise _appeared(self.path)
+
+
+def _appeared(path: Path) -> DataError:
+    return DataError(f"{path} has appeared since this command started. Move it away, and run the command again.")
+
+
+def plan(
+    table: Table, questions: dict[str, Any], text: Sequence[str], ids: Sequence[str], path: Path, *, keep_all: bool
+) -> Job:
+    """Reads the whole file once, so that what would stop the job does so before any work."""
+    if os.path.lexists(path):
+        raise DataError(f"{path} exists. Delete it, or name another file with -o.")
+    output_for(path, cells.typed(questions), ids)
+    size = sound = named = 0
+    columns: dict[str, Any] = {}
+    problem = table.refuse("it has no rows")
+    for row in table.rows(wanted := Wanted([*text, *ids], [DEFAULT_ID], keep_all)):
+        if row.problem and not size:
+            problem = table.refuse(row.problem, row.place)
+        size, sound, named = size + 1, sound + (not row.problem), named + (DEFAULT_ID in row.cells)
+        if keep_all:
+            columns |= row.whole
+            if len(columns) > MAX_COLUMNS:
+                raise table.refuse(f"--keep-columns takes at most {MAX_COLUMNS:,} columns", row.place)
+    if not sound:
+        raise problem
+    kept = list(columns) if keep_all else ids or [DEFAULT_ID] * bool(named)
+    return Job(table, questions, text, wanted, kept, path, output_for(path, cells.typed(questions), kept), size)
+
+
+async def decide(job: Job, target: Target, progress: Progress) -> int:
+    """Returns the number of rows that failed."""
+    identity, questions, table = await target.identify(), cells.typed(job.questions), job.table
+    source = [table.digest(), table.encoding, table.sheet, table.header_line]
+    mark = Mark(job_sha256=documents.digest([*source, job.questions, job.text, job.output.columns, identity.key()]))
+    partial, mark_path = (job.path.with_name(f"{job.path.name}.{suffix}") for suffix in ("partial", "progress"))
+
+    async def ask(numbered: tuple[int, Row]) -> Decided:
+        number, row = numbered
+        kept = {name: (row.whole if job.wanted.whole else row.cells).get(name) for name in job.kept}
+        try:
+            response = await target.respond({"state": cells.state(row, job.text), "questions": job.questions})
+            return Decided(
+                number, kept, targets.probabilities(response, questions), response.get("x_estimated_options")
+            )
+        except (ValueError, RowError) as error:
+            return Decided(number, kept, error=f"{row.place}: {error}")
+
+    with journal.appending(partial) as file:
+        if mark_path.exists():
+            saved = Mark.read(mark_path)
+            if saved.job_sha256 != mark.job_sha256:
+                raise DataError(f"{partial} is of another input, question or model. Delete {mark_path} to start anew.")
+            mark = saved if file.tell() >= saved.length else mark
+        file.truncate(mark.length)
+        rows, failed, length, saved_at = mark.rows, mark.failed, mark.length, time.monotonic()
+        length += 0 if length else file.write(job.output.heading())
+        tick = progress(job.size, rows)
+
+        def save() -> None:
+            file.flush()
+            os.fsync(file.fileno())
+            now = Mark(job_sha256=mark.job_sha256, rows=rows, failed=failed, length=length)
+            documents.write(mark_path, [now.text()])
+
+        def keep(decided: Decided) -> None:
+            nonlocal rows, failed, length, saved_at
+            written = file.write(job.output.line(decided))
+            rows, failed, length = rows + 1, failed + bool(decided.error), length + written
+            tick()
+            if time.monotonic() - saved_at > _SAVE_SECONDS:
+                save()
+                saved_at = time.monotonic()
+                job.check_files()
+
+        try:
+            await pacing.in_order(itertools.islice(enumerate(job.rows(), 1), rows, None), ask, keep, target.pace)
+        finally:
+            save()
+        if (await target.identify()).key() != identity.key():
+            documents.write(mark_path, [mark.text()])
+            raise DataError("The server's model changed during the job, so this attempt's rows are dropped.")
+        finished = job.output.finish(partial, table)
+        try:
+            job.check_files()
+            _move_to_new(finished, job.path)
+        finally:
+            if finished != partial:
+                finished.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
+        mark_path.unlink()
+    return failed
+
+
+def _move_to_new(source: Path, path: Path) -> None:
+    """Takes the name first, which fails if a file has it. A rename alone would replace that file."""
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        raise _appeared(path) from None
+    source.replace(path)

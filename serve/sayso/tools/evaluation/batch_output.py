@@ -1,0 +1,148 @@
+"""A batch's rows as JSON Lines, as Parquet, or as CSV that is safe to open in a spreadsheet."""
+
+import codecs
+import csv
+import io
+import json
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from sayso.core import answers, documents
+from sayso.core.decision import Question, as_text
+from sayso.errors import DataError
+from sayso.tools.evaluation.scores import likeliest
+from sayso.tools.evaluation.tables import Table
+
+
+@dataclass(frozen=True, slots=True)
+class Decided:
+    # From 1.
+    number: int
+    # The cells that are passed through from the input.
+    kept: dict[str, Any]
+    probabilities: Sequence[dict[str, float]] = ()
+    estimated: Any = None
+    error: str | None = None
+
+
+class Output(Protocol):
+    """The rows are appended to an unfinished file, of which `finish` makes the output."""
+
+    columns: list[str]
+
+    def heading(self) -> bytes: ...
+
+    def line(self, decided: Decided) -> bytes: ...
+
+    def finish(self, unfinished: Path, table: Table) -> Path:
+        """Returns the file that is the output."""
+        return unfinished
+
+
+def output_for(path: Path, questions: Sequence[Question], kept: Sequence[str]) -> Output:
+    kinds: dict[str, type[_Csv | _JsonLines | _Parquet]] = {".csv": _Csv, ".jsonl": _JsonLines, ".parquet": _Parquet}
+    if path.suffix.lower() not in kinds:
+        raise DataError(f"The output's name, {path}, should end in .csv, .jsonl or .parquet.")
+    return kinds[path.suffix.lower()](questions, kept)
+
+
+def _columns(kept: Sequence[str], others: Sequence[str]) -> list[str]:
+    """Where no column is kept, a row has its number."""
+    names = [*(kept or ["row"]), *others]
+    [(commonest, count)] = Counter(names).most_common(1)
+    if count > 1:
+        raise DataError(f"The output would have two columns named {commonest!r}. Rename the question or the column.")
+    return names
+
+
+def _finite(cells: Any) -> Any:
+    """A cell such as 1e999 has no JSON of its own, and becomes text."""
+    return json.loads(json.dumps(cells), parse_constant=str)
+
+
+class _JsonLines(Output):
+    def __init__(self, questions: Sequence[Question], kept: Sequence[str]) -> None:
+        self._questions = questions
+        self.columns = _columns(kept, ["answers", "error", "x_estimated_options"])
+
+    def heading(self) -> bytes:
+        return b""
+
+    def line(self, decided: Decided) -> bytes:
+        fields = _finite(decided.kept or {"row": decided.number})
+        if decided.error:
+            return documents.line(fields | {"error": decided.error})
+        pairs = zip(self._questions, decided.probabilities, strict=True)
+        fields["answers"] = {q.name: answers.answer(q, list(p.values())).model_dump() for q, p in pairs}
+        return documents.line(fields | ({"x_estimated_options": decided.estimated} if decided.estimated else {}))
+
+
+class _Flat:
+    """A row with one value in each cell."""
+
+    def __init__(self, questions: Sequence[Question], kept: Sequence[str]) -> None:
+        self._questions, self._kept = questions, kept
+        # Each column's name and its type in Parquet.
+        self._own: list[tuple[str, str]] = []
+        for q in questions:
+            self._own.append((q.name, "int64" if q.kind == "score" else "string"))
+            if q.kind == "score":
+                self._own.append((f"{q.name}.level", "string"))
+            self._own += [(f"{q.name}.probability", "double"), *((f"{q.name}[{o}]", "double") for o in q.options)]
+        self._own += [("estimated", "string"), ("error", "string")]
+        self.columns = _columns(kept, [name for name, _ in self._own])
+
+    def _cells(self, decided: Decided) -> list[Any]:
+        cells = list(decided.kept.values()) or [decided.number]
+        for question, p in zip(self._questions, decided.probabilities, strict=False):
+            best = likeliest(p)
+            cells += [int(best), as_text(question.options[best] or "")] if question.kind == "score" else [best]
+            cells += [max(p.values()), *p.values()]
+        cells += [None] * (len(self.columns) - len(cells) - 2)
+        return [*cells, decided.estimated, decided.error]
+
+
+class _Parquet(_Flat, Output):
+    def heading(self) -> bytes:
+        return documents.line(self.columns)
+
+    def line(self, decided: Decided) -> bytes:
+        return documents.line(_finite(self._cells(decided)))
+
+    def finish(self, unfinished: Path, table: Table) -> Path:
+        from sayso.tools.evaluation.batch_parquet import convert
+
+        draft = unfinished.with_suffix(".draft")
+        convert(unfinished, draft, dict.fromkeys(self.columns) | dict(self._own), table, self._kept)
+        return draft
+
+
+class _Csv(_Flat, Output):
+    def heading(self) -> bytes:
+        # Excel reads UTF-8 only behind this.
+        return codecs.BOM_UTF8 + _row(self.columns)
+
+    def line(self, decided: Decided) -> bytes:
+        return _row(self._cells(decided))
+
+
+def _row(cells: Sequence[Any]) -> bytes:
+    csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerow(map(_inert, cells))
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def _inert(cell: Any) -> str | float:
+    """An apostrophe goes before what a spreadsheet would run, also where it would split the row at a semicolon."""
+    if type(cell) in (int, float):
+        return float(cell) if isinstance(cell, float) else int(cell)
+    text = cell if isinstance(cell, str) else "" if cell is None else json.dumps(cell, ensure_ascii=False)
+    if re.fullmatch(r"-[0-9]+(\.[0-9]+)?", text):
+        return text
+    text = re.sub(r'(?<=[;\t\n\r])(?=[ "]*[-=+@])', "'", text)
+    start = unicodedata.normalize("NFKC", text).lstrip()[:1]
+    return f"'{text}" if start in tuple("=+-@") or text[:1] in ("\t", "\r") else text

@@ -1,0 +1,93 @@
+"""A question file, and what a row's cells mean under it: the state and the label."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from sayso.core import documents
+from sayso.core.decision import Content, Question, as_text
+from sayso.core.questions import Query, validate
+from sayso.errors import DataError, InvalidRequestError
+from sayso.tools.evaluation.header import fold
+from sayso.tools.evaluation.tables import Row
+
+# The fields of a request that a question file may have beside its questions. None of them changes a question.
+_REQUEST_FIELDS = ("questions", "state", "model", "prompt_cache_key")
+_TRUTHS = {
+    **dict.fromkeys(("yes", "y", "true", "t", "1"), True),
+    **dict.fromkeys(("no", "n", "false", "f", "0"), False),
+}
+
+
+def read_questions(path: Path) -> dict[str, Any]:
+    """By name. The file holds a request, a map of questions, or one question that is named after the file."""
+    with documents.named(path):
+        value = documents.parse(path.read_bytes(), path)
+    if isinstance(value, dict) and isinstance(value.get("questions"), dict) and not _is_question(value["questions"]):
+        if unknown := next((key for key in value if key not in _REQUEST_FIELDS), None):
+            raise DataError(f"{path}: the key {unknown[:80]!r} has no meaning in a question file.")
+        value = value["questions"]
+    elif isinstance(value, dict) and (_is_question(value) or not any(map(_is_question, value.values()))):
+        value = value if all(isinstance(each, dict) for each in value.values()) else {path.stem: value}
+    try:
+        query = validate(Query, {"state": "", "questions": value}, extra="forbid")
+    except InvalidRequestError as error:
+        raise DataError(f"{path}: {error}.") from None
+    return {
+        name: question.model_dump(exclude_defaults=True) | {"type": question.type}
+        for name, question in query.questions.items()
+    }
+
+
+def _is_question(value: object) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("type"), str)
+
+
+def typed(questions: dict[str, Any]) -> tuple[Question, ...]:
+    return validate(Query, {"state": "", "questions": questions}).to_request().questions
+
+
+def state(row: Row, columns: Sequence[str]) -> Content:
+    """One column is the state itself, and several are an object. Raises `ValueError` for a row that has none."""
+    if row.problem:
+        raise ValueError(row.problem)
+    cells = {name: cell.strip() if isinstance(cell := row.cells[name], str) else cell for name in columns}
+    if all(cell in (None, "") for cell in cells.values()):
+        raise ValueError(f"{' and '.join(map(repr, columns))} {'are' if columns[1:] else 'is'} empty")
+    value = cells if columns[1:] else cells[columns[0]]
+    return value if isinstance(value, str | dict | list) else json.dumps(value)
+
+
+def label_reader(question: Question) -> Callable[[Any], str]:
+    """A function from a cell to the option that it names. It raises `ValueError` rather than guess."""
+    names = list(question.options)
+    texts = [as_text(level or "") for level in question.options.values()] if question.kind == "score" else names
+    numbers = [re.findall(r"^\d+\b(?![.,]\d)", _plain(text)) * (question.kind == "score") for text in texts]
+    # Where a score's levels have numbers of their own, such as "1 star", 1 cannot also mean the second of them.
+    counts = question.kind == "score" and not any(_plain(text)[:1].isdecimal() for text in texts)
+    keys = [{_plain(text), *own, *[name] * counts} for name, text, own in zip(names, texts, numbers, strict=True)]
+    if {_TRUTHS.get(_plain(text)) for text in texts} == {True, False} and question.kind != "score":
+        keys = [{word for word, truth in _TRUTHS.items() if truth == _TRUTHS[_plain(text)]} for text in texts]
+
+    def read(cell: Any) -> str:
+        text = cell if isinstance(cell, str) else "" if cell is None else json.dumps(cell)
+        plain = _plain(text)
+        found = [name for name, own in zip(names, texts, strict=True) if own == text]
+        found = found or [name for name, own in zip(names, keys, strict=True) if plain in own]
+        if len(found) == 1:
+            return found[0]
+        if not plain:
+            raise ValueError("the label is empty")
+        known = ", ".join(repr(text[:30]) for text in texts[:12]) + ", ..." * bool(texts[12:])
+        known = "yes, no, true, false, 1, 0" if question.kind == "noul" else known
+        known += f", or a level's number from 0 to {len(names) - 1}" * counts
+        raise ValueError(f"the label {text[:80]!r} is {'more than one' if found else 'none'} of {known}")
+
+    return read
+
+
+def _plain(text: str) -> str:
+    """pandas writes a column of integers that has a gap as 1.0."""
+    return re.sub(r"^(\d+)\.0$", r"\1", fold(text))

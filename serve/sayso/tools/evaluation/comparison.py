@@ -1,0 +1,115 @@
+"""Two runs of one suite, row by row."""
+
+from dataclasses import dataclass
+
+import numpy
+from scipy import stats
+
+from sayso.errors import DataError
+from sayso.tools.evaluation import scores
+from sayso.tools.evaluation.run import Answer, Run
+from sayso.tools.evaluation.scores import Column, Graded
+
+_RESAMPLES = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    a: float
+    b: float
+    # B less A, and its 95% interval.
+    difference: float
+    interval: tuple[float, float] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    rows: int
+    failed_in_a: int
+    failed_in_b: int
+    failed_only_in_b: int
+    # Of all rows, so one that either run failed does not agree, and one that only one run failed has flipped.
+    agreement: float
+    threshold: float | None
+    flips: int
+    # Of any option's probability, over the rows that both answered.
+    largest_gap: float | None
+    mean_gap: float | None
+    # Empty without labels.
+    measures: dict[str, Difference]
+
+    def regressions(self) -> list[str]:
+        """What is worse in B by more than chance explains. Not calibration error, which a blind guess minimises."""
+        found = [f"{self.failed_only_in_b} rows failed only in B"] if self.failed_only_in_b else []
+        for name, measure in self.measures.items():
+            low, high = measure.interval or (0, 0)
+            if name != "calibration_error" and (high < 0 if name == "accuracy" else low > 0):
+                found.append(f"{name.replace('_', ' ')} went from {measure.a:.3f} to {measure.b:.3f}")
+        return found
+
+
+def compare(a: Run, b: Run, part: str, threshold: float | None) -> Comparison:
+    if a.header.suite_sha256 != b.header.suite_sha256:
+        raise DataError(f"{a.folder} and {b.folder} are runs of different suites, so their rows cannot be paired.")
+    ours, theirs = (scores.answers_of(sorted(run.outcomes, key=lambda o: o.index), part) for run in (a, b))
+    if not (pairs := list(zip(ours, theirs, strict=True))):
+        raise DataError(f"The suite has no {part} rows.")
+    both = [(x.probabilities, y.probabilities) for x, y in pairs if x.probabilities and y.probabilities]
+    gaps = [max(abs(p[option] - q[option]) for option in p) for p, q in both]
+    return Comparison(
+        rows=len(pairs),
+        failed_in_a=sum(not x.probabilities for x in ours),
+        failed_in_b=sum(not y.probabilities for y in theirs),
+        failed_only_in_b=sum(bool(x.probabilities) and not y.probabilities for x, y in pairs),
+        agreement=sum(scores.likeliest(p) == scores.likeliest(q) for p, q in both) / len(pairs),
+        threshold=threshold,
+        flips=sum(_decision(x, threshold) != _decision(y, threshold) for x, y in pairs),
+        largest_gap=max(gaps, default=None),
+        mean_gap=sum(gaps) / len(gaps) if gaps else None,
+        measures=_measures([(x, y) for x, y in pairs if x.label is not None]),
+    )
+
+
+def _decision(answer: Answer, threshold: float | None) -> bool | str | tuple[()] | None:
+    """A noul is yes from the threshold up. Another question's likeliest option counts only from there."""
+    if not (p := answer.probabilities):
+        return None
+    if threshold is None:
+        return scores.likeliest(p)
+    if answer.type == "noul":
+        return p["true"] >= threshold
+    return scores.likeliest(p) if max(p.values()) >= threshold else ()
+
+
+def _measures(pairs: list[tuple[Answer, Answer]]) -> dict[str, Difference]:
+    if not pairs:
+        return {}
+    right = numpy.array(
+        [[bool(p := x.probabilities) and scores.likeliest(p or {}) == x.label for x in pair] for pair in pairs]
+    )
+    measures = {"accuracy": _paired(*right.astype(float).T)}
+    if both := [pair for pair in pairs if all(answer.probabilities for answer in pair)]:
+        a, b = (Graded.of(side) for side in zip(*both, strict=True))
+        measures["log_loss"] = _paired(a.log_loss, b.log_loss)
+        measures["brier_score"] = _paired(a.brier, b.brier)
+        measures["calibration_error"] = _resampled(a, b)
+    return measures
+
+
+def _paired(a: Column, b: Column) -> Difference:
+    """Student's interval."""
+    mean, count = float((b - a).mean()), len(a)
+    half = float(stats.t.ppf(0.975, count - 1) * (b - a).std(ddof=1) / count**0.5) if count > 1 else None
+    return Difference(float(a.mean()), float(b.mean()), mean, None if half is None else (mean - half, mean + half))
+
+
+def _resampled(a: Graded, b: Graded) -> Difference:
+    """Calibration error is no mean of rows, so its interval is a bootstrap's."""
+
+    def errors(rows: numpy.ndarray[tuple[int, ...], numpy.dtype[numpy.intp]]) -> list[float]:
+        return [scores.calibration_error(side.top[rows], side.right[rows]) for side in (a, b)]
+
+    count, draw = len(a.top), numpy.random.default_rng(0)
+    samples = numpy.diff([errors(draw.integers(count, size=count)) for _ in range(_RESAMPLES)])
+    (first, second), (low, high) = errors(numpy.arange(count)), numpy.quantile(samples, [0.025, 0.975])
+    return Difference(first, second, second - first, (float(low), float(high)) if count > 1 else None)

@@ -1,0 +1,161 @@
+"""A run: one model's answers to a suite. It holds no state's text."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from sayso.calibration.file import wording
+from sayso.core import documents
+from sayso.core.decision import Kind
+from sayso.errors import DataError
+from sayso.tools.evaluation import journal, pacing, targets
+from sayso.tools.evaluation.suite import Case, Part, Suite
+from sayso.tools.evaluation.targets import Identity, RowError, Target
+
+HEADER = "run.json"
+ROWS = "rows.jsonl"
+
+# Takes the rows in all and those that are done already; returns what to call as each one ends.
+Progress = Callable[[int, int], Callable[[], None]]
+
+
+class Header(documents.Document):
+    FORMAT = "sayso-run"
+
+    suite_sha256: str
+    rows: int
+    target: Identity
+    finished: bool = False
+
+
+class Answer(documents.Record):
+    question: str
+    question_sha256: str
+    type: Kind
+    label: str | None
+    # In the order of the options. None in a row that failed.
+    probabilities: dict[str, float] | None
+    # llama-server left some of its labels out.
+    estimated: bool = False
+
+
+class Outcome(documents.Record):
+    """One line of a run."""
+
+    index: int
+    part: Part
+    answers: list[Answer]
+    error: str | None = None
+
+    def line(self, header: Header) -> bytes:
+        fields = self.model_dump(exclude_defaults=True)
+        return documents.line(fields | {"check": documents.digest([header.suite_sha256, fields])[:16]})
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    folder: Path
+    header: Header
+    outcomes: list[Outcome]
+
+
+def open_run(folder: Path) -> Run:
+    if not (folder / HEADER).exists():
+        raise DataError(f"{folder} is not a run's folder: it has no {HEADER}. Make one with sayso eval.")
+    header = Header.read(folder / HEADER)
+    outcomes, _ = _read(folder / ROWS, header)
+    if not header.finished or len(outcomes) != header.rows:
+        count = f"{len(outcomes)} of {header.rows} rows"
+        raise DataError(f"{folder} is not finished: it has {count}. Run the same sayso eval again.")
+    return Run(folder, header, list(outcomes.values()))
+
+
+def _read(path: Path, header: Header) -> tuple[dict[int, Outcome], int]:
+    """By index, and the length of the whole lines. A row that failed may have been answered later."""
+    outcomes: dict[int, Outcome] = {}
+    length = 0
+    with documents.named(path), path.open("rb") as file:
+        for number, text in enumerate(file, 1):
+            if not text.endswith(b"\n"):
+                # The command was stopped while it wrote this.
+                break
+            where = f"{path}, line {number}"
+            value = documents.parse(text, where, number)
+            check = value.pop("check", None) if isinstance(value, dict) else None
+            outcome = Outcome.of(value, where)
+            if check != documents.digest([header.suite_sha256, value])[:16] or not _is_sound(outcome):
+                raise DataError(
+                    f"{where} has changed, or is of another suite. Delete the line, and run sayso eval again."
+                )
+            if outcome.index in outcomes and not outcomes[outcome.index].error:
+                raise DataError(f"{where} repeats row {outcome.index}. Delete the line.")
+            outcomes[outcome.index] = outcome
+            length += len(text)
+    return outcomes, length
+
+
+def _is_sound(outcome: Outcome) -> bool:
+    return bool(outcome.error) or all(
+        (p := answer.probabilities) and targets.is_distribution(list(p.values())) and answer.label in (None, *p)
+        for answer in outcome.answers
+    )
+
+
+async def evaluate(suite: Suite, target: Target, folder: Path, progress: Progress) -> Run:
+    """Asks the rows that the folder has no answer to."""
+    header = Header(suite_sha256=suite.manifest.suite_sha256, rows=suite.size, target=await target.identify())
+    with journal.appending(folder / ROWS) as file:
+        if (folder / HEADER).exists():
+            header = _resumed(folder, header)
+        elif file.tell():
+            raise DataError(f"{folder} has a {ROWS} and no {HEADER}. Name another folder with -o.")
+        outcomes, length = _read(folder / ROWS, header)
+        file.truncate(length)
+        documents.write(folder / HEADER, [header.text()])
+        done = {index for index, outcome in outcomes.items() if not outcome.error}
+        tick = progress(suite.size, len(done))
+
+        def keep(outcome: Outcome) -> None:
+            outcomes[outcome.index] = outcome
+            file.write(outcome.line(header))
+            file.flush()
+            tick()
+
+        waiting = (case for case in suite.cases() if case.index not in done)
+        await pacing.in_order(waiting, lambda case: _ask(target, case), keep, target.pace)
+        if (await target.identify()).key() != header.target.key():
+            file.truncate(length)
+            raise DataError("The server's model changed during the run, so this attempt's rows are dropped.")
+        documents.write(folder / ROWS, (outcomes[case.index].line(header) for case in suite.cases()))
+        documents.write(folder / HEADER, [header.model_copy(update={"finished": True}).text()])
+    return open_run(folder)
+
+
+def _resumed(folder: Path, new: Header) -> Header:
+    old = Header.read(folder / HEADER)
+    if old.suite_sha256 != new.suite_sha256 or old.target.key() != new.target.key():
+        what = "suite" if old.suite_sha256 != new.suite_sha256 else "model, server or setting"
+        raise DataError(f"{folder} holds a run of another {what}. Name another folder with -o.")
+    return old.model_copy(update={"finished": False})
+
+
+async def _ask(target: Target, case: Case) -> Outcome:
+    questions, error = case.questions(), None
+    found: list[dict[str, float] | None] = [None] * len(questions)
+    try:
+        response = await target.respond(case.request)
+        found = [*targets.probabilities(response, questions)]
+    except RowError as failure:
+        response, error = {}, str(failure)
+    answers = [
+        Answer(
+            question=question.name,
+            question_sha256=wording(question),
+            type=question.kind,
+            label=case.labels.get(question.name),
+            probabilities=p,
+            estimated=question.name in (response.get("x_estimated_options") or ()),
+        )
+        for question, p in zip(questions, found, strict=True)
+    ]
+    return Outcome(index=case.index, part=case.part, answers=answers, error=error)

@@ -1,0 +1,206 @@
+"""What rows are asked of: any System One server, or a model in this process."""
+
+import asyncio
+import dataclasses
+import json
+import math
+import random
+import secrets
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Protocol
+
+import aiohttp
+import httpx
+
+from sayso.api.body.image_urls import Shown
+from sayso.api.dialects.systemone import SystemOneRequest, write_response
+from sayso.core import documents
+from sayso.core.decision import Question
+from sayso.core.questions import validate
+from sayso.decider import Decider
+from sayso.errors import EngineError, RequestError, SaysoError, one_line
+from sayso.settings import ModelSettings, Settings
+from sayso.tools import client
+from sayso.tools.evaluation.pacing import Pace
+
+# How long a server may answer nothing before the command stops. It can then be resumed.
+PATIENCE_SECONDS = 60.0
+TRIES = 3
+# Other servers round their probabilities, to as few as two places.
+_ROUNDING = 0.005
+_PROBE = {"state": "The lamp is on.", "questions": {"probe": {"type": "noul", "instructions": "Is it on?"}}}
+
+
+class RowError(SaysoError):
+    """One row has no answer. The others may."""
+
+
+class Identity(documents.Record):
+    model: str
+    # Only Sayso has one.
+    provenance: dict[str, Any] | None
+    tokenizer_revision: str | None
+    server: str | None
+    # For a model in this process: a hash of the settings that change its arithmetic.
+    engine_sha256: str | None = None
+
+    def key(self) -> object:
+        """Equal for two targets whose answers may stand in one file."""
+        names = ("model_id", "prompt_sha256", "rotations", "calibration_sha256", "engine")
+        served = [self.provenance.get(name) for name in names] if self.provenance else self.model
+        return served, self.server, self.engine_sha256
+
+
+class Target(Protocol):
+    pace: Pace
+
+    async def identify(self) -> Identity: ...
+
+    async def respond(self, request: dict[str, Any]) -> Any:
+        """A System One response. It raises `RowError` for this request's failure, and any other to stop."""
+
+
+class LocalModel:
+    def __init__(self, decider: Decider, settings: ModelSettings, concurrency: int | None = None) -> None:
+        self._decider, self._settings = decider, settings
+        self._name = Settings(model=settings.model).name
+        self.pace = Pace(concurrency)
+
+    async def identify(self) -> Identity:
+        provenance = json.loads(json.dumps(dataclasses.asdict(self._decider.provenance)))
+        revision = provenance["tokenizer_revision"]
+        engine = documents.digest(self._settings.model_dump(include={"dtype", "engine_args", "engine_url"}))
+        return Identity(
+            model=self._name, provenance=provenance, tokenizer_revision=revision, server=None, engine_sha256=engine
+        )
+
+    async def respond(self, request: dict[str, Any]) -> Any:
+        try:
+            images = await read_images(request, self._settings)
+            async with self.pace.turn():
+                decision = await self._decider.adecide(request["state"], request["questions"], images=images)
+        except (RequestError, EngineError) as error:
+            if isinstance(error, EngineError):
+                # If this fails too, the row is not to blame.
+                await self._decider.adecide(secrets.token_hex(8), _PROBE["questions"])  # type: ignore[arg-type]
+            raise RowError(str(error)) from None
+        self.pace.answered(None)
+        return json.loads(write_response(dataclasses.replace(decision, model=self._name)))
+
+
+async def read_images(request: Any, settings: ModelSettings) -> dict[str, bytes]:
+    """Validates a System One request, and returns its images as `Decider` takes them."""
+    checked = await validate(SystemOneRequest, request).with_images(Shown(settings), {})
+    return {image.placeholder or secrets.token_hex(16): image.data for image in checked.images}
+
+
+class Server:
+    def __init__(self, session: aiohttp.ClientSession, url: httpx.URL, model: str, concurrency: int | None) -> None:
+        self._session, self._url, self._model = session, url, model
+        self._heard_at: float | None = None
+        self.pace = Pace(concurrency)
+
+    async def identify(self) -> Identity:
+        try:
+            response = await self.respond(_PROBE)
+        except RowError as error:
+            raise SaysoError(str(error)) from None
+        provenance = None
+        with suppress(aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError):
+            async with self._session.get(str(self._url.join("models")), allow_redirects=False) as reply:
+                provenance = dict(json.loads(await reply.read())["models"][0]["x_provenance"])
+        return Identity(
+            model=str(response.get("model") or self._model),
+            provenance=provenance,
+            tokenizer_revision=(provenance or {}).get("tokenizer_revision"),
+            server=str(self._url.copy_with(userinfo=b"")),
+        )
+
+    async def respond(self, request: dict[str, Any]) -> Any:
+        body, faults, pause = documents.line({"model": self._model, **request}), 0, 0.25
+        # When this row first had to wait for the server.
+        since: float | None = None
+        is_confirmed = False
+        while True:
+            status, reason, reply, wait = await self._send(body)
+            now = time.monotonic()
+            if status == 200:
+                return reply
+            if status in client.REQUEST_AT_FAULT:
+                raise RowError(reason)
+            faults += status >= 500 and status not in client.BUSY
+            since = since or now
+            is_gone = now - max(since, self._heard_at or 0) > PATIENCE_SECONDS or not (status or self._heard_at)
+            # An outage fails no row. One that outlasts the server's deadline, or that a firewall dislikes, fails alone.
+            is_suspect = is_confirmed or faults >= TRIES or status == 403 or (is_gone and status >= 500)
+            if is_suspect and status and await self._answers_another():
+                if is_confirmed:
+                    raise RowError(reason)
+                # The outage may have ended just now.
+                is_confirmed = True
+                continue
+            if is_gone or (300 <= status < 500 and status not in (*client.BUSY, 408)):
+                raise SaysoError(reason)
+            await asyncio.sleep(min(wait or pause, PATIENCE_SECONDS) * random.uniform(1, 1.5))
+            pause = min(2 * pause, 5)
+
+    async def _answers_another(self) -> bool:
+        status, *_ = await self._send(documents.line({"model": self._model, **_PROBE, "state": secrets.token_hex(8)}))
+        return status == 200
+
+    async def _send(self, body: bytes) -> tuple[int, str, Any, float]:
+        """The status, or 0 without one; why it failed; the response; and how long the server asks us to wait."""
+        async with self.pace.turn() as slow_down:
+            try:
+                async with self._session.post(str(self._url), data=body, allow_redirects=False) as reply:
+                    content = await reply.read()
+            except TimeoutError:
+                slow_down()
+                return 504, "The server did not answer in time. Raise --timeout.", None, 0
+            except aiohttp.ClientError as error:
+                return 0, f"Cannot reach {self._url.copy_with(userinfo=b'')} ({one_line(error)}).", None, 0
+            if reply.status in client.BUSY:
+                slow_down()
+        if reply.status != 200:
+            wait = reply.headers.get("retry-after", "")
+            reason = client.refusal(httpx.Response(reply.status, content=content))
+            return reply.status, reason, None, int(wait) if wait.isdecimal() else 0
+        self._heard_at = time.monotonic()
+        self.pace.answered(reply.headers.get("x-sayso-replica"))
+        with suppress(ValueError, RecursionError):
+            if isinstance(response := json.loads(content), dict) and isinstance(response.get("answers"), dict):
+                return 200, "", response, 0
+        return 502, "The server's reply is not a System One response.", None, 0
+
+
+@asynccontextmanager
+async def connect(
+    url: str, model: str, key: str | None, timeout: float, concurrency: int | None
+) -> AsyncIterator[Server]:
+    endpoint = client.endpoint(url)
+    async with client.session(endpoint, timeout, key) as session:
+        yield Server(session, endpoint, model, concurrency)
+
+
+def probabilities(response: Any, questions: Sequence[Question]) -> list[dict[str, float]]:
+    """Each question's, in the order of its options. An answer that is not whole fails its row."""
+    found = []
+    for question in questions:
+        try:
+            answer = response["answers"][question.name]
+            given = answer["probabilities"] if question.kind != "noul" else {"true": answer["noul"]}
+            if not all(type(p) in (int, float) and 0 <= p <= 1 for p in given.values()):
+                raise ValueError
+        except (LookupError, TypeError, AttributeError, ValueError):
+            raise RowError(f"The response has no probabilities for question {question.name!r}.") from None
+        given = {"false": 1 - given["true"], **given} if question.kind == "noul" else given
+        if given.keys() != question.options.keys() or not is_distribution(list(given.values())):
+            raise RowError(f"The probabilities for question {question.name!r} are not those of its options.")
+        found.append({option: float(given[option]) for option in question.options})
+    return found
+
+
+def is_distribution(p: Sequence[float]) -> bool:
+    return all(0 <= value <= 1 for value in p) and abs(math.fsum(p) - 1) <= min(_ROUNDING * len(p), 0.5) + 1e-9
