@@ -21,7 +21,7 @@ demo: .venv/.sayso
 	$(BIN)/python examples/demo.py
 
 test: lint .cache/scikit-learn/.installed $(CPU_VLLM)
-	$(BIN)/python -m compileall -q serve cluster
+	$(BIN)/python -m compileall -q serve cluster cli
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "$(MARKS)" $(ARGS)
 
 test-all: MARKS :=

@@ -10,8 +10,8 @@ from sayso.core.decision import Request, Result
 from sayso.errors import SaysoError
 from sayso.settings import Settings
 from sayso_cluster.app import REQUESTS_PER_GATEWAY, REQUESTS_PER_REPLICA, assemble
-from sayso_cluster.gateway import Gateway
-from sayso_cluster.replica import Replica
+from sayso_cluster.gateway.deployment import Gateway
+from sayso_cluster.worker.deployment import Replica
 
 
 class InstantReplica(Replica):

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 
 from sayso.core.decision import Question, Request
 from sayso.tools.bench.workloads import Shape, generate, word_count
-from sayso_cluster.affinity import Affinity, affinity
-from sayso_cluster.ledger import Ledger, Ticket
+from sayso_cluster.gateway.affinity import Affinity, affinity
+from sayso_cluster.gateway.ledger import Ledger, Ticket
 
 TOKENS_PER_SECOND = 15_000
 QUESTION_TOKENS = 40

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from sayso.engines import hardware
 from sayso.settings import Settings
-from sayso_cluster.local import start_ray
+from sayso_cluster.launch.local import start_ray
 from sayso_cluster.sizing import size
 
 
@@ -18,7 +18,7 @@ def main() -> None:
     with start_ray(cpus=max(cores, 2), gpus=gpus, haproxy=settings.haproxy) as ray:
         # Ray may be imported only now.
         from benchmarks.applications import APPLICATIONS
-        from sayso_cluster.deploy import deployed
+        from sayso_cluster.launch.deploy import deployed
 
         with deployed(APPLICATIONS[name](settings), settings, lambda _: None, ray.logs, verbose=False):
             signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -11,9 +11,10 @@ RUN apt-get update \
 COPY pyproject.toml README.md LICENSE /opt/sayso/
 COPY serve /opt/sayso/serve
 COPY cluster /opt/sayso/cluster
+COPY cli /opt/sayso/cli
 # The base's own uv keeps its builds of vLLM and PyTorch, and its overrides. Ray is the version that the chart names.
 RUN uv pip install --no-cache --python "$(command -v python3)" '/opt/sayso[vllm]' ray==2.61.0 \
-    && python3 -c 'import sayso.replica.pipeline, sayso_cluster.app, sayso_cluster.proxy'
+    && python3 -c 'import sayso.replica.pipeline, sayso_cluster.app, sayso_cluster.gateway.proxy'
 
 # Unless it finds this file in its home, Ray asks cloud metadata addresses where it runs, even with usage reports off.
 RUN useradd --uid 10001 --user-group --create-home sayso \
@@ -24,7 +25,7 @@ ENV HOME=/home/sayso \
     RAY_USAGE_STATS_ENABLED=0 \
     VLLM_NO_USAGE_STATS=1 \
     HF_HUB_DISABLE_TELEMETRY=1 \
-    RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=sayso_cluster.proxy.prepare
+    RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=sayso_cluster.gateway.proxy.prepare
 
 USER 10001
 WORKDIR /home/sayso

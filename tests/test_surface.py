@@ -9,11 +9,11 @@ import typer
 from pydantic import BaseModel
 
 import sayso
+import sayso_cli as cli
 from sayso import metrics
 from sayso.api import keys
 from sayso.api.app import create_app
 from sayso.settings import Settings
-from sayso_cluster import cli
 from tests.helm.chart import CHART
 
 

@@ -14,9 +14,9 @@ from sayso.checkpoint.source import is_commit, resolve
 from sayso.engines import hardware
 from sayso.settings import DRAIN_SECONDS, Settings
 from sayso_cluster import autoscaling
-from sayso_cluster.gateway import Gateway
-from sayso_cluster.replica import Replica
+from sayso_cluster.gateway.deployment import Gateway
 from sayso_cluster.sizing import size
+from sayso_cluster.worker.deployment import Replica
 
 ENGINE = "engine"
 GATEWAY = "gateway"
@@ -26,7 +26,7 @@ REQUESTS_PER_REPLICA = 2048
 _HEALTH: dict[str, Any] = {"health_check_period_s": 3, "health_check_timeout_s": 10}
 QUEUED_PER_GATEWAY = 1024
 REQUESTS_PER_GATEWAY = 16_384
-_ROUTER: dict[str, Any] = {"request_router_class": "sayso_cluster.router.StateRouter"}
+_ROUTER: dict[str, Any] = {"request_router_class": "sayso_cluster.gateway.router.StateRouter"}
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:

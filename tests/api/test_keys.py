@@ -9,7 +9,7 @@ from sayso.api import keys
 from sayso.api.app import create_app
 from sayso.errors import RateLimitError
 from sayso.settings import Settings
-from sayso_cluster.preflight import check_keys
+from sayso_cluster.launch.preflight import check_keys
 from tests import samples
 
 BODY = {"state": "A box.", "questions": {"q": samples.noul()}}

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from sayso_cluster.cli.bench import bench
+from sayso_cli.bench import bench
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from sayso_cluster import folders
+from sayso_cluster.launch import folders
 from tests.commands import environment
 from tests.helm.chart import eventually
 

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from sayso_cluster.ledger import SHUN_SECONDS, Ledger
-from sayso_cluster.pulse import Pulses
+from sayso_cluster.gateway.ledger import SHUN_SECONDS, Ledger
+from sayso_cluster.gateway.pulse import Pulses
 from tests.clock import simulated
 
 

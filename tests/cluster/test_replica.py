@@ -3,7 +3,7 @@ import sys
 
 PROGRAM = """
 import logging.config, logging.handlers, sys
-from sayso_cluster.replica import keeping_log_files
+from sayso_cluster.worker.deployment import keeping_log_files
 
 log = logging.getLogger("ray.serve")
 log.addHandler(logging.handlers.MemoryHandler(1, target=logging.FileHandler(sys.argv[1])))

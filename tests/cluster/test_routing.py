@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from benchmarks.simulate import make_jobs, simulate
 from sayso.core.decision import Question, Request
-from sayso_cluster.affinity import affinity, choose, order
-from sayso_cluster.ledger import MEMORY_SECONDS, SHUN_SECONDS, Ledger, Ticket
+from sayso_cluster.gateway.affinity import affinity, choose, order
+from sayso_cluster.gateway.ledger import MEMORY_SECONDS, SHUN_SECONDS, Ledger, Ticket
 from tests import pictures, samples
 from tests.commands import environment
 

@@ -4,7 +4,7 @@ import tempfile
 import pytest
 
 from sayso.settings import Settings
-from sayso_cluster.sharing import turn_to_load
+from sayso_cluster.worker.sharing import turn_to_load
 
 
 @pytest.mark.parametrize(("gpus", "expected"), [(0.5, "+-+-"), (1, "++--"), (0, "++--")])

@@ -12,7 +12,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from sayso.tools.bench import runs
-from sayso_cluster.cli.bench import bench
+from sayso_cli.bench import bench
 from tests import samples
 from tests.commands import ROOT, assert_fails_in_one_line, environment, sayso, serving
 from tests.e2e import checks

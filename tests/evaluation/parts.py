@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from typer.testing import CliRunner
 
-from sayso_cluster.cli import app
+from sayso_cli import app
 from tests.commands import SAYSO
 
 TEAMS = ["billing", "shipping", "other"]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import yaml
 
-from sayso_cluster.local import start_ray
+from sayso_cluster.launch.local import start_ray
 
 
 def applied(text):

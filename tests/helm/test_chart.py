@@ -13,7 +13,7 @@ import yaml
 from helm.generate.__main__ import files
 from sayso.calibration.file import Calibration
 from sayso.settings import Settings
-from sayso_cluster import haproxy
+from sayso_cluster.launch import haproxy
 from sayso_cluster.sizing import size
 from tests.commands import ROOT
 from tests.helm.chart import CHART, EVERYTHING, EXAMPLES, LEAST, cluster, pods, render, run, serve_config, variables

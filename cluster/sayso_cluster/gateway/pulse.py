@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from cachetools import LRUCache
 
-from sayso_cluster.ledger import Ledger
+from sayso_cluster.gateway.ledger import Ledger
 
 # A replica that has answered nothing for this long is asked whether it is getting on, and has this long to say so.
 QUIET_SECONDS = 1.0

@@ -14,8 +14,8 @@ import psutil
 
 from sayso.errors import ResourceError, one_line
 from sayso.tools.client import is_loopback
-from sayso_cluster import folders
-from sayso_cluster.haproxy import local_environment
+from sayso_cluster.launch import folders
+from sayso_cluster.launch.haproxy import local_environment
 
 # Requests pass through the object store only when they are large, and only briefly.
 _OBJECT_STORE_BYTES = 2**29
@@ -42,7 +42,7 @@ def _prepare(*, loopback: bool) -> None:
         # Despite its name, this keeps the node's address at 127.0.0.1 on every system.
         environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     if "ray" in sys.modules and any(os.environ.get(name) != value for name, value in environment.items()):
-        raise RuntimeError("Ray was imported before sayso_cluster.local could keep it on loopback.")
+        raise RuntimeError("Ray was imported before sayso_cluster.launch.local could keep it on loopback.")
     os.environ.update(environment)
     # Under `uv run`, Ray would otherwise upload the working folder and build an environment for each worker.
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
@@ -80,7 +80,7 @@ def start_ray(
 ) -> Iterator[LocalRay]:
     """Runs a one-node Ray on loopback. No process of it outlives the block."""
     _prepare(loopback=True)
-    os.environ["RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"] = "sayso_cluster.proxy.prepare_local"
+    os.environ["RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"] = "sayso_cluster.gateway.proxy.prepare_local"
     if not haproxy:
         # With that callback, this only lets Ray's proxy take a port that has just been closed.
         os.environ["SERVE_SOCKET_REUSE_PORT_ENABLED"] = "1"

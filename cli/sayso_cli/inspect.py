@@ -7,8 +7,8 @@ import typer
 
 from sayso.core.decision import MAX_OPTIONS, Provenance
 from sayso.settings import Settings
-from sayso_cluster.cli.flags import AsJson, ConfigFile, ModelName, given, with_flags
-from sayso_cluster.cli.terminal import print_json, printable
+from sayso_cli.flags import AsJson, ConfigFile, ModelName, given, with_flags
+from sayso_cli.terminal import print_json, printable
 
 HOSTED_TOKENS = 32_000
 _FLAGS = (

@@ -8,14 +8,14 @@ from typing import Annotated
 import typer
 
 from sayso.errors import SaysoError
-from sayso_cluster.cli import evaluate, suite
-from sayso_cluster.cli.ask import ask
-from sayso_cluster.cli.batch import batch
-from sayso_cluster.cli.bench import bench
-from sayso_cluster.cli.calibrate import calibrate
-from sayso_cluster.cli.inspect import inspect
-from sayso_cluster.cli.serve import serve
-from sayso_cluster.cli.terminal import printable
+from sayso_cli import evaluate, suite
+from sayso_cli.ask import ask
+from sayso_cli.batch import batch
+from sayso_cli.bench import bench
+from sayso_cli.calibrate import calibrate
+from sayso_cli.inspect import inspect
+from sayso_cli.serve import serve
+from sayso_cli.terminal import printable
 
 # Rich tracebacks could show a state among the local variables, and Rich's help cuts long flags short.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

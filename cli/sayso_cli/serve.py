@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from sayso.settings import Settings
-from sayso_cluster.cli.flags import ConfigFile, ModelName, given, with_flags
-from sayso_cluster.cli.terminal import Steps, printable
+from sayso_cli.flags import ConfigFile, ModelName, given, with_flags
+from sayso_cli.terminal import Steps, printable
 
 
 def _stop_on_signals() -> None:
@@ -43,7 +43,7 @@ def _serve_alone(settings: Settings) -> None:
     with suppress(KeyboardInterrupt), ExitStack() as loading:
         loading.enter_context(Steps())(f"Loading {settings.model}")
         from sayso.standalone import server
-        from sayso_cluster import preflight
+        from sayso_cluster.launch import preflight
 
         def on_ready() -> None:
             loading.close()
@@ -54,7 +54,7 @@ def _serve_alone(settings: Settings) -> None:
 
 
 def _serve_cluster(settings: Settings, verbose: bool) -> None:
-    from sayso_cluster.launch import launch
+    from sayso_cluster.launch.cluster import launch
 
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         with Steps() as steps:

@@ -10,7 +10,7 @@ from sayso.engines import hardware
 from sayso.errors import ResourceError
 from sayso.formats import open_checkpoint
 from sayso.settings import Settings
-from sayso_cluster import local, preflight
+from sayso_cluster.launch import local, preflight
 from sayso_cluster.sizing import check_gpus, size
 
 
@@ -21,7 +21,7 @@ class Cluster:
 
     def watch(self, warn: Callable[[str], None]) -> NoReturn:
         """Waits until it is interrupted, or until the Ray that was started for it dies."""
-        from sayso_cluster.deploy import reporting_restarts
+        from sayso_cluster.launch.deploy import reporting_restarts
 
         with reporting_restarts(warn, self.ray.logs if self.ray else None):
             while True:
@@ -63,7 +63,7 @@ def launch(settings: Settings, report: Callable[[str], None], *, verbose: bool =
 
         # Ray may be imported only now that `local` has set its environment.
         from sayso_cluster.app import build
-        from sayso_cluster.deploy import deployed
+        from sayso_cluster.launch.deploy import deployed
 
         stack.enter_context(
             deployed(build(settings.model_dump()), settings, report, ray.logs if ray else None, verbose)

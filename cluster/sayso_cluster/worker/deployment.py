@@ -14,8 +14,8 @@ from sayso.core.decision import Provenance, Request, Result
 from sayso.errors import SaysoError
 from sayso.settings import Settings
 from sayso_cluster import exporter
-from sayso_cluster.leases import lease
-from sayso_cluster.sharing import take_share, turn_to_load
+from sayso_cluster.worker.leases import lease
+from sayso_cluster.worker.sharing import take_share, turn_to_load
 
 if TYPE_CHECKING:
     from sayso.replica.pipeline import Pipeline

@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 import typer
 
 from sayso.errors import DataError
-from sayso_cluster.cli.flags import AsJson
-from sayso_cluster.cli.rows import Precision
-from sayso_cluster.cli.terminal import print_json, print_table, printable
+from sayso_cli.flags import AsJson
+from sayso_cli.rows import Precision
+from sayso_cli.terminal import print_json, print_table, printable
 
 
 def calibrate(

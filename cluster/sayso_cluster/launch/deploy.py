@@ -14,8 +14,8 @@ from ray.serve.schema import ApplicationStatusOverview
 
 from sayso.errors import EngineError, ResourceError
 from sayso.settings import DRAIN_SECONDS, Settings
-from sayso_cluster import failures
 from sayso_cluster.app import ENGINE, GATEWAY
+from sayso_cluster.launch import failures
 
 NAME = "sayso"
 _CLOSE_SECONDS = 10

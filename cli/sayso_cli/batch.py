@@ -7,19 +7,9 @@ import typer
 
 from sayso.errors import SaysoError
 from sayso.settings import ModelSettings
-from sayso_cluster.cli.flags import Model, Timeout, Url, with_flags
-from sayso_cluster.cli.rows import (
-    Asking,
-    Concurrency,
-    Encoding,
-    HeaderLine,
-    QuestionFile,
-    RowsFile,
-    Sheet,
-    Text,
-    UrlModel,
-)
-from sayso_cluster.cli.terminal import printable
+from sayso_cli.flags import Model, Timeout, Url, with_flags
+from sayso_cli.rows import Asking, Concurrency, Encoding, HeaderLine, QuestionFile, RowsFile, Sheet, Text, UrlModel
+from sayso_cli.terminal import printable
 
 
 @with_flags(ModelSettings)

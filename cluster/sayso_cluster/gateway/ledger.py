@@ -9,7 +9,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from sayso_cluster.affinity import Affinity, choose, order
+from sayso_cluster.gateway.affinity import Affinity, choose, order
 
 SHUN_SECONDS = 10.0
 # How long a replica is taken to hold a state that it was sent, and the most states that are remembered.

@@ -14,8 +14,8 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from sayso.errors import SaysoError, SettingsError
 from sayso.tools.bench.workloads import WORKLOADS, Shape
-from sayso_cluster.cli.flags import DEFAULT_URL, AsJson, Timeout
-from sayso_cluster.cli.terminal import print_json, print_table, printable
+from sayso_cli.flags import DEFAULT_URL, AsJson, Timeout
+from sayso_cli.terminal import print_json, print_table, printable
 
 if TYPE_CHECKING:
     from sayso.tools.bench.report import Report

@@ -14,8 +14,8 @@ from sayso.core.answers import Answer, ChoiceAnswer, NoulAnswer
 from sayso.core.decision import as_text
 from sayso.errors import RequestError, SaysoError, one_line
 from sayso.settings import ModelSettings
-from sayso_cluster.cli.flags import DEFAULT_URL, AsJson, Model, Timeout, Url, local_model, with_flags
-from sayso_cluster.cli.terminal import Steps, console, print_json, printable
+from sayso_cli.flags import DEFAULT_URL, AsJson, Model, Timeout, Url, local_model, with_flags
+from sayso_cli.terminal import Steps, console, print_json, printable
 
 _BAR_WIDTH = 20
 _MOST_ROWS = 10

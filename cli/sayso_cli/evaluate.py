@@ -9,9 +9,9 @@ from typer.core import TyperGroup
 
 from sayso.errors import SaysoError, SettingsError
 from sayso.settings import ModelSettings
-from sayso_cluster.cli.flags import AsJson, Model, Timeout, Url, with_flags
-from sayso_cluster.cli.rows import Asking, Concurrency, Precision, UrlModel
-from sayso_cluster.cli.terminal import print_json, print_table, printable
+from sayso_cli.flags import AsJson, Model, Timeout, Url, with_flags
+from sayso_cli.rows import Asking, Concurrency, Precision, UrlModel
+from sayso_cli.terminal import print_json, print_table, printable
 
 if TYPE_CHECKING:
     from sayso.tools.evaluation.comparison import Comparison

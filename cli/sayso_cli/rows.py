@@ -16,8 +16,8 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from sayso.errors import SaysoError
 from sayso.settings import ModelSettings
-from sayso_cluster.cli.flags import DEFAULT_URL, local_model
-from sayso_cluster.cli.terminal import Steps
+from sayso_cli.flags import DEFAULT_URL, local_model
+from sayso_cli.terminal import Steps
 
 if TYPE_CHECKING:
     from sayso.tools.evaluation import run

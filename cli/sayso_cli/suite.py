@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from sayso.errors import DataError, SettingsError
-from sayso_cluster.cli.rows import Encoding, HeaderLine, RowsFile, Sheet, Text
-from sayso_cluster.cli.terminal import printable
+from sayso_cli.rows import Encoding, HeaderLine, RowsFile, Sheet, Text
+from sayso_cli.terminal import printable
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Freeze and verify a suite of your own rows.")
 _LABELS_SHOWN = 12

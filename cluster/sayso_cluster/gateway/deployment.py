@@ -18,9 +18,9 @@ from sayso.core.decision import Provenance, Request, Result
 from sayso.errors import EngineError, OverloadedError, SaysoError, UnanswerableError, UnavailableError
 from sayso.settings import Settings
 from sayso_cluster import exporter
-from sayso_cluster.affinity import Affinity, affinity
-from sayso_cluster.ledger import Ledger, Ticket
-from sayso_cluster.pulse import QUIET_SECONDS, Pulses
+from sayso_cluster.gateway.affinity import Affinity, affinity
+from sayso_cluster.gateway.ledger import Ledger, Ticket
+from sayso_cluster.gateway.pulse import QUIET_SECONDS, Pulses
 
 ATTEMPTS = 3
 # How long a request waits for a replica to accept it. The SDKs give up after 10 s.

@@ -1,0 +1,1 @@
+"""The processes that answer HTTP and send each request to a replica."""

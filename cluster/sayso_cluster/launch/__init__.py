@@ -1,0 +1,1 @@
+"""What `sayso serve` does to start a cluster, watch it and stop it."""

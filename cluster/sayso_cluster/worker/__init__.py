@@ -1,0 +1,1 @@
+"""The Ray actors that each hold one replica."""
