@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import Sequence
 
-from sayso.engines.base import Prompt, Reply
+from sayso.core.prompts import Prompt
+from sayso.engines.base import Reply
 from sayso.formats import open_checkpoint
 from sayso.replica.pipeline import Pipeline
 from sayso.settings import ModelSettings
@@ -17,7 +18,7 @@ class InstantEngine:
 
     name = "instant"
     max_labels = 128
-    checkpoint_unit = 16
+    snapshot_unit = 16
     turnover = 0.0
 
     def footprint(self, tokens: int) -> float:

@@ -45,7 +45,7 @@ def _in_plain_transformers(model: Path) -> dict[str, float]:
 
     checkpoint = open_checkpoint(ModelSettings(model=str(model)))
     vocabulary, labels = checkpoint.writer.tokenizer, list(checkpoint.weights.labels[:128])
-    question = vocabulary.own(cache_check.QUESTION)
+    question = vocabulary.encode_trusted(cache_check.QUESTION)
 
     @torch.inference_mode()
     def logits(dtype: torch.dtype, extra_tokens: int = 0) -> list[list[float]]:

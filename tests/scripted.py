@@ -9,8 +9,8 @@ class ScriptedEngine:
     name = "scripted"
     max_labels = 128
 
-    def __init__(self, checkpoint_unit=None):
-        self.checkpoint_unit = checkpoint_unit
+    def __init__(self, snapshot_unit=None):
+        self.snapshot_unit = snapshot_unit
         self.turnover = 0.0
         self.cache_tokens = 10**9
         self.checkpoints = set()
@@ -35,7 +35,7 @@ class ScriptedEngine:
             await self.gate.wait()
         finally:
             self.running -= 1
-        if keep and (unit := self.checkpoint_unit):
+        if keep and (unit := self.snapshot_unit):
             self.checkpoints.add(tokens[: (len(tokens) - 1) // unit * unit])
         reply = Reply({label: -8.0 - label % 7 for label in labels}, cached)
         return self.fault(reply) if self.fault else reply

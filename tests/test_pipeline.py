@@ -18,7 +18,7 @@ STATE = samples.words(500, 0)
 
 @pytest.fixture
 def engine():
-    return ScriptedEngine(checkpoint_unit=16)
+    return ScriptedEngine(snapshot_unit=16)
 
 
 @pytest.fixture
@@ -155,7 +155,7 @@ async def test_a_short_state_gets_a_prefix_request_only_when_many_questions_shar
 
 
 async def test_an_attention_only_model_gets_no_prefix_request(decide, engine):
-    engine.checkpoint_unit = None
+    engine.snapshot_unit = None
     await decide(samples.short_questions(8, 0))
     assert len(engine.calls) == 8
 
@@ -195,7 +195,7 @@ async def test_a_request_with_one_question_too_long_reaches_no_engine(decide, en
 
 
 async def test_a_large_request_holds_only_its_share_and_drops_it_when_cancelled(decide, engine):
-    engine.checkpoint_unit = None
+    engine.snapshot_unit = None
     engine.gate.clear()
     large = decide(samples.short_questions(1000, 0))
     await until(lambda: engine.running == MAX_PROMPTS)
@@ -210,7 +210,7 @@ async def test_a_large_request_holds_only_its_share_and_drops_it_when_cancelled(
 
 @pytest.mark.parametrize(("length", "together"), [(MAX_TOKENS // 4, 3), (MAX_TOKENS // 2, 1)])
 async def test_long_questions_get_a_share_in_tokens(decide, engine, length, together):
-    engine.checkpoint_unit = None
+    engine.snapshot_unit = None
     most = []
     engine.fault = lambda reply: most.append(engine.running + 1) or reply
     result = await decide({f"q{i}": samples.noul(samples.words(length, i)) for i in range(6)})

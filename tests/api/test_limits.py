@@ -65,9 +65,9 @@ async def test_questions_that_are_too_many_tokens_in_all_are_not_all_tokenized(a
 @pytest.mark.parametrize("unit", [" ", "\n", "=", "ab", "internationalization "], ids=ascii)
 def test_text_of_long_tokens_that_just_fits_is_not_refused(checkpoint, monkeypatch, unit):
     vocabulary, text = checkpoint.writer.tokenizer, unit * (30_000 // len(unit))
-    expected = vocabulary.own(text)
+    expected = vocabulary.encode_trusted(text)
     monkeypatch.setattr(vocabulary, "context_limit", len(expected))
-    assert vocabulary.pieces([text]) == [expected]
+    assert vocabulary.encode_user_text([text]) == [expected]
 
 
 async def test_a_requests_tokens_are_bounded_in_all(ask, monkeypatch):

@@ -1,4 +1,4 @@
-"""Sayso's scheduler, changed to cache checkpoints at wrong positions. It runs in vLLM's engine process."""
+"""Sayso's scheduler, changed to cache snapshots at wrong positions. It runs in vLLM's engine process."""
 
 from sayso.engines.vllm.plugins.scheduler import scheduler
 

@@ -165,8 +165,8 @@ def test_the_parts_of_the_start_that_only_a_gpu_runs_pass_and_use_the_cache(subj
         subject.decider.decide("A box.", {"q": samples.choice(width)})
     assert set(counts) == compiled
 
-    with mock.patch.object(engine, "note") as note:
+    with mock.patch.object(engine, "record_request") as note:
         run(engine._check_cache(checkpoint.weights, checkpoint.writer.tokenizer, "cuda"))
-    block, unit = engine.block_size, engine.checkpoint_unit or engine.block_size
+    block, unit = engine.block_size, engine.snapshot_unit or engine.block_size
     hits = {cached_tokens for _, cached_tokens in (call.args for call in note.call_args_list)}
     assert hits == {0, max(block - unit, unit), block, block + unit, 6 * block}

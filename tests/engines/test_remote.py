@@ -172,7 +172,7 @@ def test_the_adapter_is_on_in_every_request_and_off_for_its_base(subject, smol, 
 
     subject.relay.completions.clear()
     # As for a hybrid model, which gets prefix requests.
-    with mock.patch.object(subject.decider._pipeline.engine, "checkpoint_unit", 1):
+    with mock.patch.object(subject.decider._pipeline.engine, "snapshot_unit", 1):
         usage = subject.decider.decide(samples.words(200, "prefix"), {"q": question}).usage
     prefix, whole = (request for request, _ in subject.relay.completions)
     assert prefix["lora"] == whole["lora"] == [{"id": 0, "scale": 1}]

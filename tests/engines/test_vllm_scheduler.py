@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sayso.engines.base import Prefix, Prompt
+from sayso.core.prompts import Prefix, Prompt
 from sayso.engines.vllm.block_cache import BlockCache
 from sayso.engines.vllm.plugins.scheduler import TRANSIENT, next_chunk
 
@@ -34,7 +34,7 @@ def request(length, *, transient=False, shared=0):
         pytest.param(900, 0, True, [900], id="a question with no state to keep"),
     ],
 )
-def test_a_prompt_stops_only_where_a_checkpoint_is_kept(length, cached, transient, expected):
+def test_a_prompt_stops_only_where_a_snapshot_is_kept(length, cached, transient, expected):
     prompt, stops = request(length, transient=transient), []
     prompt.num_computed_tokens = cached + next_chunk(None, BLOCK, UNIT, prompt, length - cached, cached, 0)
     stops.append(prompt.num_computed_tokens)
@@ -60,7 +60,7 @@ def test_a_prompt_that_is_all_scheduled_gets_no_more():
 @pytest.mark.parametrize(
     ("length", "transient", "expected"), [(1590, True, 70), (1600, True, 80), (1601, True, 16), (1590, False, 16)]
 )
-def test_where_kernels_take_checkpoints_only_a_question_within_its_block_is_ours(length, transient, expected):
+def test_where_kernels_take_snapshots_only_a_question_within_its_block_is_ours(length, transient, expected):
     prompt = request(length, transient=transient)
     assert next_chunk(lambda *_: 16, BLOCK, None, prompt, length - 1520, 1520, 0) == expected
 
@@ -70,6 +70,6 @@ def test_where_kernels_take_checkpoints_only_a_question_within_its_block_is_ours
     [(1713, 0, True, 6), (3313, 0, True, 11), (1713, 1712, True, 0), (1760, 1712, False, 0), (1630, 1584, False, 4)],
 )
 def test_the_account_of_the_cache_counts_the_blocks_that_a_prompt_adds(length, cached, keep, blocks):
-    cache = BlockCache(BLOCK, 100, UNIT, is_sparing=True)
-    cache.note(Prompt(Prefix([0] * length), [], (1,)), cached, keep=keep)
+    cache = BlockCache(BLOCK, 100, UNIT, uses_custom_scheduler=True)
+    cache.record_request(Prompt(Prefix([0] * length), [], (1,)), cached, keep=keep)
     assert cache.turnover == blocks / 100

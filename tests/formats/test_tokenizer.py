@@ -129,8 +129,8 @@ def test_typed_control_tokens_add_no_control_token(smol):
 
 def test_the_state_is_tokenized_once(smol, monkeypatch):
     ours = ChatTokenizer(resolve(str(smol)), SYSTEM, exact=True)
-    seen, encode = [], ours.pieces
-    monkeypatch.setattr(ours, "pieces", lambda texts: seen.extend(texts) or encode(texts))
+    seen, encode = [], ours.encode_user_text
+    monkeypatch.setattr(ours, "encode_user_text", lambda texts: seen.extend(texts) or encode(texts))
     parts = ours.encode("a wet box ", [f"\nQuestion {i}?" for i in range(50)])
     assert sum("a wet box" in text for text in seen) == 1
     assert len({id(prefix) for prefix, _ in parts}) == 1

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from sayso.calibration.scale import Scale
 from sayso.core.decision import Readout
-from sayso.engines.base import Engine, Prompt, Reply
+from sayso.core.prompts import Prompt
+from sayso.engines.base import Engine, Reply
 from sayso.engines.replies import read_logprobs
 
 

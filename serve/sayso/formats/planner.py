@@ -11,7 +11,7 @@ from sayso.checkpoint import Weights
 from sayso.checkpoint.source import Source
 from sayso.core import documents, images
 from sayso.core.decision import KINDS, MAX_QUESTION_CHARACTERS, Kind, Provenance, Question, Request, as_text
-from sayso.engines.base import Prompt, distinct_tokens
+from sayso.core.prompts import Prompt, distinct_tokens
 from sayso.errors import TooLongError, UnsupportedRequestError
 from sayso.formats.prompts import rotation
 from sayso.formats.prompts.placeholders import Gallery, mark

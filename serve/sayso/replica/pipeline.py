@@ -13,8 +13,9 @@ from typing import Self, cast
 
 from sayso import metrics
 from sayso.core.decision import Request, Result, Usage, Work
+from sayso.core.prompts import Prompt, distinct_tokens
 from sayso.engines import chunks, load_engine
-from sayso.engines.base import Engine, Export, Prompt, distinct_tokens
+from sayso.engines.base import Engine, Export
 from sayso.formats import open_checkpoint
 from sayso.formats.planner import Checkpoint, Plan
 from sayso.replica import probe, repeats

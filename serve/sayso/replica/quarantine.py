@@ -10,7 +10,7 @@ from typing import TypeVar
 from cachetools import LRUCache
 
 from sayso import metrics
-from sayso.engines.base import Prefix, Prompt
+from sayso.core.prompts import Prefix, Prompt
 from sayso.errors import BadReplyError, EngineError, UnanswerableError
 
 T = TypeVar("T")

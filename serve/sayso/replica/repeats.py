@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from cachetools import LRUCache
 
-from sayso.engines.base import Prompt
+from sayso.core.prompts import Prompt
 
 # What Python spends on an entry besides its logprobs.
 _ENTRY_BYTES = 400

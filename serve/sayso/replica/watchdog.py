@@ -7,7 +7,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from sayso.engines.base import Engine, Prompt, Reply, distinct_tokens
+from sayso.core.prompts import Prompt, distinct_tokens
+from sayso.engines.base import Engine, Reply
 from sayso.errors import EngineError
 
 TICK_SECONDS = 0.5

@@ -15,7 +15,7 @@ from cachetools import LRUCache
 
 from sayso.core.decision import Request
 from sayso.core.images import MAX_REQUEST_PIXELS
-from sayso.engines.base import Prompt
+from sayso.core.prompts import Prompt
 from sayso.errors import OverloadedError
 from sayso.scheduler.share import Budget
 

@@ -9,7 +9,8 @@ import dataclasses
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from sayso.engines.base import Engine, Prefix, Prompt
+from sayso.core.prompts import Prefix, Prompt
+from sayso.engines.base import Engine
 
 # A prefix request costs an engine step, so it must stand to save at least this many tokens.
 MIN_SAVING = 128
@@ -48,7 +49,7 @@ class Prefixes:
 
     async def warm(self, prompt: Prompt) -> int:
         """As `ensure`, on any engine and whatever is believed of the state."""
-        length = self._checkpoint(prompt.prefix) if self._engine.checkpoint_unit else len(prompt.prefix.tokens)
+        length = self._checkpoint(prompt.prefix) if self._engine.snapshot_unit else len(prompt.prefix.tokens)
         return await self._join(prompt, length) if length else 0
 
     async def _join(self, prompt: Prompt, length: int) -> int:
@@ -77,7 +78,7 @@ class Prefixes:
                 self._remember(prefix)
 
     def _checkpoint(self, prefix: Prefix) -> int:
-        unit = self._engine.checkpoint_unit
+        unit = self._engine.snapshot_unit
         return len(prefix.tokens) // unit * unit if unit else 0
 
     def _is_warm(self, key: bytes) -> bool:
@@ -110,6 +111,6 @@ class Prefixes:
         state = dataclasses.replace(prompt.prefix, tokens=prompt.prefix.tokens[:last])
         request = Prompt(state, [prompt.tokens[last]], prompt.labels[:1])
         reply = await self._engine.score(request, request.labels, keep=True)
-        if self._engine.checkpoint_unit:
+        if self._engine.snapshot_unit:
             self._remember(prompt.prefix)
         return len(request) - reply.cached_tokens

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
-from sayso.engines.base import Prompt
+from sayso.core.prompts import Prompt
 
 # Either is enough to fill a batch. A prompt that is over the tokens by itself runs alone.
 MAX_PROMPTS = 64

@@ -29,7 +29,7 @@ _KEEP_ALIVE_SECONDS = 90
 Listen = Callable[[], socket.socket]
 
 
-class Alone:
+class LocalBackend:
     """The API's backend."""
 
     def __init__(self, service: Service, record: metrics.Recorder) -> None:
@@ -72,7 +72,7 @@ async def _answer(
 ) -> None:
     service = Service(pipeline, "local", settings, exporter.record)
     try:
-        backend = Alone(service, exporter.record)
+        backend = LocalBackend(service, exporter.record)
         scrape = partial(prometheus_client.generate_latest, exporter.registry)
         app = create_app(backend, settings, exporter.record, scrape, keys.from_environment())
         if settings.metrics_port:

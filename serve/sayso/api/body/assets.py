@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from sayso.api.body.image_urls import Shown
+from sayso.api.body.image_urls import ImageCollector
 from sayso.core import images
 from sayso.errors import UnsupportedRequestError
 
@@ -18,13 +18,15 @@ class Asset(BaseModel):
     part: str | None = Field(None, description="In a multipart request, the name of the part that is the image file.")
 
 
-def show(shown: Shown, assets: Mapping[str, Asset], urls: Sequence[str], parts: Mapping[str, bytearray]) -> None:
+def show(
+    collector: ImageCollector, assets: Mapping[str, Asset], urls: Sequence[str], parts: Mapping[str, bytearray]
+) -> None:
     if unclaimed := parts.keys() - {asset.part for asset in assets.values()}:
         raise UnsupportedRequestError(f"No entry of assets names the part {min(unclaimed)[:80]!r}.")
     for index, url in enumerate(urls):
-        shown.add(f"images[{index}]", None, url)
+        collector.add(f"images[{index}]", None, url)
     for placeholder, asset in assets.items():
-        shown.add(name := repr(placeholder[:80]), placeholder, partial(_data, asset, parts, name))
+        collector.add(name := repr(placeholder[:80]), placeholder, partial(_data, asset, parts, name))
 
 
 def _data(asset: Asset, parts: Mapping[str, bytearray], name: str) -> bytes:

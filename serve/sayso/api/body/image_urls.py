@@ -16,7 +16,7 @@ FETCH_SECONDS = 5
 MAX_FETCHED = 32 * 2**20
 
 
-class Shown:
+class ImageCollector:
     """Gathers a request's images, and then reads them all off the event loop."""
 
     def __init__(self, settings: ModelSettings, hosts: Sequence[str] = ()) -> None:

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from sayso.api.answering import Answered, Answering, documented
-from sayso.api.body.image_urls import Shown
+from sayso.api.body.image_urls import ImageCollector
 from sayso.api.body.reading import read_json, validated
 from sayso.api.errors import DecideErrorBody
 from sayso.core import decision
@@ -116,11 +116,11 @@ class WarmResponse(BaseModel):
     elapsed_seconds: float
 
 
-def _state(state: Content, shown: Shown) -> Content:
-    return "".join(_part(part, shown) for part in state) if isinstance(state, list) else state
+def _state(state: Content, collector: ImageCollector) -> Content:
+    return "".join(_part(part, collector) for part in state) if isinstance(state, list) else state
 
 
-def _part(part: Any, shown: Shown) -> str:
+def _part(part: Any, collector: ImageCollector) -> str:
     if not isinstance(part, dict):
         return as_text(part)
     if part.get("type") == "text" and isinstance(part.get("text"), str):
@@ -131,7 +131,7 @@ def _part(part: Any, shown: Shown) -> str:
     url = url.get("url") if isinstance(url, dict) else url
     if not isinstance(url, str) or ("image" in part and part.keys() - {"image", "type"}):
         raise UnsupportedRequestError('An image in the state should be a part of its own, like {"image": "data:..."}.')
-    return shown.place(url)
+    return collector.place(url)
 
 
 def _question(kind: Kind, text: str, options: list[str] | None) -> Question:
@@ -183,10 +183,10 @@ def routes(answering: Answering) -> APIRouter:
         "/v1/decide", summary="Answer one question", **documented(DecideRequest, DecideResponse, DecideErrorBody)
     )
     async def decide(http: Request) -> Response:
-        began, shown = time.perf_counter(), Shown(settings, settings.image_hosts)
+        began, collector = time.perf_counter(), ImageCollector(settings, settings.image_hosts)
         query = await validated(http, DecideRequest, await read_json(http))
-        question, state = _question(query.kind, query.question, query.options), _state(query.state, shown)
-        request = decision.Request(state, (question,), images=await shown.read(), with_readouts=query.debug)
+        question, state = _question(query.kind, query.question, query.options), _state(query.state, collector)
+        request = decision.Request(state, (question,), images=await collector.read(), with_readouts=query.debug)
         answered = await answering.decide(http, request)
         return answered.response(_write(question, answered, time.perf_counter() - began, debug=query.debug))
 
@@ -210,11 +210,11 @@ def routes(answering: Answering) -> APIRouter:
         **documented(WarmRequest, WarmResponse, DecideErrorBody),
     )
     async def warm(http: Request) -> Response:
-        began, shown = time.perf_counter(), Shown(settings, settings.image_hosts)
+        began, collector = time.perf_counter(), ImageCollector(settings, settings.image_hosts)
         query = await validated(http, WarmRequest, await read_json(http))
-        kinds, state = list(dict.fromkeys(query.kinds)), _state(query.state, shown)
+        kinds, state = list(dict.fromkeys(query.kinds)), _state(query.state, collector)
         questions = tuple(_question(kind, "?", ["a", "b"] if kind == "choice" else None) for kind in kinds)
-        request = decision.Request(state, questions, images=await shown.read(), warm_only=True)
+        request = decision.Request(state, questions, images=await collector.read(), warm_only=True)
         answered = await answering.decide(http, request)
         counts = zip(kinds, answered.result.warmed, strict=True)
         warmed = {kind: Warmed(n_tokens=tokens, n_cached=cached) for kind, (tokens, cached) in counts}

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from sayso.api.answering import Answered, Answering, documented
-from sayso.api.body.image_urls import Shown
+from sayso.api.body.image_urls import ImageCollector
 from sayso.api.body.reading import read_body, validated
 from sayso.api.dialects import systemone
 from sayso.api.dialects.openai_request import Asked, ChoiceQuestion, DecisionsRequest, ScoreQuestion
@@ -118,7 +118,7 @@ def routes(answering: Answering) -> APIRouter:
             raise UnsupportedRequestError("This dialect takes images as input_image parts, not in a multipart body.")
         query = await validated(http, DecisionsRequest, body)
         answering.check_model(query.model)
-        answered = await answering.decide(http, await query.to_request(Shown(settings, settings.image_hosts)))
+        answered = await answering.decide(http, await query.to_request(ImageCollector(settings, settings.image_hosts)))
         return answered.response(_write(query, answered))
 
     return router

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool
 
-from sayso.api.body.image_urls import Shown
+from sayso.api.body.image_urls import ImageCollector
 from sayso.core import decision
 from sayso.core.decision import MAX_LEVELS, MAX_OPTIONS, Content, Question, as_text
 from sayso.core.misspelling import refuse_lookalikes
@@ -166,38 +166,38 @@ class DecisionsRequest(BaseModel):
 
     _lookalikes = refuse_lookalikes(images=(), assets=(), videos=(), audio=(), instructions=())
 
-    async def to_request(self, shown: Shown) -> decision.Request:
-        state = _state(self.input, shown)
-        questions = tuple(_question(asked, index, shown) for index, asked in enumerate(self.questions))
-        return decision.Request(state, questions, self.prompt_cache_key, await shown.read())
+    async def to_request(self, collector: ImageCollector) -> decision.Request:
+        state = _state(self.input, collector)
+        questions = tuple(_question(asked, index, collector) for index, asked in enumerate(self.questions))
+        return decision.Request(state, questions, self.prompt_cache_key, await collector.read())
 
 
-def _content(parts: Sequence[Part], shown: Shown) -> Content:
+def _content(parts: Sequence[Part], collector: ImageCollector) -> Content:
     def read(part: Part) -> Content:
         if isinstance(part, ImagePart):
-            return shown.place(part.image_url)
+            return collector.place(part.image_url)
         return part.data if isinstance(part, JsonPart) else part.text if isinstance(part, TextPart) else part.refusal
 
     return read(parts[0]) if len(parts) == 1 else "\n".join(as_text(read(part)) for part in parts)
 
 
-def _state(items: Sequence[Item], shown: Shown) -> Content:
+def _state(items: Sequence[Item], collector: ImageCollector) -> Content:
     """One user message is the state itself. Anything more is a transcript, in JSON."""
     if len(items) == 1 and isinstance(only := items[0], InputMessage) and only.role == "user":
-        return _content(only.content, shown)
+        return _content(only.content, collector)
     transcript: list[dict[str, Any]] = []
     for item in items:
         if isinstance(item, InputMessage):
-            transcript.append({"role": item.role, "content": _content(item.content, shown)})
+            transcript.append({"role": item.role, "content": _content(item.content, collector)})
         elif isinstance(item, ToolOutput):
-            transcript.append({"type": item.type, "call_id": item.call_id, "output": _content(item.output, shown)})
+            transcript.append({"type": item.type, "call_id": item.call_id, "output": _content(item.output, collector)})
         else:
             transcript.append(item.model_dump(exclude_none=True))
     return transcript
 
 
-def _question(asked: Asked, index: int, shown: Shown) -> Question:
-    name, instructions = asked.name or f"questions[{index}]", _content(asked.instructions, shown)
+def _question(asked: Asked, index: int, collector: ImageCollector) -> Question:
+    name, instructions = asked.name or f"questions[{index}]", _content(asked.instructions, collector)
     if isinstance(asked, PredicateQuestion):
         return Question(name, "noul", instructions, {"false": None, "true": None})
     if isinstance(asked, ScoreQuestion):

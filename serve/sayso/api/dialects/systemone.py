@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from sayso.api.answering import Answering, documented
 from sayso.api.body.assets import Asset, show
-from sayso.api.body.image_urls import Shown
+from sayso.api.body.image_urls import ImageCollector
 from sayso.api.body.reading import read_body, validated
 from sayso.api.errors import ErrorBody, SchemaErrorBody
 from sayso.core import decision
@@ -43,12 +43,12 @@ class SystemOneRequest(Query):
 
     _lookalikes = refuse_lookalikes(images=("image_url", "image_urls"), assets=(), videos=(), audio=(), instructions=())
 
-    async def with_images(self, shown: Shown, parts: Mapping[str, bytearray]) -> decision.Request:
+    async def with_images(self, collector: ImageCollector, parts: Mapping[str, bytearray]) -> decision.Request:
         request = self.to_request(self.prompt_cache_key)
         if not (parts or self.assets or self.images):
             return request
-        show(shown, self.assets or {}, self.images or (), parts)
-        return dataclasses.replace(request, images=await shown.read())
+        show(collector, self.assets or {}, self.images or (), parts)
+        return dataclasses.replace(request, images=await collector.read())
 
 
 class TokenUsage(BaseModel):
@@ -97,7 +97,7 @@ def write_response(decided: Decision) -> str:
 async def respond(answering: Answering, http: Request, body: Any, parts: Mapping[str, bytearray]) -> Response:
     query, settings = await validated(http, SystemOneRequest, body), answering.settings
     answering.check_model(query.model)
-    request = await query.with_images(Shown(settings, settings.image_hosts), parts)
+    request = await query.with_images(ImageCollector(settings, settings.image_hosts), parts)
     answered = await answering.decide(http, request)
     by_name, result = dict(zip(query.questions, answered.answers, strict=True)), answered.result
     decided = Decision(answered.model, by_name, result.usage, estimated_options(request, result))

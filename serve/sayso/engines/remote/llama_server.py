@@ -14,7 +14,8 @@ from cachetools import LRUCache
 
 from sayso.checkpoint import Weights
 from sayso.core.decision import MAX_OPTIONS
-from sayso.engines.base import Images, Prompt, Reply, Vocabulary
+from sayso.core.prompts import Images, Prompt
+from sayso.engines.base import Reply, Vocabulary
 from sayso.engines.remote import server as remote
 from sayso.engines.remote.replies import llama_computed, read_llama
 from sayso.errors import SettingsError, UnsupportedRequestError
@@ -42,7 +43,7 @@ class LlamaServerEngine:
         self._turns: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
         self._files: WeakKeyDictionary[Images, list[str]] = WeakKeyDictionary()
         self._sent: LRUCache[bytes, bool] = LRUCache(4096)
-        self.checkpoint_unit = 1 if weights.backbone.hybrid else None
+        self.snapshot_unit = 1 if weights.backbone.hybrid else None
         self.turnover = 0.0
 
     @classmethod
@@ -119,7 +120,7 @@ class LlamaServerEngine:
         assert self._weights.processor
         bare = images.bare + tokens[len(images.tokens) :]
         text = self._ours.decode(bare)
-        if self._marker in text or (not is_prefix and self._ours.own(text) != bare):
+        if self._marker in text or (not is_prefix and self._ours.encode_trusted(text) != bare):
             raise UnsupportedRequestError("Beside an image, llama-server cannot read a control token's name as text.")
         if images not in self._files:
             self._files[images] = await asyncio.to_thread(lambda: list(map(_png, images.pictures)))

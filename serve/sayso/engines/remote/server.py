@@ -121,6 +121,6 @@ async def check_tokenizer(
     # Servers differ in how they write control tokens, single bytes and spaces.
     words = [token for token in spread if (text := ours.decode([token]).strip()).isascii() and text.isalnum()]
     sample = [*weights.labels, *words]
-    is_same = await tokenize(_SENTENCE) == ours.own(_SENTENCE)
+    is_same = await tokenize(_SENTENCE) == ours.encode_trusted(_SENTENCE)
     if not is_same or "".join((await detokenize(sample)).split()) != "".join(ours.decode(sample).split()):
         raise EngineError(f"Its tokenizer is not that of {weights.backbone.source.name}. Does it run another model?")

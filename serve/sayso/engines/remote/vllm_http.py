@@ -10,7 +10,8 @@ from packaging.version import InvalidVersion, Version
 from prometheus_client.parser import text_string_to_metric_families
 
 from sayso.checkpoint import Weights
-from sayso.engines.base import Prompt, Reply, Vocabulary
+from sayso.core.prompts import Prompt
+from sayso.engines.base import Reply, Vocabulary
 from sayso.engines.remote import server as remote
 from sayso.engines.remote.replies import read_vllm
 from sayso.engines.vllm import vllm_args
@@ -83,7 +84,7 @@ class VllmHttpEngine(BlockCache):
                 "The vLLM server does not report cached tokens, so all count as computed. "
                 "Start it with --enable-prompt-tokens-details."
             )
-        self.note(prompt, cached or 0)
+        self.record_request(prompt, cached or 0)
         return Reply(logprobs, cached or 0)
 
     async def check(self) -> None:

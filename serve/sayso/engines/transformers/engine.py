@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from sayso.checkpoint import Weights
 from sayso.core.decision import MAX_OPTIONS
-from sayso.engines.base import Prefix, Prompt, Reply
+from sayso.core.prompts import Prefix, Prompt
+from sayso.engines.base import Reply
 from sayso.engines.hardware import Placement
 from sayso.engines.placement import cache_bytes, choose_dtype
 from sayso.engines.transformers.model import load_model
@@ -35,7 +36,7 @@ class _Job:
 class TransformersEngine:
     name = "transformers"
     max_labels = MAX_OPTIONS
-    checkpoint_unit: int | None = None
+    snapshot_unit: int | None = None
     turnover = 0.0
 
     def __init__(self, weights: Weights, settings: ModelSettings, device: str) -> None:

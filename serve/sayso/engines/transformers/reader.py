@@ -12,7 +12,7 @@ import torch
 from transformers.cache_utils import DynamicLayer
 
 from sayso.checkpoint import Weights
-from sayso.engines.base import Images
+from sayso.core.prompts import Images
 from sayso.engines.transformers.state_cache import State
 
 EMPTY = State(0, None, 0)

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
-from sayso.engines.base import Prefix
+from sayso.core.prompts import Prefix
 
 
 @dataclass(frozen=True, slots=True)

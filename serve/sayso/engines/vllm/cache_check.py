@@ -1,7 +1,7 @@
 """At the start, proves that answers from vLLM's cache are those of the same prompts without it.
 
-A hybrid model resumes from a checkpoint of its recurrent layers. One that was kept at a wrong position gives plausible
-wrong answers, and where checkpoints are taken depends on the hardware and on `vllm_scheduler`.
+A hybrid model resumes from a snapshot of its recurrent layers. One that was kept at a wrong position gives plausible
+wrong answers, and where snapshots are taken depends on the hardware and on `vllm_scheduler`.
 """
 
 import random
@@ -9,9 +9,10 @@ import secrets
 import statistics
 
 from sayso.checkpoint import Weights
-from sayso.engines.base import Engine, Prefix, Prompt, Vocabulary
+from sayso.core.prompts import Prefix, Prompt
+from sayso.engines.base import Engine, Vocabulary
 from sayso.engines.replies import read_logprobs
-from sayso.engines.vllm.plugins.scheduler import SECOND_CHECKPOINT_BLOCKS
+from sayso.engines.vllm.plugins.scheduler import SECOND_SNAPSHOT_BLOCKS
 from sayso.errors import EngineError
 
 # By dtype, the largest gap that rounding explains. docs/reliability.md has the measurements behind these.
@@ -42,8 +43,8 @@ async def measure(
     An engine that `is_fast` also computes each length cold, and grows the state by several blocks. On a CPU that would
     multiply the cost.
     """
-    question, labels = vocabulary.own(QUESTION), weights.labels[: engine.max_labels]
-    unit = engine.checkpoint_unit or block
+    question, labels = vocabulary.encode_trusted(QUESTION), weights.labels[: engine.max_labels]
+    unit = engine.snapshot_unit or block
     short, grown = max(block - unit, unit), block + unit
     # The case, the state's length, and whether the state stays in the cache.
     steps = [("a new state", short, True), ("a cached state", short, False)]
@@ -55,8 +56,8 @@ async def measure(
             ("a state that is cached up to a block's end", block, False),
             ("a cached state that another has grown from", short, False),
         ]
-    # It is long enough to get a second checkpoint, at its last whole block.
-    long = (SECOND_CHECKPOINT_BLOCKS + 2) * block + unit
+    # It is long enough to get a second snapshot, at its last whole block.
+    long = (SECOND_SNAPSHOT_BLOCKS + 2) * block + unit
     if is_fast and long + len(question) < weights.context_limit:
         steps += [("a long state", long, True), ("a long state that is cached up to a block's end", long - unit, False)]
     longest = max(length for _, length, _ in steps)
@@ -77,14 +78,14 @@ async def measure(
 
 
 def sample_state(vocabulary: Vocabulary, tokens: int) -> list[int]:
-    """Plain sentences that never repeat, so that no two positions leave the same checkpoint."""
+    """Plain sentences that never repeat, so that no two positions leave the same snapshot."""
     draw = random.Random(0)
     sentences = (
         f"The {draw.choice(_THINGS)} of order {draw.randrange(100, 1000)} {draw.choice(_EVENTS)}."
         # Each has more than four tokens.
         for _ in range(tokens // 4 + 1)
     )
-    return vocabulary.own(" ".join(sentences))[:tokens]
+    return vocabulary.encode_trusted(" ".join(sentences))[:tokens]
 
 
 def gap(logprobs: list[float], expected: list[float]) -> float:

@@ -13,7 +13,8 @@ import psutil
 
 from sayso.checkpoint import Weights
 from sayso.checkpoint.adapter import Adapter
-from sayso.engines.base import Export, Prefix, Prompt, Reply, Vocabulary
+from sayso.core.prompts import Prefix, Prompt
+from sayso.engines.base import Export, Reply, Vocabulary
 from sayso.engines.vllm import adapter as vllm_adapter
 from sayso.engines.vllm import cache_check, vllm_args
 from sayso.engines.vllm.block_cache import BlockCache
@@ -50,8 +51,8 @@ class VllmEngine(BlockCache):
         if llm.vllm_config.model_config.is_hybrid and cache.enable_prefix_caching:
             unit = cache.prefix_match_unit or cache.block_size
         scheduling = llm.vllm_config.scheduler_config
-        is_sparing = scheduling.scheduler_cls == vllm_scheduler.NAME and not scheduling.max_num_active_seqs
-        super().__init__(cache.block_size, cache.num_gpu_blocks, unit, is_sparing)
+        uses_custom_scheduler = scheduling.scheduler_cls == vllm_scheduler.NAME and not scheduling.max_num_active_seqs
+        super().__init__(cache.block_size, cache.num_gpu_blocks, unit, uses_custom_scheduler)
 
     @classmethod
     async def start(
@@ -120,7 +121,7 @@ class VllmEngine(BlockCache):
     async def _check_cache(self, weights: Weights, vocabulary: Vocabulary, device: str) -> None:
         config, is_fast = self._llm.vllm_config, device == "cuda"
         # Sayso changes only a hybrid model's cache, and on a CPU, checking another model would slow its start.
-        if not config.cache_config.enable_prefix_caching or not (self.checkpoint_unit or is_fast):
+        if not config.cache_config.enable_prefix_caching or not (self.snapshot_unit or is_fast):
             return
         is_quantized = config.model_config.quantization or config.cache_config.cache_dtype not in _PLAIN_CACHES
         precision = "quantized" if is_quantized else str(config.model_config.dtype).removeprefix("torch.")
@@ -150,7 +151,7 @@ class VllmEngine(BlockCache):
             reply = await self._generate(request, labels, keep)
         except Exception as error:
             raise EngineError(f"vLLM failed: {one_line(error)}") from error
-        self.note(prompt, reply.cached_tokens, keep=keep)
+        self.record_request(prompt, reply.cached_tokens, keep=keep)
         return reply
 
     async def _generate(self, request: Any, labels: Sequence[int], keep: bool) -> Reply:

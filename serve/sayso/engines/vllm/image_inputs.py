@@ -5,7 +5,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from sayso.engines.base import Images
+from sayso.core.prompts import Images
 from sayso.errors import EngineError
 
 # Qwen's pixels take up to 12 KB for each token.

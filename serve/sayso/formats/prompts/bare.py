@@ -9,12 +9,12 @@ from sayso.calibration.scale import Scale
 from sayso.checkpoint.processor import Processor
 from sayso.checkpoint.source import Source
 from sayso.core.decision import Content, Kind, Question, Request, as_text
-from sayso.engines.base import Prompt
+from sayso.core.prompts import Prompt
 from sayso.errors import UnsupportedRequestError
 from sayso.formats import release
 from sayso.formats.planner import Plan
 from sayso.formats.prompts.placeholders import Gallery
-from sayso.formats.prompts.tokenizer import Cut, Part, PromptTokenizer, behind, load_tokenizer
+from sayso.formats.prompts.tokenizer import Cut, Part, PromptTokenizer, load_tokenizer, prepend_images
 
 # The head's 24 slots, and those of each kind.
 WORDS = ("false", "true", *"012345", *"ABCDEFGHIJKLMNOP")
@@ -114,11 +114,11 @@ class BareWriter:
         bare: list[int] = []
         tokens: list[int] = []
         # No token spans a control token, so the text between images is tokenized by itself.
-        for piece, picture in zip(self.tokenizer.pieces(before), gallery.pictures(markers), strict=True):
-            bare += piece + self.tokenizer.own(marker)
+        for piece, picture in zip(self.tokenizer.encode_user_text(before), gallery.pictures(markers), strict=True):
+            bare += piece + self.tokenizer.encode_trusted(marker)
             tokens += piece + self.processor.expand(marker, [picture])
         parts = self.tokenizer.encode(rest, texts, is_json=is_json, opening="")
-        return behind(gallery.shown(markers, marker * len(markers), bare, tokens), parts)
+        return prepend_images(gallery.shown(markers, marker * len(markers), bare, tokens), parts)
 
 
 def _kind(question: Question) -> Kind:

@@ -12,11 +12,11 @@ from sayso.calibration.scale import Scale
 from sayso.checkpoint.processor import Processor
 from sayso.checkpoint.source import Source
 from sayso.core.decision import Question, Request, as_text
-from sayso.engines.base import Images, Prompt
+from sayso.core.prompts import Images, Prompt
 from sayso.errors import one_line
 from sayso.formats.planner import Plan
 from sayso.formats.prompts.placeholders import Gallery
-from sayso.formats.prompts.tokenizer import Cut, Part, PromptTokenizer, behind, check_total, load_tokenizer
+from sayso.formats.prompts.tokenizer import Cut, Part, PromptTokenizer, check_total, load_tokenizer, prepend_images
 
 # Images stand directly before this word.
 _FIRST_WORD = "State"
@@ -40,23 +40,25 @@ class ChatTokenizer(PromptTokenizer):
             raise source.refuse("tokenizer_config.json", "there is no chat_template, so this is not a chat model")
         before, after = self._around(0)
         super().__init__(original, CUT, before, after)
-        self._before_state = self.own(before + _FIRST_WORD)
+        self._before_state = self.encode_trusted(before + _FIRST_WORD)
         [(prefix, suffix)] = self.encode(_STATE, [_QUESTION])
-        if prefix.tokens + suffix != self.own(self._render(_PROBE, 0)):
+        if prefix.tokens + suffix != self.encode_trusted(self._render(_PROBE, 0)):
             raise source.refuse("chat template", "cannot be tokenized with the user's text kept apart from it")
 
     def opening(self, images: int) -> str:
         """All that comes before the state's colon, in a prompt with so many images."""
         return self._around(images)[0] + _FIRST_WORD
 
-    def behind(self, images: Images, parts: Sequence[Part]) -> list[Part]:
-        return behind(images, parts, self._before_state)
+    def prepend_images(self, images: Images, parts: Sequence[Part]) -> list[Part]:
+        return prepend_images(images, parts, self._before_state)
 
     def check_images(self, processor: Processor) -> None:
         """Compares a prompt that is put together here with the processor's own."""
         pictures = [Image.new("RGB", (64, 64))]
         tokens = processor.expand(self.opening(1), pictures)
-        [(prefix, suffix)] = self.behind(Images(b"", (), pictures, "", [], tokens), self.encode(_STATE, [_QUESTION]))
+        [(prefix, suffix)] = self.prepend_images(
+            Images(b"", (), pictures, "", [], tokens), self.encode(_STATE, [_QUESTION])
+        )
         if prefix.tokens + suffix != processor.expand(self._render(_PROBE, 1), pictures):
             raise ValueError("its images cannot be tokenized apart from the user's text.")
 
@@ -143,8 +145,8 @@ class ChatWriter:
             if markers:
                 opening = self.tokenizer.opening(len(markers))
                 tokens = self.processor.expand(opening, gallery.pictures(markers))
-                images = gallery.shown(markers, opening, self.tokenizer.own(opening), tokens)
-                encoded = self.tokenizer.behind(images, encoded)
+                images = gallery.shown(markers, opening, self.tokenizer.encode_trusted(opening), tokens)
+                encoded = self.tokenizer.prepend_images(images, encoded)
             check_total(total := total + len(encoded[0][0].tokens))
             parts.update(zip(indices, encoded, strict=True))
         return [parts[index] for index in range(len(texts))]

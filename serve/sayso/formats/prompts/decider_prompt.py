@@ -7,7 +7,7 @@ from typing import Any
 
 from sayso.calibration.scale import Scale
 from sayso.core.decision import Content, Kind, Question, Request, as_text
-from sayso.engines.base import Prefix, Prompt
+from sayso.core.prompts import Prefix, Prompt
 from sayso.formats.planner import Plan
 from sayso.formats.prompts.placeholders import Gallery
 from sayso.formats.prompts.tokenizer import JSON_CLOSING_TOKENS, Cut, PromptTokenizer, check_total
@@ -33,7 +33,7 @@ class DeciderWriter:
     neutralize_none: bool
 
     def write(self, request: Request, gallery: Gallery | None) -> list[Plan]:
-        [context] = self.tokenizer.pieces([CUT.opening + as_text(_indexed(request.state))])
+        [context] = self.tokenizer.encode_user_text([CUT.opening + as_text(_indexed(request.state))])
         shared = max(0, len(context) - (0 if isinstance(request.state, str) else JSON_CLOSING_TOKENS))
         prefix, rest = Prefix(context[:shared]), context[shared:]
         plans, total = [], 0
@@ -52,8 +52,10 @@ class DeciderWriter:
             options = ["not listed here" if _says_none(option) else option for option in options]
         if len(options) <= len(LETTERS):
             lines = "".join(f"\n({letter}) {option}" for letter, option in zip(LETTERS, options, strict=False))
-            return self.tokenizer.pieces([head + lines + _ANSWER])[0]
-        ids, bracket, answer, *texts = self.tokenizer.pieces([head, "\n(", _ANSWER, *(f") {o}" for o in options)])
+            return self.tokenizer.encode_user_text([head + lines + _ANSWER])[0]
+        ids, bracket, answer, *texts = self.tokenizer.encode_user_text(
+            [head, "\n(", _ANSWER, *(f") {o}" for o in options)]
+        )
         for label, text in zip(self.labels, texts, strict=False):
             ids += [*bracket, label, *text]
         return ids + answer

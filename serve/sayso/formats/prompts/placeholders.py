@@ -10,7 +10,7 @@ from typing import Any
 
 from sayso.core import images
 from sayso.core.decision import Question, Request
-from sayso.engines.base import Images
+from sayso.core.prompts import Images
 from sayso.errors import UnsupportedRequestError
 
 MAX_MENTIONS = 10_000

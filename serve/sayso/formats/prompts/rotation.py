@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from sayso.core.decision import Question
-from sayso.engines.base import Prompt
+from sayso.core.prompts import Prompt
 
 T = TypeVar("T")
 

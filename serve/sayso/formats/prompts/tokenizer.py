@@ -15,7 +15,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from sayso.checkpoint.source import Source, is_commit
 from sayso.core.decision import MAX_OPTIONS, MAX_TOKENS
-from sayso.engines.base import Images, Prefix
+from sayso.core.prompts import Images, Prefix
 from sayso.errors import TooLongError, UnsupportedRequestError, one_line
 from sayso.formats.prompts.encoder import Encoder
 
@@ -69,7 +69,7 @@ class PromptTokenizer:
         self._closing, self._trail = self._frame(after, controls, last=False)
         frames = [(self._lead + cut.opening, cut.joint), (cut.joint + cut.after_joint, self._trail)]
         self._encoder = Encoder(self._text, frames)
-        self._joint = self.pieces([cut.joint])[0]
+        self._joint = self.encode_user_text([cut.joint])[0]
         self._can_cut = type(self._whole.model).__name__ == "BPE"
 
     @property
@@ -89,7 +89,7 @@ class PromptTokenizer:
         A stand-in with an unguessable name takes the control token's place beside that text, because
         tokenizers treat the start of a string, and spaces beside an added token, in ways of their own.
         """
-        ids = self.own(text)
+        ids = self.encode_trusted(text)
         positions = [index for index, token in enumerate(ids) if token in controls]
         if not positions:
             return [], text
@@ -102,14 +102,14 @@ class PromptTokenizer:
             return ids[: index + 1], name + text.rpartition(control.content)[2]
         return ids[index:], text.partition(control.content)[0] + name
 
-    def own(self, text: str) -> list[int]:
+    def encode_trusted(self, text: str) -> list[int]:
         """The ids of text that no user wrote, control tokens and all."""
         return list(self._whole.encode(text, add_special_tokens=False).ids)
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._whole.decode(tokens, skip_special_tokens=False))
 
-    def pieces(self, texts: list[str]) -> list[list[int]]:
+    def encode_user_text(self, texts: list[str]) -> list[list[int]]:
         """The ids of each text by itself, with no control token among them."""
         encoded: list[list[int]] = []
         total = 0
@@ -150,7 +150,7 @@ class PromptTokenizer:
         joint = self._cut.joint
         head_text = self._lead + (self._cut.opening if opening is None else opening) + state + joint
         tail_texts = [self._cut.after_joint + question + self._trail for question in questions]
-        head, *tails = self.pieces([head_text, *(joint + text for text in tail_texts)])
+        head, *tails = self.encode_user_text([head_text, *(joint + text for text in tail_texts)])
         head = self._opened(head)
         # The prefix stops where the state does, so that it is also a prefix of the state's next turn.
         shared = max(0, len(head) - len(self._joint) - (JSON_CLOSING_TOKENS if is_json else 0))
@@ -163,7 +163,7 @@ class PromptTokenizer:
             if self._can_cut and tail[:cut] == self._joint and head[-1] == self._joint[-1]:
                 parts.append((prefix, rest + self._closed(tail[cut:])))
                 continue
-            whole = self._closed(self._opened(self.pieces([head_text + text])[0]))
+            whole = self._closed(self._opened(self.encode_user_text([head_text + text])[0]))
             check_total(uncut := uncut + len(whole))
             parts.append((prefix, whole[shared:]) if whole[:shared] == prefix.tokens else (Prefix([]), whole))
         return parts
@@ -202,7 +202,7 @@ def check_total(tokens: int) -> None:
         )
 
 
-def behind(images: Images, parts: Sequence[Part], replaced: Sequence[int] = ()) -> list[Part]:
+def prepend_images(images: Images, parts: Sequence[Part], replaced: Sequence[int] = ()) -> list[Part]:
     """The prompts with the images' tokens at their start, in place of `replaced`."""
     prefixes: dict[Prefix, Prefix] = {}
     result, cut = [], len(replaced)

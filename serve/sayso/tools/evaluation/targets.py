@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import aiohttp
 import httpx
 
-from sayso.api.body.image_urls import Shown
+from sayso.api.body.image_urls import ImageCollector
 from sayso.api.dialects.systemone import SystemOneRequest, write_response
 from sayso.core import documents
 from sayso.core.decision import Question
@@ -92,7 +92,7 @@ class LocalModel:
 
 async def read_images(request: Any, settings: ModelSettings) -> dict[str, bytes]:
     """Validates a System One request, and returns its images as `Decider` takes them."""
-    checked = await validate(SystemOneRequest, request).with_images(Shown(settings), {})
+    checked = await validate(SystemOneRequest, request).with_images(ImageCollector(settings), {})
     return {image.placeholder or secrets.token_hex(16): image.data for image in checked.images}
 
 

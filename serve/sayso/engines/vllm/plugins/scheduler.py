@@ -1,8 +1,8 @@
 """Runs in vLLM's engine process, and keeps a hybrid model's cache for the states.
 
-A checkpoint of the recurrent layers is as large as some 3,000 tokens of state. Every prompt holds one while it runs,
+A snapshot of the recurrent layers is as large as some 3,000 tokens of state. Every prompt holds one while it runs,
 and would leave it behind. No later prompt continues a question, so those would do nothing but push the states out.
-A checkpoint also costs a step of the engine, since the prompt must stop where it is taken.
+A snapshot also costs a step of the engine, since the prompt must stop where it is taken.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ TRANSIENT = "sayso_transient"
 RUNNING_SHARE = 1 / 3
 FEWEST_RUNNING = 8
 # A state of so many blocks is also kept at its last whole one, in case it comes back with another ending.
-SECOND_CHECKPOINT_BLOCKS = 4
+SECOND_SNAPSHOT_BLOCKS = 4
 
 
 def scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
@@ -29,7 +29,7 @@ def scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
     if not vllm_config.cache_config.enable_prefix_caching:
         return built
     _cache_only_what_is_new_and_wanted(built.kv_cache_manager, built.hash_block_size)
-    # Speculation moves the checkpoints.
+    # Speculation moves the snapshots.
     if built.mamba_partial_cache_hit and not vllm_config.speculative_config:
         unit = None if built.mamba_has_prefill_checkpoint_blocks else built.hash_block_size
         built._mamba_block_aligned_split = partial(next_chunk, built._mamba_block_aligned_split, built.block_size, unit)
@@ -46,7 +46,7 @@ def next_chunk(
 ) -> int:
     """How many of a prompt's tokens the next step computes. vLLM would stop at its last block and its last unit.
 
-    There is no `unit` where the kernels take a checkpoint without stopping, as CUDA's do. They take one only at the
+    There is no `unit` where the kernels take a snapshot without stopping, as CUDA's do. They take one only at the
     prompt's last unit, and only in a step that crosses a block's end.
     """
     start, end = request.num_computed_tokens + sum(found), request.num_prompt_tokens
@@ -63,7 +63,7 @@ def next_chunk(
             stops.append(start - start % block + block)
     else:
         stops = [start + vllms_own(request, room, *found)]
-    if not _is_transient(request) and last_block - start >= SECOND_CHECKPOINT_BLOCKS * block:
+    if not _is_transient(request) and last_block - start >= SECOND_SNAPSHOT_BLOCKS * block:
         stops.append(last_block)
     return int(min(stop for stop in stops if stop > start) - start)
 
@@ -78,7 +78,7 @@ def _cache_only_what_is_new_and_wanted(manager: Any, unit: int) -> None:
 
     def allocate(request: Any, *args: Any, **kwargs: Any) -> Any:
         if (hit := kwargs.get("num_new_computed_tokens")) is not None:
-            # vLLM would keep a second copy of the last block of a prompt that found its own checkpoint.
+            # vLLM would keep a second copy of the last block of a prompt that found its own snapshot.
             request.sayso_was_cached = request.num_prompt_tokens - hit <= unit
         return allocate_slots(request, *args, **kwargs)
 
