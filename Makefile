@@ -15,12 +15,22 @@ BENCH := $(if $(HAS_GPU),.cache/gpu-venv,.venv)
 
 MARKS := not long
 
-.PHONY: demo test test-all bench soak lint format generate constraints
+# These folders need Ray, vLLM or other programs. So does the test of the surface, which imports all of Sayso.
+SLOW := tests/e2e tests/engines tests/helm tests/test_surface.py tests/cluster/test_worker.py
+
+.PHONY: demo programs test-fast test test-all bench soak lint format generate constraints
 
 demo: .venv/.sayso
 	$(BIN)/python examples/demo.py
 
-test: lint .cache/scikit-learn/.installed $(CPU_VLLM)
+test-fast: .venv/.tests
+	$(BIN)/pytest --quiet $(addprefix --ignore=,$(SLOW)) -m "not model and not long" $(ARGS)
+
+# A test whose program could not be fetched is skipped, and the summary names it.
+programs:
+	-bash .ci/programs
+
+test: lint programs .cache/scikit-learn/.installed $(CPU_VLLM)
 	$(BIN)/python -m compileall -q serve cluster cli
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "$(MARKS)" $(ARGS)
 

@@ -23,7 +23,9 @@ SAYSO = [str(Path(sys.executable).with_name("sayso"))]
 def program(name):
     if found := shutil.which(name, path=f"{ROOT / '.cache/programs/bin'}{os.pathsep}{os.environ['PATH']}"):
         return found
-    return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed; .ci/programs fetches it")
+    return (pytest.fail if os.environ.get("CI") else pytest.skip)(
+        f"{name} is not installed; `make test` fetches most programs if it finds micromamba"
+    )
 
 
 def environment(**more):

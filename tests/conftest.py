@@ -25,6 +25,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 HAS_VLLM = any(importlib.metadata.distributions(name="vllm"))
+# Every fixture that downloads or builds a model stands on one of these.
+MODEL_FIXTURES = {"smol", "smolvlm", "llama", "hybrid", "jade_real_layout", "release_of"}
 NO_VLLM = "the tests on real vLLM are skipped; `make test` sets it up only on x86-64 Linux with a C++ compiler"
 
 
@@ -38,6 +40,8 @@ def pytest_collection_modifyitems(items):
     items[:] = filter(applies, items)
     # `make test` runs two lanes side by side, since starting an engine keeps only one core busy.
     for item in items:
+        if MODEL_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.model)
         is_engines = item.path.parent.name in ("api", "checkpoint", "engines")
         item.add_marker(pytest.mark.xdist_group("engines" if is_engines else "others"))
     # The demo needs 9 GB, which are free only before the other lane has started vLLM.
