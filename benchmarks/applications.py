@@ -11,31 +11,33 @@ from sayso.errors import SaysoError
 from sayso.settings import Settings
 from sayso_cluster.app import REQUESTS_PER_GATEWAY, REQUESTS_PER_REPLICA, assemble
 from sayso_cluster.gateway.deployment import Gateway
-from sayso_cluster.worker.deployment import Replica
+from sayso_cluster.worker.deployment import Worker
 
 
-class InstantReplica(Replica):
-    async def _load_pipeline(self, settings: Settings, rank: int, record: Any) -> Any:
-        from benchmarks.instant import instant_pipeline
+class InstantWorker(Worker):
+    engine = "InstantEngine"
 
-        return instant_pipeline(settings)
+    async def _load(self, settings: Settings, rank: int, *arguments: Any) -> Any:
+        from benchmarks import instant
+
+        return instant.replica_on(getattr(instant, self.engine)(), settings, *arguments)
 
 
-class PacedReplica(Replica):
-    async def _load_pipeline(self, settings: Settings, rank: int, record: Any) -> Any:
-        from benchmarks.instant import PacedEngine, instant_pipeline
-
-        return instant_pipeline(settings, PacedEngine)
+class PacedWorker(InstantWorker):
+    engine = "PacedEngine"
 
 
 class UnroutedGateway(Gateway):
     """Leaves the choice of replica to Ray."""
 
     async def decide(self, request: Request) -> Result:
-        reply = await self._decide.remote(request)
+        reply = await self._methods["decide"].remote(request)
         if isinstance(reply, SaysoError):
             raise reply
         return reply
+
+    async def _wants_replicas(self) -> bool:
+        return True
 
 
 class EmptyReplica:
@@ -66,7 +68,7 @@ def empty(settings: Settings) -> serve.Application:
 APPLICATIONS = {
     "sayso": assemble,
     "ray-router": partial(assemble, front=UnroutedGateway, by_state=False),
-    "instant": partial(assemble, replica=InstantReplica),
-    "paced": partial(assemble, replica=PacedReplica),
+    "instant": partial(assemble, worker=InstantWorker),
+    "paced": partial(assemble, worker=PacedWorker),
     "empty": empty,
 }

@@ -2,36 +2,35 @@
 
 import asyncio
 from collections.abc import Sequence
+from typing import Any
 
 from sayso.core.prompts import Prompt
-from sayso.engines.base import Reply
+from sayso.engines.completions import CompletionEngine, Reply
 from sayso.formats import open_checkpoint
-from sayso.replica.pipeline import Pipeline
+from sayso.replica.replica import Replica
+from sayso.scheduler.limits import Limits
 from sayso.settings import ModelSettings
 
 _CACHE_TOKENS = 1_000_000
 PACED_TOKENS_A_SECOND = 6000
 
 
-class InstantEngine:
-    """It poses as a hybrid model in vLLM, which is the longest way through the pipeline."""
+class InstantEngine(CompletionEngine):
+    """It poses as a hybrid model in vLLM, which is the longest way through a replica."""
 
     name = "instant"
-    max_labels = 128
-    snapshot_unit = 16
-    turnover = 0.0
+
+    def __init__(self) -> None:
+        super().__init__(max_labels=128, snapshot_unit=16)
 
     def footprint(self, tokens: int) -> float:
         return tokens / _CACHE_TOKENS
 
-    async def score(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
+    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
         # A prefix request has one label.
         cached = 0 if len(labels) == 1 else len(prompt.prefix.tokens)
         self.turnover += (len(prompt) - cached) / _CACHE_TOKENS
         return Reply(dict.fromkeys(labels, -8.0), cached)
-
-    async def check(self) -> None:
-        pass
 
     def close(self) -> None:
         pass
@@ -42,12 +41,12 @@ class PacedEngine(InstantEngine):
 
     _free_at = 0.0
 
-    async def score(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
-        reply, now = await super().score(prompt, labels), asyncio.get_running_loop().time()
+    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
+        reply, now = await super().complete(prompt, labels), asyncio.get_running_loop().time()
         self._free_at = max(self._free_at, now) + (len(prompt) - reply.cached_tokens) / PACED_TOKENS_A_SECOND
         await asyncio.sleep(self._free_at - now)
         return reply
 
 
-def instant_pipeline(settings: ModelSettings, engine: type[InstantEngine] = InstantEngine) -> Pipeline:
-    return Pipeline(open_checkpoint(settings), engine(), settings)
+def replica_on(engine: InstantEngine, settings: ModelSettings, limits: Limits, *more: Any) -> Replica:
+    return Replica(open_checkpoint(settings), engine, settings, limits, *more)

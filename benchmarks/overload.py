@@ -29,10 +29,12 @@ LIVE, OTHER, LOW = "live", "other", "low"
 
 
 @contextmanager
-def _cluster(setup: Setup) -> Iterator[Server]:
+def _cluster(setup: Setup, haproxy: bool) -> Iterator[Server]:
     with (
         mock.patch.dict(os.environ, SAYSO_API_KEYS=f"{LIVE},{OTHER},{LOW} priority=low"),
-        systems.variant("paced", setup.model("hybrid"), replicas=2, deadline_seconds=DEADLINE, haproxy=True) as server,
+        systems.variant(
+            "paced", setup.model("hybrid"), replicas=2, deadline_seconds=DEADLINE, haproxy=haproxy
+        ) as server,
     ):
         yield server
 
@@ -64,7 +66,16 @@ def _resident(server: Server) -> int:
     return sum(psutil.Process(process.pid).memory_info().rss for process in ours) // 2**20
 
 
-async def _overloaded(server: Server, capacity: float) -> str:
+async def _small_requests(server: Server) -> list[Sample]:
+    """Another tenant sends twenty of them, from the middle of the flood."""
+    await asyncio.sleep(SECONDS / 4)
+    items = generate("unique", Shape(1, min_words=50, max_words=50), "small", 20)
+    async with _target(server, OTHER) as target:
+        return await open_loop(target, iter(items), 20 / (SECONDS / 2), "small", lambda: None)
+
+
+async def _overloaded(server: Server, capacity: float) -> dict[str, object]:
+    other_tenant = asyncio.create_task(_small_requests(server))
     load = asyncio.create_task(_offered(server, 3 * capacity, SECONDS, "overload"))
     checks, memory = [], []
     while not load.done():
@@ -75,6 +86,8 @@ async def _overloaded(server: Server, capacity: float) -> str:
     samples, seconds = await load
     answered, refused = ([s.seconds for s in samples if s.error == error] for error in (None, "529"))
     healthy, slowest = sum(status == 200 for status, _ in checks), max(taken for _, taken in checks)
+    small = await other_tenant
+    waits = [sample.seconds for sample in small]
     rows = [
         ("capacity, at 16 in flight", f"{capacity:.1f} requests/s"),
         (f"goodput at 3× that for {SECONDS} s", f"{len(answered) / seconds / capacity:.0%} of it"),
@@ -84,10 +97,15 @@ async def _overloaded(server: Server, capacity: float) -> str:
         ),
         ("the 529s' p50 and longest", f"{median(refused):.2f} s, {max(refused):.1f} s"),
         ("other failures", len(samples) - len(answered) - len(refused)),
+        (
+            "another tenant's small requests",
+            f"{sum(bool(s.error) for s in small)} of {len(small)} failed; p50 {median(waits):.1f} s, "
+            f"longest {max(waits):.1f} s",
+        ),
         ("`/health`", f"{healthy} of {len(checks)} answered, the slowest in {slowest:.2f} s"),
         ("resident MiB, after each quarter", ", ".join(f"{memory[len(memory) * q // 4 - 1]:,}" for q in (1, 2, 3, 4))),
     ]
-    return page.table(("overload", ""), rows)
+    return dict(rows)
 
 
 async def _beside_backfill(server: Server, capacity: float) -> str:
@@ -144,15 +162,19 @@ async def _batch(server: Server, items: list[Item]) -> float:
 
 
 def measure(setup: Setup) -> str:
-    items = list(_items("capacity", 300))
-    with _cluster(setup) as server:
-        asyncio.run(_capacity(server, list(_items("warm-up", 16))))
-        capacity = asyncio.run(_capacity(server, items))
-        log(f"  capacity: {capacity:.1f} requests/s")
-        batched = asyncio.run(_batch(server, items))
-        tables = [asyncio.run(part(server, capacity)) for part in (_overloaded, _beside_backfill)]
-    method = setup.describe().replace(
-        f"medians of {setup.repeats} runs", f"{PACED_TOKENS_A_SECOND:,} tokens/s in each engine; HAProxy mode; one run"
-    )
+    items, overloads = list(_items("capacity", 300)), []
+    for haproxy in (False, True):
+        with _cluster(setup, haproxy) as server:
+            asyncio.run(_capacity(server, list(_items("warm-up", 16))))
+            capacity = asyncio.run(_capacity(server, items))
+            overloads.append(asyncio.run(_overloaded(server, capacity)))
+            log(f"  {overloads[-1]}")
+            if haproxy:
+                batched = asyncio.run(_batch(server, items))
+                backfill = asyncio.run(_beside_backfill(server, capacity))
+    rows = [(name, *(each[name] for each in overloads)) for name in overloads[0]]
+    overload = page.table(("overload", "Ray's default mode", "HAProxy mode"), rows)
+    speed = f"{PACED_TOKENS_A_SECOND:,} tokens/s in each engine; the backfill and the batch in HAProxy mode; one run"
+    method = setup.describe().replace(f"medians of {setup.repeats} runs", speed)
     ratio = f"`sayso batch` on the same {len(items)} states ran at {batched / capacity:.2f}× the rate of `sayso bench`."
-    return "\n\n".join([*tables, ratio, method])
+    return "\n\n".join([overload, backfill, ratio, method])

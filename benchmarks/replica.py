@@ -7,12 +7,13 @@ from collections.abc import Callable
 from statistics import median
 
 from benchmarks import page
-from benchmarks.instant import instant_pipeline
+from benchmarks.instant import InstantEngine, replica_on
 from benchmarks.setup import Setup, log
 from benchmarks.whole import WholePrompts
 from sayso import Decider
 from sayso.core.decision import Request
 from sayso.core.questions import Query, validate
+from sayso.scheduler.limits import Limits
 from sayso.settings import ModelSettings
 from sayso.tools.bench.workloads import Item, Shape, generate
 from tests import releases
@@ -64,12 +65,12 @@ def _transformers(setup: Setup, model: object, name: str) -> tuple:
 
 
 def _growth(setup: Setup) -> str:
-    pipeline = instant_pipeline(ModelSettings(model=str(releases.download()), repeat_cache_mib=0))
+    replica = replica_on(InstantEngine(), ModelSettings(model=str(releases.download()), repeat_cache_mib=0), Limits())
     rows = []
     with asyncio.Runner() as runner:
 
         def decide(item: Item) -> None:
-            runner.run(pipeline.decide(_request(item)))
+            runner.run(replica.decide(_request(item)))
 
         def cost(questions: int, words: int) -> tuple[float, int]:
             items = _items(questions, words, 10 * setup.repeats)

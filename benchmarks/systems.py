@@ -16,7 +16,6 @@ from typing import Any
 from benchmarks.setup import CONTEXT_LIMIT, Setup, vllm_environment
 from benchmarks.whole import WholePrompts
 from sayso.core.questions import Query, validate
-from sayso.engines.chunks import split
 from sayso.engines.hardware import DEFAULT_CACHE_GIB, GIB
 from sayso.engines.vllm.vllm_args import MAX_LABELS
 from sayso.tools.bench.load import Target, closed_loop
@@ -128,7 +127,7 @@ class _Offline:
             for item in items[start : start + concurrency]:
                 request = validate(Query, {"state": item.state, "questions": item.questions}).to_request()
                 for tokens, labels in cls.whole.prompts(request):
-                    for chunk in split(labels, MAX_LABELS):
+                    for chunk in (labels[at : at + MAX_LABELS] for at in range(0, len(labels), MAX_LABELS)):
                         prompts.append({"prompt_token_ids": tokens})
                         options = {"temperature": 0, "max_tokens": 1, "detokenize": False}
                         params.append(SamplingParams(logprob_token_ids=list(chunk), **options))

@@ -5,11 +5,13 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from pydantic import ValidationError
 
 from sayso import Choice, Decider, InvalidRequestError, Noul, ResourceError, SaysoError, Score, SettingsError
+from sayso.scheduler import limits
 from tests import samples
 from tests.oracle import FLOAT32, assert_agrees
 from tests.releases import edit_json
@@ -85,6 +87,19 @@ async def test_closing_ends_a_waiting_call_with_an_error_of_ours(llama):
         await asyncio.sleep(0)
     with pytest.raises(SaysoError, match="closed before it answered"):
         await call
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"), [({"deadline_seconds": 0.1}, "within deadline_seconds"), ({}, "work and no answer")]
+)
+def test_a_frozen_engine_fails_a_call_at_its_deadline_or_else_through_the_watchdog(
+    llama, monkeypatch, settings, reason
+):
+    monkeypatch.setattr(limits, "Limits", partial(limits.Limits, stall_seconds=1, stall_seconds_per_token=0))
+    with Decider(llama, engine="transformers", **settings) as decider:
+        monkeypatch.setattr(decider._replica.engine, "run", lambda job: asyncio.Event().wait())
+        with pytest.raises(SaysoError, match=reason):
+            decider.decide("A box.", {"q": samples.noul()})
 
 
 def test_a_context_limit_with_no_room_is_named(llama):

@@ -1,6 +1,7 @@
 """What users' programs may rely on. A line may be added to surface.txt, or gain optional arguments; none may go."""
 
 import dataclasses
+import importlib
 import inspect
 import json
 from pathlib import Path
@@ -12,7 +13,9 @@ import sayso
 import sayso_cli as cli
 from sayso import metrics
 from sayso.api import keys
+from sayso.api.answering import EXPOSED_HEADERS, Answered
 from sayso.api.app import create_app
+from sayso.core.decision import Readout, Result, Usage, Work
 from sayso.settings import Settings
 from tests.helm.chart import CHART
 
@@ -44,7 +47,24 @@ def values(schema, path=""):
         yield from values(below, f"{path}{name}.")
 
 
+def import_paths():
+    """Users' Serve configs name these."""
+    for path in ("sayso_cluster.app:build", "sayso_cluster.autoscaling:Policy", "sayso_cluster.gateway.proxy:prepare"):
+        module, _, name = path.partition(":")
+        parameters = inspect.signature(getattr(importlib.import_module(module), name)).parameters
+        yield f"import {path}({', '.join(parameters)})"
+
+
+def headers():
+    result = Result((), Usage(1, 1, 1, 0), Work(0, 0, 0, 1, 0, 0), readouts=(Readout([], [], 1, (0,), (7,)),))
+    sent = {name for name in Answered("m", result, []).response("").headers if name.startswith("x-sayso-")}
+    assert sent <= set(EXPOSED_HEADERS)
+    yield from (f"header {name}" for name in sent)
+
+
 def surface():
+    yield from import_paths()
+    yield from headers()
     yield from names()
     yield from flags(typer.main.get_command(cli.app))
     yield from (f"setting {name}" for name in Settings.model_fields)

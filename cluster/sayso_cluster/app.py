@@ -16,7 +16,7 @@ from sayso.settings import DRAIN_SECONDS, Settings
 from sayso_cluster import autoscaling
 from sayso_cluster.gateway.deployment import Gateway
 from sayso_cluster.sizing import size
-from sayso_cluster.worker.deployment import Replica
+from sayso_cluster.worker.deployment import Worker
 
 ENGINE = "engine"
 GATEWAY = "gateway"
@@ -43,7 +43,7 @@ def build(args: Mapping[str, Any]) -> serve.Application:
 
 
 def assemble(
-    settings: Settings, replica: type[Replica] = Replica, front: type[Gateway] = Gateway, *, by_state: bool = True
+    settings: Settings, worker: type[Worker] = Worker, front: type[Gateway] = Gateway, *, by_state: bool = True
 ) -> serve.Application:
     """`settings` are sized. The other arguments let a benchmark swap one part."""
     draining: dict[str, Any] = {
@@ -63,7 +63,7 @@ def assemble(
         request_router_config=RequestRouterConfig(**_ROUTER) if by_state else RequestRouterConfig(),
         **draining,
         **_HEALTH,
-    )(replica)
+    )(worker)
     gateway: Any = serve.deployment(
         name=GATEWAY,
         num_replicas=settings.gateways,

@@ -6,7 +6,7 @@ from typing import Any
 from ray.serve.config import AutoscalingContext
 
 from sayso import metrics
-from sayso.scheduler.backlog import Load
+from sayso.scheduler.meters import Load
 from sayso.settings import Settings
 from sayso_cluster import exporter, scaling
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from sayso.scheduler.backlog import Load
+from sayso.scheduler.meters import Load
 
 # A queue keeps growing while a replica loads, so one step adds at most this many, or doubles the count.
 STEP = 4
@@ -35,5 +35,6 @@ def wanted(loads: Sequence[Load], queued_requests: float, running: int, target: 
         return min(math.ceil(tokens / target), max(2 * running, running + STEP))
     by_queue = math.ceil(tokens / (QUIET * target))
     by_rate = math.ceil(sum(load.tokens_per_second for load in loads) / (HEADROOM * each)) if each else 0
-    in_use = bool(queued_requests or any(load.busy for load in loads))
-    return min(running, max(by_queue, by_rate, running // 2, int(in_use)))
+    # Queued calls do not keep the last replica, because a load balancer's health checks are among them.
+    least = 1 if any(load.busy for load in loads) else 0
+    return min(running, max(by_queue, by_rate, running // 2, least))

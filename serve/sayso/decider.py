@@ -14,8 +14,8 @@ from sayso.core.answers import Decision, answers, estimated_options
 from sayso.core.decision import Content, Provenance, Request
 from sayso.core.image_sources import ImageSource, read_sources
 from sayso.core.questions import Choice, Noul, Query, Score, validate
-from sayso.errors import SaysoError
-from sayso.settings import ModelSettings
+from sayso.errors import OverloadedError, SaysoError
+from sayso.settings import DeciderSettings
 
 Questions = Mapping[str, Noul | Choice | Score | Mapping[str, Any]]
 Images = Sequence[ImageSource] | Mapping[str, ImageSource]
@@ -26,19 +26,22 @@ class Decider:
     """Loads a checkpoint and answers questions about states.
 
     `model` is a hub name or a folder. `settings` are the model settings of docs/settings.md, such as
-    `engine`, `revision` and `dtype`. One Decider serves any number of threads and event loops.
+    `engine`, `revision` and `dtype`. A call has no deadline unless `deadline_seconds` is given.
+    One Decider serves any number of threads and event loops.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        from sayso.replica.pipeline import Pipeline
+        from sayso.replica.replica import Replica
+        from sayso.scheduler.limits import Limits
 
-        parsed = ModelSettings.parse({"model": os.fspath(model), **settings})
+        parsed = DeciderSettings.parse({"model": os.fspath(model), **settings})
+        self._deadline = parsed.deadline_seconds
         # Engines belong to one event loop, and callers come from any, or from none.
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run_loop, name="sayso", daemon=True)
         self._thread.start()
         try:
-            self._pipeline = asyncio.run_coroutine_threadsafe(Pipeline.load(parsed), self._loop).result()
+            self._replica = asyncio.run_coroutine_threadsafe(Replica.load(parsed, Limits()), self._loop).result()
         except BaseException:
             self._loop.call_soon_threadsafe(self._loop.stop)
             raise
@@ -52,7 +55,7 @@ class Decider:
 
     @property
     def provenance(self) -> Provenance:
-        return self._pipeline.provenance
+        return self._replica.provenance
 
     def decide(self, state: Content, questions: Questions, *, images: Images = ()) -> Decision:
         """Answers every question, or raises. Questions are `Noul`, `Choice`, `Score` or their JSON.
@@ -89,7 +92,11 @@ class Decider:
         if not isinstance(images, list | tuple | Mapping | None) or images:
             files = await asyncio.to_thread(read_sources, images, self.provenance.max_images)
             request = dataclasses.replace(request, images=files)
-        result = await self._pipeline.decide(request)
+        try:
+            async with asyncio.timeout(self._deadline):
+                result = await self._replica.decide(request)
+        except TimeoutError:
+            raise OverloadedError(f"There was no answer within deadline_seconds, {self._deadline:g}.") from None
         return Decision(
             self.provenance.model, answers(request, result), result.usage, estimated_options(request, result)
         )
@@ -110,7 +117,7 @@ class Decider:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        self._pipeline.engine.close()
+        self._replica.close()
 
     def __enter__(self) -> Self:
         return self

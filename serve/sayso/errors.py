@@ -32,6 +32,10 @@ class BadReplyError(EngineError):
     """The engine answered, and broke the rules for a reply."""
 
 
+class EngineCrashError(EngineError):
+    """The engine's process died while it computed this request, which may or may not be the cause."""
+
+
 class UnanswerableError(EngineError):
     """The engine fails on this request and answers others, so no replica is to blame."""
 

@@ -1,5 +1,6 @@
 """Every metric, defined once. Each also has the label `model`, and no label holds a client's text."""
 
+import logging
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -39,7 +40,8 @@ TABLE = (
         "sayso_stage_seconds",
         "histogram",
         ("stage",),
-        "A request's time in queue (to a replica and back), preparation (tokenizing) and engine (its queue included).",
+        "A request's time in each stage: queue (the way to a replica and back), preparation (tokenizing), "
+        "waiting (for its turn on the replica) and engine.",
         _SECONDS,
     ),
     QUESTIONS := Metric("sayso_questions_total", "counter", ("type",), "Questions answered."),
@@ -76,8 +78,8 @@ TABLE = (
         "sayso_engine_faults_total",
         "counter",
         ("outcome",),
-        "Requests that were recovered under a new cache salt, put down to their input, or moved off a stuck replica; "
-        "and engines that were quarantined or stalled.",
+        "Faults by outcome. A request was recovered, moved to another replica, blamed on its input, or banned for "
+        "crashing two replicas. An engine was quarantined or stalled.",
     ),
     TOKENS_IN_FLIGHT := Metric(
         "sayso_tokens_in_flight", "gauge", ("replica",), "Uncached tokens running or waiting; the mean over 5 s."
@@ -100,6 +102,7 @@ def record_work(record: Recorder, result: Result) -> None:
     """What a replica did for one request."""
     usage, work = result.usage, result.work
     record(STAGE_SECONDS, work.preparation_seconds, "preparation")
+    record(STAGE_SECONDS, work.waiting_seconds, "waiting")
     record(STAGE_SECONDS, work.engine_seconds, "engine")
     for metric, count in (
         (COMPUTED_TOKENS, usage.computed_tokens),
@@ -114,5 +117,11 @@ def record_work(record: Recorder, result: Result) -> None:
 
 def record_routing(record: Recorder, result: Result, seconds: float, to: str) -> None:
     """What a gateway saw of one request, which took `seconds` there and back."""
-    record(STAGE_SECONDS, seconds - result.work.preparation_seconds - result.work.engine_seconds, "queue")
+    work = result.work
+    record(STAGE_SECONDS, seconds - work.preparation_seconds - work.waiting_seconds - work.engine_seconds, "queue")
     record(ROUTED, 1, to)
+
+
+def record_fault(record: Recorder, outcome: str, cause: object) -> None:
+    record(ENGINE_FAULTS, 1, outcome)
+    logging.getLogger("sayso").warning("Engine fault (%s): %s", outcome, cause)

@@ -86,6 +86,12 @@ class ModelSettings(BaseModel):
     def is_remote(self) -> bool:
         return self.engine in ("vllm-http", "llama-server")
 
+    @property
+    def name(self) -> str:
+        """What answers call the model. A folder goes by its last part, so clients see no path."""
+        folder = Path(self.model).expanduser()
+        return folder.absolute().name if folder.is_dir() else self.model
+
     @field_validator("engine_url")
     @classmethod
     def _servers(cls, urls: list[str]) -> list[str]:
@@ -156,6 +162,10 @@ class ModelSettings(BaseModel):
         if str(values.get("port")).startswith("tcp://"):
             del values["port"]
         return values
+
+
+class DeciderSettings(ModelSettings):
+    deadline_seconds: float | None = Field(None, gt=0)
 
 
 class Settings(ModelSettings):
@@ -250,9 +260,7 @@ class Settings(ModelSettings):
 
     @property
     def name(self) -> str:
-        """What answers call the model. A folder goes by its last part, so clients see no path."""
-        folder = Path(self.model).expanduser()
-        return self.served_name or (folder.absolute().name if folder.is_dir() else self.model)
+        return self.served_name or super().name
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -2,38 +2,40 @@ import httpx
 import pytest
 
 from sayso.api.app import create_app
-from sayso.replica.pipeline import Pipeline
+from sayso.api.backend import Health
+from sayso.replica.replica import Replica
+from sayso.scheduler.limits import Limits
 from sayso.settings import Settings
 
 
 class Local:
-    """One pipeline behind the API. Setting `error` makes every call raise it."""
+    """One replica behind the API. Setting `error` makes every call raise it."""
 
-    def __init__(self, pipeline):
-        self.pipeline = pipeline
+    def __init__(self, replica):
+        self.replica = replica
         self.error = None
 
     async def decide(self, request):
         await self.provenance()
-        return await self.pipeline.decide(request)
+        return await self.replica.decide(request)
 
     async def provenance(self):
         if self.error:
             raise self.error
-        return self.pipeline.provenance
+        return self.replica.provenance
 
     async def health(self):
-        return (await self.provenance()).engine
+        return Health(status="ok", backend=(await self.provenance()).engine)
 
 
 @pytest.fixture
-def backend(checkpoint):
+async def backend(checkpoint):
     from sayso.engines.transformers.engine import TransformersEngine
 
-    settings = Settings(model="unused")
+    settings = Settings(model="example/jade")
     engine = TransformersEngine(checkpoint.weights, settings, "cpu")
-    yield Local(Pipeline(checkpoint, engine, settings))
-    engine.close()
+    yield (local := Local(Replica(checkpoint, engine, settings, Limits())))
+    local.replica.close()
 
 
 @pytest.fixture

@@ -13,7 +13,8 @@ from starlette.testclient import TestClient
 
 from sayso.api.app import create_app
 from sayso.api.body.reading import zstd
-from sayso.replica.pipeline import Pipeline
+from sayso.replica.replica import Replica
+from sayso.scheduler.limits import Limits
 from sayso.settings import Settings
 from tests import samples
 from tests.api.conftest import Local
@@ -45,7 +46,7 @@ ODD = [
 @pytest.fixture(scope="module")
 def app(open_checkpoint, llama):
     served = Settings(model="example/tiny", aliases=["*"], log_requests=False)
-    return create_app(Local(Pipeline(open_checkpoint(llama), ScriptedEngine(), served)), served)
+    return create_app(Local(Replica(open_checkpoint(llama), ScriptedEngine(), served, Limits())), served)
 
 
 @pytest.fixture(scope="module")

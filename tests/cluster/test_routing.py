@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from benchmarks.simulate import make_jobs, simulate
 from sayso.core.decision import Question, Request
 from sayso_cluster.gateway.affinity import affinity, choose, order
-from sayso_cluster.gateway.ledger import MEMORY_SECONDS, SHUN_SECONDS, Ledger, Ticket
+from sayso_cluster.gateway.ledger import MEMORY_SECONDS, Ledger, Ticket
 from tests import pictures, samples
 from tests.commands import environment
 
@@ -61,6 +61,12 @@ def test_a_prompt_cache_key_overrides_the_state():
     assert len({home(f"state {i}", cache_key="chat-7") for i in range(20)}) == 1
 
 
+def test_different_states_under_one_prompt_cache_key_each_add_to_the_load():
+    ledger, keys = Ledger(), [key(samples.words(1000, index), "chat-7") for index in range(3)]
+    [replica] = {ledger.place(each, REPLICAS) for each in keys}
+    assert ledger.loads == {replica: sum(each.state_tokens + each.question_tokens for each in keys)}
+
+
 def test_a_request_leaves_its_home_only_when_that_is_far_above_the_mean():
     first, second, *_ = order(key("A box."), REPLICAS)
     assert choose(key("A box."), IDLE | {first: 500}, {}) == first
@@ -71,6 +77,7 @@ def test_a_request_leaves_its_home_only_when_that_is_far_above_the_mean():
 def test_a_longer_state_waits_longer_for_its_home():
     short, long = key("wet " * 10, "one key"), key("wet " * 4000, "one key")
     first, second, *_ = order(short, REPLICAS)
+    assert next(order(long, REPLICAS)) == first
     assert [choose(state, IDLE | {first: 10_000}, {}) for state in (short, long)] == [second, first]
 
 
@@ -132,16 +139,6 @@ def test_the_ledger_is_empty_once_every_ticket_is_closed(calls, random):
         ticket.close()
         ticket.place(REPLICAS)
     assert ledger.loads == {}
-
-
-def test_a_shunned_replica_is_passed_over_for_a_while_unless_it_is_the_last():
-    now = 0.0
-    ledger, first = Ledger(lambda: now), home("A box.")
-    ledger.shun(first)
-    assert ledger.place(key("A box."), REPLICAS) != first
-    assert ledger.place(key("A box."), [first]) == first
-    now += SHUN_SECONDS
-    assert ledger.place(key("A box."), REPLICAS) == first
 
 
 def test_a_ticket_does_not_travel_to_the_replica():

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from sayso.scheduler.backlog import Backlog, Load
+from sayso.scheduler.meters import Backlog, Load
 from sayso_cluster import scaling
 
 TARGET = 4096
@@ -34,22 +34,27 @@ def holding(tokens, requests=4, rate=TOKENS_PER_SECOND):
         pytest.param([holding(100, rate=7000)] * 4, 0, TOKENS_PER_SECOND, 3, id="fewer would do"),
         pytest.param([Load(0, 0.01, 0.01, 0)], 0, None, 1, id="the last one stays while it is used"),
         pytest.param([IDLE], 0, None, 0, id="and no longer"),
+        pytest.param([IDLE], 0.01, None, 0, id="whatever health checks pass through the gateways' queues"),
     ],
 )
 def test_the_count_that_a_load_calls_for(loads, queued, capacity, expected):
     assert scaling.wanted(loads, queued, len(loads), TARGET, capacity) == expected
 
 
-def test_the_backlog_is_a_mean_over_time_of_what_is_not_cached():
+def test_the_backlog_is_a_mean_over_time():
     now = 0.0
     backlog = Backlog(lambda: now)
     read = backlog.meter()
-    for expected in (Load(500, 0.5, 0.5, 25), Load(50, 0.5, 0.5, 25)):
-        with backlog.holding(1000) as entry:
+    for tokens, expected in ((1000, Load(500, 0.5, 0.5, 25)), (100, Load(50, 0.5, 0.5, 25))):
+        with backlog.holding(tokens):
             now += 2
-            entry.computed_tokens = 100
+            backlog.computed_tokens += 100
         now += 2
         assert read() == expected
+
+
+def count(backlog, tokens):
+    backlog.computed_tokens += tokens
 
 
 def simulate(demand, start, seed, seconds=3000):
@@ -70,7 +75,8 @@ def simulate(demand, start, seed, seconds=3000):
             now, tokens, request = arrival, draw.randint(500, 2500), ExitStack()
             replica = min(draw.choices(replicas, k=2), key=lambda replica: replica["free"])
             replica["free"] = max(replica["free"], now) + tokens / TOKENS_PER_SECOND
-            request.enter_context(replica["backlog"].holding(tokens)).computed_tokens = tokens
+            request.enter_context(replica["backlog"].holding(tokens))
+            request.callback(count, replica["backlog"], tokens)
             heapq.heappush(running, (replica["free"], next(order), request))
             arrival += draw.expovariate(demand * TOKENS_PER_SECOND / 1500)
         now = tick + 10

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -81,3 +82,22 @@ def test_replicas_follow_the_load_up_and_down_with_no_failed_request_and_few_sta
         assert len(set(homes)) == 1
         assert not {old for old, _ in moves(before, homes)} & set(homes)
         assert {response.status_code for response in traffic.responses} == {200}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mode", ["--cluster", "--haproxy"])
+def test_health_checks_neither_keep_the_last_replica_nor_wake_a_cluster_at_zero(llama, mode):
+    with serving(llama, "--engine", "transformers", "--replicas", "0:1", "--scale-down-seconds", 5, mode) as server:
+
+        def health():
+            response = server.get("/health")
+            assert response.status_code == 200
+            return response.json()["status"]
+
+        eventually(lambda: health() == "idle" and not server.replicas(), server.log.read_text, seconds=120)
+        for _ in range(100):
+            assert health() == "idle" and server.get("/v1/models").status_code == 200
+            time.sleep(0.2)
+        assert not server.replicas()
+        eventually(lambda: server.ask("A box.", {"q": samples.noul()}).is_success, server.log.read_text, seconds=120)
+        assert health() == "ok"

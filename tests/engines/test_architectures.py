@@ -35,7 +35,7 @@ def test_a_growing_state_matches_the_oracle_in_the_cheapest_exact_layout(name, t
     oracle = Oracle(build(name, tmp_path))
     questions = {"a": samples.noul(), "b": samples.noul("Is it very, very wet?"), "c": samples.choice(4)}
     with Decider(tmp_path, engine="transformers", context_limit=1024) as decider:
-        assert decider._pipeline.engine._reader.layout == ARCHITECTURES[name][1]
+        assert decider._replica.engine._reader.layout == ARCHITECTURES[name][1]
         for state in (samples.words(length, 0) for length in (30, 110)):
             for key, answer in decider.decide(state, questions).answers.items():
                 assert_agrees(answer, oracle.probabilities(state, questions[key]), FLOAT32)

@@ -147,8 +147,8 @@ async def test_narrow_and_wide_questions_sent_together_match_their_answers_alone
 @pytest.mark.long
 @pytest.mark.only("vllm")
 def test_the_parts_of_the_start_that_only_a_gpu_runs_pass_and_use_the_cache(subject, monkeypatch):
-    pipeline = subject.decider._pipeline
-    engine, checkpoint, generate = pipeline.engine, pipeline._checkpoint, pipeline.engine._llm.generate
+    replica = subject.decider._replica
+    engine, checkpoint, generate = replica.engine, replica.checkpoint, replica.engine._llm.generate
     counts = []
 
     def counting(request, params, *args, **kwargs):

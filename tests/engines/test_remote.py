@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sayso import Decider, EngineError, SettingsError, TooLongError, UnsupportedRequestError
-from sayso.engines import chunks
+from sayso.engines.base import Job
 from sayso.engines.remote import llama_server, vllm_http
 from sayso.engines.remote import server as remote
 from sayso.engines.vllm import vllm_args
@@ -124,15 +124,15 @@ def test_a_server_with_another_tokenizer_or_name_or_key_is_refused(subject, smol
 
 
 def test_every_broken_reply_is_refused_with_its_reason(subject, make_request):
-    pipeline = subject.decider._pipeline
-    [prompt] = pipeline._checkpoint.prompts(make_request("A box.", {"q": samples.choice(4)}))
+    replica = subject.decider._replica
+    [prompt] = replica.checkpoint.prompts(make_request("A box.", {"q": samples.choice(4)}))
     subject.decider.decide("A box.", {"q": samples.choice(4)})
     _, real = subject.relay.completions[-1]
     ways = mutations.of_vllm if subject.engine == "vllm-http" else mutations.of_llama
 
     def read(text):
-        with mock.patch.object(pipeline.engine._server, "_send", mock.AsyncMock(return_value=text.encode())):
-            return asyncio.run(chunks.read(pipeline.engine, prompt))
+        with mock.patch.object(replica.engine._server, "_send", mock.AsyncMock(return_value=text.encode())):
+            return asyncio.run(replica.engine.run(Job([prompt]))).outputs[0]
 
     @settings(max_examples=500)
     @given(st.data())
@@ -172,7 +172,7 @@ def test_the_adapter_is_on_in_every_request_and_off_for_its_base(subject, smol, 
 
     subject.relay.completions.clear()
     # As for a hybrid model, which gets prefix requests.
-    with mock.patch.object(subject.decider._pipeline.engine, "snapshot_unit", 1):
+    with mock.patch.object(subject.decider._replica.engine, "snapshot_unit", 1):
         usage = subject.decider.decide(samples.words(200, "prefix"), {"q": question}).usage
     prefix, whole = (request for request, _ in subject.relay.completions)
     assert prefix["lora"] == whole["lora"] == [{"id": 0, "scale": 1}]
@@ -204,7 +204,7 @@ def test_a_label_is_estimated_only_if_a_larger_top_lacks_it_too(subject, monkeyp
     top = {
         e["id"]: e["logprob"] for e in subject.relay.completions[1][1]["completion_probabilities"][0]["top_logprobs"]
     }
-    labels = subject.decider._pipeline._checkpoint.weights.labels
+    labels = subject.decider._replica.checkpoint.weights.labels
     missing = [name for name, label in zip(question["q"]["criteria"], labels, strict=False) if label not in top]
     assert missing and decision.estimated_options == {"q": missing}
     p, best = decision.answers["q"].probabilities, max(top.get(label, -99) for label in labels[:40])

@@ -5,10 +5,14 @@ from types import SimpleNamespace
 import pytest
 
 from sayso.core.prompts import Prefix, Prompt
-from sayso.engines.vllm.block_cache import BlockCache
+from sayso.engines.vllm.block_cache import BlockCacheEngine
 from sayso.engines.vllm.plugins.scheduler import TRANSIENT, next_chunk
 
 BLOCK, UNIT = 800, 16
+
+
+class Account(BlockCacheEngine):
+    complete = close = None
 
 
 def request(length, *, transient=False, shared=0):
@@ -70,6 +74,6 @@ def test_where_kernels_take_snapshots_only_a_question_within_its_block_is_ours(l
     [(1713, 0, True, 6), (3313, 0, True, 11), (1713, 1712, True, 0), (1760, 1712, False, 0), (1630, 1584, False, 4)],
 )
 def test_the_account_of_the_cache_counts_the_blocks_that_a_prompt_adds(length, cached, keep, blocks):
-    cache = BlockCache(BLOCK, 100, UNIT, uses_custom_scheduler=True)
+    cache = Account(128, UNIT, BLOCK, 100, uses_custom_scheduler=True)
     cache.record_request(Prompt(Prefix([0] * length), [], (1,)), cached, keep=keep)
     assert cache.turnover == blocks / 100

@@ -43,10 +43,10 @@ def test_a_chat_model_s_frames_pass_the_comparison(smol):
     assert ChatTokenizer(resolve(str(smol)), "Be brief.", exact=True)._encoder.is_fast
 
 
-def test_a_tokenizer_of_another_kind_is_read_by_its_own_library():
+def test_a_tokenizer_of_another_kind_is_read_by_its_own_library_and_the_log_says_so(caplog):
     reference = as_text(unigram(None)[0])
     encoder = Encoder(reference, NO_FRAME)
-    assert not encoder.is_fast
+    assert not encoder.is_fast and "fastokens cannot be used" in caplog.text
     assert encoder(["a wet box"]) == [reference.encode("a wet box", add_special_tokens=False).ids]
 
 

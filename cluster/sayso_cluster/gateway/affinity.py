@@ -59,10 +59,10 @@ def affinity(request: Request, *, shares_prefixes: bool = True) -> Affinity:
     state, digests = text.encode(), [image.digest for image in shown]
     tenant = request.tenant.encode()
     if request.cache_key:
-        home = whole = _digest(tenant + b"key\0" + request.cache_key.encode())
+        home = _digest(tenant + b"key\0" + request.cache_key.encode())
     else:
         home = _digest(b"".join([tenant, *digests[:1], _opening(state)]))
-        whole = _digest(b"".join([tenant, *digests, state]))
+    whole = _digest(b"".join([tenant, *digests, state]))
     question_tokens = sum(
         _TOKENS_PER_QUESTION
         + _TOKENS_PER_OPTION * len(question.options)

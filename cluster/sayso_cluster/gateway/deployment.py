@@ -1,174 +1,113 @@
-"""The gateway deployment: the HTTP API in front of the replicas, one Ray call for each request."""
+"""The gateway deployment: the HTTP API in front of the replicas. Each request is one Ray call."""
 
 import asyncio
-import time
 from collections.abc import Sequence
-from contextlib import closing
 from typing import Any
 
 from fastapi import FastAPI
-from ray.exceptions import RayActorError
+from ray import serve
+from ray.exceptions import RayActorError, RayError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from sayso import metrics
 from sayso.api.app import create_app
+from sayso.api.backend import Health
 from sayso.api.keys import Key
 from sayso.core.decision import Provenance, Request, Result
-from sayso.errors import EngineError, OverloadedError, SaysoError, UnanswerableError, UnavailableError
+from sayso.errors import EngineError, OverloadedError, SaysoError, UnavailableError
 from sayso.settings import Settings
 from sayso_cluster import exporter
-from sayso_cluster.gateway.affinity import Affinity, affinity
-from sayso_cluster.gateway.ledger import Ledger, Ticket
-from sayso_cluster.gateway.pulse import QUIET_SECONDS, Pulses
+from sayso_cluster.gateway.dispatch import NO_REPLICA, Dispatcher, ReplicaDiedError
+from sayso_cluster.gateway.ledger import Ticket
 
-ATTEMPTS = 3
-# How long a request waits for a replica to accept it. The SDKs give up after 10 s.
-PLACEMENT_SECONDS = 5.0
 HEALTH_SECONDS = 5.0
-_LOOK_SECONDS = 0.25
-_NO_REPLICA = "No replica is ready. Try again shortly."
-_NO_WORK = Affinity(b"", b"", 0, 0)
-
-
-class _StuckError(Exception):
-    """The request's replica is stuck, and another is not."""
 
 
 class Gateway:
     def __init__(self, settings: Settings, engine: DeploymentHandle[Any], keys: Sequence[Key] = ()) -> None:
-        self._settings, self._keys = settings, keys
-        self._decide = engine.options(
-            method_name="decide", request_serialization="pickle", response_serialization="pickle"
-        )
-        self._describe = engine.options(method_name="describe")
-        self._is_late = engine.options(method_name="is_late")
+        self._settings, self._keys, self._deployment = settings, keys, engine.deployment_id
+        self._methods = {
+            name: engine.options(method_name=name, request_serialization="pickle", response_serialization="pickle")
+            for name in ("decide", "describe", "health")
+        }
         self._record = exporter.recorder(settings.name)
-        self._ledger = Ledger()
-        self._pulses = Pulses(self._ledger, self._take_pulse)
-        self._tickets: set[Ticket] = set()
-        self._stopping = False
+        self._dispatcher = Dispatcher(self._deployment, self._send, self._record)
+        self._is_stopping = False
         self._provenance: Provenance | None = None
-        # Only replicas open the checkpoint, so this is what they said last.
-        self._shares_prefixes = True
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self, self._settings, self._record, fixed_keys=self._keys)
 
     async def decide(self, request: Request) -> Result:
-        began = time.perf_counter()
-        key = affinity(request, shares_prefixes=self._shares_prefixes)
-        reply: tuple[Result, Ticket] = await self._call(self._decide, key, request)
-        result, ticket = reply
-        self._shares_prefixes = result.shares_prefixes
-        to = "by_load" if key.by_load else "home" if ticket.is_home else "spilled"
-        metrics.record_routing(self._record, result, time.perf_counter() - began, to)
-        return result
+        self._refuse_if_stopping()
+        return await self._dispatcher.decide(request)
 
     async def provenance(self) -> Provenance:
-        # Asked anew each time, since the replicas can be replaced by another revision.
+        """A replica is asked each time if there is one, because another revision may have replaced it."""
         try:
-            return await self._ask_any_replica()
+            if self._dispatcher.roster.offered or not self._provenance:
+                return await self._describe()
         except (OverloadedError, UnavailableError):
-            if self._provenance:
-                return self._provenance
-            raise
+            if not self._provenance:
+                raise
+        return self._provenance
 
-    async def health(self) -> str:
+    async def health(self) -> Health:
+        # Any call to the replicas would wake a cluster that has scaled to zero.
+        if not self._dispatcher.roster.offered and not await self._wants_replicas():
+            return Health(status="idle", backend=self._provenance.engine if self._provenance else self._settings.engine)
         try:
-            return (await self._ask_any_replica()).engine
+            return Health(status="ok", backend=(await self._describe()).engine)
         except OverloadedError:
             if self._provenance:
-                return self._provenance.engine
-            raise UnavailableError(_NO_REPLICA) from None
+                return Health(status="ok", backend=self._provenance.engine)
+            raise UnavailableError(NO_REPLICA) from None
+
+    async def _wants_replicas(self) -> bool:
+        """Only Serve's controller can tell a cluster that has scaled to zero from one whose replicas have died."""
+        self._refuse_if_stopping()
+        try:
+            status = await asyncio.wait_for(asyncio.to_thread(serve.status), HEALTH_SECONDS)
+            engine = status.applications[self._deployment.app_name].deployments[self._deployment.name]
+        except (TimeoutError, KeyError, RayError):
+            raise UnavailableError(NO_REPLICA) from None
+        return engine.status not in ("HEALTHY", "DOWNSCALING") or any(s != "STOPPING" for s in engine.replica_states)
+
+    async def _describe(self) -> Provenance:
+        self._refuse_if_stopping()
+        try:
+            provenance: Provenance = (await asyncio.wait_for(self._dispatcher.call("describe"), HEALTH_SECONDS))[0]
+        except (TimeoutError, EngineError):
+            raise UnavailableError(NO_REPLICA) from None
+        self._provenance, self._dispatcher.shares_prefixes = provenance, provenance.shares_prefixes
+        return provenance
 
     async def drain(self) -> None:
         """Refuses new requests, and returns once those in flight are answered."""
-        self._stopping = True
-        while self._tickets:
+        self._is_stopping = True
+        while self._dispatcher.tickets:
             await asyncio.sleep(0.05)
 
-    async def _ask_any_replica(self) -> Provenance:
-        try:
-            async with asyncio.timeout(HEALTH_SECONDS):
-                provenance: Provenance = (await self._call(self._describe, _NO_WORK))[0]
-        except (TimeoutError, EngineError):
-            raise UnavailableError(_NO_REPLICA) from None
-        self._provenance, self._shares_prefixes = provenance, provenance.shares_prefixes
-        return provenance
-
-    async def _call(self, method: DeploymentHandle[Any], key: Affinity, *args: object) -> tuple[Any, Ticket]:
-        """Decisions have no side effects, so a replica that fails is shunned and the next one is asked."""
-        if self._stopping:
+    def _refuse_if_stopping(self) -> None:
+        if self._is_stopping:
             raise UnavailableError("The server is stopping.")
-        failed: list[str | None] = []
-        moves = 0
-        while True:
-            self._tickets.add(ticket := Ticket(self._ledger, key))
-            try:
-                # A suspicion may be wrong, so it never fails a request: after its last move, that waits.
-                return await self._attempt(method, ticket, args, may_move=moves < ATTEMPTS - 1), ticket
-            except _StuckError:
-                moves += 1
-                self._record(metrics.ENGINE_FAULTS, 1, "moved")
-            except UnanswerableError:
-                raise
-            except (EngineError, RayActorError) as error:
-                if ticket.replica:
-                    self._ledger.shun(ticket.replica)
-                if ticket.replica in failed or len(failed) + 1 == ATTEMPTS:
-                    raise (error if isinstance(error, EngineError) else UnavailableError(_NO_REPLICA)) from None
-                failed.append(ticket.replica)
-            finally:
-                self._tickets.remove(ticket)
-                ticket.close()
 
-    async def _attempt(
-        self, method: DeploymentHandle[Any], ticket: Ticket, args: tuple[object, ...], *, may_move: bool
-    ) -> Any:
-        loop, is_stuck = asyncio.get_running_loop(), False
-        timer: asyncio.Handle
-
-        def look(unplaced_since: float) -> None:
-            nonlocal timer, is_stuck
-            # A replica that is full may yet send it back.
-            unplaced_since = loop.time() if ticket.is_running else unplaced_since
-            if may_move and (replica := ticket.replica) and self._ledger.has_other(replica):
-                is_stuck = self._pulses.is_stuck(replica)
-            if is_stuck or loop.time() - unplaced_since > PLACEMENT_SECONDS:
-                patience.reschedule(0)
-            else:
-                timer = loop.call_later(_LOOK_SECONDS, look, unplaced_since)
-
+    async def _send(self, ticket: Ticket, method: str, *arguments: object) -> Any:
+        """Makes the Ray call, and turns Ray's errors into Sayso's."""
         try:
-            async with asyncio.timeout(None) as patience:
-                timer = loop.call_later(QUIET_SECONDS, look, loop.time())
-                try:
-                    reply = await _send(method, ticket, args)
-                finally:
-                    timer.cancel()
-        except (TimeoutError, DeploymentUnavailableError, BackPressureError) as error:
-            if is_stuck:
-                raise _StuckError from None
-            if isinstance(error, BackPressureError) or any(other.is_running for other in self._tickets):
-                raise OverloadedError("Every replica is full. Try again shortly.") from None
-            raise UnavailableError(_NO_REPLICA) from None
+            response: Any = self._methods[method].remote(*arguments, ticket=ticket)
+            try:
+                reply = await response
+            except asyncio.CancelledError:
+                response.cancel()
+                raise
+        except RayActorError:
+            # Ray itself sends a call elsewhere if its replica was dead before it arrived.
+            raise ReplicaDiedError(NO_REPLICA) from None
+        except BackPressureError:
+            raise OverloadedError("Every replica is full. Try again shortly.") from None
+        except DeploymentUnavailableError:
+            raise UnavailableError(NO_REPLICA) from None
         if isinstance(reply, SaysoError):
             raise reply
-        # Only the engine's own work shows that it runs.
-        if isinstance(reply, Result) and reply.usage.computed_tokens:
-            self._pulses.heard(reply.replica)
         return reply
-
-    async def _take_pulse(self, replica: str) -> bool:
-        with closing(Ticket(self._ledger, _NO_WORK, only=replica)) as ticket:
-            return bool(await _send(self._is_late, ticket, ()))
-
-
-async def _send(method: DeploymentHandle[Any], ticket: Ticket, args: tuple[object, ...]) -> Any:
-    response: Any = method.remote(*args, ticket=ticket)
-    try:
-        return await response
-    except asyncio.CancelledError:
-        response.cancel()
-        raise

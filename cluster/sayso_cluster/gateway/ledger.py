@@ -11,14 +11,13 @@ from cachetools import LRUCache
 
 from sayso_cluster.gateway.affinity import Affinity, choose, order
 
-SHUN_SECONDS = 10.0
 # How long a replica is taken to hold a state that it was sent, and the most states that are remembered.
 MEMORY_SECONDS = 30.0
 MEMORY_STATES = 16_384
 
 
 @dataclass(slots=True)
-class _Stay:
+class _InflightState:
     """One state's requests in flight on one replica."""
 
     state_tokens: int
@@ -30,12 +29,9 @@ class Ledger:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._loads: Counter[str] = Counter()
-        self._stays: dict[tuple[bytes, str], _Stay] = {}
+        self._inflight: dict[tuple[bytes, str], _InflightState] = {}
         # For each state, when it was last sent to each replica.
         self._sent: LRUCache[bytes, dict[str, float]] = LRUCache(MEMORY_STATES)
-        self._shunned_until: dict[str, float] = {}
-        # Those that Ray last offered.
-        self._replicas: Collection[str] = ()
         # Ray may run the router in a thread of its own.
         self._lock = threading.Lock()
 
@@ -48,64 +44,43 @@ class Ledger:
         """Chooses a replica and charges it: for the questions, and for the state unless it has that already."""
         with self._lock:
             now = self._clock()
-            self._shunned_until = {r: until for r, until in self._shunned_until.items() if until > now}
-            loads = {r: self._loads[r] for r in [r for r in replicas if r not in self._shunned_until] or replicas}
+            loads = {replica: self._loads[replica] for replica in replicas}
             sent = {
                 r: at for r, at in self._sent.get(key.state, {}).items() if r in loads and now - at < MEMORY_SECONDS
             }
-            holders = {r: self._stays.get((key.state, r), _Stay(0)).question_tokens for r in sent}
+            holders = {r: self._inflight.get((key.state, r), _InflightState(0)).question_tokens for r in sent}
             replica = choose(key, loads, holders)
             self._sent[key.state] = sent | {replica: now}
 
-            if (key.state, replica) not in self._stays:
-                self._stays[key.state, replica] = _Stay(0 if replica in sent else key.state_tokens)
-                self._loads[replica] += self._stays[key.state, replica].state_tokens
-            stay = self._stays[key.state, replica]
-            stay.requests += 1
-            stay.question_tokens += key.question_tokens
+            if (key.state, replica) not in self._inflight:
+                self._inflight[key.state, replica] = _InflightState(0 if replica in sent else key.state_tokens)
+                self._loads[replica] += self._inflight[key.state, replica].state_tokens
+            inflight = self._inflight[key.state, replica]
+            inflight.requests += 1
+            inflight.question_tokens += key.question_tokens
             self._loads[replica] += key.question_tokens
             return replica
 
     def release(self, key: Affinity, replica: str) -> None:
         with self._lock:
-            stay = self._stays[key.state, replica]
-            stay.requests -= 1
-            stay.question_tokens -= key.question_tokens
+            inflight = self._inflight[key.state, replica]
+            inflight.requests -= 1
+            inflight.question_tokens -= key.question_tokens
             self._loads[replica] -= key.question_tokens
-            if not stay.requests:
-                self._loads[replica] -= self._stays.pop((key.state, replica)).state_tokens
+            if not inflight.requests:
+                self._loads[replica] -= self._inflight.pop((key.state, replica)).state_tokens
             if not self._loads[replica]:
                 del self._loads[replica]
-
-    def shun(self, replica: str) -> None:
-        """Sends nothing to `replica` for a while, unless there is no other."""
-        with self._lock:
-            self._shunned_until[replica] = self._clock() + SHUN_SECONDS
-
-    def pardon(self, replica: str) -> None:
-        with self._lock:
-            self._shunned_until.pop(replica, None)
-
-    def offered(self, replicas: Collection[str]) -> None:
-        self._replicas = replicas
-
-    def knows(self, replica: str) -> bool:
-        return replica in self._replicas
-
-    def has_other(self, replica: str) -> bool:
-        """Whether a request could go to another replica, and one that is not shunned."""
-        with self._lock:
-            return any(r != replica and self._shunned_until.get(r, 0) <= self._clock() for r in self._replicas)
 
 
 class Ticket:
     """One call's line to the ledger. The gateway hands it to the router among the call's arguments."""
 
-    def __init__(self, ledger: Ledger, key: Affinity, only: str | None = None) -> None:
-        """With `only`, the call goes to that replica while it is there, shunned or not."""
-        self._only = only
-        self._ledger = ledger
-        self._key = key
+    def __init__(
+        self, ledger: Ledger, key: Affinity, narrow: Callable[[Collection[str]], Collection[str]] = list
+    ) -> None:
+        """`narrow` takes the replicas that Ray offers, and returns those that this call may go to."""
+        self._ledger, self._key, self._narrow = ledger, key, narrow
         self._lock = threading.Lock()
         self._closed = False
         self.replica: str | None = None
@@ -121,18 +96,16 @@ class Ticket:
 
     def place(self, replicas: Collection[str], *, elsewhere: bool = False) -> str:
         """May be called again, when Ray could not reach the replica that was chosen."""
-        self._ledger.offered(replicas)
-        if self._only and self._only in replicas:
-            replicas = [self._only]
-        elif elsewhere:
-            replicas = [replica for replica in replicas if replica != self.replica] or replicas
+        candidates = self._narrow(replicas)
+        if elsewhere:
+            candidates = [replica for replica in candidates if replica != self.replica] or candidates
         with self._lock:
             if self._closed:
                 # The caller has left, and Ray is about to notice.
                 return next(iter(replicas))
             if self.replica:
                 self._ledger.release(self._key, self.replica)
-            self.replica = self._ledger.place(self._key, replicas)
+            self.replica = self._ledger.place(self._key, candidates)
             self.is_home = self.replica == next(order(self._key, replicas))
             return self.replica
 

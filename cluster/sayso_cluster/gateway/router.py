@@ -4,11 +4,17 @@ import time
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
+from sayso_cluster.gateway.roster import offer
+
 # A replica that Ray cannot reach, or that is full, holds a request this long before any other may take it.
 PATIENCE_SECONDS = 2.0
 
 
 class StateRouter(RequestRouter):
+    def update_replicas(self, replicas: list[RunningReplica]) -> None:
+        offer(self._deployment_id, [replica.replica_id.unique_id for replica in replicas])
+        super().update_replicas(replicas)
+
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:

@@ -1,4 +1,4 @@
-"""The engine deployment: one pipeline for each GPU, each share of the cores, or each remote server."""
+"""The engine deployment: one replica for each GPU, each share of the cores, or each remote server."""
 
 import dataclasses
 import logging
@@ -9,16 +9,19 @@ from typing import TYPE_CHECKING
 
 from ray import serve
 
-from sayso import metrics
 from sayso.core.decision import Provenance, Request, Result
+from sayso.core.health import HealthState
+from sayso.engines.base import Export
 from sayso.errors import SaysoError
+from sayso.metrics import Recorder
+from sayso.scheduler.limits import Limits
 from sayso.settings import Settings
 from sayso_cluster import exporter
 from sayso_cluster.worker.leases import lease
 from sayso_cluster.worker.sharing import take_share, turn_to_load
 
 if TYPE_CHECKING:
-    from sayso.replica.pipeline import Pipeline
+    from sayso.replica.replica import Replica
 
 
 @contextmanager
@@ -33,44 +36,44 @@ def keeping_log_files() -> Iterator[None]:
             handler.setTarget(target)
 
 
-class Replica:
+class Worker:
+    """In each method, `ticket` is for the router. Errors are returned, because Ray logs raised ones as faults."""
+
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
-        from sayso.replica.service import Service
-
         context, record = serve.get_replica_context(), exporter.recorder(settings.name)
+        rank, limits = context.rank.local_rank if context.rank else 0, Limits.for_server(settings.deadline)
         with keeping_log_files():
-            pipeline = await self._load_pipeline(settings, context.rank.local_rank if context.rank else 0, record)
-        self._service = Service(pipeline, context.replica_id.unique_id, settings, record)
-        self._read_load = pipeline.backlog.meter()
+            self._replica = await self._load(settings, rank, limits, context.replica_id.unique_id, record)
+        self._replica.start_gauges()
+        self._read_load = self._replica.scheduler.backlog.meter()
 
-    async def _load_pipeline(self, settings: Settings, rank: int, record: metrics.Recorder) -> "Pipeline":
-        from sayso.engines.base import Export
-        from sayso.replica.pipeline import Pipeline
+    async def _load(self, settings: Settings, rank: int, limits: Limits, name: str, record: Recorder) -> "Replica":
+        from sayso.replica.replica import Replica
 
         if settings.is_remote:
             mine = settings.model_copy(update={"engine_url": [await lease(settings.engine_url)]})
-            return await Pipeline.load(mine, record=record)
+            return await Replica.load(mine, limits, name, record)
         async with turn_to_load(settings):
-            return await Pipeline.load(take_share(settings, rank), Export(settings.name, through_ray=True), record)
+            export = Export(settings.name, through_ray=True)
+            return await Replica.load(take_share(settings, rank), limits, name, record, export)
 
     async def decide(self, request: Request, ticket: None = None) -> Result | SaysoError:
-        """`ticket` is for the router. Errors are returned, since Ray logs raised ones as faults."""
         try:
-            return await self._service.decide(request)
+            return await self._replica.decide(request)
         except SaysoError as error:
             return error
 
     async def describe(self, ticket: None = None) -> Provenance | SaysoError:
         try:
-            return await self._service.describe()
+            return await self._replica.describe()
         except SaysoError as error:
             return error
 
-    async def is_late(self, ticket: None = None) -> bool:
-        return self._service.is_late()
+    async def health(self, ticket: None = None) -> HealthState:
+        return self._replica.health
 
     async def check_health(self) -> None:
-        await self._service.describe()
+        await self._replica.describe()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return dataclasses.asdict(self._read_load())
@@ -80,5 +83,5 @@ class Replica:
 
     def __del__(self) -> None:
         # Ray calls this itself, and then again when the object is collected.
-        if service := self.__dict__.pop("_service", None):
-            service.close()
+        if replica := self.__dict__.pop("_replica", None):
+            replica.close()

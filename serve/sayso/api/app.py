@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Request
 from fastapi.responses import PlainTextResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from fastapi_offline import FastAPIOffline
-from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
@@ -17,7 +16,7 @@ from starlette.types import ASGIApp
 from sayso import metrics
 from sayso.api import playground
 from sayso.api.answering import EXPOSED_HEADERS, Answering
-from sayso.api.backend import Backend
+from sayso.api.backend import Backend, Health
 from sayso.api.body.reading import Bodies
 from sayso.api.dialects import decide, openai, systemone
 from sayso.api.dialects.openai_request import DecisionsRequest
@@ -28,11 +27,6 @@ from sayso.errors import SaysoError
 from sayso.settings import Settings
 
 _BEARER = HTTPBearer(auto_error=False)
-
-
-class Health(BaseModel):
-    status: Literal["ok"]
-    backend: str
 
 
 def create_app(
@@ -67,7 +61,7 @@ def create_app(
 
     @app.get("/health", summary="Say whether a replica can answer", responses={503: {"model": ErrorBody}})
     async def health() -> Health:
-        return Health(status="ok", backend=await backend.health())
+        return await backend.health()
 
     for kind in (SaysoError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, respond)

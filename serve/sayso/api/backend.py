@@ -1,8 +1,15 @@
 """What the API needs from whatever stands behind it."""
 
-from typing import Protocol
+from typing import Literal, Protocol
+
+from pydantic import BaseModel, Field
 
 from sayso.core.decision import Provenance, Request, Result
+
+
+class Health(BaseModel):
+    status: Literal["ok", "idle"] = Field(description="idle means that the cluster has scaled to zero replicas.")
+    backend: str
 
 
 class Backend(Protocol):
@@ -10,5 +17,5 @@ class Backend(Protocol):
 
     async def provenance(self) -> Provenance: ...
 
-    async def health(self) -> str:
-        """The engine's name if a replica can answer; else it raises `UnavailableError`."""
+    async def health(self) -> Health:
+        """Raises `UnavailableError` if there should be a replica that can answer, and there is none."""

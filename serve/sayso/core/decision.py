@@ -58,6 +58,8 @@ class Request:
     # Tenants share no cache entry.
     tenant: str = ""
     low_priority: bool = False
+    # How much of its deadline had passed when it was sent to the replica.
+    seconds_spent: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class Work:
     """What one request took, for the metrics."""
 
     preparation_seconds: float
+    waiting_seconds: float
     engine_seconds: float
     chunks: int
     prefix_requests: int

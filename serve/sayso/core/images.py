@@ -3,9 +3,9 @@
 import base64
 import hashlib
 import io
-import warnings
+import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy
 from PIL import ExifTags, UnidentifiedImageError
@@ -28,9 +28,6 @@ _TURNS = {
     7: Pillow.Transpose.TRANSVERSE,
     8: Pillow.Transpose.ROTATE_90,
 }
-
-# Our own limit is lower, and is a refusal.
-warnings.filterwarnings("ignore", category=Pillow.DecompressionBombWarning)
 
 
 def check_count(count: int, limit: int) -> None:
@@ -79,8 +76,11 @@ def decode(image: Image) -> Pillow.Image:
 
 def upright_rgb(picture: Pillow.Image) -> Pillow.Image:
     # Not `exif_transpose`, which also rewrites the EXIF data and fails on any flaw in it.
-    with suppress(Exception):
-        picture = picture.transpose(_TURNS[picture.getexif()[ExifTags.Base.Orientation]])
+    try:
+        if (turn := _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+            picture = picture.transpose(turn)
+    except Exception as error:
+        logging.getLogger("sayso").info("An image is not turned, since its EXIF is broken (%s).", type(error).__name__)
     if picture.mode.startswith("I;16"):
         picture = _eight_bits(picture)
     if picture.has_transparency_data:
@@ -103,7 +103,7 @@ def _opened(data: bytes, name: str) -> Iterator[Pillow.Image]:
     try:
         with Pillow.open(io.BytesIO(data), formats=FORMATS) as picture:
             yield picture
-    except Pillow.DecompressionBombError:
+    except (Pillow.DecompressionBombError, Pillow.DecompressionBombWarning):
         raise _too_many_pixels(name) from None
     except UnidentifiedImageError:
         raise UnsupportedRequestError(f"The image {name} is corrupt, or is not a PNG, JPEG, WebP or GIF.") from None

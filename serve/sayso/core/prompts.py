@@ -1,11 +1,12 @@
 """Prompts as token ids, cut into the prefix that they share and a suffix for each question."""
 
+import dataclasses
 import hashlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +45,10 @@ class Prefix:
         return hashlib.blake2b(self.packed, digest_size=16).digest()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Prompt:
+    """What the model reads for one question."""
+
     prefix: Prefix
     suffix: list[int]
     # The token that stands for each option.
@@ -59,6 +62,23 @@ class Prompt:
         return self.prefix.tokens + self.suffix
 
 
-def distinct_tokens(prompts: Sequence[Prompt]) -> int:
-    """The state once, and each question's own tokens."""
-    return sum(len(prefix.tokens) for prefix in {p.prefix for p in prompts}) + sum(len(p.suffix) for p in prompts)
+def with_salt(prompts: Sequence[Prompt], salt: str) -> list[Prompt]:
+    prefixes = {prefix: dataclasses.replace(prefix, salt=salt) for prefix in {prompt.prefix for prompt in prompts}}
+    return [Prompt(prefixes[prompt.prefix], prompt.suffix, prompt.labels) for prompt in prompts]
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    """The tokens that some prompts take to compute: each shared prefix once, and each prompt's own tokens."""
+
+    prefixes: set[Prefix]
+    own_tokens: int
+
+    @classmethod
+    def of(cls, prompts: Sequence[Prompt], shares_prefixes: bool = True) -> Self:
+        if not shares_prefixes:
+            return cls(set(), sum(map(len, prompts)))
+        return cls({prompt.prefix for prompt in prompts}, sum(len(prompt.suffix) for prompt in prompts))
+
+    def tokens(self, is_cached: Callable[[Prefix], bool] = lambda _: False) -> int:
+        return self.own_tokens + sum(len(prefix.tokens) for prefix in self.prefixes if not is_cached(prefix))

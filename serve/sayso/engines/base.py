@@ -1,19 +1,50 @@
-"""What the pipeline asks of an engine."""
+"""What a replica asks of an engine."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from sayso.core.prompts import Prompt
+from sayso.core.prompts import Prefix, Prompt
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Job:
+    """A state with some of its questions. All the prompts have the same prefix."""
+
+    prompts: Sequence[Prompt]
+    # Whether the scheduler believes that the engine still has the state. This changes the cost, and never an answer.
+    is_cached: bool = False
+    # Put the state in the cache, and answer nothing.
+    warm_only: bool = False
+    # What the job would compute if nothing were cached.
+    tokens: int = 0
+
+    @property
+    def prefix(self) -> Prefix:
+        return self.prompts[0].prefix
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
-    # By label. All replies about one prompt share a normaliser, whichever labels they hold.
-    logprobs: dict[int, float]
-    cached_tokens: int
-    # The labels that the engine did not return, and that have a stand-in among `logprobs`.
+class Output:
+    """What the model gave for one prompt."""
+
+    # For each of the prompt's labels, its logprob as the next token.
+    logprobs: Sequence[float]
+    # The positions of the labels that the engine did not return, so that their logprobs are estimates.
     estimated: tuple[int, ...] = ()
+    # The number of engine calls that the labels were spread over.
+    chunks: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class JobResult:
+    """A job's outputs, in the order of its prompts, and what they cost."""
+
+    outputs: list[Output]
+    computed_tokens: int
+    # Whether a later job will find the state in the cache.
+    is_cached: bool = True
+    prefix_requests: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,29 +64,21 @@ class Vocabulary(Protocol):
 
 
 class Engine(Protocol):
+    """Runs a model. The scheduler reads `turnover` and `footprint` to keep its record of the engine's cache."""
+
     name: str
-    max_labels: int
-    """The most labels that one call to `score` may ask for."""
-    snapshot_unit: int | None
-    """Set when prompts share a prefix only from a checkpoint that an earlier request left behind.
-
-    A request of n tokens that is kept leaves one at (n - 1) // unit * unit.
-    """
-
-    @property
-    def turnover(self) -> float:
-        """How many times over the cache has been filled since the start; an estimate from above."""
+    # How many times over the cache has been filled since the start. It may be an overestimate.
+    turnover: float = 0.0
 
     def footprint(self, tokens: int) -> float:
-        """The share of the cache that so many new tokens take while they run; 0 if no state waits there for them."""
+        """Returns the share of the cache to set aside for so many new tokens, if the engine needs that done."""
+        return 0.0
 
-    async def score(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
-        """The logprob of each label as the next token. Cancelling the call drops the work.
-
-        `keep` says that a later call will need this prompt from the cache.
-        """
+    async def run(self, job: Job) -> JobResult:
+        """Answers all of a job's prompts, or raises `EngineError`. Cancelling the call drops the work."""
 
     async def check(self) -> None:
-        """Raises `EngineError` if the engine has died."""
+        """Raises `EngineError` if the engine's process has died."""
+        return
 
     def close(self) -> None: ...

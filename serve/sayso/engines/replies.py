@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from sayso.engines.base import Reply
+from sayso.engines.base import Job, Output
 from sayso.errors import BadReplyError
 
 # vLLM writes this in place of minus infinity.
 CLAMP = -9999.0
 MASS_TOLERANCE = 1e-4
+# Each chunk is computed in another step. In 16 bits, rounding can move several percent between two likely labels.
+CHUNKED_MASS_TOLERANCE = 0.1
 
 
 def logprob(value: object, token: int) -> float:
@@ -20,17 +22,16 @@ def logprob(value: object, token: int) -> float:
     return float(value)
 
 
-def check_mass(logprobs: Iterable[float]) -> None:
-    if (mass := math.fsum(map(math.exp, logprobs))) > 1 + MASS_TOLERANCE:
+def check_mass(logprobs: Iterable[float], tolerance: float = MASS_TOLERANCE) -> None:
+    if (mass := math.fsum(map(math.exp, logprobs))) > 1 + tolerance:
         raise BadReplyError(f"The engine's probabilities add up to {mass:.6g}, which is more than 1.")
 
 
-def read_logprobs(reply: Reply, labels: Sequence[int]) -> list[float]:
-    """The reply's logprobs in the order of `labels`, or an error: never a guess."""
-    values = []
-    for label in labels:
-        if label not in reply.logprobs:
-            raise BadReplyError(f"The engine's reply lacks the label {label}.")
-        values.append(logprob(reply.logprobs[label], label))
-    check_mass(values)
-    return values
+def check_outputs(job: Job, outputs: Sequence[Output]) -> None:
+    """Each label must have a logprob, and a prompt's probabilities over all of its chunks must not exceed 1."""
+    prompts = [] if job.warm_only else job.prompts
+    if [len(output.logprobs) for output in outputs] != [len(prompt.labels) for prompt in prompts]:
+        raise BadReplyError("The engine did not give one logprob for each label.")
+    for prompt, output in zip(prompts, outputs, strict=True):
+        tolerance = CHUNKED_MASS_TOLERANCE if output.chunks > 1 else MASS_TOLERANCE
+        check_mass(map(logprob, output.logprobs, prompt.labels), tolerance)

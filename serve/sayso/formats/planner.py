@@ -11,7 +11,7 @@ from sayso.checkpoint import Weights
 from sayso.checkpoint.source import Source
 from sayso.core import documents, images
 from sayso.core.decision import KINDS, MAX_QUESTION_CHARACTERS, Kind, Provenance, Question, Request, as_text
-from sayso.core.prompts import Prompt, distinct_tokens
+from sayso.core.prompts import Cost, Prompt
 from sayso.errors import TooLongError, UnsupportedRequestError
 from sayso.formats.prompts import rotation
 from sayso.formats.prompts.placeholders import Gallery, mark
@@ -84,7 +84,7 @@ class Checkpoint:
         plans = self._write(request, shifts)
         for question, plan in zip(request.questions, plans, strict=True):
             self._check_fits(question, max(map(len, plan.prompts)), with_images=bool(request.images))
-        check_total(self.work([prompt for plan in plans for prompt in plan.prompts]))
+        check_total(Cost.of([prompt for plan in plans for prompt in plan.prompts], self.weights.causal).tokens())
         if self.calibration:
             pairs = zip(request.questions, plans, strict=True)
             plans = [Plan(plan.prompts, self.calibration.scale(question, plan.scale)) for question, plan in pairs]
@@ -103,10 +103,6 @@ class Checkpoint:
             Plan([rotation.in_wire_order(plan.prompts[0], shift) for plan, shift in group], group[0][0].scale)
             for group in groups
         ]
-
-    def work(self, prompts: list[Prompt]) -> int:
-        """The tokens that `prompts` cost when nothing is cached."""
-        return distinct_tokens(prompts) if self.weights.causal else sum(map(len, prompts))
 
     def prompts(self, request: Request) -> list[Prompt]:
         return [prompt for plan in self.plans(request) for prompt in plan.prompts]

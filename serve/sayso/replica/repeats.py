@@ -1,35 +1,38 @@
-"""Exact repeats are free. Routing sends a state back to its replica, so no store is shared."""
+"""Answers an exact repeat without the engine. Routing sends a state back to its replica, so no store is shared."""
 
 import hashlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from cachetools import LRUCache
 
 from sayso.core.prompts import Prompt
+from sayso.engines.base import Output
 
 # What Python spends on an entry besides its logprobs.
 _ENTRY_BYTES = 400
 
 
 class Repeats:
-    """Merged logprobs by each prompt's `key`, from before calibration."""
+    """Keeps the latest prompts' logprobs, from before calibration, in at most `capacity` bytes."""
 
     def __init__(self, capacity: int) -> None:
         self._entries: LRUCache[bytes, Sequence[float]] = LRUCache(capacity, getsizeof=_size)
 
-    def get(self, key: bytes) -> Sequence[float] | None:
-        return self._entries.get(key)
+    def find(self, prompts: Sequence[Prompt]) -> dict[Prompt, Output]:
+        found = ((prompt, self._entries.get(_key(prompt))) for prompt in prompts)
+        return {prompt: Output(logprobs, chunks=0) for prompt, logprobs in found if logprobs}
 
-    def add(self, key: bytes, logprobs: Sequence[float]) -> None:
-        if _size(logprobs) <= self._entries.maxsize:
-            self._entries[key] = array("d", logprobs)
+    def add(self, outputs: Mapping[Prompt, Output]) -> None:
+        for prompt, output in outputs.items():
+            if not output.estimated and _size(output.logprobs) <= self._entries.maxsize:
+                self._entries[_key(prompt)] = array("d", output.logprobs)
 
 
 def _size(logprobs: Sequence[float]) -> int:
     return _ENTRY_BYTES + 8 * len(logprobs)
 
 
-def key(prompt: Prompt) -> bytes:
+def _key(prompt: Prompt) -> bytes:
     rest = array("I", [len(prompt.suffix), *prompt.suffix, *prompt.labels])
     return hashlib.blake2b(prompt.prefix.key + rest.tobytes(), digest_size=16).digest()

@@ -1,101 +1,124 @@
-"""Notices an engine that has work and makes no progress. vLLM's own check sees only a dead process."""
+"""Keeps a replica's health. vLLM's own check sees only a dead process, and not one that hangs or answers wrongly."""
 
 import asyncio
 import math
+import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
-from typing import Any
 
-from sayso.core.prompts import Prompt, distinct_tokens
-from sayso.engines.base import Engine, Reply
-from sayso.errors import EngineError
+from sayso import metrics
+from sayso.core.health import HealthState
+from sayso.core.prompts import Prompt, with_salt
+from sayso.engines.base import Engine, Job, JobResult
+from sayso.engines.replies import check_outputs
+from sayso.errors import BadReplyError, EngineError, SaysoError
+from sayso.scheduler.limits import Limits
 
 TICK_SECONDS = 0.5
-# An engine is late when it has been silent so many times longer than its next answer should take, and this long.
+# An engine is late once it has been silent for this many times as long as its work should take, and at least this long.
 LATENESS = 3
-LATE_SECONDS = 2.0
-# The most that an engine computes in a step, beyond one long prompt.
-_BATCH_TOKENS = 16_384
-_MEMORY_SECONDS = 30.0
+LEAST_LATE_SECONDS = 2.0
 
 
 class Watchdog:
-    """It stands in for the engine, and so sees every call."""
+    """Every engine call goes through `run`. The `probe` is a prompt that a sound engine always answers."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._pending: dict[object, Prompt] = {}
-        # Since the last answer, if work was pending then or has come since. A caller's leaving does not end it.
+    def __init__(self, engine: Engine, probe: Prompt, limits: Limits, record: metrics.Recorder) -> None:
+        self._engine, self._probe_prompt, self._limits, self._record = engine, probe, limits, record
+        self._running: dict[Job, asyncio.Timeout] = {}
+        # Since when the engine has owed an answer. A caller's leaving does not clear this; only an answer does.
         self._silent_since: float | None = None
         self._silent_ticks = 0
-        self._is_late = self._is_stalled = False
-        self._recent_seconds = self._recent_tokens = 0.0
+        self._is_late = self._has_failed_probe = False
+        # Why the replica is out. A stall ends with the engine's next answer, and a quarantine never ends.
+        self._stall = self._quarantine = ""
+        self._watching: asyncio.Task[None] | None = None
+        self._probing: asyncio.Task[EngineError | None] | None = None
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
+    def state(self, tokens_per_second: float) -> HealthState:
+        if self._stall or self._quarantine:
+            return HealthState.OUT
+        if self._silent_since is not None:
+            tokens = sum(job.tokens for job in self._running)
+            expected = tokens / tokens_per_second if tokens and tokens_per_second else math.inf
+            allowed = max(LEAST_LATE_SECONDS, min(LATENESS * expected, self._limits.late_seconds))
+            self._is_late |= time.monotonic() - self._silent_since > allowed
+        return HealthState.SUSPECT if self._is_late or self._has_failed_probe else HealthState.READY
 
-    async def score(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
-        self._pending[call := object()] = prompt
+    def raise_if_out(self) -> None:
+        if reason := self._quarantine or self._stall:
+            raise EngineError(reason)
+
+    async def check(self) -> None:
+        """Raises `EngineError` if the replica cannot answer."""
+        self.raise_if_out()
+        await self._engine.check()
+        if self._has_failed_probe and (failure := await self.probe()):
+            raise EngineError(str(failure))
+
+    async def run(self, job: Job) -> JobResult:
+        """Returns the engine's result once its outputs have been checked."""
         self._silent_since = self._silent_since or time.monotonic()
+        if self._watching is None or self._watching.done():
+            self._watching = asyncio.create_task(self._watch())
         try:
-            reply = await self._engine.score(prompt, labels, keep=keep)
-            self._heard(len(prompt) - reply.cached_tokens)
-            return reply
-        except Exception:
-            self._heard(0)
+            async with asyncio.timeout(None) as self._running[job]:
+                result = await self._engine.run(job)
+        except TimeoutError:
+            raise EngineError(self._stall or "The engine did not answer.") from None
+        except SaysoError:
+            self._heard()
             raise
+        else:
+            self._heard()
         finally:
-            del self._pending[call]
+            del self._running[job]
+        check_outputs(job, result.outputs)
+        self._has_failed_probe = False
+        return result
 
-    def _heard(self, tokens: int) -> None:
-        now = time.monotonic()
-        if tokens:
-            seconds = now - (self._silent_since or now)
-            kept = math.exp(-seconds / _MEMORY_SECONDS)
-            self._recent_seconds = kept * self._recent_seconds + seconds
-            self._recent_tokens = kept * self._recent_tokens + tokens
-        self._silent_since = now if len(self._pending) > 1 else None
-        self._silent_ticks, self._is_late, self._is_stalled = 0, False, False
+    def _heard(self) -> None:
+        self._silent_since = time.monotonic() if len(self._running) > 1 else None
+        self._silent_ticks, self._is_late, self._stall = 0, False, ""
 
-    def is_late(self, at_most: float) -> bool:
-        """A suspicion, which only sends requests elsewhere. After `at_most` seconds any silence is late."""
-        if self._silent_since is None:
-            return False
-        allowed, prompts = at_most, list(self._pending.values())
-        if self._recent_tokens and prompts:
-            tokens = min(distinct_tokens(prompts), max(map(len, prompts)) + _BATCH_TOKENS)
-            allowed = min(at_most, LATENESS * tokens * self._recent_seconds / self._recent_tokens)
-        # It stays so when its callers leave, until it answers.
-        self._is_late |= time.monotonic() - self._silent_since > max(LATE_SECONDS, allowed)
-        return self._is_late
+    async def probe(self) -> EngineError | None:
+        """Returns the error if the engine fails the probe. Callers that come together share one."""
+        return await asyncio.shield(self._start_probe())
 
-    def raise_if_stalled(self) -> None:
-        if self._is_stalled:
-            raise EngineError(f"The engine has had work and no answer for {self._silent_ticks * TICK_SECONDS:.0f} s.")
+    def _start_probe(self) -> asyncio.Task[EngineError | None]:
+        if self._probing is None or self._probing.done():
+            self._probing = asyncio.create_task(self._send_probe())
+        return self._probing
 
-    async def watch(self, seconds: float, probe: Callable[[], Awaitable[object]], on_stall: Callable[[], None]) -> None:
-        """Runs until it is cancelled. It counts its own ticks, so a machine's sleep is no stall."""
-        # The start's probe paid for warming the engine up.
-        self._recent_seconds = self._recent_tokens = 0.0
-
-        async def ask() -> None:
-            with suppress(EngineError):
-                await probe()
-
-        probing: asyncio.Task[None] | None = None
+    async def _send_probe(self) -> EngineError | None:
         try:
-            while True:
-                await asyncio.sleep(TICK_SECONDS)
-                if self._silent_since is None:
-                    continue
-                self._silent_ticks += 1
-                if not self._pending and (probing is None or probing.done()):
-                    # Its callers left unanswered. Only an answer can tell an idle engine from a frozen one.
-                    self._silent_since, probing = time.monotonic(), asyncio.create_task(ask())
-                if self._silent_ticks * TICK_SECONDS > seconds and not self._is_stalled:
-                    self._is_stalled = True
-                    on_stall()
-        finally:
-            if probing:
-                probing.cancel()
+            # Nothing is cached under a new salt, so no cache can hide a fault.
+            await self.run(Job(with_salt([self._probe_prompt], secrets.token_hex(16))))
+        except EngineError as error:
+            self._has_failed_probe = True
+            # An engine that gave no reply at all may be back in a moment. One that gave a wrong reply is not trusted.
+            if isinstance(error, BadReplyError) and not self._quarantine:
+                self._quarantine = f"This replica is quarantined. {error}"
+                metrics.record_fault(self._record, "quarantined", error)
+            return error
+        return None
+
+    async def _watch(self) -> None:
+        """Runs while the engine owes an answer. It counts its own ticks, so a machine's sleep is not a stall."""
+        while self._silent_since is not None:
+            tokens, seconds = sum(job.tokens for job in self._running), self._silent_ticks * TICK_SECONDS
+            if not self._running:
+                # Its callers have left unanswered. Only an answer can tell an idle engine from a frozen one.
+                self._silent_since = time.monotonic()
+                self._start_probe()
+            if not self._stall and seconds > self._limits.stall_seconds + tokens * self._limits.stall_seconds_per_token:
+                self._stall = f"The engine has had work and no answer for {seconds:.0f} s."
+                metrics.record_fault(self._record, "stalled", self._stall)
+                for timeout in self._running.values():
+                    timeout.reschedule(0)
+            await asyncio.sleep(TICK_SECONDS)
+            self._silent_ticks += 1
+        self._silent_ticks = 0
+
+    def close(self) -> None:
+        for task in filter(None, (self._watching, self._probing)):
+            task.cancel()

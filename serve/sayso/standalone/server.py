@@ -14,12 +14,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sayso import metrics
 from sayso.api import keys
 from sayso.api.app import create_app
+from sayso.api.backend import Health
 from sayso.api.connection import Connection
 from sayso.core.decision import Provenance, Request, Result
 from sayso.engines.base import Export
 from sayso.errors import EngineError, UnavailableError
-from sayso.replica.pipeline import Pipeline
-from sayso.replica.service import Service
+from sayso.replica.replica import Replica
+from sayso.scheduler.limits import Limits
 from sayso.settings import DRAIN_SECONDS, Settings
 from sayso.standalone.exporter import Exporter
 
@@ -30,23 +31,23 @@ Listen = Callable[[], socket.socket]
 
 
 class LocalBackend:
-    """The API's backend."""
+    """Stands behind the API where a cluster has its gateway."""
 
-    def __init__(self, service: Service, record: metrics.Recorder) -> None:
-        self._service, self._record = service, record
+    def __init__(self, replica: Replica, record: metrics.Recorder) -> None:
+        self._replica, self._record = replica, record
 
     async def decide(self, request: Request) -> Result:
         began = time.perf_counter()
-        result = await self._service.decide(request)
+        result = await self._replica.decide(request)
         metrics.record_routing(self._record, result, time.perf_counter() - began, "home")
         return result
 
     async def provenance(self) -> Provenance:
-        return self._service.pipeline.provenance
+        return self._replica.provenance
 
-    async def health(self) -> str:
+    async def health(self) -> Health:
         try:
-            return (await self._service.describe()).engine
+            return Health(status="ok", backend=(await self._replica.describe()).engine)
         except EngineError as error:
             raise UnavailableError(str(error)) from None
 
@@ -58,8 +59,9 @@ def serve(settings: Settings, listen: Listen, on_ready: Callable[[], None]) -> N
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     try:
-        pipeline = loop.run_until_complete(Pipeline.load(settings, Export(settings.name), exporter.record))
-        loop.run_until_complete(_answer(pipeline, settings, exporter, listen, on_ready))
+        limits, export = Limits.for_server(settings.deadline), Export(settings.name)
+        replica = loop.run_until_complete(Replica.load(settings, limits, record=exporter.record, export=export))
+        loop.run_until_complete(_answer(replica, settings, exporter, listen, on_ready))
     finally:
         for task in (tasks := asyncio.all_tasks(loop)):
             task.cancel()
@@ -68,11 +70,11 @@ def serve(settings: Settings, listen: Listen, on_ready: Callable[[], None]) -> N
 
 
 async def _answer(
-    pipeline: Pipeline, settings: Settings, exporter: Exporter, listen: Listen, on_ready: Callable[[], None]
+    replica: Replica, settings: Settings, exporter: Exporter, listen: Listen, on_ready: Callable[[], None]
 ) -> None:
-    service = Service(pipeline, "local", settings, exporter.record)
+    replica.start_gauges()
     try:
-        backend = LocalBackend(service, exporter.record)
+        backend = LocalBackend(replica, exporter.record)
         scrape = partial(prometheus_client.generate_latest, exporter.registry)
         app = create_app(backend, settings, exporter.record, scrape, keys.from_environment())
         if settings.metrics_port:
@@ -91,7 +93,7 @@ async def _answer(
         with suppress(KeyboardInterrupt):
             await uvicorn.Server(config).serve([listener])
     finally:
-        service.close()
+        replica.close()
 
 
 def _cancelled_with_its_client(app: ASGIApp) -> ASGIApp:

@@ -15,7 +15,8 @@ from cachetools import LRUCache
 from sayso.checkpoint import Weights
 from sayso.core.decision import MAX_OPTIONS
 from sayso.core.prompts import Images, Prompt
-from sayso.engines.base import Reply, Vocabulary
+from sayso.engines.base import Vocabulary
+from sayso.engines.completions import CompletionEngine, Reply
 from sayso.engines.remote import server as remote
 from sayso.engines.remote.replies import llama_computed, read_llama
 from sayso.errors import SettingsError, UnsupportedRequestError
@@ -28,13 +29,13 @@ _FEWEST_TOP = 256
 _ONE_SLOT_TOKENS = 128
 
 
-class LlamaServerEngine:
+class LlamaServerEngine(CompletionEngine):
     name = "llama-server"
-    max_labels = MAX_OPTIONS
 
     def __init__(
         self, server: remote.Server, weights: Weights, ours: Vocabulary, props: dict[str, Any], lora: list[Any]
     ) -> None:
+        super().__init__(MAX_OPTIONS, snapshot_unit=1 if weights.backbone.hybrid else None)
         self._server, self._weights, self._ours = server, weights, ours
         self._marker: str = props.get("media_marker", "<__media__>")
         self._slots: int = props.get("total_slots", 1)
@@ -43,8 +44,6 @@ class LlamaServerEngine:
         self._turns: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
         self._files: WeakKeyDictionary[Images, list[str]] = WeakKeyDictionary()
         self._sent: LRUCache[bytes, bool] = LRUCache(4096)
-        self.snapshot_unit = 1 if weights.backbone.hybrid else None
-        self.turnover = 0.0
 
     @classmethod
     async def connect(
@@ -71,13 +70,10 @@ class LlamaServerEngine:
         )
         return cls(server, weights, ours, props, lora), weights
 
-    def footprint(self, tokens: int) -> float:
-        return 0.0
-
-    async def score(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
+    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
         images, salt = prompt.prefix.images, prompt.prefix.salt
         # Only a prefix request is kept. A hybrid model resumes here from a prompt's very end, so it is the state alone.
-        tokens = prompt.tokens[: max(len(prompt) - keep, len(images.tokens) if images else 1)]
+        tokens = prompt.tokens[: max(len(prompt) - 1 if keep else len(prompt), len(images.tokens) if images else 1)]
         request = self._common | {"prompt": await self._with_images(images, tokens, keep) if images else tokens}
         async with self._turn(prompt):
             # The server has no salt. So a salted state is computed afresh the first time, whoever else has sent it.

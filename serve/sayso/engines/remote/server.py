@@ -10,7 +10,7 @@ import aiohttp
 
 from sayso.checkpoint import Weights
 from sayso.engines.base import Vocabulary
-from sayso.errors import BadReplyError, EngineError, SettingsError, TooLongError, one_line
+from sayso.errors import BadReplyError, EngineCrashError, EngineError, SettingsError, TooLongError, one_line
 
 KEY_VARIABLE = "SAYSO_ENGINE_API_KEY"
 CONNECT_SECONDS = 3
@@ -69,7 +69,10 @@ class Server:
         except (aiohttp.ClientError, TimeoutError) as error:
             # A client is not told the server's address.
             cause = type(error).__name__ if self.is_started else one_line(error)
-            raise EngineError(f"The engine's server cannot be reached ({cause}).") from None
+            was_sent = isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientPayloadError)
+            raise (EngineCrashError if was_sent else EngineError)(
+                f"The engine's server cannot be reached ({cause})."
+            ) from None
         if response.status == 200:
             return bytes(reply)
         if b"exceed_context_size_error" in reply:

@@ -11,11 +11,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sayso.checkpoint import Weights
 from sayso.core.prompts import Prompt
-from sayso.engines.base import Reply, Vocabulary
+from sayso.engines.base import Vocabulary
+from sayso.engines.completions import Reply
 from sayso.engines.remote import server as remote
 from sayso.engines.remote.replies import read_vllm
 from sayso.engines.vllm import vllm_args
-from sayso.engines.vllm.block_cache import BlockCache
+from sayso.engines.vllm.block_cache import BlockCacheEngine
 from sayso.errors import EngineError, SettingsError
 
 # Whatever the server's own defaults are, nothing may change the logits.
@@ -34,15 +35,14 @@ _ASSUMED_CACHE = {"block_size": "16", "num_gpu_blocks": "4096"}
 _HEAD_FLAG = "--enable-lora-embedding-modules"
 
 
-class VllmHttpEngine(BlockCache):
+class VllmHttpEngine(BlockCacheEngine):
     name = "vllm-http"
-    max_labels = vllm_args.MAX_LABELS
 
     def __init__(self, server: remote.Server, model: str, weights: Weights, cache: dict[str, str]) -> None:
         block_size, unit = int(cache["block_size"]), cache.get("prefix_match_unit", "None")
         resumes = weights.backbone.hybrid and cache.get("enable_prefix_caching") != "False"
         unit_size = (int(unit) if unit.isdecimal() else block_size) if resumes else None
-        super().__init__(block_size, int(cache["num_gpu_blocks"]), unit_size)
+        super().__init__(vllm_args.MAX_LABELS, unit_size, block_size, int(cache["num_gpu_blocks"]))
         self._server, self._model, self._vocabulary = server, model, weights.backbone.vocabulary
         self._has_warned = False
 
@@ -72,7 +72,7 @@ class VllmHttpEngine(BlockCache):
         engine = cls(server, model, weights, await _cache_config(server))
         return engine, dataclasses.replace(weights, context_limit=limit)
 
-    async def score(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
+    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
         request = _ONE_TOKEN | {"model": self._model, "prompt": prompt.tokens, "logprob_token_ids": list(labels)}
         if prompt.prefix.salt:
             request["cache_salt"] = prompt.prefix.salt

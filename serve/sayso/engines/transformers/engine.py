@@ -1,14 +1,13 @@
 """The embedded engine: each state is computed once and kept, and its questions run as a batch."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from sayso.checkpoint import Weights
-from sayso.core.decision import MAX_OPTIONS
 from sayso.core.prompts import Prefix, Prompt
-from sayso.engines.base import Reply
+from sayso.engines.base import Engine, Job, JobResult, Output
 from sayso.engines.hardware import Placement
 from sayso.engines.placement import cache_bytes, choose_dtype
 from sayso.engines.transformers.model import load_model
@@ -27,17 +26,16 @@ _PACKED_TOKENS = 512
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class _Job:
+class _Question:
     prompt: Prompt
-    labels: Sequence[int]
-    reply: asyncio.Future[Reply]
+    # It receives the labels' logprobs, and the number of tokens that were computed for this question.
+    reply: asyncio.Future[tuple[list[float], int]]
 
 
-class TransformersEngine:
+class TransformersEngine(Engine):
+    """It reads all of a prompt's labels at once and continues any state, so it needs no chunks or prefix requests."""
+
     name = "transformers"
-    max_labels = MAX_OPTIONS
-    snapshot_unit: int | None = None
-    turnover = 0.0
 
     def __init__(self, weights: Weights, settings: ModelSettings, device: str) -> None:
         dtype = choose_dtype(weights.backbone, settings, Placement(self.name, device))
@@ -46,47 +44,54 @@ class TransformersEngine:
         self._columns = {label: column for column, label in enumerate(weights.labels)}
         self._states = StateCache(cache_bytes(settings))
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="sayso-engine")
-        self._waiting: dict[tuple[bytes, bool], list[_Job]] = {}
+        self._waiting: dict[tuple[bytes, bool], list[_Question]] = {}
         self._worker: asyncio.Task[None] | None = None
 
-    def footprint(self, tokens: int) -> float:
-        return 0.0
+    async def run(self, job: Job) -> JobResult:
+        if job.warm_only:
+            first = job.prompts[0]
+            _, computed = await self._submit(Prompt(first.prefix, first.suffix[:1], ()))
+            return JobResult([], computed, prefix_requests=1)
+        replies = await asyncio.gather(*map(self._submit, job.prompts))
+        outputs, computed = [Output(logprobs) for logprobs, _ in replies], sum(tokens for _, tokens in replies)
+        return JobResult(outputs, computed, is_cached=self._reader.layout != "whole")
 
-    async def score(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
+    def _submit(self, prompt: Prompt) -> asyncio.Future[tuple[list[float], int]]:
         # Such a prompt encodes its positions differently from a cached state, and from shorter prompts in its batch.
         is_long = len(prompt) > self._short_context
         if is_long or self._reader.layout == "whole":
             prompt = Prompt(Prefix([], prompt.prefix.images), prompt.tokens, prompt.labels)
-        job = _Job(prompt, labels, asyncio.get_running_loop().create_future())
-        self._waiting.setdefault((prompt.prefix.key, is_long), []).append(job)
+        question = _Question(prompt, asyncio.get_running_loop().create_future())
+        self._waiting.setdefault((prompt.prefix.key, is_long), []).append(question)
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
-        return await job.reply
+        return question.reply
 
     async def _work(self) -> None:
         """Serves one state's waiting questions at a time, the longest-waiting state first."""
         while self._waiting:
-            jobs = self._waiting.pop(next(iter(self._waiting)))
+            questions = self._waiting.pop(next(iter(self._waiting)))
             try:
-                await self._serve(jobs)
+                await self._serve(questions)
             except Exception as error:
-                for job in jobs:
-                    if not job.reply.done():
-                        job.reply.set_exception(EngineError(f"The model failed: {one_line(error)}"))
+                for question in questions:
+                    if not question.reply.done():
+                        question.reply.set_exception(EngineError(f"The model failed: {one_line(error)}"))
 
-    async def _serve(self, jobs: list[_Job]) -> None:
-        if all(job.reply.done() for job in jobs):
+    async def _serve(self, questions: list[_Question]) -> None:
+        if all(question.reply.done() for question in questions):
             return
         loop = asyncio.get_running_loop()
-        prefix = jobs[0].prompt.prefix
+        prefix = questions[0].prompt.prefix
         state, cached = await loop.run_in_executor(self._thread, self._state, prefix)
         unread = None if state.length else prefix.images
-        for batch in _batches(jobs, state, self._reader.packs(state)):
-            suffixes = [job.prompt.suffix for job in batch]
+        for batch in _batches(questions, state, self._reader.packs(state)):
+            suffixes = [question.prompt.suffix for question in batch]
             rows = await loop.run_in_executor(self._thread, self._reader.read, state, suffixes, unread)
-            for job, row in zip(batch, rows, strict=True):
-                if not job.reply.done():
-                    job.reply.set_result(Reply({x: row[self._columns[x]] for x in job.labels}, cached))
+            for question, row in zip(batch, rows, strict=True):
+                if not question.reply.done():
+                    logprobs = [row[self._columns[label]] for label in question.prompt.labels]
+                    question.reply.set_result((logprobs, len(question.prompt) - cached))
                     # Only the first question pays for the state.
                     cached = state.length
 
@@ -97,10 +102,8 @@ class TransformersEngine:
             return known, known.length
         state = self._reader.extend(known, prefix.tokens[known.length :], None if known.length else prefix.images)
         self._states.add(prefix, state)
+        self.turnover += state.size / self._states.capacity
         return state, known.length
-
-    async def check(self) -> None:
-        """There is no other process that could have died."""
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
@@ -108,20 +111,20 @@ class TransformersEngine:
         self._states = StateCache(0)
 
 
-def _batches(jobs: list[_Job], state: State, packed: bool) -> Iterator[list[_Job]]:
+def _batches(questions: list[_Question], state: State, packed: bool) -> Iterator[list[_Question]]:
     """Groups questions of like length, leaving out those whose callers have gone."""
-    batch: list[_Job] = []
+    batch: list[_Question] = []
     tokens = 0
-    for job in sorted(jobs, key=lambda job: len(job.prompt)):
-        if job.reply.done():
+    for question in sorted(questions, key=lambda question: len(question.prompt)):
+        if question.reply.done():
             continue
-        width, rows = len(job.prompt.suffix), len(batch) + 1
+        width, rows = len(question.prompt.suffix), len(batch) + 1
         too_ragged = tokens + width < (1 - _PADDING) * rows * width
         too_large = rows * width > _BATCH_TOKENS or rows * state.size > _BATCH_BYTES
         if batch and (tokens + width > _PACKED_TOKENS if packed else too_ragged or too_large):
             yield batch
             batch, tokens = [], 0
-        batch.append(job)
+        batch.append(question)
         tokens += width
     if batch:
         yield batch

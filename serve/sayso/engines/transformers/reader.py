@@ -4,7 +4,6 @@ import copy
 import inspect
 import itertools
 import logging
-from contextlib import suppress
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
@@ -14,6 +13,7 @@ from transformers.cache_utils import DynamicLayer
 from sayso.checkpoint import Weights
 from sayso.core.prompts import Images
 from sayso.engines.transformers.state_cache import State
+from sayso.errors import one_line
 
 EMPTY = State(0, None, 0)
 
@@ -126,11 +126,13 @@ class Reader:
         layouts: tuple[Layout, ...] = ("packed", "rows")
         for self.layout in layouts:
             # Each architecture that cannot do it fails in a way of its own.
-            with suppress(Exception):
+            try:
                 state = self.extend(self.extend(EMPTY, prefix[:16]), prefix[16:])
                 is_fit = self.layout == "rows" or self._attends_plainly(state)
                 if is_fit and _gap(self.read(state, suffixes), expected) <= tolerance:
                     return self.layout
+            except Exception as error:
+                logging.getLogger("sayso").info("This model cannot be read as %s: %s", self.layout, one_line(error))
         logging.getLogger("sayso").warning(
             "This model's cache cannot be shared exactly, so every prompt is read whole."
         )

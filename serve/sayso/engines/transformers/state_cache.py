@@ -19,7 +19,7 @@ class State:
 
 class StateCache:
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+        self.capacity = capacity
         self._states: OrderedDict[bytes, State] = OrderedDict()
         self.size = 0
 
@@ -38,5 +38,5 @@ class StateCache:
         # compute it again for each batch of its questions.
         self._states[prefix.packed] = state
         self.size += state.size
-        while self.size > self._capacity and len(self._states) > 1:
+        while self.size > self.capacity and len(self._states) > 1:
             self.size -= self._states.popitem(last=False)[1].size

@@ -10,8 +10,9 @@ import statistics
 
 from sayso.checkpoint import Weights
 from sayso.core.prompts import Prefix, Prompt
-from sayso.engines.base import Engine, Vocabulary
-from sayso.engines.replies import read_logprobs
+from sayso.engines.base import Vocabulary
+from sayso.engines.completions import CompletionEngine
+from sayso.engines.replies import logprob
 from sayso.engines.vllm.plugins.scheduler import SECOND_SNAPSHOT_BLOCKS
 from sayso.errors import EngineError
 
@@ -24,7 +25,14 @@ _EVENTS = ("arrived broken", "was sent back", "is still missing", "came on time"
 
 
 async def check(
-    engine: Engine, weights: Weights, vocabulary: Vocabulary, *, block: int, is_fast: bool, precision: str, remedy: str
+    engine: CompletionEngine,
+    weights: Weights,
+    vocabulary: Vocabulary,
+    *,
+    block: int,
+    is_fast: bool,
+    precision: str,
+    remedy: str,
 ) -> None:
     """Raises `EngineError`, ending in `remedy`, if two answers are further apart than `precision` explains."""
     for case, found in (await measure(engine, weights, vocabulary, block=block, is_fast=is_fast)).items():
@@ -36,7 +44,7 @@ async def check(
 
 
 async def measure(
-    engine: Engine, weights: Weights, vocabulary: Vocabulary, *, block: int, is_fast: bool
+    engine: CompletionEngine, weights: Weights, vocabulary: Vocabulary, *, block: int, is_fast: bool
 ) -> dict[str, float]:
     """Asks one question about a state as it grows. Returns, by case, the gap to the first answer at that length.
 
@@ -65,7 +73,8 @@ async def measure(
 
     async def ask(length: int, salt: str, keep: bool) -> list[float]:
         prompt = Prompt(Prefix(state[:length], salt=salt), question, labels)
-        return read_logprobs(await engine.score(prompt, labels, keep=keep), labels)
+        reply = await engine.complete(prompt, labels, keep=keep)
+        return [logprob(reply.logprobs.get(label), label) for label in labels]
 
     # Nothing is cached under a new salt.
     lengths = {length for _, length, _ in steps} if is_fast else ()

@@ -14,14 +14,15 @@ import psutil
 from sayso.checkpoint import Weights
 from sayso.checkpoint.adapter import Adapter
 from sayso.core.prompts import Prefix, Prompt
-from sayso.engines.base import Export, Reply, Vocabulary
+from sayso.engines.base import Export, Vocabulary
+from sayso.engines.completions import Reply
 from sayso.engines.vllm import adapter as vllm_adapter
 from sayso.engines.vllm import cache_check, vllm_args
-from sayso.engines.vllm.block_cache import BlockCache
+from sayso.engines.vllm.block_cache import BlockCacheEngine
 from sayso.engines.vllm.image_inputs import ImageInputs
 from sayso.engines.vllm.plugins import scheduler as vllm_scheduler
 from sayso.engines.vllm.reaper import Reaper
-from sayso.errors import CheckpointError, EngineError, SaysoError, SettingsError, one_line
+from sayso.errors import CheckpointError, EngineCrashError, EngineError, SaysoError, SettingsError, one_line
 from sayso.settings import ModelSettings
 
 _ADAPTER_ID = 1
@@ -33,7 +34,7 @@ _WITHOUT_OUR_SCHEDULER = 'To turn off what Sayso changes in that cache, put "sch
 _WITHOUT_THE_CACHE = 'To turn the cache off, put "enable_prefix_caching": false in engine_args.'
 
 
-class VllmEngine(BlockCache):
+class VllmEngine(BlockCacheEngine):
     name = "vllm"
 
     def __init__(self, llm: Any, weights: Weights) -> None:
@@ -46,13 +47,13 @@ class VllmEngine(BlockCache):
         self._causal = weights.causal
         self._labels = weights.labels
         self._request_ids = itertools.count()
-        self.max_labels = vllm_args.MAX_LABELS if weights.causal else len(weights.labels)
+        max_labels = vllm_args.MAX_LABELS if weights.causal else len(weights.labels)
         cache, unit = llm.vllm_config.cache_config, None
         if llm.vllm_config.model_config.is_hybrid and cache.enable_prefix_caching:
             unit = cache.prefix_match_unit or cache.block_size
         scheduling = llm.vllm_config.scheduler_config
         uses_custom_scheduler = scheduling.scheduler_cls == vllm_scheduler.NAME and not scheduling.max_num_active_seqs
-        super().__init__(cache.block_size, cache.num_gpu_blocks, unit, uses_custom_scheduler)
+        super().__init__(max_labels, unit, cache.block_size, cache.num_gpu_blocks, uses_custom_scheduler)
 
     @classmethod
     async def start(
@@ -116,7 +117,7 @@ class VllmEngine(BlockCache):
     async def _compile_label_kernels(self) -> None:
         label = self._labels[0]
         for count in _LABEL_COUNTS:
-            await self.score(Prompt(Prefix([label]), [label], (label,)), [label] * count)
+            await self.complete(Prompt(Prefix([label]), [label], (label,)), [label] * count)
 
     async def _check_cache(self, weights: Weights, vocabulary: Vocabulary, device: str) -> None:
         config, is_fast = self._llm.vllm_config, device == "cuda"
@@ -136,9 +137,10 @@ class VllmEngine(BlockCache):
             remedy=remedy,
         )
 
-    async def score(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
+    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
         from vllm.inputs import tokens_input
 
+        await self.check()
         try:
             images, salt = prompt.prefix.images, prompt.prefix.salt
             request = await self._images.input(images, prompt.tokens, salt) if images else tokens_input(prompt.tokens)
@@ -150,7 +152,7 @@ class VllmEngine(BlockCache):
             keep = keep or not prompt.prefix.tokens
             reply = await self._generate(request, labels, keep)
         except Exception as error:
-            raise EngineError(f"vLLM failed: {one_line(error)}") from error
+            raise (EngineCrashError if self._llm.errored else EngineError)(f"vLLM failed: {one_line(error)}") from error
         self.record_request(prompt, reply.cached_tokens, keep=keep)
         return reply
 

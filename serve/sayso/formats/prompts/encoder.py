@@ -1,13 +1,16 @@
 """Text to ids, through fastokens where it is shown to give the same ids as the checkpoint's own tokenizer."""
 
+import logging
 import random
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 
 import fastokens
 from tokenizers import Tokenizer
 
+from sayso.errors import one_line
+
+_LOG = logging.getLogger("sayso")
 # Latin letters and common punctuation. The two libraries may know different versions of Unicode, or normalise
 # differently, so the faster one reads only characters that are compared at start.
 _COMPARED = "".join(map(chr, (9, 10, 13, *range(0x20, 0x7F), *range(0xA0, 0x180), *range(0x2010, 0x2027), 0x20AC)))
@@ -23,11 +26,14 @@ class Encoder:
         self._reference = reference
         self._fast: fastokens.Tokenizer | None = None
         # It has no error class of its own, and takes only some kinds of tokenizer.
-        with suppress(Exception):
+        try:
             fast = fastokens.Tokenizer.from_json_str(reference.to_str())
             probes = [before + text + after for text in _probes(reference) for before, after in frames]
-            if [fast.encode(probe, split_special_tokens=True).ids for probe in probes] == self._slowly(probes):
-                self._fast = fast
+            if [fast.encode(probe, split_special_tokens=True).ids for probe in probes] != self._slowly(probes):
+                raise ValueError("it gives other ids than the checkpoint's tokenizer")
+            self._fast = fast
+        except Exception as error:
+            _LOG.warning("Prompts are tokenized more slowly, because fastokens cannot be used: %s", one_line(error))
 
     @property
     def is_fast(self) -> bool:
@@ -35,8 +41,11 @@ class Encoder:
 
     def __call__(self, texts: list[str]) -> list[list[int]]:
         if self._fast and _is_compared("".join(texts)):
-            with suppress(ValueError):
+            try:
                 return [self._fast.encode(text, split_special_tokens=True).ids for text in texts]
+            except ValueError:
+                # Its message may quote the text.
+                _LOG.info("fastokens refused a text, so the checkpoint's tokenizer reads it.")
         return self._slowly(texts)
 
     def _slowly(self, texts: list[str]) -> list[list[int]]:

@@ -1,0 +1,137 @@
+"""Sends a request to a replica, and to another if that one fails or is full. Decisions have no side effects."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Awaitable, Callable, Hashable
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from sayso import metrics
+from sayso.core.decision import Request, Result
+from sayso.core.health import HealthState
+from sayso.errors import EngineCrashError, EngineError, OverloadedError, UnanswerableError, UnavailableError
+from sayso_cluster.gateway.affinity import Affinity, affinity
+from sayso_cluster.gateway.crashes import Crashes
+from sayso_cluster.gateway.ledger import Ledger, Ticket
+from sayso_cluster.gateway.roster import QUIET_SECONDS, Roster
+
+MOST_REPLICAS = 3
+# How long a request waits for a replica to accept it. The SDKs give up after 10 s.
+PLACEMENT_SECONDS = 5.0
+NO_REPLICA = "No replica is ready. Try again shortly."
+_LOOK_SECONDS = 0.25
+_NO_WORK = Affinity(b"", b"", 0, 0)
+
+# Calls a replica's method, by its name and with any arguments, on the replica that the ticket chooses.
+Send = Callable[..., Awaitable[Any]]
+
+
+class ReplicaDiedError(UnavailableError):
+    """A replica's process ended after it had accepted the call."""
+
+
+class _SuspectError(Exception):
+    """The request's replica is suspect, and another is ready."""
+
+
+class Dispatcher:
+    def __init__(self, deployment: Hashable, send: Send, record: metrics.Recorder) -> None:
+        self._send, self._record = send, record
+        self._ledger, self._crashes = Ledger(), Crashes()
+        self.roster = Roster(deployment, self._ask_state)
+        self.tickets: set[Ticket] = set()
+        # Only replicas open the checkpoint, so this is what they said last.
+        self.shares_prefixes = True
+
+    async def decide(self, request: Request) -> Result:
+        self._crashes.refuse_if_banned(request)
+        began, key = time.perf_counter(), affinity(request, shares_prefixes=self.shares_prefixes)
+        answered: tuple[Result, Ticket] = await self.call("decide", key, request)
+        result, ticket = answered
+        self._crashes.forget(request)
+        self.shares_prefixes = result.shares_prefixes
+        # Only the engine's own work shows that it runs.
+        if result.usage.computed_tokens:
+            self.roster.heard(result.replica)
+        to = "by_load" if key.by_load else "home" if ticket.is_home else "spilled"
+        metrics.record_routing(self._record, result, time.perf_counter() - began, to)
+        return result
+
+    async def call(self, method: str, key: Affinity = _NO_WORK, request: Request | None = None) -> tuple[Any, Ticket]:
+        tried: list[str] = []
+        failures: list[type[Exception]] = []
+        began, arguments = time.monotonic(), [request] if request else []
+        while True:
+            ticket = Ticket(self._ledger, key, partial(self.roster.candidates, tuple(tried)))
+            # A suspicion may be wrong, so it never fails a request. After one move, the request waits where it is.
+            may_move = _SuspectError not in failures and len(tried) + 1 < MOST_REPLICAS
+            try:
+                return await self._attempt(ticket, method, arguments, tried if may_move else None), ticket
+            except TimeoutError:
+                if any(other.is_running for other in self.tickets):
+                    raise OverloadedError("Every replica is full. Try again shortly.") from None
+                raise UnavailableError(NO_REPLICA) from None
+            except (_SuspectError, OverloadedError, EngineError, ReplicaDiedError) as error:
+                if not ticket.replica:
+                    raise
+                tried.append(ticket.replica)
+                if not self._may_retry(error, request, tried, failures):
+                    raise
+                failures.append(type(error))
+                if isinstance(error, OverloadedError):
+                    key = dataclasses.replace(key, by_load=True)
+            if request:
+                spent = request.seconds_spent + time.monotonic() - began
+                arguments = [dataclasses.replace(request, seconds_spent=spent)]
+
+    def _may_retry(
+        self, error: Exception, request: Request | None, tried: list[str], failures: list[type[Exception]]
+    ) -> bool:
+        """Draws the consequences of a failure on the last replica that was `tried`."""
+        if isinstance(error, _SuspectError):
+            self._record(metrics.ENGINE_FAULTS, 1, "moved")
+            return True
+        if isinstance(error, OverloadedError | UnanswerableError):
+            # The replica itself is well, and one second opinion is enough.
+            return type(error) not in failures and len(tried) < MOST_REPLICAS and bool(self.roster.ready(tried))
+        self.roster.eject(tried[-1])
+        if request and isinstance(error, EngineCrashError | ReplicaDiedError) and self._crashes.count(request):
+            metrics.record_fault(self._record, "banned", "Two replicas crashed during one request.")
+            self._crashes.refuse_if_banned(request)
+        return len(tried) < MOST_REPLICAS and bool(self.roster.offered.difference(tried))
+
+    async def _attempt(self, ticket: Ticket, method: str, arguments: list[Request], tried: list[str] | None) -> Any:
+        """Raises `TimeoutError` if no replica accepts the call. With `tried`, it gives up on a suspect replica."""
+        loop, is_suspect = asyncio.get_running_loop(), False
+        timer: asyncio.Handle
+
+        def look(unplaced_since: float) -> None:
+            nonlocal timer, is_suspect
+            # A replica that is full may yet send the call back.
+            unplaced_since = loop.time() if ticket.is_running else unplaced_since
+            if tried is not None and (replica := ticket.replica) and self.roster.ready([*tried, replica]):
+                self.roster.check_if_quiet(replica)
+                is_suspect = self.roster.state(replica) is HealthState.SUSPECT
+            if is_suspect or loop.time() - unplaced_since > PLACEMENT_SECONDS:
+                patience.reschedule(0)
+            else:
+                timer = loop.call_later(_LOOK_SECONDS, look, unplaced_since)
+
+        # A timer costs each request less than a task would.
+        timer = loop.call_later(QUIET_SECONDS, look, loop.time())
+        self.tickets.add(ticket)
+        try:
+            async with asyncio.timeout(None) as patience:
+                return await self._send(ticket, method, *arguments)
+        except TimeoutError as error:
+            raise (_SuspectError() if is_suspect else error) from None
+        finally:
+            timer.cancel()
+            self.tickets.remove(ticket)
+            ticket.close()
+
+    async def _ask_state(self, replica: str) -> HealthState:
+        with closing(Ticket(self._ledger, _NO_WORK, lambda all_: [replica] if replica in all_ else all_)) as ticket:
+            return HealthState(await self._send(ticket, "health"))

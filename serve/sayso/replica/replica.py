@@ -1,0 +1,166 @@
+"""One loaded model. The library, the server without Ray and the cluster all answer through this."""
+
+import asyncio
+import dataclasses
+import pickle
+import time
+from collections.abc import Mapping
+from typing import Self
+
+from sayso import metrics
+from sayso.core.decision import Provenance, Readout, Request, Result, Usage, Work
+from sayso.core.health import HealthState
+from sayso.core.prompts import Cost, Prompt, with_salt
+from sayso.engines import load_engine
+from sayso.engines.base import Engine, Export, Job, Output
+from sayso.formats import open_checkpoint
+from sayso.formats.planner import Checkpoint, Plan
+from sayso.replica import probe
+from sayso.replica.recovery import Recovery
+from sayso.replica.repeats import Repeats
+from sayso.replica.watchdog import Watchdog
+from sayso.scheduler.limits import Limits
+from sayso.scheduler.scheduler import Scheduler
+from sayso.settings import ModelSettings
+
+# Up to this size, handing a request to a thread takes longer than tokenizing it.
+_INLINE_BYTES = 8192
+
+
+class Replica:
+    """`name` identifies it in headers and metrics."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        engine: Engine,
+        settings: ModelSettings,
+        limits: Limits,
+        name: str = "local",
+        record: metrics.Recorder = metrics.discard,
+    ) -> None:
+        self.checkpoint, self.engine, self.provenance = checkpoint, engine, checkpoint.provenance(engine.name)
+        self._name, self._model, self._record = name, settings.name, record
+        self._repeats = Repeats(int(settings.repeat_cache_mib * 2**20))
+        self._watchdog = Watchdog(engine, checkpoint.prompts(probe.TEXT)[0], limits, record)
+        self.scheduler = Scheduler(engine, Recovery(self._watchdog, record).run, limits, checkpoint.weights.causal)
+        self._gauges: asyncio.Task[None] | None = None
+
+    @classmethod
+    async def load(
+        cls,
+        settings: ModelSettings,
+        limits: Limits,
+        name: str = "local",
+        record: metrics.Recorder = metrics.discard,
+        export: Export | None = None,
+    ) -> Self:
+        """Returns only after the engine has answered a real question, with the adapter and an image if it has those."""
+        checkpoint = open_checkpoint(settings)
+        if not settings.is_remote:
+            # This refuses a context that is too short, before the wait for the weights.
+            probe.for_start(checkpoint)
+        engine, weights = await load_engine(checkpoint.weights, checkpoint.writer.tokenizer, settings, export)
+        try:
+            checkpoint = dataclasses.replace(checkpoint, weights=weights)
+            first = Job(checkpoint.prompts(probe.for_start(checkpoint)))
+            replica = cls(checkpoint, engine, settings, limits, name, record)
+            await replica._watchdog.run(first)
+        except BaseException:
+            engine.close()
+            raise
+        return replica
+
+    async def decide(self, request: Request) -> Result:
+        self._watchdog.raise_if_out()
+        began = time.monotonic()
+        with self.scheduler.admitting(request):
+            plans = await self._plan(request)
+            preparation = time.monotonic() - began
+            result = await (self._warm if request.warm_only else self._answer)(request, plans, preparation)
+        metrics.record_work(self._record, result)
+        return result
+
+    async def _plan(self, request: Request) -> list[Plan]:
+        texts = request.state, [(q.kind, q.instructions, q.options) for q in request.questions]
+        if not request.images and len(pickle.dumps(texts)) <= _INLINE_BYTES:
+            plans = self.checkpoint.plans(request)
+        else:
+            plans = await asyncio.to_thread(self.checkpoint.plans, request)
+        if not request.tenant:
+            return plans
+        salted = iter(with_salt([prompt for plan in plans for prompt in plan.prompts], request.tenant))
+        return [Plan([next(salted) for _ in plan.prompts], plan.scale) for plan in plans]
+
+    async def _answer(self, request: Request, plans: list[Plan], preparation: float) -> Result:
+        began, prompts = time.monotonic(), [prompt for plan in plans for prompt in plan.prompts]
+        repeated = self._repeats.find(prompts)
+        new = [prompt for prompt in prompts if prompt not in repeated]
+        done = await self.scheduler.run(request, new, request.seconds_spent + preparation)
+        self._repeats.add(done.outputs)
+
+        outputs, computed = repeated | done.outputs, done.computed_tokens
+        usage = Usage(Cost.of(prompts).tokens(), len(plans), computed, max(0, sum(map(len, prompts)) - computed))
+        chunks, engine = sum(o.chunks for o in outputs.values()), time.monotonic() - began - done.waited_seconds
+        needs_readouts = request.with_readouts or any(output.estimated for output in outputs.values())
+        return Result(
+            tuple(plan.scale.apply([outputs[prompt].logprobs for prompt in plan.prompts]) for plan in plans),
+            usage,
+            Work(preparation, done.waited_seconds, engine, chunks, done.prefix_requests, len(repeated)),
+            self._name,
+            self._model,
+            self.provenance.format,
+            self.provenance.shares_prefixes,
+            readouts=tuple(_readout(plan, outputs) for plan in plans) if needs_readouts else (),
+        )
+
+    async def _warm(self, request: Request, plans: list[Plan], preparation: float) -> Result:
+        """Puts each question's state in the cache. Some formats write the state differently for each type."""
+        began, shares, warmed = time.monotonic(), self.provenance.shares_prefixes, []
+        computed, prefix_requests, waited = 0, 0, 0.0
+        for prompt in (plan.prompts[0] for plan in plans):
+            done = await self.scheduler.run(request, [prompt] if shares else [], request.seconds_spent + preparation)
+            length = len(prompt.prefix.tokens)
+            warmed.append((length, max(0, length - done.computed_tokens) if shares else 0))
+            computed, prefix_requests = computed + done.computed_tokens, prefix_requests + done.prefix_requests
+            waited += done.waited_seconds
+        usage = Usage(max(length for length, _ in warmed), 0, computed, sum(cached for _, cached in warmed))
+        work = Work(preparation, waited, time.monotonic() - began - waited, 0, prefix_requests, 0)
+        return Result((), usage, work, self._name, self._model, shares_prefixes=shares, warmed=tuple(warmed))
+
+    @property
+    def health(self) -> HealthState:
+        return self._watchdog.state(self.scheduler.speed.tokens_per_second)
+
+    async def describe(self) -> Provenance:
+        """Raises `EngineError` if this replica cannot answer."""
+        await self._watchdog.check()
+        return self.provenance
+
+    def start_gauges(self) -> None:
+        self._gauges = asyncio.create_task(self._keep_gauges())
+
+    async def _keep_gauges(self) -> None:
+        read_load, model = self.scheduler.backlog.meter(), self.provenance
+        revision = model.revision or model.release_id or "none"
+        while True:
+            self._record(metrics.MODEL_INFO, 1, self._name, revision, model.format, model.engine)
+            self._record(metrics.TOKENS_IN_FLIGHT, read_load().tokens, self._name)
+            await asyncio.sleep(metrics.GAUGE_SECONDS)
+
+    def close(self) -> None:
+        if self._gauges:
+            self._gauges.cancel()
+        self._watchdog.close()
+        self.engine.close()
+
+
+def _readout(plan: Plan, outputs: Mapping[Prompt, Output]) -> Readout:
+    scale, own = plan.scale, [outputs[prompt] for prompt in plan.prompts]
+    tokens = tuple(prompt.labels[at] for prompt in plan.prompts for at in outputs[prompt].estimated)
+    if scale.isolated:
+        estimated = [at for at, output in enumerate(own) if output.estimated]
+    else:
+        estimated = sorted({at for output in own for at in output.estimated})
+    logprobs = list(scale.merge([output.logprobs for output in own]))
+    return Readout(logprobs, list(scale.bias) or [0.0] * len(logprobs), scale.temperature, tuple(estimated), tokens)

@@ -1,0 +1,224 @@
+"""The only queue on a replica. `Scheduler._start_next` is the whole decision of who runs when."""
+
+import asyncio
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from sayso.core.decision import Request
+from sayso.core.prompts import Cost, Prompt
+from sayso.engines.base import Engine, Job, JobResult, Output
+from sayso.scheduler import jobs
+from sayso.scheduler.cache_record import CacheRecord
+from sayso.scheduler.limits import Limits
+from sayso.scheduler.meters import Backlog, Speed
+from sayso.scheduler.quota import Quota, overloaded
+
+
+class _Queue(NamedTuple):
+    """A queue's name. Requests of over half the window queue apart, so that they never shut small ones out."""
+
+    is_low: bool
+    tenant: str
+    is_large: bool
+
+
+@dataclass(slots=True, eq=False)
+class _Turn:
+    """A live request, or one slice of a low-priority request, that is waiting or running."""
+
+    queue: _Queue
+    queued_at: float
+    cost: Cost
+    # It holds this share of the cache from its start until its first job ends. By then its state is safely in use.
+    cache_share: float
+    started: asyncio.Event = field(default_factory=asyncio.Event)
+    # Set at its start: its uncached tokens, and what it counts as in the window.
+    predicted: int = 0
+    charge: int = 0
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What the engine gave for a request's prompts."""
+
+    outputs: dict[Prompt, Output] = field(default_factory=dict)
+    computed_tokens: int = 0
+    prefix_requests: int = 0
+    waited_seconds: float = 0.0
+
+
+class Scheduler:
+    """Shares one engine among tenants. It hands each job to `run_job` when the job's turn has come."""
+
+    def __init__(
+        self, engine: Engine, run_job: Callable[[Job], Awaitable[JobResult]], limits: Limits, shares_prefixes: bool
+    ) -> None:
+        self._engine, self._run_job, self._limits, self._shares_prefixes = engine, run_job, limits, shares_prefixes
+        self.speed, self.backlog = Speed(), Backlog()
+        self._cache = CacheRecord(engine, limits.trusted_cache_share)
+        self._requests, self._tokens = Quota(limits.max_requests), Quota(limits.max_tokens)
+        self._pixels = Quota(limits.max_pixels)
+        # Only queues that are not empty are here. The one that was served longest ago comes first.
+        self._waiting: dict[_Queue, deque[_Turn]] = {}
+        # The charges of the running turns, by their queue and by `is_low`.
+        self._running: Counter[_Queue] = Counter()
+        self._running_by_priority: Counter[bool] = Counter()
+        self._cache_share = 0.0
+        self._last_slice_end = -math.inf
+
+    def _start_next(self) -> bool:
+        """Starts the turn that should go next, if there is room for it. Returns whether it did."""
+        if not self._waiting:
+            return False
+        limits, window = self._limits, self._window()
+        queue = min(self._waiting, key=self._rank)
+        turn = self._waiting[queue][0]
+        predicted = self._cache.uncached_tokens(turn.cost)
+        # No request counts as more than half of the window, so two can always run.
+        charge = min(self._corrected(predicted), window // 2)
+        live, low = self._running_by_priority[False], self._running_by_priority[True]
+
+        if self._cache_share + turn.cache_share > limits.cache_share:
+            return False
+        if queue.is_low:
+            if low and low + charge > self._slice():
+                return False
+            if live > self._slice() and time.monotonic() - self._last_slice_end < limits.slice_gap_seconds:
+                return False
+        else:
+            # A queue that has little running may go over the window, so it need not wait for another's long requests.
+            extra = window // 2 if self._running[queue] + charge <= window // 2 else 0
+            if live + charge > window + extra:
+                return False
+
+        self._dequeue(turn)
+        turn.predicted, turn.charge = predicted, charge
+        self._count_as_running(turn, 1)
+        turn.started.set()
+        return True
+
+    def _rank(self, queue: _Queue) -> tuple[bool, int, int]:
+        """Live work goes first. Then comes the tenant that has the least running, and its queue that has the least."""
+        other = _Queue(queue.is_low, queue.tenant, not queue.is_large)
+        return queue.is_low, self._running[queue] + self._running[other], self._running[queue]
+
+    def _window(self) -> int:
+        return max(2, round(self.speed.tokens_per_second * self._limits.running_seconds))
+
+    def _slice(self) -> float:
+        return self.speed.tokens_per_second * self._limits.slice_seconds
+
+    def _corrected(self, predicted: int) -> int:
+        return max(1, round(predicted * self._cache.correction))
+
+    @contextmanager
+    def admitting(self, request: Request) -> Iterator[None]:
+        """Holds a place for a request, or refuses it before anything is tokenized or decoded."""
+        self._refuse_if_behind(request, _Queue(request.low_priority, request.tenant, is_large=False))
+        pixels = sum(image.pixels for image in request.images)
+        with self._requests.holding(request, 1), self._pixels.holding(request, pixels):
+            yield
+
+    def _refuse_if_behind(self, request: Request, queue: _Queue) -> None:
+        waited = time.monotonic() - self._waiting[queue][0].queued_at if queue in self._waiting else 0
+        if waited > self._limits.waiting_seconds / 2:
+            raise overloaded(request)
+
+    async def run(self, request: Request, prompts: list[Prompt], seconds_spent: float) -> Outcome:
+        """Computes all the prompts, or raises. `seconds_spent` of the request's deadline have passed already."""
+        limits, is_low, outcome = self._limits, request.low_priority, Outcome()
+        cost = Cost.of(prompts, self._shares_prefixes)
+        tokens = self._corrected(self._cache.uncached_tokens(cost))
+        with self.backlog.holding(tokens, is_live=not is_low), self._tokens.holding(request, cost.tokens()):
+            if not prompts:
+                return outcome
+            queue, queued_at = _Queue(is_low, request.tenant, tokens > self._window() // 2), time.monotonic()
+            self._refuse_if_behind(request, queue)
+            # A job is half of what a request may run, so the engine has the next one when the first ends.
+            job_tokens = min(limits.request_tokens / 2, self._slice() if is_low else math.inf)
+            batches = jobs.split(prompts, limits.request_prompts // 2, job_tokens, self._shares_prefixes)
+            try:
+                for index, group in enumerate([[batch] for batch in batches] if is_low else [batches]):
+                    turn = self._enqueue(queue, queued_at, group, has_begun=index > 0)
+                    patience = math.inf if index else limits.waiting_seconds - seconds_spent
+                    await self._take_turn(request, turn, group, patience, outcome)
+            finally:
+                self._start_all()
+        return outcome
+
+    def _enqueue(self, queue: _Queue, queued_at: float, batches: list[jobs.Batch], *, has_begun: bool) -> _Turn:
+        prompts = [prompt for batch in batches for prompt in batch]
+        cost, limits = Cost.of(prompts, self._shares_prefixes), self._limits
+        lengths = [len(prefix.tokens) for prefix in cost.prefixes]
+        lengths += [len(prompt.suffix) for prompt in prompts[: limits.request_prompts]]
+        turn = _Turn(queue, queued_at, cost, min(sum(map(self._engine.footprint, lengths)), limits.cache_share / 2))
+        waiting = self._waiting.setdefault(queue, deque())
+        waiting.insert(0 if has_begun else len(waiting), turn)
+        self._start_all()
+        return turn
+
+    async def _take_turn(
+        self, request: Request, turn: _Turn, batches: list[jobs.Batch], patience: float, outcome: Outcome
+    ) -> None:
+        try:
+            if not turn.started.is_set():
+                began = time.monotonic()
+                try:
+                    async with asyncio.timeout(patience if patience < math.inf else None):
+                        await turn.started.wait()
+                except TimeoutError:
+                    raise overloaded(request) from None
+                outcome.waited_seconds += time.monotonic() - began
+            run = partial(self._run_batch, request, turn)
+            results = await jobs.feed(batches, run, self._limits, self._shares_prefixes)
+        finally:
+            if turn.started.is_set():
+                self._count_as_running(turn, -1)
+            else:
+                self._dequeue(turn)
+        self._cache.correct(turn.predicted, sum(result.computed_tokens for result in results))
+        for batch, result in zip(batches, results, strict=True):
+            outcome.outputs.update(zip(batch, result.outputs, strict=not request.warm_only))
+            outcome.computed_tokens += result.computed_tokens
+            outcome.prefix_requests += result.prefix_requests
+
+    async def _run_batch(self, request: Request, turn: _Turn, batch: jobs.Batch) -> JobResult:
+        prefix, tokens, computed = batch[0].prefix, Cost.of(batch, self._shares_prefixes).tokens(), 0
+        self.speed.start_job()
+        try:
+            result = await self._run_job(Job(batch, self._cache.is_cached(prefix), request.warm_only, tokens))
+            computed = result.computed_tokens
+        finally:
+            self.speed.end_job(computed)
+        self._cache.update(prefix, result.is_cached and self._shares_prefixes)
+        if not turn.queue.is_low:
+            self.backlog.computed_tokens += computed
+            self._cache_share, turn.cache_share = self._cache_share - turn.cache_share, 0.0
+            self._start_all()
+        return result
+
+    def _start_all(self) -> None:
+        while self._start_next():
+            pass
+
+    def _dequeue(self, turn: _Turn) -> None:
+        waiting = self._waiting.pop(turn.queue)
+        waiting.remove(turn)
+        if waiting:
+            self._waiting[turn.queue] = waiting
+
+    def _count_as_running(self, turn: _Turn, sign: int) -> None:
+        """`sign` is 1 at the turn's start, and -1 at its end."""
+        self._running[turn.queue] += sign * turn.charge
+        self._running_by_priority[turn.queue.is_low] += sign * turn.charge
+        self._cache_share += sign * turn.cache_share
+        for prefix in turn.cost.prefixes:
+            self._cache.count_use(prefix, sign)
+        if turn.queue.is_low and sign < 0:
+            self._last_slice_end = time.monotonic()

@@ -1,0 +1,161 @@
+"""What a gateway does when replicas fail, freeze, drain or are full. Ray is left out, and time is simulated."""
+
+import asyncio
+import dataclasses
+import time
+
+import pytest
+
+from sayso import metrics
+from sayso.core.decision import Question, Request, Result, Usage, Work
+from sayso.errors import EngineCrashError, EngineError, OverloadedError, UnanswerableError, UnavailableError
+from sayso_cluster.gateway import crashes, roster
+from sayso_cluster.gateway.affinity import affinity, order
+from sayso_cluster.gateway.dispatch import PLACEMENT_SECONDS, Dispatcher, ReplicaDiedError
+from tests.clock import simulated
+
+REQUEST = Request("A box.", (Question("q", "noul", "Is it wet?", {"false": None, "true": None}),))
+REPLICAS = A, B, C, D = list(order(affinity(REQUEST), "wxyz"))
+FOR_EVER = 10**6
+
+
+class Cluster:
+    """By replica: the error that it raises, the seconds that a decision takes, and the health that it reports."""
+
+    def __init__(self, replicas=REPLICAS):
+        self.errors, self.seconds, self.health, self.asked, self.requests = {}, {}, {}, [], []
+        self.offer(replicas)
+        self.dispatcher = Dispatcher(self, self.send, metrics.discard)
+
+    def offer(self, replicas):
+        self.offered = replicas
+        roster.offer(self, replicas)
+
+    async def send(self, ticket, method, *arguments):
+        if not self.offered:
+            await asyncio.sleep(FOR_EVER)
+        replica, ticket.accepted = ticket.place(self.offered), True
+        if method == "health":
+            await asyncio.sleep(FOR_EVER if self.health.get(replica) == "frozen" else 0)
+            return self.health.get(replica, "ready")
+        self.asked.append(replica)
+        self.requests += arguments
+        await asyncio.sleep(self.seconds.get(replica, 0))
+        if replica in self.errors:
+            raise self.errors[replica]("why")
+        return Result((), Usage(1, 1, 1, 0), Work(0, 0, 0, 1, 0, 0), replica)
+
+    async def answerer(self, request=REQUEST):
+        return (await self.dispatcher.decide(request)).replica
+
+
+@simulated
+async def test_a_full_replicas_request_goes_to_the_least_loaded_other_with_the_time_that_it_has_spent():
+    cluster = Cluster([A, B, C])
+    cluster.seconds = {A: 2, B: FOR_EVER}
+    states = (dataclasses.replace(REQUEST, state=str(number)) for number in range(99))
+    busy = asyncio.ensure_future(cluster.answerer(next(r for r in states if next(order(affinity(r), [A, B, C])) == B)))
+    await asyncio.sleep(0.1)
+    cluster.errors[A] = OverloadedError
+    assert await cluster.answerer() == C and cluster.requests[-1].seconds_spent == pytest.approx(2)
+    assert cluster.dispatcher.roster.state(A) == "ready" and not busy.done()
+
+
+@pytest.mark.parametrize(("error", "tries"), [(OverloadedError, 2), (UnanswerableError, 2), (EngineError, 3)])
+@simulated
+async def test_a_failure_is_tried_on_other_replicas_but_not_on_all(error, tries):
+    cluster = Cluster()
+    cluster.errors = dict.fromkeys(REPLICAS, error)
+    with pytest.raises(error):
+        await cluster.answerer()
+    assert len(set(cluster.asked)) == len(cluster.asked) == tries
+
+    cluster = Cluster()
+    cluster.errors = {A: error}
+    assert await cluster.answerer() != A
+
+
+@pytest.mark.parametrize("error", [OverloadedError, UnanswerableError, EngineError, ReplicaDiedError])
+@simulated
+async def test_the_only_replica_is_asked_once_and_gets_the_next_request_too(error):
+    cluster = Cluster([A])
+    cluster.errors[A] = error
+    with pytest.raises(error):
+        await cluster.answerer()
+    cluster.errors.clear()
+    assert await cluster.answerer() == A and cluster.asked == [A, A]
+
+
+@simulated
+async def test_a_replica_that_failed_is_passed_over_for_a_while():
+    cluster = Cluster()
+    cluster.errors[A] = EngineError
+    await cluster.answerer()
+    cluster.errors.clear()
+    assert await cluster.answerer() == B and cluster.dispatcher.roster.state(A) == "out"
+    await asyncio.sleep(roster.EJECTION_SECONDS)
+    assert await cluster.answerer() == A
+
+
+@pytest.mark.parametrize("crash", [EngineCrashError, ReplicaDiedError])
+@simulated
+async def test_an_input_that_crashes_two_replicas_is_refused_for_a_while(crash):
+    cluster = Cluster()
+    cluster.errors = dict.fromkeys(REPLICAS, crash)
+    for _ in range(3):
+        with pytest.raises(UnanswerableError, match="Two replicas crashed"):
+            await cluster.answerer()
+    assert cluster.asked == [A, B]
+    cluster.errors.clear()
+    assert await cluster.answerer(dataclasses.replace(REQUEST, state="Another box."))
+    await asyncio.sleep(crashes.MEMORY_SECONDS)
+    assert await cluster.answerer() == A
+
+
+@simulated
+async def test_a_request_that_was_answered_between_two_crashes_is_not_blamed():
+    cluster = Cluster()
+    for crashing, answering in ((A, B), (B, C)):
+        cluster.errors = {crashing: EngineCrashError}
+        assert await cluster.answerer() == answering
+
+
+@pytest.mark.parametrize("health", ["frozen", "suspect", "out"])
+@simulated
+async def test_a_request_leaves_a_suspect_replica_which_gets_no_more_until_it_is_ready(health):
+    cluster, began = Cluster(), time.monotonic()
+    cluster.seconds[A], cluster.health[A] = FOR_EVER, health
+    assert await cluster.answerer() == B and time.monotonic() - began < 3.5
+    await asyncio.sleep(60)
+    assert await cluster.answerer() == B and cluster.asked == [A, B, B]
+    cluster.seconds.clear()
+    cluster.health.clear()
+    await asyncio.sleep(5)
+    assert await cluster.answerer() == A
+
+
+@simulated
+async def test_a_request_moves_once_so_that_a_wrong_suspicion_never_fails_it():
+    cluster = Cluster()
+    cluster.seconds, cluster.health = dict.fromkeys(REPLICAS, 15), dict.fromkeys(REPLICAS, "suspect")
+    assert await cluster.answerer() == B and cluster.asked == [A, B]
+
+
+@pytest.mark.parametrize("is_draining", [False, True])
+@simulated
+async def test_a_replica_that_is_slow_or_draining_keeps_its_request(is_draining):
+    cluster = Cluster()
+    cluster.seconds[A] = 15
+    answerer = asyncio.ensure_future(cluster.answerer())
+    await asyncio.sleep(2)
+    cluster.offer(REPLICAS[1:] if is_draining else REPLICAS)
+    assert cluster.dispatcher.roster.state(A) == ("draining" if is_draining else "ready")
+    assert await answerer == A and cluster.asked == [A]
+
+
+@simulated
+async def test_with_no_replica_a_request_is_refused_before_the_sdks_give_up():
+    cluster, began = Cluster([]), time.monotonic()
+    with pytest.raises(UnavailableError):
+        await cluster.answerer()
+    assert PLACEMENT_SECONDS <= time.monotonic() - began < 6 and not cluster.dispatcher.tickets

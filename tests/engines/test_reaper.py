@@ -1,0 +1,23 @@
+import subprocess
+import sys
+
+import psutil
+
+from tests.commands import alive
+from tests.helm.chart import eventually
+
+
+def test_an_engines_processes_end_when_their_replica_is_killed():
+    program = """
+import psutil, time
+from sayso.engines.vllm.reaper import Reaper
+reaper = Reaper([psutil.Popen(["sleep", "600"])])
+print(flush=True)
+time.sleep(600)
+"""
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as replica:
+        replica.stdout.readline()
+        children = psutil.Process(replica.pid).children()
+        replica.kill()
+    assert len(children) == 2
+    eventually(lambda: not alive(children), lambda: alive(children))
