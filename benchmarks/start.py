@@ -17,8 +17,8 @@ from tests import releases
 _FAULTY = "tests.engines.faulty_scheduler"
 _SCHEDULERS = {
     "Sayso's scheduler": {},
-    "a wrong checkpoint at a state's end": {"scheduler_cls": f"{_FAULTY}.wrong_at_a_states_end"},
-    "a wrong checkpoint at a block's end": {"scheduler_cls": f"{_FAULTY}.wrong_at_a_blocks_end"},
+    "a wrong snapshot at a state's end": {"scheduler_cls": f"{_FAULTY}.wrong_at_a_states_end"},
+    "a wrong snapshot at a block's end": {"scheduler_cls": f"{_FAULTY}.wrong_at_a_blocks_end"},
 }
 
 
