@@ -15,7 +15,7 @@ from sayso_cli.bench import bench
 from sayso_cli.calibrate import calibrate
 from sayso_cli.inspect import inspect
 from sayso_cli.serve import serve
-from sayso_cli.terminal import printable
+from sayso_cli.terminal import echo
 
 # Rich tracebacks could show a state among the local variables, and Rich's help cuts long flags short.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -46,5 +46,5 @@ def main() -> None:
     try:
         app()
     except SaysoError as error:
-        typer.echo(f"sayso: {printable(str(error))}", err=True)
+        echo(f"sayso: {error}", err=True)
         raise SystemExit(1) from None

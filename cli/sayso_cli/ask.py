@@ -15,7 +15,7 @@ from sayso.core.decision import as_text
 from sayso.errors import RequestError, SaysoError, one_line
 from sayso.settings import ModelSettings
 from sayso_cli.flags import DEFAULT_URL, AsJson, Model, Timeout, Url, local_model, with_flags
-from sayso_cli.terminal import Steps, console, print_json, printable
+from sayso_cli.terminal import Steps, console, echo, print_json, printable
 
 _BAR_WIDTH = 20
 _MOST_ROWS = 10
@@ -50,7 +50,7 @@ def ask(
     else:
         console().print(_table(response.answers))
         for name, options in response.x_estimated_options.items():
-            typer.echo(printable(f"{name}: the engine left out {len(options)} options, which are estimated."), err=True)
+            echo(f"{name}: the engine left out {len(options)} options, which are estimated.", err=True)
 
 
 def _read(file: str) -> bytes:
@@ -70,7 +70,7 @@ def _ask_model(body: Any, settings: ModelSettings) -> str:
     from sayso.decider import Decider
     from sayso.tools.evaluation.targets import LocalModel, read_images
 
-    # Before the model loads, so that a mistake in the file costs no wait.
+    # The request is checked before the model loads, so that a mistake in it is reported at once.
     asyncio.run(read_images(body, settings))
     with Steps() as steps:
         steps(f"Loading {settings.model}")
@@ -85,16 +85,15 @@ def _ask_server(body: Any, url: str, timeout: float) -> str:
     from sayso.tools import client
 
     endpoint = client.endpoint(url)
+    options = client.options(endpoint, timeout, os.environ.get(client.KEY_VARIABLE))
     try:
-        reply = httpx.post(
-            endpoint, content=json.dumps(body), **client.options(endpoint, timeout, os.environ.get(client.KEY_VARIABLE))
-        )
+        reply = httpx.post(endpoint, content=json.dumps(body), **options)
     except httpx.TimeoutException:
         raise SaysoError(f"{url} did not answer in {timeout:g} s. Raise --timeout.") from None
     except httpx.HTTPError as error:
         raise SaysoError(f"Cannot reach {url} ({one_line(error)}). Start `sayso serve`, or use --model.") from None
     if reply.status_code != 200:
-        raise SaysoError(client.refusal(reply))
+        raise SaysoError(client.refusal(reply.status_code, reply.text))
     return reply.text
 
 

@@ -4,18 +4,16 @@ import asyncio
 import dataclasses
 import os
 import secrets
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import Progress
 
 from sayso.errors import SaysoError, SettingsError
 from sayso.tools.bench.workloads import WORKLOADS, Shape
 from sayso_cli.flags import DEFAULT_URL, AsJson, Timeout
-from sayso_cli.terminal import print_json, print_table, printable
+from sayso_cli.terminal import print_json, print_table, printable, progress_bars
 
 if TYPE_CHECKING:
     from sayso.tools.bench.report import Report
@@ -75,8 +73,7 @@ def bench(
     shape = Shape(questions, states, min_words, max_words)
     plan = Plan(workload, shape, requests, secrets.randbelow(10**9) if seed is None else seed)
     in_flight = concurrency or DEFAULT_CONCURRENCY
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    bars = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    bars = progress_bars()
     target = Target(url, model, os.environ.get(KEY_VARIABLE), timeout)
     benchmark = Benchmark(target, plan, lambda stage, total: _begin(bars, stage, total))
     reports = benchmark.reports

@@ -9,7 +9,7 @@ import typer
 from sayso.errors import DataError
 from sayso_cli.flags import AsJson
 from sayso_cli.rows import Precision
-from sayso_cli.terminal import print_json, print_table, printable
+from sayso_cli.terminal import echo, print_json, print_table
 
 
 def calibrate(
@@ -34,9 +34,8 @@ def calibrate(
         earlier = Calibration.read(output).fits if output.exists() else []
     except DataError:
         raise DataError(f"{output} exists, and is no calibration file. Name another with -o.") from None
-    calibration, fitted = fitting.calibrate(
-        list(map(open_run, runs)), per_question=per == "question", precision=precision
-    )
+    opened = [open_run(folder) for folder in runs]
+    calibration, fitted = fitting.calibrate(opened, per_question=per == "question", precision=precision)
     if {(fit.type, fit.question) for fit in earlier} - {(fit.type, fit.question) for fit in calibration.fits}:
         raise DataError(f"{output} has other fits, which would be lost. Give their runs too, or another file with -o.")
     documents.write(output, [calibration.text()])
@@ -46,13 +45,14 @@ def calibrate(
         fit, name = each.fit, each.fit.question or f"every {each.fit.type}"
         if not as_json:
             bias = f", bias {fit.bias:+.3g}" if fit.type == "noul" else ""
-            bias += " and a bias for each option" * bool(fit.option_biases)
-            typer.echo(printable(f"{name}: temperature {fit.temperature:.3g}{bias}, fitted on {fit.rows:,} rows."))
+            if fit.option_biases:
+                bias += " and a bias for each option"
+            echo(f"{name}: temperature {fit.temperature:.3g}{bias}, fitted on {fit.rows:,} rows.")
             if each.before.rows:
                 print_table(summary.table({"test, before": each.before, "after": each.after}, precision))
-        if fit.temperature == fitting.TEMPERATURES[1]:
-            typer.echo(printable(f"For {name}, the model's probabilities say little about the labels."), err=True)
+        if fit.temperature == fitting.MAX_TEMPERATURE:
+            echo(f"For {name}, the model's probabilities say little about the labels.", err=True)
         elif (each.after.log_loss or 0) > (each.before.log_loss or 0):
-            typer.echo(printable(f"For {name}, the fit is worse on the test part than none."), err=True)
+            echo(f"For {name}, the fit is worse on the test part than none.", err=True)
     if not as_json:
-        typer.echo(printable(f"Wrote {output}. Serve with --calibration {output}"))
+        echo(f"Wrote {output}. Serve with --calibration {output}")

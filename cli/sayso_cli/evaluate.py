@@ -9,9 +9,9 @@ from typer.core import TyperGroup
 
 from sayso.errors import SaysoError, SettingsError
 from sayso.settings import ModelSettings
-from sayso_cli.flags import AsJson, Model, Timeout, Url, with_flags
-from sayso_cli.rows import Asking, Concurrency, Precision, UrlModel
-from sayso_cli.terminal import print_json, print_table, printable
+from sayso_cli.flags import AsJson, Model, Timeout, Url, local_model, with_flags
+from sayso_cli.rows import Concurrency, Precision, TargetOptions, UrlModel
+from sayso_cli.terminal import echo, print_json, print_table
 
 if TYPE_CHECKING:
     from sayso.tools.evaluation.comparison import Comparison
@@ -48,22 +48,22 @@ def run(
     **flags: Any,
 ) -> None:
     """Ask a suite's rows, or those that an earlier attempt left, and score the answers."""
-    asking = Asking.of(url, model, flags, url_model, timeout, concurrency)
+    options = TargetOptions(url, local_model(url, model, flags), url_model, timeout, concurrency)
     from sayso.core import documents
     from sayso.tools.evaluation import report, summary
     from sayso.tools.evaluation.run import evaluate
     from sayso.tools.evaluation.suite import open_suite
 
     opened = open_suite(suite)
-    done = asking.run(lambda target, progress: evaluate(opened, target, output, progress))
+    done = options.run(lambda target, progress: evaluate(opened, target, output, progress))
     scored = summary.Summary.of(done, precision)
-    documents.write(output / SCORES, [documents.pretty(scored.json())])
+    documents.write(output / SCORES, [documents.pretty(dataclasses.asdict(scored))])
     documents.write(output / REPORT, [report.page(done, scored)])
     if as_json:
-        print_json(scored.json())
+        print_json(dataclasses.asdict(scored))
     else:
         print_table(summary.table(scored.parts, precision))
-        typer.echo(printable(f"The report is {output / REPORT}"))
+        echo(f"The report is {output / REPORT}")
     if scored.estimated:
         typer.echo(f"{scored.estimated:,} answers rest on labels that the engine left out.", err=True)
     if scored.failures:
@@ -71,7 +71,7 @@ def run(
         failed = f"{every.failed:,} of {every.rows:,} rows failed, most of them so: {scored.failures[0]['reason']}"
         if every.failed == every.rows:
             raise SaysoError(failed)
-        typer.echo(printable(failed), err=True)
+        echo(failed, err=True)
 
 
 @app.command()

@@ -52,7 +52,7 @@ def _option(name: str, field: FieldInfo) -> inspect.Parameter:
         kind, metavar = str, "JSON"
     default = json.dumps(field.default).strip('"') if field.default not in (None, {}, []) else False
     option = typer.Option(help=field.description, metavar=metavar, show_default=default)
-    # None stands for "not given", which lets a variable or the config file speak.
+    # None means "not given", so that an environment variable or the config file can supply the value.
     annotation = Annotated[kind | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
@@ -62,7 +62,7 @@ def _is_json(field: FieldInfo) -> bool:
 
 
 def given(schema: type[ModelSettings], **flags: Any) -> dict[str, Any]:
-    """The flags that were on the command line, with JSON ones decoded."""
+    """Returns the flags that were on the command line, with JSON values decoded."""
     values = {name: value for name, value in flags.items() if value is not None and value != []}
     for name in values:
         if _is_json(schema.model_fields[name]):
@@ -74,7 +74,7 @@ def given(schema: type[ModelSettings], **flags: Any) -> dict[str, Any]:
 
 
 def local_model(url: str | None, model: str | None, flags: dict[str, Any]) -> ModelSettings | None:
-    """The settings of the model to load, or None for a server."""
+    """Returns the settings of the model to load, or None if the command asks a server."""
     values = given(ModelSettings, model=model, **flags)
     if url and model:
         raise SettingsError("Give --url or --model, not both.")

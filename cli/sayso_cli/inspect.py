@@ -3,12 +3,10 @@
 import dataclasses
 from typing import Any
 
-import typer
-
 from sayso.core.decision import MAX_OPTIONS, Provenance
 from sayso.settings import Settings
 from sayso_cli.flags import AsJson, ConfigFile, ModelName, given, with_flags
-from sayso_cli.terminal import print_json, printable
+from sayso_cli.terminal import echo, print_json
 
 HOSTED_TOKENS = 32_000
 _FLAGS = (
@@ -58,7 +56,7 @@ def inspect(
         rows["shares_prefixes"] = "yes, among questions of one kind"
     width = max(map(len, rows))
     for name, value in rows.items():
-        typer.echo(f"{name:{width}}  {printable(_show(value))}")
+        echo(f"{name:{width}}  {_show(value)}")
 
 
 def _shortfalls(provenance: Provenance) -> list[str]:

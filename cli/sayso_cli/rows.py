@@ -1,23 +1,21 @@
-"""What the commands over users' rows share: their flags, their target and their progress bar."""
+"""The flags, target and progress bar of the commands that read a user's rows."""
 
 import asyncio
 import os
 import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from sayso.errors import SaysoError
 from sayso.settings import ModelSettings
-from sayso_cli.flags import DEFAULT_URL, local_model
-from sayso_cli.terminal import Steps
+from sayso_cli.flags import DEFAULT_URL
+from sayso_cli.terminal import Steps, progress_bars
 
 if TYPE_CHECKING:
     from sayso.tools.evaluation import run
@@ -48,33 +46,25 @@ QuestionFile = Annotated[Path, typer.Option("--question", help="A JSON file of S
 
 
 @dataclass(frozen=True, slots=True)
-class Asking:
+class TargetOptions:
+    """Says where rows are sent: to a model in this process if there are `settings`, and otherwise to `url`."""
+
     url: str | None
     settings: ModelSettings | None
     url_model: str
     timeout: float
     concurrency: int | None
 
-    @classmethod
-    def of(
-        cls, url: str | None, model: str | None, flags: dict[str, Any], url_model: str, timeout: float, most: int | None
-    ) -> "Asking":
-        return cls(url, local_model(url, model, flags), url_model, timeout, most)
-
-    def run(self, work: Callable[["Target", "run.Progress"], Awaitable[T]]) -> T:
+    def run(self, work: Callable[["Target", "run.Progress"], Coroutine[Any, Any, T]]) -> T:
+        """Opens the target, and runs `work` on it with a progress bar."""
         from sayso.decider import Decider
         from sayso.tools.client import KEY_VARIABLE
         from sayso.tools.evaluation import targets
 
         async def ask_server() -> T:
-            key = os.environ.get(KEY_VARIABLE)
-            async with targets.connect(
-                self.url or DEFAULT_URL, self.url_model, key, self.timeout, self.concurrency
-            ) as server:
+            url, key = self.url or DEFAULT_URL, os.environ.get(KEY_VARIABLE)
+            async with targets.connect(url, self.url_model, key, self.timeout, self.concurrency) as server:
                 return await work(server, begin)
-
-        async def ask_model(decider: Decider, settings: ModelSettings) -> T:
-            return await work(targets.LocalModel(decider, settings, self.concurrency), begin)
 
         has_begun = False
 
@@ -92,7 +82,7 @@ class Asking:
                 with Steps() as steps:
                     steps(f"Loading {self.settings.model}")
                     decider = stack.enter_context(Decider(**self.settings.model_dump()))
-                return asyncio.run(ask_model(decider, self.settings))
+                return asyncio.run(work(targets.LocalModel(decider, self.settings, self.concurrency), begin))
         finally:
             if has_begun and isinstance(sys.exception(), KeyboardInterrupt | SaysoError):
                 typer.echo(
@@ -101,10 +91,9 @@ class Asking:
 
 
 def _bar(stack: ExitStack, total: int, done: int) -> Callable[[], None]:
-    """On a terminal, a bar; in a log, a line now and then."""
+    """Returns a function to call after each row. It moves a bar on a terminal, and otherwise logs every 10 s."""
     if sys.stderr.isatty():
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        bar = stack.enter_context(Progress(*columns, console=Console(stderr=True), transient=True))
+        bar = stack.enter_context(progress_bars())
         task = bar.add_task("Resuming" if done else "Deciding", total=total, completed=done)
         return lambda: bar.advance(task)
     logged_at = -float("inf")

@@ -8,7 +8,7 @@ import typer
 
 from sayso.settings import Settings
 from sayso_cli.flags import ConfigFile, ModelName, given, with_flags
-from sayso_cli.terminal import Steps, printable
+from sayso_cli.terminal import Steps, echo
 
 
 def _stop_on_signals() -> None:
@@ -32,14 +32,14 @@ def serve(
     if settings.cluster:
         _serve_cluster(settings, verbose)
     else:
-        _serve_alone(settings)
+        _serve_standalone(settings)
 
 
 def _announce(settings: Settings) -> None:
-    typer.echo(f"Sayso is serving {printable(settings.name)} at {settings.url}")
+    echo(f"Sayso is serving {settings.name} at {settings.url}")
 
 
-def _serve_alone(settings: Settings) -> None:
+def _serve_standalone(settings: Settings) -> None:
     with suppress(KeyboardInterrupt), ExitStack() as loading:
         loading.enter_context(Steps())(f"Loading {settings.model}")
         from sayso.standalone import server
@@ -69,5 +69,5 @@ def _serve_cluster(settings: Settings, verbose: bool) -> None:
             typer.echo(f"Logs are in {cluster.ray.logs}", err=True)
         _announce(settings)
         with suppress(KeyboardInterrupt):
-            cluster.watch(lambda text: typer.echo(printable(text), err=True))
+            cluster.watch(lambda text: echo(text, err=True))
         typer.echo("Stopping once the requests in flight are answered. Press Ctrl-C again to stop now.", err=True)

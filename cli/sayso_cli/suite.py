@@ -8,7 +8,7 @@ import typer
 
 from sayso.errors import DataError, SettingsError
 from sayso_cli.rows import Encoding, HeaderLine, RowsFile, Sheet, Text
-from sayso_cli.terminal import printable
+from sayso_cli.terminal import echo
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Freeze and verify a suite of your own rows.")
 _LABELS_SHOWN = 12
@@ -48,16 +48,14 @@ def build(
     built, ignored = suite.build(Table(data, encoding, sheet, header_line), labelled, output, seed, rows, fit_share)
     if ignored:
         keys = ", ".join(map(repr, ignored))
-        typer.echo(
-            printable(f"These keys have no effect: {keys}. A right answer goes in its question, as label."), err=True
-        )
+        echo(f"These keys have no effect: {keys}. A right answer goes in its question, as label.", err=True)
     manifest = built.manifest
     parts = f"{manifest.fit_rows:,} to fit and {manifest.test_rows:,} to test"
-    typer.echo(printable(f"Wrote {output}: {built.size:,} of {manifest.source.rows:,} rows, {parts}."))
+    echo(f"Wrote {output}: {built.size:,} of {manifest.source.rows:,} rows, {parts}.")
     if labels := Counter(label for case in built.cases() for label in case.labels.values()):
         counts = ", ".join(f"{label} ({count:,})" for label, count in labels.most_common(_LABELS_SHOWN))
         more = f", and {len(labels) - _LABELS_SHOWN} more" if len(labels) > _LABELS_SHOWN else ""
-        typer.echo(printable(f"Labels: {counts}{more}."))
+        echo(f"Labels: {counts}{more}.")
 
 
 @app.command()
@@ -72,6 +70,6 @@ def verify(
 
     opened = suite.open_suite(folder)
     checked = suite.verify_source(opened, source)
-    typer.echo(printable(f"{folder} is intact: {opened.size:,} rows, SHA-256 {opened.manifest.suite_sha256}."))
+    echo(f"{folder} is intact: {opened.size:,} rows, SHA-256 {opened.manifest.suite_sha256}.")
     missing = f"Its source, {opened.manifest.source.name}, was not found, and so not checked. Name it with --source."
-    typer.echo(printable(f"Its source, {checked}, is unchanged." if checked else missing))
+    echo(f"Its source, {checked}, is unchanged." if checked else missing)

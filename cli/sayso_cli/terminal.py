@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Self
 
+import typer
 from rich.cells import cell_len
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 _HEARTBEAT_SECONDS = 30
@@ -20,6 +21,16 @@ _NARROWEST_NAMES = 8
 def printable(text: str) -> str:
     """Writes control characters as escapes, so that nobody's text can steer the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def echo(text: str, *, err: bool = False) -> None:
+    """Prints one line that may hold text from a user or a server."""
+    typer.echo(printable(text), err=err)
+
+
+def progress_bars() -> Progress:
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    return Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
 
 
 def console() -> Console:
@@ -47,7 +58,7 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
 
 
 class Steps:
-    """The current step on standard error: a spinner on a terminal, and plain lines in a log."""
+    """Shows the current step on standard error: a spinner on a terminal, and plain lines in a log."""
 
     def __init__(self) -> None:
         self._step = ""

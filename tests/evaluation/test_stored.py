@@ -3,6 +3,7 @@
 The rows are made up and model-labelled. The run is SmolLM2-135M-Instruct's.
 """
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -30,7 +31,7 @@ def test_the_suite_verifies_and_its_source_gives_the_same_rows(stored):
 
 
 def test_the_run_gives_its_scores_and_its_calibration(stored):
-    scored = Summary.of(open_run(Path("run")), 0.9).json()["parts"]
+    scored = dataclasses.asdict(Summary.of(open_run(Path("run")), 0.9))["parts"]
     for part, measures in stored("run/scores.json")["parts"].items():
         for name, value in measures.items():
             assert scored[part][name] == pytest.approx(value)

@@ -25,7 +25,7 @@ def is_loopback(host: str) -> bool:
 
 
 def endpoint(url: str) -> httpx.URL:
-    """The System One route of a server given by its root, its `/v1` or that route itself."""
+    """Returns a server's System One route. `url` may be its root, its `/v1` or that route itself."""
     root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/systemone").removesuffix("/v1")
     try:
         route = httpx.URL(f"{root}/v1/systemone")
@@ -39,7 +39,7 @@ def endpoint(url: str) -> httpx.URL:
 
 
 def options(url: httpx.URL, timeout: float, key: str | None) -> dict[str, Any]:
-    """Arguments for an httpx client of `url`."""
+    """Returns the arguments for an HTTP client of `url`."""
     headers = {"content-type": "application/json"}
     if key := (key or "").strip():
         if not (key.isascii() and key.isprintable()):
@@ -50,21 +50,21 @@ def options(url: httpx.URL, timeout: float, key: str | None) -> dict[str, Any]:
 
 
 def session(url: httpx.URL, timeout: float, key: str | None) -> "aiohttp.ClientSession":
-    """For many requests at once. httpx's pool would spend more time than a fast server does."""
+    """Returns a client for many requests at once. httpx's pool would take more time than a fast server does."""
     import aiohttp
 
     shared: dict[str, Any] = options(url, timeout, key) | {"timeout": aiohttp.ClientTimeout(total=timeout)}
     return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), **shared)
 
 
-def refusal(reply: httpx.Response) -> str:
-    """What an error response says, in one line."""
+def refusal(status: int, text: str) -> str:
+    """Returns the message of an error response, in one line."""
     try:
-        detail = json.loads(reply.text)["detail"]
+        detail = json.loads(text)["detail"]
         if isinstance(detail, list):
             reason = "; ".join(f"{'.'.join(map(str, p['loc'][1:])) or 'request'}: {p['msg']}" for p in detail)
         else:
             reason = str(detail["message"])
     except (ValueError, KeyError, TypeError):
-        reason = " ".join(reply.text.split())[:200]
-    return f"The server answered {reply.status_code}: {reason}"
+        reason = " ".join(text.split())[:200]
+    return f"The server answered {status}: {reason}"

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Self
 
 import aiohttp
-import httpx
 
 from sayso.errors import one_line
 from sayso.tools import client
@@ -18,15 +17,17 @@ from sayso.tools.bench.workloads import Item
 
 @dataclass(frozen=True, slots=True)
 class Sample:
+    """The outcome of one request."""
+
     questions: int
     known_words: int
-    # From when the request was due, so that a generator that falls behind hides no waiting.
+    # The time counts from when the request was due, so a generator that falls behind hides no waiting.
     seconds: float
     # A short name for the failure, and its whole message.
     error: str | None = None
     reason: str = ""
     input_tokens: int | None = None
-    # From Sayso's headers; other servers have none.
+    # These come from Sayso's headers, which other servers do not send.
     computed_tokens: int | None = None
     cached_tokens: int | None = None
     replica: str | None = None
@@ -64,20 +65,18 @@ class Target:
             return failed("connection", f"Cannot reach {self._url} ({one_line(error)}).")
         seconds = time.perf_counter() - began
         if reply.status != 200:
-            return failed(str(reply.status), client.refusal(httpx.Response(reply.status, content=content)))
+            return failed(str(reply.status), client.refusal(reply.status, content.decode(errors="replace")))
         try:
             response = json.loads(content)
             if response["answers"].keys() != item.questions.keys():
                 return failed("incomplete", "The server's answers are not those of the questions asked.")
             tokens = (response.get("usage") or {}).get("input_tokens")
-            computed, cached = (reply.headers.get(f"x-sayso-{name}-tokens") for name in ("computed", "cached"))
-            counts = [None if count is None else int(count) for count in (tokens, computed, cached)]
+            headers = [reply.headers.get(f"x-sayso-{name}-tokens") for name in ("computed", "cached")]
+            tokens, computed, cached = (None if count is None else int(count) for count in (tokens, *headers))
         except (ValueError, KeyError, TypeError, AttributeError):
             return failed("malformed", "The server's reply is not a System One response.")
         replica = reply.headers.get("x-sayso-replica")
-        return Sample(
-            len(item.questions), item.known_words, seconds, None, "", counts[0], counts[1], counts[2], replica
-        )
+        return Sample(len(item.questions), item.known_words, seconds, None, "", tokens, computed, cached, replica)
 
 
 async def closed_loop(

@@ -1,4 +1,4 @@
-"""From samples to figures."""
+"""Computes a run's throughput, latency and work ratio from its samples."""
 
 import math
 from collections import Counter
@@ -10,7 +10,7 @@ from sayso.tools.bench.load import Sample
 
 @dataclass(frozen=True, slots=True)
 class Ruler:
-    """The length in tokens of a prompt's prefix, from the words of its state."""
+    """Estimates the tokens in a prompt's prefix from the words in its state."""
 
     opening: float
     per_word: float
@@ -19,7 +19,7 @@ class Ruler:
         return self.opening + self.per_word * words if words else 0.0
 
     def floor(self, sample: Sample) -> float:
-        """What the request would cost with a perfect cache."""
+        """Returns the tokens that the request would cost with a perfect cache."""
         return (sample.input_tokens or 0) - self.tokens(sample.known_words)
 
 
@@ -45,7 +45,7 @@ class Report:
 
 
 def percentile(ordered: Sequence[float], share: float) -> float | None:
-    """The nearest rank: always a value that was measured."""
+    """Uses the nearest rank, so the result is always a value that was measured."""
     return ordered[math.ceil(share * len(ordered)) - 1] if ordered else None
 
 

@@ -12,7 +12,7 @@ from sayso.tools.bench.load import Sample, Target, closed_loop, open_loop
 from sayso.tools.bench.report import Report, Ruler, summarise
 from sayso.tools.bench.workloads import Item, Shape, generate
 
-# Called with a stage's name and its number of requests; returns what to call as each one ends.
+# It takes a stage's name and number of requests, and returns a function to call after each request.
 Progress = Callable[[str, int], Callable[[], None]]
 
 _RULER_WORDS = (50, 250)
@@ -37,7 +37,7 @@ class Plan:
     seed: int
 
 
-async def _send_patiently(target: Target, item: Item) -> Sample:
+async def _send_with_retries(target: Target, item: Item) -> Sample:
     for pause in _PAUSES_SECONDS:
         if (sample := await target.send(item)).error not in set(map(str, client.BUSY)):
             return sample
@@ -50,7 +50,7 @@ async def measure_ruler(target: Target) -> Ruler | None:
     lengths = []
     for words in _RULER_WORDS:
         [item] = generate("unique", Shape(_RULER_QUESTIONS, 1, words, words), f"ruler {words}", 1)
-        sample = await _send_patiently(target, item)
+        sample = await _send_with_retries(target, item)
         if sample.error in set(map(str, client.REQUEST_AT_FAULT)):
             # The server may still take the workload's own requests.
             return None
@@ -66,12 +66,13 @@ async def measure_ruler(target: Target) -> Ruler | None:
 
 
 class Benchmark:
+    """Runs a plan against one server, and keeps a report of each run that has ended."""
+
     def __init__(self, target: Target, plan: Plan, progress: Progress) -> None:
         self._target = target
         self._plan = plan
         self._progress = progress
         self._ruler: Ruler | None = None
-        # The runs that have ended.
         self.reports: list[Report] = []
         # Every run has states of its own, or it would find the last run's in the caches.
         self._seeds = (f"{plan.seed} {run}" for run in itertools.count())
@@ -103,7 +104,7 @@ class Benchmark:
 
 
 async def search(run: Callable[..., Awaitable[Report]], concurrency: int, p99_ms: float) -> float | None:
-    """The highest rate that met `p99_ms` with no error, if any did. `run` is `Benchmark.run`."""
+    """Returns the highest rate that met `p99_ms` with no error, if any did. `run` is `Benchmark.run`."""
     capacity = await _saturate(run, concurrency)
     seconds = min(_RUN_LENGTH * p99_ms / 1000, _LONGEST_RUN_SECONDS)
     passed = 0.0

@@ -24,9 +24,9 @@ ZIPF_EXPONENT = 1.2
 
 @dataclass(frozen=True, slots=True)
 class Shape:
-    # None leaves it to the workload.
+    # With None, each workload uses its own number.
     questions: int | None = None
-    # How many states are in play at once, where they come back.
+    # The number of distinct states, in the workloads that repeat them.
     states: int = 64
     min_words: int = 200
     max_words: int = 2000
@@ -51,10 +51,7 @@ class _Writer:
     def state(self) -> str:
         return self.words(self.random.randint(self.shape.min_words, self.shape.max_words))
 
-    def nouls(self, default: int) -> dict[str, Any]:
-        return self.exactly(self.shape.questions or default)
-
-    def exactly(self, count: int) -> dict[str, Any]:
+    def nouls(self, count: int) -> dict[str, Any]:
         return {f"q{i}": {"type": "noul", "instructions": f"{self.words(QUESTION_WORDS)}?"} for i in range(count)}
 
 
@@ -64,7 +61,7 @@ def word_count(text: str) -> int:
 
 def _unique(w: _Writer) -> Iterator[Item]:
     while True:
-        yield Item(w.state(), w.nouls(8))
+        yield Item(w.state(), w.nouls(w.shape.questions or 8))
 
 
 def _returning(w: _Writer, states: list[str], weights: list[float] | None = None, shared: int = 0) -> Iterator[Item]:
@@ -73,9 +70,11 @@ def _returning(w: _Writer, states: list[str], weights: list[float] | None = None
     cumulative = list(itertools.accumulate(weights)) if weights else None
     while True:
         [index] = w.random.choices(range(len(states)), cum_weights=cumulative)
-        known = word_count(states[index]) if index in seen else shared if seen else 0
+        known = shared if seen else 0
+        if index in seen:
+            known = word_count(states[index])
         seen.add(index)
-        yield Item(states[index], w.exactly(1) if w.random.random() < 0.5 else w.nouls(4), known)
+        yield Item(states[index], w.nouls(1) if w.random.random() < 0.5 else w.nouls(w.shape.questions or 4), known)
 
 
 def _revisit(w: _Writer) -> Iterator[Item]:
@@ -104,7 +103,7 @@ def _growing(w: _Writer) -> Iterator[Item]:
             transcripts[index], known = f"{earlier} {w.words(turn)}", word_count(earlier)
         else:
             transcripts[index], known = w.words(w.shape.min_words), 0
-        yield Item(transcripts[index], w.nouls(1), known)
+        yield Item(transcripts[index], w.nouls(w.shape.questions or 1), known)
 
 
 def _wide(w: _Writer) -> Iterator[Item]:
@@ -112,7 +111,7 @@ def _wide(w: _Writer) -> Iterator[Item]:
     while True:
         questions = {
             name: noul | {"type": "choice", "criteria": dict.fromkeys(w.random.sample(names, MAX_OPTIONS))}
-            for name, noul in w.nouls(1).items()
+            for name, noul in w.nouls(w.shape.questions or 1).items()
         }
         yield Item(w.state(), questions)
 

@@ -17,12 +17,12 @@ from sayso.tools.evaluation.tables import Row, Table, Wanted
 from sayso.tools.evaluation.targets import RowError, Target
 
 DEFAULT_ID = "id"
-# As many as a spreadsheet has.
+# A spreadsheet has this many columns.
 MAX_COLUMNS = 16_384
 _SAVE_SECONDS = 1.0
 
 
-class Mark(documents.Document):
+class SavedProgress(documents.Document):
     """How much of the unfinished output is known to be on disk."""
 
     FORMAT = "sayso-batch"
@@ -47,7 +47,7 @@ class Job:
 
     def rows(self) -> Iterator[Row]:
         for row in self.table.rows(self.wanted):
-            # After the reading, so that every row that goes on is from the file as it was.
+            # The check follows the read, so no row from a changed file gets through.
             self.table.check_unchanged()
             yield row
 
@@ -64,24 +64,28 @@ def _appeared(path: Path) -> DataError:
 def plan(
     table: Table, questions: dict[str, Any], text: Sequence[str], ids: Sequence[str], path: Path, *, keep_all: bool
 ) -> Job:
-    """Reads the whole file once, so that what would stop the job does so before any work."""
+    """Reads the whole file once, so that a bad file stops the job before any row is sent."""
     if os.path.lexists(path):
         raise DataError(f"{path} exists. Delete it, or name another file with -o.")
     output_for(path, cells.typed(questions), ids)
-    size = sound = named = 0
+    size, has_usable_row = 0, False
+    default_ids: list[str] = []
     columns: dict[str, Any] = {}
     problem = table.refuse("it has no rows")
     for row in table.rows(wanted := Wanted([*text, *ids], [DEFAULT_ID], keep_all)):
         if row.problem and not size:
             problem = table.refuse(row.problem, row.place)
-        size, sound, named = size + 1, sound + (not row.problem), named + (DEFAULT_ID in row.cells)
+        size += 1
+        has_usable_row = has_usable_row or not row.problem
+        if DEFAULT_ID in row.cells:
+            default_ids = [DEFAULT_ID]
         if keep_all:
             columns |= row.whole
             if len(columns) > MAX_COLUMNS:
                 raise table.refuse(f"--keep-columns takes at most {MAX_COLUMNS:,} columns", row.place)
-    if not sound:
+    if not has_usable_row:
         raise problem
-    kept = list(columns) if keep_all else ids or [DEFAULT_ID] * bool(named)
+    kept = list(columns) if keep_all else ids or default_ids
     return Job(table, questions, text, wanted, kept, path, output_for(path, cells.typed(questions), kept), size)
 
 
@@ -89,41 +93,46 @@ async def decide(job: Job, target: Target, progress: Progress) -> int:
     """Returns the number of rows that failed."""
     identity, questions, table = await target.identify(), cells.typed(job.questions), job.table
     source = [table.digest(), table.encoding, table.sheet, table.header_line]
-    mark = Mark(job_sha256=documents.digest([*source, job.questions, job.text, job.output.columns, identity.key()]))
-    partial, mark_path = (job.path.with_name(f"{job.path.name}.{suffix}") for suffix in ("partial", "progress"))
+    start = SavedProgress(
+        job_sha256=documents.digest([*source, job.questions, job.text, job.output.columns, identity.key()])
+    )
+    partial, progress_path = (job.path.with_name(f"{job.path.name}.{suffix}") for suffix in ("partial", "progress"))
 
     async def ask(numbered: tuple[int, Row]) -> Decided:
         number, row = numbered
         kept = {name: (row.whole if job.wanted.whole else row.cells).get(name) for name in job.kept}
         try:
             response = await target.respond({"state": cells.state(row, job.text), "questions": job.questions})
-            return Decided(
-                number, kept, targets.probabilities(response, questions), response.get("x_estimated_options")
-            )
+            probabilities = targets.probabilities(response, questions)
+            return Decided(number, kept, probabilities, response.get("x_estimated_options"))
         except (ValueError, RowError) as error:
             return Decided(number, kept, error=f"{row.place}: {error}")
 
     with journal.appending(partial) as file:
-        if mark_path.exists():
-            saved = Mark.read(mark_path)
-            if saved.job_sha256 != mark.job_sha256:
-                raise DataError(f"{partial} is of another input, question or model. Delete {mark_path} to start anew.")
-            mark = saved if file.tell() >= saved.length else mark
-        file.truncate(mark.length)
-        rows, failed, length, saved_at = mark.rows, mark.failed, mark.length, time.monotonic()
-        length += 0 if length else file.write(job.output.heading())
+        if progress_path.exists():
+            saved = SavedProgress.read(progress_path)
+            if saved.job_sha256 != start.job_sha256:
+                raise DataError(
+                    f"{partial} is of another input, question or model. Delete {progress_path} to start anew."
+                )
+            start = saved if file.tell() >= saved.length else start
+        file.truncate(start.length)
+        rows, failed, length, saved_at = start.rows, start.failed, start.length, time.monotonic()
+        length = length or file.write(job.output.heading())
         tick = progress(job.size, rows)
 
         def save() -> None:
             file.flush()
             os.fsync(file.fileno())
-            now = Mark(job_sha256=mark.job_sha256, rows=rows, failed=failed, length=length)
-            documents.write(mark_path, [now.text()])
+            now = SavedProgress(job_sha256=start.job_sha256, rows=rows, failed=failed, length=length)
+            documents.write(progress_path, [now.text()])
 
         def keep(decided: Decided) -> None:
             nonlocal rows, failed, length, saved_at
             written = file.write(job.output.line(decided))
-            rows, failed, length = rows + 1, failed + bool(decided.error), length + written
+            rows, length = rows + 1, length + written
+            if decided.error:
+                failed += 1
             tick()
             if time.monotonic() - saved_at > _SAVE_SECONDS:
                 save()
@@ -135,7 +144,7 @@ async def decide(job: Job, target: Target, progress: Progress) -> int:
         finally:
             save()
         if (await target.identify()).key() != identity.key():
-            documents.write(mark_path, [mark.text()])
+            documents.write(progress_path, [start.text()])
             raise DataError("The server's model changed during the job, so this attempt's rows are dropped.")
         finished = job.output.finish(partial, table)
         try:
@@ -145,7 +154,7 @@ async def decide(job: Job, target: Target, progress: Progress) -> int:
             if finished != partial:
                 finished.unlink(missing_ok=True)
         partial.unlink(missing_ok=True)
-        mark_path.unlink()
+        progress_path.unlink()
     return failed
 
 

@@ -21,7 +21,7 @@ from sayso.tools.evaluation.tables import Table
 
 @dataclass(frozen=True, slots=True)
 class Decided:
-    # From 1.
+    # Rows count from 1.
     number: int
     # The cells that are passed through from the input.
     kept: dict[str, Any]
@@ -31,16 +31,16 @@ class Decided:
 
 
 class Output(Protocol):
-    """The rows are appended to an unfinished file, of which `finish` makes the output."""
+    """An output format. Rows are appended to an unfinished file, which `finish` turns into the output."""
 
     columns: list[str]
 
-    def heading(self) -> bytes: ...
+    def heading(self) -> bytes:
+        return b""
 
     def line(self, decided: Decided) -> bytes: ...
 
     def finish(self, unfinished: Path, table: Table) -> Path:
-        """Returns the file that is the output."""
         return unfinished
 
 
@@ -52,7 +52,7 @@ def output_for(path: Path, questions: Sequence[Question], kept: Sequence[str]) -
 
 
 def _columns(kept: Sequence[str], others: Sequence[str]) -> list[str]:
-    """Where no column is kept, a row has its number."""
+    """Returns the output's column names. If no input column is kept, the first is the row's number."""
     names = [*(kept or ["row"]), *others]
     [(commonest, count)] = Counter(names).most_common(1)
     if count > 1:
@@ -70,9 +70,6 @@ class _JsonLines(Output):
         self._questions = questions
         self.columns = _columns(kept, ["answers", "error", "x_estimated_options"])
 
-    def heading(self) -> bytes:
-        return b""
-
     def line(self, decided: Decided) -> bytes:
         fields = _finite(decided.kept or {"row": decided.number})
         if decided.error:
@@ -83,7 +80,7 @@ class _JsonLines(Output):
 
 
 class _Flat:
-    """A row with one value in each cell."""
+    """The columns that CSV and Parquet share, with one value in each cell."""
 
     def __init__(self, questions: Sequence[Question], kept: Sequence[str]) -> None:
         self._questions, self._kept = questions, kept
@@ -124,20 +121,20 @@ class _Parquet(_Flat, Output):
 
 class _Csv(_Flat, Output):
     def heading(self) -> bytes:
-        # Excel reads UTF-8 only behind this.
-        return codecs.BOM_UTF8 + _row(self.columns)
+        # Excel reads a file as UTF-8 only if it starts with a BOM.
+        return codecs.BOM_UTF8 + _csv_line(self.columns)
 
     def line(self, decided: Decided) -> bytes:
-        return _row(self._cells(decided))
+        return _csv_line(self._cells(decided))
 
 
-def _row(cells: Sequence[Any]) -> bytes:
-    csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerow(map(_inert, cells))
+def _csv_line(cells: Sequence[Any]) -> bytes:
+    csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerow(map(_escape_formula, cells))
     return text.getvalue().encode(errors="backslashreplace")
 
 
-def _inert(cell: Any) -> str | float:
-    """An apostrophe goes before what a spreadsheet would run, also where it would split the row at a semicolon."""
+def _escape_formula(cell: Any) -> str | float:
+    """Puts an apostrophe before text that a spreadsheet would run, even after splitting a cell at a semicolon."""
     if type(cell) in (int, float):
         return float(cell) if isinstance(cell, float) else int(cell)
     text = cell if isinstance(cell, str) else "" if cell is None else json.dumps(cell, ensure_ascii=False)

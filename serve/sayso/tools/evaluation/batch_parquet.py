@@ -17,34 +17,26 @@ _GROUP_BYTES = 2**24
 
 
 def convert(lines: Path, path: Path, columns: Mapping[str, str | None], table: Table, kept: Sequence[str]) -> None:
-    """Below their header, `lines` are arrays of cells. `columns` has their types, or None for one of the input."""
+    """`lines` has a header, then an array of cells for each row. In `columns`, an input column's type is None."""
     with table.as_parquet() as source:
         # A column from Parquet is copied as it is, and so keeps its exact type.
-        copied = _source_names(source.schema_arrow.names, kept) if source else {}
-        types = {
-            **_types(lines, columns),
-            **{name: source.schema_arrow.field(own).type for name, own in copied.items()},
-        }
+        names = source.schema_arrow.names if source else []
+        copied = {name: names[at] for name, at in Wanted(kept).find(names, None).items()}
+        types = _types(lines, columns) | {name: source.schema_arrow.field(own).type for name, own in copied.items()}
         batches = source.iter_batches(256, columns=list(set(copied.values()))) if copied else iter(())
         ahead = pyarrow.table({own: pyarrow.array([], types[name]) for name, own in copied.items()})
         with ParquetWriter(path, schema := pyarrow.schema(types)) as writer:
             for rows in _groups(lines):
                 while copied and len(ahead) < len(rows):
-                    ahead = pyarrow.concat_tables([ahead, _plain_table(next(batches), ahead)])
+                    batch = next(batches)
+                    more = pyarrow.table([batch[name] for name in ahead.column_names], schema=ahead.schema)
+                    ahead = pyarrow.concat_tables([ahead, more])
                 arrays = [
                     ahead[copied[name]][: len(rows)] if name in copied else _array(cells, types[name])
                     for name, cells in zip(columns, zip(*rows, strict=True), strict=True)
                 ]
                 writer.write_table(pyarrow.table(arrays, schema=schema))
                 ahead = ahead[len(rows) :]
-
-
-def _plain_table(batch: Any, like: Any) -> Any:
-    return pyarrow.table([batch[name] for name in like.column_names], schema=like.schema)
-
-
-def _source_names(names: Sequence[str], kept: Sequence[str]) -> dict[str, str]:
-    return {name: names[at] for name, at in Wanted(kept).find(names, None).items()}
 
 
 def _groups(lines: Path) -> Iterator[list[list[Any]]]:
@@ -57,7 +49,7 @@ def _groups(lines: Path) -> Iterator[list[list[Any]]]:
 
 
 def _types(lines: Path, columns: Mapping[str, str | None]) -> dict[str, Any]:
-    """A column of the input is of numbers or booleans if all of its cells are, and else of text."""
+    """Returns each column's type. An input column is text unless all its cells are numbers, or all booleans."""
     seen: dict[str, set[str]] = {name: {known} if known else set() for name, known in columns.items()}
     for rows in _groups(lines):
         for (name, known), cells in zip(columns.items(), zip(*rows, strict=True), strict=True):

@@ -1,4 +1,4 @@
-"""A question file, and what a row's cells mean under it: the state and the label."""
+"""Reads a question file, and turns a row's cells into a state and a label."""
 
 import json
 import re
@@ -22,7 +22,7 @@ _TRUTHS = {
 
 
 def read_questions(path: Path) -> dict[str, Any]:
-    """By name. The file holds a request, a map of questions, or one question that is named after the file."""
+    """Returns questions by name. The file holds a request, a map of questions, or one question named after it."""
     with documents.named(path):
         value = documents.parse(path.read_bytes(), path)
     if isinstance(value, dict) and isinstance(value.get("questions"), dict) and not _is_question(value["questions"]):
@@ -50,24 +50,26 @@ def typed(questions: dict[str, Any]) -> tuple[Question, ...]:
 
 
 def state(row: Row, columns: Sequence[str]) -> Content:
-    """One column is the state itself, and several are an object. Raises `ValueError` for a row that has none."""
+    """Returns one column's cell, or an object of several. Raises `ValueError` if the row has no state."""
     if row.problem:
         raise ValueError(row.problem)
     cells = {name: cell.strip() if isinstance(cell := row.cells[name], str) else cell for name in columns}
     if all(cell in (None, "") for cell in cells.values()):
-        raise ValueError(f"{' and '.join(map(repr, columns))} {'are' if columns[1:] else 'is'} empty")
-    value = cells if columns[1:] else cells[columns[0]]
+        raise ValueError(f"{' and '.join(map(repr, columns))} {'are' if len(columns) > 1 else 'is'} empty")
+    value = cells if len(columns) > 1 else cells[columns[0]]
     return value if isinstance(value, str | dict | list) else json.dumps(value)
 
 
 def label_reader(question: Question) -> Callable[[Any], str]:
-    """A function from a cell to the option that it names. It raises `ValueError` rather than guess."""
+    """Returns a function from a cell to the option that it names. It raises `ValueError` rather than guess."""
     names = list(question.options)
     texts = [as_text(level or "") for level in question.options.values()] if question.kind == "score" else names
-    numbers = [re.findall(r"^\d+\b(?![.,]\d)", _plain(text)) * (question.kind == "score") for text in texts]
-    # Where a score's levels have numbers of their own, such as "1 star", 1 cannot also mean the second of them.
-    counts = question.kind == "score" and not any(_plain(text)[:1].isdecimal() for text in texts)
-    keys = [{_plain(text), *own, *[name] * counts} for name, text, own in zip(names, texts, numbers, strict=True)]
+    # If a score's levels start with numbers, such as "1 star", 1 cannot also mean the second of them.
+    by_position = question.kind == "score" and not any(_plain(text)[:1].isdecimal() for text in texts)
+    keys = [{_plain(text)} for text in texts]
+    if question.kind == "score":
+        for name, text, spellings in zip(names, texts, keys, strict=True):
+            spellings.update([name] if by_position else re.findall(r"^\d+\b(?![.,]\d)", _plain(text)))
     if {_TRUTHS.get(_plain(text)) for text in texts} == {True, False} and question.kind != "score":
         keys = [{word for word, truth in _TRUTHS.items() if truth == _TRUTHS[_plain(text)]} for text in texts]
 
@@ -80,9 +82,10 @@ def label_reader(question: Question) -> Callable[[Any], str]:
             return found[0]
         if not plain:
             raise ValueError("the label is empty")
-        known = ", ".join(repr(text[:30]) for text in texts[:12]) + ", ..." * bool(texts[12:])
+        known = ", ".join(repr(text[:30]) for text in texts[:12]) + (", ..." if len(texts) > 12 else "")
         known = "yes, no, true, false, 1, 0" if question.kind == "noul" else known
-        known += f", or a level's number from 0 to {len(names) - 1}" * counts
+        if by_position:
+            known += f", or a level's number from 0 to {len(names) - 1}"
         raise ValueError(f"the label {text[:80]!r} is {'more than one' if found else 'none'} of {known}")
 
     return read

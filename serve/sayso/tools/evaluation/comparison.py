@@ -1,4 +1,4 @@
-"""Two runs of one suite, row by row."""
+"""Compares two runs of one suite, row by row."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ _RESAMPLES = 1000
 class Difference:
     a: float
     b: float
-    # B less A, and its 95% interval.
+    # This is B minus A, with its 95% interval.
     difference: float
     interval: tuple[float, float] | None
 
@@ -28,18 +28,18 @@ class Comparison:
     failed_in_a: int
     failed_in_b: int
     failed_only_in_b: int
-    # Of all rows, so one that either run failed does not agree, and one that only one run failed has flipped.
+    # This is a share of all rows. A failed row never agrees, and it flips if only one run failed it.
     agreement: float
     threshold: float | None
     flips: int
-    # Of any option's probability, over the rows that both answered.
+    # A row's gap is the largest difference in an option's probability. Failed rows are left out.
     largest_gap: float | None
     mean_gap: float | None
     # Empty without labels.
     measures: dict[str, Difference]
 
     def regressions(self) -> list[str]:
-        """What is worse in B by more than chance explains. Not calibration error, which a blind guess minimises."""
+        """Lists what is worse in B beyond chance. Calibration error is left out: a blind guess minimises it."""
         found = [f"{self.failed_only_in_b} rows failed only in B"] if self.failed_only_in_b else []
         for name, measure in self.measures.items():
             low, high = measure.interval or (0, 0)
@@ -84,10 +84,8 @@ def _decision(answer: Answer, threshold: float | None) -> bool | str | tuple[()]
 def _measures(pairs: list[tuple[Answer, Answer]]) -> dict[str, Difference]:
     if not pairs:
         return {}
-    right = numpy.array(
-        [[bool(p := x.probabilities) and scores.likeliest(p or {}) == x.label for x in pair] for pair in pairs]
-    )
-    measures = {"accuracy": _paired(*right.astype(float).T)}
+    right = numpy.array([[_decision(answer, None) == answer.label for answer in pair] for pair in pairs], dtype=float)
+    measures = {"accuracy": _paired(*right.T)}
     if both := [pair for pair in pairs if all(answer.probabilities for answer in pair)]:
         a, b = (Graded.of(side) for side in zip(*both, strict=True))
         measures["log_loss"] = _paired(a.log_loss, b.log_loss)
@@ -97,14 +95,14 @@ def _measures(pairs: list[tuple[Answer, Answer]]) -> dict[str, Difference]:
 
 
 def _paired(a: Column, b: Column) -> Difference:
-    """Student's interval."""
+    """Returns the mean difference of paired rows, with Student's t interval."""
     mean, count = float((b - a).mean()), len(a)
     half = float(stats.t.ppf(0.975, count - 1) * (b - a).std(ddof=1) / count**0.5) if count > 1 else None
     return Difference(float(a.mean()), float(b.mean()), mean, None if half is None else (mean - half, mean + half))
 
 
 def _resampled(a: Graded, b: Graded) -> Difference:
-    """Calibration error is no mean of rows, so its interval is a bootstrap's."""
+    """Calibration error is not a mean over rows, so its interval comes from a bootstrap."""
 
     def errors(rows: numpy.ndarray[tuple[int, ...], numpy.dtype[numpy.intp]]) -> list[float]:
         return [scores.calibration_error(side.top[rows], side.right[rows]) for side in (a, b)]

@@ -17,17 +17,17 @@ from sayso.tools.evaluation.run import Answer, Run
 from sayso.tools.evaluation.scores import Column, Scores
 
 FEWEST_ROWS = 20
-TEMPERATURES = (0.01, 100.0)
+MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 100.0
 _BIASES = (-1000.0, 1000.0)
 # The standard deviation of a normal prior, so that an option with few rows or none is not ruled out.
 _OPTION_BIAS_SPREAD = 2.0
-_TIES = ("model_id", "prompt_sha256", "rotations")
+_MODEL_FIELDS = ("model_id", "prompt_sha256", "rotations")
 
 
 @dataclass(frozen=True, slots=True)
 class Fitted:
     fit: Fit
-    # On the test part.
+    # Both are measured on the test part.
     before: Scores
     after: Scores
 
@@ -61,28 +61,29 @@ def calibrate(runs: Sequence[Run], *, per_question: bool, precision: float) -> t
         )
         after = [rescaled(answer, found) for answer in parts["test"]]
         fitted.append(Fitted(found, scores.score(parts["test"], precision), scores.score(after, precision)))
-    fields = {name: provenance.get(name) for name in _TIES}
+    fields = {name: provenance.get(name) for name in _MODEL_FIELDS}
     fields |= {"model": runs[0].header.target.model, "fits": [each.fit for each in fitted]}
     return Calibration.of(fields, runs[0].folder), fitted
 
 
 def _shared_provenance(runs: Sequence[Run]) -> dict[str, object]:
+    shared = runs[0].header.target.provenance or {}
     for run in runs:
         target = run.header.target
         if not target.provenance:
             raise DataError(f"{run.folder} is not a run of Sayso, so nothing ties a calibration to its model.")
         if target.provenance.get("calibration_sha256"):
             raise DataError(f"{run.folder} was run with a calibration file. Run sayso eval without one, and fit that.")
-        if any(target.provenance.get(name) != (runs[0].header.target.provenance or {}).get(name) for name in _TIES):
+        if any(target.provenance.get(name) != shared.get(name) for name in _MODEL_FIELDS):
             raise DataError(f"{runs[0].folder} and {run.folder} are runs of different models or prompts.")
     asked = [{answer.question_sha256 for answer in scores.answers_of(run.outcomes)} for run in runs]
     if len(set().union(*asked)) < sum(map(len, asked)):
         raise DataError("Two of the runs ask one question, so their rows may overlap. Put its rows in one suite.")
-    return dict(runs[0].header.target.provenance or {})
+    return shared
 
 
 def _logs(answer: Answer) -> list[float]:
-    # A noul's no is 1 less its yes, and so is never a finer number than this.
+    # A noul's no is computed as 1 minus its yes, so it cannot resolve anything smaller than this.
     least = scores.EPSILON / 2 if answer.type == "noul" else sys.float_info.min
     return [math.log(max(p, least)) for p in (answer.probabilities or {}).values()]
 
@@ -95,7 +96,7 @@ def rescaled(answer: Answer, found: Fit) -> Answer:
 
 
 def fit(answers: Sequence[Answer], *, per_option: bool = False) -> tuple[float, list[float]]:
-    """The temperature and biases of least log loss, which is convex in the biases and in 1 / temperature.
+    """Returns the temperature and biases of least log loss. The loss is convex in the biases and 1 / temperature.
 
     A noul has one bias, for yes. With `per_option`, the answers are to one question, and each option has its own.
     """
@@ -108,7 +109,8 @@ def fit(answers: Sequence[Answer], *, per_option: bool = False) -> tuple[float, 
     slack = 1 / (len(answers) + 2)
     wanted = (1 - slack) * wanted + slack * present / widths[:, None]
     is_noul = answers[0].type == "noul"
-    biased = numpy.eye(widths.max())[1 if is_noul else 0 if per_option else widths.max() :]
+    unbiased_options = 0 if per_option else widths.max()
+    biased = numpy.eye(widths.max())[1 if is_noul else unbiased_options :]
     prior = 0 if is_noul else 1 / _OPTION_BIAS_SPREAD**2
 
     def loss(parameters: Column) -> tuple[float, Column]:
@@ -119,6 +121,7 @@ def fit(answers: Sequence[Answer], *, per_option: bool = False) -> tuple[float, 
         total = prior * (biases @ biases) / 2 - (wanted[present] * scaled[present]).sum()
         return float(total / len(logs)), gradient / len(logs)
 
-    start, bounds = [1.0] + [0.0] * len(biased), [(1 / TEMPERATURES[1], 1 / TEMPERATURES[0])] + [_BIASES] * len(biased)
+    start = [1.0] + [0.0] * len(biased)
+    bounds = [(1 / MAX_TEMPERATURE, 1 / MIN_TEMPERATURE)] + [_BIASES] * len(biased)
     inverse, *biases = minimize(loss, start, jac=True, bounds=bounds, method="L-BFGS-B", tol=1e-12).x
     return float(f"{1 / inverse:.6g}"), [float(f"{bias:.6g}") for bias in biases]

@@ -1,4 +1,4 @@
-"""Which line of a table names its columns. Titles may stand above it, and where that is in doubt nothing is guessed."""
+"""Finds the line that names a table's columns. Titles may come first. A doubtful header is an error."""
 
 import re
 import unicodedata
@@ -53,7 +53,7 @@ class Reading:
 
     @property
     def is_like_title(self) -> bool:
-        """It is one sentence, or a word and a date. Any other line could be a header, however it is spelt."""
+        """A title is one sentence, or a word and a date. Any other line could be a header."""
         if len(self.filled) == 2 and not self.is_prose:
             return any(map(_DATE.search, self.filled))
         return (self.width == 1 or self.is_prose) and not self.is_like_header

@@ -12,7 +12,7 @@ from sayso.errors import DataError
 
 @contextmanager
 def appending(path: Path) -> Iterator[BinaryIO]:
-    """Only one command at a time may have it."""
+    """Opens a file for appending, and locks it against other commands."""
     with documents.named(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
     with documents.named(path), path.open("ab") as file:

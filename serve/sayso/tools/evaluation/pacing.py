@@ -1,4 +1,4 @@
-"""Keeping a server full without flooding it, and results in the order of their rows."""
+"""Keeps a server busy without flooding it, and keeps results in the order of their rows."""
 
 import asyncio
 from collections import deque
@@ -9,9 +9,9 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-FIRST = 4
+INITIAL_LIMIT = 4
 PER_REPLICA = 64
-MOST = 1024
+MAX_LIMIT = 1024
 # Rows that are read ahead, for each one in flight, so that a slow row does not idle the replicas.
 _AHEAD = 4
 # More requests in flight only lengthen a queue that is already this long, and more work is lost on a stop.
@@ -19,11 +19,11 @@ _SLOW_SECONDS = 5.0
 
 
 class Pace:
-    """The requests in flight: one more with each quick answer, and half as many when the server is busy."""
+    """Limits the requests in flight. The limit grows by one with each quick answer, and halves on a busy reply."""
 
-    def __init__(self, most: int | None) -> None:
-        self._most = most
-        self.limit = most or FIRST
+    def __init__(self, max_limit: int | None) -> None:
+        self._max_limit = max_limit
+        self.limit = max_limit or INITIAL_LIMIT
         self._replicas: set[str | None] = set()
         self._in_flight = self._halvings = 0
         self._last_seconds = 0.0
@@ -32,7 +32,7 @@ class Pace:
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[Callable[[], None]]:
-        """Yields a function that says that the server was busy."""
+        """Waits for a free slot, and yields a function to call if the server was busy."""
         async with self._queue:
             while self._in_flight >= self.limit:
                 self._freed.clear()
@@ -42,7 +42,7 @@ class Pace:
         began = loop.time()
 
         def slow_down() -> None:
-            # Once for all the requests that were sent together.
+            # Requests that were sent together halve the limit only once.
             if halvings == self._halvings:
                 self.limit, self._halvings = max(1, self.limit // 2), halvings + 1
 
@@ -54,10 +54,10 @@ class Pace:
             self._freed.set()
 
     def answered(self, replica: str | None) -> None:
-        if len(self._replicas) < MOST:
+        if len(self._replicas) < MAX_LIMIT:
             self._replicas.add(replica)
-        if self._last_seconds < _SLOW_SECONDS or self.limit < FIRST * len(self._replicas):
-            self.limit = min(self.limit + 1, self._most or min(MOST, PER_REPLICA * len(self._replicas)))
+        if self._last_seconds < _SLOW_SECONDS or self.limit < INITIAL_LIMIT * len(self._replicas):
+            self.limit = min(self.limit + 1, self._max_limit or min(MAX_LIMIT, PER_REPLICA * len(self._replicas)))
 
 
 async def in_order(rows: Iterable[T], ask: Callable[[T], Awaitable[R]], keep: Callable[[R], None], pace: Pace) -> None:

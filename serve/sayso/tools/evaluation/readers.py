@@ -1,4 +1,4 @@
-"""From a file's bytes to its lines, cells or objects. A library does each step, and nothing here knows of columns."""
+"""Reads a file as lines, cells or objects. Finding the columns is left to `tables`."""
 
 import csv
 import datetime
@@ -69,7 +69,8 @@ def _pieces(text: TextIO, most: int) -> Iterator[str]:
     try:
         for piece in iter(partial(text.readline, most), ""):
             yield piece
-            line += piece.endswith("\n")
+            if piece.endswith("\n"):
+                line += 1
     except UnicodeError as error:
         # The decoder reads ahead of the lines.
         line += error.object.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0
@@ -192,22 +193,11 @@ def sheet_records(sheet: Sheet) -> Iterator[Record]:
 
 
 def _cell(saved: Any, written: Any) -> str:
+    """Returns a cell as a CSV file would have it."""
     # A formula whose saved value is an empty text has the type "str".
     if written.data_type == "f" and saved.value is None and saved.data_type != "str":
         return Formula("=")
-    return _cell_text(saved.value)
-
-
-@contextmanager
-def _as_workbook() -> Iterator[None]:
-    try:
-        yield
-    except (zipfile.BadZipFile, zlib.error, OSError, LookupError, SyntaxError, TypeError, ValueError) as error:
-        raise UnreadableError(f"it cannot be read as an .xlsx workbook ({one_line(error)})") from None
-
-
-def _cell_text(value: Any) -> str:
-    """Returns a cell as a CSV file would have it."""
+    value = saved.value
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, float):
@@ -217,6 +207,14 @@ def _cell_text(value: Any) -> str:
         return str(value).removesuffix(" 00:00:00")
     # Excel writes a carriage return as _x000D_.
     return "" if value is None else str(value).replace("_x000D_\n", "\n").replace("_x000D_", "\n").strip()
+
+
+@contextmanager
+def _as_workbook() -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, OSError, LookupError, SyntaxError, TypeError, ValueError) as error:
+        raise UnreadableError(f"it cannot be read as an .xlsx workbook ({one_line(error)})") from None
 
 
 @contextmanager

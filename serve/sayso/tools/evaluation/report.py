@@ -62,7 +62,7 @@ def _axes(across: str, up: str) -> Axes:
 
 def _data_url(axes: Axes) -> str:
     assert isinstance(axes.figure, Figure)
-    # So that a run always gives the same bytes.
+    # A fixed salt and no date make a run always give the same bytes.
     with matplotlib.rc_context({"svg.hashsalt": "sayso"}):
         axes.figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"

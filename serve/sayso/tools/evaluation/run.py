@@ -15,7 +15,7 @@ from sayso.tools.evaluation.targets import Identity, RowError, Target
 HEADER = "run.json"
 ROWS = "rows.jsonl"
 
-# Takes the rows in all and those that are done already; returns what to call as each one ends.
+# It takes the numbers of all rows and of finished ones, and returns a function to call after each row.
 Progress = Callable[[int, int], Callable[[], None]]
 
 
@@ -33,7 +33,7 @@ class Answer(documents.Record):
     question_sha256: str
     type: Kind
     label: str | None
-    # In the order of the options. None in a row that failed.
+    # They are in the order of the options, or None if the row failed.
     probabilities: dict[str, float] | None
     # llama-server left some of its labels out.
     estimated: bool = False
@@ -71,7 +71,7 @@ def open_run(folder: Path) -> Run:
 
 
 def _read(path: Path, header: Header) -> tuple[dict[int, Outcome], int]:
-    """By index, and the length of the whole lines. A row that failed may have been answered later."""
+    """Returns the outcomes by index, and the bytes in complete lines. A later answer replaces a row's failure."""
     outcomes: dict[int, Outcome] = {}
     length = 0
     with documents.named(path), path.open("rb") as file:
@@ -106,7 +106,11 @@ async def evaluate(suite: Suite, target: Target, folder: Path, progress: Progres
     header = Header(suite_sha256=suite.manifest.suite_sha256, rows=suite.size, target=await target.identify())
     with journal.appending(folder / ROWS) as file:
         if (folder / HEADER).exists():
-            header = _resumed(folder, header)
+            old = Header.read(folder / HEADER)
+            if old.suite_sha256 != header.suite_sha256 or old.target.key() != header.target.key():
+                what = "suite" if old.suite_sha256 != header.suite_sha256 else "model, server or setting"
+                raise DataError(f"{folder} holds a run of another {what}. Name another folder with -o.")
+            header = old.model_copy(update={"finished": False})
         elif file.tell():
             raise DataError(f"{folder} has a {ROWS} and no {HEADER}. Name another folder with -o.")
         outcomes, length = _read(folder / ROWS, header)
@@ -129,14 +133,6 @@ async def evaluate(suite: Suite, target: Target, folder: Path, progress: Progres
         documents.write(folder / ROWS, (outcomes[case.index].line(header) for case in suite.cases()))
         documents.write(folder / HEADER, [header.model_copy(update={"finished": True}).text()])
     return open_run(folder)
-
-
-def _resumed(folder: Path, new: Header) -> Header:
-    old = Header.read(folder / HEADER)
-    if old.suite_sha256 != new.suite_sha256 or old.target.key() != new.target.key():
-        what = "suite" if old.suite_sha256 != new.suite_sha256 else "model, server or setting"
-        raise DataError(f"{folder} holds a run of another {what}. Name another folder with -o.")
-    return old.model_copy(update={"finished": False})
 
 
 async def _ask(target: Target, case: Case) -> Outcome:

@@ -1,4 +1,4 @@
-"""How good answers are. The *top probability* is that of an answer's likeliest option."""
+"""Measures how good answers are. The *top probability* is that of an answer's likeliest option."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -42,8 +42,9 @@ class Graded:
             if answer.label is not None and (p := answer.probabilities):
                 squares = sum((value - (option == answer.label)) ** 2 for option, value in p.items())
                 loss = -numpy.log(numpy.clip(p[answer.label], EPSILON, 1 - EPSILON))
-                # With two options the usual score is that of one of them.
-                rows.append((max(p.values()), likeliest(p) == answer.label, loss, squares / (1 + (len(p) == 2))))
+                # With two options, the usual Brier score counts only one of them.
+                brier = squares / 2 if len(p) == 2 else squares
+                rows.append((max(p.values()), likeliest(p) == answer.label, loss, brier))
         return cls(*numpy.array(rows, dtype=float).reshape(-1, 4).T)
 
 
@@ -98,7 +99,7 @@ def _bins(top: Column) -> NDArray[numpy.intp]:
 
 
 def calibration_error(top: Column, right: Column) -> float:
-    """The gap between top probability and accuracy in each bin, weighted by the bin's rows."""
+    """Returns the mean gap between top probability and accuracy over the bins, weighted by their rows."""
     return float(numpy.abs(numpy.bincount(_bins(top), top - right)).sum() / len(top))
 
 
@@ -109,13 +110,13 @@ def reliability(graded: Graded) -> list[Bin]:
 
 
 def coverage_curve(graded: Graded) -> tuple[Column, Column, Column]:
-    """For each top probability, from the highest: itself, the rows that reach it, and their accuracy."""
+    """Returns the distinct top probabilities, highest first, with the rows that reach each and their accuracy."""
     negated, group = numpy.unique(-graded.top, return_inverse=True)
     covered = numpy.bincount(group).cumsum().astype(float)
     return -negated, covered, numpy.bincount(group, graded.right).cumsum() / covered
 
 
 def confusions(answers: Iterable[Answer]) -> Counter[tuple[str, str]]:
-    """By label and wrong answer."""
+    """Counts the wrong answers by (label, answer)."""
     pairs = ((a.label, likeliest(a.probabilities)) for a in answers if a.label is not None and a.probabilities)
     return Counter((label, given) for label, given in pairs if label != given)

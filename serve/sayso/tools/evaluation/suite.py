@@ -50,7 +50,7 @@ class Manifest(documents.Document):
 class Case(documents.Record):
     """One line of a suite."""
 
-    # Among the source's rows, from 0. Titles, the header and empty rows do not count.
+    # This is the row's position in the source, from 0. Titles, the header and empty rows do not count.
     index: int
     part: Part
     request: dict[str, Any]
@@ -93,9 +93,9 @@ def rank(seed: int, index: int) -> bytes:
 def build(
     table: Table, labelled: Labelled | None, folder: Path, seed: int, most: int | None, fit_share: float
 ) -> tuple[Suite, list[str]]:
-    """Without `labelled`, the table holds logged requests. Every row is checked, chosen or not.
+    """Writes a suite, and returns it with the first few keys of logged requests that were ignored.
 
-    Also returns the first few keys of those requests that have no meaning here.
+    Without `labelled`, the table holds logged requests. Every row is checked, chosen or not.
     """
     total = 0
     ignored: dict[str, None] = {}
@@ -132,11 +132,7 @@ def _write(database: sqlite3.Connection, folder: Path, seed: int, source: Source
     for text in lines():
         digest.update(text)
     manifest = Manifest(
-        seed=seed,
-        source=source,
-        fit_rows=fit_rows,
-        test_rows=size - fit_rows,
-        suite_sha256=digest.hexdigest(),
+        seed=seed, source=source, fit_rows=fit_rows, test_rows=size - fit_rows, suite_sha256=digest.hexdigest()
     )
     for name, expected in ((ROWS, manifest.suite_sha256), (MANIFEST, hashlib.sha256(manifest.text()).hexdigest())):
         if (folder / name).exists() and documents.file_digest(folder / name) != expected:
@@ -194,7 +190,7 @@ def _logged(row: Row, ignored: dict[str, None]) -> dict[str, Any]:
 
 
 def open_suite(folder: Path) -> Suite:
-    """Verifies all but the source."""
+    """Opens a suite and verifies its rows and manifest. `verify_source` checks its source."""
     if not (folder / MANIFEST).exists():
         raise DataError(f"{folder} is not a suite's folder: it has no {MANIFEST}. Make one with sayso suite build.")
     suite = Suite(folder, manifest := Manifest.read(folder / MANIFEST))
@@ -216,7 +212,7 @@ def open_suite(folder: Path) -> Suite:
 
 
 def verify_source(suite: Suite, given: Path | None) -> Path | None:
-    """The source, once it is seen to be unchanged; None if it was not given and is not nearby."""
+    """Checks that the source is unchanged, and returns its path. Returns None if it is neither given nor nearby."""
     source = suite.manifest.source
     nearby = (place / Path(source.name).name for place in (suite.folder, suite.folder.resolve().parent, Path()))
     path = given or next((path for path in nearby if path.is_file()), None)

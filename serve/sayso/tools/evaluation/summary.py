@@ -1,6 +1,5 @@
 """A run's scores, as JSON and as the cells of a table."""
 
-import dataclasses
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -19,7 +18,7 @@ class Summary:
     model: str
     suite_sha256: str
     precision: float
-    # Under "all", "fit" and "test", where those have rows.
+    # The keys are "all", "fit" and "test". A part without rows is left out.
     parts: dict[str, Scores]
     confusions: list[dict[str, Any]]
     failures: list[dict[str, Any]]
@@ -40,12 +39,9 @@ class Summary:
             sum(answer.estimated for answer in parts["all"]),
         )
 
-    def json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
 
 def table(columns: Mapping[str, Scores], precision: float) -> list[list[str]]:
-    """A heading row, and a row for each measure that any column has."""
+    """Returns a heading row, and a row for each measure that any column has."""
     names = {
         "rows": ("rows", "{:,}"),
         "failed": ("failed", "{:,}"),
@@ -61,7 +57,7 @@ def table(columns: Mapping[str, Scores], precision: float) -> list[list[str]]:
     for field, (name, form) in names.items():
         values = [getattr(column, field) for column in columns.values()]
         if field == "threshold":
-            # Down, so that whoever copies it covers the same rows.
+            # It is rounded down, so that a copied threshold covers the same rows.
             values = [value and math.floor(value * 1e6) / 1e6 for value in values]
         if any(value is not None for value in values):
             rows.append([name, *("-" if value is None else form.format(value) for value in values)])

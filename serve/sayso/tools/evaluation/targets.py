@@ -1,4 +1,4 @@
-"""What rows are asked of: any System One server, or a model in this process."""
+"""A target answers rows. It is any System One server, or a model in this process."""
 
 import asyncio
 import dataclasses
@@ -34,10 +34,12 @@ _PROBE = {"state": "The lamp is on.", "questions": {"probe": {"type": "noul", "i
 
 
 class RowError(SaysoError):
-    """One row has no answer. The others may."""
+    """One row failed, and the command goes on with the others."""
 
 
 class Identity(documents.Record):
+    """Says which model, server and settings gave a set of answers."""
+
     model: str
     # Only Sayso has one.
     provenance: dict[str, Any] | None
@@ -47,7 +49,7 @@ class Identity(documents.Record):
     engine_sha256: str | None = None
 
     def key(self) -> object:
-        """Equal for two targets whose answers may stand in one file."""
+        """Returns a value that is equal for two targets whose answers may be mixed in one file."""
         names = ("model_id", "prompt_sha256", "rotations", "calibration_sha256", "engine")
         served = [self.provenance.get(name) for name in names] if self.provenance else self.model
         return served, self.server, self.engine_sha256
@@ -59,7 +61,7 @@ class Target(Protocol):
     async def identify(self) -> Identity: ...
 
     async def respond(self, request: dict[str, Any]) -> Any:
-        """A System One response. It raises `RowError` for this request's failure, and any other to stop."""
+        """Returns a System One response. `RowError` fails this row, and any other error stops the command."""
 
 
 class LocalModel:
@@ -99,7 +101,7 @@ async def read_images(request: Any, settings: ModelSettings) -> dict[str, bytes]
 class Server:
     def __init__(self, session: aiohttp.ClientSession, url: httpx.URL, model: str, concurrency: int | None) -> None:
         self._session, self._url, self._model = session, url, model
-        self._heard_at: float | None = None
+        self._answered_at: float | None = None
         self.pace = Pace(concurrency)
 
     async def identify(self) -> Identity:
@@ -120,8 +122,7 @@ class Server:
 
     async def respond(self, request: dict[str, Any]) -> Any:
         body, faults, pause = documents.line({"model": self._model, **request}), 0, 0.25
-        # When this row first had to wait for the server.
-        since: float | None = None
+        first_failed_at: float | None = None
         is_confirmed = False
         while True:
             status, reason, reply, wait = await self._send(body)
@@ -130,12 +131,14 @@ class Server:
                 return reply
             if status in client.REQUEST_AT_FAULT:
                 raise RowError(reason)
-            faults += status >= 500 and status not in client.BUSY
-            since = since or now
-            is_gone = now - max(since, self._heard_at or 0) > PATIENCE_SECONDS or not (status or self._heard_at)
-            # An outage fails no row. One that outlasts the server's deadline, or that a firewall dislikes, fails alone.
+            if status >= 500 and status not in client.BUSY:
+                faults += 1
+            first_failed_at = first_failed_at or now
+            silent_seconds = now - max(first_failed_at, self._answered_at or 0)
+            is_gone = silent_seconds > PATIENCE_SECONDS or not (status or self._answered_at)
+            # A row is blamed only if the server answers a probe and then fails the row again.
             is_suspect = is_confirmed or faults >= TRIES or status == 403 or (is_gone and status >= 500)
-            if is_suspect and status and await self._answers_another():
+            if is_suspect and status and await self._answers_probe():
                 if is_confirmed:
                     raise RowError(reason)
                 # The outage may have ended just now.
@@ -146,12 +149,12 @@ class Server:
             await asyncio.sleep(min(wait or pause, PATIENCE_SECONDS) * random.uniform(1, 1.5))
             pause = min(2 * pause, 5)
 
-    async def _answers_another(self) -> bool:
+    async def _answers_probe(self) -> bool:
         status, *_ = await self._send(documents.line({"model": self._model, **_PROBE, "state": secrets.token_hex(8)}))
         return status == 200
 
     async def _send(self, body: bytes) -> tuple[int, str, Any, float]:
-        """The status, or 0 without one; why it failed; the response; and how long the server asks us to wait."""
+        """Returns the status (0 if no reply came), the reason for a failure, the response, and Retry-After."""
         async with self.pace.turn() as slow_down:
             try:
                 async with self._session.post(str(self._url), data=body, allow_redirects=False) as reply:
@@ -165,9 +168,9 @@ class Server:
                 slow_down()
         if reply.status != 200:
             wait = reply.headers.get("retry-after", "")
-            reason = client.refusal(httpx.Response(reply.status, content=content))
+            reason = client.refusal(reply.status, content.decode(errors="replace"))
             return reply.status, reason, None, int(wait) if wait.isdecimal() else 0
-        self._heard_at = time.monotonic()
+        self._answered_at = time.monotonic()
         self.pace.answered(reply.headers.get("x-sayso-replica"))
         with suppress(ValueError, RecursionError):
             if isinstance(response := json.loads(content), dict) and isinstance(response.get("answers"), dict):
@@ -185,7 +188,7 @@ async def connect(
 
 
 def probabilities(response: Any, questions: Sequence[Question]) -> list[dict[str, float]]:
-    """Each question's, in the order of its options. An answer that is not whole fails its row."""
+    """Returns each question's probabilities, in the order of its options. An incomplete answer fails its row."""
     found = []
     for question in questions:
         try:
