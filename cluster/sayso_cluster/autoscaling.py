@@ -16,12 +16,12 @@ _TARGET_UNIT = 1000
 
 
 def config(settings: Settings) -> dict[str, Any]:
-    """The engine deployment's `autoscaling_config`. The chart writes the same."""
+    """Returns the engine deployment's `autoscaling_config`. The chart writes the same."""
     least, most = settings.replica_bounds
     return {
         "min_replicas": least,
         "max_replicas": most,
-        # From a minimum of 0, the first replica still shows that the model loads.
+        # Even with a minimum of 0, one replica starts, to show that the model loads.
         **({} if least else {"initial_replicas": 1}),
         "target_ongoing_requests": settings.target_tokens / _TARGET_UNIT,
         "upscale_delay_s": settings.scale_up_seconds,

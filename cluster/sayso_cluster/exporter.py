@@ -13,7 +13,7 @@ _BATCH_SECONDS = 0.1
 
 
 def recorder(model: str) -> Recorder:
-    """For use on an event loop. Values go to Ray in batches, which costs a request far less than one by one."""
+    """Returns a recorder for use on an event loop. It sends values in batches, which costs far less than singly."""
     waiting: defaultdict[tuple[Metric, tuple[str, ...]], list[float]] = defaultdict(list)
 
     def record(metric: Metric, value: float, /, *labels: str) -> None:

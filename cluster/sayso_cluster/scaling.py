@@ -7,28 +7,28 @@ from sayso.scheduler.meters import Load
 
 # A queue keeps growing while a replica loads, so one step adds at most this many, or doubles the count.
 STEP = 4
-# Fewer replicas must leave each under this share of the target, and of the rate that was seen to fill one.
+# After scaling down, each replica must be under QUIET times the target, and under HEADROOM times its capacity.
 QUIET = 1 / 3
 HEADROOM = 0.7
 
 
 def backlog(loads: Sequence[Load], queued_requests: float) -> float:
-    """A request in a gateway's queue is not tokenized yet, so it counts as much as the replicas' mean one."""
+    """Returns the tokens in flight. A request in a gateway's queue is not tokenized yet, so it counts as the mean."""
     tokens, requests = sum(load.tokens for load in loads), sum(load.requests for load in loads)
     return tokens + (queued_requests * tokens / requests if requests else 0)
 
 
 def capacity(loads: Sequence[Load], target: float, known: float | None) -> float | None:
-    """One replica's tokens a second, as last seen when the replicas were over the target."""
+    """Returns one replica's tokens a second, as last seen when the replicas were over the target."""
     rate, busy = sum(load.tokens_per_second for load in loads), sum(load.busy for load in loads)
     return rate / busy if rate and busy and backlog(loads, 0) > target * len(loads) else known
 
 
 def wanted(loads: Sequence[Load], queued_requests: float, running: int, target: float, each: float | None) -> int:
-    """`each` is a replica's capacity.
+    """Returns the number of replicas to run. `each` is one replica's capacity.
 
-    One more replica can turn a long queue into none. Going by the queue alone, the count would then fall, and
-    rise again, for ever.
+    One more replica can turn a long queue into none. By the queue alone, the count would then fall and rise
+    for ever, so scaling down looks at the rate too.
     """
     tokens = backlog(loads, queued_requests)
     if tokens > target * running:

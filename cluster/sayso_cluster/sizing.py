@@ -24,7 +24,7 @@ def size(settings: Settings, gpus: float, cores: float) -> Settings:
 
 
 def check_gpus(settings: Settings, gpus: float) -> None:
-    """Ray would wait for ever for replicas that cannot be placed."""
+    """Refuses replicas that cannot be placed. Ray would wait for them for ever."""
     each, replicas = settings.gpus_per_replica or 0, settings.replica_bounds[1]
     # A fraction cannot span two GPUs.
     needed = math.ceil(replicas / int(1 / each)) if 0 < each < 1 else replicas * each

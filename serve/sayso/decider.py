@@ -81,7 +81,7 @@ class Decider:
             raise SaysoError(_CLOSED_EARLY) from None
 
     def _submit(self, state: Content, questions: Questions, images: Images) -> Future[Decision]:
-        # A copy, since it is read later and in another thread, and a caller may go on adding to its transcript.
+        # Another thread reads the request later, and meanwhile the caller may change its state, so it is copied.
         request = copy.deepcopy(validate(Query, {"state": state, "questions": questions}).to_request())
         with self._lock:
             if self._closed:

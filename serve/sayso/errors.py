@@ -102,5 +102,5 @@ class UnavailableError(SaysoError):
 
 
 def one_line(error: BaseException) -> str:
-    """Another library's error, fit to follow a colon in one of ours."""
+    """Returns another library's error as one line, to quote in one of ours."""
     return " ".join(str(error).split()) or type(error).__name__

@@ -24,7 +24,7 @@ NO_MODEL = (
     "No model was given. Name a hub model or a folder: Mapika/decider-0.8b runs on a laptop, and "
     "theunnecessarythings/JADE on an 80 GB GPU."
 )
-# A list that is also one string with commas, and whose flag is given once for each item.
+# Such a list may be written as one string with commas. Its flag is given once for each item.
 REPEATED = "repeated"
 Repeated = Annotated[
     list[str],
@@ -88,7 +88,7 @@ class ModelSettings(BaseModel):
 
     @property
     def name(self) -> str:
-        """What answers call the model. A folder goes by its last part, so clients see no path."""
+        """The model's name in answers. A folder goes by its last part, so clients see no path."""
         folder = Path(self.model).expanduser()
         return folder.absolute().name if folder.is_dir() else self.model
 
@@ -104,6 +104,7 @@ class ModelSettings(BaseModel):
         return urls
 
     def _changed(self, names: tuple[str, ...]) -> str | None:
+        """Returns the first of these settings that is neither its default nor 0."""
         fields = type(self).model_fields
         return next(
             (name for name in names if name in fields and getattr(self, name) not in (fields[name].default, 0)), None
@@ -148,10 +149,10 @@ class ModelSettings(BaseModel):
             model_config = pydantic_settings.SettingsConfigDict(env_prefix=ENV_PREFIX, env_ignore_empty=True)
 
         known = [ENV_PREFIX + name.upper() for name in Settings.model_fields]
-        # This one is no setting, so that no key is ever in a command line, a config or Ray's records.
+        # The keys are not a setting, so that they never appear in a command line, a config or Ray's records.
         known.append(f"{ENV_PREFIX}API_KEYS")
         for name in os.environ.keys() - known:
-            # Only near misses: other programs set such variables too.
+            # Only near misses are refused, because other programs set such variables too.
             if name.startswith(ENV_PREFIX) and (close := difflib.get_close_matches(name, known, 1, cutoff=0.9)):
                 raise SettingsError(f"Unknown variable {name} (did you mean {close[0]}?).")
         try:
@@ -169,7 +170,7 @@ class DeciderSettings(ModelSettings):
 
 
 class Settings(ModelSettings):
-    """A whole cluster."""
+    """The settings of a server."""
 
     served_name: str | None = Field(None, min_length=1, description="The name in answers. Default: the model's.")
     aliases: list[str] = Field(

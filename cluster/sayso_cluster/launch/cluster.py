@@ -1,4 +1,4 @@
-"""From settings to a cluster that answers, and back to nothing."""
+"""Starts a cluster from its settings, and stops it afterwards."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -46,7 +46,7 @@ def launch(settings: Settings, report: Callable[[str], None], *, verbose: bool =
         else:
             settings = preflight.fit_to_machine(settings, checkpoint)
             if not settings.is_remote:
-                # Here, once and with a progress bar, rather than unseen in each replica.
+                # The download happens once and shows its progress, which it could not do in the replicas.
                 report("Fetching the weights")
                 checkpoint.weights.fetch()
             report("Starting Ray")

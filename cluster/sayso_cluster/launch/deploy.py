@@ -31,7 +31,7 @@ def deployed(
     logs: Path | None,
     verbose: bool,
 ) -> Iterator[None]:
-    """Enters when every replica has answered a question. Leaving lets requests in flight finish."""
+    """The block starts once every replica has answered a question. At its end, requests in flight may finish."""
     if not verbose:
         logging.getLogger("ray.serve").addFilter(lambda record: False)
     if others := list(serve.status().applications):
@@ -59,7 +59,7 @@ def deployed(
 
 
 async def _drain() -> None:
-    """Serve's own drain removes the route first, so that new requests would get a 404, which no client retries."""
+    """Replaces Serve's own drain, which removes the route first. New requests would get a 404, and not retry."""
     for deployment, method, seconds in ((GATEWAY, "drain", DRAIN_SECONDS), (ENGINE, "close", _CLOSE_SECONDS)):
         if _has_replicas(deployment):
             with suppress(TimeoutError):

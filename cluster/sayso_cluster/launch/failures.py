@@ -1,4 +1,4 @@
-"""Why a replica did not start, in one line, from Serve's status and the replicas' logs."""
+"""Finds out why a replica did not start, from Serve's status and the replicas' logs."""
 
 import re
 from pathlib import Path

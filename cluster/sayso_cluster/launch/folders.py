@@ -18,7 +18,7 @@ _LOCK = "sayso.lock"
 
 @contextmanager
 def private_folder() -> Iterator[Path]:
-    """A folder for Ray's token, which goes when this process ends, even if it is killed."""
+    """Makes a folder for Ray's token. It is removed when this process ends, even if it is killed."""
     _remove_unused(Path(tempfile.gettempdir()).glob("sayso-*"), keep=0)
     folder = Path(tempfile.mkdtemp(prefix="sayso-"))
     # The shell waits for the end of a pipe that only this process holds. In a session of its own, it outlives Ctrl-C.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sayso.settings import HEADER_SECONDS
 
-# For every process of the cluster, before Ray is imported.
+# Every process of the cluster needs these before it imports Ray.
 ENVIRONMENT = {
     "RAY_SERVE_ENABLE_HA_PROXY": "1",
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
@@ -17,7 +17,7 @@ ENVIRONMENT = {
 
 
 def local_environment(private: Path) -> dict[str, str]:
-    """Ray's defaults are fixed ports, a folder that every user can open, and the machine's syslog."""
+    """Returns variables that replace Ray's fixed ports, its folder that every user can open, and its use of syslog."""
     # A socket's path holds about 100 bytes, and Ray puts a node id of 56 in front of each name.
     files = {
         "CONFIG_FILE_LOC": "haproxy.cfg",

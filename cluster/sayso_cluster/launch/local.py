@@ -1,4 +1,4 @@
-"""Starting or joining Ray without its contacting any other host. Every local start goes through here."""
+"""Starts or joins Ray, and keeps it from contacting any other host. Every local start goes through here."""
 
 import logging
 import os
@@ -36,7 +36,7 @@ class LocalRay:
 
 
 def _prepare(*, loopback: bool) -> None:
-    """Ray reads these when it is imported."""
+    """Sets the variables that Ray reads when it is imported."""
     environment = {"RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1"}
     if loopback:
         # Despite its name, this keeps the node's address at 127.0.0.1 on every system.
@@ -46,14 +46,14 @@ def _prepare(*, loopback: bool) -> None:
     os.environ.update(environment)
     # Under `uv run`, Ray would otherwise upload the working folder and build an environment for each worker.
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
-    # Else a frozen replica keeps its GPU for the minute that it is given to drain.
+    # Without this, a frozen replica keeps its GPU for the minute that it is given to drain.
     os.environ["RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS"] = "1"
     # With port reuse, a second server would silently share a taken port.
     os.environ["SERVE_SOCKET_REUSE_PORT_ENABLED"] = "0"
 
 
 def _token() -> str:
-    """The operator's, which Prometheus can then be given too, or else a new one."""
+    """Returns the operator's token, which Prometheus can be given too, or else a new one."""
     if not (path := os.environ.get("RAY_AUTH_TOKEN_PATH")):
         return secrets.token_hex(32)
     try:
@@ -89,7 +89,7 @@ def start_ray(
         # Ray asks cloud metadata addresses where it runs, even with usage statistics off,
         # unless it finds this file in its home.
         (private / "ray_bootstrap_config.yaml").write_text("{}")
-        # Some of Ray's ports listen on every interface.
+        # Some of Ray's ports listen on every interface, so they need a token.
         (private / "token").write_text(_token())
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(private / "token"))
         if haproxy:
@@ -120,7 +120,7 @@ def start_ray(
             with folders.session_folder(session := Path(context["session_dir"])):
                 yield LocalRay(session / "logs", vital)
         finally:
-            # Listed first, because an engine's processes are no longer ours once their replica has gone.
+            # They are listed first, because an engine's processes are no longer ours once their replica has gone.
             ours = set(psutil.Process().children(recursive=True)) - earlier
             try:
                 ray.shutdown()

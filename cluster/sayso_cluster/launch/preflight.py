@@ -1,4 +1,4 @@
-"""What can be known to fail before Ray starts, found in seconds and said in one line."""
+"""Checks that run before Ray starts, so that a mistake fails in seconds with a one-line message."""
 
 import socket
 
@@ -23,7 +23,7 @@ def check_settings(settings: Settings) -> None:
     if settings.ray_address:
         check_ray_address(settings.ray_address)
     else:
-        check_port(settings.host, settings.port)
+        listen(settings.host, settings.port).close()
 
 
 def check_keys(settings: Settings) -> None:
@@ -35,10 +35,6 @@ def check_keys(settings: Settings) -> None:
             f"On {settings.host}, anyone who reaches this machine could use the model. Set {keys.VARIABLE} or "
             "--api-keys-file, or pass --allow-no-key."
         )
-
-
-def check_port(host: str, port: int, flags: str = "--port or --host") -> None:
-    listen(host, port, flags).close()
 
 
 def listen(host: str, port: int, flags: str = "--port or --host") -> socket.socket:
@@ -61,11 +57,11 @@ def check_metrics_port(settings: Settings, port: int) -> None:
         raise SettingsError("Setting metrics_port is for a Ray that Sayso starts. A running one keeps its own.")
     if port == settings.port:
         raise SettingsError(f"Settings port and metrics_port are both {port}.")
-    check_port("127.0.0.1", port, "--metrics-port")
+    listen("127.0.0.1", port, "--metrics-port").close()
 
 
 def check_ray_address(address: str) -> None:
-    """Ray itself would try for many minutes."""
+    """Fails at once on an address that Ray itself would retry for many minutes."""
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
         raise SettingsError(f"Setting ray_address should be the head node's HOST:PORT, not {address}.")

@@ -1,6 +1,6 @@
 """Gives each of the remote engine's servers to one replica.
 
-Ray's ranks cannot: a replacement starts before the replica that it replaces has given its rank back.
+Ray's ranks cannot do this, because a replacement starts before the replica that it replaces has given its rank back.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ async def lease(urls: Sequence[str]) -> str:
     The lease is an empty placement group: Ray keeps its name unique, and removes it when its maker dies.
     """
     while True:
-        # In any order, so that a server that is down does not take every attempt.
+        # The order is random, so that a server that is down does not take every attempt.
         for url in random.sample(list(urls), len(urls)):
             try:
                 ray.util.placement_group([{"memory": 1}], name=f"sayso-{hashlib.sha256(url.encode()).hexdigest()}")

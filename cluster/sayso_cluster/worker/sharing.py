@@ -34,7 +34,7 @@ def take_share(settings: Settings, rank: int) -> Settings:
 
 @asynccontextmanager
 async def turn_to_load(settings: Settings) -> AsyncIterator[None]:
-    """vLLM measures its memory by the whole GPU's, so replicas that share one load one after the other."""
+    """Makes replicas that share a GPU load in turn, because vLLM measures its memory use on the whole GPU."""
     if not 0 < (settings.gpus_per_replica or 0) < 1:
         yield
         return

@@ -1,1 +1,1 @@
-"""The HTTP API, as an ASGI app over anything that decides."""
+"""The HTTP API, as an ASGI app over a `Backend`."""

@@ -11,6 +11,7 @@ from fastapi import Request, Response
 from pydantic import BaseModel
 
 from sayso.api.backend import Backend
+from sayso.api.body.image_urls import ImageCollector
 from sayso.api.errors import STATUSES
 from sayso.api.observe import exchange
 from sayso.core import decision
@@ -32,6 +33,8 @@ EXPOSED_HEADERS = (
 
 @dataclass(frozen=True, slots=True)
 class Answered:
+    """A request's answers, before a dialect gives them its own shape."""
+
     model: str
     result: decision.Result
     # In the order of the questions.
@@ -51,9 +54,14 @@ class Answered:
 
 @dataclass(frozen=True, slots=True)
 class Answering:
+    """The steps that the dialects share."""
+
     backend: Backend
     settings: Settings
     name: str
+
+    def image_collector(self) -> ImageCollector:
+        return ImageCollector(self.settings, self.settings.image_hosts)
 
     def check_model(self, asked: str | None) -> None:
         if not asked or asked in (self.name, self.settings.model):
@@ -84,7 +92,7 @@ class Answering:
 
 
 def documented(request: type[BaseModel], response: type[BaseModel], error: type[BaseModel]) -> dict[str, Any]:
-    """A route's arguments. Its body is read by hand, for its limits and encodings, so its schema is named by hand."""
+    """Returns a route's OpenAPI arguments. FastAPI cannot infer them, because each route reads its own body."""
     schema = {"$ref": f"#/components/schemas/{request.__name__}"}
     return {
         "response_model": response,

@@ -36,7 +36,7 @@ def create_app(
     exposition: Callable[[], bytes] | None = None,
     fixed_keys: Sequence[Key] = (),
 ) -> FastAPI:
-    """`exposition` returns the metrics as text, where no other server does. `fixed_keys` join the file's."""
+    """If given, `exposition` returns the text of /metrics. `fixed_keys` are accepted beside those of the key file."""
     # The offline variant serves the docs page's scripts itself, so a browser contacts no other host.
     app = FastAPIOffline(
         title="Sayso",
@@ -65,7 +65,7 @@ def create_app(
 
     for kind in (SaysoError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, respond)
-    # Outside Starlette's handler of last resort, so that a 500 has an id and CORS headers too.
+    # These wrap Starlette's last error handler, so that a 500 has an id and CORS headers too.
     build_stack, build_document = app.build_middleware_stack, app.openapi
     app.build_middleware_stack = lambda: observed(  # type: ignore[method-assign]
         _with_cors(build_stack(), settings.cors_origins), settings, record

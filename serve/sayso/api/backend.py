@@ -1,4 +1,4 @@
-"""What the API needs from whatever stands behind it."""
+"""What the API needs from a cluster's gateway or from a local replica."""
 
 from typing import Literal, Protocol
 

@@ -71,9 +71,11 @@ async def respond(request: Request, error: Exception) -> Response:
     problems = error.problems if isinstance(error, errors.InvalidRequestError) else []
     body: dict[str, object]
     if path in ("/v1/decide", "/v1/decide/info", "/v1/warm"):
-        status, body = 400 if problems else status, {"detail": message}
+        status = 400 if problems else status
+        body = {"detail": message}
     elif path == "/v1/decisions" and not this.is_system_one:
-        status, kind = 400 if problems else status, "invalid_request_error" if status < 500 else "server_error"
+        status = 400 if problems else status
+        kind = "invalid_request_error" if status < 500 else "server_error"
         param = ".".join(map(str, problems[0]["loc"])) if problems else ""
         code = _OPENAI_CODES.get(error_type, error_type)
         body = {"error": {"message": message, "type": kind, "param": param or None, "code": code}}
@@ -84,7 +86,7 @@ async def respond(request: Request, error: Exception) -> Response:
     headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
     if isinstance(error, errors.RateLimitError):
         headers = {"retry-after": str(error.retry_after)}
-    # As ASCII, since a name that is quoted may not be valid Unicode.
+    # The JSON is ASCII, because a quoted name may not be valid Unicode.
     return Response(json.dumps(body), status, headers, "application/json")
 
 

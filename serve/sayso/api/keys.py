@@ -15,17 +15,17 @@ from sayso.errors import AuthenticationError, RateLimitError, SettingsError, one
 
 VARIABLE = "SAYSO_API_KEYS"
 REREAD_SECONDS = 1.0
-# A file that was written more lately may be only half there.
+# A file that changed more recently than this may be only half written.
 SETTLE_SECONDS = 0.25
 _OPTIONS = {"tenant": r"[\w.@-]{1,64}", "rate": r"(?=.*[1-9])[0-9]{1,9}(\.[0-9]{1,6})?", "priority": "low|normal"}
 
 
 @dataclass(frozen=True, slots=True)
 class Key:
-    """The key itself is not kept."""
+    """A key's digest and options. The secret itself is not kept."""
 
     digest: bytes
-    # What the caches are salted with.
+    # The caches are salted with this.
     tenant: str
     name: str | None
     rate: float | None
@@ -33,7 +33,7 @@ class Key:
 
 
 def _parse(entry: bytes) -> Key:
-    """Its error quotes nothing, since any word may be a key."""
+    """Parses a key and its options. An error quotes nothing, since any word may be a key."""
     secret, *words = entry.split()
     options = dict(word.decode("latin-1").partition("=")[::2] for word in words)
     if len(options) < len(words) or not all(re.fullmatch(_OPTIONS.get(k, "(?!)"), v) for k, v in options.items()):
@@ -67,12 +67,14 @@ def from_environment() -> list[Key]:
 
 
 class Keys:
+    """The keys that a server accepts, and their rate limits."""
+
     def __init__(self, path: str | None, fixed: Sequence[Key] = (), *, strict: bool = True) -> None:
-        """Unless it is `strict`, a line that is broken only loses its key, as it does in a running server."""
+        """With `strict`, a broken line is an error. Without, its key is left out, as in a running server."""
         self._path, self._fixed = Path(path).expanduser() if path else None, fixed
         self._text: bytes | None = None
         self._keys = list(fixed)
-        # By limit, when its bucket will be full again.
+        # For each tenant and rate, the time at which its bucket will be full again.
         self._full_at: dict[tuple[str, float], float] = {}
         try:
             problems = self._read()
@@ -94,7 +96,7 @@ class Keys:
         return found[0]
 
     def spend(self, key: Key) -> None:
-        """A token bucket that holds a second's requests. A tenant's keys with one rate share it."""
+        """Takes a request from a token bucket of one second's worth. A tenant's keys with one rate share a bucket."""
         if key.rate:
             now = time.monotonic()
             full_at = max(now, self._full_at.get((key.tenant, key.rate), now))

@@ -24,10 +24,10 @@ CLIENT_LEFT = 499
 
 @dataclass(slots=True)
 class Exchange:
-    """What the routes and the error handler have to tell about one request."""
+    """One request and its response, as the routes and the error handler record them."""
 
     id: str = field(default_factory=lambda: secrets.token_hex(16))
-    # When its deadline began: at its arrival, or once a large body was in.
+    # The deadline counts from the request's arrival, or from the end of a large body.
     since: float = field(default_factory=time.monotonic)
     status: int = 500
     error: str | None = None
@@ -38,7 +38,7 @@ class Exchange:
     key: Key | None = None
     # Its share of the gateway's memory, in bytes.
     held: int = 0
-    # What is held until the response has been sent.
+    # These are released once the response has been sent.
     holdings: ExitStack = field(default_factory=ExitStack)
 
 
@@ -69,11 +69,11 @@ def observed(app: ASGIApp, settings: Settings, record: metrics.Recorder) -> ASGI
             raise
         finally:
             this.holdings.close()
-            # The route's own path, never the one that was asked for.
+            # This is the route's own path, never one that a client made up.
             route, seconds = getattr(scope.get("route"), "path", "other"), time.perf_counter() - began
             _record(record, this, route, seconds)
             if this.status >= 500 or (settings.log_requests and route not in ("/health", "/metrics")):
-                # Not sys.stderr, which Ray may replace with a logger that wraps and holds back each line.
+                # Ray may replace sys.stderr with a logger that wraps and holds back each line.
                 with suppress(OSError):
                     os.write(2, _line(this, route, seconds).encode())
 
@@ -92,7 +92,7 @@ def _record(record: metrics.Recorder, this: Exchange, route: str, seconds: float
 
 
 def _line(this: Exchange, route: str, seconds: float) -> str:
-    """It holds nothing that a client wrote: even an error's message may quote a question's name."""
+    """Returns the log line. It holds nothing that a client wrote, so no error message, which may quote a name."""
     fields: dict[str, object] = {
         "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
         "level": "error" if this.status >= 500 else "info",

@@ -1,4 +1,4 @@
-"""Answers as callers read them, derived from probabilities. Nothing is rounded."""
+"""Answers as callers read them, derived from the probabilities. Nothing is rounded."""
 
 import math
 from collections.abc import Sequence

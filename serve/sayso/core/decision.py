@@ -14,13 +14,13 @@ KINDS: tuple[Kind, ...] = ("noul", "choice", "score")
 MAX_OPTIONS = 255
 MAX_LEVELS = 10
 MAX_QUESTIONS = 4096
-# Of a whole request. Its questions' characters are counted first, so that too many are never tokenized.
+# This limits a whole request. Its questions' characters are counted first, so that too many are never tokenized.
 MAX_TOKENS = 2**20
 MAX_QUESTION_CHARACTERS = 4 * MAX_TOKENS
 
 
 def as_text(content: Content) -> str:
-    """Text as it is; anything else as JSON, the way the checkpoints were trained to read it."""
+    """Returns text as it is, and anything else as JSON, the way the checkpoints were trained to read it."""
     return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
 
 
@@ -29,7 +29,7 @@ class Question:
     name: str
     kind: Kind
     instructions: Content | None
-    # In wire order. A noul has "false" and then "true"; a score has "0", "1" and so on.
+    # The options keep the request's order. A noul has "false" and then "true"; a score has "0", "1" and so on.
     options: dict[str, Content | None]
 
 
@@ -37,7 +37,7 @@ class Question:
 class Image:
     """An image file whose header has been checked."""
 
-    # What messages call it.
+    # Error messages call it by this name.
     name: str
     # The text that stands for it in the state or in a question. Without one, it opens the state.
     placeholder: str | None
@@ -73,7 +73,7 @@ class Usage:
     computed_tokens: int
     """What the engine really computed, prefix request and all chunks included."""
     cached_tokens: int
-    """What it was spared: the length of every question's whole prompt, less `computed_tokens`."""
+    """The lengths of all the questions' whole prompts, less `computed_tokens`."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Readout:
     logprobs: list[float]
     bias: list[float]
     temperature: float
-    # The options whose labels the engine did not return, so that their logprobs are estimates; and those labels.
+    # The engine left out some labels, so their logprobs are estimates. These are their options and their tokens.
     estimated: tuple[int, ...]
     estimated_tokens: tuple[int, ...]
 

@@ -57,7 +57,7 @@ def parse(text: bytes, where: object, first_line: int = 1) -> Any:
 
 
 def line(value: object) -> bytes:
-    """One line of JSON Lines. Keys keep their order, which the model sees."""
+    """Returns one line of JSON Lines. Keys keep their order, which the model sees."""
     # A lone surrogate, as in an id that is passed through, becomes its JSON escape.
     return json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace") + b"\n"
 
@@ -77,6 +77,7 @@ def file_digest(path: Path) -> str:
 
 @contextmanager
 def named(path: Path) -> Iterator[None]:
+    """Turns an `OSError` into a `DataError` that names the file."""
     try:
         yield
     except OSError as error:

@@ -52,7 +52,7 @@ def from_data_url(url: str, name: str) -> bytes:
 
 
 def identify(files: Sequence[tuple[str, str | None, bytes]]) -> tuple[Image, ...]:
-    """Reads only the headers. Each file comes with its name in messages, and its placeholder."""
+    """Checks the files by their headers alone. Each file is given as its name, its placeholder and its bytes."""
     images = []
     for name, placeholder, data in files:
         with _opened(data, name) as picture:
@@ -68,14 +68,14 @@ def identify(files: Sequence[tuple[str, str | None, bytes]]) -> tuple[Image, ...
 
 
 def decode(image: Image) -> Pillow.Image:
-    """The first frame as a viewer would show it: upright, in RGB, and on white where it is transparent."""
+    """Returns the first frame as a viewer would show it: upright, in RGB, and on white where it is transparent."""
     with _opened(image.data, image.name) as opened:
         opened.load()
         return upright_rgb(opened)
 
 
 def upright_rgb(picture: Pillow.Image) -> Pillow.Image:
-    # Not `exif_transpose`, which also rewrites the EXIF data and fails on any flaw in it.
+    # Pillow's `exif_transpose` also rewrites the EXIF data, and fails on any flaw in it.
     try:
         if (turn := _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
             picture = picture.transpose(turn)
@@ -86,13 +86,13 @@ def upright_rgb(picture: Pillow.Image) -> Pillow.Image:
     if picture.has_transparency_data:
         picture = Pillow.alpha_composite(Pillow.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     rgb = picture.convert("RGB")
-    # Or a processor would turn it a second time.
+    # With its EXIF data, an image processor would turn it a second time.
     rgb.info = {}
     return rgb
 
 
 def _eight_bits(grey: Pillow.Image) -> Pillow.Image:
-    """`convert` would clip 16 bits to white."""
+    """Scales 16 bits down to 8. Pillow's `convert` would clip them to white."""
     values = numpy.asarray(grey)
     shown = numpy.where(values == grey.info.get("transparency", -1), 255, values >> 8)
     return Pillow.fromarray(shown.astype(numpy.uint8))

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationInfo, model_validator
 from pydantic_core import PydanticCustomError
 
-# As the context of a validation: the request is in a suite that was stored before these checks existed.
+# This validation context skips the checks, for suites that were stored before they existed.
 STORED = "stored"
 _SIMILARITY = 0.8
 # Comparing names is slow, and no client sends more unknown fields than this.

@@ -23,6 +23,7 @@ from sayso.errors import InvalidRequestError, Problem
 
 MAX_NESTING = 64
 MAX_PROBLEMS = 20
+TOO_DEEP = f"JSON may nest at most {MAX_NESTING} levels deep"
 
 
 def _unicode(text: str) -> str:
@@ -35,10 +36,10 @@ def _unicode(text: str) -> str:
 
 
 def nesting(value: object) -> int:
-    """How deep objects and arrays nest, counted no further than one past the limit."""
+    """Returns how deep objects and arrays nest, counted no further than one past the limit."""
     depth, level = 0, [value]
     while depth <= MAX_NESTING:
-        # By identity, so that a Python object that contains itself cannot multiply.
+        # Each counts once, so that a Python object that contains itself cannot multiply.
         containers = {id(v): v for v in level if isinstance(v, (dict, list, tuple))}
         if not containers:
             break
@@ -53,7 +54,7 @@ def _content(value: object) -> Content:
     if not isinstance(value, (dict, list)):
         raise refusal("content_type", "Input should be a string, an object or an array")
     if nesting(value) > MAX_NESTING:
-        raise refusal("too_deep", f"JSON may nest at most {MAX_NESTING} levels deep")
+        raise refusal("too_deep", TOO_DEEP)
     try:
         _unicode(json.dumps(value, ensure_ascii=False, allow_nan=False))
     except PydanticCustomError:
@@ -101,7 +102,7 @@ class Noul(_Question):
         if not isinstance(criteria, Mapping | NoulCriteria | None):
             raise refusal("dict_type", shape)
         if isinstance(criteria, Mapping) and info.context != STORED:
-            # Ignored as an unknown field, "False" or "no" would leave another question than the one that was meant.
+            # Ignoring a key such as "False" or "no" would silently change the question.
             for key in criteria:
                 if key not in NoulCriteria.model_fields:
                     raise refusal("dict_type", f"{shape}, and cannot have {str(key)[:80]!r}")

@@ -1,10 +1,10 @@
-"""JSON that is parsed without losing anything."""
+"""Parses JSON, and refuses duplicate keys, NaN and deep nesting."""
 
 import json
 from collections import Counter
 from typing import Any
 
-from sayso.core.questions import MAX_NESTING, nesting
+from sayso.core.questions import MAX_NESTING, TOO_DEEP, nesting
 from sayso.errors import InvalidRequestError, Problem
 
 
@@ -13,7 +13,6 @@ def invalid(kind: str, message: str) -> InvalidRequestError:
 
 
 def parse(body: bytes | bytearray, first_line: int = 1) -> Any:
-    too_deep = f"JSON may nest at most {MAX_NESTING} levels deep"
     try:
         value = json.loads(body, object_pairs_hook=_object, parse_constant=_constant)
     except json.JSONDecodeError as error:
@@ -24,9 +23,9 @@ def parse(body: bytes | bytearray, first_line: int = 1) -> Any:
     except ValueError:
         raise invalid("json_invalid", "A number has too many digits") from None
     except RecursionError:
-        raise invalid("too_deep", too_deep) from None
+        raise invalid("too_deep", TOO_DEEP) from None
     if body.count(b"[") + body.count(b"{") > MAX_NESTING and nesting(value) > MAX_NESTING:
-        raise invalid("too_deep", too_deep)
+        raise invalid("too_deep", TOO_DEEP)
     return value
 
 

@@ -1,4 +1,4 @@
-"""The metrics through prometheus-client, under the names that they have once Prometheus has scraped a cluster."""
+"""Exports the metrics with prometheus-client, under the names that a cluster's metrics have in Prometheus."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -31,7 +31,7 @@ class Exporter:
         getattr(series, _METHODS[metric.kind])(value)
 
     def collect(self) -> Iterator[Family]:
-        """vLLM's own, which it keeps in the default registry."""
+        """Yields vLLM's own metrics, which it keeps in the default registry."""
         for family in prometheus_client.REGISTRY.collect():
             if family.name.startswith(_VLLM):
                 renamed = Family(family.name.replace(":", "_"), family.documentation, family.type)

@@ -27,11 +27,9 @@ from sayso.standalone.exporter import Exporter
 # Longer than the SDKs keep an idle connection.
 _KEEP_ALIVE_SECONDS = 90
 
-Listen = Callable[[], socket.socket]
-
 
 class LocalBackend:
-    """Stands behind the API where a cluster has its gateway."""
+    """The API's `Backend` when there is no cluster."""
 
     def __init__(self, replica: Replica, record: metrics.Recorder) -> None:
         self._replica, self._record = replica, record
@@ -52,16 +50,13 @@ class LocalBackend:
             raise UnavailableError(str(error)) from None
 
 
-def serve(settings: Settings, listen: Listen, on_ready: Callable[[], None]) -> None:
+def serve(settings: Settings, listen: Callable[[], socket.socket], on_ready: Callable[[], None]) -> None:
     """Returns after Ctrl-C or SIGTERM, once the requests in flight are answered."""
-    exporter = Exporter(settings.name)
-    # Not asyncio.run, which would hold Ctrl-C back until the model has loaded.
+    # asyncio.run would hold Ctrl-C back until the model has loaded.
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     try:
-        limits, export = Limits.for_server(settings.deadline), Export(settings.name)
-        replica = loop.run_until_complete(Replica.load(settings, limits, record=exporter.record, export=export))
-        loop.run_until_complete(_answer(replica, settings, exporter, listen, on_ready))
+        loop.run_until_complete(_run(settings, listen, on_ready))
     finally:
         for task in (tasks := asyncio.all_tasks(loop)):
             task.cancel()
@@ -69,9 +64,9 @@ def serve(settings: Settings, listen: Listen, on_ready: Callable[[], None]) -> N
         loop.close()
 
 
-async def _answer(
-    replica: Replica, settings: Settings, exporter: Exporter, listen: Listen, on_ready: Callable[[], None]
-) -> None:
+async def _run(settings: Settings, listen: Callable[[], socket.socket], on_ready: Callable[[], None]) -> None:
+    exporter, limits = Exporter(settings.name), Limits.for_server(settings.deadline)
+    replica = await Replica.load(settings, limits, record=exporter.record, export=Export(settings.name))
     replica.start_gauges()
     try:
         backend = LocalBackend(replica, exporter.record)
@@ -97,7 +92,7 @@ async def _answer(
 
 
 def _cancelled_with_its_client(app: ASGIApp) -> ASGIApp:
-    """As under Ray. uvicorn by itself would let the work run on."""
+    """Cancels a request when its client leaves, as Ray does. uvicorn would let the work run on."""
 
     async def run(scope: Scope, receive: Receive, send: Send) -> None:
         has_body = asyncio.Event()

@@ -1,4 +1,4 @@
-"""Images that a request names by URL: a data URL, or one on a host that the operator has listed."""
+"""A request's images: files, data URLs, and URLs on the hosts that the operator has listed."""
 
 import asyncio
 import secrets
@@ -25,7 +25,7 @@ class ImageCollector:
         self._fetched = 0
 
     def add(self, name: str, placeholder: str | None, source: str | Callable[[], bytes]) -> None:
-        """`source` is a URL, or returns the file."""
+        """`source` is a URL, or a function that returns the file's bytes."""
         self._sources.append((name, placeholder, source))
 
     def place(self, url: str) -> str:

@@ -8,7 +8,7 @@ MAX_PARTS = 256
 
 
 def split(body: bytes | bytearray, content_type: str) -> dict[str, bytearray]:
-    """Each part by its name. A `ValueError` says what is wrong with the body."""
+    """Returns the parts by name. A `ValueError` says what is wrong with the body."""
     boundary = parse_options_header(content_type)[1].get(b"boundary")
     if not boundary:
         raise ValueError("its content type names no boundary")

@@ -5,6 +5,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from starlette.requests import Request
@@ -23,7 +24,7 @@ else:
 T = TypeVar("T")
 
 MAX_BODY = 32 * 2**20
-# More than the most tokens of a request can hold as options. Each costs memory and time, however short it is.
+# Each JSON value costs memory and time, however short it is. No request's tokens can hold this many options.
 MAX_VALUES = 2**18
 _VALUE_BYTES = 256
 BODY_SECONDS = 60
@@ -38,17 +39,12 @@ _WIDE_COPIES = 12
 _MAX_FRAMES = 64
 # Up to this size, a thread would cost more than the work.
 _SMALL = 64 * 2**10
-
-
-def _gzip() -> Any:
-    return zlib.decompressobj(zlib.MAX_WBITS | 16)
-
-
+_gzip = partial(zlib.decompressobj, zlib.MAX_WBITS | 16)
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {"gzip": _gzip, "x-gzip": _gzip, "zstd": zstd.ZstdDecompressor}
 
 
 class Bodies:
-    """The memory that one gateway's requests hold."""
+    """Limits the memory that one gateway's request bodies hold."""
 
     def __init__(self) -> None:
         self.held = 0
@@ -76,15 +72,15 @@ class Bodies:
             return await asyncio.to_thread(work, *args)
 
 
-async def read_json(request: Request) -> Any:
+async def read_query(request: Request, schema: type[QueryT]) -> QueryT:
     body, parts = await read_body(request)
     if parts:
         raise invalid("multipart_invalid", "This route takes images in its JSON, not as parts of a multipart body")
-    return body
+    return await validated(request, schema, body)
 
 
 async def read_body(request: Request) -> tuple[Any, dict[str, bytearray]]:
-    """The JSON, and a multipart body's other parts. Any other content type is JSON: curl's default is a form."""
+    """Returns the JSON and a multipart body's other parts. Any other type is read as JSON, since curl claims a form."""
     encoding = request.headers.get("content-encoding", "").strip().lower() or "identity"
     if encoding != "identity" and encoding not in _DECOMPRESSORS:
         raise UnknownEncodingError("The content encoding is unknown. Send gzip, zstd or none.")
@@ -122,7 +118,7 @@ async def _receive(request: Request, bodies: Bodies) -> bytearray:
     if (declared := request.headers.get("content-length", "")).isdecimal():
         if len(declared) > 20 or int(declared) > MAX_BODY:
             raise _too_large("")
-        # Before any of it is read, so that many bodies do not each take a part of the room and all fail.
+        # The room is reserved before reading, or many bodies could each take a part of it and all fail.
         bodies.hold(request, _COPIES * int(declared))
     body = bytearray()
     try:

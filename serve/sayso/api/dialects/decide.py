@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from sayso.api.answering import Answered, Answering, documented
 from sayso.api.body.image_urls import ImageCollector
-from sayso.api.body.reading import read_json, validated
+from sayso.api.body.reading import read_query
 from sayso.api.errors import DecideErrorBody
 from sayso.core import decision
 from sayso.core.decision import KINDS, MAX_OPTIONS, Content, Kind, Question, as_text
@@ -19,7 +19,7 @@ from sayso.errors import UnsupportedRequestError
 
 _FIXED_OPTIONS = {"noul": ["false", "true"], "score": list("012345")}
 _PROTOCOLS = {"jev": "jev27-bare-v1", "bonsai": "jev27-bare-v1"}
-# The choice labels in the head of that protocol.
+# That protocol's head has labels for this many options.
 _BARE_OPTIONS = 16
 _STATE = 'Text, an object, or a list of parts that are joined in order. A part {"image": URL} is an image.'
 
@@ -121,6 +121,7 @@ def _state(state: Content, collector: ImageCollector) -> Content:
 
 
 def _part(part: Any, collector: ImageCollector) -> str:
+    """Returns the text of one part of a state. For an image, that is its placeholder."""
     if not isinstance(part, dict):
         return as_text(part)
     if part.get("type") == "text" and isinstance(part.get("text"), str):
@@ -177,14 +178,14 @@ def _write(question: Question, answered: Answered, seconds: float, *, debug: boo
 
 
 def routes(answering: Answering) -> APIRouter:
-    router, settings = APIRouter(), answering.settings
+    router = APIRouter()
 
     @router.post(
         "/v1/decide", summary="Answer one question", **documented(DecideRequest, DecideResponse, DecideErrorBody)
     )
     async def decide(http: Request) -> Response:
-        began, collector = time.perf_counter(), ImageCollector(settings, settings.image_hosts)
-        query = await validated(http, DecideRequest, await read_json(http))
+        began, collector = time.perf_counter(), answering.image_collector()
+        query = await read_query(http, DecideRequest)
         question, state = _question(query.kind, query.question, query.options), _state(query.state, collector)
         request = decision.Request(state, (question,), images=await collector.read(), with_readouts=query.debug)
         answered = await answering.decide(http, request)
@@ -210,8 +211,8 @@ def routes(answering: Answering) -> APIRouter:
         **documented(WarmRequest, WarmResponse, DecideErrorBody),
     )
     async def warm(http: Request) -> Response:
-        began, collector = time.perf_counter(), ImageCollector(settings, settings.image_hosts)
-        query = await validated(http, WarmRequest, await read_json(http))
+        began, collector = time.perf_counter(), answering.image_collector()
+        query = await read_query(http, WarmRequest)
         kinds, state = list(dict.fromkeys(query.kinds)), _state(query.state, collector)
         questions = tuple(_question(kind, "?", ["a", "b"] if kind == "choice" else None) for kind in kinds)
         request = decision.Request(state, questions, images=await collector.read(), warm_only=True)

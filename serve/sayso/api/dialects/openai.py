@@ -6,7 +6,6 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from sayso.api.answering import Answered, Answering, documented
-from sayso.api.body.image_urls import ImageCollector
 from sayso.api.body.reading import read_body, validated
 from sayso.api.dialects import systemone
 from sayso.api.dialects.openai_request import Asked, ChoiceQuestion, DecisionsRequest, ScoreQuestion
@@ -99,7 +98,7 @@ def _write(query: DecisionsRequest, answered: Answered) -> str:
 
 
 def routes(answering: Answering) -> APIRouter:
-    router, settings = APIRouter(), answering.settings
+    router = APIRouter()
 
     @router.post(
         "/v1/decisions",
@@ -111,14 +110,14 @@ def routes(answering: Answering) -> APIRouter:
         if isinstance(body, dict) and "state" in body:
             if "input" in body:
                 raise UnsupportedRequestError("Give input, or for System One state, but not both.")
-            # Perplexity's clients send this.
+            # Perplexity's clients send a System One body to this route.
             exchange(http.scope).is_system_one = True
             return await systemone.respond(answering, http, body, parts)
         if parts:
             raise UnsupportedRequestError("This dialect takes images as input_image parts, not in a multipart body.")
         query = await validated(http, DecisionsRequest, body)
         answering.check_model(query.model)
-        answered = await answering.decide(http, await query.to_request(ImageCollector(settings, settings.image_hosts)))
+        answered = await answering.decide(http, await query.to_request(answering.image_collector()))
         return answered.response(_write(query, answered))
 
     return router

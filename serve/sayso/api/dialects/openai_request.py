@@ -46,19 +46,20 @@ def _tagged(*tags: str, default: str | None = None) -> BeforeValidator:
     return BeforeValidator(check)
 
 
+def _or_text(item: Any, field: str, **fixed: str) -> BeforeValidator:
+    """Lets a string stand for a list of one `item`, which has the string in `field`."""
+    return BeforeValidator(
+        lambda value: [{**fixed, field: value}] if isinstance(value, str) else value,
+        json_schema_input_type=str | list[item],
+    )
+
+
 Part = Annotated[
     TextPart | RefusalPart | ImagePart | JsonPart,
     Field(discriminator="type"),
     _tagged("input_text", "output_text", "refusal", "input_image", "input_json"),
 ]
-Parts = Annotated[
-    list[Part],
-    Field(fail_fast=True),
-    BeforeValidator(
-        lambda value: [{"type": "input_text", "text": value}] if isinstance(value, str) else value,
-        json_schema_input_type=str | list[Part],
-    ),
-]
+Parts = Annotated[list[Part], Field(fail_fast=True), _or_text(Part, "text", type="input_text")]
 
 
 class InputMessage(BaseModel):
@@ -98,14 +99,7 @@ Item = Annotated[
         default="message",
     ),
 ]
-Items = Annotated[
-    list[Item],
-    Field(fail_fast=True),
-    BeforeValidator(
-        lambda value: [{"role": "user", "content": value}] if isinstance(value, str) else value,
-        json_schema_input_type=str | list[Item],
-    ),
-]
+Items = Annotated[list[Item], Field(fail_fast=True), _or_text(Item, "content", role="user")]
 
 
 class _Asked(BaseModel):
@@ -182,7 +176,7 @@ def _content(parts: Sequence[Part], collector: ImageCollector) -> Content:
 
 
 def _state(items: Sequence[Item], collector: ImageCollector) -> Content:
-    """One user message is the state itself. Anything more is a transcript, in JSON."""
+    """Returns the content of a lone user message, or else a transcript in JSON."""
     if len(items) == 1 and isinstance(only := items[0], InputMessage) and only.role == "user":
         return _content(only.content, collector)
     transcript: list[dict[str, Any]] = []

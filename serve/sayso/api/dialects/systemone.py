@@ -2,20 +2,22 @@
 
 import dataclasses
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from sayso.api.answering import Answering, documented
-from sayso.api.body.assets import Asset, show
 from sayso.api.body.image_urls import ImageCollector
 from sayso.api.body.reading import read_body, validated
 from sayso.api.errors import ErrorBody, SchemaErrorBody
 from sayso.core import decision
 from sayso.core.answers import Answer, Decision, estimated_options
+from sayso.core.images import from_base64
 from sayso.core.misspelling import refuse_lookalikes
 from sayso.core.questions import Query, Text
+from sayso.errors import UnsupportedRequestError
 
 _EXAMPLE: dict[str, Any] = {
     "state": "Order 4417 arrived broken. Please send my money back.",
@@ -25,6 +27,24 @@ _EXAMPLE: dict[str, Any] = {
         "urgency": {"type": "score", "instructions": "How urgent is it?", "criteria": ["low", "high"]},
     },
 }
+
+
+class Asset(BaseModel):
+    type: Literal["image"] | None = None
+    format: str | None = Field(None, description="Not needed: the format is read from the bytes.")
+    data_base64: str | None = Field(None, description="The image file.")
+    part: str | None = Field(None, description="In a multipart request, the name of the part that is the image file.")
+
+    def read(self, parts: Mapping[str, bytearray], name: str) -> bytes:
+        if self.part is None:
+            if self.data_base64 is None:
+                raise UnsupportedRequestError(f"The image {name} needs data_base64, or a part in a multipart request.")
+            return from_base64(self.data_base64, name)
+        if self.data_base64:
+            raise UnsupportedRequestError(f"The image {name} has both data_base64 and a part. Give one of them.")
+        if self.part not in parts:
+            raise UnsupportedRequestError(f"The image {name} names a part that the request does not have.")
+        return bytes(parts[self.part])
 
 
 class SystemOneRequest(Query):
@@ -47,7 +67,14 @@ class SystemOneRequest(Query):
         request = self.to_request(self.prompt_cache_key)
         if not (parts or self.assets or self.images):
             return request
-        show(collector, self.assets or {}, self.images or (), parts)
+        assets = self.assets or {}
+        if unclaimed := parts.keys() - {asset.part for asset in assets.values()}:
+            raise UnsupportedRequestError(f"No entry of assets names the part {min(unclaimed)[:80]!r}.")
+        for index, url in enumerate(self.images or ()):
+            collector.add(f"images[{index}]", None, url)
+        for placeholder, asset in assets.items():
+            name = repr(placeholder[:80])
+            collector.add(name, placeholder, partial(asset.read, parts, name))
         return dataclasses.replace(request, images=await collector.read())
 
 
@@ -95,9 +122,9 @@ def write_response(decided: Decision) -> str:
 
 
 async def respond(answering: Answering, http: Request, body: Any, parts: Mapping[str, bytearray]) -> Response:
-    query, settings = await validated(http, SystemOneRequest, body), answering.settings
+    query = await validated(http, SystemOneRequest, body)
     answering.check_model(query.model)
-    request = await query.with_images(ImageCollector(settings, settings.image_hosts), parts)
+    request = await query.with_images(answering.image_collector(), parts)
     answered = await answering.decide(http, request)
     by_name, result = dict(zip(query.questions, answered.answers, strict=True)), answered.result
     decided = Decision(answered.model, by_name, result.usage, estimated_options(request, result))
