@@ -12,7 +12,7 @@ from rich.table import Table
 
 from sayso.core.answers import Answer, ChoiceAnswer, NoulAnswer
 from sayso.core.decision import as_text
-from sayso.errors import RequestError, SaysoError, one_line
+from sayso.errors import RequestError, SaysoError
 from sayso.settings import ModelSettings
 from sayso_cli.flags import DEFAULT_URL, AsJson, Model, Timeout, Url, local_model, with_flags
 from sayso_cli.terminal import Steps, console, echo, print_json, printable
@@ -89,9 +89,9 @@ def _ask_server(body: Any, url: str, timeout: float) -> str:
     try:
         reply = httpx.post(endpoint, content=json.dumps(body), **options)
     except httpx.TimeoutException:
-        raise SaysoError(f"{url} did not answer in {timeout:g} s. Raise --timeout.") from None
+        raise SaysoError(f"The server did not answer in {timeout:g} s. Raise --timeout.") from None
     except httpx.HTTPError as error:
-        raise SaysoError(f"Cannot reach {url} ({one_line(error)}). Start `sayso serve`, or use --model.") from None
+        raise SaysoError(f"{client.unreachable(endpoint, error)} Start `sayso serve`, or use --model.") from None
     if reply.status_code != 200:
         raise SaysoError(client.refusal(reply.status_code, reply.text))
     return reply.text

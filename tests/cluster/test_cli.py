@@ -68,7 +68,8 @@ def test_a_server_or_a_ray_that_is_not_there_is_one_line(llama):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{reserved.getsockname()[1]}"
-        assert_fails_in_one_line(sayso("ask", TICKET, "--url", address), f"Cannot reach {address}")
+        asked = sayso("ask", TICKET, "--url", f"user:password@{address}")
+        assert_fails_in_one_line(asked, f"Cannot reach http://{address}")
         assert_fails_in_one_line(sayso("serve", llama, "--ray-address", address), f"Cannot join Ray at {address}")
 
 

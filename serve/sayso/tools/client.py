@@ -57,6 +57,11 @@ def session(url: httpx.URL, timeout: float, key: str | None) -> "aiohttp.ClientS
     return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), **shared)
 
 
+def unreachable(url: httpx.URL, error: Exception) -> str:
+    """The message leaves out any password in the URL."""
+    return f"Cannot reach {url.copy_with(userinfo=b'')} ({one_line(error)})."
+
+
 def refusal(status: int, text: str) -> str:
     """Returns the message of an error response, in one line."""
     try:

@@ -10,7 +10,6 @@ from typing import Self
 
 import aiohttp
 
-from sayso.errors import one_line
 from sayso.tools import client
 from sayso.tools.bench.workloads import Item
 
@@ -62,7 +61,7 @@ class Target:
         except TimeoutError:
             return failed("timeout", f"The server did not answer in {self._timeout:g} s.")
         except aiohttp.ClientError as error:
-            return failed("connection", f"Cannot reach {self._url} ({one_line(error)}).")
+            return failed("connection", client.unreachable(self._url, error))
         seconds = time.perf_counter() - began
         if reply.status != 200:
             return failed(str(reply.status), client.refusal(reply.status, content.decode(errors="replace")))

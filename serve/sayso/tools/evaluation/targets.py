@@ -20,7 +20,7 @@ from sayso.core import documents
 from sayso.core.decision import Question
 from sayso.core.questions import validate
 from sayso.decider import Decider
-from sayso.errors import EngineError, RequestError, SaysoError, one_line
+from sayso.errors import EngineError, RequestError, SaysoError
 from sayso.settings import ModelSettings, Settings
 from sayso.tools import client
 from sayso.tools.evaluation.pacing import Pace
@@ -163,7 +163,7 @@ class Server:
                 slow_down()
                 return 504, "The server did not answer in time. Raise --timeout.", None, 0
             except aiohttp.ClientError as error:
-                return 0, f"Cannot reach {self._url.copy_with(userinfo=b'')} ({one_line(error)}).", None, 0
+                return 0, client.unreachable(self._url, error), None, 0
             if reply.status in client.BUSY:
                 slow_down()
         if reply.status != 200:
