@@ -121,7 +121,7 @@ def test_a_vllm_that_lacks_memory_for_its_cache_is_one_line(llama):
 
 HEAD = """
 import sys
-from sayso_cluster.local import start_ray
+from sayso_cluster.launch.local import start_ray
 
 with start_ray(cpus=2):
     import ray

@@ -122,9 +122,11 @@ async def test_a_backfill_gets_most_of_an_engine_beside_light_but_unbroken_live_
     # Like a GPU, this engine takes as long for a batch as for one prompt.
     rig = Rig(ScriptedEngine())
     rig.engine.seconds = 0.02
-    _, _, low = await asyncio.gather(
-        rig.keep_asking(1, 5, 20, 1), rig.keep_asking(1, 5, 20, 1), rig.keep_asking(1, 5, low_priority=True)
-    )
+    # The two clients are out of step, so one of them always has a request in the engine.
+    live = [asyncio.ensure_future(rig.keep_asking(1, 6, 20, 1))]
+    await asyncio.sleep(0.11)
+    live.append(asyncio.ensure_future(rig.keep_asking(1, 6, 20, 1)))
+    low, *_ = await asyncio.gather(rig.keep_asking(1, 5, low_priority=True), *live)
     assert all(each.outcome for each in low) and len(low) > 100
 
 
