@@ -1,4 +1,4 @@
-"""What `sayso calibrate` fitted, and the model and prompts that it holds for."""
+"""The file that `sayso calibrate` writes: its fits, and the model and prompts that they are valid for."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,13 +14,13 @@ from sayso.errors import DataError, SettingsError, UnsupportedRequestError
 
 
 def wording(question: Question) -> str:
-    """A hash of all that the model sees of a question."""
+    """Returns a hash of all that the model sees of a question."""
     return documents.digest([question.kind, question.instructions, question.options])
 
 
 class Fit(documents.Record):
     type: Kind
-    # Both or neither. Without them, the fit is for every question of its type.
+    # These two are set together. Without them, the fit applies to every question of its type.
     question: str | None = None
     question_sha256: str | None = None
     temperature: float = Field(ge=0.001, le=1000)
@@ -77,7 +77,7 @@ class Calibration(documents.Document):
         raise SettingsError(f"The calibration was fitted for {what}. Run sayso eval and sayso calibrate again.")
 
     def scale(self, question: Question, own: Scale) -> Scale:
-        """A question's fit goes by its wording, since not every dialect has names."""
+        """Returns `own` with the question's fit applied. Fits are matched by wording, as some dialects lack names."""
         named = [fit for fit in self.fits if fit.question_sha256]
         digest = wording(question) if named else None
         fit = next((fit for fit in named if fit.question_sha256 == digest), None)

@@ -16,12 +16,12 @@ class Scale:
     isolated: float | None = None
 
     def merge(self, readings: Sequence[Sequence[float]]) -> Sequence[float]:
-        """One logprob for each option, from those of the question's prompts."""
+        """Returns one logprob for each option, from those of the question's prompts."""
         if self.isolated:
             return [_log_sigmoid((yes - no) / self.isolated) for no, yes in readings]
         if len(readings) == 1:
             return readings[0]
-        # Rotations. A liking for a position adds to a logprob, so over all of them it cancels here exactly.
+        # These are rotations. A preference for a position adds to a logprob, so averaging cancels it exactly.
         return [math.fsum(column) / len(readings) for column in zip(*readings, strict=True)]
 
     def apply(self, readings: Sequence[Sequence[float]]) -> list[float]:
@@ -39,7 +39,7 @@ class Scale:
 
 
 def calibrate(logprobs: Sequence[float], temperature: float) -> list[float]:
-    """softmax(logprobs / temperature), in double precision."""
+    """Returns softmax(logprobs / temperature), in double precision."""
     top = max(logprobs)
     weights = [math.exp((logprob - top) / temperature) for logprob in logprobs]
     total = math.fsum(weights)

@@ -19,9 +19,9 @@ class Weights:
     labels: tuple[int, ...]
     context_limit: int
     head: Head | None = None
-    # Set when images are taken.
+    # This is None if the model is served without images.
     processor: Processor | None = None
-    # If not, the attention layers see the whole prompt, and no two prompts share any work.
+    # In a non-causal model the attention layers see the whole prompt, so no two prompts share any work.
     causal: bool = True
 
     @property

@@ -5,6 +5,7 @@ vLLM and PEFT both skip weights whose names they do not expect, and the answers 
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,13 @@ class Adapter:
     # It was trained on a model without a head, so its layers' names lack `model.`.
     has_bare_names: bool
 
+    def matrices(self) -> Iterator[tuple[str, Any, Any]]:
+        """Yields each layer's name, A and scaled B, in float32. The layer's update is B @ A."""
+        with safe_open(self.folder / WEIGHTS, "pt") as tensors:
+            for name, layer in self.layers.items():
+                a, b = (tensors.get_tensor(f"{layer.key}.lora_{part}.weight").float() for part in "AB")
+                yield name, a, b * layer.scale
+
     def check_head_copy(self, backbone: Backbone) -> None:
         """PEFT saves the head's own weights beside its LoRA, and loads them back. vLLM ignores them."""
         with safe_open(self.folder / WEIGHTS, "pt") as tensors:
@@ -73,7 +81,7 @@ ELSEWHERE = Adapter(Path(), {}, 0, 0, has_bare_names=False)
 
 
 def read_adapter(source: Source, folder: str, backbone: Backbone, *, with_head: bool = False) -> Adapter:
-    """`with_head`: the decision head is in the adapter. Else the adapter is the decoder's alone, under bare names."""
+    """Reads an adapter. `with_head` says that it holds the decision head; one without has a bare model's names."""
     config_file, weights_file = f"{folder}/{CONFIG}", f"{folder}/{WEIGHTS}"
     config = source.read_json(config_file)
     source.fetch([weights_file])
@@ -124,11 +132,7 @@ def _match_layers(
         if not (match := _LORA_KEY.fullmatch(tensor)):
             raise ValueError(f"{tensor} is not a LoRA weight of a linear layer")
         written, key = match[1], PEFT_PREFIX + match[1]
-        name = (
-            "model." + re.sub(r"^(model\.)?(language_model\.)?", "", written)
-            if bare
-            else _layer_name(written, backbone)
-        )
+        name = _bare_layer_name(written) if bare else _layer_name(written, backbone)
         if name not in backbone.linear_layers or (name in layers and layers[name].key != key):
             raise ValueError(f"{tensor} matches no layer of the base model, so vLLM would silently drop it")
         listed = _for_layer(config.get("rank_pattern"), written, None)
@@ -148,16 +152,18 @@ def _match_layers(
     return layers
 
 
+def _bare_layer_name(written: str) -> str:
+    return "model." + re.sub(r"^(model\.)?(language_model\.)?", "", written)
+
+
 def _layer_name(written: str, backbone: Backbone) -> str:
-    """The layer that vLLM takes this name for. What it accepts depends on the base's layout."""
+    """Returns the layer that vLLM takes this name for. What it accepts depends on the base's layout."""
     if not backbone.multimodal:
         is_qwen3_5 = any(name.endswith(".in_proj_qkv") for name in backbone.linear_layers)
-        name = re.sub(r"^model\.language_model\.", "model.", written) if is_qwen3_5 else written
-    elif match := re.fullmatch(r"(?:model\.language_model|language_model\.model)\.(.+)", written):
-        name = f"model.{match[1]}"
-    else:
-        name = HEAD if written in (HEAD, f"language_model.{HEAD}") else ""
-    return name
+        return re.sub(r"^model\.language_model\.", "model.", written) if is_qwen3_5 else written
+    if match := re.fullmatch(r"(?:model\.language_model|language_model\.model)\.(.+)", written):
+        return f"model.{match[1]}"
+    return HEAD if written in (HEAD, f"language_model.{HEAD}") else ""
 
 
 def _for_layer(patterns: dict[str, Any] | None, name: str, default: Any) -> Any:

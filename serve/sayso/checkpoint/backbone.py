@@ -23,7 +23,7 @@ _INDEX = "model.safetensors.index.json"
 @dataclass(frozen=True, slots=True)
 class Backbone:
     source: Source
-    # Of the text model, and of what a larger one has around it.
+    # These count the text model, and the rest of a multimodal model.
     parameters: int
     vision_parameters: int
     hidden_size: int
@@ -57,7 +57,7 @@ class Backbone:
         return [source.folder / name for name in names]
 
     def head(self) -> "torch.Tensor":
-        """The language head's weights, which may be the embeddings."""
+        """Returns the language head's weights, which may be the embeddings."""
         for suffix in (f"{HEAD}.weight", "embed_tokens.weight"):
             for file in self.fetch():
                 with safe_open(file, "pt") as tensors:
@@ -81,16 +81,18 @@ def read_backbone(source: Source, *, bare: bool = False) -> Backbone:
     try:
         config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
         text = config.get_text_config()
-        sees = text is not config and not config.is_encoder_decoder
-        sees = sees and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        loader: Any = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        has_vision = text is not config and not config.is_encoder_decoder
+        has_vision = has_vision and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        loader: Any = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
         with torch.device("meta"):
             model = loader.from_config(config, trust_remote_code=False)
     except Exception as error:
         reason = one_line(error).partition(" Model type should be")[0]
         raise source.refuse(CONFIG, f"does not describe a causal language model ({reason})") from error
     language = (
-        torch.nn.ModuleDict({"model": model.get_decoder(), HEAD: model.get_output_embeddings()}) if sees else model
+        torch.nn.ModuleDict({"model": model.get_decoder(), HEAD: model.get_output_embeddings()})
+        if has_vision
+        else model
     )
     rope = getattr(text, "rope_parameters", None) or {}
     return Backbone(

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, slots=True)
 class Head:
     file: Path
-    labels: tuple[int, ...]
 
     def rows(self) -> "torch.Tensor":
         with safe_open(self.file, "pt") as tensors:
@@ -28,7 +27,7 @@ class Head:
 def read_head(source: Source, name: str, labels: tuple[int, ...], backbone: Backbone, *, with_bias: bool) -> Head:
     """`with_bias` allows a bias beside the rows, for a format that applies it from another file."""
     source.fetch([name])
-    head = Head(source.folder / name, labels)
+    head = Head(source.folder / name)
     try:
         with safe_open(head.file, "pt") as tensors:
             others = set(tensors.keys()) - {"weight", *(["bias"] if with_bias else [])}

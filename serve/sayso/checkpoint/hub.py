@@ -13,7 +13,7 @@ RETRY_SECONDS = 120
 
 
 def download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    """Returns the snapshot's folder. A busy hub is asked again, and the files that have arrived are kept."""
+    """Returns the download's folder. A busy hub is asked again, and the files that have arrived are kept."""
     from huggingface_hub import snapshot_download
 
     def report(attempt: tenacity.RetryCallState) -> None:
@@ -36,7 +36,7 @@ def download(name: str, revision: str | None, patterns: list[str]) -> Path:
 
 
 def _busy_status(error: BaseException | None) -> int | None:
-    """The HTTP status behind `error`, if it is one that may pass. The client wraps it in an error about its cache."""
+    """Returns the HTTP status behind `error` if it is temporary. The hub's client may wrap it in a cache error."""
     from huggingface_hub.errors import HfHubHTTPError
 
     while error and not isinstance(error, HfHubHTTPError):

@@ -8,27 +8,32 @@ from pathlib import Path, PurePosixPath
 from sayso.checkpoint.source import Source
 
 MANIFEST = "release-manifest.json"
-# A whole model's weights, which describing it does not download.
+# A whole model's weights are checked later, because they are downloaded only when an engine loads them.
 _WEIGHTS = re.compile(r"model[^/]*\.safetensors")
 
 
-def verify(source: Source, must_list: Iterable[str] = ()) -> str:
-    """Checks the release but for a whole model's weights, and returns its id."""
+def is_present(source: Source) -> bool:
+    return (source.folder / MANIFEST).exists()
+
+
+def verify(source: Source) -> str | None:
+    """Checks every listed file except a whole model's weights. Returns the release's id, if it has a manifest."""
+    if not is_present(source):
+        return None
     release_id, files = _read(source)
-    listed = set(map(PurePosixPath, files))
-    for name in must_list:
-        if PurePosixPath(name) not in listed:
-            raise source.refuse(MANIFEST, f"files does not list {name}, so it cannot be verified")
     _verify_files(source, {name: digest for name, digest in files.items() if not _WEIGHTS.fullmatch(name)})
     return release_id
 
 
-def verify_if_present(source: Source, must_list: Iterable[str] = ()) -> str | None:
-    return verify(source, must_list) if (source.folder / MANIFEST).exists() else None
+def require_listed(source: Source, names: Iterable[str]) -> None:
+    listed = set(map(PurePosixPath, _read(source)[1]))
+    for name in names:
+        if PurePosixPath(name) not in listed:
+            raise source.refuse(MANIFEST, f"files does not list {name}, so it cannot be verified")
 
 
 def verify_weights(source: Source) -> None:
-    if (source.folder / MANIFEST).exists():
+    if is_present(source):
         _verify_files(source, {name: digest for name, digest in _read(source)[1].items() if _WEIGHTS.fullmatch(name)})
 
 
@@ -68,6 +73,6 @@ def _verify_file(source: Source, name: str, expected: object) -> None:
 
 
 def _root(folder: Path) -> Path:
-    """A hub snapshot, `CACHE/models--…/snapshots/COMMIT`, is made of links into its cache."""
+    """Returns the folder that links may not leave. A download from the hub is made of links into the hub's cache."""
     in_hub_cache = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
     return folder.parents[2] if in_hub_cache else folder

@@ -32,7 +32,7 @@ class Processor:
         self._lock = threading.RLock()
 
     def fewest_tokens(self, pictures: Sequence[Image]) -> int:
-        """From their sizes alone. Only Qwen's processor is asked: it has no bound but a large one, and is costly."""
+        """Returns a lower bound from the sizes alone. It is 0 except on Qwen, whose images can be huge and costly."""
         images = self._processor.image_processor
         if not (self.inline_marker and hasattr(images, "merge_size")):
             return 0
@@ -41,7 +41,7 @@ class Processor:
         return int(patches // images.merge_size**2)
 
     def expand(self, text: str, pictures: Sequence[Image]) -> list[int]:
-        """The ids of `text`, which is never a user's, with each image's marker grown to the image's tokens."""
+        """Returns the ids of trusted `text`, with each image's marker expanded to the image's tokens."""
         key = (text, *(picture.size for picture in pictures))
         with self._lock:
             if key not in self._expansions:
@@ -49,7 +49,7 @@ class Processor:
             return self._expansions[key]
 
     def inputs(self, text: str, pictures: Sequence[Image]) -> dict[str, Any]:
-        """The model's arguments for `text` and its pictures."""
+        """Returns the model's arguments for `text` and its pictures."""
         options = {"add_special_tokens": False, "return_tensors": "pt", **self.arguments}
         with _refusing(pictures), self._lock:
             return dict(self._processor(text=[text], images=[list(pictures)], **options))

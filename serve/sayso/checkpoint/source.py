@@ -48,12 +48,12 @@ class Source:
         return value
 
     def date(self, name: str) -> str:
-        """The day on which a file was written here. Checkpoints record no date of their own."""
+        """Returns the day on which a file was written here. Checkpoints record no date of their own."""
         return datetime.fromtimestamp((self.folder / name).stat().st_mtime, UTC).date().isoformat()
 
     @property
     def id(self) -> str:
-        """Which model this is, wherever it lies. A folder goes by samples of its weights, which are quick to read."""
+        """Identifies the model wherever it is stored. For a folder, it hashes samples of the weights, to be quick."""
         if self.revision:
             return f"{self.name}@{self.revision}"
         digest = hashlib.sha256()

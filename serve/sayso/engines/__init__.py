@@ -15,7 +15,7 @@ _CONNECT_SECONDS = 120
 async def load_engine(
     weights: Weights, vocabulary: Vocabulary, settings: ModelSettings, export: Export | None = None
 ) -> tuple[Engine, Weights]:
-    """The engine, and the weights as far as it runs them: a server may have a shorter context, or no vision."""
+    """Returns the engine and the weights as it runs them. A server may have a shorter context, or no vision."""
     if settings.is_remote:
         return await _connect(weights, vocabulary, settings)
     placement = place(settings)

@@ -30,7 +30,7 @@ def gpu_count() -> int:
 
 
 def gpu_has_bfloat16() -> bool:
-    """It came with compute capability 8.0, the A100's. A T4 has 7.5."""
+    """GPUs have bfloat16 from compute capability 8.0, the A100's. A T4 has 7.5."""
     import torch
 
     return torch.cuda.get_device_capability() >= (8, 0)
@@ -96,11 +96,11 @@ def _transformers_device(settings: ModelSettings) -> str:
 
 
 def free_memory(device: str) -> int:
-    """The bytes that a model may take on one device."""
+    """Returns the bytes that a model may take on one device."""
     if device == "cuda":
         import torch
 
-        # The total: reading what is free would leave a CUDA context in this process.
+        # This is the total, because reading what is free would leave a CUDA context in this process.
         return int(torch.cuda.get_device_properties(0).total_memory)
     return min(psutil.virtual_memory().available, _container_limit())
 

@@ -15,7 +15,7 @@ def choose_dtype(backbone: Backbone, settings: ModelSettings, placement: Placeme
     if settings.dtype != "auto":
         return settings.dtype
     if placement == Placement("transformers", "cpu"):
-        # Exact, and most CPUs only emulate the 16-bit types.
+        # float32 is exact, and most CPUs only emulate the 16-bit types.
         return "float32"
     return "float16" if backbone.dtype == "float16" or lacks_bfloat16 else "bfloat16"
 
@@ -25,7 +25,7 @@ def cache_bytes(settings: ModelSettings) -> int:
 
 
 def weights_bytes(weights: Weights, settings: ModelSettings, dtype: str) -> int:
-    """For a quantized model, the least that it could be."""
+    """Returns the size of the weights. For a quantized model it is a lower bound, at 4 bits each."""
     is_quantized = weights.backbone.quantized or settings.engine_args.get("quantization")
     return weights.parameters * (4 if is_quantized else 32 if dtype == "float32" else 16) // 8
 

@@ -1,15 +1,16 @@
-"""Checkpoint formats. The files decide which one applies; what is half-known is refused."""
+"""Checkpoint formats. A checkpoint's files decide its format, and one that only partly matches is refused."""
 
 import dataclasses
 
 from sayso.calibration.file import Calibration
+from sayso.checkpoint import manifest
 from sayso.checkpoint.source import resolve
 from sayso.errors import SettingsError
 from sayso.formats.families import bonsai, decider, instruct, jade, jev, readout
 from sayso.formats.planner import Checkpoint
 from sayso.settings import ModelSettings
 
-# Each format under the file that marks it, tried in order. A module has `read(source, settings)`.
+# The first family whose file is present reads the checkpoint, with its `read(source, settings)`.
 _FORMATS = {
     jade.ADAPTER: jade,
     readout.READOUT: readout,
@@ -17,13 +18,13 @@ _FORMATS = {
     bonsai.CONFIG: bonsai,
     decider.CONFIG: decider,
 }
-# These would answer wrongly if they were taken for one of the above.
+# Checkpoints with these files resemble a family above, but would answer wrongly.
 _LOOKALIKES = {
     "joint_config.json": "a joint decision checkpoint",
     "joint_head_config.json": "a joint decision checkpoint",
     "vllm_readout.json": "a JEV v1.1 checkpoint",
 }
-# And these, if they were taken for a chat model.
+# These files are parts of an incomplete checkpoint, which would otherwise be taken for a chat model.
 _FRAGMENTS = {
     "decision_config.json": f"a decision checkpoint with neither {jade.ADAPTER} nor {readout.READOUT}",
     "judge_config.json": f"a JEV checkpoint without {jev.ADAPTER}",
@@ -36,15 +37,18 @@ _FRAGMENTS = {
 def open_checkpoint(settings: ModelSettings) -> Checkpoint:
     """Pins, verifies and describes a checkpoint. It loads no weights."""
     source = resolve(settings.model, settings.revision)
-    format_ = next((module for file, module in _FORMATS.items() if (source.folder / file).exists()), instruct)
-    for file, what in (_LOOKALIKES | (_FRAGMENTS if format_ is instruct else {})).items():
+    family = next((module for file, module in _FORMATS.items() if (source.folder / file).exists()), instruct)
+    for file, what in (_LOOKALIKES | (_FRAGMENTS if family is instruct else {})).items():
         if (source.folder / file).exists():
             raise source.refuse(file, f"this marks {what}, which Sayso cannot run")
-    checkpoint: Checkpoint = format_.read(source, settings)
+    release_id = manifest.verify(source)
+    checkpoint: Checkpoint = family.read(source, settings)
     if settings.rotations > 1 and checkpoint.calibrated:
         raise SettingsError("Setting rotations is for a chat model. It would undo a trained checkpoint's calibration.")
     calibration = Calibration.open(settings.calibration) if settings.calibration else None
-    checkpoint = dataclasses.replace(checkpoint, rotations=settings.rotations, calibration=calibration)
+    checkpoint = dataclasses.replace(
+        checkpoint, release_id=release_id, rotations=settings.rotations, calibration=calibration
+    )
     if calibration:
         calibration.check(checkpoint.provenance(settings.engine))
     return checkpoint

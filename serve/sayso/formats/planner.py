@@ -17,7 +17,7 @@ from sayso.formats.prompts import rotation
 from sayso.formats.prompts.placeholders import Gallery, mark
 from sayso.formats.prompts.tokenizer import PromptTokenizer, check_total
 
-# Calibration files hold a hash of its prompts, so a change to it would refuse them all.
+# Calibration files hold a hash of this request's prompts, so changing it would invalidate them all.
 _SPECIMEN = Request(
     "A state.",
     (
@@ -44,14 +44,15 @@ class Writer(Protocol):
     def tokenizer(self) -> PromptTokenizer: ...
 
     def write(self, request: Request, gallery: Gallery | None) -> list[Plan]:
-        """With a `gallery`, the request's text holds its markers."""
+        """Returns a plan for each question. With a `gallery`, the request's text holds its images' markers."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Checkpoint:
+    """What a family's `read` returns: the weights to load, and how to write prompts for them."""
+
     format: str
     source: Source
-    release_id: str | None
     release_date: str
     weights: Weights
     writer: Writer
@@ -60,6 +61,8 @@ class Checkpoint:
     calibrated: bool = True
     untrained_types: tuple[Kind, ...] = ()
     refused_types: tuple[Kind, ...] = ()
+    # `open_checkpoint` fills in these three.
+    release_id: str | None = None
     rotations: int = 1
     calibration: Calibration | None = None
 
@@ -71,7 +74,7 @@ class Checkpoint:
         return self.weights.processor.max_images if self.weights.processor else 0
 
     def plans(self, request: Request) -> list[Plan]:
-        """One for each question, or an error if any of them cannot be answered whole."""
+        """Returns a plan for each question, or raises if any question cannot be answered in full."""
         images.check_count(len(request.images), self.max_images)
         state = len(as_text(request.state))
         shifts = [rotation.shifts(question, self.rotations) for question in request.questions]
@@ -79,7 +82,7 @@ class Checkpoint:
         _check_characters(request.questions, characters, shifts)
         for question, own in zip(request.questions, characters, strict=True):
             self._check_supported(question)
-            # Before tokenizing, so that megabytes of text are refused at once.
+            # This check comes before tokenizing, so that megabytes of text are refused at once.
             self._check_fits(question, self.writer.tokenizer.fewest_tokens(state + own), "at least ")
         plans = self._write(request, shifts)
         for question, plan in zip(request.questions, plans, strict=True):
@@ -92,7 +95,7 @@ class Checkpoint:
 
     def _write(self, request: Request, shifts: list[list[int]]) -> list[Plan]:
         if self.rotations > 1:
-            turns = (rotation.rotated(q, by) for q, all_ in zip(request.questions, shifts, strict=True) for by in all_)
+            turns = (rotation.rotated(q, by) for q, each in zip(request.questions, shifts, strict=True) for by in each)
             request = dataclasses.replace(request, questions=tuple(turns))
         plans = self.writer.write(*(mark(request, self._check_pictures) if request.images else (request, None)))
         if self.rotations == 1:
@@ -120,7 +123,7 @@ class Checkpoint:
             )
 
     def _check_pictures(self, pictures: list[Any]) -> None:
-        """Before the processor, which can take seconds and a gigabyte for each."""
+        """Runs before the processor, which can take seconds and a gigabyte for each picture."""
         assert self.weights.processor
         if (tokens := self.weights.processor.fewest_tokens(pictures)) >= (limit := self.weights.context_limit):
             raise TooLongError(
@@ -166,18 +169,12 @@ class Checkpoint:
         )
 
     def _prompt_digest(self) -> str:
-        """Changes with the template, the tokenizer, the wording or the checkpoint's own calibration."""
-        return documents.digest(
-            [
-                [
-                    [(p.tokens, p.labels) for p in plan.prompts],
-                    plan.scale.temperature,
-                    plan.scale.bias,
-                    plan.scale.isolated,
-                ]
-                for plan in self.writer.write(_SPECIMEN, None)
-            ]
-        )
+        """Returns a hash that changes with the template, tokenizer, wording or the checkpoint's own calibration."""
+        described = []
+        for plan in self.writer.write(_SPECIMEN, None):
+            prompts = [(prompt.tokens, prompt.labels) for prompt in plan.prompts]
+            described.append([prompts, plan.scale.temperature, plan.scale.bias, plan.scale.isolated])
+        return documents.digest(described)
 
 
 def _check_characters(questions: Sequence[Question], characters: list[int], shifts: list[list[int]]) -> None:
@@ -191,6 +188,6 @@ def _check_characters(questions: Sequence[Question], characters: list[int], shif
 
 
 def _characters(question: Question) -> int:
-    """No more than one of its prompts holds. A format may give each of a score's levels a prompt of its own."""
+    """Returns a lower bound on a question's characters in one prompt. Each level of a score may get its own."""
     options = [len(name) + len(as_text(description or "")) for name, description in question.options.items()]
     return len(as_text(question.instructions or "")) + (max(options) if question.kind == "score" else sum(options))

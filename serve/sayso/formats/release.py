@@ -1,8 +1,9 @@
-"""What the formats have in common when they read a release."""
+"""The steps that the families share when they read a checkpoint."""
 
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from sayso.formats.prompts.tokenizer import PromptTokenizer
 from sayso.settings import ModelSettings
 
 DEFAULT_CONTEXT_LIMIT = 32_768
+# The values that each field of a config may have.
+Allowed = dict[str, Sequence[object]]
 
 
 def context_limit(backbone: Backbone, settings: ModelSettings, trained_limit: int | None = None) -> int:
@@ -41,7 +44,7 @@ def refuse_base(source: Source, settings: ModelSettings) -> None:
 def open_processor(
     backbone: Backbone, settings: ModelSettings, check: Callable[[Processor], None], trained: Mapping[str, Any] = {}
 ) -> Processor | None:
-    """The model's image processor, if it has one that passes `check`. `trained` are the format's own arguments."""
+    """Returns the model's image processor, if it passes `check`. `trained` holds the arguments of its training."""
     source = backbone.source
     has_files = any((source.folder / name).is_file() for name in processor.FILES)
     if settings.engine == "vllm-http" or not (settings.max_images and backbone.vision_parameters and has_files):
@@ -65,37 +68,47 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and -math.inf < value < math.inf
 
 
-def temperature(source: Source, file: str, field: str, value: Any) -> float:
-    if not is_number(value) or value <= 0:
-        raise source.refuse(file, f"{field} should be a positive, finite number")
-    return float(value)
+class Config:
+    """One of a checkpoint's JSON files. Its errors name the file and the field."""
 
+    def __init__(self, source: Source, file: str) -> None:
+        self.values = source.read_json(file)
+        self.refuse = partial(source.refuse, file)
 
-def temperatures(source: Source, file: str, field: str, value: Any, default: float = 1.0) -> dict[str, float]:
-    """One for each question type."""
-    if not isinstance(value, dict) or not value.keys() <= set(KINDS):
-        raise source.refuse(file, f"{field} should map noul, choice and score to temperatures")
-    return {kind: temperature(source, file, f"{field}.{kind}", value.get(kind, default)) for kind in KINDS}
+    def get(self, field: str, default: Any = None) -> Any:
+        """Returns a field's value. The field `a.b` is `b` inside the object `a`."""
+        value: Any = self.values
+        for key in field.split("."):
+            if not isinstance(value, dict) or key not in value:
+                return default
+            value = value[key]
+        return value
 
+    def require(self, allowed: Allowed) -> None:
+        """Refuses each field that has none of its `allowed` values. A missing field is None."""
+        for field, values in allowed.items():
+            if (value := self.get(field)) not in values:
+                found = "missing" if value is None else repr(value)
+                raise self.refuse(f"{field} is {found}, which Sayso cannot run in this format")
 
-def count(source: Source, file: str, field: str, value: Any) -> int | None:
-    if value is not None and (type(value) is not int or value < 2):
-        raise source.refuse(file, f"{field} should be a whole number from 2")
-    return value
+    def temperature(self, field: str, default: float | None = None) -> float:
+        if not is_number(value := self.get(field, default)) or value <= 0:
+            raise self.refuse(f"{field} should be a positive, finite number")
+        return float(value)
 
+    def temperatures(self, field: str, default: float = 1.0) -> dict[str, float]:
+        """Returns a temperature for each question type."""
+        if not isinstance(value := self.get(field), dict) or not value.keys() <= set(KINDS):
+            raise self.refuse(f"{field} should map noul, choice and score to temperatures")
+        return {kind: self.temperature(f"{field}.{kind}", default) for kind in KINDS}
 
-def require(source: Source, file: str, config: Mapping[str, Any], allowed: Mapping[str, Sequence[object]]) -> None:
-    """Refuses each field that has none of its `allowed` values. A missing field is None."""
-    for field, values in allowed.items():
-        if (value := config.get(field)) not in values:
-            found = "missing" if value is None else repr(value)
-            raise source.refuse(file, f"{field} is {found}, which Sayso cannot run in this format")
+    def count(self, field: str) -> int | None:
+        if (value := self.get(field)) is not None and (type(value) is not int or value < 2):
+            raise self.refuse(f"{field} should be a whole number from 2")
+        return value
 
-
-def check_labels(
-    source: Source, file: str, field: str, words: Sequence[str], declared: Sequence[int], tokenizer: PromptTokenizer
-) -> None:
-    for word, label, actual in zip(words, declared, tokenizer.labels(words), strict=True):
-        if actual != label:
-            found = "no single token" if actual is None else f"token {actual}"
-            raise source.refuse(file, f"{field} has {label} for the code {word!r}, which is {found} in the tokenizer")
+    def check_labels(self, field: str, words: Sequence[str], ids: Sequence[int], tokenizer: PromptTokenizer) -> None:
+        for word, label, actual in zip(words, ids, tokenizer.labels(words), strict=True):
+            if actual != label:
+                found = "no single token" if actual is None else f"token {actual}"
+                raise self.refuse(f"{field} has {label} for the code {word!r}, which is {found} in the tokenizer")

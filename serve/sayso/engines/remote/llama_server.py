@@ -21,11 +21,11 @@ from sayso.engines.remote import server as remote
 from sayso.engines.remote.replies import llama_computed, read_llama
 from sayso.errors import SettingsError, UnsupportedRequestError
 
-# It returns only the likeliest tokens: first this many for each label, and if a label is missing, the larger number.
+# The server returns only the likeliest tokens. We ask for 16 per label, and for the larger number if one is missing.
 TOP_PER_LABEL = 16
 LARGER_TOP = 32_768
 _FEWEST_TOP = 256
-# Each slot has a cache of its own, so a state that is worth it stays in one: its prompts take turns.
+# Each slot has its own cache. So the prompts about a state of this many tokens take turns, to stay in one slot.
 _ONE_SLOT_TOKENS = 128
 
 
@@ -33,10 +33,10 @@ class LlamaServerEngine(CompletionEngine):
     name = "llama-server"
 
     def __init__(
-        self, server: remote.Server, weights: Weights, ours: Vocabulary, props: dict[str, Any], lora: list[Any]
+        self, server: remote.Server, weights: Weights, tokenizer: Vocabulary, props: dict[str, Any], lora: list[Any]
     ) -> None:
         super().__init__(MAX_OPTIONS, snapshot_unit=1 if weights.backbone.hybrid else None)
-        self._server, self._weights, self._ours = server, weights, ours
+        self._server, self._weights, self._tokenizer = server, weights, tokenizer
         self._marker: str = props.get("media_marker", "<__media__>")
         self._slots: int = props.get("total_slots", 1)
         # The server reuses its cache only between requests with the same list.
@@ -47,14 +47,16 @@ class LlamaServerEngine(CompletionEngine):
 
     @classmethod
     async def connect(
-        cls, server: remote.Server, weights: Weights, ours: Vocabulary, named: str | None
+        cls, server: remote.Server, weights: Weights, tokenizer: Vocabulary, named: str | None
     ) -> tuple[Self, Weights]:
         if not weights.causal:
             raise SettingsError("llama-server gives no logprobs for a non-causal model. Use vllm or transformers.")
         props, loaded = await server.get("/props"), await server.get("/lora-adapters")
         adapters = [PurePath(adapter["path"]).name for adapter in loaded]
         chosen = remote.choose(weights, [PurePath(props["model_path"]).name], adapters, named)
-        lora = [{"id": a["id"], "scale": float(name == chosen)} for a, name in zip(loaded, adapters, strict=True)]
+        lora = [
+            {"id": a["id"], "scale": 1.0 if name == chosen else 0.0} for a, name in zip(loaded, adapters, strict=True)
+        ]
 
         async def tokenize(text: str) -> Any:
             return (await server.post("/tokenize", {"content": text, "add_special": False}))["tokens"]
@@ -62,13 +64,13 @@ class LlamaServerEngine(CompletionEngine):
         async def detokenize(tokens: list[int]) -> str:
             return str((await server.post("/detokenize", {"tokens": tokens}))["content"])
 
-        await remote.check_tokenizer(weights, ours, tokenize, detokenize)
+        await remote.check_tokenizer(weights, tokenizer, tokenize, detokenize)
         weights = dataclasses.replace(
             weights,
             context_limit=min(weights.context_limit, props["default_generation_settings"]["n_ctx"]),
             processor=weights.processor if props.get("modalities", {}).get("vision") else None,
         )
-        return cls(server, weights, ours, props, lora), weights
+        return cls(server, weights, tokenizer, props, lora), weights
 
     async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
         images, salt = prompt.prefix.images, prompt.prefix.salt
@@ -105,7 +107,7 @@ class LlamaServerEngine(CompletionEngine):
         request = request | {"n_probs": min(count, vocabulary)}
         body = await self._server.post("/completion", request)
         if isinstance(body, dict) and not body.get("completion_probabilities"):
-            # It holds them back when it has sampled half a character. A bias changes the sample, and not them.
+            # The server omits logprobs when it samples half a character. A bias changes the sample, but no logprob.
             forced, computed = label, llama_computed(body)
             body = await self._server.post("/completion", request | {"logit_bias": [[label, 1000]]})
         length = len(request["prompt"]) if isinstance(request["prompt"], list) else None
@@ -115,8 +117,8 @@ class LlamaServerEngine(CompletionEngine):
         """Images go only with text, which the server tokenizes itself, control tokens and all."""
         assert self._weights.processor
         bare = images.bare + tokens[len(images.tokens) :]
-        text = self._ours.decode(bare)
-        if self._marker in text or (not is_prefix and self._ours.encode_trusted(text) != bare):
+        text = self._tokenizer.decode(bare)
+        if self._marker in text or (not is_prefix and self._tokenizer.encode_trusted(text) != bare):
             raise UnsupportedRequestError("Beside an image, llama-server cannot read a control token's name as text.")
         if images not in self._files:
             self._files[images] = await asyncio.to_thread(lambda: list(map(_png, images.pictures)))
@@ -131,6 +133,6 @@ class LlamaServerEngine(CompletionEngine):
 
 
 def _png(picture: Any) -> str:
-    """The picture as it was decoded: the server reads no WebP, and no EXIF."""
+    """Returns the decoded picture as a base64 PNG, because the server reads neither WebP nor EXIF."""
     picture.save(file := io.BytesIO(), "PNG", compress_level=1)
     return base64.b64encode(file.getvalue()).decode()

@@ -13,7 +13,7 @@ _COUNTED_LOGPROB = -14.0
 
 
 def read_vllm(body: Any, vocabulary: int, prompt_tokens: int) -> tuple[dict[int, float], int | None]:
-    """The logprobs by token, and the number of cached tokens if the server tells it."""
+    """Returns the logprobs by token, and the number of cached tokens if the server tells it."""
     logprobs = _field(_only(_field(body, "choices"), "choices"), "logprobs")
     sampled, value, top = (_only(_field(logprobs, name), name) for name in ("tokens", "token_logprobs", "top_logprobs"))
     if not isinstance(top, dict):
@@ -30,7 +30,7 @@ def read_vllm(body: Any, vocabulary: int, prompt_tokens: int) -> tuple[dict[int,
 
 
 def read_llama(body: Any, vocabulary: int, prompt_tokens: int | None, forced: int | None = None) -> dict[int, float]:
-    """The top logprobs by token. `prompt_tokens` is None where the server counts an image's tokens itself.
+    """Returns the top logprobs by token. `prompt_tokens` is None where the server counts an image's tokens itself.
 
     A token that it was `forced` to sample may be outside them.
     """

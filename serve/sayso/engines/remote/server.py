@@ -25,7 +25,7 @@ _SAMPLED_TOKENS = 512
 class Server:
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/").removesuffix("/v1")
-        # Until then, no prompt is a user's, and so the server's own words may be passed on.
+        # Before the start ends, no prompt is a user's, so errors may quote the server's own words.
         self.is_started = False
         key = os.environ.get(KEY_VARIABLE, "").strip()
         self._session = aiohttp.ClientSession(
@@ -95,7 +95,7 @@ def parse(reply: bytes) -> Any:
 
 
 def choose(weights: Weights, bases: Sequence[str], adapters: Sequence[str], named: str | None) -> str:
-    """The server's model or adapter that is the checkpoint. A base that is `named` has the adapter merged in."""
+    """Returns the checkpoint's name on the server. Naming a base says that the adapter is merged into it."""
     known = ", ".join([*bases, *adapters])
     if len(set(adapters)) < len(adapters):
         raise SettingsError(f"The server has {known}: two adapters with one name. Rename one of their files.")
@@ -115,15 +115,15 @@ def choose(weights: Weights, bases: Sequence[str], adapters: Sequence[str], name
 
 async def check_tokenizer(
     weights: Weights,
-    ours: Vocabulary,
+    tokenizer: Vocabulary,
     tokenize: Callable[[str], Awaitable[Any]],
     detokenize: Callable[[list[int]], Awaitable[str]],
 ) -> None:
     """Prompts are sent as ids, so the labels and a spread of other ids must mean the same text on the server."""
     spread = range(0, weights.backbone.vocabulary, max(1, weights.backbone.vocabulary // _SAMPLED_TOKENS))
     # Servers differ in how they write control tokens, single bytes and spaces.
-    words = [token for token in spread if (text := ours.decode([token]).strip()).isascii() and text.isalnum()]
+    words = [token for token in spread if (text := tokenizer.decode([token]).strip()).isascii() and text.isalnum()]
     sample = [*weights.labels, *words]
-    is_same = await tokenize(_SENTENCE) == ours.encode_trusted(_SENTENCE)
-    if not is_same or "".join((await detokenize(sample)).split()) != "".join(ours.decode(sample).split()):
+    is_same = await tokenize(_SENTENCE) == tokenizer.encode_trusted(_SENTENCE)
+    if not is_same or "".join((await detokenize(sample)).split()) != "".join(tokenizer.decode(sample).split()):
         raise EngineError(f"Its tokenizer is not that of {weights.backbone.source.name}. Does it run another model?")

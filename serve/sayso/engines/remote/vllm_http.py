@@ -48,7 +48,7 @@ class VllmHttpEngine(BlockCacheEngine):
 
     @classmethod
     async def connect(
-        cls, server: remote.Server, weights: Weights, ours: Vocabulary, named: str | None
+        cls, server: remote.Server, weights: Weights, tokenizer: Vocabulary, named: str | None
     ) -> tuple[Self, Weights]:
         if weights.backbone.bare:
             raise SettingsError("A vLLM server gives no logprobs for a readout checkpoint. Use the vllm engine.")
@@ -65,7 +65,7 @@ class VllmHttpEngine(BlockCacheEngine):
         async def detokenize(tokens: list[int]) -> str:
             return str((await server.post("/detokenize", {"model": model, "tokens": tokens}))["prompt"])
 
-        await remote.check_tokenizer(weights, ours, tokenize, detokenize)
+        await remote.check_tokenizer(weights, tokenizer, tokenize, detokenize)
         limit = min(weights.context_limit, bases[0].get("max_model_len") or weights.context_limit)
         if weights.adapter and model in adapters:
             await _check_head_is_applied(server, model, weights.labels[0])

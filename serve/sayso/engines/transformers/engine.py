@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from cachetools import LRUCache
+
 from sayso.checkpoint import Weights
 from sayso.core.prompts import Prefix, Prompt
 from sayso.engines.base import Engine, Job, JobResult, Output
 from sayso.engines.hardware import Placement
 from sayso.engines.placement import cache_bytes, choose_dtype
 from sayso.engines.transformers.model import load_model
-from sayso.engines.transformers.reader import EMPTY, Reader
-from sayso.engines.transformers.state_cache import State, StateCache
+from sayso.engines.transformers.reader import EMPTY, Reader, State
 from sayso.errors import EngineError, one_line
 from sayso.settings import ModelSettings
 
@@ -42,7 +43,9 @@ class TransformersEngine(Engine):
         self._reader = Reader(load_model(weights, dtype, device), device, weights)
         self._short_context = weights.backbone.short_context or weights.context_limit
         self._columns = {label: column for column, label in enumerate(weights.labels)}
-        self._states = StateCache(cache_bytes(settings))
+        capacity = cache_bytes(settings)
+        # An oversized state is kept too, alone, or a request would compute it again for each batch of its questions.
+        self._states: LRUCache[bytes, State] = LRUCache(capacity, getsizeof=lambda state: min(state.size, capacity))
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="sayso-engine")
         self._waiting: dict[tuple[bytes, bool], list[_Question]] = {}
         self._worker: asyncio.Task[None] | None = None
@@ -96,19 +99,22 @@ class TransformersEngine(Engine):
                     cached = state.length
 
     def _state(self, prefix: Prefix) -> tuple[State, int]:
-        """The state after `prefix`, and how many of its tokens were cached."""
-        known = self._states.longest(prefix) or EMPTY
+        """Returns the state after `prefix`, and how many of its tokens were cached."""
+        if (key := prefix.packed) not in self._states:
+            # The cache may hold its beginning, such as a transcript's earlier turns.
+            key = max(filter(key.startswith, self._states), key=len, default=b"")
+        known = self._states.get(key, EMPTY)
         if known.length == len(prefix.tokens):
             return known, known.length
         state = self._reader.extend(known, prefix.tokens[known.length :], None if known.length else prefix.images)
-        self._states.add(prefix, state)
-        self.turnover += state.size / self._states.capacity
+        self._states[prefix.packed] = state
+        self.turnover += state.size / self._states.maxsize
         return state, known.length
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
         del self._reader
-        self._states = StateCache(0)
+        self._states.clear()
 
 
 def _batches(questions: list[_Question], state: State, packed: bool) -> Iterator[list[_Question]]:

@@ -4,12 +4,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch.nn.functional import linear
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from sayso.checkpoint import Weights
-from sayso.checkpoint.adapter import WEIGHTS
 from sayso.checkpoint.backbone import HEAD
 from sayso.errors import CheckpointError, ResourceError, one_line
 
@@ -29,7 +27,7 @@ class LabelHead(torch.nn.Module):
 
 
 def load_model(weights: Weights, dtype: str, device: str) -> Any:
-    """The model's logits have one column for each of `weights.labels`."""
+    """Returns a model whose logits have one column for each of `weights.labels`."""
     backbone, source = weights.backbone, weights.backbone.source
     is_whole = bool(weights.processor) or backbone.bare or not backbone.separable
     # A tied head is neither missed nor filled in, and the readout replaces it below.
@@ -59,10 +57,8 @@ def load_model(weights: Weights, dtype: str, device: str) -> Any:
         head.weight = weights.head.rows().to(device)
     if adapter := weights.adapter:
         decoder = model.get_decoder()
-        tensors = load_file(adapter.folder / WEIGHTS)
-        for name, layer in adapter.layers.items():
-            a = tensors[f"{layer.key}.lora_A.weight"].to(device, torch.float32)
-            b = tensors[f"{layer.key}.lora_B.weight"].to(device, torch.float32) * layer.scale
+        for name, a, b in adapter.matrices():
+            a, b = a.to(device), b.to(device)
             if name == HEAD:
                 head.weight += b[rows] @ a
             else:

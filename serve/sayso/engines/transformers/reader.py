@@ -4,6 +4,7 @@ import copy
 import inspect
 import itertools
 import logging
+from dataclasses import dataclass
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
@@ -12,8 +13,19 @@ from transformers.cache_utils import DynamicLayer
 
 from sayso.checkpoint import Weights
 from sayso.core.prompts import Images
-from sayso.engines.transformers.state_cache import State
 from sayso.errors import one_line
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    """The model's key-value cache after `length` tokens. It is never changed once it is stored."""
+
+    length: int
+    past: Any
+    size: int
+    # How far the next position is from `length`: Qwen's images take fewer positions than tokens.
+    shift: int = 0
+
 
 EMPTY = State(0, None, 0)
 
@@ -31,7 +43,7 @@ class Reader:
         self._model = model
         self._device = device
         self._processor = weights.processor
-        # For as long as the request lasts, since a prompt that is read whole needs them again.
+        # Pixels are kept for as long as the request lasts, since a prompt that is read whole needs them again.
         self._pixels: WeakKeyDictionary[Images, dict[str, Any]] = WeakKeyDictionary()
         self._is_causal = weights.causal
         # Such a model would take its positions from the last image that it saw, in whichever prompt.
@@ -46,7 +58,7 @@ class Reader:
         return torch.tensor(rows, device=self._device)
 
     def _inputs(self, state: State, tokens: torch.Tensor, images: Images | None) -> dict[str, Any]:
-        """The model's arguments beside `tokens`, which hold the `images`."""
+        """Returns the model's arguments beside `tokens`, which hold the `images`."""
         inputs: dict[str, Any] = {}
         if images and self._processor:
             if images not in self._pixels:
@@ -74,7 +86,7 @@ class Reader:
 
     @torch.inference_mode()
     def read(self, state: State, suffixes: list[list[int]], images: Images | None = None) -> list[list[float]]:
-        """Each suffix's logprobs over all the labels. `images` are for suffixes that are whole prompts."""
+        """Returns each suffix's logprobs over all the labels. Only suffixes that are whole prompts have `images`."""
         if images:
             logits = torch.cat([self._rows(state, [suffix], images) for suffix in suffixes])
         else:
@@ -124,7 +136,8 @@ class Reader:
         if self._model.dtype != torch.float32:
             tolerance = _HALF_TOLERANCE * _gap(self.read(EMPTY, [other + suffix for suffix in suffixes]), expected)
         layouts: tuple[Layout, ...] = ("packed", "rows")
-        for self.layout in layouts:
+        for layout in layouts:
+            self.layout = layout
             # Each architecture that cannot do it fails in a way of its own.
             try:
                 state = self.extend(self.extend(EMPTY, prefix[:16]), prefix[16:])
@@ -146,7 +159,7 @@ class Reader:
 
 
 def _gap(rows: list[list[float]], others: list[list[float]]) -> float:
-    """The root mean square of the differences."""
+    """Returns the root mean square of the differences."""
     return float((torch.tensor(rows) - torch.tensor(others)).square().mean().sqrt())
 
 

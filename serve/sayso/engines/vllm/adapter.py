@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch.nn.functional import one_hot, pad
 
 from sayso.checkpoint import Weights
@@ -13,15 +13,11 @@ from sayso.checkpoint.backbone import HEAD
 
 
 def rewrite(weights: Weights, adapter: Adapter, folder: Path) -> Adapter:
-    """The same update as a plain LoRA of one rank and scale 1."""
-    tensors = load_file(adapter.folder / WEIGHTS)
-    pairs = {
-        name: (tensors[f"{layer.key}.lora_A.weight"], tensors[f"{layer.key}.lora_B.weight"].float() * layer.scale)
-        for name, layer in adapter.layers.items()
-    }
+    """Writes the same update into `folder`, as a plain LoRA with one rank and a scale of 1."""
+    pairs = {name: (a, b) for name, a, b in adapter.matrices()}
     if head := weights.head:
         # Each label's row moves from the base model's to the trained one.
-        base, labels = weights.backbone.head(), torch.tensor(head.labels)
+        base, labels = weights.backbone.head(), torch.tensor(weights.labels)
         pairs[HEAD] = (head.rows() - base[labels].float(), one_hot(labels, len(base)).T)
 
     rank = max(len(a) for a, _ in pairs.values())

@@ -1,7 +1,7 @@
 """At the start, proves that answers from vLLM's cache are those of the same prompts without it.
 
 A hybrid model resumes from a snapshot of its recurrent layers. One that was kept at a wrong position gives plausible
-wrong answers, and where snapshots are taken depends on the hardware and on `vllm_scheduler`.
+wrong answers, and where snapshots are taken depends on the hardware and on `plugins/scheduler.py`.
 """
 
 import random
@@ -87,7 +87,7 @@ async def measure(
 
 
 def sample_state(vocabulary: Vocabulary, tokens: int) -> list[int]:
-    """Plain sentences that never repeat, so that no two positions leave the same snapshot."""
+    """Returns plain sentences that never repeat, so that no two positions leave the same snapshot."""
     draw = random.Random(0)
     sentences = (
         f"The {draw.choice(_THINGS)} of order {draw.randrange(100, 1000)} {draw.choice(_EVENTS)}."
@@ -98,7 +98,7 @@ def sample_state(vocabulary: Vocabulary, tokens: int) -> list[int]:
 
 
 def gap(logprobs: list[float], expected: list[float]) -> float:
-    """The standard deviation of the differences, over that of the expected logprobs.
+    """Returns the standard deviation of the differences, over that of the expected logprobs.
 
     Rounding errors grow with the logits, so one tolerance then serves sharp and flat models alike.
     """

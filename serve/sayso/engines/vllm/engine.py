@@ -195,7 +195,7 @@ class VllmEngine(BlockCacheEngine):
 
 
 def _processes(llm: Any) -> list[psutil.Process]:
-    """The engine's core, and its workers."""
+    """Returns the engine's core processes and their workers."""
     cores = [psutil.Process(core.pid) for core in llm.engine_core.resources.engine_manager.processes]
     return [process for core in cores for process in (core, *core.children(recursive=True))]
 
@@ -217,7 +217,7 @@ def _arguments(weights: Weights, settings: ModelSettings, device: str) -> Any:
     if unknown := sorted(settings.engine_args.keys() - known):
         raise SettingsError(f"engine_args: vLLM has no argument named {', '.join(unknown)}.")
     arguments = AsyncEngineArgs(**vllm_args.engine_args(weights, settings, device, hybrid=False))
-    if settings.dtype == "auto" and arguments.dtype == "float16" != weights.backbone.dtype:
+    if settings.dtype == "auto" and arguments.dtype == "float16" and weights.backbone.dtype != "float16":
         logging.getLogger("sayso").warning("This GPU has no bfloat16, so the model runs in float16.")
     if arguments.create_model_config().is_hybrid:
         return AsyncEngineArgs(**vllm_args.engine_args(weights, settings, device, hybrid=True))

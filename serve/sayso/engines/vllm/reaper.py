@@ -17,7 +17,7 @@ class Reaper:
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 
     def close(self) -> None:
-        """Ends those that are left."""
+        """Kills any of the engine's processes that are still running."""
         self._process.communicate()
 
 

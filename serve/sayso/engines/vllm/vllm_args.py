@@ -38,7 +38,7 @@ def set_environment(device: str) -> None:
 
 
 def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybrid: bool) -> dict[str, Any]:
-    """Our defaults, then the user's `engine_args`, then what right answers depend on."""
+    """Returns Sayso's defaults, overridden by the user's `engine_args`, plus the arguments that answers rely on."""
     given = dict(settings.engine_args)
     tuning: dict[str, Any] = {
         "enable_prefix_caching": True,

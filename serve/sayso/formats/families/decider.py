@@ -1,10 +1,9 @@
 """Mapika's decider: full weights and `decider_config.json`."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
-from sayso.checkpoint import Weights, manifest
+from sayso.checkpoint import Weights
 from sayso.checkpoint.backbone import read_backbone
 from sayso.checkpoint.source import Source
 from sayso.core.decision import MAX_OPTIONS, Kind
@@ -15,7 +14,7 @@ from sayso.formats.prompts.tokenizer import PromptTokenizer, load_tokenizer
 from sayso.settings import ModelSettings
 
 CONFIG = "decider_config.json"
-_ALLOWED: dict[str, Sequence[object]] = {
+_ALLOWED: release.Allowed = {
     "schema_first": (None, False),
     "layout": (None, "plain"),
     "chat_template": (None, False),
@@ -27,12 +26,11 @@ _BY_TYPE, _BY_OPTIONS = "temperature_by_type", "temperature_by_options"
 
 def read(source: Source, settings: ModelSettings) -> Checkpoint:
     release.refuse_base(source, settings)
-    release_id = manifest.verify_if_present(source)
-    config = source.read_json(CONFIG)
-    release.require(source, CONFIG, config, _ALLOWED)
-    described, temperature = _temperature(source, config)
-    trained_limit = release.count(source, CONFIG, "max_state_tokens", config.get("max_state_tokens"))
-    trained_options = release.count(source, CONFIG, "max_options", config.get("max_options")) or MAX_OPTIONS
+    config = release.Config(source, CONFIG)
+    config.require(_ALLOWED)
+    described, temperature = _temperature(config)
+    trained_limit = config.count("max_state_tokens")
+    trained_options = config.count("max_options") or MAX_OPTIONS
 
     backbone = read_backbone(source)
     tokenizer = PromptTokenizer(load_tokenizer(source), CUT)
@@ -42,7 +40,6 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
     return Checkpoint(
         format="decider",
         source=source,
-        release_id=release_id,
         release_date=source.date(CONFIG),
         weights=Weights(backbone, None, tuple(codes), release.context_limit(backbone, settings, trained_limit)),
         writer=DeciderWriter(
@@ -57,18 +54,18 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
     )
 
 
-def _temperature(
-    source: Source, config: dict[str, Any]
-) -> tuple[float | dict[str, float], Callable[[Kind, int], float]]:
-    """As the provenance gives it, and as a function of a prompt's type and number of options."""
-    plain = release.temperature(source, CONFIG, "temperature", config.get("temperature", 1.0))
+def _temperature(config: release.Config) -> tuple[float | dict[str, float], Callable[[Kind, int], float]]:
+    """Returns the temperature twice: for the provenance, and as a function of a prompt's type and option count."""
+    plain = config.temperature("temperature", 1.0)
     if (curve := config.get(_BY_OPTIONS)) is None:
-        by_type = release.temperatures(source, CONFIG, _BY_TYPE, config.get(_BY_TYPE) or {}, plain)
-        return by_type if config.get(_BY_TYPE) else plain, lambda kind, _: by_type[kind]
+        if not config.get(_BY_TYPE):
+            return plain, lambda *_: plain
+        by_type = config.temperatures(_BY_TYPE, plain)
+        return by_type, lambda kind, _: by_type[kind]
     if config.get(_BY_TYPE):
-        raise source.refuse(CONFIG, f"{_BY_OPTIONS} cannot go with {_BY_TYPE}")
+        raise config.refuse(f"{_BY_OPTIONS} cannot go with {_BY_TYPE}")
     has_terms = isinstance(curve, dict) and curve.keys() - {"min"} == {"a", "b"}
     if not has_terms or not all(map(release.is_number, curve.values())):
-        raise source.refuse(CONFIG, f"{_BY_OPTIONS} should have the finite numbers a and b, and may have min")
-    least = release.temperature(source, CONFIG, f"{_BY_OPTIONS}.min", curve.get("min", 0.05))
+        raise config.refuse(f"{_BY_OPTIONS} should have the finite numbers a and b, and may have min")
+    least = config.temperature(f"{_BY_OPTIONS}.min", 0.05)
     return curve | {"min": least}, lambda _, options: max(least, curve["a"] + curve["b"] * math.log(max(options, 2)))

@@ -3,7 +3,7 @@
 from functools import partial
 
 from sayso.calibration.scale import Scale
-from sayso.checkpoint import Weights, manifest
+from sayso.checkpoint import Weights
 from sayso.checkpoint.backbone import CONFIG, read_backbone
 from sayso.checkpoint.source import Source
 from sayso.core.decision import KINDS, MAX_LEVELS, Question, as_text
@@ -22,7 +22,6 @@ NOUL_INSTRUCTIONS = "Is the answer yes?"
 
 def read(source: Source, settings: ModelSettings) -> Checkpoint:
     release.refuse_base(source, settings)
-    release_id = manifest.verify_if_present(source)
     backbone = read_backbone(source)
     tokenizer = ChatTokenizer(source, SYSTEM, exact=False)
     found = tokenizer.codes()
@@ -35,7 +34,6 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
     return Checkpoint(
         format="instruct",
         source=source,
-        release_id=release_id,
         release_date=source.date(CONFIG),
         weights=Weights(backbone, None, (*found, *words), limit, processor=processor),
         writer=ChatWriter(tokenizer, partial(_word, list(found.values()), tuple(found), words), Scale(1.0), processor),
@@ -47,7 +45,7 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
 
 
 def _word(codes: list[str], labels: tuple[int, ...], words: tuple[int, ...], question: Question) -> Wording:
-    """Chat models answer a yes/no question at chance under letter codes, so it is read from the words."""
+    """Asks a yes/no question in words, because chat models answer one at chance under letter codes."""
     if question.kind != "noul" or not words:
         return code_readout.word(codes, labels, question)
     sides = (("Yes", question.options["true"]), ("No", question.options["false"]))

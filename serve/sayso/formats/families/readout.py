@@ -1,6 +1,5 @@
 """pplx decider and d3: a bare Qwen3.5, and a readout that scores the codes from its last hidden state."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -29,10 +28,10 @@ class _Family:
     name: str
     system: str
     final: str
-    allowed: dict[str, Sequence[object]]
+    allowed: release.Allowed
     most_pixels: int
     empty_state: str = ""
-    # For a config that leaves them out.
+    # These two apply when the config leaves them out.
     temperature: float | None = None
     max_length: int | None = None
 
@@ -61,18 +60,18 @@ _D3 = _Family(
 
 def read(source: Source, settings: ModelSettings) -> Checkpoint:
     release.refuse_base(source, settings)
-    release_id = manifest.verify_if_present(source, must_list=[CONFIG, READOUT])
-    config = source.read_json(CONFIG)
+    if manifest.is_present(source):
+        manifest.require_listed(source, [CONFIG, READOUT])
+    config = release.Config(source, CONFIG)
     family = _D3 if config.get("format_id") == _D3_ID else _PPLX
-    release.require(source, CONFIG, config, code_readout.NEUTRAL | {"format_version": (1,)} | family.allowed)
-    temperature = release.temperature(source, CONFIG, "temperature", config.get("temperature", family.temperature))
-    trained_limit = release.count(source, CONFIG, "max_length", config.get("max_length")) or family.max_length
-    bare: dict[str, Sequence[object]] = {"model_type": ("qwen3_5",), "architectures": ([BARE],)}
-    release.require(source, MODEL_CONFIG, source.read_json(MODEL_CONFIG), bare)
+    config.require(code_readout.NEUTRAL | {"format_version": (1,)} | family.allowed)
+    temperature = config.temperature("temperature", family.temperature)
+    trained_limit = config.count("max_length") or family.max_length
+    release.Config(source, MODEL_CONFIG).require({"model_type": ("qwen3_5",), "architectures": ([BARE],)})
 
     backbone = read_backbone(source, bare=True)
     tokenizer = ChatTokenizer(source, family.system, exact=True)
-    labels = code_readout.read_labels(source, config, tokenizer)
+    labels = code_readout.read_labels(config, tokenizer)
     # Qwen's processor counts pixels under these names.
     size = {"shortest_edge": _FEWEST_PIXELS, "longest_edge": family.most_pixels}
     weights = Weights(
@@ -84,11 +83,10 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
         processor=release.open_processor(backbone, settings, tokenizer.check_images, {"size": size}),
         causal=config.get("attention_mode") != _NON_CAUSAL,
     )
-    word = partial(code_readout.word, config["codes"], labels, final=family.final)
+    word = partial(code_readout.word, config.values["codes"], labels, final=family.final)
     return Checkpoint(
         format=family.name,
         source=source,
-        release_id=release_id,
         release_date=source.date(CONFIG),
         weights=weights,
         writer=ChatWriter(tokenizer, word, Scale(temperature), weights.processor, family.empty_state),

@@ -16,7 +16,7 @@ from sayso.formats.planner import Plan
 from sayso.formats.prompts.placeholders import Gallery
 from sayso.formats.prompts.tokenizer import Cut, Part, PromptTokenizer, load_tokenizer, prepend_images
 
-# The head's 24 slots, and those of each kind.
+# The head has 24 slots, one for each of these words. Each kind of question uses a range of them.
 WORDS = ("false", "true", *"012345", *"ABCDEFGHIJKLMNOP")
 RANGES = {"noul": [0, 2], "score": [2, 8], "choice": [8, 24]}
 TRAINED_OPTIONS = 16
@@ -37,19 +37,20 @@ def open_tokenizer(source: Source) -> PromptTokenizer:
     return PromptTokenizer(load_tokenizer(source), _CUT)
 
 
-def read_slots(source: Source, file: str, declared: Any, tokenizer: PromptTokenizer) -> tuple[int, ...]:
-    """The head's tokens. Those that the release has `declared` must be the tokenizer's."""
+def read_slots(config: release.Config, declared: Any, tokenizer: PromptTokenizer) -> tuple[int, ...]:
+    """Returns the token of each of the head's slots. Any `declared` tokens must match the tokenizer's."""
     if declared is None:
         declared = [-1 if label is None else label for label in tokenizer.labels(WORDS)]
     if not isinstance(declared, list) or len({label for label in declared if type(label) is int}) != len(WORDS):
-        raise source.refuse(file, f"verbalizer_ids should be {len(WORDS)} distinct tokens")
-    release.check_labels(source, file, "verbalizer_ids", WORDS, declared, tokenizer)
+        raise config.refuse(f"verbalizer_ids should be {len(WORDS)} distinct tokens")
+    config.check_labels("verbalizer_ids", WORDS, declared, tokenizer)
     return tuple(declared)
 
 
-def read_bias(source: Source, file: str, field: str, bias: Any) -> tuple[float, ...]:
+def read_bias(config: release.Config, field: str, default: list[float] | None = None) -> tuple[float, ...]:
+    bias = config.get(field, default)
     if not isinstance(bias, list) or len(bias) != len(WORDS) or not all(map(release.is_number, bias)):
-        raise source.refuse(file, f"{field} should be {len(WORDS)} finite numbers")
+        raise config.refuse(f"{field} should be {len(WORDS)} finite numbers")
     return tuple(bias)
 
 
@@ -61,7 +62,7 @@ def check_images(processor: Processor) -> None:
 @dataclass(frozen=True, slots=True)
 class BareWriter:
     tokenizer: PromptTokenizer
-    # By slot. A choice may go on past the head's 24, with no bias.
+    # Each slot has a word, a label and a bias. A choice may use labels past the head's 24, which have no bias.
     words: Sequence[str]
     labels: tuple[int, ...]
     bias: tuple[float, ...]
@@ -104,7 +105,7 @@ class BareWriter:
         if not gallery:
             return self.tokenizer.encode(state, texts, is_json=is_json, opening=opening)
         assert self.processor
-        state, marker = opening + "".join(gallery.unplaced) + state, str(self.processor.inline_marker)
+        state, marker = opening + "".join(gallery.unmentioned) + state, str(self.processor.inline_marker)
         markers = gallery.pattern.findall(state)
         if len(markers) > (limit := self.processor.max_images):
             raise UnsupportedRequestError(
@@ -118,7 +119,7 @@ class BareWriter:
             bare += piece + self.tokenizer.encode_trusted(marker)
             tokens += piece + self.processor.expand(marker, [picture])
         parts = self.tokenizer.encode(rest, texts, is_json=is_json, opening="")
-        return prepend_images(gallery.shown(markers, marker * len(markers), bare, tokens), parts)
+        return prepend_images(gallery.prompt_start(markers, marker * len(markers), bare, tokens), parts)
 
 
 def _kind(question: Question) -> Kind:

@@ -29,7 +29,7 @@ _PROBE = CUT.opening + _STATE + CUT.joint + CUT.after_joint + _QUESTION
 
 
 class ChatTokenizer(PromptTokenizer):
-    """With `exact`, the template must take a system message; else it may open the user message."""
+    """Tokenizes inside a chat template. Unless `exact` is set, the system text may move into the user message."""
 
     def __init__(self, source: Source, system: str, *, exact: bool) -> None:
         self._source, self._system, self._exact = source, system, exact
@@ -46,7 +46,7 @@ class ChatTokenizer(PromptTokenizer):
             raise source.refuse("chat template", "cannot be tokenized with the user's text kept apart from it")
 
     def opening(self, images: int) -> str:
-        """All that comes before the state's colon, in a prompt with so many images."""
+        """Returns the text before the colon of `State:`, in a prompt with this many images."""
         return self._around(images)[0] + _FIRST_WORD
 
     def prepend_images(self, images: Images, parts: Sequence[Part]) -> list[Part]:
@@ -83,11 +83,11 @@ class ChatTokenizer(PromptTokenizer):
             forms += [] if images else [(None, f"{system}\n\n{user}")]
             forms.append((None, parts(f"{system}\n\n", *shown, user)))
         reasons = []
-        for first, second in forms:
-            messages = [{"role": "system", "content": first}] if first else []
+        for system_content, user_content in forms:
+            messages = [{"role": "system", "content": system_content}] if system_content else []
             try:
                 text: str = self._original.apply_chat_template(
-                    [*messages, {"role": "user", "content": second}],
+                    [*messages, {"role": "user", "content": user_content}],
                     tokenize=False,
                     add_generation_prompt=True,
                     enable_thinking=False,
@@ -132,7 +132,7 @@ class ChatWriter:
     def _with_images(self, state: str, texts: list[str], is_json: bool, gallery: Gallery) -> list[Part]:
         """A prompt opens with the state's images and then its own question's, and its text names them by number."""
         assert self.processor
-        shared = [*gallery.unplaced, *gallery.pattern.findall(state)]
+        shared = [*gallery.unmentioned, *gallery.pattern.findall(state)]
         groups: dict[tuple[str, ...], list[int]] = {}
         for index, text in enumerate(texts):
             groups.setdefault(tuple(dict.fromkeys([*shared, *gallery.pattern.findall(text)])), []).append(index)
@@ -145,7 +145,7 @@ class ChatWriter:
             if markers:
                 opening = self.tokenizer.opening(len(markers))
                 tokens = self.processor.expand(opening, gallery.pictures(markers))
-                images = gallery.shown(markers, opening, self.tokenizer.encode_trusted(opening), tokens)
+                images = gallery.prompt_start(markers, opening, self.tokenizer.encode_trusted(opening), tokens)
                 encoded = self.tokenizer.prepend_images(images, encoded)
             check_total(total := total + len(encoded[0][0].tokens))
             parts.update(zip(indices, encoded, strict=True))

@@ -4,9 +4,7 @@ Trained checkpoints are right only on these exact bytes.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
-from sayso.checkpoint.source import Source
 from sayso.core.decision import MAX_OPTIONS, Question, as_text
 from sayso.formats import release
 from sayso.formats.prompts.chat import ChatTokenizer, Wording
@@ -18,8 +16,8 @@ SYSTEM = (
 )
 FINAL = "Return only the letter code of the best option."
 DEFAULT_INSTRUCTIONS = "Choose the best matching option."
-# Keys by which related checkpoints change the prompt or the readout, and the values that change nothing.
-NEUTRAL: dict[str, Sequence[object]] = {
+# Related checkpoints use these keys to change the prompt or the readout. These values change nothing.
+NEUTRAL: release.Allowed = {
     "format_version": (None, 1),
     "format_id": (None,),
     "attention_mode": (None, "causal"),
@@ -47,12 +45,13 @@ def _options(question: Question) -> list[str]:
     return [key if description is None else f"{key}: {as_text(description)}" for key, description in options]
 
 
-def read_labels(source: Source, config: dict[str, Any], tokenizer: ChatTokenizer) -> tuple[int, ...]:
-    """The tokens of the config's codes, once they are seen to be the tokenizer's."""
+def read_labels(config: release.Config, tokenizer: ChatTokenizer) -> tuple[int, ...]:
+    """Returns the tokens of the config's codes, after checking them against the tokenizer."""
     for field, kind, noun in (("codes", str, "strings"), ("token_ids", int, "integers")):
         values = config.get(field)
         well_typed = isinstance(values, list) and all(type(value) is kind for value in values)
-        if not well_typed or not len(config[field]) == len(set(config[field])) == MAX_OPTIONS:
-            raise source.refuse(CONFIG, f"{field} should be {MAX_OPTIONS} distinct {noun}")
-    release.check_labels(source, CONFIG, "token_ids", config["codes"], config["token_ids"], tokenizer)
-    return tuple(config["token_ids"])
+        if not well_typed or not len(values) == len(set(values)) == MAX_OPTIONS:
+            raise config.refuse(f"{field} should be {MAX_OPTIONS} distinct {noun}")
+    labels = tuple(config.values["token_ids"])
+    config.check_labels("token_ids", config.values["codes"], labels, tokenizer)
+    return labels

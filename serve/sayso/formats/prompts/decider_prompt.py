@@ -13,7 +13,7 @@ from sayso.formats.prompts.placeholders import Gallery
 from sayso.formats.prompts.tokenizer import JSON_CLOSING_TOKENS, Cut, PromptTokenizer, check_total
 
 CUT = Cut("Context:\n", "\n\nQuestion", ": ")
-# Up to here, options are tokenized with their question. Beyond, each part is alone, so that a code stays one token.
+# Up to ten options are tokenized with their question. More are tokenized apart, so that each code stays one token.
 LETTERS = "ABCDEFGHIJ"
 
 _DEFAULT_INSTRUCTIONS = "Which answer fits the context?"
@@ -26,7 +26,7 @@ _LEVEL_NUMBER = re.compile(r"\A\s*-?\d+\s*:\s*")
 class DeciderWriter:
     tokenizer: PromptTokenizer
     labels: tuple[int, ...]
-    # Of a prompt, by its question's type and its number of options.
+    # This gives a prompt's temperature from its question's type and its number of options.
     temperature: Callable[[Kind, int], float]
     isolated_levels: bool
     # Early releases took the words "none of the above" as a cue to choose them.

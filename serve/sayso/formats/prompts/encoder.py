@@ -1,4 +1,4 @@
-"""Text to ids, through fastokens where it is shown to give the same ids as the checkpoint's own tokenizer."""
+"""Turns text into ids. It uses fastokens where that is shown to match the checkpoint's own tokenizer."""
 
 import logging
 import random
@@ -25,7 +25,7 @@ class Encoder:
     def __init__(self, reference: Tokenizer, frames: Sequence[tuple[str, str]]) -> None:
         self._reference = reference
         self._fast: fastokens.Tokenizer | None = None
-        # It has no error class of its own, and takes only some kinds of tokenizer.
+        # fastokens has no error class of its own, and takes only some kinds of tokenizer.
         try:
             fast = fastokens.Tokenizer.from_json_str(reference.to_str())
             probes = [before + text + after for text in _probes(reference) for before, after in frames]
@@ -59,7 +59,7 @@ def _is_compared(text: str) -> bool:
 
 
 def _probes(reference: Tokenizer) -> list[str]:
-    """Each character and each added token beside spaces, letters and digits, and then mixtures of them."""
+    """Returns test texts: each character and added token beside spaces, letters and digits, and random mixtures."""
     names = [token.content for token in reference.get_added_tokens_decoder().values()]
     units, draw = [*_COMPARED, *(name for name in names if _is_compared(name))], random.Random(0)
     alone = [f"{unit} {unit}{unit}a{unit}1{unit}  {unit}\n{unit}" for unit in units]

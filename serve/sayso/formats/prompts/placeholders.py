@@ -17,7 +17,7 @@ MAX_MENTIONS = 10_000
 
 
 class Gallery:
-    """A request's pictures, each under a marker that no client can have written and that JSON leaves alone."""
+    """Holds a request's pictures. Each has a random marker, which no client can write and JSON does not escape."""
 
     def __init__(self, request: Request, check_fits: Callable[[list[Any]], None]) -> None:
         self._check_fits = check_fits
@@ -29,16 +29,16 @@ class Gallery:
         self._pictures = {digest: images.decode(image) for digest, image in distinct.items()}
 
     @property
-    def unplaced(self) -> list[str]:
-        """The images that no text mentions. They open the state."""
+    def unmentioned(self) -> list[str]:
+        """Returns the markers of the images that no text mentions. These images open the state."""
         return [marker for marker in self.images if not self.mentions[marker]]
 
     def pictures(self, markers: Sequence[str]) -> list[Any]:
-        """Those of one prompt, unless they could not fit in it."""
+        """Returns one prompt's pictures, or raises if they cannot fit in the context."""
         self._check_fits(pictures := [self._pictures[self.images[marker].digest] for marker in markers])
         return pictures
 
-    def shown(self, markers: Sequence[str], text: str, bare: list[int], tokens: list[int]) -> Images:
+    def prompt_start(self, markers: Sequence[str], text: str, bare: list[int], tokens: list[int]) -> Images:
         digests = tuple(self.images[marker].digest for marker in markers)
         key = hashlib.blake2b(b"".join(digests), digest_size=16).digest()
         return Images(key, digests, self.pictures(markers), text, bare, tokens)
@@ -68,7 +68,7 @@ def mark(request: Request, check_fits: Callable[[list[Any]], None]) -> tuple[Req
         return list(map(marked, value)) if isinstance(value, list | tuple) else value
 
     def marked_question(question: Question) -> Question:
-        # Only a choice's names are the client's.
+        # The client names a choice's options, but not those of a noul or a score.
         options = {marked(k) if question.kind == "choice" else k: marked(v) for k, v in question.options.items()}
         return dataclasses.replace(question, instructions=marked(question.instructions), options=options)
 

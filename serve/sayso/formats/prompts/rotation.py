@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def shifts(question: Question, rotations: int) -> list[int]:
-    """Evenly spaced. A score's levels have an order, and a noul has no list."""
+    """Returns evenly spaced shifts. Only a choice is rotated: a score's levels are ordered, and a noul has no list."""
     options = len(question.options)
     count = min(rotations, options) if question.kind == "choice" else 1
     return [turn * options // count for turn in range(count)]
@@ -22,7 +22,7 @@ def rotated(question: Question, shift: int) -> Question:
 
 
 def in_wire_order(prompt: Prompt, shift: int) -> Prompt:
-    """The rotated question's prompt, with each label in the place of the option that it stands for."""
+    """Returns a rotated question's prompt with its labels back in the order of the request's options."""
     return dataclasses.replace(prompt, labels=tuple(_turned(prompt.labels, -shift)))
 
 

@@ -27,7 +27,7 @@ _BYTES_PER_TOKEN = 6
 _SLICE_CHARACTERS = 4096
 # A cut between two slices can add a few tokens, so only this share of the count is certain.
 _CERTAIN_SHARE = 0.9
-# Many texts are tokenized in batches of about this many characters, so that too many are never all tokenized.
+# Texts are tokenized in batches of about this many characters, so that an oversized request is refused early.
 _BATCH_CHARACTERS = 2**16
 
 # A prompt, as the prefix that it shares and a suffix of its own.
@@ -36,8 +36,10 @@ Part = tuple[Prefix, list[int]]
 
 @dataclass(frozen=True, slots=True)
 class Cut:
-    """A prompt is opening + state + joint + after_joint + question. It is cut after the joint, where the text on
-    both sides is ours."""
+    """A prompt is opening + state + joint + after_joint + question.
+
+    It is cut after the joint, because no user wrote the text on either side of that point.
+    """
 
     opening: str
     joint: str
@@ -74,14 +76,12 @@ class PromptTokenizer:
 
     @property
     def revision(self) -> str:
-        """The hub's commit, or in a folder the file's hash."""
+        """Returns the hub's commit, or the hash of a local folder's tokenizer."""
         if is_commit(self._folder.name):
             return self._folder.name
         file = self._folder / "tokenizer.json"
-        return (
-            "sha256:"
-            + hashlib.sha256(file.read_bytes() if file.exists() else self._whole.to_str().encode()).hexdigest()
-        )
+        content = file.read_bytes() if file.exists() else self._whole.to_str().encode()
+        return f"sha256:{hashlib.sha256(content).hexdigest()}"
 
     def _frame(self, text: str, controls: dict[int, AddedToken], *, last: bool) -> tuple[list[int], str]:
         """Splits template text at its `last` or first control token, into ids and the text that is left.
@@ -103,14 +103,14 @@ class PromptTokenizer:
         return ids[index:], text.partition(control.content)[0] + name
 
     def encode_trusted(self, text: str) -> list[int]:
-        """The ids of text that no user wrote, control tokens and all."""
+        """Returns the ids of text that no user wrote, control tokens and all."""
         return list(self._whole.encode(text, add_special_tokens=False).ids)
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._whole.decode(tokens, skip_special_tokens=False))
 
     def encode_user_text(self, texts: list[str]) -> list[list[int]]:
-        """The ids of each text by itself, with no control token among them."""
+        """Returns the ids of each text by itself, with no control token among them."""
         encoded: list[list[int]] = []
         total = 0
         for batch in _batches(texts):
@@ -146,7 +146,7 @@ class PromptTokenizer:
     def encode(
         self, state: str, questions: Sequence[str], *, is_json: bool = False, opening: str | None = None
     ) -> list[Part]:
-        """Each question's prompt, with the ids that it would have if it were tokenized whole."""
+        """Returns each question's prompt, with the ids that it would have if it were tokenized whole."""
         joint = self._cut.joint
         head_text = self._lead + (self._cut.opening if opening is None else opening) + state + joint
         tail_texts = [self._cut.after_joint + question + self._trail for question in questions]
@@ -172,13 +172,13 @@ class PromptTokenizer:
         return characters // self._longest_token
 
     def labels(self, words: Sequence[str]) -> list[int | None]:
-        """The token that each word is when it directly follows a prompt; None if it is not one token."""
+        """Returns the token that each word is when it directly follows a prompt; None if it is not one token."""
         texts = [self._after + word for word in ("", *words)]
         prompt, *answered = (e.ids for e in self._whole.encode_batch_fast(texts, add_special_tokens=False))
         return [ids[-1] if ids and ids[:-1] == prompt else None for ids in answered]
 
     def codes(self) -> dict[int, str]:
-        """By token, the first 255 of A...Z, AA...ZZ that are one."""
+        """Returns the first 255 codes of A...Z, AA...ZZ that are single tokens, keyed by their token."""
         found: dict[int, str] = {}
         for code, label in zip(_CODES, self.labels(_CODES), strict=True):
             if label is not None and len(found) < MAX_OPTIONS:
@@ -203,7 +203,7 @@ def check_total(tokens: int) -> None:
 
 
 def prepend_images(images: Images, parts: Sequence[Part], replaced: Sequence[int] = ()) -> list[Part]:
-    """The prompts with the images' tokens at their start, in place of `replaced`."""
+    """Returns the prompts with the images' tokens at their start, in place of `replaced`."""
     prefixes: dict[Prefix, Prefix] = {}
     result, cut = [], len(replaced)
     for prefix, suffix in parts:
@@ -237,7 +237,7 @@ def _is_control(token: AddedToken, template: object) -> bool:
 
 
 def _reading_as_text(tokenizer: Tokenizer, controls: dict[int, AddedToken]) -> Tokenizer:
-    """A copy that spells out the names of control tokens, as it would any other text."""
+    """Returns a copy that spells out the names of control tokens, as it would any other text."""
     description = json.loads(tokenizer.to_str())
     for token in description["added_tokens"]:
         token["special"] = token["id"] in controls

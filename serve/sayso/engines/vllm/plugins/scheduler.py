@@ -20,7 +20,7 @@ SECOND_SNAPSHOT_BLOCKS = 4
 
 
 def scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
-    """Stands where vLLM expects a class, and returns the scheduler that it would have chosen."""
+    """vLLM calls this in place of a scheduler class. It returns vLLM's usual scheduler, with our changes."""
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
     from vllm.v1.core.sched.scheduler import Scheduler
 
@@ -44,7 +44,7 @@ def scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
 def next_chunk(
     vllms_own: Callable[..., int], block: int, unit: int | None, request: Any, room: int, *found: int
 ) -> int:
-    """How many of a prompt's tokens the next step computes. vLLM would stop at its last block and its last unit.
+    """Returns how many tokens the next step computes. vLLM would stop at the prompt's last block and last unit.
 
     There is no `unit` where the kernels take a snapshot without stopping, as CUDA's do. They take one only at the
     prompt's last unit, and only in a step that crosses a block's end.
