@@ -16,7 +16,7 @@ from typing import Any
 from benchmarks.setup import CONTEXT_LIMIT, Setup, vllm_environment
 from benchmarks.whole import WholePrompts
 from sayso.core.questions import Query, validate
-from sayso.engines.hardware import DEFAULT_CACHE_GIB, GIB
+from sayso.engines.placement import DEFAULT_CACHE_GIB, GIB
 from sayso.engines.vllm.vllm_args import MAX_LABELS
 from sayso.tools.bench.load import Target, closed_loop
 from sayso.tools.bench.runs import measure_ruler

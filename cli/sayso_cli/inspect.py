@@ -32,8 +32,7 @@ def inspect(
 ) -> None:
     """Verify a checkpoint and print its format, limits and size, without loading its weights."""
     settings = Settings.gather(given(Settings, model=model, **flags), config)
-    from sayso.engines.hardware import choose_engine
-    from sayso.engines.placement import weights_bytes
+    from sayso.engines.placement import choose_engine, weights_bytes
     from sayso.formats import open_checkpoint
     from sayso.formats.prompts.bare import BareWriter
 

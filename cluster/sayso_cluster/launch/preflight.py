@@ -6,7 +6,7 @@ import psutil
 
 from sayso.api import keys
 from sayso.engines import hardware
-from sayso.engines.placement import check_memory
+from sayso.engines.placement import check_memory, place
 from sayso.errors import ResourceError, SettingsError
 from sayso.formats.planner import Checkpoint
 from sayso.settings import Settings
@@ -76,7 +76,7 @@ def fit_to_machine(settings: Settings, checkpoint: Checkpoint) -> Settings:
     if settings.is_remote:
         return size(settings, 0, len(hardware.cores()))
     on_cpu = {"device": "cpu"} if settings.gpus_per_replica == 0 and hardware.gpu_count() else {}
-    placement = hardware.place(settings.model_copy(update=on_cpu))
+    placement = place(settings.model_copy(update=on_cpu))
     gpus = hardware.gpu_count() if placement.device == "cuda" else 0
     settings = size(settings, gpus, len(hardware.cores()))
     check_gpus(settings, gpus)

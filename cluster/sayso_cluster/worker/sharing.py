@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from sayso.engines import hardware
+from sayso.engines.placement import choose_engine
 from sayso.settings import Settings
 
 # The share of a GPU's memory that its replicas divide. The rest is left for their CUDA contexts.
@@ -26,7 +27,7 @@ def take_share(settings: Settings, rank: int) -> Settings:
         import torch
 
         torch.set_num_threads(len(mine))
-    elif gpus < 1 and hardware.choose_engine(settings) == "vllm":
+    elif gpus < 1 and choose_engine(settings) == "vllm":
         share = {"gpu_memory_utilization": _GPU_MEMORY_SHARE * gpus}
         return settings.model_copy(update={"engine_args": share | settings.engine_args})
     return settings

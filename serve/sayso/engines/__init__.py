@@ -4,8 +4,7 @@ import asyncio
 
 from sayso.checkpoint import Weights
 from sayso.engines.base import Engine, Export, Vocabulary
-from sayso.engines.hardware import place
-from sayso.engines.placement import check_memory
+from sayso.engines.placement import check_memory, place
 from sayso.errors import EngineError, SettingsError
 from sayso.settings import ModelSettings
 

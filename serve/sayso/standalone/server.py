@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import prometheus_client
 import uvicorn
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sayso import metrics
 from sayso.api import keys
@@ -75,8 +76,8 @@ async def _run(settings: Settings, listen: Callable[[], socket.socket], on_ready
         if settings.metrics_port:
             prometheus_client.start_http_server(settings.metrics_port, "127.0.0.1", exporter.registry)
         config = uvicorn.Config(
-            _cancelled_with_its_client(app),
-            http=Connection,
+            app,
+            http=_CancellingConnection,
             log_level="warning",
             lifespan="off",
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
@@ -91,38 +92,20 @@ async def _run(settings: Settings, listen: Callable[[], socket.socket], on_ready
         replica.close()
 
 
-def _cancelled_with_its_client(app: ASGIApp) -> ASGIApp:
+class _CancellingConnection(Connection):
     """Cancels a request when its client leaves, as Ray does. uvicorn would let the work run on."""
 
-    async def run(scope: Scope, receive: Receive, send: Send) -> None:
-        has_body = asyncio.Event()
-        is_answering = False
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._request: asyncio.Task[Any] | None = None
+        self.app = partial(self._answer, self.app)
 
-        async def receive_body() -> Message:
-            message = await receive()
-            if not message.get("more_body"):
-                has_body.set()
-            return message
+    async def _answer(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        self._request = asyncio.current_task()
+        with suppress(asyncio.CancelledError):
+            await app(scope, receive, send)
 
-        async def send_answer(message: Message) -> None:
-            nonlocal is_answering
-            is_answering = True
-            await send(message)
-
-        async def watch() -> None:
-            await has_body.wait()
-            await receive()
-            if not is_answering:
-                work.cancel()
-
-        work = asyncio.ensure_future(app(scope, receive_body, send_answer))
-        watcher = asyncio.create_task(watch())
-        try:
-            await work
-        except asyncio.CancelledError:
-            if not watcher.done():
-                raise
-        finally:
-            watcher.cancel()
-
-    return run
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self._request:
+            self._request.cancel()

@@ -10,8 +10,7 @@ from cachetools import LRUCache
 from sayso.checkpoint import Weights
 from sayso.core.prompts import Prefix, Prompt
 from sayso.engines.base import Engine, Job, JobResult, Output
-from sayso.engines.hardware import Placement
-from sayso.engines.placement import cache_bytes, choose_dtype
+from sayso.engines.placement import Placement, cache_bytes, choose_dtype
 from sayso.engines.transformers.model import load_model
 from sayso.engines.transformers.reader import EMPTY, Reader, State
 from sayso.errors import EngineError, one_line

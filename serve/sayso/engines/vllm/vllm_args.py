@@ -4,8 +4,8 @@ import os
 from typing import Any
 
 from sayso.checkpoint import Weights
-from sayso.engines.hardware import Placement, cores
-from sayso.engines.placement import cache_bytes, choose_dtype
+from sayso.engines.hardware import cores
+from sayso.engines.placement import Placement, cache_bytes, choose_dtype
 from sayso.engines.vllm import readout as vllm_readout
 from sayso.engines.vllm.plugins import scheduler as vllm_scheduler
 from sayso.errors import CheckpointError, SettingsError
