@@ -101,7 +101,8 @@ def test_the_terminal_says_why_a_replica_does_not_restart_and_a_killed_server_le
         processes = server.descendants()
         assert token.exists()
         server.process.kill()
-        psutil.wait_procs(processes, timeout=60)
+        # Ray's agents first try for a minute to reach its control process.
+        psutil.wait_procs(processes, timeout=180)
         assert (alive(processes), token.parent.exists()) == ([], False)
 
 
