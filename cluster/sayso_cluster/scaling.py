@@ -36,5 +36,5 @@ def wanted(loads: Sequence[Load], queued_requests: float, running: int, target: 
     by_queue = math.ceil(tokens / (QUIET * target))
     by_rate = math.ceil(sum(load.tokens_per_second for load in loads) / (HEADROOM * each)) if each else 0
     # Queued calls do not keep the last replica, because a load balancer's health checks are among them.
-    least = 1 if any(load.busy for load in loads) else 0
+    least = 1 if any(load.busy or load.low_priority_requests for load in loads) else 0
     return min(running, max(by_queue, by_rate, running // 2, least))

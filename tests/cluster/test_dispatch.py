@@ -50,14 +50,14 @@ class Cluster:
 
 
 @simulated
-async def test_a_full_replicas_request_goes_to_the_least_loaded_other_with_the_time_that_it_has_spent():
+async def test_a_full_replicas_request_goes_to_the_least_loaded_other_with_the_time_that_it_has_waited():
     cluster = Cluster([A, B, C])
     cluster.seconds = {A: 2, B: FOR_EVER}
     states = (dataclasses.replace(REQUEST, state=str(number)) for number in range(99))
     busy = asyncio.ensure_future(cluster.answerer(next(r for r in states if next(order(affinity(r), [A, B, C])) == B)))
     await asyncio.sleep(0.1)
     cluster.errors[A] = OverloadedError
-    assert await cluster.answerer() == C and cluster.requests[-1].seconds_spent == pytest.approx(2)
+    assert await cluster.answerer() == C and cluster.requests[-1].waited_seconds == pytest.approx(2)
     assert cluster.dispatcher.roster.state(A) == "ready" and not busy.done()
 
 
@@ -110,6 +110,13 @@ async def test_an_input_that_crashes_two_replicas_is_refused_for_a_while(crash):
     assert await cluster.answerer(dataclasses.replace(REQUEST, state="Another box."))
     await asyncio.sleep(crashes.MEMORY_SECONDS)
     assert await cluster.answerer() == A
+
+
+@simulated
+async def test_identical_requests_that_meet_one_crash_are_not_banned():
+    cluster = Cluster()
+    cluster.errors[A], cluster.seconds[B] = EngineCrashError, 1
+    assert await asyncio.gather(*(cluster.answerer() for _ in range(3))) == [B] * 3
 
 
 @simulated

@@ -5,9 +5,11 @@ import itertools
 import random
 from collections import deque
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
+from sayso.scheduler import meters
 from sayso.scheduler.meters import Backlog, Load
 from sayso_cluster import scaling
 
@@ -41,9 +43,10 @@ def test_the_count_that_a_load_calls_for(loads, queued, capacity, expected):
     assert scaling.wanted(loads, queued, len(loads), TARGET, capacity) == expected
 
 
-def test_the_backlog_is_a_mean_over_time():
+def test_the_backlog_is_a_mean_over_time(monkeypatch):
     now = 0.0
-    backlog = Backlog(lambda: now)
+    monkeypatch.setattr(meters, "time", SimpleNamespace(monotonic=lambda: now))
+    backlog = Backlog()
     read = backlog.meter()
     for tokens, expected in ((1000, Load(500, 0.5, 0.5, 25)), (100, Load(50, 0.5, 0.5, 25))):
         with backlog.holding(tokens):
@@ -57,15 +60,16 @@ def count(backlog, tokens):
     backlog.computed_tokens += tokens
 
 
-def simulate(demand, start, seed, seconds=3000):
+def simulate(monkeypatch, demand, start, seed, seconds=3000):
     """The count of replicas every 10 s. `demand` is in replicas' worth of work; one takes a minute to start."""
     draw, now, order = random.Random(seed), 0.0, itertools.count()
+    monkeypatch.setattr(meters, "time", SimpleNamespace(monotonic=lambda: now))
     replicas, running, starting = [], [], deque([0.0] * start)
     counts, capacity, arrival, calls = [], None, 0.0, deque(maxlen=60)
     for tick in range(0, seconds, 10):
         while starting and starting[0] <= tick:
             starting.popleft()
-            backlog = Backlog(lambda: now)  # noqa: B023
+            backlog = Backlog()
             replicas.append({"backlog": backlog, "read": backlog.meter(), "free": now})
         while min(arrival, running[0][0] if running else arrival) < tick + 10:
             if running and running[0][0] <= arrival:
@@ -94,7 +98,7 @@ def simulate(demand, start, seed, seconds=3000):
 
 
 @pytest.mark.parametrize(("demand", "start"), [(0.3, 4), (0.95, 1), (1.1, 1), (1.9, 8), (3.2, 1)])
-def test_a_steady_load_settles_on_a_steady_count_that_carries_it(demand, start):
-    counts = simulate(demand, start, seed=0, seconds=5400)
+def test_a_steady_load_settles_on_a_steady_count_that_carries_it(monkeypatch, demand, start):
+    counts = simulate(monkeypatch, demand, start, seed=0, seconds=5400)
     [settled] = set(counts[-180:])
     assert demand < settled <= 2 * demand + 1.5

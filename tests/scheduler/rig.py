@@ -46,17 +46,17 @@ class Rig:
     def health(self):
         return self.watchdog.state(self.scheduler.speed.tokens_per_second)
 
-    def ask(self, length=670, questions=2, *, state=None, each=40, labels=2, spent=0, **fields):
+    def ask(self, length=670, questions=2, *, state=None, each=40, labels=2, **fields):
         """Starts a request about a state of `length` tokens. Without a number for the `state`, it is a new one."""
         prefix = Prefix([next(_NUMBERS) if state is None else state] * length)
         prompts = [Prompt(prefix, [next(_NUMBERS)] * each, tuple(range(labels))) for _ in range(questions)]
-        return asyncio.ensure_future(self._ask(Request("", (), **fields), prompts, spent))
+        return asyncio.ensure_future(self._ask(Request("", (), **fields), prompts))
 
-    async def _ask(self, request, prompts, spent):
+    async def _ask(self, request, prompts):
         began = time.monotonic()
         try:
             with self.scheduler.admitting(request):
-                outcome = await self.scheduler.run(request, prompts, spent)
+                outcome = await self.scheduler.run(request, prompts)
         except OverloadedError:
             outcome = None
         return Asked(time.monotonic() - began, outcome)

@@ -99,6 +99,17 @@ async def test_an_engine_that_is_away_is_suspect_until_it_answers_and_its_crash_
     assert rig.health == "ready" and rig.faults == []
 
 
+@simulated
+async def test_an_engine_that_works_through_a_long_job_is_not_suspect():
+    rig = Rig(ScriptedEngine())
+    # Each of its ten chunks takes a second.
+    rig.engine.seconds, rig.engine.max_labels = 1, 2
+    asked = rig.ask(questions=1, labels=20)
+    while not asked.done():
+        assert rig.health == "ready"
+        await asyncio.sleep(0.1)
+
+
 @pytest.mark.parametrize("caller_leaves", [False, True])
 @simulated
 async def test_an_engine_with_work_and_no_answer_is_suspect_and_then_out_until_it_answers(rig, caller_leaves):

@@ -125,7 +125,7 @@ async def a_live_request_waits_for_one_slice_of_large_low_priority_ones(limits):
     assert (await backfill[0]).tokens > 3 * PACED_TOKENS_A_SECOND
 
 
-@shows("slice_gap_seconds")
+@shows("pause_seconds")
 async def low_priority_work_goes_on_beside_live_requests_that_never_pause(limits):
     rig = Rig(ScriptedEngine(), limits)
     rig.engine.seconds = 0.3

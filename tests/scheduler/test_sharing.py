@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.instant import PACED_TOKENS_A_SECOND, PacedEngine
 from sayso.scheduler.limits import Limits
+from sayso_cluster import scaling
 from tests.clock import simulated
 from tests.scheduler.rig import DEADLINE, SERVER, Rig
 from tests.scripted import ScriptedEngine
@@ -35,6 +36,34 @@ async def test_a_flood_of_long_states_fails_no_small_request_of_its_own_tenant_o
         rig.keep_asking(6, 30, 15_000), rig.keep_asking(2, 30, 60), rig.keep_asking(2, 30, 60, tenant="other")
     )
     assert all(each.outcome for asked in small for each in asked) and not all(each.outcome for each in flood)
+
+
+@simulated
+async def test_the_large_requests_of_several_tenants_together_leave_room_for_small_ones():
+    rig = Rig(PacedEngine())
+    await rig.ask()
+    *floods, small = await asyncio.gather(
+        *(rig.keep_asking(2, 40, 670, 400, tenant=tenant) for tenant in "abc"), rig.keep_asking(1, 40, 60, tenant="d")
+    )
+    assert all(each.outcome for each in small) and all(any(each.outcome for each in flood) for flood in floods)
+
+
+@simulated
+async def test_many_requests_about_one_long_cached_state_are_not_refused():
+    rig = Rig(ScriptedEngine())
+    await rig.ask(30_000, state=0)
+    assert all(each.outcome for each in await asyncio.gather(*(rig.ask(30_000, 1, state=0) for _ in range(150))))
+
+
+@simulated
+async def test_a_large_low_priority_request_meets_its_deadline_beside_unbroken_live_requests():
+    rig = Rig(ScriptedEngine())
+    rig.engine.seconds = 0.3
+    live = [asyncio.ensure_future(rig.keep_asking(1, 30))]
+    await asyncio.sleep(1.05)
+    live.append(asyncio.ensure_future(rig.keep_asking(1, 30)))
+    asked = await rig.ask(questions=100, low_priority=True)
+    assert asked.outcome and asked.seconds < DEADLINE
 
 
 @simulated
@@ -73,10 +102,10 @@ async def test_large_requests_do_not_keep_the_cache_from_the_next_caller_until_t
 @simulated
 async def test_a_request_that_has_spent_its_waiting_time_elsewhere_starts_at_once_or_not_at_all():
     rig = Rig(PacedEngine())
-    assert (await rig.ask(spent=DEADLINE / 2)).outcome
+    assert (await rig.ask(waited_seconds=DEADLINE / 4)).outcome
     for _ in range(12):
         rig.ask()
-    late, fresh = await asyncio.gather(rig.ask(spent=DEADLINE / 2), rig.ask())
+    late, fresh = await asyncio.gather(rig.ask(waited_seconds=DEADLINE / 4), rig.ask())
     assert (late.outcome, late.seconds) == (None, 0) and fresh.outcome
 
 
@@ -146,6 +175,7 @@ async def test_a_backfill_keeps_its_replica_and_calls_for_no_other():
     read = rig.scheduler.backlog.meter()
     await rig.keep_asking(16, 10, low_priority=True)
     load = read()
-    assert (load.tokens, load.requests, load.tokens_per_second) == (0, 0, 0) and load.busy > 0.9
+    assert (load.tokens, load.requests, load.busy, load.tokens_per_second) == (0, 0, 0, 0)
+    assert scaling.wanted([load], 0, 1, 4096, None) == 1
     await rig.keep_asking(4, 10)
     assert read().tokens == pytest.approx(4 * 750, rel=0.1)

@@ -14,21 +14,21 @@ MEMORY_SECONDS = 300
 
 class Crashes:
     def __init__(self) -> None:
-        self._counts: TTLCache[bytes, int] = TTLCache(4096, MEMORY_SECONDS, time.monotonic)
+        self._replicas: TTLCache[bytes, set[str]] = TTLCache(4096, MEMORY_SECONDS, time.monotonic)
 
-    def count(self, request: Request) -> bool:
-        """Counts one more crash, and returns whether the request is now banned."""
+    def count(self, request: Request, replica: str) -> bool:
+        """Notes that `replica` has crashed, and returns whether the request is now banned."""
         key = _digest(request)
-        self._counts[key] = self._counts.get(key, 0) + 1
-        return self._counts[key] >= MOST_CRASHES
+        self._replicas[key] = crashed = self._replicas.get(key, set()) | {replica}
+        return len(crashed) >= MOST_CRASHES
 
     def forget(self, request: Request) -> None:
         """A request that has been answered was not the cause."""
-        if self._counts:
-            self._counts.pop(_digest(request), None)
+        if self._replicas:
+            self._replicas.pop(_digest(request), None)
 
     def refuse_if_banned(self, request: Request) -> None:
-        if self._counts and self._counts.get(_digest(request), 0) >= MOST_CRASHES:
+        if self._replicas and len(self._replicas.get(_digest(request), ())) >= MOST_CRASHES:
             raise UnanswerableError(
                 f"Two replicas crashed while they computed this request, so it is refused for {MEMORY_SECONDS} s."
             )

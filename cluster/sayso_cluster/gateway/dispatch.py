@@ -62,8 +62,8 @@ class Dispatcher:
     async def call(self, method: str, key: Affinity = _NO_WORK, request: Request | None = None) -> tuple[Any, Ticket]:
         tried: list[str] = []
         failures: list[type[Exception]] = []
-        began, arguments = time.monotonic(), [request] if request else []
         while True:
+            began, arguments = time.monotonic(), [request] if request else []
             ticket = Ticket(self._ledger, key, partial(self.roster.candidates, tuple(tried)))
             # A suspicion may be wrong, so it never fails a request. After one move, the request waits where it is.
             may_move = _SuspectError not in failures and len(tried) + 1 < MOST_REPLICAS
@@ -80,11 +80,9 @@ class Dispatcher:
                 if not self._may_retry(error, request, tried, failures):
                     raise
                 failures.append(type(error))
-                if isinstance(error, OverloadedError):
+                if request and isinstance(error, OverloadedError):
                     key = dataclasses.replace(key, by_load=True)
-            if request:
-                spent = request.seconds_spent + time.monotonic() - began
-                arguments = [dataclasses.replace(request, seconds_spent=spent)]
+                    request = dataclasses.replace(request, waited_seconds=time.monotonic() - began)
 
     def _may_retry(
         self, error: Exception, request: Request | None, tried: list[str], failures: list[type[Exception]]
@@ -97,7 +95,8 @@ class Dispatcher:
             # The replica itself is well, and one second opinion is enough.
             return type(error) not in failures and len(tried) < MOST_REPLICAS and bool(self.roster.ready(tried))
         self.roster.eject(tried[-1])
-        if request and isinstance(error, EngineCrashError | ReplicaDiedError) and self._crashes.count(request):
+        has_crashed = isinstance(error, EngineCrashError | ReplicaDiedError)
+        if request and has_crashed and self._crashes.count(request, tried[-1]):
             metrics.record_fault(self._record, "banned", "Two replicas crashed during one request.")
             self._crashes.refuse_if_banned(request)
         return len(tried) < MOST_REPLICAS and bool(self.roster.offered.difference(tried))

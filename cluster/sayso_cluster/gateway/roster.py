@@ -71,10 +71,9 @@ class Roster:
             while replica in self.offered and not await self._is_ready(replica):
                 self._suspects |= {replica}
                 await asyncio.sleep(QUIET_SECONDS)
-            if replica in self.offered:
-                self._suspects -= {replica}
             self.heard(replica)
         finally:
+            self._suspects -= {replica}
             del self._checks[replica]
 
     async def _is_ready(self, replica: str) -> bool:

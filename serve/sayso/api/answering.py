@@ -76,8 +76,8 @@ class Answering:
         this = exchange(http.scope)
         if (waited := time.monotonic() - this.since) > self.settings.deadline / 2:
             raise OverloadedError("Reading the request took over half of its deadline. Try again shortly.")
-        tenant, is_low = (this.key.tenant, this.key.low_priority) if this.key else ("", False)
-        request = dataclasses.replace(request, tenant=tenant, low_priority=is_low, seconds_spent=waited)
+        if key := this.key:
+            request = dataclasses.replace(request, tenant=key.tenant, low_priority=key.low_priority)
         try:
             async with asyncio.timeout(self.settings.deadline - waited):
                 this.result = result = await self.backend.decide(request)

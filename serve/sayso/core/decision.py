@@ -58,8 +58,8 @@ class Request:
     # Tenants share no cache entry.
     tenant: str = ""
     low_priority: bool = False
-    # How much of its deadline had passed when it was sent to the replica.
-    seconds_spent: float = 0.0
+    # How long it has already waited at a replica that then refused it as full.
+    waited_seconds: float = 0.0
 
 
 @dataclass(frozen=True)

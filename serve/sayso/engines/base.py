@@ -69,6 +69,8 @@ class Engine(Protocol):
     name: str
     # How many times over the cache has been filled since the start. It may be an overestimate.
     turnover: float = 0.0
+    # It is raised whenever a part of a job is done, so that the watchdog does not take a long job for a hang.
+    progress: int = 0
 
     def footprint(self, tokens: int) -> float:
         """Returns the share of the cache to set aside for so many new tokens, if the engine needs that done."""

@@ -73,11 +73,16 @@ class CompletionEngine(Engine):
         outputs = [self._join(prompt.labels, chunks) for prompt, chunks in pairs]
         return JobResult(outputs, prefix_tokens + computed, is_cached, min(prefix_tokens, 1))
 
+    async def _call(self, prompt: Prompt, labels: Sequence[int], *, keep: bool) -> Reply:
+        reply = await self.complete(prompt, labels, keep=keep)
+        self.progress += 1
+        return reply
+
     async def _complete_chunks(self, prompt: Prompt) -> list[Reply]:
         """Asks for the chunks one after the other, so that the later ones find the option list in the cache."""
         labels, size = prompt.labels, self.max_labels
         return [
-            await self.complete(prompt, labels[start : start + size], keep=start + size < len(labels))
+            await self._call(prompt, labels[start : start + size], keep=start + size < len(labels))
             for start in range(0, len(labels), size)
         ]
 
@@ -119,4 +124,4 @@ class CompletionEngine(Engine):
         # One token past the snapshot is the least that leaves the snapshot behind.
         state = dataclasses.replace(prompt.prefix, tokens=prompt.prefix.tokens[:end])
         request = Prompt(state, [prompt.tokens[end]], prompt.labels[:1])
-        return len(request) - (await self.complete(request, request.labels, keep=True)).cached_tokens
+        return len(request) - (await self._call(request, request.labels, keep=True)).cached_tokens

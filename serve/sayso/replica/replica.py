@@ -13,6 +13,7 @@ from sayso.core.health import HealthState
 from sayso.core.prompts import Cost, Prompt, with_salt
 from sayso.engines import load_engine
 from sayso.engines.base import Engine, Export, Job, Output
+from sayso.engines.replies import check_outputs
 from sayso.formats import open_checkpoint
 from sayso.formats.planner import Checkpoint, Plan
 from sayso.replica import probe
@@ -64,12 +65,12 @@ class Replica:
         try:
             checkpoint = dataclasses.replace(checkpoint, weights=weights)
             first = Job(checkpoint.prompts(probe.for_start(checkpoint)))
-            replica = cls(checkpoint, engine, settings, limits, name, record)
-            await replica._watchdog.run(first)
+            # The first call pays for warming the engine up, so no watchdog times it.
+            check_outputs(first, (await engine.run(first)).outputs)
+            return cls(checkpoint, engine, settings, limits, name, record)
         except BaseException:
             engine.close()
             raise
-        return replica
 
     async def decide(self, request: Request) -> Result:
         self._watchdog.raise_if_out()
@@ -96,7 +97,7 @@ class Replica:
         began, prompts = time.monotonic(), [prompt for plan in plans for prompt in plan.prompts]
         repeated = self._repeats.find(prompts)
         new = [prompt for prompt in prompts if prompt not in repeated]
-        done = await self.scheduler.run(request, new, request.seconds_spent + preparation)
+        done = await self.scheduler.run(request, new)
         self._repeats.add(done.outputs)
 
         outputs, computed = repeated | done.outputs, done.computed_tokens
@@ -119,7 +120,7 @@ class Replica:
         began, shares, warmed = time.monotonic(), self.provenance.shares_prefixes, []
         computed, prefix_requests, waited = 0, 0, 0.0
         for prompt in (plan.prompts[0] for plan in plans):
-            done = await self.scheduler.run(request, [prompt] if shares else [], request.seconds_spent + preparation)
+            done = await self.scheduler.run(request, [prompt] if shares else [])
             length = len(prompt.prefix.tokens)
             warmed.append((length, max(0, length - done.computed_tokens) if shares else 0))
             computed, prefix_requests = computed + done.computed_tokens, prefix_requests + done.prefix_requests

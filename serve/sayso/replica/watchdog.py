@@ -27,7 +27,7 @@ class Watchdog:
         self._running: dict[Job, asyncio.Timeout] = {}
         # Since when the engine has owed an answer. A caller's leaving does not clear this; only an answer does.
         self._silent_since: float | None = None
-        self._silent_ticks = 0
+        self._silent_ticks, self._progress = 0, engine.progress
         self._is_late = self._has_failed_probe = False
         # Why the replica is out. A stall ends with the engine's next answer, and a quarantine never ends.
         self._stall = self._quarantine = ""
@@ -66,19 +66,19 @@ class Watchdog:
         except TimeoutError:
             raise EngineError(self._stall or "The engine did not answer.") from None
         except SaysoError:
-            self._heard()
+            self._heard(owes_more=len(self._running) > 1)
             raise
         else:
-            self._heard()
+            self._heard(owes_more=len(self._running) > 1)
         finally:
             del self._running[job]
         check_outputs(job, result.outputs)
         self._has_failed_probe = False
         return result
 
-    def _heard(self) -> None:
-        self._silent_since = time.monotonic() if len(self._running) > 1 else None
-        self._silent_ticks, self._is_late, self._stall = 0, False, ""
+    def _heard(self, *, owes_more: bool) -> None:
+        self._silent_since = time.monotonic() if owes_more else None
+        self._silent_ticks, self._is_late, self._stall, self._progress = 0, False, "", self._engine.progress
 
     async def probe(self) -> EngineError | None:
         """Returns the error if the engine fails the probe. Callers that come together share one."""
@@ -117,6 +117,8 @@ class Watchdog:
                     timeout.reschedule(0)
             await asyncio.sleep(TICK_SECONDS)
             self._silent_ticks += 1
+            if self._engine.progress != self._progress and self._running:
+                self._heard(owes_more=True)
         self._silent_ticks = 0
 
     def close(self) -> None:

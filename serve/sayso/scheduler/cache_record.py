@@ -8,6 +8,8 @@ from sayso.engines.base import Engine
 
 # The weight that earlier requests keep in the correction, each time that another one ends.
 _MEMORY = 0.9
+# This bounds the record, also for an engine that tells nothing about its cache.
+_LEAST_FOOTPRINT = 1e-5
 
 
 class _CachedPrefix(NamedTuple):
@@ -39,8 +41,9 @@ class CacheRecord:
     def update(self, prefix: Prefix, is_cached: bool) -> None:
         self._forget(prefix.key)
         if is_cached:
-            self._cached[prefix.key] = _CachedPrefix(self._engine.turnover, self._engine.footprint(len(prefix.tokens)))
-            self._footprint += self._cached[prefix.key].footprint
+            footprint = max(self._engine.footprint(len(prefix.tokens)), _LEAST_FOOTPRINT)
+            self._cached[prefix.key] = _CachedPrefix(self._engine.turnover, footprint)
+            self._footprint += footprint
 
     def _forget(self, key: bytes) -> None:
         if entry := self._cached.pop(key, None):

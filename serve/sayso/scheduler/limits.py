@@ -29,8 +29,8 @@ class Limits:
     trusted_cache_share: float = 0.5
     # Low-priority work runs in slices of this length, so a live request waits for one slice at most.
     slice_seconds: float = 0.1
-    # While live requests run and none of them waits, a slice starts after a pause of this length.
-    slice_gap_seconds: float = 1.0
+    # It pauses while live requests run. Once they have run for this long without a break, it goes on beside them.
+    pause_seconds: float = 1.0
     # An engine that has had work and no answer for this long is suspect, however large the work is.
     late_seconds: float = inf
     # It is out after this long, plus so long for each token of its work.

@@ -37,7 +37,7 @@ class Speed:
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    """A replica's means over a stretch of time. Low-priority requests count only as `busy`."""
+    """A replica's means over a stretch of time. All but the last field count live requests only."""
 
     # The uncached tokens and the requests that were running or waiting.
     tokens: float
@@ -45,30 +45,31 @@ class Load:
     # The share of the time in which it had any request.
     busy: float
     tokens_per_second: float
+    low_priority_requests: float = 0.0
 
 
 class Backlog:
     """Adds up the load over time."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock, self._now = clock, clock()
-        self._tokens = self._live_requests = self._requests = 0
-        self._token_seconds = self._request_seconds = self._busy_seconds = 0.0
-        self.computed_tokens = 0
+    def __init__(self) -> None:
+        self._now = time.monotonic()
+        self._tokens = self._requests = self._low_requests = self.computed_tokens = 0
+        self._token_seconds = self._request_seconds = self._busy_seconds = self._low_seconds = 0.0
 
     @contextmanager
-    def holding(self, tokens: int, *, is_live: bool = True) -> Iterator[None]:
-        self._add(tokens, 1, is_live)
+    def holding(self, tokens: int, *, is_low: bool = False) -> Iterator[None]:
+        self._add(tokens, 1, is_low)
         try:
             yield
         finally:
-            self._add(-tokens, -1, is_live)
+            self._add(-tokens, -1, is_low)
 
-    def _add(self, tokens: int, requests: int, is_live: bool) -> None:
+    def _add(self, tokens: int, requests: int, is_low: bool) -> None:
         self._totals()
-        self._requests += requests
-        if is_live:
-            self._tokens, self._live_requests = self._tokens + tokens, self._live_requests + requests
+        if is_low:
+            self._low_requests += requests
+        else:
+            self._tokens, self._requests = self._tokens + tokens, self._requests + requests
 
     def meter(self) -> Callable[[], Load]:
         """Returns a function that returns the load since it was last called."""
@@ -83,9 +84,11 @@ class Backlog:
         return read
 
     def _totals(self) -> tuple[float, ...]:
-        now = self._clock()
+        now = time.monotonic()
         seconds, self._now = now - self._now, now
         self._token_seconds += seconds * self._tokens
-        self._request_seconds += seconds * self._live_requests
+        self._request_seconds += seconds * self._requests
         self._busy_seconds += seconds if self._requests else 0
-        return now, self._token_seconds, self._request_seconds, self._busy_seconds, self.computed_tokens
+        self._low_seconds += seconds * self._low_requests
+        live = self._token_seconds, self._request_seconds, self._busy_seconds, self.computed_tokens
+        return now, *live, self._low_seconds

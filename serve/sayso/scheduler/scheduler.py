@@ -34,6 +34,8 @@ class _Turn:
 
     queue: _Queue
     queued_at: float
+    # An earlier slice of its request has run.
+    has_begun: bool
     cost: Cost
     # It holds this share of the cache from its start until its first job ends. By then its state is safely in use.
     cache_share: float
@@ -66,42 +68,43 @@ class Scheduler:
         self._pixels = Quota(limits.max_pixels)
         # Only queues that are not empty are here. The one that was served longest ago comes first.
         self._waiting: dict[_Queue, deque[_Turn]] = {}
-        # The charges of the running turns, by their queue and by `is_low`.
+        # The charges of the running turns, by their queue and by its `is_low` and `is_large`.
         self._running: Counter[_Queue] = Counter()
-        self._running_by_priority: Counter[bool] = Counter()
+        self._running_by_kind: Counter[tuple[bool, bool]] = Counter()
         self._cache_share = 0.0
-        self._last_slice_end = -math.inf
+        # Live work has been running without a break since then.
+        self._live_since = 0.0
 
     def _start_next(self) -> bool:
         """Starts the turn that should go next, if there is room for it. Returns whether it did."""
-        if not self._waiting:
-            return False
-        limits, window = self._limits, self._window()
-        queue = min(self._waiting, key=self._rank)
-        turn = self._waiting[queue][0]
-        predicted = self._cache.uncached_tokens(turn.cost)
-        # No request counts as more than half of the window, so two can always run.
-        charge = min(self._corrected(predicted), window // 2)
-        live, low = self._running_by_priority[False], self._running_by_priority[True]
-
-        if self._cache_share + turn.cache_share > limits.cache_share:
-            return False
-        if queue.is_low:
-            if low and low + charge > self._slice():
+        limits, window, running = self._limits, self._window(), self._running_by_kind
+        large, low = running[False, True], running[True, False] + running[True, True]
+        live = running[False, False] + large
+        for queue in sorted(self._waiting, key=self._rank):
+            turn = self._waiting[queue][0]
+            predicted = self._cache.uncached_tokens(turn.cost)
+            # No request counts as more than half of the window, so two can always run.
+            charge = min(self._corrected(predicted), window // 2)
+            if queue.is_low:
+                is_pause_over = time.monotonic() - self._live_since >= limits.pause_seconds
+                fits = (not low or low + charge <= self._slice()) and (live <= self._slice() or is_pause_over)
+                fits = fits and all(other.is_low for other in self._waiting)
+            elif queue.is_large and large + charge > window:
+                # It waits only for other large requests, so small ones may pass it.
+                continue
+            else:
+                # A queue with little running may go over the window, so it need not wait for another's long requests.
+                extra = window // 2 if self._running[queue] + charge <= window // 2 else 0
+                fits = live + charge <= window + extra
+            if not fits or self._cache_share + turn.cache_share > limits.cache_share:
                 return False
-            if live > self._slice() and time.monotonic() - self._last_slice_end < limits.slice_gap_seconds:
-                return False
-        else:
-            # A queue that has little running may go over the window, so it need not wait for another's long requests.
-            extra = window // 2 if self._running[queue] + charge <= window // 2 else 0
-            if live + charge > window + extra:
-                return False
-
-        self._dequeue(turn)
-        turn.predicted, turn.charge = predicted, charge
-        self._count_as_running(turn, 1)
-        turn.started.set()
-        return True
+            self._live_since = self._live_since if live else time.monotonic()
+            self._dequeue(turn)
+            turn.predicted, turn.charge = predicted, charge
+            self._count_as_running(turn, 1)
+            turn.started.set()
+            return True
+        return False
 
     def _rank(self, queue: _Queue) -> tuple[bool, int, int]:
         """Live work goes first. Then comes the tenant that has the least running, and its queue that has the least."""
@@ -130,12 +133,12 @@ class Scheduler:
         if waited > self._limits.waiting_seconds / 2:
             raise overloaded(request)
 
-    async def run(self, request: Request, prompts: list[Prompt], seconds_spent: float) -> Outcome:
-        """Computes all the prompts, or raises. `seconds_spent` of the request's deadline have passed already."""
+    async def run(self, request: Request, prompts: list[Prompt]) -> Outcome:
+        """Computes all the prompts, or raises."""
         limits, is_low, outcome = self._limits, request.low_priority, Outcome()
-        cost = Cost.of(prompts, self._shares_prefixes)
-        tokens = self._corrected(self._cache.uncached_tokens(cost))
-        with self.backlog.holding(tokens, is_live=not is_low), self._tokens.holding(request, cost.tokens()):
+        uncached = self._cache.uncached_tokens(Cost.of(prompts, self._shares_prefixes))
+        tokens = self._corrected(uncached)
+        with self.backlog.holding(tokens, is_low=is_low), self._tokens.holding(request, uncached):
             if not prompts:
                 return outcome
             queue, queued_at = _Queue(is_low, request.tenant, tokens > self._window() // 2), time.monotonic()
@@ -146,8 +149,7 @@ class Scheduler:
             try:
                 for index, group in enumerate([[batch] for batch in batches] if is_low else [batches]):
                     turn = self._enqueue(queue, queued_at, group, has_begun=index > 0)
-                    patience = math.inf if index else limits.waiting_seconds - seconds_spent
-                    await self._take_turn(request, turn, group, patience, outcome)
+                    await self._take_turn(request, turn, group, outcome)
             finally:
                 self._start_all()
         return outcome
@@ -157,20 +159,19 @@ class Scheduler:
         cost, limits = Cost.of(prompts, self._shares_prefixes), self._limits
         lengths = [len(prefix.tokens) for prefix in cost.prefixes]
         lengths += [len(prompt.suffix) for prompt in prompts[: limits.request_prompts]]
-        turn = _Turn(queue, queued_at, cost, min(sum(map(self._engine.footprint, lengths)), limits.cache_share / 2))
+        share = sum(map(self._engine.footprint, lengths))
+        turn = _Turn(queue, queued_at, has_begun, cost, min(share, limits.cache_share / 2))
         waiting = self._waiting.setdefault(queue, deque())
         waiting.insert(0 if has_begun else len(waiting), turn)
         self._start_all()
         return turn
 
-    async def _take_turn(
-        self, request: Request, turn: _Turn, batches: list[jobs.Batch], patience: float, outcome: Outcome
-    ) -> None:
+    async def _take_turn(self, request: Request, turn: _Turn, batches: list[jobs.Batch], outcome: Outcome) -> None:
         try:
             if not turn.started.is_set():
-                began = time.monotonic()
+                began, patience = time.monotonic(), self._limits.waiting_seconds - request.waited_seconds
                 try:
-                    async with asyncio.timeout(patience if patience < math.inf else None):
+                    async with asyncio.timeout(None if turn.has_begun or patience == math.inf else patience):
                         await turn.started.wait()
                 except TimeoutError:
                     raise overloaded(request) from None
@@ -216,9 +217,7 @@ class Scheduler:
     def _count_as_running(self, turn: _Turn, sign: int) -> None:
         """`sign` is 1 at the turn's start, and -1 at its end."""
         self._running[turn.queue] += sign * turn.charge
-        self._running_by_priority[turn.queue.is_low] += sign * turn.charge
+        self._running_by_kind[turn.queue.is_low, turn.queue.is_large] += sign * turn.charge
         self._cache_share += sign * turn.cache_share
         for prefix in turn.cost.prefixes:
             self._cache.count_use(prefix, sign)
-        if turn.queue.is_low and sign < 0:
-            self._last_slice_end = time.monotonic()

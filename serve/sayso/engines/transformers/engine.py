@@ -86,10 +86,12 @@ class TransformersEngine(Engine):
         loop = asyncio.get_running_loop()
         prefix = questions[0].prompt.prefix
         state, cached = await loop.run_in_executor(self._thread, self._state, prefix)
+        self.progress += 1
         unread = None if state.length else prefix.images
         for batch in _batches(questions, state, self._reader.packs(state)):
             suffixes = [question.prompt.suffix for question in batch]
             rows = await loop.run_in_executor(self._thread, self._reader.read, state, suffixes, unread)
+            self.progress += 1
             for question, row in zip(batch, rows, strict=True):
                 if not question.reply.done():
                     logprobs = [row[self._columns[label]] for label in question.prompt.labels]
