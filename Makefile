@@ -15,8 +15,9 @@ BENCH := $(if $(HAS_GPU),.cache/gpu-venv,.venv)
 
 MARKS := not long
 
-# These folders need Ray, vLLM or other programs. So does the test of the surface, which imports all of Sayso.
-SLOW := tests/e2e tests/engines tests/helm tests/test_surface.py tests/cluster/test_worker.py
+# These need a model, Ray or other programs, even to be collected.
+SLOW := tests/checkpoint tests/formats tests/e2e tests/engines tests/helm
+SLOW += tests/test_surface.py tests/cluster/test_worker.py tests/api/test_fuzz.py
 
 .PHONY: demo programs test-fast test test-all bench soak lint format generate constraints
 
@@ -24,7 +25,7 @@ demo: .venv/.sayso
 	$(BIN)/python examples/demo.py
 
 test-fast: .venv/.tests
-	$(BIN)/pytest --quiet $(addprefix --ignore=,$(SLOW)) -m "not model and not long" $(ARGS)
+	$(BIN)/pytest --quiet --numprocesses 2 $(addprefix --ignore=,$(SLOW)) -m "not model and not long" $(ARGS)
 
 # A test whose program could not be fetched is skipped, and the summary names it.
 programs:

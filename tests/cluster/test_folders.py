@@ -11,7 +11,7 @@ from tests.helm.chart import eventually
 
 HOLDER = """
 import sys
-from sayso_cluster.folders import private_folder
+from sayso_cluster.launch.folders import private_folder
 
 with private_folder() as folder:
     print(folder, flush=True)
