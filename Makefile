@@ -18,6 +18,8 @@ MARKS := not long
 # These need a model, Ray or other programs, even to be collected.
 SLOW := tests/checkpoint tests/formats tests/e2e tests/engines tests/helm
 SLOW += tests/test_surface.py tests/cluster/test_worker.py tests/api/test_fuzz.py
+# These start many processes.
+SLOW += tests/evaluation/test_batch.py tests/evaluation/test_run.py
 
 .PHONY: demo programs test-fast test test-all bench soak lint format generate constraints
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sayso_cluster.gateway.deployment import PLACEMENT_SECONDS
+from sayso_cluster.gateway.dispatch import PLACEMENT_SECONDS
 from tests import samples
 from tests.commands import alive, sayso, serving
 from tests.e2e import checks

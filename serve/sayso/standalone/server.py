@@ -105,6 +105,12 @@ class _CancellingConnection(Connection):
         with suppress(asyncio.CancelledError):
             await app(scope, receive, send)
 
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        if not self.pipeline:
+            # uvicorn stops reading after a large body, and would not see the client leave.
+            self.flow.resume_reading()
+
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         if self._request:
