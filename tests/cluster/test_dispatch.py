@@ -50,14 +50,14 @@ class Cluster:
 
 
 @simulated
-async def test_a_full_replicas_request_goes_to_the_least_loaded_other_with_the_time_that_it_has_waited():
+async def test_a_full_replicas_request_goes_to_the_least_loaded_other_as_overflow():
     cluster = Cluster([A, B, C])
     cluster.seconds = {A: 2, B: FOR_EVER}
     states = (dataclasses.replace(REQUEST, state=str(number)) for number in range(99))
     busy = asyncio.ensure_future(cluster.answerer(next(r for r in states if next(order(affinity(r), [A, B, C])) == B)))
     await asyncio.sleep(0.1)
     cluster.errors[A] = OverloadedError
-    assert await cluster.answerer() == C and cluster.requests[-1].waited_seconds == pytest.approx(2)
+    assert await cluster.answerer() == C and cluster.requests[-1].is_overflow
     assert cluster.dispatcher.roster.state(A) == "ready" and not busy.done()
 
 

@@ -100,12 +100,12 @@ async def test_large_requests_do_not_keep_the_cache_from_the_next_caller_until_t
 
 
 @simulated
-async def test_a_request_that_has_spent_its_waiting_time_elsewhere_starts_at_once_or_not_at_all():
+async def test_a_request_that_another_replica_has_refused_starts_at_once_or_not_at_all():
     rig = Rig(PacedEngine())
-    assert (await rig.ask(waited_seconds=DEADLINE / 4)).outcome
+    assert (await rig.ask(is_overflow=True)).outcome
     for _ in range(12):
         rig.ask()
-    late, fresh = await asyncio.gather(rig.ask(waited_seconds=DEADLINE / 4), rig.ask())
+    late, fresh = await asyncio.gather(rig.ask(is_overflow=True), rig.ask())
     assert (late.outcome, late.seconds) == (None, 0) and fresh.outcome
 
 

@@ -63,7 +63,7 @@ class Dispatcher:
         tried: list[str] = []
         failures: list[type[Exception]] = []
         while True:
-            began, arguments = time.monotonic(), [request] if request else []
+            arguments = [request] if request else []
             ticket = Ticket(self._ledger, key, partial(self.roster.candidates, tuple(tried)))
             # A suspicion may be wrong, so it never fails a request. After one move, the request waits where it is.
             may_move = _SuspectError not in failures and len(tried) + 1 < MOST_REPLICAS
@@ -82,7 +82,7 @@ class Dispatcher:
                 failures.append(type(error))
                 if request and isinstance(error, OverloadedError):
                     key = dataclasses.replace(key, by_load=True)
-                    request = dataclasses.replace(request, waited_seconds=time.monotonic() - began)
+                    request = dataclasses.replace(request, is_overflow=True)
 
     def _may_retry(
         self, error: Exception, request: Request | None, tried: list[str], failures: list[type[Exception]]

@@ -58,8 +58,8 @@ class Request:
     # Tenants share no cache entry.
     tenant: str = ""
     low_priority: bool = False
-    # How long it has already waited at a replica that then refused it as full.
-    waited_seconds: float = 0.0
+    # Another replica has refused it as full. It may use room that is free here, and may not wait for any.
+    is_overflow: bool = False
 
 
 @dataclass(frozen=True)

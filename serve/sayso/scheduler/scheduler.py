@@ -169,7 +169,7 @@ class Scheduler:
     async def _take_turn(self, request: Request, turn: _Turn, batches: list[jobs.Batch], outcome: Outcome) -> None:
         try:
             if not turn.started.is_set():
-                began, patience = time.monotonic(), self._limits.waiting_seconds - request.waited_seconds
+                began, patience = time.monotonic(), 0 if request.is_overflow else self._limits.waiting_seconds
                 try:
                     async with asyncio.timeout(None if turn.has_begun or patience == math.inf else patience):
                         await turn.started.wait()
