@@ -17,11 +17,11 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 Command = Callable[..., None]
 ConfigFile = Annotated[Path | None, typer.Option(help="A YAML or JSON file of settings.", metavar="FILE")]
-ModelName = Annotated[str | None, typer.Argument(help="A hub name or a folder.", metavar="MODEL")]
+ModelName = Annotated[str | None, typer.Argument(help="A hub name, a folder or an s3:// URL.", metavar="MODEL")]
 Url = Annotated[
     str | None, typer.Option(help="A running server. A key is read from TYPESAFE_API_KEY.", show_default=DEFAULT_URL)
 ]
-Model = Annotated[str | None, typer.Option(help="Load this hub name or folder here instead.")]
+Model = Annotated[str | None, typer.Option(help="Load this model here instead.")]
 Timeout = Annotated[float, typer.Option(help="Seconds to wait for one answer.", min=0.001, max=86_400)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

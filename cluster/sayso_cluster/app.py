@@ -12,7 +12,7 @@ from sayso.api import keys
 from sayso.calibration.file import Calibration
 from sayso.checkpoint.source import is_commit, resolve
 from sayso.engines import hardware
-from sayso.settings import DRAIN_SECONDS, Settings
+from sayso.settings import DRAIN_SECONDS, Settings, is_bucket
 from sayso_cluster import autoscaling
 from sayso_cluster.gateway.deployment import Gateway
 from sayso_cluster.sizing import size
@@ -83,7 +83,7 @@ def _pin(settings: Settings) -> Settings:
         source = resolve(settings.model, settings.revision)
         update |= {"model": source.name, "revision": source.revision}
     for name in ("base_model", "api_keys_file"):
-        if path := getattr(settings, name):
+        if (path := getattr(settings, name)) and not is_bucket(path):
             update[name] = str(Path(path).expanduser().absolute())
     if settings.calibration:
         update["calibration"] = Calibration.open(settings.calibration).text().decode()

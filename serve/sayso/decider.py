@@ -25,7 +25,7 @@ _CLOSED_EARLY = "This Decider was closed before it answered."
 class Decider:
     """Loads a checkpoint and answers questions about states.
 
-    `model` is a hub name or a folder. `settings` are the model settings of docs/settings.md, such as
+    `model` is a hub name, a folder or an s3:// URL. `settings` are the model settings of docs/settings.md, such as
     `engine`, `revision` and `dtype`. A call has no deadline unless `deadline_seconds` is given.
     One Decider serves any number of threads and event loops.
     """

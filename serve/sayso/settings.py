@@ -36,14 +36,18 @@ _LOCAL_ONLY = ("device", "dtype", "cache_gib", "tensor_parallel", "engine_args",
 _CLUSTER_ONLY = ("gateways", "haproxy", "ray_address", "gpus_per_replica", "cpus_per_replica")
 
 
+def is_bucket(model: str) -> bool:
+    return model.startswith("s3://")
+
+
 class ModelSettings(BaseModel):
     """What one replica, or a `Decider`, loads and how it runs it."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    model: str = Field(min_length=1, description="A hub name or a folder.")
-    revision: str | None = Field(None, description="The hub model's branch, tag or commit.")
-    base_model: str | None = Field(None, description="A folder that holds an adapter's base model.")
+    model: str = Field(min_length=1, description="A hub name, a folder, or s3://BUCKET/PREFIX.")
+    revision: str | None = Field(None, description="A hub model's branch, tag or commit, or a bucket's revision.")
+    base_model: str | None = Field(None, description="A folder or an s3:// URL that holds an adapter's base model.")
     engine: Literal["auto", "vllm", "transformers", "vllm-http", "llama-server"] = Field(
         "auto", description="auto is vllm when it is installed and sees a GPU, else transformers."
     )
@@ -88,7 +92,9 @@ class ModelSettings(BaseModel):
 
     @property
     def name(self) -> str:
-        """The model's name in answers. A folder goes by its last part, so clients see no path."""
+        """The model's name in answers. A folder or a prefix goes by its last part, so clients see no path."""
+        if is_bucket(self.model):
+            return Path(self.model).name
         folder = Path(self.model).expanduser()
         return folder.absolute().name if folder.is_dir() else self.model
 

@@ -1,4 +1,4 @@
-"""A hub name or a folder, pinned to files that will not change."""
+"""A hub name, a bucket's prefix or a folder, pinned to files that will not change."""
 
 import glob
 import hashlib
@@ -10,8 +10,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from sayso.checkpoint import hub
+from sayso.checkpoint import bucket, hub
 from sayso.errors import CheckpointError, one_line
+from sayso.settings import is_bucket
 
 # Enough to detect the format and to build prompts; weights come later, if at all.
 _DESCRIPTIVE_FILES = ["*.json", "*.jinja", "merges.txt", "*.model", "readout.safetensors"]
@@ -24,17 +25,18 @@ def is_commit(revision: object) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    # The hub name, or the folder's absolute path.
+    # The hub name, the s3:// URL, or the folder's absolute path.
     name: str
     # None for a folder.
     revision: str | None
     folder: Path
 
     def fetch(self, files: Iterable[str]) -> None:
-        """Downloads those of `files` that the hub has and the cache lacks."""
+        """Downloads those of `files` that the hub or the bucket has and the cache lacks."""
         missing = [glob.escape(name) for name in files if not (self.folder / name).is_file()]
         if self.revision and missing:
-            hub.download(self.name, self.revision, missing)
+            store = bucket if is_bucket(self.name) else hub
+            store.download(self.name, self.revision, missing)
 
     def read_json(self, name: str) -> dict[str, Any]:
         try:
@@ -71,12 +73,17 @@ class Source:
 
 def resolve(name: str, revision: str | None = None) -> Source:
     """Pins `name`, and fetches the small files that describe it."""
+    if is_bucket(name):
+        if revision and not is_commit(revision):
+            raise CheckpointError(f"{name} is in a bucket, so its revision is the 40 digits that sayso inspect prints.")
+        folder = bucket.download(name.rstrip("/"), revision, _DESCRIPTIVE_FILES)
+        return Source(name.rstrip("/"), folder.name, folder)
     path = Path(name).expanduser()
     if path.is_dir():
         if revision:
             raise CheckpointError(f"{name} is a folder, so it has no revision. Leave the revision out.")
         return Source(str(path.resolve()), None, path.resolve())
     if path.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-        raise CheckpointError(f"Model {name} is neither a folder nor a hub name like owner/model.")
+        raise CheckpointError(f"Model {name} is neither a folder nor a hub name like owner/model, nor s3://BUCKET/PREFIX.")
     folder = hub.download(name, revision, _DESCRIPTIVE_FILES)
     return Source(name, folder.name, folder)

@@ -14,7 +14,7 @@ from sayso.checkpoint.source import Source, resolve
 from sayso.core.decision import KINDS
 from sayso.errors import SettingsError, one_line
 from sayso.formats.prompts.tokenizer import PromptTokenizer
-from sayso.settings import ModelSettings
+from sayso.settings import ModelSettings, is_bucket
 
 DEFAULT_CONTEXT_LIMIT = 32_768
 # The values that each field of a config may have.
@@ -31,8 +31,8 @@ def context_limit(backbone: Backbone, settings: ModelSettings, trained_limit: in
 def named_base(settings: ModelSettings) -> Source | None:
     if not settings.base_model:
         return None
-    if not Path(settings.base_model).expanduser().is_dir():
-        raise SettingsError(f"Setting base_model should be a folder, and {settings.base_model} is not one.")
+    if not (is_bucket(settings.base_model) or Path(settings.base_model).expanduser().is_dir()):
+        raise SettingsError(f"Setting base_model should be a folder or an s3:// URL, not {settings.base_model}.")
     return resolve(settings.base_model)
 
 

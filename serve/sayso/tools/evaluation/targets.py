@@ -21,7 +21,7 @@ from sayso.core.decision import Question
 from sayso.core.questions import validate
 from sayso.decider import Decider
 from sayso.errors import EngineError, RequestError, SaysoError
-from sayso.settings import ModelSettings, Settings
+from sayso.settings import ModelSettings
 from sayso.tools import client
 from sayso.tools.evaluation.pacing import Pace
 
@@ -67,7 +67,7 @@ class Target(Protocol):
 class LocalModel:
     def __init__(self, decider: Decider, settings: ModelSettings, concurrency: int | None = None) -> None:
         self._decider, self._settings = decider, settings
-        self._name = Settings(model=settings.model).name
+        self._name = settings.name
         self.pace = Pace(concurrency)
 
     async def identify(self) -> Identity:
