@@ -13,6 +13,7 @@ from pathlib import Path
 
 import yaml
 
+from sayso_cluster.launch.frozen_proxy import ending_frozen_proxies
 from sayso_cluster.launch.local import start_ray
 
 
@@ -24,7 +25,11 @@ def main():
     config, metrics_port, _, port = sys.argv[1:]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     options = {"resources": {"sayso_gateway": 2}, "haproxy": "RAY_SERVE_ENABLE_HA_PROXY" in os.environ}
-    with start_ray(cpus=4, metrics_port=int(metrics_port), **options), suppress(KeyboardInterrupt):
+    with (
+        start_ray(cpus=4, metrics_port=int(metrics_port), **options),
+        ending_frozen_proxies(f"http://127.0.0.1:{port}", print),
+        suppress(KeyboardInterrupt),
+    ):
         # Ray may be imported only now.
         from ray import serve
         from ray.serve.context import _get_global_client

@@ -3,14 +3,24 @@
 Ray calls the function that RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH names before it opens each server's port.
 """
 
+import json
+import re
 import socket
 
 from ray.serve._private import http_util
+from ray.serve._private.proxy import HTTPProxy
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 from uvicorn.config import HTTP_PROTOCOLS
+
+# A new proxy opens its port before it knows any route. Ray would answer 404 then, which no client retries.
+_STARTING = json.dumps({"detail": {"error_type": "unavailable_error", "message": "The server is starting."}})
+_route = HTTPProxy.__call__
 
 
 def prepare() -> None:
     HTTP_PROTOCOLS["auto"] = "sayso.api.connection:Connection"
+    HTTPProxy.__call__ = _route_once_started  # type: ignore[method-assign]
 
 
 def prepare_local() -> None:
@@ -18,6 +28,21 @@ def prepare_local() -> None:
     prepare()
     # Ray sets SO_REUSEADDR only together with SO_REUSEPORT, with which two servers would silently share a port.
     http_util.set_socket_reuse_port = _reuse_address
+
+
+def prepare_local_haproxy() -> None:
+    """Does for HAProxy what `_route_once_started` does. Ray has no callback there, so every process runs this."""
+    from ray.serve._private import haproxy
+
+    rule = f"return status 503 content-type application/json string '{_STARTING}' hdr retry-after 1"
+    haproxy.HAPROXY_CONFIG_TEMPLATE = re.sub("return status 404 .*", rule, haproxy.HAPROXY_CONFIG_TEMPLATE)
+
+
+async def _route_once_started(self: HTTPProxy, scope: Scope, receive: Receive, send: Send) -> None:
+    if self.proxy_router.sorted_routes or scope["path"].startswith("/-/"):
+        await _route(self, scope, receive, send)
+    else:
+        await Response(_STARTING, 503, {"retry-after": "1"}, "application/json")(scope, receive, send)
 
 
 def _reuse_address(sock: socket.socket) -> bool:

@@ -11,6 +11,7 @@ from sayso.errors import ResourceError
 from sayso.formats import open_checkpoint
 from sayso.settings import Settings
 from sayso_cluster.launch import local, preflight
+from sayso_cluster.launch.frozen_proxy import ending_frozen_proxies
 from sayso_cluster.sizing import check_gpus, size
 
 
@@ -23,7 +24,10 @@ class Cluster:
         """Waits until it is interrupted, or until the Ray that was started for it dies."""
         from sayso_cluster.launch.deploy import reporting_restarts
 
-        with reporting_restarts(warn, self.ray.logs if self.ray else None):
+        with ExitStack() as stack:
+            stack.enter_context(reporting_restarts(warn, self.ray.logs if self.ray else None))
+            if self.ray:
+                stack.enter_context(ending_frozen_proxies(self.url, warn))
             while True:
                 time.sleep(1)
                 if self.ray:

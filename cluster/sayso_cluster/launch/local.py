@@ -81,6 +81,8 @@ def start_ray(
     """Runs a one-node Ray on loopback. No process of it outlives the block."""
     _prepare(loopback=True)
     os.environ["RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"] = "sayso_cluster.gateway.proxy.prepare_local"
+    # Ray replaces a dead proxy after three checks, which by default are 10 s apart.
+    os.environ["RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S"] = "0.1"
     if not haproxy:
         # With that callback, this only lets Ray's proxy take a port that has just been closed.
         os.environ["SERVE_SOCKET_REUSE_PORT_ENABLED"] = "1"
@@ -97,6 +99,9 @@ def start_ray(
         import ray
 
         home = str(Path.home())
+        runtime_env: dict[str, Any] = {"env_vars": {"HOME": home}}
+        if haproxy:
+            runtime_env["worker_process_setup_hook"] = "sayso_cluster.gateway.proxy.prepare_local_haproxy"
         try:
             os.environ["HOME"] = str(private)
             try:
@@ -108,7 +113,7 @@ def start_ray(
                     include_dashboard=False,
                     _metrics_export_port=metrics_port,
                     object_store_memory=_OBJECT_STORE_BYTES,
-                    runtime_env={"env_vars": {"HOME": home}},
+                    runtime_env=runtime_env,
                     **_quiet(verbose),
                 )
             except Exception as error:

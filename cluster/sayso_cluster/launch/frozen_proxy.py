@@ -1,0 +1,63 @@
+"""Ends a local proxy that has frozen, so that Ray replaces it within seconds.
+
+Ray's own check cannot tell a frozen proxy from a busy one, so it must wait half a minute. This one also looks at the
+CPU: a proxy that answers nothing and computes nothing is frozen.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import httpx
+import psutil
+
+_PERIOD_SECONDS = 0.2
+# A proxy is watched more closely after the first wait, and ended after the second.
+_FIRST_WAIT_SECONDS = 0.3
+_SECOND_WAIT_SECONDS = 0.8
+
+
+@contextmanager
+def ending_frozen_proxies(url: str, warn: Callable[[str], None]) -> Iterator[None]:
+    """Watches the process, among this one's descendants, that listens at `url`."""
+    stopped = threading.Event()
+    threading.Thread(target=_watch, args=(httpx.URL(url), warn, stopped), daemon=True).start()
+    try:
+        yield
+    finally:
+        stopped.set()
+
+
+def _watch(url: httpx.URL, warn: Callable[[str], None], stopped: threading.Event) -> None:
+    with httpx.Client(base_url=url, trust_env=False) as client:
+        while not stopped.wait(_PERIOD_SECONDS):
+            if not _is_silent(client, _FIRST_WAIT_SECONDS):
+                continue
+            with suppress(psutil.NoSuchProcess):
+                before = {process: process.cpu_times() for process in _listeners(url.port or 80)}
+                if not _is_silent(client, _SECOND_WAIT_SECONDS):
+                    continue
+                for process, cpu_times in before.items():
+                    if process.cpu_times() == cpu_times:
+                        process.kill()
+                        warn("Ray's proxy had frozen, and is being replaced.")
+
+
+def _is_silent(client: httpx.Client, seconds: float) -> bool:
+    """The proxy answers this path by itself. One that refuses the connection is dead, which Ray notices at once."""
+    try:
+        client.get("/-/healthz", timeout=seconds)
+    except httpx.TransportError as error:
+        return isinstance(error, httpx.TimeoutException)
+    return False
+
+
+def _listeners(port: int) -> list[psutil.Process]:
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            # These are Ray's ProxyActor and HAProxy. Reading every process's sockets would be slow under load.
+            sockets = process.net_connections("tcp") if "prox" in process.name().lower() else []
+            if any(socket.status == psutil.CONN_LISTEN and socket.laddr[1] == port for socket in sockets):
+                found.append(process)
+    return found
