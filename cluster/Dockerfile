@@ -3,10 +3,11 @@ ARG BASE=vllm/vllm-openai
 FROM ${BASE}:v0.35.0
 
 USER root
-# KubeRay's probes run wget.
+# KubeRay's default probes run wget, and its job that cleans Redis up runs `python`.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends wget \
-    && rm -rf /var/lib/apt/lists/*
+    && rm -rf /var/lib/apt/lists/* \
+    && { command -v python || ln -s python3 "$(dirname "$(command -v python3)")/python"; }
 
 COPY pyproject.toml README.md LICENSE /opt/sayso/
 COPY serve /opt/sayso/serve

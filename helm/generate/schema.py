@@ -15,6 +15,8 @@ SETTINGS = [
     *(name for name in ModelSettings.model_fields if name not in _APART),
     *("served_name", "aliases", "deadline_seconds", "image_hosts", "cors_origins", "playground", "log_requests"),
 ]
+# `helm upgrade --reuse-values` ignores a new chart's defaults, so a release from an earlier chart lacks these.
+_OPTIONAL = {"serviceAccount", "priorityClassName"}
 _TYPES = {bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
 _STRINGS: Schema = {"type": "object", "additionalProperties": {"type": "string"}}
 _OBJECTS: Schema = {"type": "array", "items": {"type": "object"}}
@@ -33,6 +35,7 @@ def _special(chart: Path) -> dict[str, Schema]:
     quantities = {"type": "object", "additionalProperties": {"type": ["string", "number"]}}
     volume = {"type": "object", "maxProperties": 1, "additionalProperties": {"type": "object"}}
     variable = _closed({"name": {"type": "string"}, "value": {"type": "string"}, "valueFrom": {"type": "object"}})
+    named = {"type": "array", "items": {"type": "object", "required": ["name"]}}
     return {
         "settings": _closed({name: settings[name] for name in SETTINGS}),
         "replicas.min": {"type": "integer", "minimum": 0},
@@ -59,6 +62,8 @@ def _special(chart: Path) -> dict[str, Schema]:
         **dict.fromkeys(("volumes.cache", "volumes.models"), volume),
         **{key: {"type": "object"} for key in ("affinity", "podSecurityContext")},
         **dict.fromkeys(("tolerations", "clients", "operator", "prometheus"), _OBJECTS),
+        **dict.fromkeys(("envFrom", "topologySpreadConstraints"), _OBJECTS),
+        **dict.fromkeys(("initContainers", "extraVolumes", "extraVolumeMounts"), named),
         **dict.fromkeys(("labels", "annotations", "podLabels", "podAnnotations", "nodeSelector"), _STRINGS),
     }
 
@@ -74,6 +79,7 @@ def build(chart: Path) -> Schema:
         # Helm deletes a key that is set to null, and the templates count on these.
         required = [key for key, item in value.items() if item or not isinstance(item, dict | list)]
         required += ["settings"] if not path else []
+        required = [key for key in required if not _OPTIONAL & {*path, key}]
         return _closed({key: describe((*path, key), item) for key, item in value.items()}) | {"required": required}
 
     root = describe((), yaml.safe_load((chart / "values.yaml").read_text()))

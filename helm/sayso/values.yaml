@@ -13,9 +13,10 @@ image:
   pullSecrets: []
 
 model:
-  # Required. A hub name, or a folder such as /models/jade.
+  # Required. A hub name, a folder such as /models/jade, or s3://BUCKET/PREFIX.
   name: ""
-  # A hub model's commit, all 40 digits. Left empty, it is whatever main is when the application is deployed.
+  # The 40 digits that `sayso inspect` prints. A bucket needs them. Without them, a hub model is whatever main is when
+  # the application is deployed.
   revision: ""
   # The text of a file from `sayso calibrate`: --set-file model.calibration=calibration.json
   calibration: ""
@@ -44,12 +45,21 @@ worker:
   # The size of /dev/shm. What is used of it counts towards the memory limit.
   sharedMemory: 8Gi
   resources:
-    requests: {cpu: 4, memory: 32Gi}
+    # Without volumes.cache or volumes.models, the model is downloaded to the node's disk. Request the size of its
+    # weights and 5Gi more: 10Gi fits 2 billion parameters, and JADE needs 60Gi.
+    requests: {cpu: 4, memory: 32Gi, ephemeral-storage: 10Gi}
     limits: {memory: 64Gi}
   runtimeClassName: ""
   nodeSelector: {}
   tolerations: []
   affinity: {}
+  priorityClassName: ""
+  # A constraint without a labelSelector counts this release's pods of the same kind.
+  topologySpreadConstraints: []
+  # One without an image or a securityContext gets those of Sayso's container. It may mount the volume `cache` too.
+  initContainers: []
+  extraVolumes: []
+  extraVolumeMounts: []
 
 # The pods that read and answer HTTP requests, one gateway in each.
 gateway:
@@ -60,6 +70,12 @@ gateway:
   nodeSelector: {}
   tolerations: []
   affinity: {}
+  priorityClassName: ""
+  # Default: spread over the nodes, where that is possible.
+  topologySpreadConstraints: []
+  initContainers: []
+  extraVolumes: []
+  extraVolumeMounts: []
 
 # Ray's head. It has no GPU and takes no requests.
 head:
@@ -69,6 +85,18 @@ head:
   nodeSelector: {}
   tolerations: []
   affinity: {}
+  priorityClassName: ""
+  initContainers: []
+  extraVolumes: []
+  extraVolumeMounts: []
+
+# The account of the workers and the gateways. The head has one from KubeRay, with the right to add and remove pods.
+serviceAccount:
+  create: true
+  # Default: the release's name, or with create: false the namespace's default account.
+  name: ""
+  # Such as eks.amazonaws.com/role-arn, for a model in a bucket.
+  annotations: {}
 
 # Each is a Kubernetes volume source for the workers, such as {persistentVolumeClaim: {claimName: models}}.
 volumes:
@@ -149,6 +177,7 @@ monitoring:
 
 # For every pod.
 env: []
+envFrom: []
 podAnnotations: {}
 podLabels: {}
 podSecurityContext:

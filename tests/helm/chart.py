@@ -19,7 +19,7 @@ LEAST = ("--set", "image.repository=sayso,model.name=example/model,allowNoKey=tr
 def run(name, *args, check=True, **env):
     # With no KUBECONFIG of its own, Helm would use the developer's cluster.
     env = os.environ | {"KUBECONFIG": os.devnull} | {key: str(value) for key, value in env.items()}
-    result = subprocess.run([program(name), *map(str, args)], capture_output=True, text=True, env=env, timeout=300)
+    result = subprocess.run([program(name), *map(str, args)], capture_output=True, text=True, env=env, timeout=900)
     assert not (check and result.returncode), result.stdout + result.stderr
     return result
 

@@ -12,6 +12,11 @@ settings:
 replicas: {min: 0, max: 3, targetTokens: 2000000, scaleUpSeconds: 0.5}
 worker:
   runtimeClassName: nvidia
+  priorityClassName: serving
+  topologySpreadConstraints: [{maxSkew: 1, topologyKey: zone, whenUnsatisfiable: DoNotSchedule}]
+  initContainers: [{name: prepare, command: ["true"], volumeMounts: [{name: cache, mountPath: /cache}]}]
+  extraVolumes: [{name: certificates, configMap: {name: certificates}}]
+  extraVolumeMounts: [{name: certificates, mountPath: /etc/certificates}]
   nodeSelector: {pool: gpu}
   tolerations: [{key: spot, operator: Exists}]
   affinity:
@@ -19,6 +24,9 @@ worker:
       requiredDuringSchedulingIgnoredDuringExecution:
         nodeSelectorTerms: [{matchExpressions: [{key: zone, operator: In, values: [a]}]}]
 gateway: {count: 3, nodeSelector: {pool: cpu}, tolerations: [{key: spot, operator: Exists}]}
+head: {priorityClassName: serving}
+serviceAccount: {annotations: {example.com/role: reader}}
+envFrom: [{secretRef: {name: bucket}}]
 volumes:
   models: {persistentVolumeClaim: {claimName: models}}
 secrets: {hubToken: hub, apiKeys: keys, rayToken: ray}

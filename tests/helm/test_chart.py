@@ -152,7 +152,7 @@ def test_secrets_and_volumes_reach_only_the_pods_that_need_them():
     assert {role: [volume["name"] for volume in spec.get("volumes", ())] for role, spec in specs.items()} == {
         "head": [],
         "gateway": ["keys"],
-        "worker": ["shared-mem", "cache", "models"],
+        "worker": ["shared-mem", "cache", "models", "certificates"],
     }
 
 

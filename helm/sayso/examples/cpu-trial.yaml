@@ -13,9 +13,14 @@ worker:
   gpu: false
   sharedMemory: 1Gi
   resources:
-    requests: {cpu: 2, memory: 6Gi}
+    requests: {cpu: 500m, memory: 3Gi, ephemeral-storage: 2Gi}
     limits: {memory: 8Gi}
 gateway:
   count: 1
+  resources:
+    requests: {cpu: 200m, memory: 768Mi}
+head:
+  resources:
+    requests: {cpu: 100m, memory: 1536Mi}
 # For a trial only: anyone who reaches the Service may ask.
 allowNoKey: true

@@ -10,7 +10,7 @@
 {{- fail (printf "%s, %s, must start with a letter and hold only a-z, 0-9 and '-'. Set such a nameOverride." $from $name) }}
 {{- end }}
 {{- if not $v.model.name }}
-{{- fail "model.name is required: a hub name such as theunnecessarythings/JADE, or a folder such as /models/jade." }}
+{{- fail "model.name is required: a hub name such as theunnecessarythings/JADE, a folder such as /models/jade, or s3://BUCKET/PREFIX." }}
 {{- end }}
 {{- if not $v.image.repository }}
 {{- fail "image.repository is required. No image is published: build and push one from cluster/Dockerfile." }}
@@ -32,7 +32,13 @@
 {{- fail (printf "model.revision is %q, which is not a commit of 40 digits. A branch or a tag can move under a running release; `sayso inspect` prints its commit." $v.model.revision) }}
 {{- end }}
 {{- if and $v.model.revision (isAbs $v.model.name) }}
-{{- fail "model.revision is for a hub model, and model.name is a folder." }}
+{{- fail "model.revision is for a hub or a bucket, and model.name is a folder." }}
+{{- end }}
+{{- if and (hasPrefix "s3://" $v.model.name) (not $v.model.revision) }}
+{{- fail (printf "model.revision is required, because a bucket's files can change under a running release. `sayso inspect %s` prints it." $v.model.name) }}
+{{- end }}
+{{- if and ($v.serviceAccount).annotations (not $v.serviceAccount.create) }}
+{{- fail "serviceAccount.annotations needs serviceAccount.create. Annotate an account of your own yourself." }}
 {{- end }}
 {{- if and $v.model.calibration (ne (get (fromJson $v.model.calibration) "format") "sayso-calibration") }}
 {{- fail "model.calibration should be the text of a file from `sayso calibrate`. Use --set-file model.calibration=FILE." }}

@@ -15,6 +15,10 @@ autoscalerOptions:
   # Serve has already waited for replicas.scaleDownSeconds.
   idleTimeoutSeconds: 60
   imagePullPolicy: {{ $v.image.pullPolicy }}
+  # KubeRay's default reserves half a core, for a process that mostly sleeps.
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {cpu: 500m, memory: 512Mi}
   securityContext:
     {{- include "sayso.containerSecurity" . | nindent 4 }}
   env:

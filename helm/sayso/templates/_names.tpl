@@ -16,6 +16,19 @@ app.kubernetes.io/name: sayso
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
+{{/* Selects the head too, which must keep KubeRay's own name, or KubeRay's Service for it would select nothing. */}}
+{{- define "sayso.everyPod" -}}
+matchLabels:
+  app.kubernetes.io/instance: {{ .Release.Name | quote }}
+matchExpressions:
+  - {key: app.kubernetes.io/name, operator: In, values: [sayso, kuberay]}
+{{- end }}
+
+{{/* Empty for the namespace's default account. After `helm upgrade --reuse-values` the value may be missing. */}}
+{{- define "sayso.serviceAccount" -}}
+{{- with .Values.serviceAccount }}{{ .name | default (ternary (include "sayso.name" $) "" (default false .create)) }}{{ end }}
+{{- end }}
+
 {{- define "sayso.labels" -}}
 {{ include "sayso.selector" . }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}

@@ -23,6 +23,8 @@ imagePullSecrets:
 {{- $env := dict "RAY_USAGE_STATS_ENABLED" "0" "VLLM_NO_USAGE_STATS" "1" "HF_HUB_DISABLE_TELEMETRY" "1" }}
 {{- /* Else a frozen replica keeps its GPU for the minute that it is given to drain. */}}
 {{- $_ := set $env "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS" "1" }}
+{{- /* Ray replaces a dead proxy after three checks, which by default are 10 s apart. */}}
+{{- $_ = set $env "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S" "0.5" }}
 {{- if $v.haproxy }}
 {{- $_ := set $env "RAY_SERVE_ENABLE_HA_PROXY" "1" }}
 {{- $_ = set $env "RAY_SERVE_THROUGHPUT_OPTIMIZED" "1" }}
@@ -69,7 +71,9 @@ imagePullSecrets:
 {{- /* KubeRay would not notice new tolerations, and would give new `args` to the cluster that is serving. */}}
 {{- $args := (include "sayso.serveConfig" .root | fromYaml).applications | first | dig "args" dict }}
 {{- $digest := list $tolerations (ternary $args dict (eq $v.upgradeStrategy "NewCluster")) | toJson | sha256sum | trunc 16 }}
-{{- $labels := include "sayso.selector" .root | fromYaml | merge (dict "app.kubernetes.io/component" .role) -}}
+{{- $labels := include "sayso.selector" .root | fromYaml | merge (dict "app.kubernetes.io/component" .role) }}
+{{- if eq .role "head" }}{{ $_ := set $labels "app.kubernetes.io/name" "kuberay" }}{{ end }}
+{{- $storage := include "sayso.storage" . | fromYaml -}}
 metadata:
   labels:
     {{- merge $labels $v.podLabels | toYaml | nindent 4 }}
@@ -79,6 +83,13 @@ spec:
   {{- if ne .role "head" }}
   # Only the autoscaler, beside the head, talks to Kubernetes.
   automountServiceAccountToken: false
+  {{- /* The head keeps the account that KubeRay makes. That one outlives `helm uninstall`, as Redis's clean-up needs. */}}
+  {{- with include "sayso.serviceAccount" .root }}
+  serviceAccountName: {{ quote . }}
+  {{- end }}
+  {{- end }}
+  {{- with $own.priorityClassName }}
+  priorityClassName: {{ quote . }}
   {{- end }}
   terminationGracePeriodSeconds: 90
   {{- with $own.runtimeClassName }}
@@ -93,13 +104,26 @@ spec:
   {{- with $own.affinity }}
   affinity: {{ toJson . }}
   {{- end }}
-  {{- if eq .role "gateway" }}
+  {{- $spread := $own.topologySpreadConstraints }}
+  {{- if and (eq .role "gateway") (not $spread) }}
+  {{- $spread = list (dict "maxSkew" 1 "topologyKey" "kubernetes.io/hostname" "whenUnsatisfiable" "ScheduleAnyway") }}
+  {{- end }}
+  {{- with $spread }}
   topologySpreadConstraints:
-    - maxSkew: 1
-      topologyKey: kubernetes.io/hostname
-      whenUnsatisfiable: ScheduleAnyway
-      labelSelector:
-        matchLabels: {{ pick $labels "app.kubernetes.io/instance" "app.kubernetes.io/component" | toJson }}
+    {{- $peers := dict "matchLabels" (pick $labels "app.kubernetes.io/instance" "app.kubernetes.io/component") }}
+    {{- range . }}
+    - {{ set (deepCopy .) "labelSelector" (.labelSelector | default $peers) | toJson }}
+    {{- end }}
+  {{- end }}
+  {{- with $own.initContainers }}
+  initContainers:
+    {{- range . }}
+    {{- $security := .securityContext | default (include "sayso.containerSecurity" . | fromYaml) }}
+    - {{ merge (deepCopy .) (dict "image" (include "sayso.image" $.root) "securityContext" $security) | toJson }}
+    {{- end }}
+  {{- end }}
+  {{- with $storage.volumes }}
+  volumes: {{ toJson . }}
   {{- end }}
   containers:
     - name: ray
@@ -110,6 +134,20 @@ spec:
       resources: {{ toJson $resources }}
       env:
         {{- include "sayso.env" . | trim | nindent 8 }}
+      {{- with $v.envFrom }}
+      envFrom: {{ toJson . }}
+      {{- end }}
+      {{- with $storage.mounts }}
+      volumeMounts: {{ toJson . }}
+      {{- end }}
+      {{- if ne .role "head" }}
+      # A pod whose proxy is dead or frozen leaves the Service. KubeRay's own probe takes up to 15 s to notice.
+      readinessProbe:
+        httpGet: {path: /-/healthz, port: serve}
+        periodSeconds: 1
+        timeoutSeconds: 2
+        failureThreshold: 1
+      {{- end }}
       ports:
         - {name: serve, containerPort: 8000}
         - {name: metrics, containerPort: 8080}
@@ -117,32 +155,4 @@ spec:
         - {name: gcs-server, containerPort: 6379}
         - {name: dashboard, containerPort: 8265}
         {{- end }}
-  {{- if eq .role "worker" }}
-      volumeMounts:
-        - {name: shared-mem, mountPath: /dev/shm}
-        - {name: cache, mountPath: /cache}
-        {{- if $v.volumes.models }}
-        - {name: models, mountPath: /models, readOnly: true}
-        {{- end }}
-  volumes:
-    - name: shared-mem
-      emptyDir: {medium: Memory, sizeLimit: {{ quote $own.sharedMemory }}}
-    - {{ $v.volumes.cache | default (dict "emptyDir" dict) | deepCopy | merge (dict "name" "cache") | toJson }}
-    {{- with $v.volumes.models }}
-    - {{ deepCopy . | merge (dict "name" "models") | toJson }}
-    {{- end }}
-  {{- else if and (eq .role "gateway") $v.secrets.apiKeys }}
-  {{- include "sayso.keysVolume" .root }}
-  {{- end }}
-{{- end }}
-
-{{/* Ends a pod's last container. A Secret that changes reaches the mounted file, which a variable would not. */}}
-{{- define "sayso.keysVolume" }}
-      volumeMounts:
-        - {name: keys, mountPath: /etc/sayso, readOnly: true}
-  volumes:
-    - name: keys
-      secret:
-        secretName: {{ quote .Values.secrets.apiKeys }}
-        items: [{key: keys, path: keys}]
 {{- end }}

@@ -3,7 +3,8 @@ The Serve config. A change to `args` restarts every replica, so counts and bound
 */}}
 {{- define "sayso.serveConfig" -}}
 {{- $v := .Values }}
-{{- $name := $v.settings.served_name | default (ternary (base $v.model.name) $v.model.name (isAbs $v.model.name)) }}
+{{- $isPath := or (isAbs $v.model.name) (hasPrefix "s3://" $v.model.name) }}
+{{- $name := $v.settings.served_name | default (ternary (base $v.model.name) $v.model.name $isPath) }}
 {{- $args := merge (dict "model" $v.model.name "served_name" $name "replicas" 1) (deepCopy $v.settings) }}
 {{- $_ := set $args "cpus_per_replica" (include "sayso.cores" . | int) }}
 {{- /* Ray counts resources in ten-thousandths. */}}

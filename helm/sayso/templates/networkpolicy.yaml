@@ -1,6 +1,6 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $policy := .Values.networkPolicy }}
-{{- $ours := include "sayso.selector" . | fromYaml }}
+{{- $ours := include "sayso.everyPod" . | fromYaml }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -9,17 +9,15 @@ metadata:
   labels:
     {{- include "sayso.labels" . | nindent 4 }}
 spec:
-  podSelector:
-    matchLabels: {{ toJson $ours }}
+  podSelector: {{ toJson $ours }}
   policyTypes: [Ingress]
   ingress:
     - from:
-        - podSelector:
-            matchLabels: {{ toJson $ours }}
+        - podSelector: {{ toJson $ours }}
     # The Service selects the workers too; Ray's proxy there hands requests on to a gateway.
     - ports: [{port: 8000}]
       {{- with $policy.clients }}
-      {{- $test := dict "podSelector" (dict "matchLabels" (merge (dict "app.kubernetes.io/name" "sayso-test") $ours)) }}
+      {{- $test := dict "podSelector" (dict "matchLabels" (merge (dict "app.kubernetes.io/name" "sayso-test") $ours.matchLabels)) }}
       from: {{ append . $test | toJson }}
       {{- end }}
     {{- /* An empty `from` would admit everyone. */}}

@@ -8,8 +8,7 @@ metadata:
     {{- merge (deepCopy .Values.monitoring.labels) (include "sayso.labels" . | fromYaml) | toYaml | nindent 4 }}
 spec:
   selector:
-    matchLabels:
-      {{- include "sayso.selector" . | nindent 6 }}
+    {{- include "sayso.everyPod" . | nindent 4 }}
   podMetricsEndpoints:
     - port: metrics
       interval: 15s

@@ -6,7 +6,7 @@ metadata:
   labels:
     {{- merge (dict "app.kubernetes.io/name" "sayso-test") (include "sayso.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 4 }}
   annotations:
-    {{- merge (dict "helm.sh/hook" "test" "helm.sh/hook-delete-policy" "before-hook-creation") .Values.podAnnotations | toYaml | nindent 4 }}
+    {{- merge (dict "helm.sh/hook" "test" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded") .Values.podAnnotations | toYaml | nindent 4 }}
 spec:
   {{- include "sayso.podBasics" . | nindent 2 }}
   automountServiceAccountToken: false
@@ -43,5 +43,7 @@ spec:
            "questions": {"refund": {"type": "noul", "instructions": "Does the customer want a refund?"}}}
           END
   {{- if .Values.secrets.apiKeys }}
-  {{- include "sayso.keysVolume" . }}
+  {{- $storage := include "sayso.storage" (dict "root" . "role" "test") | fromYaml }}
+      volumeMounts: {{ toJson $storage.mounts }}
+  volumes: {{ toJson $storage.volumes }}
   {{- end }}
