@@ -21,7 +21,7 @@ SLOW += tests/test_surface.py tests/cluster/test_worker.py tests/api/test_fuzz.p
 # These start many processes.
 SLOW += tests/evaluation/test_batch.py tests/evaluation/test_run.py
 
-.PHONY: demo programs test-fast test test-all bench soak lint format generate constraints
+.PHONY: demo programs test-fast test test-all test-cluster bench soak lint format generate constraints
 
 demo: .venv/.sayso
 	$(BIN)/python examples/demo.py
@@ -39,6 +39,12 @@ test: lint programs .cache/scikit-learn/.installed $(CPU_VLLM)
 
 test-all: MARKS :=
 test-all: test
+
+# The check comes first, so that a missing operator is reported before anything is installed.
+test-cluster:
+	@$(PYTHON) tests/kubernetes/needs.py
+	@$(MAKE) --no-print-directory .venv/.tests programs $(CPU_VLLM)
+	$(BIN)/python -m tests.kubernetes $(ARGS)
 
 bench: $(BENCH)/.tests $(if $(HAS_GPU),,$(CPU_VLLM))
 	$(BENCH)/bin/python -m benchmarks $(ARGS)
