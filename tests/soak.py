@@ -4,55 +4,47 @@ import argparse
 import random
 import sys
 import tempfile
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
 import psutil
-import typesafe_sdk
 import yaml
 
 from tests import releases, samples
 from tests.commands import ROOT, alive, free_port, listening
 from tests.helm.chart import eventually
 from tests.helm.kuberay import applied
-from tests.oracle import FLOAT32, Oracle, agrees, vector
+from tests.oracle import Oracle
+from tests.traffic import Tally, Traffic
 
-CLIENTS = 4
-QUESTIONS = {"late": samples.noul(), "topic": samples.choice(3), "urgency": samples.score()}
 RECOVERY_SECONDS = 400
+PROMISED_SILENCE_SECONDS = 5
 
 
 @dataclass
-class Tally:
+class Outcome:
     fault: str
-    seconds: list[float] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
-    recovered_in: float = 0
+    tally: Tally
+    watched_for: float
+    # The longest time without an answer. Only a fault in the proxy stops all answers, and only it may fail a call.
+    silence: float | None
+
+    @property
+    def problems(self):
+        return self.tally.problems if self.silence is None else self.tally.wrong
+
+    def row(self):
+        calls, slowest = self.tally.seconds, f"{max(self.tally.seconds):.1f}"
+        silence = "" if self.silence is None else f"{self.silence:.1f}"
+        return self.fault, len(calls), len(self.tally.problems), slowest, silence, f"{self.watched_for:.0f}"
 
 
 class Soak:
-    def __init__(self, server, config, expected):
-        self.server, self.config, self.expected = server, config, expected
-        self.tallies = [Tally("none")]
-
-    def ask_until(self, stop, seed):
-        draw = random.Random(seed)
-        # With its own timeout and retries.
-        with typesafe_sdk.TypeSafeClient(base_url=self.server.url, api_key="any") as client:
-            while not stop.wait(0.5):
-                state, began, problem = draw.choice(list(self.expected)), time.monotonic(), None
-                try:
-                    answers = client.system_one(state=state, questions=QUESTIONS).answers
-                    if not all(agrees(vector(answers[name]), p, FLOAT32) for name, p in self.expected[state].items()):
-                        problem = "a wrong answer"
-                except Exception as error:
-                    problem = repr(error)
-                self.tallies[-1].seconds.append(time.monotonic() - began)
-                self.tallies[-1].problems += [problem] if problem else []
+    def __init__(self, server, config):
+        self.server, self.config = server, config
 
     def named(self, title):
         found = []
@@ -80,23 +72,21 @@ class Soak:
         """Waits until another replica answers, and nothing of the harmed one is left."""
         old, replica = self.until_two_answer(new=2), self.server.replicas()[0]
         family = [replica, *replica.children(recursive=True)]
-        began = time.monotonic()
         harm(replica)
         self.until_two_answer(new=1, old=old)
         assert alive(family) == [], f"orphans: {[process.cmdline() for process in alive(family)]}"
-        return began
 
     def kill_a_replica(self):
-        return self.replace(psutil.Process.kill)
+        self.replace(psutil.Process.kill)
 
     def freeze_a_replica(self):
-        return self.replace(psutil.Process.suspend)
+        self.replace(psutil.Process.suspend)
 
     def kill_an_engine(self):
-        return self.replace(lambda replica: engine_core(replica).kill())
+        self.replace(lambda replica: engine_core(replica).kill())
 
     def freeze_an_engine(self):
-        return self.replace(lambda replica: engine_core(replica).suspend())
+        self.replace(lambda replica: engine_core(replica).suspend())
 
     def pause_a_replica(self):
         """For longer than the SDK waits, and not until Ray replaces it."""
@@ -121,6 +111,43 @@ class Soak:
         time.sleep(10)
         assert alive(replicas) == replicas
 
+    def harm_and_time(self, title, harm):
+        """Returns the longest time without an answer, until the process has been gone for 10 s."""
+        process = max((p for p in alive(self.server.descendants()) if p.name().startswith(title)), key=lambda p: p.pid)
+        harm(process)
+        began = answered = last_seen = time.monotonic()
+        longest = 0
+        body = {"model": "jev-latest", "state": "A box.", "questions": {"q": samples.noul()}}
+        with httpx.Client(base_url=self.server.url, headers={"connection": "close"}, trust_env=False) as client:
+            while (now := time.monotonic()) < last_seen + 10 or now > answered + 1:
+                assert now < began + RECOVERY_SECONDS, f"{title} was not replaced"
+                last_seen = now if alive([process]) else last_seen
+                with suppress(httpx.TransportError):
+                    reply = client.post("/v1/systemone", json=body, timeout=0.5)
+                    assert reply.status_code in (200, 503), reply.text
+                    if reply.is_success:
+                        longest, answered = max(longest, time.monotonic() - answered), time.monotonic()
+                time.sleep(0.1)
+        return longest
+
+    def kill_the_proxy(self):
+        return self.harm_and_time("ray::ProxyActor", psutil.Process.kill)
+
+    def freeze_the_proxy(self):
+        return self.harm_and_time("ray::ProxyActor", psutil.Process.suspend)
+
+    def kill_haproxy(self):
+        return self.harm_and_time("haproxy", psutil.Process.kill)
+
+    def freeze_haproxy(self):
+        return self.harm_and_time("haproxy", psutil.Process.suspend)
+
+    def kill_its_manager(self):
+        return self.harm_and_time("ray::HAProxy", psutil.Process.kill)
+
+    def freeze_its_manager(self):
+        return self.harm_and_time("ray::HAProxy", psutil.Process.suspend)
+
     def redeploy(self):
         old, config = self.until_two_answer(new=2), yaml.safe_load(self.config.read_text())
         family = [p for replica in self.server.replicas() for p in (replica, *replica.children(recursive=True))]
@@ -136,6 +163,8 @@ def engine_core(replica):
     return next(child for child in replica.children() if "EngineCore" in " ".join(child.cmdline()))
 
 
+PROXY = (Soak.kill_the_proxy, Soak.freeze_the_proxy)
+HAPROXY = (Soak.kill_haproxy, Soak.freeze_haproxy, Soak.kill_its_manager, Soak.freeze_its_manager)
 SHORT = (Soak.pause_a_replica, Soak.kill_a_gateway, Soak.kill_the_controller, Soak.kill_a_replica)
 FULL = (
     *(Soak.kill_a_gateway, Soak.kill_the_controller, Soak.kill_a_replica, Soak.kill_an_engine),
@@ -159,47 +188,37 @@ def cluster(model, engine, haproxy):
 
 
 def run(model, oracle, faults, *, engine, haproxy):
-    states = [samples.words(20 + 5 * seed, seed) for seed in range(16)]
-    expected = {state: {name: oracle.probabilities(state, q) for name, q in QUESTIONS.items()} for state in states}
-    with cluster(model, engine, haproxy) as (server, config), ThreadPoolExecutor(CLIENTS) as pool:
-        soak, stop = Soak(server, config, expected), threading.Event()
-        clients = [pool.submit(soak.ask_until, stop, seed) for seed in range(CLIENTS)]
-        try:
-            time.sleep(3)
-            for fault in faults:
-                soak.tallies.append(tally := Tally(fault.__name__.replace("_", " ")))
+    traffic, outcomes = Traffic(oracle), []
+    with cluster(model, engine, haproxy) as (server, config):
+        for fault in faults:
+            with traffic.asking(server.url) as tally:
+                time.sleep(2)
                 began = time.monotonic()
-                began = fault(soak) or began
-                tally.recovered_in = time.monotonic() - began
-                print(*row(tally), *tally.problems[:3], sep="; ", file=sys.stderr, flush=True)
-        finally:
-            stop.set()
-        for client in clients:
-            client.result()
-    return soak.tallies
-
-
-def row(tally):
-    slowest = max(tally.seconds, default=0)
-    return tally.fault, len(tally.seconds), len(tally.problems), f"{slowest:.1f}", f"{tally.recovered_in:.0f}"
+                silence = fault(Soak(server, config))
+            name = fault.__name__.replace("_", " ").replace("haproxy", "HAProxy")
+            outcomes.append(outcome := Outcome(name, tally, time.monotonic() - began, silence))
+            print(*outcome.row(), *tally.problems[:3], sep="; ", file=sys.stderr, flush=True)
+    return outcomes
 
 
 def main():
     from benchmarks import page
     from benchmarks.setup import Setup
 
-    parser = argparse.ArgumentParser("make soak", description=__doc__)
-    parser.add_argument("--no-haproxy", action="store_true", help="Ray's default mode, in place of the chart's")
-    haproxy = not parser.parse_args().no_haproxy
+    argparse.ArgumentParser("make soak", description=__doc__).parse_args()
+    headings = ("SDK calls", "failed or wrong", "slowest call, s", "no answers for, s", "watched for, s")
+    tables, outcomes = [], []
     with tempfile.TemporaryDirectory() as folder:
         model = releases.tiny_llama(Path(folder))
-        tallies = run(model, Oracle(model), FULL, engine="vllm", haproxy=haproxy)
-    headings = ("fault", "SDK calls", "failed or wrong", "slowest call, s", "watched for, s")
-    setup, mode = Setup(1, {}), "HAProxy" if haproxy else "default"
-    method = setup.describe().replace("medians of 1 runs", f"{setup.vllm}; {mode} mode; one run")
-    print(figures := f"{page.table(headings, map(row, tallies[1:]))}\n\n{method}")
+        for mode, haproxy, faults in (("HAProxy mode", True, HAPROXY), ("Ray's default mode", False, PROXY)):
+            found = run(model, Oracle(model), (*faults, *FULL), engine="vllm", haproxy=haproxy)
+            tables.append(page.table((f"fault, in {mode}", *headings), map(Outcome.row, found)))
+            outcomes += found
+    setup = Setup(1, {})
+    method = setup.describe().replace("medians of 1 runs", f"{setup.vllm}; one run")
+    print(figures := "\n\n".join([*tables, method]))
     page.write("soak", figures)
-    sys.exit(any(tally.problems for tally in tallies))
+    sys.exit(any(outcome.problems or (outcome.silence or 0) > PROMISED_SILENCE_SECONDS for outcome in outcomes))
 
 
 if __name__ == "__main__":

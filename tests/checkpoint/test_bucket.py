@@ -27,7 +27,9 @@ def server(tmp_path_factory):
 @pytest.fixture
 def new_machine(monkeypatch, tmp_path_factory):
     """Returns a function that empties the download cache."""
-    return lambda: monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path_factory.mktemp("c"))
+    return lambda: monkeypatch.setattr(
+        "huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path_factory.mktemp("c")
+    )
 
 
 @pytest.fixture
@@ -52,10 +54,14 @@ def test_an_adapter_and_its_base_from_a_bucket_give_the_oracle_s_answer(bucket, 
     with Decider(f"{adapter}/", base_model=base, engine="transformers") as decider:
         decision = decider.decide("The box was wet.", {"q": samples.choice(5)})
         assert (decision.model, decider.provenance.model, decider.provenance.base_model) == ("jade", adapter, base)
-    assert_agrees(decision.answers["q"], oracle_for(jade_llama).probabilities("The box was wet.", samples.choice(5)), FLOAT32)
+    assert_agrees(
+        decision.answers["q"], oracle_for(jade_llama).probabilities("The box was wet.", samples.choice(5)), FLOAT32
+    )
 
 
-def test_weights_wait_until_they_are_needed_and_a_cached_revision_needs_no_server(bucket, llama, open_checkpoint, monkeypatch):
+def test_weights_wait_until_they_are_needed_and_a_cached_revision_needs_no_server(
+    bucket, llama, open_checkpoint, monkeypatch
+):
     checkpoint = open_checkpoint(url := bucket.upload(llama, "lazy"))
     weights = checkpoint.source.folder / "model.safetensors"
     assert not weights.exists()
@@ -87,7 +93,9 @@ def test_a_release_is_held_to_its_manifest(bucket, jade_llama, copy_of, open_che
     release = copy_of(jade_llama)
     with (release / "vllm-adapter/adapter_model.safetensors").open("ab") as file:
         file.write(b"\0")
-    with pytest.raises(CheckpointError, match=r"s3://models/damaged: .*adapter_model\.safetensors: its SHA-256 differs"):
+    with pytest.raises(
+        CheckpointError, match=r"s3://models/damaged: .*adapter_model\.safetensors: its SHA-256 differs"
+    ):
         open_checkpoint(bucket.upload(release, "damaged"))
 
 
@@ -140,7 +148,9 @@ def metadata(bucket, monkeypatch):
 
 
 @pytest.mark.parametrize("in_a_container", [False, True])
-def test_no_metadata_address_is_asked_until_the_user_turns_that_on(bucket, metadata, llama, monkeypatch, in_a_container):
+def test_no_metadata_address_is_asked_until_the_user_turns_that_on(
+    bucket, metadata, llama, monkeypatch, in_a_container
+):
     if in_a_container:
         address = os.environ["AWS_EC2_METADATA_SERVICE_ENDPOINT"]
         monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{address}container/reader")

@@ -7,6 +7,6 @@ from tests import soak
 
 @pytest.mark.long
 def test_no_call_through_the_sdk_fails_or_is_wrong_under_faults(llama, oracle_for):
-    tallies = soak.run(llama, oracle_for(llama), soak.SHORT, engine="transformers", haproxy=False)
-    assert {tally.fault: tally.problems for tally in tallies if tally.problems} == {}
-    assert all(tally.seconds for tally in tallies[1:])
+    outcomes = soak.run(llama, oracle_for(llama), (*soak.PROXY, *soak.SHORT), engine="transformers", haproxy=False)
+    assert {outcome.fault: outcome.problems for outcome in outcomes if outcome.problems} == {}
+    assert all(outcome.tally.seconds for outcome in outcomes)

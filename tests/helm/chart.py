@@ -60,9 +60,9 @@ def running(name, *args, log):
         process.wait()
 
 
-def eventually(condition, explain=str, seconds=120):
+def eventually(condition, explain=str, seconds=120, period=0.25):
     deadline = monotonic() + seconds
     while not (result := condition()):
         assert monotonic() < deadline, explain()
-        sleep(0.25)
+        sleep(period)
     return result

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -19,17 +18,15 @@ from sayso import metrics
 from tests import samples
 from tests.commands import ROOT, environment, free_port, listening
 from tests.e2e import checks
-from tests.helm.chart import CHART, EXAMPLES, eventually, pods, render, running, variables
+from tests.helm.chart import EXAMPLES, eventually, pods, render, variables
 from tests.helm.kuberay import applied
+from tests.helm.prometheus import QUERIES, running_prometheus, scrape_job
 from tests.oracle import BFLOAT16, assert_agrees
 
 pytestmark = pytest.mark.vllm
 
 METRICS_PORT = free_port()
 SECRET = "a state that no log or label may hold"
-BOARDS = [json.loads(path.read_text()) for path in sorted((CHART / "dashboards").iterdir())]
-PANELS = [panel for board in BOARDS for panel in board["panels"]]
-QUERIES = {f"{panel['title']}: {t['legendFormat']}": t["expr"] for panel in PANELS for t in panel["targets"]}
 
 
 @pytest.fixture(scope="module")
@@ -68,40 +65,13 @@ def server(objects, folder):
         yield server
 
 
-def in_prometheus_words(relabellings):
-    return [{re.sub("[A-Z]", r"_\g<0>", key).lower(): value for key, value in r.items()} for r in relabellings]
-
-
 @pytest.fixture(scope="module")
 def prometheus(server, objects, folder):
-    """The job that the Prometheus Operator makes of the PodMonitor. Returns a function that runs a query."""
-    [endpoint], port = objects["PodMonitor"][0]["spec"]["podMetricsEndpoints"], free_port()
-    job = {
-        "job_name": "podMonitor/prod/sayso/0",
-        "static_configs": [{"targets": [f"127.0.0.1:{METRICS_PORT}"], "labels": {"namespace": "prod"}}],
-        "authorization": {"type": endpoint["authorization"]["type"], "credentials_file": "ray-token"},
-        "relabel_configs": in_prometheus_words(endpoint["relabelings"]),
-        "metric_relabel_configs": in_prometheus_words(endpoint["metricRelabelings"]),
-    }
+    job = scrape_job(objects["PodMonitor"][0], (folder / "ray-token").read_text())
+    job["static_configs"] = [{"targets": [f"127.0.0.1:{METRICS_PORT}"], "labels": {"namespace": "prod"}}]
     [plain] = yaml.safe_load((ROOT / "examples/prometheus.yml").read_text())["scrape_configs"]
     assert plain["metric_relabel_configs"] == job["metric_relabel_configs"]
-    every = {"scrape_interval": "2s", "evaluation_interval": "2s"}
-    (folder / "rules.yaml").write_text(yaml.safe_dump(objects["PrometheusRule"][0]["spec"]))
-    config = {"global": every, "rule_files": ["rules.yaml"], "scrape_configs": [job]}
-    (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
-
-    def query(expression):
-        for name, value in {"$namespace": "prod", "$model": "tiny", "$__rate_interval": "10m"}.items():
-            expression = expression.replace(name, value)
-        with suppress(httpx.TransportError):
-            response = httpx.post(f"http://127.0.0.1:{port}/api/v1/query", data={"query": expression}, trust_env=False)
-            if response.status_code != 503:
-                return [(r["metric"], float(r["value"][1])) for r in response.json()["data"]["result"]]
-        return []
-
-    flags = (f"--config.file={folder}/prometheus.yaml", f"--storage.tsdb.path={folder}/data")
-    with running("prometheus", *flags, f"--web.listen-address=127.0.0.1:{port}", log=folder / "prometheus.log"):
-        eventually(lambda: query("sayso_model_info"), (folder / "prometheus.log").read_text)
+    with running_prometheus(folder, job, objects["PrometheusRule"][0]) as query:
         yield query
 
 

@@ -1,44 +1,21 @@
 """The chart against a real kube-apiserver and etcd. No operator or kubelet runs, so no pod starts."""
 
 import json
-import os
 import secrets
 import ssl
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import httpx
 import pytest
 import yaml
 
 from tests.commands import free_port
+from tests.helm import crds
 from tests.helm.chart import CHART, EVERYTHING, EXAMPLES, LEAST, eventually, pods, run, running
 
-CRD_DIR = os.environ.get("SAYSO_TEST_CRD_DIR")
 CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 STRICT_DRY_RUN = {"fieldValidation": "Strict", "dryRun": "All"}
-
-
-def any_fields(group, kind):
-    """A definition that checks nothing, for a kind whose real one is not at hand."""
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    return {
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{kind.lower()}s.{group}"},
-        "spec": {
-            "group": group,
-            "scope": "Namespaced",
-            "names": {"kind": kind, "plural": f"{kind.lower()}s"},
-            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
-        },
-    }
-
-
-def definition(group, kind):
-    file = Path(CRD_DIR or os.devnull, f"{group}_{kind.lower()}s.yaml")
-    return yaml.load(file.read_bytes(), yaml.CSafeLoader) if file.is_file() else any_fields(group, kind)
 
 
 class Kubernetes:
@@ -105,12 +82,13 @@ def kubernetes(tmp_path_factory):
                 return api.get(path).is_success
 
         eventually(lambda: answers("/readyz"), (folder / "server.log").read_text)
-        monitoring = "monitoring.coreos.com"
-        for group, kind in (("ray.io", "RayService"), (monitoring, "PodMonitor"), (monitoring, "PrometheusRule")):
-            api.post(CRDS, json=definition(group, kind)).raise_for_status()
+        for group, kind in crds.KINDS:
+            api.post(CRDS, json=crds.definition(group, kind)).raise_for_status()
             eventually(partial(answers, f"/apis/{group}/v1/{kind.lower()}s"))
         nvidia = {"metadata": {"name": "nvidia"}, "handler": "nvidia"}
         api.post("/apis/node.k8s.io/v1/runtimeclasses", json=nvidia).raise_for_status()
+        serving = {"metadata": {"name": "serving"}, "value": 1000}
+        api.post("/apis/scheduling.k8s.io/v1/priorityclasses", json=serving).raise_for_status()
         yield Kubernetes(api, folder / "config")
 
 
@@ -166,7 +144,7 @@ def test_the_server_would_refuse_a_root_pod_and_a_misspelt_field(kubernetes):
     kubernetes.helm("install", "sayso", CHART, "-n", namespace, *LEAST, "--set", "podSecurityContext.runAsUser=0")
     [service] = [found for found in installed(kubernetes, namespace) if found["kind"] == "RayService"]
     assert "violates PodSecurity" in kubernetes.dry_run(namespace, next(operator_s_objects(service))).text
-    if not CRD_DIR:
+    if not crds.real_definition("ray.io", "RayService"):
         pytest.skip("SAYSO_TEST_CRD_DIR is not set, so the RayService's fields are not checked")
     service["spec"]["rayClusterConfig"]["authOptions"]["secret"] = "ray"
     assert "unknown field" in kubernetes.dry_run(namespace, service).text

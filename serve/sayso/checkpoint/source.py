@@ -84,6 +84,8 @@ def resolve(name: str, revision: str | None = None) -> Source:
             raise CheckpointError(f"{name} is a folder, so it has no revision. Leave the revision out.")
         return Source(str(path.resolve()), None, path.resolve())
     if path.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-        raise CheckpointError(f"Model {name} is neither a folder nor a hub name like owner/model, nor s3://BUCKET/PREFIX.")
+        raise CheckpointError(
+            f"Model {name} is neither a folder nor a hub name like owner/model, nor s3://BUCKET/PREFIX."
+        )
     folder = hub.download(name, revision, _DESCRIPTIVE_FILES)
     return Source(name, folder.name, folder)

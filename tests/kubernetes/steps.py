@@ -1,0 +1,235 @@
+"""The chart under the real KubeRay operator. `make test-cluster` runs these inside the node, in this order.
+
+Each step first brings the release to the state that it needs, so `ARGS="-k head"` runs one alone.
+"""
+
+import json
+import random
+import secrets
+import time
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from tests import samples
+from tests.helm.chart import eventually, run
+from tests.helm.prometheus import QUERIES, running_prometheus, scrape_job
+from tests.kubernetes import release as cluster
+from tests.kubernetes.release import NODE, URL, containers, endpoints, get, helm, kubectl, name_of, pods, ready, wait
+from tests.kubernetes.services import MODEL, RAY_TOKEN, REDIS_PASSWORD, prepared_release
+from tests.oracle import Oracle
+from tests.traffic import Traffic
+
+# A request may name the model "other" only once this setting has taken effect.
+NEW_SETTING = "settings.aliases={jev-*,other}"
+RECREATE = "upgradeStrategy=Recreate"
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    with prepared_release(tmp_path_factory.mktemp("services")) as release:
+        yield release
+
+
+@pytest.fixture(scope="module")
+def clients(release):
+    """Clients ask throughout the block. No answer may be wrong, and no call may fail unless there is `downtime`."""
+    traffic = Traffic(Oracle(MODEL))
+
+    @contextmanager
+    def clients(*, downtime=False, **options):
+        began = time.monotonic()
+        with traffic.asking(URL, release.key, **{"clients": 2} | options) as tally:
+            yield tally
+            time.sleep(5)
+        print(f"\n  {tally}, in {time.monotonic() - began:.0f} s", end=" ")
+        assert len(tally.seconds) > len(tally.errors)
+        assert (tally.wrong if downtime else tally.problems) == []
+        assert {getattr(error, "status", 503) for error in tally.errors} <= {503}
+
+    return clients
+
+
+def test_an_install_becomes_ready_and_passes_helm_test(release, clients):
+    release.start(workers=2)
+    with clients():
+        assert '"refund"' in helm("test", "sayso", "--logs")
+    assert endpoints("sayso") == {name_of(pod) for pod in ready("gateway") + ready("worker")}
+    assert endpoints("sayso-head-svc") == {name_of(pod) for pod in ready("head")}
+    worker = ready("worker")[0]
+    assert (worker["spec"]["serviceAccountName"], worker["spec"]["priority"]) == ("sayso", 1000)
+    assert kubectl("exec", name_of(worker), "-c", "ray", "--", "ls", "/extra").split() == ["prepared"]
+
+
+@pytest.mark.parametrize("role", ["worker", "gateway"])
+def test_no_call_fails_when_a_pod_is_deleted(release, clients, role):
+    release.start(workers=2)
+    with clients():
+        kubectl("delete", "pod", name_of(ready(role)[0]))
+        release.settle(2)
+
+
+@pytest.mark.parametrize("harm", [psutil.Process.kill, psutil.Process.suspend], ids=["killed", "frozen"])
+def test_a_pod_without_a_proxy_leaves_the_service_and_comes_back(release, clients, harm):
+    release.start(workers=2)
+    pod = ready("gateway")[0]
+    with clients():
+        [proxy] = cluster.processes(pod, "haproxy")
+        began = time.monotonic()
+        harm(proxy)
+        eventually(lambda: name_of(pod) not in endpoints("sayso"), seconds=5)
+        print(f"\n  It left after {time.monotonic() - began:.1f} s", end="")
+        wait(lambda: name_of(pod) in endpoints("sayso") or name_of(pod) not in map(name_of, pods()))
+        print(f", and was back after {time.monotonic() - began:.0f} s.", end="")
+        release.settle(2)
+        assert not proxy.is_running() or proxy.status() == psutil.STATUS_ZOMBIE
+
+
+def test_no_call_fails_when_the_head_is_deleted(release, clients):
+    release.start(workers=2)
+    replicas = release.replicas()
+    with clients():
+        kubectl("delete", "pod", name_of(ready("head")[0]))
+        release.settle(2)
+        time.sleep(30)
+    assert release.replicas() == replicas
+
+
+def test_a_rotated_key_takes_effect_with_no_restart(release, clients):
+    def set_keys(*keys):
+        kubectl("patch", "secret", "api-keys", "-p", json.dumps({"stringData": {"keys": "\n".join(keys)}}))
+
+    release.start(workers=2)
+    before, old, new = containers(), release.key, secrets.token_hex(16)
+    assert release.statuses(key=new) == {401}
+    with clients():
+        set_keys(old, new)
+        wait(lambda: release.statuses(key=new) == release.statuses(key=new) == {200})
+    release.key = new
+    with clients():
+        set_keys(new)
+        wait(lambda: release.statuses(key=old) == {401})
+    assert containers() == before
+
+
+def test_counts_and_policies_change_with_no_restart(release, clients):
+    release.start(workers=2)
+    before = containers()
+    with clients():
+        release.apply(
+            "replicas.min=2,replicas.max=3,gateway.count=3,networkPolicy.enabled=false,monitoring.slowSeconds=9"
+        )
+        wait(lambda: len(ready("gateway")) == 3)
+        assert containers() > before
+        during = containers()
+        release.start("ingress.enabled=true,ingress.host=sayso.example.com", workers=1)
+    assert containers() < during
+
+
+@contextmanager
+def scraping(folder):
+    [monitor], [rule] = get("podmonitors"), get("prometheusrules")
+    job, selector = scrape_job(monitor, RAY_TOKEN), monitor["spec"]["selector"]
+    labels = [f"{key}={value}" for key, value in selector["matchLabels"].items()]
+    labels += [f"{e['key']} {e['operator'].lower()} ({','.join(e['values'])})" for e in selector["matchExpressions"]]
+    discovery = {"role": "pod", "selectors": [{"role": "pod", "label": ",".join(labels)}]}
+    job["kubernetes_sd_configs"] = [discovery | {"kubeconfig_file": cluster.KUBECONFIG}]
+    port = monitor["spec"]["podMetricsEndpoints"][0]["port"]
+    job["relabel_configs"] += [
+        {"action": "keep", "source_labels": ["__meta_kubernetes_pod_container_port_name"], "regex": port},
+        {"source_labels": ["__meta_kubernetes_namespace"], "target_label": "namespace"},
+    ]
+    with running_prometheus(folder, job, rule, "10s") as query:
+        yield query
+
+
+def test_workers_follow_the_load_and_every_panel_shows_it(release, clients, tmp_path):
+    release.start(workers=1)
+    with scraping(tmp_path) as prometheus, clients():
+        with clients(clients=1, next_state=lambda: samples.words(2000, random.random())):
+            release.settle(2)
+
+            def empty_panels():
+                # The panel of errors needs one, and NaN is not at least 0.
+                release.request("/v1/systemone", {"model": "jev-latest"})
+                return [name for name, query in QUERIES.items() if not prometheus(f"({query}) >= 0")]
+
+            eventually(lambda: not empty_panels(), empty_panels, seconds=60, period=5)
+            assert [value for _, value in prometheus("up")] == [1] * len(pods())
+        release.settle(1)
+
+
+def test_no_call_fails_in_an_upgrade_to_a_new_cluster_or_in_its_rollback(release, clients):
+    release.start()
+    for change, status in ((lambda: release.apply(NEW_SETTING), 200), (lambda: helm("rollback", "sayso"), 404)):
+        [old] = get("rayclusters")
+        with clients():
+            change()
+            wait(lambda status=status: release.statuses(model="other") == {status})
+            release.settle(1)
+        assert name_of(old) not in map(name_of, get("rayclusters"))
+
+
+def test_a_changed_service_is_made_anew_once_it_is_deleted(release):
+    def annotations():
+        return [
+            found["metadata"].get("annotations") for found in get("services", "--field-selector=metadata.name=sayso")
+        ]
+
+    release.start()
+    before = containers()
+    release.start("service.annotations.team=support")
+    time.sleep(10)
+    assert annotations() == [None]
+    kubectl("delete", "service", "sayso")
+    wait(lambda: annotations() == [{"team": "support"}])
+    release.settle(1)
+    assert containers() == before
+
+
+def test_a_request_brings_a_worker_up_from_a_minimum_of_zero(release, clients):
+    release.start(workers=0)
+    assert release.request("/health").json()["status"] == "idle"
+    with clients(downtime=True):
+        release.settle(1)
+
+
+def test_recreate_stops_the_old_cluster_for_a_change_to_the_pods(release, clients):
+    release.start(RECREATE)
+    old = set(map(name_of, pods()))
+    with clients(downtime=True) as tally:
+        release.apply(RECREATE, "podLabels.team=support")
+        assert len(get("rayservices")) == 1
+        wait(lambda: not old & set(map(name_of, pods())))
+        release.settle(1)
+    assert tally.errors
+
+
+def test_recreate_replaces_the_replicas_on_the_same_pods_for_a_setting(release, clients):
+    release.start(RECREATE, "podLabels.team=support")
+    [before] = get("rayclusters")
+    replicas, workers = release.replicas(), list(map(name_of, pods("worker")))
+    with clients(downtime=True):
+        release.apply(RECREATE, "podLabels.team=support", NEW_SETTING)
+        wait(lambda: release.statuses(model="other") == {200} and not replicas & release.replicas())
+        release.settle(1)
+    assert list(map(name_of, get("rayclusters"))) == [name_of(before)]
+    assert list(map(name_of, pods("worker"))) == workers
+
+
+def test_an_uninstall_leaves_nothing(release):
+    def left():
+        kinds = set(kubectl("api-resources", "--namespaced", "--verbs=list", "-o", "name").split())
+        return set(kubectl("get", ",".join(kinds - {"events", "events.events.k8s.io"}), "-o", "name").split())
+
+    def redis_keys():
+        return run("valkey-cli", "-h", NODE, "keys", "*", REDISCLI_AUTH=REDIS_PASSWORD).stdout.split()
+
+    if not get("rayservices"):
+        release.start()
+    assert redis_keys()
+    helm("uninstall", "sayso")
+    ours = {f"secret/{name}" for name in ("api-keys", "ray-token", "redis", "bucket")}
+    eventually(lambda: left() == ours | {"serviceaccount/default", "configmap/kube-root-ca.crt"}, left, 300, period=3)
+    assert redis_keys() == []
