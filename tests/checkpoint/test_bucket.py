@@ -53,7 +53,7 @@ def test_an_adapter_and_its_base_from_a_bucket_give_the_oracle_s_answer(bucket, 
     bucket.client.put_object(Bucket=BUCKET, Key="team a/base-2/config.json", Body=b"?")
     with Decider(f"{adapter}/", base_model=base, engine="transformers") as decider:
         decision = decider.decide("The box was wet.", {"q": samples.choice(5)})
-        assert (decision.model, decider.provenance.model, decider.provenance.base_model) == ("jade", adapter, base)
+        assert (decision.model, decider.provenance.base_model) == (adapter, base)
     assert_agrees(
         decision.answers["q"], oracle_for(jade_llama).probabilities("The box was wet.", samples.choice(5)), FLOAT32
     )

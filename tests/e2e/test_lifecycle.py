@@ -7,8 +7,10 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
@@ -49,7 +51,7 @@ def test_a_stop_while_loading_leaves_no_process(llama):
         assert "Traceback" not in server.log.read_text()
 
 
-def test_a_dead_replica_is_passed_over_none_left_is_503_and_a_dead_ray_ends_the_command(llama):
+def test_a_dead_replica_or_frozen_proxy_is_passed_over_none_left_is_503_and_a_dead_ray_ends_the_command(llama):
     with serving(llama, *TRANSFORMERS, "--replicas", 2, "--gateways", 2, "--repeat-cache-mib", 0) as server:
         states = [f"ticket {i}" for i in range(24)]
         before = [server.ask(state, ONE) for state in states]
@@ -62,6 +64,17 @@ def test_a_dead_replica_is_passed_over_none_left_is_503_and_a_dead_ray_ends_the_
             assert_agrees(
                 server.ask(state, ONE).json()["answers"]["q"], vector(response.json()["answers"]["q"]), FLOAT32
             )
+
+        [proxy] = [process for process in alive(server.descendants()) if process.name().startswith("ray::ProxyActor")]
+        proxy.suspend()
+        server.wait_for("Ray's proxy had frozen, and is being replaced.")
+        psutil.wait_procs([proxy], timeout=30)
+        statuses = []
+        while 200 not in statuses and len(statuses) < 1000:
+            with suppress(httpx.TransportError):
+                statuses.append(server.ask("ticket", ONE).status_code)
+            time.sleep(0.02)
+        assert set(statuses) - {503} == {200}
 
         def keep_killing(replies):
             while not all(reply.done() for reply in replies):

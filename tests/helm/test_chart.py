@@ -184,6 +184,26 @@ def test_a_disruption_budget_always_lets_one_pod_go(flags, expected):
     assert {budget["metadata"]["name"]: budget["spec"]["minAvailable"] for budget in budgets} == expected
 
 
+def test_each_role_gets_its_own_additions_and_every_pod_the_common_ones():
+    objects = render("-f", EVERYTHING)
+    specs = {role: pod["spec"] for role, pod in pods(objects).items()}
+    [account], name = objects["ServiceAccount"], objects["RayService"][0]["metadata"]["name"]
+    assert account["metadata"]["annotations"] == {"example.com/role": "reader"}
+    assert {role: (spec.get("serviceAccountName"), spec.get("priorityClassName")) for role, spec in specs.items()} == {
+        "head": (None, "serving"),
+        "gateway": (name, None),
+        "worker": (name, "serving"),
+    }
+    assert all(spec["containers"][0]["envFrom"] == [{"secretRef": {"name": "bucket"}}] for spec in specs.values())
+    [prepare], [ray] = specs["worker"]["initContainers"], specs["worker"]["containers"]
+    assert (prepare["image"], prepare["securityContext"]) == (ray["image"], ray["securityContext"])
+    assert {"name": "certificates", "mountPath": "/etc/certificates"} in ray["volumeMounts"]
+    [spread] = specs["worker"]["topologySpreadConstraints"]
+    assert spread["topologyKey"] == "zone"
+    counted = spread["labelSelector"]["matchLabels"].items()
+    assert [role for role, pod in pods(objects).items() if counted <= pod["metadata"]["labels"].items()] == ["worker"]
+
+
 def test_the_dashboards_reach_their_config_maps_unchanged():
     shipped = {name: text for found in render("-f", EVERYTHING)["ConfigMap"] for name, text in found["data"].items()}
     assert shipped == {f"sayso-{path.name}": path.read_text() for path in (CHART / "dashboards").iterdir()}

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import shutil
 import ssl
 from contextlib import suppress
 from functools import partial
@@ -12,7 +13,7 @@ import yaml
 
 from tests.commands import free_port
 from tests.helm import crds
-from tests.helm.chart import CHART, EVERYTHING, EXAMPLES, LEAST, eventually, pods, run, running
+from tests.helm.chart import CHART, EVERYTHING, EXAMPLES, LEAST, eventually, pods, render, run, running
 
 CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 STRICT_DRY_RUN = {"fieldValidation": "Strict", "dryRun": "All"}
@@ -37,6 +38,13 @@ class Kubernetes:
 
     def get(self, namespace, found):
         return self.api.get(f"{self.path(namespace, found)}/{found['metadata']['name']}")
+
+    def finish_deletions(self, namespace, service):
+        """KubeRay lets a deleted RayService go once it has removed its cluster."""
+        path, merge = self.path(namespace, service), {"content-type": "application/merge-patch+json"}
+        for metadata in (found["metadata"] for found in self.api.get(path).json()["items"]):
+            if "deletionTimestamp" in metadata:
+                self.api.patch(f"{path}/{metadata['name']}", json={"metadata": {"finalizers": None}}, headers=merge)
 
     def dry_run(self, namespace, found):
         found = found | {"metadata": found["metadata"] | {"name": "dry-run", "namespace": namespace}}
@@ -126,6 +134,7 @@ def test_a_release_installs_upgrades_rolls_back_and_uninstalls(kubernetes, value
         assert (response.status_code, response.headers.get("warning")) == (201, None), response.text
 
     def most():
+        kubernetes.finish_deletions(namespace, service)
         [only] = kubernetes.api.get(kubernetes.path(namespace, service)).json()["items"]
         config = yaml.safe_load(only["spec"]["serveConfigV2"])
         return config["applications"][0]["deployments"][1]["autoscaling_config"]["max_replicas"]
@@ -136,18 +145,42 @@ def test_a_release_installs_upgrades_rolls_back_and_uninstalls(kubernetes, value
     kubernetes.helm("rollback", "sayso", "-n", namespace)
     assert most() == before
     kubernetes.helm("uninstall", "sayso", "-n", namespace)
+    kubernetes.finish_deletions(namespace, service)
     assert {kubernetes.get(namespace, found).status_code for found in objects} == {404}
 
 
-def test_the_server_would_refuse_a_root_pod_and_a_misspelt_field(kubernetes):
+def test_the_server_would_refuse_a_root_pod(kubernetes):
     namespace = kubernetes.namespace()
     kubernetes.helm("install", "sayso", CHART, "-n", namespace, *LEAST, "--set", "podSecurityContext.runAsUser=0")
     [service] = [found for found in installed(kubernetes, namespace) if found["kind"] == "RayService"]
     assert "violates PodSecurity" in kubernetes.dry_run(namespace, next(operator_s_objects(service))).text
-    if not crds.real_definition("ray.io", "RayService"):
-        pytest.skip("SAYSO_TEST_CRD_DIR is not set, so the RayService's fields are not checked")
-    service["spec"]["rayClusterConfig"]["authOptions"]["secret"] = "ray"
-    assert "unknown field" in kubernetes.dry_run(namespace, service).text
+
+
+def test_the_server_would_refuse_a_misspelt_field_in_each_kind_whose_definition_is_at_hand(kubernetes):
+    kinds = [kind for group, kind in crds.KINDS if crds.real_definition(group, kind)]
+    if not kinds:
+        pytest.skip("SAYSO_TEST_CRD_DIR is not set, so the fields of the chart's custom kinds are not checked")
+    namespace, objects = kubernetes.namespace(), render("-f", EVERYTHING)
+    for kind in kinds:
+        [found] = objects[kind]
+        assert kubernetes.dry_run(namespace, found).status_code == 201
+        found["spec"]["misspelt"] = True
+        assert "unknown field" in kubernetes.dry_run(namespace, found).text
+
+
+def test_a_release_from_the_first_chart_upgrades_with_its_own_values(kubernetes, tmp_path):
+    """`--reuse-values` takes the old chart's defaults, so every value that has been added since is missing."""
+    namespace, old = kubernetes.namespace(), shutil.copytree(CHART, tmp_path / "old")
+    values = yaml.safe_load((old / "values.yaml").read_text())
+    del values["serviceAccount"], values["envFrom"]
+    for role in ("head", "gateway", "worker"):
+        added = ("priorityClassName", "topologySpreadConstraints", "initContainers", "extraVolumes", "extraVolumeMounts")
+        values[role] = {name: value for name, value in values[role].items() if name not in added}
+    (old / "values.yaml").write_text(yaml.safe_dump(values))
+    kubernetes.helm("install", "sayso", old, "-n", namespace, *LEAST)
+    kubernetes.helm("upgrade", "sayso", CHART, "-n", namespace, "--reuse-values", "--set", "worker.priorityClassName=a")
+    [service] = [found for found in installed(kubernetes, namespace) if found["kind"] == "RayService"]
+    assert pods({"RayService": [service]})["worker"]["spec"]["priorityClassName"] == "a"
 
 
 @pytest.mark.parametrize(
@@ -159,6 +192,8 @@ def test_the_server_would_refuse_a_root_pod_and_a_misspelt_field(kubernetes):
         ("sayso", "gateway.resources.requests.memory=4097Mi", ["gateway.resources.limits.memory, 4Gi"]),
         ("sayso", "model.revision=main", ["model.revision", '"main"']),
         ("sayso", f"model.name=/models/a,model.revision={'a' * 40}", ["model.revision", "folder"]),
+        ("sayso", "model.name=s3://models/a", ["model.revision is required", "sayso inspect s3://models/a"]),
+        ("sayso", "serviceAccount.create=false,serviceAccount.annotations.a=b", ["serviceAccount.create"]),
         ("sayso", "replicas.min=3,replicas.max=2", ["replicas.min, 3", "replicas.max, 2"]),
         ("sayso", "replicas.max=0", ["/replicas/max"]),
         ("sayso", "replica.max=2", ["'replica' not allowed"]),

@@ -18,6 +18,26 @@ with tempfile.TemporaryDirectory() as folder:
         os.environ[name] = str(Path(os.environ[name]).resolve())
     variables = [f"{name}={value}" for name, value in os.environ.items() if name.startswith("SAYSO_TEST_")]
     # The project is read-only inside.
-    pytest = [sys.executable, "-B", "-m", "pytest", "-p", "no:cacheprovider", "-xsv", HERE / "steps.py", *sys.argv[1:]]
-    command = [HERE / "node", "run", "env", f"--chdir={ROOT}", "HF_HUB_OFFLINE=1", *variables, *pytest]
+    pytest = [
+        sys.executable,
+        "-B",
+        "-m",
+        "pytest",
+        "-p",
+        "no:cacheprovider",
+        "-xsv",
+        "--tb=short",
+        HERE / "steps.py",
+        *sys.argv[1:],
+    ]
+    command = [
+        HERE / "node",
+        "run",
+        "env",
+        f"--chdir={ROOT}",
+        "HF_HUB_OFFLINE=1",
+        f"HYPOTHESIS_STORAGE_DIRECTORY={folder}",
+        *variables,
+        *pytest,
+    ]
     sys.exit(subprocess.run(command, cwd=ROOT).returncode)

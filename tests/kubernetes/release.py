@@ -36,7 +36,8 @@ def name_of(found):
 
 
 def has_condition(found, kind):
-    return any((c["type"], c["status"]) == (kind, "True") for c in found.get("status", {}).get("conditions", ()))
+    conditions = found.get("status", {}).get("conditions") or ()
+    return any((c["type"], c["status"]) == (kind, "True") for c in conditions)
 
 
 def pods(role=None):

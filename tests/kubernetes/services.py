@@ -10,7 +10,7 @@ from tests.bucket import running_bucket
 from tests.commands import free_port, sayso
 from tests.helm import crds
 from tests.helm.chart import running
-from tests.kubernetes.release import NODE, Release, kubectl
+from tests.kubernetes.release import NODE, Release, get, has_condition, kubectl, wait
 
 MODEL = Path(os.environ["SAYSO_TEST_MODEL"])
 RAY_TOKEN, REDIS_PASSWORD = secrets.token_hex(32), secrets.token_hex(16)
@@ -27,7 +27,7 @@ def prepared_release(folder):
     for group, kind in crds.MONITORING:
         (folder / f"{kind}.json").write_text(json.dumps(crds.definition(group, kind)))
     kubectl("create", "-f", kuberay / "crd", "-f", folder)
-    kubectl("wait", "--for=condition=Established", "crds", "--all")
+    wait(lambda: all(has_condition(crd, "Established") for crd in get("crds")))
     kubectl("create", "priorityclass", "serving", "--value=1000")
     kubectl("create", "namespace", "prod")
     kubectl("label", "namespace", "prod", "pod-security.kubernetes.io/enforce=restricted")

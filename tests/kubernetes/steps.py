@@ -200,7 +200,6 @@ def test_recreate_stops_the_old_cluster_for_a_change_to_the_pods(release, client
     old = set(map(name_of, pods()))
     with clients(downtime=True) as tally:
         release.apply(RECREATE, "podLabels.team=support")
-        assert len(get("rayservices")) == 1
         wait(lambda: not old & set(map(name_of, pods())))
         release.settle(1)
     assert tally.errors

@@ -15,6 +15,9 @@ metadata:
   namespace: {{ quote .Release.Namespace }}
   labels:
     {{- include "sayso.labels" . | nindent 4 }}
+  # Else KubeRay adds this by writing the whole object. It would then own the pods' specs, and Helm 4 would refuse
+  # every upgrade as a conflict.
+  finalizers: [ray.io/rayservice-finalizer]
 spec:
   upgradeStrategy:
     type: {{ ternary "None" "NewCluster" (eq $v.upgradeStrategy "Recreate") }}

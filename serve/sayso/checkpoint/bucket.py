@@ -94,7 +94,7 @@ def _split(url: str) -> tuple[str, str]:
 
 
 def _client() -> Any:
-    """Takes its endpoint and its credentials from AWS's own variables and files. With no credentials, it signs nothing."""
+    """Reads AWS's own variables and files. If it finds no credentials, it signs nothing."""
     import boto3
     import botocore.session
     from botocore.config import Config
