@@ -174,7 +174,13 @@ def test_a_release_from_the_first_chart_upgrades_with_its_own_values(kubernetes,
     values = yaml.safe_load((old / "values.yaml").read_text())
     del values["serviceAccount"], values["envFrom"]
     for role in ("head", "gateway", "worker"):
-        added = ("priorityClassName", "topologySpreadConstraints", "initContainers", "extraVolumes", "extraVolumeMounts")
+        added = (
+            "priorityClassName",
+            "topologySpreadConstraints",
+            "initContainers",
+            "extraVolumes",
+            "extraVolumeMounts",
+        )
         values[role] = {name: value for name, value in values[role].items() if name not in added}
     (old / "values.yaml").write_text(yaml.safe_dump(values))
     kubernetes.helm("install", "sayso", old, "-n", namespace, *LEAST)

@@ -205,7 +205,7 @@ def test_recreate_stops_the_old_cluster_for_a_change_to_the_pods(release, client
     assert tally.errors
 
 
-def test_recreate_replaces_the_replicas_on_the_same_pods_for_a_setting(release, clients):
+def test_recreate_replaces_the_replica_on_its_own_pod_for_a_setting(release, clients):
     release.start(RECREATE, "podLabels.team=support")
     [before] = get("rayclusters")
     replicas, workers = release.replicas(), list(map(name_of, pods("worker")))

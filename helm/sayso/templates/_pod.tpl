@@ -91,7 +91,8 @@ spec:
   {{- with $own.priorityClassName }}
   priorityClassName: {{ quote . }}
   {{- end }}
-  terminationGracePeriodSeconds: 90
+  {{- /* The autoscaler ignores SIGTERM, and no new head starts until the old one has gone. */}}
+  terminationGracePeriodSeconds: {{ ternary 10 90 (eq .role "head") }}
   {{- with $own.runtimeClassName }}
   runtimeClassName: {{ quote . }}
   {{- end }}
