@@ -41,9 +41,7 @@ def prepared_release(folder):
     ):
         url = bucket.upload(MODEL, "tiny")
         revision = json.loads(sayso("inspect", url, "--json", **bucket.env).stdout)["revision"]
-        release = Release(
-            f"model.name={url}", f"model.revision={revision}", *os.environ.get("SAYSO_TEST_SET", "").split()
-        )
+        release = Release(f"model.name={url}", f"model.revision={revision}")
         create_secret("api-keys", keys=release.key)
         create_secret("ray-token", auth_token=RAY_TOKEN)
         create_secret("redis", password=REDIS_PASSWORD)
