@@ -4,7 +4,7 @@
 nameOverride: ""
 
 image:
-  # Required. No image is published: build one from cluster/Dockerfile.
+  # An image built from cluster/Dockerfile. Required, unless a release's packaged chart names its own here.
   repository: ""
   # Default: the chart's appVersion. It may end in @sha256:DIGEST.
   tag: ""

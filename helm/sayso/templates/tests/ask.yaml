@@ -1,3 +1,6 @@
+{{- /* `helm uninstall` leaves a test's pod behind. An older Helm would delete it before `--logs` has read it. */}}
+{{- $deletion := "before-hook-creation" }}
+{{- if semverCompare ">=4.2.0-0" .Capabilities.HelmVersion.Version }}{{ $deletion = "before-hook-creation,hook-succeeded" }}{{ end }}
 apiVersion: v1
 kind: Pod
 metadata:
@@ -6,7 +9,7 @@ metadata:
   labels:
     {{- merge (dict "app.kubernetes.io/name" "sayso-test") (include "sayso.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 4 }}
   annotations:
-    {{- merge (dict "helm.sh/hook" "test" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded") .Values.podAnnotations | toYaml | nindent 4 }}
+    {{- merge (dict "helm.sh/hook" "test" "helm.sh/hook-delete-policy" $deletion) .Values.podAnnotations | toYaml | nindent 4 }}
 spec:
   {{- include "sayso.podBasics" . | nindent 2 }}
   automountServiceAccountToken: false
