@@ -13,7 +13,7 @@
 {{- fail "model.name is required: a hub name such as theunnecessarythings/JADE, a folder such as /models/jade, or s3://BUCKET/PREFIX." }}
 {{- end }}
 {{- if not $v.image.repository }}
-{{- fail "image.repository is required. No image is published: build and push one from cluster/Dockerfile." }}
+{{- fail "image.repository is required. Build and push an image from cluster/Dockerfile." }}
 {{- end }}
 {{- if regexMatch "[:@][^/]*$" $v.image.repository }}
 {{- fail "image.repository has a tag or a digest. Put that in image.tag." }}
