@@ -6,6 +6,7 @@ Ray calls the function that RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH names befo
 import json
 import re
 import socket
+from collections.abc import Awaitable, Callable
 
 from ray.serve._private import http_util
 from ray.serve._private.proxy import HTTPProxy
@@ -15,7 +16,7 @@ from uvicorn.config import HTTP_PROTOCOLS
 
 # A new proxy opens its port before it knows any route. Ray would answer 404 then, which no client retries.
 _STARTING = json.dumps({"detail": {"error_type": "unavailable_error", "message": "The server is starting."}})
-_route = HTTPProxy.__call__
+_route: Callable[[HTTPProxy, Scope, Receive, Send], Awaitable[None]] = HTTPProxy.__call__
 
 
 def prepare() -> None:
@@ -32,10 +33,11 @@ def prepare_local() -> None:
 
 def prepare_local_haproxy() -> None:
     """Does for HAProxy what `_route_once_started` does. Ray has no callback there, so every process runs this."""
-    from ray.serve._private import haproxy
+    from ray.serve._private import haproxy, haproxy_templates
 
     rule = f"return status 503 content-type application/json string '{_STARTING}' hdr retry-after 1"
-    haproxy.HAPROXY_CONFIG_TEMPLATE = re.sub("return status 404 .*", rule, haproxy.HAPROXY_CONFIG_TEMPLATE)
+    template = re.sub("return status 404 .*", rule, haproxy_templates.HAPROXY_CONFIG_TEMPLATE)
+    haproxy.HAPROXY_CONFIG_TEMPLATE = template  # type: ignore[attr-defined]
 
 
 async def _route_once_started(self: HTTPProxy, scope: Scope, receive: Receive, send: Send) -> None:
