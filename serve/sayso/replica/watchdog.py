@@ -20,7 +20,10 @@ LEAST_LATE_SECONDS = 2.0
 
 
 class Watchdog:
-    """Every engine call goes through `run`. The `probe` is a prompt that a sound engine always answers."""
+    """Once a replica has started, every engine call goes through `run`.
+
+    The `probe` is a prompt that a sound engine always answers.
+    """
 
     def __init__(self, engine: Engine, probe: Prompt, limits: Limits, record: metrics.Recorder) -> None:
         self._engine, self._probe_prompt, self._limits, self._record = engine, probe, limits, record
