@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from sayso.core.decision import MAX_OPTIONS, Provenance
-from sayso.settings import Settings
+from sayso.settings import Settings, is_bucket
 from sayso_cli.flags import AsJson, ConfigFile, ModelName, given, with_flags
 from sayso_cli.terminal import echo, print_json
 
@@ -37,11 +37,13 @@ def inspect(
     from sayso.formats.prompts.bare import BareWriter
 
     checkpoint = open_checkpoint(settings)
-    if checkpoint.weights.backbone.source.revision is None and not settings.is_remote:
+    backbone = checkpoint.weights.backbone
+    if backbone.source.revision is None and not settings.is_remote:
         # A folder's weights are here already, so their presence can be checked for free.
         checkpoint.weights.fetch()
+    elif is_bucket(backbone.source.name) and not settings.is_remote:
+        backbone.check_files()
     provenance = checkpoint.provenance(choose_engine(settings))
-    backbone = checkpoint.weights.backbone
     dtypes = [settings.dtype] if settings.dtype != "auto" else ["bfloat16", "float32"]
     needs = {dtype: weights_bytes(checkpoint.weights, settings, dtype) for dtype in dtypes}
     rows = dataclasses.asdict(provenance) | {"below_hosted_jev": _shortfalls(provenance), "weights_bytes": needs}

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from botocore.exceptions import ClientError
 
 from sayso import Decider
 from sayso.checkpoint import bucket as buckets
@@ -14,7 +15,7 @@ from sayso.checkpoint.source import resolve
 from sayso.errors import CheckpointError
 from tests import samples
 from tests.bucket import BUCKET, running_bucket
-from tests.commands import free_port
+from tests.commands import assert_fails_in_one_line, free_port, sayso
 from tests.oracle import FLOAT32, assert_agrees
 
 
@@ -87,6 +88,32 @@ def test_a_replica_that_starts_later_refuses_files_that_have_changed(bucket, lla
     new_machine()
     with pytest.raises(CheckpointError, match=f"has no revision {settings.revision}: .* {resolve(url).revision}"):
         resolve(url, settings.revision)
+
+
+def test_inspect_notices_an_upload_that_lacks_the_weights(bucket, llama):
+    url = bucket.upload(llama, "interrupted")
+    bucket.client.delete_object(Bucket=BUCKET, Key="interrupted/model.safetensors")
+    assert_fails_in_one_line(sayso("inspect", url, **bucket.env), "model.safetensors: the file is missing")
+
+
+def test_a_copy_is_the_same_model_and_a_cached_revision_does_not_excuse_a_wrong_name(bucket, llama):
+    first, copy = resolve(bucket.upload(llama, "first")), resolve(bucket.upload(llama, "copy"))
+    assert first.id == copy.id
+    with pytest.raises(CheckpointError, match="has no files"):
+        resolve("s3://models/misspelt", first.revision)
+
+
+def test_a_busy_bucket_is_asked_again(bucket, llama, monkeypatch, caplog):
+    url, refusals, list_objects = bucket.upload(llama, "busy"), [503], buckets._list
+
+    def list_when_free(url):
+        if refusals:
+            raise ClientError({"ResponseMetadata": {"HTTPStatusCode": refusals.pop()}}, "ListObjectsV2")
+        return list_objects(url)
+
+    monkeypatch.setattr(buckets, "_list", list_when_free)
+    assert resolve(url).read_json("config.json")["model_type"] == "llama"
+    assert f"The bucket answered 503 for {url}" in caplog.text
 
 
 def test_a_release_is_held_to_its_manifest(bucket, jade_llama, copy_of, open_checkpoint):

@@ -68,7 +68,7 @@ def test_a_busy_hub_is_asked_again_for_a_model_and_for_a_file(hub):
 
 
 def inspect_with_little_patience(hub):
-    code = "from sayso.checkpoint import hub; hub.RETRY_SECONDS = 1; from sayso_cli import main; main()"
+    code = "from sayso.checkpoint import busy; busy.RETRY_SECONDS = 1; from sayso_cli import main; main()"
     command = [sys.executable, "-c", code, "inspect", "example/jade"]
     return subprocess.run(command, env=environment(**hub.env), capture_output=True, text=True, timeout=120)
 

@@ -46,15 +46,19 @@ class Backbone:
 
     def fetch(self) -> list[Path]:
         """Downloads the weights if need be, and returns their files."""
-        source = self.source
-        names = [_SINGLE_FILE]
-        if (source.folder / _INDEX).is_file() and not (source.folder / _SINGLE_FILE).is_file():
-            names = sorted(set(source.read_json(_INDEX).get("weight_map", {}).values())) or names
-        source.fetch(names)
-        for name in names:
-            if not (source.folder / name).is_file():
-                raise source.refuse(name, "the file is missing; weights must be in safetensors")
-        return [source.folder / name for name in names]
+        self.source.fetch(self._file_names())
+        self.check_files()
+        return [self.source.folder / name for name in self._file_names()]
+
+    def check_files(self) -> None:
+        for name in self._file_names():
+            if not self.source.has(name):
+                raise self.source.refuse(name, "the file is missing; weights must be in safetensors")
+
+    def _file_names(self) -> list[str]:
+        if self.source.has(_INDEX) and not self.source.has(_SINGLE_FILE):
+            return sorted(set(self.source.read_json(_INDEX).get("weight_map", {}).values())) or [_SINGLE_FILE]
+        return [_SINGLE_FILE]
 
     def head(self) -> "torch.Tensor":
         """Returns the language head's weights, which may be the embeddings."""

@@ -12,6 +12,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from sayso.checkpoint.busy import retry_while_busy
 from sayso.errors import CheckpointError, one_line
 
 MAX_OBJECTS = 10_000
@@ -22,21 +23,31 @@ Listing = dict[str, tuple[int, str]]
 
 def download(url: str, revision: str | None, patterns: list[str]) -> Path:
     """Returns the download's folder. A revision whose files are in the cache needs no connection."""
+    with _explaining(url):
+        return retry_while_busy(lambda: _download(url, revision, patterns), _status, "bucket", url)
+
+
+def read_listing(folder: Path) -> Listing:
+    """Returns every object of the revision that `folder` is for, downloaded or not."""
+    listing: Listing = json.loads(folder.with_suffix(".json").read_bytes())
+    return listing
+
+
+def _download(url: str, revision: str | None, patterns: list[str]) -> Path:
     from filelock import FileLock
     from huggingface_hub import cached_assets_path
 
-    with _explaining(url):
-        cache = cached_assets_path("sayso", "buckets")
-        if not (revision and (cache / f"{revision}.json").is_file()):
-            revision = _pin(url, revision, cache)
-        folder, listing = cache / revision, json.loads((cache / f"{revision}.json").read_bytes())
-        # Replicas that share a cache take turns, so each file is downloaded once.
-        with FileLock(cache / f"{revision}.lock"):
-            folder.mkdir(exist_ok=True)
-            for name, (_, etag) in listing.items():
-                if any(fnmatchcase(name, pattern) for pattern in patterns) and not (folder / name).is_file():
-                    _download_object(url, name, etag, folder)
-        return folder
+    cache = cached_assets_path("sayso", "buckets", hashlib.sha256(url.encode()).hexdigest()[:16])
+    if not (revision and (cache / f"{revision}.json").is_file()):
+        revision = _pin(url, revision, cache)
+    folder = cache / revision
+    # Replicas that share a cache take turns, so each file is downloaded once.
+    with FileLock(cache / f"{revision}.lock"):
+        folder.mkdir(exist_ok=True)
+        for name, (size, etag) in read_listing(folder).items():
+            if any(fnmatchcase(name, pattern) for pattern in patterns) and not (folder / name).is_file():
+                _download_object(url, name, size, etag, folder)
+    return folder
 
 
 def _pin(url: str, expected: str | None, cache: Path) -> str:
@@ -73,12 +84,14 @@ def _list(url: str) -> Listing:
     return listing
 
 
-def _download_object(url: str, name: str, etag: str, folder: Path) -> None:
+def _download_object(url: str, name: str, size: int, etag: str, folder: Path) -> None:
+    from huggingface_hub.utils import tqdm
+
     bucket, prefix = _split(url)
     draft = folder.with_suffix(".partial")
     with closing(_client()) as client:
-        with draft.open("wb") as file:
-            client.download_fileobj(bucket, prefix + name, file)
+        with draft.open("wb") as file, tqdm(desc=name, total=size, unit="B", unit_scale=True, delay=2) as progress:
+            client.download_fileobj(bucket, prefix + name, file, Callback=progress.update)
         # The ETag is read afterwards, so that a change during the download is noticed too.
         if client.head_object(Bucket=bucket, Key=prefix + name)["ETag"] != etag:
             draft.unlink()
@@ -106,8 +119,14 @@ def _client() -> Any:
             session.get_component("credential_provider").remove(provider)
     signature = None if session.get_credentials() else botocore.UNSIGNED
     # The mode "auto", which a user's own config may name, would ask that address for the region.
-    config = Config(defaults_mode="standard", signature_version=signature, retries={"total_max_attempts": 5})
+    config = Config(defaults_mode="standard", signature_version=signature, retries={"total_max_attempts": 3})
     return boto3.Session(botocore_session=session).client("s3", config=config)
+
+
+def _status(error: BaseException | None) -> int:
+    from botocore.exceptions import ClientError
+
+    return int(error.response["ResponseMetadata"]["HTTPStatusCode"]) if isinstance(error, ClientError) else 0
 
 
 @contextmanager
@@ -119,7 +138,7 @@ def _explaining(url: str) -> Iterator[None]:
         yield
     except ClientError as error:
         advice = ""
-        if error.response["ResponseMetadata"]["HTTPStatusCode"] in (401, 403):
+        if _status(error) in (401, 403):
             advice = (
                 " Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. To use the machine's own role, "
                 f"set {_METADATA_VARIABLE}=false."

@@ -38,6 +38,10 @@ class Source:
             store = bucket if is_bucket(self.name) else hub
             store.download(self.name, self.revision, missing)
 
+    def has(self, name: str) -> bool:
+        """For a hub model, this is false until the file has been fetched."""
+        return name in bucket.read_listing(self.folder) if is_bucket(self.name) else (self.folder / name).is_file()
+
     def read_json(self, name: str) -> dict[str, Any]:
         try:
             value = json.loads((self.folder / name).read_bytes())
@@ -56,6 +60,8 @@ class Source:
     @property
     def id(self) -> str:
         """Identifies the model wherever it is stored. For a folder, it hashes samples of the weights, to be quick."""
+        if is_bucket(self.name):
+            return f"bucket:{self.revision}"
         if self.revision:
             return f"{self.name}@{self.revision}"
         digest = hashlib.sha256()
