@@ -19,12 +19,14 @@ jobs:
       - name: Check the tag and the registry
         run: |
           : "${REGISTRY:?Set the repository variable REGISTRY to HOST/PATH.}"
-          for field in version appVersion; do
-            if ! grep --quiet --line-regexp --fixed-strings "$field: ${GITHUB_REF_NAME#v}" helm/sayso/Chart.yaml; then
-              echo "The tag $GITHUB_REF_NAME is not the $field in helm/sayso/Chart.yaml." >&2
-              exit 1
-            fi
-          done
+          version=${GITHUB_REF_NAME#v}
+          expect() {
+            grep --quiet --line-regexp --fixed-strings "$2" "$1" || { echo "$1 should have the line: $2" >&2; exit 1; }
+          }
+          expect helm/sayso/Chart.yaml "version: $version"
+          expect helm/sayso/Chart.yaml "appVersion: $version"
+          expect helm/sayso/examples/cpu-trial.yaml "  tag: $version-cpu"
+          expect pyproject.toml "version = \"$version\""
 
   image:
     needs: check
