@@ -26,6 +26,10 @@ def _closed(properties: Schema) -> Schema:
     return {"type": "object", "additionalProperties": False, "properties": properties}
 
 
+def _objects_with(*keys: str) -> Schema:
+    return {"type": "array", "items": {"type": "object", "required": list(keys)}}
+
+
 def _special(chart: Path) -> dict[str, Schema]:
     """By a value's whole path, or by its last key."""
     settings = Settings.model_json_schema()["properties"]
@@ -35,7 +39,6 @@ def _special(chart: Path) -> dict[str, Schema]:
     quantities = {"type": "object", "additionalProperties": {"type": ["string", "number"]}}
     volume = {"type": "object", "maxProperties": 1, "additionalProperties": {"type": "object"}}
     variable = _closed({"name": {"type": "string"}, "value": {"type": "string"}, "valueFrom": {"type": "object"}})
-    named = {"type": "array", "items": {"type": "object", "required": ["name"]}}
     return {
         "settings": _closed({name: settings[name] for name in SETTINGS}),
         "replicas.min": {"type": "integer", "minimum": 0},
@@ -62,8 +65,10 @@ def _special(chart: Path) -> dict[str, Schema]:
         **dict.fromkeys(("volumes.cache", "volumes.models"), volume),
         **{key: {"type": "object"} for key in ("affinity", "podSecurityContext")},
         **dict.fromkeys(("tolerations", "clients", "operator", "prometheus"), _OBJECTS),
-        **dict.fromkeys(("envFrom", "topologySpreadConstraints"), _OBJECTS),
-        **dict.fromkeys(("initContainers", "extraVolumes", "extraVolumeMounts"), named),
+        "envFrom": _OBJECTS,
+        "topologySpreadConstraints": _objects_with("maxSkew", "topologyKey", "whenUnsatisfiable"),
+        "extraVolumeMounts": _objects_with("name", "mountPath"),
+        **dict.fromkeys(("initContainers", "extraVolumes"), _objects_with("name")),
         **dict.fromkeys(("labels", "annotations", "podLabels", "podAnnotations", "nodeSelector"), _STRINGS),
     }
 

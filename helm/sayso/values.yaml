@@ -45,9 +45,9 @@ worker:
   # The size of /dev/shm. What is used of it counts towards the memory limit.
   sharedMemory: 8Gi
   resources:
-    # Without volumes.cache or volumes.models, the model is downloaded to the node's disk. Request the size of its
-    # weights and 5Gi more: 10Gi fits 2 billion parameters, and JADE needs 60Gi.
-    requests: {cpu: 4, memory: 32Gi, ephemeral-storage: 10Gi}
+    # Unless you give ephemeral-storage, the request is 10Gi, or 5Gi if a volume keeps the model off the node's disk.
+    # A download to that disk needs the size of the weights and 5Gi more: 10Gi fits 2 billion parameters.
+    requests: {cpu: 4, memory: 32Gi}
     limits: {memory: 64Gi}
   runtimeClassName: ""
   nodeSelector: {}
@@ -56,7 +56,8 @@ worker:
   priorityClassName: ""
   # A constraint without a labelSelector counts this release's pods of the same kind.
   topologySpreadConstraints: []
-  # One without an image or a securityContext gets those of Sayso's container. It may mount the volume `cache` too.
+  # One that has no image, envFrom or securityContext of its own gets that of Sayso's container. It may mount the
+  # volume `cache` too.
   initContainers: []
   extraVolumes: []
   extraVolumeMounts: []
@@ -92,10 +93,10 @@ head:
 
 # The account of the workers and the gateways. The head has one from KubeRay, with the right to add and remove pods.
 serviceAccount:
-  create: true
-  # Default: the release's name, or with create: false the namespace's default account.
+  create: false
+  # Default: the namespace's default account, or with create: true the release's name.
   name: ""
-  # Such as eks.amazonaws.com/role-arn, for a model in a bucket.
+  # Such as eks.amazonaws.com/role-arn, for a model in a bucket. They need create: true.
   annotations: {}
 
 # Each is a Kubernetes volume source for the workers, such as {persistentVolumeClaim: {claimName: models}}.
@@ -175,9 +176,10 @@ monitoring:
     enabled: false
     labels: {grafana_dashboard: "1"}
 
-# For every pod.
+# For Sayso's container in the head, the gateways and the workers.
 env: []
 envFrom: []
+# For every pod.
 podAnnotations: {}
 podLabels: {}
 podSecurityContext:

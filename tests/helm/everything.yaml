@@ -25,7 +25,7 @@ worker:
         nodeSelectorTerms: [{matchExpressions: [{key: zone, operator: In, values: [a]}]}]
 gateway: {count: 3, nodeSelector: {pool: cpu}, tolerations: [{key: spot, operator: Exists}]}
 head: {priorityClassName: serving}
-serviceAccount: {annotations: {example.com/role: reader}}
+serviceAccount: {create: true, annotations: {example.com/role: reader}}
 envFrom: [{secretRef: {name: bucket}}]
 volumes:
   models: {persistentVolumeClaim: {claimName: models}}

@@ -196,12 +196,29 @@ def test_each_role_gets_its_own_additions_and_every_pod_the_common_ones():
     }
     assert all(spec["containers"][0]["envFrom"] == [{"secretRef": {"name": "bucket"}}] for spec in specs.values())
     [prepare], [ray] = specs["worker"]["initContainers"], specs["worker"]["containers"]
-    assert (prepare["image"], prepare["securityContext"]) == (ray["image"], ray["securityContext"])
+    assert all(prepare[field] == ray[field] for field in ("image", "envFrom", "securityContext"))
     assert {"name": "certificates", "mountPath": "/etc/certificates"} in ray["volumeMounts"]
     [spread] = specs["worker"]["topologySpreadConstraints"]
     assert spread["topologyKey"] == "zone"
     counted = spread["labelSelector"]["matchLabels"].items()
     assert [role for role, pod in pods(objects).items() if counted <= pod["metadata"]["labels"].items()] == ["worker"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("haproxy=true", "10Gi"),
+        ("volumes.cache.emptyDir.sizeLimit=1Ti", "10Gi"),
+        ("volumes.cache.persistentVolumeClaim.claimName=a", "5Gi"),
+        ("worker.resources.requests.ephemeral-storage=60Gi", "60Gi"),
+        # Kubernetes then takes the limit as the request.
+        ("worker.resources.limits.ephemeral-storage=3Gi", None),
+    ],
+)
+def test_a_worker_requests_disk_for_its_download(flags, expected):
+    spec = pods(render(*LEAST, "--set", flags))["worker"]["spec"]
+    assert spec["containers"][0]["resources"]["requests"].get("ephemeral-storage") == expected
+    assert "serviceAccountName" not in spec
 
 
 def test_the_dashboards_reach_their_config_maps_unchanged():

@@ -11,7 +11,7 @@ worker:
   extraVolumeMounts: [{name: extra, mountPath: /extra}]
   priorityClassName: serving
   topologySpreadConstraints: [{maxSkew: 1, topologyKey: kubernetes.io/hostname, whenUnsatisfiable: DoNotSchedule}]
-serviceAccount: {annotations: {example.com/role: reader}}
+serviceAccount: {create: true, annotations: {example.com/role: reader}}
 allowNoKey: false
 secrets: {apiKeys: api-keys, rayToken: ray-token}
 envFrom: [{secretRef: {name: bucket}}]

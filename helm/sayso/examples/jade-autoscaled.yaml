@@ -4,7 +4,7 @@ image:
   repository: registry.example.com/sayso
 model:
   name: theunnecessarythings/JADE
-  # Set this to the commit that `sayso inspect theunnecessarythings/JADE` prints.
+  # Set this to the revision that `sayso inspect theunnecessarythings/JADE` prints.
   revision: ""
 replicas:
   min: 2

@@ -6,7 +6,7 @@ model:
   revision: 31b70e2e869a7173562077fd711b654946d38674
 worker:
   resources:
-    requests: {cpu: 2, memory: 10Gi, ephemeral-storage: 10Gi}
+    requests: {cpu: 2, memory: 10Gi}
     limits: {memory: 14Gi}
 upgradeStrategy: Recreate
 secrets:

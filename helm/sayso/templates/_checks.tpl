@@ -12,6 +12,9 @@
 {{- if not $v.model.name }}
 {{- fail "model.name is required: a hub name such as theunnecessarythings/JADE, a folder such as /models/jade, or s3://BUCKET/PREFIX." }}
 {{- end }}
+{{- if and (contains "://" $v.model.name) (not (regexMatch "^s3://[^/]" $v.model.name)) }}
+{{- fail (printf "model.name is %s, and the only URL that it may be is s3://BUCKET/PREFIX." $v.model.name) }}
+{{- end }}
 {{- if not $v.image.repository }}
 {{- fail "image.repository is required. Build and push an image from cluster/Dockerfile." }}
 {{- end }}
@@ -19,11 +22,14 @@
 {{- fail "image.repository has a tag or a digest. Put that in image.tag." }}
 {{- end }}
 {{- range $role := list "head" "gateway" "worker" }}
-{{- $asked := dig "requests" "memory" 0 (get $v $role).resources }}
-{{- $most := dig "limits" "memory" $asked (get $v $role).resources }}
+{{- range $kind := list "memory" "ephemeral-storage" }}
+{{- $asked := dig "requests" $kind 0 (get $v $role).resources }}
+{{- $most := dig "limits" $kind $asked (get $v $role).resources }}
 {{- if gt (include "sayso.bytes" $asked | float64) (include "sayso.bytes" $most | float64) }}
-{{- fail (printf "%s.resources.requests.memory, %v, is above %s.resources.limits.memory, %v." $role $asked $role $most) }}
+{{- fail (printf "%s.resources.requests.%s, %v, is above %s.resources.limits.%s, %v." $role $kind $asked $role $kind $most) }}
 {{- end }}
+{{- end }}
+{{- include "sayso.checkNames" (dict "root" $ "role" $role) }}
 {{- end }}
 {{- range $v.env }}
 {{- if and (eq .name "HF_TOKEN") $v.secrets.hubToken }}{{ fail "env sets HF_TOKEN, and so does secrets.hubToken." }}{{ end }}
@@ -38,7 +44,7 @@
 {{- fail (printf "model.revision is required, because a bucket's files can change under a running release. `sayso inspect %s` prints it." $v.model.name) }}
 {{- end }}
 {{- if and ($v.serviceAccount).annotations (not $v.serviceAccount.create) }}
-{{- fail "serviceAccount.annotations needs serviceAccount.create. Annotate an account of your own yourself." }}
+{{- fail "serviceAccount.annotations needs serviceAccount.create=true. The chart annotates only an account that it makes." }}
 {{- end }}
 {{- if and $v.model.calibration (ne (get (fromJson $v.model.calibration) "format") "sayso-calibration") }}
 {{- fail "model.calibration should be the text of a file from `sayso calibrate`. Use --set-file model.calibration=FILE." }}
@@ -71,6 +77,27 @@
 {{- end }}
 {{- if and $v.redis.passwordSecret (not $v.redis.address) }}
 {{- fail "redis.passwordSecret is set without redis.address." }}
+{{- end }}
+{{- end }}
+
+{{/* KubeRay would take these mistakes, and then fail to make the pod. Takes `root` and `role`. */}}
+{{- define "sayso.checkNames" -}}
+{{- $role := .role }}
+{{- $own := get .root.Values $role }}
+{{- $volumes := list }}
+{{- range (include "sayso.storage" . | fromYaml).volumes }}
+{{- if has .name $volumes }}{{ fail (printf "%s.extraVolumes names a volume %q, and the pod already has one." $role .name) }}{{ end }}
+{{- $volumes = append $volumes .name }}
+{{- end }}
+{{- $containers := list "ray" "autoscaler" "wait-gcs-ready" }}
+{{- $mounts := $own.extraVolumeMounts | default list }}
+{{- range $own.initContainers }}
+{{- if has .name $containers }}{{ fail (printf "%s.initContainers uses the name %q, which is taken." $role .name) }}{{ end }}
+{{- $containers = append $containers .name }}
+{{- $mounts = concat $mounts (.volumeMounts | default list) }}
+{{- end }}
+{{- range $mounts }}
+{{- if not (has .name $volumes) }}{{ fail (printf "A mount under %s names the volume %q, which is not in %s.extraVolumes." $role .name $role) }}{{ end }}
 {{- end }}
 {{- end }}
 

@@ -68,6 +68,10 @@ imagePullSecrets:
 {{- $resources = merge $resources (dict "limits" $gpus) }}
 {{- $tolerations = append $tolerations (dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule") }}
 {{- end }}
+{{- if and (eq .role "worker") (not (dig "limits" "ephemeral-storage" "" $resources)) }}
+{{- $onNode := and (not $v.volumes.models) (or (not $v.volumes.cache) (hasKey $v.volumes.cache "emptyDir")) }}
+{{- $resources = merge $resources (dict "requests" (dict "ephemeral-storage" (ternary "10Gi" "5Gi" $onNode))) }}
+{{- end }}
 {{- /* KubeRay would not notice new tolerations, and would give new `args` to the cluster that is serving. */}}
 {{- $args := (include "sayso.serveConfig" .root | fromYaml).applications | first | dig "args" dict }}
 {{- $digest := list $tolerations (ternary $args dict (eq $v.upgradeStrategy "NewCluster")) | toJson | sha256sum | trunc 16 }}
@@ -120,7 +124,9 @@ spec:
   initContainers:
     {{- range . }}
     {{- $security := .securityContext | default (include "sayso.containerSecurity" . | fromYaml) }}
-    - {{ merge (deepCopy .) (dict "image" (include "sayso.image" $.root) "securityContext" $security) | toJson }}
+    {{- $container := merge (deepCopy .) (dict "image" (include "sayso.image" $.root) "securityContext" $security) }}
+    {{- if and $v.envFrom (not (hasKey . "envFrom")) }}{{ $_ := set $container "envFrom" $v.envFrom }}{{ end }}
+    - {{ toJson $container }}
     {{- end }}
   {{- end }}
   {{- with $storage.volumes }}
