@@ -85,7 +85,7 @@ def _list(url: str) -> Listing:
 
 
 def _download_object(url: str, name: str, size: int, etag: str, folder: Path) -> None:
-    from huggingface_hub.utils import tqdm
+    from huggingface_hub.utils.tqdm import tqdm
 
     bucket, prefix = _split(url)
     draft = folder.with_suffix(".partial")
