@@ -17,7 +17,7 @@ from sayso.core.decision import Provenance, Request, Result
 from sayso.errors import EngineError, OverloadedError, SaysoError, UnavailableError
 from sayso.settings import Settings
 from sayso_cluster import exporter
-from sayso_cluster.gateway.dispatch import NO_REPLICA, Dispatcher, ReplicaDiedError
+from sayso_cluster.gateway.dispatch import ALL_FULL, NO_REPLICA, Dispatcher, ReplicaDiedError
 from sayso_cluster.gateway.ledger import Ticket
 
 HEALTH_SECONDS = 5.0
@@ -105,7 +105,7 @@ class Gateway:
             # Ray itself sends a call elsewhere if its replica was dead before it arrived.
             raise ReplicaDiedError(NO_REPLICA) from None
         except BackPressureError:
-            raise OverloadedError("Every replica is full. Try again shortly.") from None
+            raise OverloadedError(ALL_FULL) from None
         except DeploymentUnavailableError:
             raise UnavailableError(NO_REPLICA) from None
         if isinstance(reply, SaysoError):

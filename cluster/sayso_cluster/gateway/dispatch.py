@@ -21,6 +21,7 @@ MOST_REPLICAS = 3
 # How long a request waits for a replica to accept it. The SDKs give up after 10 s.
 PLACEMENT_SECONDS = 5.0
 NO_REPLICA = "No replica is ready. Try again shortly."
+ALL_FULL = "Every replica is full. Try again shortly."
 _LOOK_SECONDS = 0.25
 _NO_WORK = Affinity(b"", b"", 0, 0)
 
@@ -71,7 +72,7 @@ class Dispatcher:
                 return await self._attempt(ticket, method, arguments, tried if may_move else None), ticket
             except TimeoutError:
                 if any(other.is_running for other in self.tickets):
-                    raise OverloadedError("Every replica is full. Try again shortly.") from None
+                    raise OverloadedError(ALL_FULL) from None
                 raise UnavailableError(NO_REPLICA) from None
             except (_SuspectError, OverloadedError, EngineError, ReplicaDiedError) as error:
                 if not ticket.replica:
