@@ -36,9 +36,7 @@ class Subject:
     scope="module",
     ids=" ".join,
     params=[
-        pytest.param(
-            (engine, name), marks=[pytest.mark.vllm, *LONG * (name not in ("pplx", "d3"))] * (engine == "vllm")
-        )
+        pytest.param((engine, name), marks=[pytest.mark.vllm, *LONG * (name != "d3")] * (engine == "vllm"))
         for engine in ("transformers", "vllm")
         for name in families.BUILDERS
     ],
