@@ -42,12 +42,15 @@ def running_prometheus(folder, job, rule, interval="2s"):
         for name, value in {"$namespace": "prod", "$model": "tiny", "$__rate_interval": "10m"}.items():
             expression = expression.replace(name, value)
         with suppress(httpx.TransportError):
-            response = httpx.post(f"http://127.0.0.1:{port}/api/v1/query", data={"query": expression}, trust_env=False)
+            response = http.post(f"http://127.0.0.1:{port}/api/v1/query", data={"query": expression})
             if response.status_code != 503:
                 return [(r["metric"], float(r["value"][1])) for r in response.json()["data"]["result"]]
         return []
 
     flags = (f"--config.file={folder}/prometheus.yaml", f"--storage.tsdb.path={folder}/data")
-    with running("prometheus", *flags, f"--web.listen-address=127.0.0.1:{port}", log=folder / "prometheus.log"):
+    with (
+        running("prometheus", *flags, f"--web.listen-address=127.0.0.1:{port}", log=folder / "prometheus.log"),
+        httpx.Client(trust_env=False) as http,
+    ):
         eventually(lambda: query("sayso_model_info"), (folder / "prometheus.log").read_text)
         yield query

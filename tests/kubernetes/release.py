@@ -17,6 +17,8 @@ NODE = "10.244.0.1"
 URL = "http://sayso.prod.svc.cluster.local:8000"
 KUBECONFIG = os.environ["KUBECONFIG"]
 START_SECONDS = 600
+# Each request connects anew, so that the Service may choose another pod.
+HTTP = httpx.Client(base_url=URL, headers={"connection": "close"}, trust_env=False)
 
 
 def kubectl(*args):
@@ -74,24 +76,25 @@ def overview():
 
 
 def wait(condition, seconds=START_SECONDS):
-    """Asks once a second, because each kubectl takes CPU from the pods."""
-    return eventually(condition, overview, seconds, period=1)
+    """Asks only every 3 s, because each kubectl takes CPU from the pods."""
+    return eventually(condition, overview, seconds, period=3)
 
 
 class Release:
     def __init__(self, *values):
-        self.values, self.key = values, secrets.token_hex(16)
+        self.values, self.key, self.gateways = values, secrets.token_hex(16), 2
 
     def apply(self, *values):
         """Installs or upgrades. Values of earlier calls are forgotten."""
         files = ("-f", EXAMPLES["cpu-trial"], "-f", Path(__file__).with_name("values.yaml"))
-        helm("upgrade", "--install", "sayso", CHART, *files, "--set", ",".join([*self.values, *values]))
+        gateways = f"gateway.count={self.gateways}"
+        helm("upgrade", "--install", "sayso", CHART, *files, "--set", ",".join([*self.values, gateways, *values]))
 
     def settle(self, workers):
-        """Waits until there is one cluster, with two gateways and so many workers, and every replica answers."""
+        """Waits until there is one cluster, with its gateways and so many workers, and every replica answers."""
 
         def is_settled():
-            services, counts = get("rayservices"), {"head": 1, "gateway": 2, "worker": workers}
+            services, counts = get("rayservices"), {"head": 1, "gateway": self.gateways, "worker": workers}
             return (
                 [has_condition(service, "Ready") for service in services] == [True]
                 and len(get("rayclusters")) == 1
@@ -102,7 +105,8 @@ class Release:
 
         wait(is_settled)
 
-    def start(self, *values, workers=1):
+    def start(self, *values, workers=1, gateways=2):
+        self.gateways = gateways
         self.apply(f"replicas.min={workers}", *values)
         self.settle(workers)
 
@@ -110,7 +114,7 @@ class Release:
         """Makes one try. Returns None if no reply comes."""
         headers, method = {"authorization": f"Bearer {key or self.key}"}, "POST" if body else "GET"
         with suppress(httpx.TransportError):
-            return httpx.request(method, URL + path, json=body, headers=headers, trust_env=False)
+            return HTTP.request(method, path, json=body, headers=headers)
 
     def ask(self, key=None, model="jev-latest"):
         body = {"model": model, "state": f"Box {random.random()}", "questions": {"q": samples.noul()}}

@@ -5,6 +5,7 @@ Each step first brings the release to the state that it needs, so `ARGS="-k head
 
 import json
 import random
+import re
 import secrets
 import time
 from contextlib import contextmanager
@@ -80,7 +81,7 @@ def test_a_pod_without_a_proxy_leaves_the_service_and_comes_back(release, client
         harm(proxy)
         eventually(lambda: name_of(pod) not in endpoints("sayso"), seconds=5)
         print(f"\n  It left after {time.monotonic() - began:.1f} s", end="")
-        wait(lambda: name_of(pod) in endpoints("sayso") or name_of(pod) not in map(name_of, pods()))
+        eventually(lambda: name_of(pod) in endpoints("sayso") or name_of(pod) not in map(name_of, pods()), period=1)
         print(f", and was back after {time.monotonic() - began:.0f} s.", end="")
         release.settle(2)
         assert not proxy.is_running() or proxy.status() == psutil.STATUS_ZOMBIE
@@ -129,26 +130,38 @@ def test_counts_and_policies_change_with_no_restart(release, clients):
 
 @contextmanager
 def scraping(folder):
+    """Debian's Prometheus cannot ask Kubernetes for pods. So `discover` lists those that the PodMonitor selects."""
     [monitor], [rule] = get("podmonitors"), get("prometheusrules")
     job, selector = scrape_job(monitor, RAY_TOKEN), monitor["spec"]["selector"]
     labels = [f"{key}={value}" for key, value in selector["matchLabels"].items()]
     labels += [f"{e['key']} {e['operator'].lower()} ({','.join(e['values'])})" for e in selector["matchExpressions"]]
-    discovery = {"role": "pod", "selectors": [{"role": "pod", "label": ",".join(labels)}]}
-    job["kubernetes_sd_configs"] = [discovery | {"kubeconfig_file": cluster.KUBECONFIG}]
-    port = monitor["spec"]["podMetricsEndpoints"][0]["port"]
-    job["relabel_configs"] += [
-        {"action": "keep", "source_labels": ["__meta_kubernetes_pod_container_port_name"], "regex": port},
-        {"source_labels": ["__meta_kubernetes_namespace"], "target_label": "namespace"},
-    ]
+    job["file_sd_configs"] = [{"files": [str(folder / "targets.json")]}]
+
+    def discover():
+        targets = [
+            {"targets": [f"{pod['status']['podIP']}:{port['containerPort']}"], "labels": labels_of(pod)}
+            for pod in get("pods", "-l", ",".join(labels))
+            for container in pod["spec"]["containers"]
+            for port in container.get("ports", ())
+            if port["name"] == monitor["spec"]["podMetricsEndpoints"][0]["port"]
+        ]
+        (folder / "targets.json").write_text(json.dumps(targets))
+
+    def labels_of(pod):
+        own = {re.sub(r"\W", "_", f"__meta_kubernetes_pod_label_{k}"): v for k, v in pod["metadata"]["labels"].items()}
+        return own | {"namespace": "prod", "pod": name_of(pod)}
+
+    discover()
     with running_prometheus(folder, job, rule, "10s") as query:
-        yield query
+        yield query, discover
 
 
 def test_workers_follow_the_load_and_every_panel_shows_it(release, clients, tmp_path):
     release.start(workers=1)
-    with scraping(tmp_path) as prometheus, clients():
+    with scraping(tmp_path) as (prometheus, discover), clients():
         with clients(clients=1, next_state=lambda: samples.words(2000, random.random())):
             release.settle(2)
+            discover()
 
             def empty_panels():
                 # The panel of errors needs one, and NaN is not at least 0.
@@ -156,19 +169,22 @@ def test_workers_follow_the_load_and_every_panel_shows_it(release, clients, tmp_
                 return [name for name, query in QUERIES.items() if not prometheus(f"({query}) >= 0")]
 
             eventually(lambda: not empty_panels(), empty_panels, seconds=60, period=5)
-            assert [value for _, value in prometheus("up")] == [1] * len(pods())
+            eventually(lambda: [value for _, value in prometheus("up")] == [1] * 5, lambda: prometheus("up"), period=5)
         release.settle(1)
 
 
+@pytest.mark.timeout(4 * cluster.START_SECONDS)
 def test_no_call_fails_in_an_upgrade_to_a_new_cluster_or_in_its_rollback(release, clients):
-    release.start()
+    # Two clusters run at once, and Ray's pods fail to start on a node that has no CPU to spare.
+    release.start(gateways=1)
     for change, status in ((lambda: release.apply(NEW_SETTING), 200), (lambda: helm("rollback", "sayso"), 404)):
         [old] = get("rayclusters")
-        with clients():
+        with clients(clients=1):
             change()
-            wait(lambda status=status: release.statuses(model="other") == {status})
+            wait(lambda status=status: getattr(release.ask(model="other"), "status_code", None) == status)
             release.settle(1)
         assert name_of(old) not in map(name_of, get("rayclusters"))
+        assert release.statuses(model="other") == {status}
 
 
 def test_a_changed_service_is_made_anew_once_it_is_deleted(release):
@@ -177,9 +193,9 @@ def test_a_changed_service_is_made_anew_once_it_is_deleted(release):
             found["metadata"].get("annotations") for found in get("services", "--field-selector=metadata.name=sayso")
         ]
 
-    release.start()
+    release.start(gateways=1)
     before = containers()
-    release.start("service.annotations.team=support")
+    release.start("service.annotations.team=support", gateways=1)
     time.sleep(10)
     assert annotations() == [None]
     kubectl("delete", "service", "sayso")
@@ -189,7 +205,7 @@ def test_a_changed_service_is_made_anew_once_it_is_deleted(release):
 
 
 def test_a_request_brings_a_worker_up_from_a_minimum_of_zero(release, clients):
-    release.start(workers=0)
+    release.start(workers=0, gateways=1)
     assert release.request("/health").json()["status"] == "idle"
     with clients(downtime=True):
         release.settle(1)

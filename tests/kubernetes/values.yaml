@@ -2,7 +2,7 @@
 image: {repository: localhost/host, tag: "1", pullPolicy: Never}
 settings: {cache_gib: 0.25, context_limit: 4096, deadline_seconds: 20}
 replicas: {max: 2, targetTokens: 100, scaleUpSeconds: 5, scaleDownSeconds: 20}
-gateway: {count: 2}
+head: {priorityClassName: serving}
 worker:
   # An upgrade runs two clusters on the node's two cores.
   resources: {requests: {cpu: 200m}}

@@ -21,6 +21,6 @@ gateway:
     requests: {cpu: 200m, memory: 768Mi}
 head:
   resources:
-    requests: {cpu: 100m, memory: 1536Mi}
+    requests: {cpu: 200m, memory: 1536Mi}
 # For a trial only: anyone who reaches the Service may ask.
 allowNoKey: true
