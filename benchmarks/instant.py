@@ -26,7 +26,7 @@ class InstantEngine(CompletionEngine):
     def footprint(self, tokens: int) -> float:
         return tokens / _CACHE_TOKENS
 
-    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
+    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: int = 0) -> Reply:
         # A prefix request has one label.
         cached = 0 if len(labels) == 1 else len(prompt.prefix.tokens)
         self.turnover += (len(prompt) - cached) / _CACHE_TOKENS
@@ -41,7 +41,7 @@ class PacedEngine(InstantEngine):
 
     _free_at = 0.0
 
-    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
+    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: int = 0) -> Reply:
         reply, now = await super().complete(prompt, labels), asyncio.get_running_loop().time()
         self._free_at = max(self._free_at, now) + (len(prompt) - reply.cached_tokens) / PACED_TOKENS_A_SECOND
         await asyncio.sleep(self._free_at - now)

@@ -18,6 +18,7 @@ _FAULTY = "tests.engines.faulty_scheduler"
 _SCHEDULERS = {
     "Sayso's scheduler": {},
     "a wrong snapshot at a state's end": {"scheduler_cls": f"{_FAULTY}.wrong_at_a_states_end"},
+    "a snapshot that is copied too early": {"scheduler_cls": f"{_FAULTY}.wrong_in_the_next_step"},
     "a wrong snapshot at a block's end": {"scheduler_cls": f"{_FAULTY}.wrong_at_a_blocks_end"},
 }
 

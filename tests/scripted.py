@@ -23,7 +23,7 @@ class ScriptedEngine(CompletionEngine):
     def footprint(self, tokens):
         return tokens / self.cache_tokens
 
-    async def complete(self, prompt, labels, *, keep=False):
+    async def complete(self, prompt, labels, *, keep=0):
         self.salts.append(prompt.prefix.salt)
         tokens = tuple(prompt.tokens)
         cached = max((len(c) for c in self.snapshots if tokens[:-1][: len(c)] == c), default=0)

@@ -3,6 +3,7 @@
 No kernel runs. A process has one platform for life, so these functions need a process of their own.
 """
 
+import functools
 import sys
 from unittest import mock
 
@@ -32,6 +33,7 @@ def install():
     vllm.platforms._current_platform = NonNvmlCudaPlatform()
 
 
+@functools.cache
 def _config(folder):
     from vllm.usage.usage_lib import UsageContext
 
@@ -59,29 +61,36 @@ def readout_base():
     return SaysoReadout.__base__.__module__
 
 
-def schedule(folder, prompts):
-    """Runs each (tokens, keep) through the real scheduler. Returns each one's cached tokens and where its steps end."""
+def schedule(folder, waves, cancel=None):
+    """Runs waves of (tokens, keep) through the real scheduler. A wave's prompts arrive together.
+
+    Returns the steps of the last wave. Each maps a prompt's number to the range of its tokens that the step computes.
+    The prompt with the number `cancel` is cancelled after the first step.
+    """
     from vllm import SamplingParams
     from vllm.utils.hashing import sha256
     from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
     from vllm.v1.outputs import ModelRunnerOutput
-    from vllm.v1.request import Request
+    from vllm.v1.request import Request, RequestStatus
 
-    scheduler, results = _scheduler(_config(folder)), []
+    scheduler = _scheduler(_config(folder))
     init_none_hash(sha256)
     hasher = get_request_block_hasher(scheduler.hash_block_size, sha256)
-    for number, (tokens, keep) in enumerate(prompts):
-        params = SamplingParams(max_tokens=1, extra_args=None if keep else {vllm_scheduler.TRANSIENT: True})
-        scheduler.add_request(request := Request(name := str(number), tokens, params, None, block_hasher=hasher))
-        computed, stops = 0, []
-        while not request.is_finished():
+    for wave in waves:
+        requests, steps = {}, []
+        for name, (tokens, keep) in enumerate(wave):
+            params = SamplingParams(max_tokens=1, extra_args={vllm_scheduler.KEEP: keep})
+            requests[str(name)] = Request(str(name), tokens, params, None, block_hasher=hasher)
+            scheduler.add_request(requests[str(name)])
+        while scheduler.get_num_unfinished_requests():
             step = scheduler.schedule()
-            computed += step.total_num_scheduled_tokens
-            stops.append(request.num_computed_tokens)
-            sampled = [0] if stops[-1] == len(tokens) else []
-            scheduler.update_from_output(step, ModelRunnerOutput([name], [sampled]))
-        results.append((len(tokens) - computed, stops))
-    return results
+            counts = step.num_scheduled_tokens
+            ends = {name: requests[name].num_computed_tokens for name in counts}
+            steps.append({int(name): (end - counts[name], end) for name, end in ends.items()})
+            sampled = [[0] if end == requests[name].num_prompt_tokens else [] for name, end in ends.items()]
+            scheduler.update_from_output(step, ModelRunnerOutput(list(counts), sampled))
+            scheduler.finish_requests(str(cancel), RequestStatus.FINISHED_ABORTED)
+    return steps
 
 
 def _scheduler(config):

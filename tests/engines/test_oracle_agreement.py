@@ -86,7 +86,7 @@ def test_questions_about_one_state_do_not_push_another_out_of_the_cache(subject)
 
 @pytest.mark.only("vllm jade_hybrid")
 def test_states_that_fill_half_of_the_cache_stay_there_while_many_questions_run(subject):
-    # A little over half, so that each is doubted when its turn comes, and has its prefix request again.
+    # A little over half, so that the replica's record doubts each one when its turn comes.
     states = [samples.words(150, f"resident {i}") for i in range(BLOCKS // 7)]
     for visit in range(3):
         for index, state in enumerate(states):
@@ -116,8 +116,15 @@ def test_states_that_part_just_after_a_block_resume_from_the_right_place(subject
     subject.ask(" ".join(opening[:200]), question)
     for ending in ("a", "b", "c"):
         usage = subject.ask(" ".join([*opening, samples.words(200, ending)]), {"q": samples.choice(17)})
-    # A prefix request costs one token.
-    assert usage.cached_tokens >= BLOCK - 1
+    assert usage.cached_tokens >= BLOCK
+
+
+@pytest.mark.only("vllm jade_hybrid")
+def test_questions_match_when_a_new_turn_runs_past_a_blocks_end(subject):
+    words = samples.words(BLOCK + 60, "past the end").split()
+    for length in (BLOCK - 150, BLOCK - 75, BLOCK + 60):
+        usage = subject.ask(" ".join(words[:length]), samples.mixed())
+    assert usage.computed_tokens < usage.input_tokens - BLOCK + 150
 
 
 @pytest.mark.parametrize("length", [213, 767, 1290])

@@ -30,7 +30,7 @@ class InChunks(CompletionEngine):
         super().__init__(128, None)
         self.model = TransformersEngine(*arguments)
 
-    async def complete(self, prompt, labels, *, keep=False):
+    async def complete(self, prompt, labels, *, keep=0):
         [output] = (await self.model.run(Job([dataclasses.replace(prompt, labels=labels)]))).outputs
         total = math.log(sum(map(math.exp, output.logprobs))) if self.normalises else 0
         return Reply({label: p - total for label, p in zip(labels, output.logprobs, strict=True)}, 0)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -50,22 +51,59 @@ def test_the_readout_model_is_built_on_the_fused_class(on_cuda):
     assert on_cuda(pretend_gpu.readout_base) == "vllm.models.qwen3_5.nvidia.model"
 
 
-@pytest.mark.vllm
-def test_a_long_state_that_comes_back_with_another_ending_resumes_from_its_last_block(on_cuda, jade_hybrid):
-    opening, end = list(range(5 * BLOCK)), 5 * BLOCK + 256
-    state, other = [*opening, *[1] * 256], [*opening, *[2] * 256]
-    prompts = [([*state, 3], True), ([*state, *[4] * 40], False), ([*other, 3], True)]
-    kept, question, again = on_cuda(pretend_gpu.schedule, jade_hybrid, prompts)
-    assert kept == (0, [5 * BLOCK, end, end + 1])
-    assert question == (end, [end + 40])
-    assert again[0] == 5 * BLOCK
+def question(state, number=0, keep=True):
+    return [*state, *[number] * 40], len(state) if keep else 0
+
+
+def state(length, first=0):
+    return list(range(first, first + length))
+
+
+@pytest.fixture
+def steps(on_cuda, jade_hybrid):
+    return partial(on_cuda, pretend_gpu.schedule, jade_hybrid)
 
 
 @pytest.mark.vllm
-def test_a_shorter_state_gets_its_checkpoint_within_one_step(on_cuda, jade_hybrid):
-    state = list(range(end := 2 * BLOCK + 256))
-    kept, question = on_cuda(pretend_gpu.schedule, jade_hybrid, [([*state, 3], True), ([*state, *[4] * 40], False)])
-    assert (kept, question) == ((0, [end + 1]), (end, [end + 40]))
+@pytest.mark.parametrize("end", [256, BLOCK, 2 * BLOCK + 256, 3 * BLOCK - 64])
+def test_questions_about_new_states_take_two_steps_and_share_them(steps, end):
+    one, other = state(end), state(end, first=1)
+    wave = [question(one, 0), question(one, 1), question(other, 0), question(other, 1), question(one, 2)]
+    assert steps([wave]) == [{0: (0, end), 2: (0, end)}, dict.fromkeys(range(5), (end, end + 40))]
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("old", [256, BLOCK - 64])
+def test_a_new_turn_takes_two_steps_also_across_a_blocks_end(steps, old):
+    end = old + 128
+    found = steps([[question(state(old))], [question(state(end), 0), question(state(end), 1)]])
+    assert found == [{0: (old, end)}, {0: (end, end + 40), 1: (end, end + 40)}]
+
+
+@pytest.mark.vllm
+def test_a_question_about_a_cached_state_takes_one_step_and_is_not_kept(steps):
+    asked = ([*state(BLOCK - 64), *[0] * 200], BLOCK - 64)
+    assert steps([[asked], [asked]]) == [{0: (BLOCK - 64, BLOCK + 136)}]
+
+
+@pytest.mark.vllm
+def test_a_prompt_that_keeps_nothing_takes_one_step_each_time(steps):
+    asked = question(state(2 * BLOCK), keep=False)
+    assert steps([[asked], [asked]]) == [{0: (0, 2 * BLOCK + 40)}]
+
+
+@pytest.mark.vllm
+def test_a_long_state_that_comes_back_with_another_ending_resumes_from_its_last_block(steps):
+    opening, end = state(5 * BLOCK), 5 * BLOCK + 256
+    found = steps([[question([*opening, *[1] * 256])], [question([*opening, *[2] * 256])]])
+    assert found == [{0: (5 * BLOCK, end)}, {0: (end, end + 40)}]
+
+
+@pytest.mark.vllm
+def test_when_the_prompt_that_computes_a_state_is_cancelled_the_next_takes_over(steps):
+    long, end = state(5 * BLOCK + 256), 5 * BLOCK + 256
+    found = steps([[question(long, number) for number in range(3)]], 0)
+    assert found == [{0: (0, 5 * BLOCK)}, {1: (5 * BLOCK, end)}, {1: (end, end + 40), 2: (end, end + 40)}]
 
 
 @pytest.fixture

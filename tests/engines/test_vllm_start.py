@@ -42,7 +42,8 @@ def test_an_adapter_whose_head_vllm_leaves_out_stops_the_start(jade_llama, engin
 @pytest.mark.parametrize(
     ("fault", "case"),
     [
-        pytest.param("wrong_at_a_states_end", "a cached state,", marks=LONG),
+        pytest.param("wrong_at_a_states_end", "a new state,", marks=LONG),
+        pytest.param("wrong_in_the_next_step", "a new state,", marks=LONG),
         ("wrong_at_a_blocks_end", "a state that is cached up to a block's end"),
     ],
 )

@@ -11,7 +11,7 @@ from sayso.core.prompts import Prompt
 from sayso.engines.base import Engine, Job, JobResult, Output
 from sayso.errors import BadReplyError
 
-# A prefix request costs an engine step, so it is sent only if it can save at least this many tokens.
+# A snapshot costs an engine step, so it is taken only if it can save at least this many tokens.
 MIN_SAVING = 128
 
 
@@ -36,18 +36,18 @@ class _PrefixRequest:
 class CompletionEngine(Engine):
     """A subclass provides `complete`, which takes at most `max_labels` labels.
 
-    A hybrid model can resume only from a snapshot of its recurrent layers, and a prompt of n tokens leaves one only at
-    (n - 1) // snapshot_unit * snapshot_unit. So where there is a `snapshot_unit`, a new state first goes through the
-    engine alone, as a prefix request.
+    A hybrid model can resume only from a snapshot of its recurrent layers, at a multiple of `snapshot_unit`. An engine
+    that `stops_anywhere` takes that snapshot in the middle of the first prompt about a state. Another engine takes one
+    only just before a prompt's end, so there a new state first goes through alone, as a prefix request.
     """
 
-    def __init__(self, max_labels: int, snapshot_unit: int | None) -> None:
-        self.max_labels, self.snapshot_unit = max_labels, snapshot_unit
+    def __init__(self, max_labels: int, snapshot_unit: int | None, *, stops_anywhere: bool = False) -> None:
+        self.max_labels, self.snapshot_unit, self.stops_anywhere = max_labels, snapshot_unit, stops_anywhere
         self._prefix_requests: dict[bytes, _PrefixRequest] = {}
 
     @abstractmethod
-    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
-        """Returns each label's logprob as the next token. `keep` says that a later call will continue this prompt."""
+    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: int = 0) -> Reply:
+        """Returns each label's logprob as the next token. Later calls will begin with the first `keep` tokens."""
 
     async def run(self, job: Job) -> JobResult:
         length, unit = len(job.prefix.tokens), self.snapshot_unit
@@ -56,10 +56,13 @@ class CompletionEngine(Engine):
             async with self._prefix_first(job.prompts[0], snapshot if unit else length) as prefix_tokens:
                 return JobResult([], prefix_tokens, prefix_requests=min(prefix_tokens, 1))
 
-        is_worth_it = not job.is_cached and snapshot * max(len(job.prompts) - 1, 1) >= MIN_SAVING
-        goes_first = is_worth_it or job.prefix.key in self._prefix_requests
+        is_worth_it = snapshot * max(len(job.prompts) - 1, 1) >= MIN_SAVING
+        # A prompt leaves one snapshot, and a prompt in chunks needs that for its option list.
+        needs_no_request = self.stops_anywhere and all(len(p.labels) <= self.max_labels for p in job.prompts)
+        keep = snapshot if needs_no_request and is_worth_it else 0
+        goes_first = (is_worth_it and not keep and not job.is_cached) or job.prefix.key in self._prefix_requests
         async with self._prefix_first(job.prompts[0], snapshot if goes_first else 0) as prefix_tokens:
-            tasks = [asyncio.create_task(self._complete_chunks(prompt)) for prompt in job.prompts]
+            tasks = [asyncio.create_task(self._complete_chunks(prompt, keep)) for prompt in job.prompts]
             try:
                 replies = await asyncio.gather(*tasks)
             finally:
@@ -69,20 +72,25 @@ class CompletionEngine(Engine):
         computed = sum(len(prompt) - reply.cached_tokens for prompt, chunks in pairs for reply in chunks)
         # A hit alone proves nothing, because it may be on a longer prompt's snapshot and not on the state's.
         was_kept = not unit or goes_first or job.is_cached
-        is_cached = was_kept and all(chunks[0].cached_tokens >= snapshot for chunks in replies)
+        has_missed = any(chunks[0].cached_tokens < snapshot for chunks in replies)
+        is_cached = bool(keep) or (was_kept and not has_missed)
         outputs = [self._join(prompt.labels, chunks) for prompt, chunks in pairs]
-        return JobResult(outputs, prefix_tokens + computed, is_cached, min(prefix_tokens, 1))
+        return JobResult(
+            outputs, prefix_tokens + computed, is_cached, 1 if prefix_tokens or (keep and has_missed) else 0
+        )
 
-    async def _call(self, prompt: Prompt, labels: Sequence[int], *, keep: bool) -> Reply:
+    async def _call(self, prompt: Prompt, labels: Sequence[int], *, keep: int) -> Reply:
         reply = await self.complete(prompt, labels, keep=keep)
         self.progress += 1
         return reply
 
-    async def _complete_chunks(self, prompt: Prompt) -> list[Reply]:
+    async def _complete_chunks(self, prompt: Prompt, keep: int) -> list[Reply]:
         """Asks for the chunks one after the other, so that the later ones find the option list in the cache."""
         labels, size = prompt.labels, self.max_labels
         return [
-            await self._call(prompt, labels[start : start + size], keep=start + size < len(labels))
+            await self._call(
+                prompt, labels[start : start + size], keep=len(prompt) - 1 if start + size < len(labels) else keep
+            )
             for start in range(0, len(labels), size)
         ]
 
@@ -124,4 +132,4 @@ class CompletionEngine(Engine):
         # One token past the snapshot is the least that leaves the snapshot behind.
         state = dataclasses.replace(prompt.prefix, tokens=prompt.prefix.tokens[:end])
         request = Prompt(state, [prompt.tokens[end]], prompt.labels[:1])
-        return len(request) - (await self._call(request, request.labels, keep=True)).cached_tokens
+        return len(request) - (await self._call(request, request.labels, keep=end)).cached_tokens

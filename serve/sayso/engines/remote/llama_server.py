@@ -72,11 +72,11 @@ class LlamaServerEngine(CompletionEngine):
         )
         return cls(server, weights, tokenizer, props, lora), weights
 
-    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
+    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: int = 0) -> Reply:
         images, salt = prompt.prefix.images, prompt.prefix.salt
         # Only a prefix request is kept. A hybrid model resumes here from a prompt's very end, so it is the state alone.
-        tokens = prompt.tokens[: max(len(prompt) - 1 if keep else len(prompt), len(images.tokens) if images else 1)]
-        request = self._common | {"prompt": await self._with_images(images, tokens, keep) if images else tokens}
+        tokens = prompt.tokens[: max(keep or len(prompt), len(images.tokens) if images else 1)]
+        request = self._common | {"prompt": await self._with_images(images, tokens, bool(keep)) if images else tokens}
         async with self._turn(prompt):
             # The server has no salt. So a salted state is computed afresh the first time, whoever else has sent it.
             request["cache_prompt"] = not salt or prompt.prefix.key in self._sent

@@ -72,7 +72,7 @@ class VllmHttpEngine(BlockCacheEngine):
         engine = cls(server, model, weights, await _cache_config(server))
         return engine, dataclasses.replace(weights, context_limit=limit)
 
-    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
+    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: int = 0) -> Reply:
         request = _ONE_TOKEN | {"model": self._model, "prompt": prompt.tokens, "logprob_token_ids": list(labels)}
         if prompt.prefix.salt:
             request["cache_salt"] = prompt.prefix.salt

@@ -14,18 +14,18 @@ class BlockCacheEngine(CompletionEngine):
     def __init__(
         self, max_labels: int, unit: int | None, block_size: int, blocks: int, uses_custom_scheduler: bool = False
     ) -> None:
-        super().__init__(max_labels, unit)
-        self.block_size, self._blocks, self._uses_custom_scheduler = block_size, blocks, uses_custom_scheduler
+        super().__init__(max_labels, unit, stops_anywhere=uses_custom_scheduler)
+        self.block_size, self._blocks = block_size, blocks
 
     def footprint(self, tokens: int) -> float:
         return self._blocks_for(tokens) / self._blocks if self.snapshot_unit else 0.0
 
-    def record_request(self, prompt: Prompt, cached_tokens: int, *, keep: bool = True) -> None:
+    def record_request(self, prompt: Prompt, cached_tokens: int, *, keep: int = 0) -> None:
         new = len(prompt) - cached_tokens
-        if not self._uses_custom_scheduler:
+        if not self.stops_anywhere:
             taken = (_CACHE_GROUPS if self.snapshot_unit else 1) * (new // self.block_size + 2)
-        elif keep:
-            taken = self._blocks_for(new) if new > (self.snapshot_unit or 0) else 0
+        elif keep - cached_tokens >= (self.snapshot_unit or 1):
+            taken = self._blocks_for(new)
         else:
             # A question that stays within a block reuses the blocks of the questions before it.
             crosses_block = cached_tokens // self.block_size < (len(prompt) - 1) // self.block_size

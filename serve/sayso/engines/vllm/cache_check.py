@@ -4,6 +4,7 @@ A hybrid model resumes from a snapshot of its recurrent layers. One that was kep
 wrong answers, and where snapshots are taken depends on the hardware and on `plugins/scheduler.py`.
 """
 
+import asyncio
 import random
 import secrets
 import statistics
@@ -73,7 +74,7 @@ async def measure(
 
     async def ask(length: int, salt: str, keep: bool) -> list[float]:
         prompt = Prompt(Prefix(state[:length], salt=salt), question, labels)
-        reply = await engine.complete(prompt, labels, keep=keep)
+        reply = await engine.complete(prompt, labels, keep=length if keep else 0)
         return [logprob(reply.logprobs.get(label), label) for label in labels]
 
     # Nothing is cached under a new salt.
@@ -81,8 +82,9 @@ async def measure(
     first = {length: await ask(length, secrets.token_hex(16), False) for length in lengths}
     gaps, salt = {}, secrets.token_hex(16)
     for case, length, keep in steps:
-        logprobs = await ask(length, salt, keep)
-        gaps[case] = gap(logprobs, first.setdefault(length, logprobs))
+        # One prompt computes a new state. A second resumes from its snapshot in the very next step.
+        answers = await asyncio.gather(*(ask(length, salt, keep) for _ in range(2 if keep else 1)))
+        gaps[case] = max(gap(logprobs, first.setdefault(length, answers[0])) for logprobs in answers)
     return gaps
 
 

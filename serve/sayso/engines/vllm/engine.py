@@ -51,8 +51,7 @@ class VllmEngine(BlockCacheEngine):
         cache, unit = llm.vllm_config.cache_config, None
         if llm.vllm_config.model_config.is_hybrid and cache.enable_prefix_caching:
             unit = cache.prefix_match_unit or cache.block_size
-        scheduling = llm.vllm_config.scheduler_config
-        uses_custom_scheduler = scheduling.scheduler_cls == vllm_scheduler.NAME and not scheduling.max_num_active_seqs
+        uses_custom_scheduler = vllm_scheduler.is_active(llm.vllm_config)
         super().__init__(max_labels, unit, cache.block_size, cache.num_gpu_blocks, uses_custom_scheduler)
 
     @classmethod
@@ -137,7 +136,7 @@ class VllmEngine(BlockCacheEngine):
             remedy=remedy,
         )
 
-    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: bool = False) -> Reply:
+    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: int = 0) -> Reply:
         from vllm.inputs import tokens_input
 
         await self.check()
@@ -148,15 +147,15 @@ class VllmEngine(BlockCacheEngine):
                 request["cache_salt"] = salt
             if not self._causal:
                 return await self._classify(request, labels)
-            # A prompt that could not be split has no prefix request to put its state in the cache.
-            keep = keep or not prompt.prefix.tokens
+            # A prompt that could not be split does not say where its state ends, so all of it is kept.
+            keep = keep if prompt.prefix.tokens else len(prompt) - 1
             reply = await self._generate(request, labels, keep)
         except Exception as error:
             raise (EngineCrashError if self._llm.errored else EngineError)(f"vLLM failed: {one_line(error)}") from error
         self.record_request(prompt, reply.cached_tokens, keep=keep)
         return reply
 
-    async def _generate(self, request: Any, labels: Sequence[int], keep: bool) -> Reply:
+    async def _generate(self, request: Any, labels: Sequence[int], keep: int) -> Reply:
         from vllm import SamplingParams
 
         count = next(count for count in _LABEL_COUNTS if count >= len(labels))
@@ -166,7 +165,7 @@ class VllmEngine(BlockCacheEngine):
             detokenize=False,
             logprob_token_ids=[*labels, *[labels[-1]] * (count - len(labels))],
             skip_clone=True,
-            extra_args=None if keep else {vllm_scheduler.TRANSIENT: True},
+            extra_args={vllm_scheduler.KEEP: keep},
         )
         outputs = self._llm.generate(request, params, str(next(self._request_ids)), lora_request=self._adapter)
         output = [output async for output in outputs][-1]

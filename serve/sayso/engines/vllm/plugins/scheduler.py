@@ -1,22 +1,33 @@
-"""Runs in vLLM's engine process, and keeps a hybrid model's cache for the states.
+"""Runs in vLLM's engine process. It computes a hybrid model's state once, and keeps nothing else in the cache.
 
-A snapshot of the recurrent layers is as large as some 3,000 tokens of state. Every prompt holds one while it runs,
-and would leave it behind. No later prompt continues a question, so those would do nothing but push the states out.
-A snapshot also costs a step of the engine, since the prompt must stop where it is taken.
+A hybrid model can resume only from a snapshot of its recurrent layers, and a prompt must end an engine step to leave
+one. So each prompt names the one position where it wants a snapshot, which is usually the end of its state. The first
+prompt about a new state stops there, and the others wait for that step. In the next step they all go on together.
+
+A snapshot is as large as some 3,000 tokens of state. No later prompt continues a question, so a snapshot of each
+question would do nothing but push the states out.
 """
 
+import inspect
+import pkgutil
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 NAME = f"{__name__}.scheduler"
-# The key in a request's `extra_args`.
-TRANSIENT = "sayso_transient"
+# The key in a request's `extra_args`. Its value is the number of leading tokens to keep in the cache.
+KEEP = "sayso_keep"
 # The share of the cache that running prompts may take, unless that leaves a batch fewer prompts than this.
 RUNNING_SHARE = 1 / 3
 FEWEST_RUNNING = 8
 # A state of so many blocks is also kept at its last whole one, in case it comes back with another ending.
 SECOND_SNAPSHOT_BLOCKS = 4
+
+
+def is_active(config: Any) -> bool:
+    """Says whether vLLM runs with our changes under this config. Speculation would move the snapshots."""
+    name = config.scheduler_config.scheduler_cls
+    is_ours = isinstance(name, str) and inspect.unwrap(pkgutil.resolve_name(name)) is scheduler
+    return is_ours and config.cache_config.enable_prefix_caching and not config.speculative_config
 
 
 def scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
@@ -26,13 +37,17 @@ def scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
 
     kind = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
     built = kind(vllm_config=vllm_config, **arguments)
-    if not vllm_config.cache_config.enable_prefix_caching:
+    if not is_active(vllm_config):
         return built
-    _cache_only_what_is_new_and_wanted(built.kv_cache_manager, built.hash_block_size)
-    # Speculation moves the snapshots.
-    if built.mamba_partial_cache_hit and not vllm_config.speculative_config:
-        unit = None if built.mamba_has_prefill_checkpoint_blocks else built.hash_block_size
-        built._mamba_block_aligned_split = partial(next_chunk, built._mamba_block_aligned_split, built.block_size, unit)
+    unit = built.hash_block_size if built.mamba_partial_cache_hit else built.block_size
+
+    def snapshot_of(request: Any) -> int:
+        return int((request.sampling_params.extra_args or {}).get(KEEP, 0) // unit * unit)
+
+    _stop_at_snapshots(built, snapshot_of)
+    _cache_up_to_snapshots(built.kv_cache_manager.coordinator, snapshot_of)
+    _compute_each_snapshot_once(built, snapshot_of)
+    _share_snapshots_without_delay(built.kv_cache_manager)
     if vllm_config.scheduler_config.max_num_active_seqs is None:
         # A running prompt holds a block in each group of layers.
         cache = built.kv_cache_config
@@ -41,49 +56,89 @@ def scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
     return built
 
 
-def next_chunk(
-    vllms_own: Callable[..., int], block: int, unit: int | None, request: Any, room: int, *found: int
-) -> int:
-    """Returns how many tokens the next step computes. vLLM would stop at the prompt's last block and last unit.
+def _stop_at_snapshots(built: Any, snapshot_of: Callable[[Any], int]) -> None:
+    """vLLM would also stop at a prompt's last block and last unit, and at the end of a block that it has begun."""
+    vllms_own, block = built._mamba_block_aligned_split, built.block_size
 
-    There is no `unit` where the kernels take a snapshot without stopping, as CUDA's do. They take one only at the
-    prompt's last unit, and only in a step that crosses a block's end.
-    """
-    start, end = request.num_computed_tokens + sum(found), request.num_prompt_tokens
-    last_block, fits = (end - 1) // block * block, 0 < room == end - start
-    if fits and _is_transient(request) and start >= last_block:
-        return room
-    # The boundary is where vLLM has seen another prompt part from this one.
-    if not fits or request.shared_prefix_boundary > start:
-        return vllms_own(request, room, *found)
-    if unit:
-        stops = [end] if _is_transient(request) else [end, (end - 1) // unit * unit]
-        if start % block:
-            # A block that is begun may be cached as whole, so it must be filled.
-            stops.append(start - start % block + block)
-    else:
-        stops = [start + vllms_own(request, room, *found)]
-    if not _is_transient(request) and last_block - start >= SECOND_SNAPSHOT_BLOCKS * block:
-        stops.append(last_block)
-    return int(min(stop for stop in stops if stop > start) - start)
+    def next_chunk(request: Any, room: int, *found: int) -> int:
+        start, snapshot = request.num_computed_tokens + sum(found), snapshot_of(request)
+        stop = request.num_prompt_tokens
+        if start < snapshot:
+            last_block = snapshot // block * block
+            second_snapshot = last_block if last_block - start >= SECOND_SNAPSHOT_BLOCKS * block else 0
+            # This is where vLLM has seen another prompt part from this one.
+            fork = request.shared_prefix_boundary // block * block
+            stop = min(stop for stop in (snapshot, second_snapshot, fork) if stop > start)
+        return int(stop - start if 0 < stop - start <= room else vllms_own(request, room, *found))
+
+    built._mamba_block_aligned_split = next_chunk
 
 
-def _is_transient(request: Any) -> bool:
-    return TRANSIENT in (getattr(request.sampling_params, "extra_args", None) or ())
-
-
-def _cache_only_what_is_new_and_wanted(manager: Any, unit: int) -> None:
+def _cache_up_to_snapshots(coordinator: Any, snapshot_of: Callable[[Any], int]) -> None:
     """A block that was never cached is the first to be used again."""
-    allocate_slots, cache_blocks = manager.allocate_slots, manager.coordinator.cache_blocks
+    cache_blocks = coordinator.cache_blocks
+
+    def cache(request: Any, tokens: int) -> None:
+        if tokens <= (snapshot := snapshot_of(request)):
+            # vLLM keeps the snapshot at the last unit before a prompt's final token, so it is shown such a prompt.
+            length, request.num_prompt_tokens = request.num_prompt_tokens, snapshot + 1
+            cache_blocks(request, tokens)
+            request.num_prompt_tokens = length
+
+    coordinator.cache_blocks = cache
+
+
+def _compute_each_snapshot_once(built: Any, snapshot_of: Callable[[Any], int]) -> None:
+    """A prompt waits while a running one is on its way to the same snapshot. Other prompts may pass it."""
+    from vllm.v1.request import RequestStatus
+
+    manager, is_ready = built.kv_cache_manager, built._handle_blocked_waiting_request
+    allocate_slots, new_step_starts = manager.allocate_slots, manager.new_step_starts
+    # By the snapshot's hash, the request that computes it.
+    computing: dict[bytes, Any] = {}
+
+    def hash_of(request: Any) -> bytes | None:
+        units = snapshot_of(request) // built.hash_block_size
+        return request.block_hashes[units - 1] if units else None
 
     def allocate(request: Any, *args: Any, **kwargs: Any) -> Any:
-        if (hit := kwargs.get("num_new_computed_tokens")) is not None:
-            # vLLM would keep a second copy of the last block of a prompt that found its own snapshot.
-            request.sayso_was_cached = request.num_prompt_tokens - hit <= unit
-        return allocate_slots(request, *args, **kwargs)
+        blocks = allocate_slots(request, *args, **kwargs)
+        start = request.num_computed_tokens + kwargs.get("num_new_computed_tokens", 0)
+        if blocks is not None and start < snapshot_of(request) and (key := hash_of(request)):
+            computing[key] = request
+        return blocks
 
-    def cache(request: Any, *args: Any, **kwargs: Any) -> None:
-        if not _is_transient(request) and not getattr(request, "sayso_was_cached", False):
-            cache_blocks(request, *args, **kwargs)
+    def start_step() -> None:
+        new_step_starts()
+        # If that request was cancelled or preempted, the next one takes its place.
+        for key, request in list(computing.items()):
+            if request.status != RequestStatus.RUNNING or request.num_computed_tokens >= snapshot_of(request):
+                del computing[key]
 
-    manager.allocate_slots, manager.coordinator.cache_blocks = allocate, cache
+    manager.allocate_slots, manager.new_step_starts = allocate, start_step
+    built._handle_blocked_waiting_request = lambda request: hash_of(request) not in computing and is_ready(request)
+
+
+def _share_snapshots_without_delay(manager: Any) -> None:
+    """When a prompt goes on past its snapshot, vLLM copies the snapshot aside and lets nobody use it for one step.
+
+    All of a step's copies are made at once and before the model runs, so the others can copy from the original.
+    """
+    allocate_slots, take_copies = manager.allocate_slots, manager.take_kv_cache_block_copies
+    groups = [group for group in manager.coordinator.single_type_managers if hasattr(group, "cached_blocks_this_step")]
+
+    def allocate(request: Any, *args: Any, **kwargs: Any) -> Any:
+        earlier = [len(group._pending_cow_copies) for group in groups]
+        blocks = allocate_slots(request, *args, **kwargs)
+        # A request that is only now starting makes a copy for its own use, and overwrites it in this step.
+        if request.num_computed_tokens:
+            for group, count in zip(groups, earlier, strict=True):
+                group.cached_blocks_this_step -= {copy.block_hash for _, copy in group._pending_cow_copies[count:]}
+        return blocks
+
+    def copies_from_originals() -> tuple[list[Any], Any]:
+        copies, retained = take_copies()
+        original = {target: source for source, target in copies}
+        return [copy._replace(src_block_id=original.get(copy[0], copy[0])) for copy in copies], retained
+
+    manager.allocate_slots, manager.take_kv_cache_block_copies = allocate, copies_from_originals
