@@ -42,7 +42,8 @@ def user_message(state, question, codes):
 
 
 class Oracle:
-    def __init__(self, folder):
+    def __init__(self, folder, *, question_first=False):
+        self.question_first = question_first
         config_file = Path(folder) / "decision_config.json"
         self.is_jade = config_file.exists()
         config = json.loads(config_file.read_text()) if self.is_jade else {"base_model": folder, "temperature": 1}
@@ -65,6 +66,9 @@ class Oracle:
             user, words = f"State:\n{text(state)}\n\nQuestion:\n{asked}", ["No", "Yes"]
         else:
             user, words = user_message(state, question, self.codes)
+        if self.question_first:
+            asked = user.removeprefix(f"State:\n{text(state)}\n\n")
+            user = f"{asked}\n\nState:\n{text(state)}\n\nNow answer the question about this state."
         messages = [
             {"role": "system", "content": JADE_SYSTEM if self.is_jade else INSTRUCT_SYSTEM},
             {"role": "user", "content": user},

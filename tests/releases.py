@@ -124,7 +124,7 @@ def single_token_codes(tokenizer):
     return [code for code in candidates if len(tokenizer.encode(code, add_special_tokens=False)) == 1][:255]
 
 
-def write_adapter(model, folder, rank, head_rank=None):
+def write_adapter(model, folder, rank, head_rank=None, update_scale=1):
     """A random one on every linear layer of the text model, written by PEFT. Every layer has the scale 2."""
     import torch
     from peft import LoraConfig, get_peft_model
@@ -137,14 +137,14 @@ def write_adapter(model, folder, rank, head_rank=None):
     with torch.no_grad():
         for key, parameter in model.named_parameters():
             if "lora_B" in key:
-                parameter.normal_(std=0.02 * (8 / parameter.shape[1]) ** 0.5)
+                parameter.normal_(std=0.02 * update_scale * (8 / parameter.shape[1]) ** 0.5)
     model.save_pretrained(folder, save_embedding_layers=False)
 
 
-def jade(folder, base, *, head_rank=None, name=None, revision="0" * 40):
+def jade(folder, base, *, rank=8, head_rank=None, update_scale=1, name=None, revision="0" * 40):
     from transformers import AutoTokenizer
 
-    write_adapter(load_base(base), folder / "vllm-adapter", 8, head_rank)
+    write_adapter(load_base(base), folder / "vllm-adapter", rank, head_rank, update_scale)
     tokenizer = AutoTokenizer.from_pretrained(base)
     codes = single_token_codes(tokenizer)
     config = {

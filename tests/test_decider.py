@@ -10,7 +10,18 @@ from functools import partial
 import pytest
 from pydantic import ValidationError
 
-from sayso import Choice, Decider, InvalidRequestError, Noul, ResourceError, SaysoError, Score, SettingsError
+from sayso import (
+    Choice,
+    Decider,
+    Decision,
+    InvalidRequestError,
+    Noul,
+    ResourceError,
+    SaysoError,
+    Score,
+    SettingsError,
+    TooLongError,
+)
 from sayso.scheduler import limits
 from tests import samples
 from tests.oracle import FLOAT32, assert_agrees
@@ -158,3 +169,18 @@ def test_the_library_answers_without_importing_ray(llama):
         "assert 'ray' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_decide_many_answers_in_order_and_leaves_each_error_in_its_place(decider, jade_llama, oracle_for):
+    states, question = ["A box.", 7, {"jug": "wet"}, samples.words(9000, 0)], samples.choice(4)
+    found = decider.decide_many(iter(states), {"q": question})
+    assert [type(each) for each in found] == [Decision, InvalidRequestError, Decision, TooLongError]
+    for at in (0, 2):
+        assert_agrees(found[at].answers["q"], oracle_for(jade_llama).probabilities(states[at], question), FLOAT32)
+    assert decider.decide_many([], {"q": question}) == []
+
+
+@pytest.mark.parametrize(("states", "questions"), [("A box.", {"q": samples.noul()}), (["A box."], {})])
+def test_decide_many_raises_for_a_lone_state_or_bad_questions(decider, states, questions):
+    with pytest.raises(InvalidRequestError):
+        decider.decide_many(states, questions)

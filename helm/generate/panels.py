@@ -173,7 +173,7 @@ CACHE = (
     Panel(
         "Engine calls",
         "cps",
-        "A question takes one chunk for every 128 options. A cold state on a hybrid model takes a prefix request.",
+        "A question takes one chunk for every 128 options. A prefix request caches a hybrid model's cold state.",
         {
             "chunks": rate("sayso_chunks_total"),
             "prefix requests": or_zero(rate("sayso_prefix_requests_total"), _COMPUTED),

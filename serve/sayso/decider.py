@@ -6,17 +6,19 @@ import copy
 import dataclasses
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, TypeVar
 
-from sayso.core.answers import Decision, answers, estimated_options
-from sayso.core.decision import Content, Provenance, Request
+from sayso.core.answers import Decision, answers, decision_of
+from sayso.core.decision import Content, Provenance, Request, Result
 from sayso.core.image_sources import ImageSource, read_sources
-from sayso.core.questions import Choice, Noul, Query, Score, validate
-from sayso.errors import OverloadedError, SaysoError
+from sayso.core.questions import Choice, Noul, Query, Score, about_each, validate
+from sayso.errors import InvalidRequestError, OverloadedError, Problem, SaysoError
 from sayso.settings import DeciderSettings
 
+T = TypeVar("T")
 Questions = Mapping[str, Noul | Choice | Score | Mapping[str, Any]]
 Images = Sequence[ImageSource] | Mapping[str, ImageSource]
 _CLOSED_EARLY = "This Decider was closed before it answered."
@@ -63,13 +65,19 @@ class Decider:
         An image is a file's bytes, its path or a Pillow image. A list of them opens the state. In a map, each one's
         key is the placeholder that stands for it in the state or in a question.
         """
-        future = self._submit(state, questions, images)
-        try:
-            return future.result()
-        except CancelledError:
-            raise SaysoError(_CLOSED_EARLY) from None
-        finally:
-            future.cancel()
+        return _wait_for(self._submit(state, questions, images))
+
+    def decide_many(self, states: Iterable[Content], questions: Questions) -> list[Decision | SaysoError]:
+        """Answers the same questions about each state, in order. A state that fails has its error in its place.
+
+        It raises only if the questions are at fault. `deadline_seconds` is for the whole call.
+        """
+        if isinstance(states, str | bytes | Mapping) or not isinstance(states, Iterable):
+            raise InvalidRequestError([Problem(loc=["states"], msg="Input should be a list", type="list_type")])
+        requests = copy.deepcopy(
+            about_each(states, validate(Query, {"state": "", "questions": questions}).to_request())
+        )
+        return _wait_for(self._start(partial(self._decide_many, requests)))
 
     async def adecide(self, state: Content, questions: Questions, *, images: Images = ()) -> Decision:
         """`decide` for asyncio. Concurrent calls are batched; cancelling one drops its work."""
@@ -83,10 +91,22 @@ class Decider:
     def _submit(self, state: Content, questions: Questions, images: Images) -> Future[Decision]:
         # Another thread reads the request later, and meanwhile the caller may change its state, so it is copied.
         request = copy.deepcopy(validate(Query, {"state": state, "questions": questions}).to_request())
+        return self._start(partial(self._decide, request, copy.copy(images)))
+
+    def _start(self, work: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
         with self._lock:
             if self._closed:
                 raise SaysoError("This Decider is closed.")
-            return asyncio.run_coroutine_threadsafe(self._decide(request, copy.copy(images)), self._loop)
+            return asyncio.run_coroutine_threadsafe(work(), self._loop)
+
+    async def _decide_many(self, requests: list[Request | SaysoError]) -> list[Decision | SaysoError]:
+        asked = [request for request in requests if isinstance(request, Request)]
+        found = await self._replica.decide_many(asked, self._deadline) if asked else []
+        decided = (self._decision(r, o) if isinstance(o, Result) else o for r, o in zip(asked, found, strict=True))
+        return [next(decided) if isinstance(request, Request) else request for request in requests]
+
+    def _decision(self, request: Request, result: Result) -> Decision:
+        return decision_of(self.provenance.model, request, result, answers(request, result))
 
     async def _decide(self, request: Request, images: Images) -> Decision:
         if not isinstance(images, list | tuple | Mapping | None) or images:
@@ -97,9 +117,7 @@ class Decider:
                 result = await self._replica.decide(request)
         except TimeoutError:
             raise OverloadedError(f"There was no answer within deadline_seconds, {self._deadline:g}.") from None
-        return Decision(
-            self.provenance.model, answers(request, result), result.usage, estimated_options(request, result)
-        )
+        return self._decision(request, result)
 
     def close(self) -> None:
         """Frees the model and ends the engine's processes."""
@@ -130,3 +148,12 @@ class Decider:
 
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
+
+
+def _wait_for(future: Future[T]) -> T:
+    try:
+        return future.result()
+    except CancelledError:
+        raise SaysoError(_CLOSED_EARLY) from None
+    finally:
+        future.cancel()

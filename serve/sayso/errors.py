@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import TypedDict
 
+OUT_OF_TIME = "The batch's time ran out before this state was answered. Send it again, or send fewer states at once."
+
 
 class SaysoError(Exception):
     """The base of every error that Sayso raises on purpose."""

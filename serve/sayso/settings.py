@@ -32,7 +32,16 @@ Repeated = Annotated[
     NoDecode,
     REPEATED,
 ]
-_LOCAL_ONLY = ("device", "dtype", "cache_gib", "tensor_parallel", "engine_args", "image_args", "gpus_per_replica")
+_LOCAL_ONLY = (
+    "device",
+    "dtype",
+    "merge_adapter",
+    "cache_gib",
+    "tensor_parallel",
+    "engine_args",
+    "image_args",
+    "gpus_per_replica",
+)
 _CLUSTER_ONLY = ("gateways", "haproxy", "ray_address", "gpus_per_replica", "cpus_per_replica")
 
 
@@ -61,6 +70,9 @@ class ModelSettings(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="auto is float32 for transformers on a CPU, else the checkpoint's own."
     )
+    merge_adapter: bool | None = Field(
+        None, description="Add an adapter to its base model's weights at load. Default: only in float32."
+    )
     context_limit: int | None = Field(
         None, ge=2, description="The longest prompt in tokens. Default: the model's, up to 32,768."
     )
@@ -78,6 +90,10 @@ class ModelSettings(BaseModel):
     calibration: str | None = Field(None, min_length=1, description="A file from sayso calibrate, or its text.")
     rotations: int = Field(
         1, ge=1, le=255, description="For a chat model: average each choice over so many rotations of its options."
+    )
+    prompt_layout: Literal["state-first", "question-first"] = Field(
+        "state-first",
+        description="For a chat model: question-first caches the question in place of the state, and changes answers.",
     )
     max_images: int = Field(
         16, ge=0, le=255, description="The most images in a request. 0 leaves a vision model's encoder unloaded."

@@ -19,6 +19,9 @@ class Local:
         await self.provenance()
         return await self.replica.decide(request)
 
+    async def decide_many(self, requests, seconds):
+        return [self.error] * len(requests) if self.error else await self.replica.decide_many(requests, seconds)
+
     async def provenance(self):
         if self.error:
             raise self.error

@@ -46,6 +46,7 @@ def test_provenance_describes_the_release(checkpoint, jade_llama, llama):
         "supported_types": ("noul", "choice", "score"),
         "untrained_types": ("score",),
         "max_images": 0,
+        "prompt_layout": "state-first",
         "shares_prefixes": True,
         "input_mode": "text",
         "truncation": False,

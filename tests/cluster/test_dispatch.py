@@ -9,7 +9,7 @@ import pytest
 from sayso import metrics
 from sayso.core.decision import Question, Request, Result, Usage, Work
 from sayso.errors import EngineCrashError, EngineError, OverloadedError, UnanswerableError, UnavailableError
-from sayso_cluster.gateway import crashes, roster
+from sayso_cluster.gateway import batches, crashes, roster
 from sayso_cluster.gateway.affinity import affinity, order
 from sayso_cluster.gateway.dispatch import PLACEMENT_SECONDS, Dispatcher, ReplicaDiedError
 from tests.clock import simulated
@@ -43,7 +43,8 @@ class Cluster:
         await asyncio.sleep(self.seconds.get(replica, 0))
         if replica in self.errors:
             raise self.errors[replica]("why")
-        return Result((), Usage(1, 1, 1, 0), Work(0, 0, 0, 1, 0, 0), replica)
+        result = Result((), Usage(1, 1, 1, 0), Work(0, 0, 0, 1, 0, 0), replica)
+        return [result] * len(arguments[0]) if method == "decide_many" else result
 
     async def answerer(self, request=REQUEST):
         return (await self.dispatcher.decide(request)).replica
@@ -166,3 +167,72 @@ async def test_with_no_replica_a_request_is_refused_before_the_sdks_give_up():
     with pytest.raises(UnavailableError):
         await cluster.answerer()
     assert PLACEMENT_SECONDS <= time.monotonic() - began < 6 and not cluster.dispatcher.tickets
+
+
+BATCH = [dataclasses.replace(REQUEST, state=f"Box {number}") for number in range(100)]
+
+
+def answerers(outcomes):
+    return [outcome.replica if isinstance(outcome, Result) else type(outcome) for outcome in outcomes]
+
+
+@simulated
+async def test_a_batch_takes_one_call_to_each_replica_and_its_states_go_home():
+    cluster = Cluster()
+    found = answerers(await batches.decide_many(cluster.dispatcher, BATCH, 20))
+    assert found == [next(order(affinity(request), REPLICAS)) for request in BATCH]
+    assert sorted(cluster.asked) == sorted(REPLICAS) and not cluster.dispatcher._ledger.loads
+
+
+@pytest.mark.parametrize("fault", [ReplicaDiedError, EngineError, "frozen"])
+@simulated
+async def test_the_states_of_a_replica_that_fails_go_to_the_others(fault):
+    cluster = Cluster()
+    if fault == "frozen":
+        cluster.seconds[A], cluster.health[A] = FOR_EVER, fault
+    else:
+        cluster.errors[A] = fault
+    assert set(answerers(await batches.decide_many(cluster.dispatcher, BATCH, 20))) == {B, C, D}
+
+
+@simulated
+async def test_a_slow_replica_loses_only_its_own_states_at_the_deadline():
+    cluster = Cluster([A, B])
+    cluster.seconds[A] = FOR_EVER
+    assert set(answerers(await batches.decide_many(cluster.dispatcher, BATCH, 20))) == {B, OverloadedError}
+    assert not cluster.dispatcher._ledger.loads and not cluster.dispatcher.tickets
+
+
+@simulated
+async def test_a_state_that_crashes_replicas_is_banned_and_the_rest_of_its_batch_is_not():
+    cluster, bad = Cluster(), BATCH[50]
+
+    async def send(ticket, method, *arguments):
+        reply = await cluster.send(ticket, method, *arguments)
+        if bad in (arguments[0] if method == "decide_many" else arguments):
+            raise ReplicaDiedError("why")
+        return reply
+
+    dispatcher = Dispatcher(cluster, send, metrics.discard)
+    for _ in range(2):
+        cluster.requests.clear()
+        found = answerers(await batches.decide_many(dispatcher, BATCH, 20))
+        assert found.pop(50) is UnanswerableError and set(found) <= set(REPLICAS)
+    assert not any(bad in sent for sent in cluster.requests if isinstance(sent, list))
+
+
+@simulated
+async def test_the_states_of_a_failed_replica_do_not_flood_another():
+    cluster = Cluster([A, B])
+    cluster.errors[A], cluster.seconds[B] = EngineError, 1
+    running = asyncio.ensure_future(batches.decide_many(cluster.dispatcher, BATCH, 20))
+    await asyncio.sleep(0.5)
+    assert len(cluster.dispatcher.tickets) == 1 + batches.RETRIES_AT_ONCE
+    assert set(answerers(await running)) == {B}
+
+
+@simulated
+async def test_with_no_replica_a_batch_is_refused_as_soon_as_a_request_is():
+    cluster, began = Cluster([]), time.monotonic()
+    assert set(answerers(await batches.decide_many(cluster.dispatcher, BATCH, 20))) == {UnavailableError}
+    assert time.monotonic() - began < 6

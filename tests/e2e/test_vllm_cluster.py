@@ -5,6 +5,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from sayso_cluster.gateway.dispatch import PLACEMENT_SECONDS
@@ -74,6 +75,16 @@ def test_wide_and_narrow_requests_at_once_match_the_oracle(server, jade_hybrid, 
     for question, response in zip(questions, responses, strict=True):
         expected = oracle_for(jade_hybrid).probabilities("The box was wet.", question)
         assert_agrees(response.json()["answers"]["q"], expected, BFLOAT16)
+
+
+def test_a_batch_spreads_over_both_replicas_and_matches_the_oracle(server, jade_hybrid, oracle_for):
+    states, question = [f"Box {number} was wet." for number in range(24)], samples.choice(3)
+    body = {"states": [*states, None], "questions": {"q": question}}
+    response = httpx.post(f"{server.url}/v1/systemone/batch", json=body, timeout=120, trust_env=False)
+    *results, failed = response.json()["results"]
+    assert (failed["error"]["status"], response.headers["x-sayso-replica"].count(",")) == (422, 1)
+    for state, result in zip(states, results, strict=True):
+        assert_agrees(result["answers"]["q"], oracle_for(jade_hybrid).probabilities(state, question), BFLOAT16)
 
 
 @pytest.mark.long

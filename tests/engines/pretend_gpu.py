@@ -34,16 +34,16 @@ def install():
 
 
 @functools.cache
-def _config(folder):
+def _config(folder, merge=None):
     from vllm.usage.usage_lib import UsageContext
 
-    settings = ModelSettings(model=str(folder))
+    settings = ModelSettings(model=str(folder), merge_adapter=merge)
     return _arguments(open_checkpoint(settings).weights, settings, "cuda").create_engine_config(UsageContext.LLM_CLASS)
 
 
-def describe(folder):
+def describe(folder, merge=None):
     """What vLLM makes of the arguments that Sayso gives it for this release."""
-    config = _config(folder)
+    config = _config(folder, merge)
     graphs = config.compilation_config
     return {
         "architecture": config.model_config.architecture,
@@ -84,7 +84,8 @@ def schedule(folder, waves, cancel=None):
             scheduler.add_request(requests[str(name)])
         while scheduler.get_num_unfinished_requests():
             step = scheduler.schedule()
-            counts = step.num_scheduled_tokens
+            counts, copies = step.num_scheduled_tokens, step.kv_cache_block_copies or ()
+            assert not {source for source, _ in copies} & {target for _, target in copies}
             ends = {name: requests[name].num_computed_tokens for name in counts}
             steps.append({int(name): (end - counts[name], end) for name, end in ends.items()})
             sampled = [[0] if end == requests[name].num_prompt_tokens else [] for name, end in ends.items()]

@@ -134,6 +134,24 @@ def test_no_request_computes_more_than_its_floor_and_a_cache_unit_for_each_promp
     assert usage.computed_tokens <= usage.input_tokens + (8 + 1) * (16 if subject.is_hybrid else 32)
 
 
+def test_short_states_of_mixed_length_match_when_they_are_asked_together(subject):
+    states, questions = [samples.words(3 + 11 * i, f"mixed {i}") for i in range(12)], {"q": samples.choice(5)}
+    for state, decision in zip(states, subject.decider.decide_many(states, questions), strict=True):
+        subject.check(state, questions, decision)
+
+
+@pytest.mark.only("transformers")
+def test_short_new_states_share_passes_and_one_that_comes_back_is_kept(subject):
+    states = [samples.words(60, f"pooled {i}") for i in range(24)]
+    reader = subject.decider._replica.engine._reader
+    with mock.patch.object(reader, "_model", mock.Mock(wraps=reader._model)) as model:
+        subject.decider.decide_many(states, {"q": samples.noul()})
+    assert 0 < model.call_count < len(states)
+    subject.decider.decide_many(states, {"q": samples.noul("Is it wet?")})
+    third = subject.decider.decide_many(states, {"q": samples.noul("Is it late?")})
+    assert all(decision.usage.cached_tokens >= 60 for decision in third)
+
+
 def test_later_chunks_do_not_compute_the_option_list_again(subject):
     usage = subject.ask(samples.words(100, "wide"), {"q": samples.choice(255)})
     assert usage.computed_tokens <= 1.05 * usage.input_tokens

@@ -26,9 +26,10 @@ def graphs_and(**expected):
 
 
 @pytest.mark.vllm
-def test_vllm_accepts_our_arguments_and_keeps_only_prefill_graphs(on_cuda, jade_real_layout):
-    expected = graphs_and(our_scheduler=True, graphs_without_compiling=True, rank=256)
-    assert on_cuda(pretend_gpu.describe, jade_real_layout).items() >= expected
+@pytest.mark.parametrize("merge", [True, False])
+def test_vllm_accepts_our_arguments_and_keeps_only_prefill_graphs(on_cuda, jade_real_layout, merge):
+    expected = graphs_and(our_scheduler=True, graphs_without_compiling=True, rank=None if merge else 256)
+    assert on_cuda(pretend_gpu.describe, jade_real_layout, merge).items() >= expected
 
 
 @pytest.mark.vllm
@@ -84,6 +85,12 @@ def test_a_new_turn_takes_two_steps_also_across_a_blocks_end(steps, old):
 def test_a_question_about_a_cached_state_takes_one_step_and_is_not_kept(steps):
     asked = ([*state(BLOCK - 64), *[0] * 200], BLOCK - 64)
     assert steps([[asked], [asked]]) == [{0: (BLOCK - 64, BLOCK + 136)}]
+
+
+@pytest.mark.vllm
+def test_turns_of_one_transcript_that_arrive_together_copy_no_block_that_is_not_filled_yet(steps):
+    found = steps([[question(state(end)) for end in (256, 1280, 1024)]])
+    assert {number: end for step in found for number, (_, end) in step.items()} == {0: 296, 1: 1320, 2: 1064}
 
 
 @pytest.mark.vllm

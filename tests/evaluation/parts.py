@@ -65,6 +65,8 @@ class Answering(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if self.path != "/v1/systemone":
+            return self.reply(404, {})
         state, questions, server = request["state"], request["questions"], self.server
         if server.outage:
             server.outage -= 1

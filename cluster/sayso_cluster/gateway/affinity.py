@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from sayso.core.decision import Request, as_text
+from sayso.core.decision import Question, Request, as_text
 
 # Below this many bytes a state is cheap to compute again, and its opening says little about it.
 MIN_OPENING = 256
@@ -46,7 +46,17 @@ def _opening(state: bytes) -> bytes:
     return state if len(state) < MIN_OPENING else state[: 4 ** ((len(state).bit_length() - 1) // 2)]
 
 
-def affinity(request: Request, *, shares_prefixes: bool = True) -> Affinity:
+def estimate_tokens(questions: Iterable[Question]) -> int:
+    return sum(
+        _TOKENS_PER_QUESTION
+        + _TOKENS_PER_OPTION * len(question.options)
+        + len(str((question.instructions, question.options))) // _BYTES_PER_TOKEN
+        for question in questions
+    )
+
+
+def affinity(request: Request, *, shares_prefixes: bool = True, question_tokens: int = 0) -> Affinity:
+    """A caller that has estimated the questions' tokens already may pass them."""
     text = as_text(request.state)
     shown = sorted(
         (i for i in request.images if (i.placeholder or "") in text), key=lambda i: text.find(i.placeholder or "")
@@ -63,12 +73,7 @@ def affinity(request: Request, *, shares_prefixes: bool = True) -> Affinity:
     else:
         home = _digest(b"".join([tenant, *digests[:1], _opening(state)]))
     whole = _digest(b"".join([tenant, *digests, state]))
-    question_tokens = sum(
-        _TOKENS_PER_QUESTION
-        + _TOKENS_PER_OPTION * len(question.options)
-        + len(str((question.instructions, question.options))) // _BYTES_PER_TOKEN
-        for question in request.questions
-    )
+    question_tokens = question_tokens or estimate_tokens(request.questions)
     image_tokens = sum(min(image.pixels // _PIXELS_PER_TOKEN, _MOST_IMAGE_TOKENS) for image in request.images)
     state_tokens = len(state) // _BYTES_PER_TOKEN + image_tokens
     if shares_prefixes:

@@ -13,10 +13,11 @@ from ray.serve.handle import DeploymentHandle
 from sayso.api.app import create_app
 from sayso.api.backend import Health
 from sayso.api.keys import Key
-from sayso.core.decision import Provenance, Request, Result
+from sayso.core.decision import Outcome, Provenance, Request, Result
 from sayso.errors import EngineError, OverloadedError, SaysoError, UnavailableError
 from sayso.settings import Settings
 from sayso_cluster import exporter
+from sayso_cluster.gateway import batches
 from sayso_cluster.gateway.dispatch import ALL_FULL, NO_REPLICA, Dispatcher, ReplicaDiedError
 from sayso_cluster.gateway.ledger import Ticket
 
@@ -28,7 +29,7 @@ class Gateway:
         self._settings, self._keys, self._deployment = settings, keys, engine.deployment_id
         self._methods = {
             name: engine.options(method_name=name, request_serialization="pickle", response_serialization="pickle")
-            for name in ("decide", "describe", "health")
+            for name in ("decide", "decide_many", "describe", "health")
         }
         self._record = exporter.recorder(settings.name)
         self._dispatcher = Dispatcher(self._deployment, self._send, self._record)
@@ -41,6 +42,10 @@ class Gateway:
     async def decide(self, request: Request) -> Result:
         self._refuse_if_stopping()
         return await self._dispatcher.decide(request)
+
+    async def decide_many(self, requests: Sequence[Request], seconds: float) -> list[Outcome]:
+        self._refuse_if_stopping()
+        return await batches.decide_many(self._dispatcher, requests, seconds)
 
     async def provenance(self) -> Provenance:
         """A replica is asked each time if there is one, because another revision may have replaced it."""

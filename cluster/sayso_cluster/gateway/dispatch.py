@@ -3,16 +3,16 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any
 
 from sayso import metrics
-from sayso.core.decision import Request, Result
+from sayso.core.decision import Outcome, Request, Result
 from sayso.core.health import HealthState
 from sayso.errors import EngineCrashError, EngineError, OverloadedError, UnanswerableError, UnavailableError
-from sayso_cluster.gateway.affinity import Affinity, affinity
+from sayso_cluster.gateway.affinity import Affinity, affinity, estimate_tokens
 from sayso_cluster.gateway.crashes import Crashes
 from sayso_cluster.gateway.ledger import Ledger, Ticket
 from sayso_cluster.gateway.roster import QUIET_SECONDS, Roster
@@ -40,25 +40,63 @@ class _SuspectError(Exception):
 class Dispatcher:
     def __init__(self, deployment: Hashable, send: Send, record: metrics.Recorder) -> None:
         self._send, self._record = send, record
-        self._ledger, self._crashes = Ledger(), Crashes()
+        self._ledger, self.crashes = Ledger(), Crashes()
         self.roster = Roster(deployment, self._ask_state)
         self.tickets: set[Ticket] = set()
         # Only replicas open the checkpoint, so this is what they said last.
         self.shares_prefixes = True
 
     async def decide(self, request: Request) -> Result:
-        self._crashes.refuse_if_banned(request)
+        self.crashes.refuse_if_banned(request)
         began, key = time.perf_counter(), affinity(request, shares_prefixes=self.shares_prefixes)
         answered: tuple[Result, Ticket] = await self.call("decide", key, request)
         result, ticket = answered
-        self._crashes.forget(request)
+        self._note_answer(request, result)
+        metrics.record_routing(self._record, result, time.perf_counter() - began, ticket.destination)
+        return result
+
+    def _note_answer(self, request: Request, result: Result) -> None:
+        self.crashes.forget(request)
         self.shares_prefixes = result.shares_prefixes
         # Only the engine's own work shows that it runs.
         if result.usage.computed_tokens:
             self.roster.heard(result.replica)
-        to = "by_load" if key.by_load else "home" if ticket.is_home else "spilled"
-        metrics.record_routing(self._record, result, time.perf_counter() - began, to)
-        return result
+
+    def place(self, requests: Sequence[Request]) -> Iterator[Ticket]:
+        """Chooses a replica for each state of a batch, if Ray offers any. The caller must close the tickets."""
+        offered, tokens = self.roster.offered, estimate_tokens(requests[0].questions if requests else ())
+        candidates = self.roster.candidates((), offered)
+        for request in requests:
+            key = affinity(request, shares_prefixes=self.shares_prefixes, question_tokens=tokens)
+            ticket = Ticket(self._ledger, key, lambda _: candidates)
+            if offered:
+                ticket.place(offered)
+                self._record(metrics.ROUTED, 1, ticket.destination)
+            yield ticket
+
+    async def decide_together(self, replica: str | None, requests: list[Request], seconds: float) -> list[Outcome]:
+        """Makes one call for a part of a batch. If that call fails, each request has its error."""
+
+        def narrow(replicas: Collection[str]) -> Collection[str]:
+            return [replica] if replica and replica in replicas else self.roster.candidates((), replicas)
+
+        ticket = Ticket(self._ledger, _NO_WORK, narrow)
+        outcomes: list[Outcome]
+        try:
+            outcomes = await self._attempt(ticket, "decide_many", [requests, seconds], [])
+        except TimeoutError:
+            outcomes = [self._unplaced()] * len(requests)
+        except _SuspectError:
+            outcomes = [EngineError("The replica has stopped answering.")] * len(requests)
+        except (OverloadedError, EngineError, UnavailableError) as error:
+            outcomes = [error] * len(requests)
+        for request, outcome in zip(requests, outcomes, strict=True):
+            if isinstance(outcome, Result):
+                self._note_answer(request, outcome)
+            elif ticket.replica and isinstance(outcome, EngineCrashError | ReplicaDiedError):
+                # No state is blamed, because most of them had not even started.
+                self.roster.eject(ticket.replica)
+        return outcomes
 
     async def call(self, method: str, key: Affinity = _NO_WORK, request: Request | None = None) -> tuple[Any, Ticket]:
         tried: list[str] = []
@@ -71,9 +109,7 @@ class Dispatcher:
             try:
                 return await self._attempt(ticket, method, arguments, tried if may_move else None), ticket
             except TimeoutError:
-                if any(other.is_running for other in self.tickets):
-                    raise OverloadedError(ALL_FULL) from None
-                raise UnavailableError(NO_REPLICA) from None
+                raise self._unplaced() from None
             except (_SuspectError, OverloadedError, EngineError, ReplicaDiedError) as error:
                 if not ticket.replica:
                     raise
@@ -84,6 +120,11 @@ class Dispatcher:
                 if request and isinstance(error, OverloadedError):
                     key = dataclasses.replace(key, by_load=True)
                     request = dataclasses.replace(request, is_overflow=True)
+
+    def _unplaced(self) -> OverloadedError | UnavailableError:
+        """Returns the error for a call that no replica has accepted in time."""
+        is_busy = any(other.is_running for other in self.tickets)
+        return OverloadedError(ALL_FULL) if is_busy else UnavailableError(NO_REPLICA)
 
     def _may_retry(
         self, error: Exception, request: Request | None, tried: list[str], failures: list[type[Exception]]
@@ -97,12 +138,12 @@ class Dispatcher:
             return type(error) not in failures and len(tried) < MOST_REPLICAS and bool(self.roster.ready(tried))
         self.roster.eject(tried[-1])
         has_crashed = isinstance(error, EngineCrashError | ReplicaDiedError)
-        if request and has_crashed and self._crashes.count(request, tried[-1]):
+        if request and has_crashed and self.crashes.count(request, tried[-1]):
             metrics.record_fault(self._record, "banned", "Two replicas crashed during one request.")
-            self._crashes.refuse_if_banned(request)
+            self.crashes.refuse_if_banned(request)
         return len(tried) < MOST_REPLICAS and bool(self.roster.offered.difference(tried))
 
-    async def _attempt(self, ticket: Ticket, method: str, arguments: list[Request], tried: list[str] | None) -> Any:
+    async def _attempt(self, ticket: Ticket, method: str, arguments: Sequence[object], tried: list[str] | None) -> Any:
         """Raises `TimeoutError` if no replica accepts the call. With `tried`, it gives up on a suspect replica."""
         loop, is_suspect = asyncio.get_running_loop(), False
         timer: asyncio.Handle

@@ -94,6 +94,11 @@ class Ticket:
     def is_running(self) -> bool:
         return self.accepted or self.is_sent()
 
+    @property
+    def destination(self) -> str:
+        """Says why the call went where it did, for the metrics."""
+        return "by_load" if self._key.by_load else "home" if self.is_home else "spilled"
+
     def place(self, replicas: Collection[str], *, elsewhere: bool = False) -> str:
         """May be called again, when Ray could not reach the replica that was chosen."""
         candidates = self._narrow(replicas)

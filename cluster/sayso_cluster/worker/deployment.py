@@ -2,14 +2,14 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from logging.handlers import MemoryHandler
 from typing import TYPE_CHECKING
 
 from ray import serve
 
-from sayso.core.decision import Provenance, Request, Result
+from sayso.core.decision import Outcome, Provenance, Request, Result
 from sayso.core.health import HealthState
 from sayso.engines.base import Export
 from sayso.errors import SaysoError
@@ -60,6 +60,14 @@ class Worker:
     async def decide(self, request: Request, ticket: None = None) -> Result | SaysoError:
         try:
             return await self._replica.decide(request)
+        except SaysoError as error:
+            return error
+
+    async def decide_many(
+        self, requests: Sequence[Request], seconds: float, ticket: None = None
+    ) -> list[Outcome] | SaysoError:
+        try:
+            return await self._replica.decide_many(requests, seconds)
         except SaysoError as error:
             return error
 

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -15,8 +16,8 @@ from sayso.api.body.image_urls import ImageCollector
 from sayso.api.errors import STATUSES
 from sayso.api.observe import exchange
 from sayso.core import decision
-from sayso.core.answers import Answer, answer
-from sayso.errors import OverloadedError, UnsupportedRequestError
+from sayso.core.answers import Answer, answers
+from sayso.errors import EngineError, OverloadedError, SaysoError, UnavailableError, UnsupportedRequestError
 from sayso.settings import Settings
 
 _LONGEST_NAME = 1000
@@ -41,15 +42,18 @@ class Answered:
     answers: list[Answer]
 
     def response(self, text: str) -> Response:
-        result = self.result
-        headers = {
-            "x-sayso-replica": result.replica,
-            "x-sayso-computed-tokens": str(result.usage.computed_tokens),
-            "x-sayso-cached-tokens": str(result.usage.cached_tokens),
-        }
-        if result.estimated_labels:
-            headers["x-sayso-estimated-labels"] = str(result.estimated_labels)
-        return Response(text, headers=headers, media_type="application/json")
+        return Response(text, headers=cost_headers([self.result]), media_type="application/json")
+
+
+def cost_headers(results: Sequence[decision.Result]) -> dict[str, str]:
+    headers = {
+        "x-sayso-replica": ",".join(sorted({result.replica for result in results})),
+        "x-sayso-computed-tokens": str(sum(result.usage.computed_tokens for result in results)),
+        "x-sayso-cached-tokens": str(sum(result.usage.cached_tokens for result in results)),
+    }
+    if estimated := sum(result.estimated_labels for result in results):
+        headers["x-sayso-estimated-labels"] = str(estimated)
+    return headers
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,23 +76,57 @@ class Answering:
             known = ", ".join([self.name, *aliases])
             raise UnsupportedRequestError(f"Unknown model {asked[:200]!r}. This server answers to: {known}.")
 
-    async def decide(self, http: Request, request: decision.Request) -> Answered:
-        this = exchange(http.scope)
-        if (waited := time.monotonic() - this.since) > self.settings.deadline / 2:
+    def for_key(self, http: Request, request: decision.Request) -> decision.Request:
+        key = exchange(http.scope).key
+        return dataclasses.replace(request, tenant=key.tenant, low_priority=key.low_priority) if key else request
+
+    def _seconds_left(self, http: Request) -> float:
+        if (waited := time.monotonic() - exchange(http.scope).since) > self.settings.deadline / 2:
             raise OverloadedError("Reading the request took over half of its deadline. Try again shortly.")
-        if key := this.key:
-            request = dataclasses.replace(request, tenant=key.tenant, low_priority=key.low_priority)
+        return self.settings.deadline - waited
+
+    async def decide(self, http: Request, request: decision.Request) -> Answered:
         try:
-            async with asyncio.timeout(self.settings.deadline - waited):
-                this.result = result = await self.backend.decide(request)
+            async with asyncio.timeout(self._seconds_left(http)):
+                result = await self.backend.decide(self.for_key(http, request))
         except TimeoutError:
             raise OverloadedError(
                 f"The request was not answered within this server's deadline_seconds, {self.settings.deadline:g}. "
                 "Try again, or ask less at once."
             ) from None
-        if not request.warm_only:
-            this.answers = [answer(q, p) for q, p in zip(request.questions, result.probabilities, strict=True)]
-        return Answered(result.model or self.name, result, this.answers)
+        return self._answered(http, request, result)
+
+    async def decide_many(
+        self, http: Request, requests: Sequence[decision.Request | SaysoError]
+    ) -> list[Answered | SaysoError]:
+        """Answers requests that differ only in their states. An error stays in its place."""
+        this, keys = exchange(http.scope), http.app.state.keys
+        # The first state was paid for when the key was checked.
+        limited = [None, *(keys.refusal(this.key) if keys else None for _ in requests[1:])]
+        requests = [refusal or request for refusal, request in zip(limited, requests, strict=True)]
+        asked = [request for request in requests if not isinstance(request, SaysoError)]
+        found = await self.backend.decide_many(asked, self._seconds_left(http)) if asked else []
+        # Clients retry these statuses, and the alerts count them.
+        faults = [outcome for outcome in found if isinstance(outcome, OverloadedError | UnavailableError | EngineError)]
+        if faults and all(isinstance(outcome, SaysoError) for outcome in found):
+            raise faults[0]
+        outcomes: list[Answered | SaysoError] = []
+        remaining = iter(found)
+        for request in requests:
+            if isinstance(request, SaysoError):
+                outcomes.append(request)
+            elif isinstance(outcome := next(remaining), SaysoError):
+                outcomes.append(outcome)
+            else:
+                outcomes.append(self._answered(http, request, outcome))
+        this.states = len(requests)
+        return outcomes
+
+    def _answered(self, http: Request, request: decision.Request, result: decision.Result) -> Answered:
+        this, found = exchange(http.scope), [] if request.warm_only else answers(request, result)
+        this.results.append(result)
+        this.answers += found
+        return Answered(result.model or self.name, result, found)
 
 
 def documented(request: type[BaseModel], response: type[BaseModel], error: type[BaseModel]) -> dict[str, Any]:

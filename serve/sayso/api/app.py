@@ -18,7 +18,7 @@ from sayso.api import playground
 from sayso.api.answering import EXPOSED_HEADERS, Answering
 from sayso.api.backend import Backend, Health
 from sayso.api.body.reading import Bodies
-from sayso.api.dialects import decide, openai, systemone
+from sayso.api.dialects import decide, openai, systemone, systemone_batch
 from sayso.api.dialects.openai_request import DecisionsRequest
 from sayso.api.errors import ErrorBody, respond
 from sayso.api.keys import Key, Keys
@@ -47,9 +47,10 @@ def create_app(
     )
     app.state.bodies = Bodies()
     has_keys = settings.api_keys_file or fixed_keys
-    guards = [_guard(Keys(settings.api_keys_file, fixed_keys, strict=False))] if has_keys else []
+    app.state.keys = keys = Keys(settings.api_keys_file, fixed_keys, strict=False) if has_keys else None
+    guards = [_guard(keys)] if keys else []
     answering = Answering(backend, settings, settings.name)
-    for dialect in (systemone, openai, decide):
+    for dialect in (systemone, systemone_batch, openai, decide):
         app.include_router(dialect.routes(answering), dependencies=guards)
     if settings.playground:
         app.include_router(playground.routes())
@@ -94,7 +95,8 @@ def _guard(keys: Keys) -> Any:
 
 
 def _with_request_schemas(document: dict[str, Any]) -> dict[str, Any]:
-    for request in (systemone.SystemOneRequest, DecisionsRequest, decide.DecideRequest, decide.WarmRequest):
+    system_one = systemone.SystemOneRequest, systemone_batch.BatchRequest
+    for request in (*system_one, DecisionsRequest, decide.DecideRequest, decide.WarmRequest):
         schema = request.model_json_schema(ref_template="#/components/schemas/{model}")
         document["components"]["schemas"] |= {**schema.pop("$defs", {}), schema["title"]: schema}
     return document

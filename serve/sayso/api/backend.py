@@ -1,10 +1,11 @@
 """What the API needs from a cluster's gateway or from a local replica."""
 
+from collections.abc import Sequence
 from typing import Literal, Protocol
 
 from pydantic import BaseModel, Field
 
-from sayso.core.decision import Provenance, Request, Result
+from sayso.core.decision import Outcome, Provenance, Request, Result
 
 
 class Health(BaseModel):
@@ -14,6 +15,9 @@ class Health(BaseModel):
 
 class Backend(Protocol):
     async def decide(self, request: Request) -> Result: ...
+
+    async def decide_many(self, requests: Sequence[Request], seconds: float) -> list[Outcome]:
+        """Answers requests that differ only in their states, as far as it can in so many seconds."""
 
     async def provenance(self) -> Provenance: ...
 

@@ -65,7 +65,7 @@ class OpenAIErrorBody(BaseModel):
 
 
 async def respond(request: Request, error: Exception) -> Response:
-    status, error_type, message = _classify(error)
+    status, error_type, message = classify(error)
     this, path = exchange(request.scope), getattr(request.scope.get("route"), "path", None)
     this.error = error_type
     problems = error.problems if isinstance(error, errors.InvalidRequestError) else []
@@ -90,7 +90,8 @@ async def respond(request: Request, error: Exception) -> Response:
     return Response(json.dumps(body), status, headers, "application/json")
 
 
-def _classify(error: Exception) -> tuple[int, str, str]:
+def classify(error: Exception) -> tuple[int, str, str]:
+    """Returns the error's HTTP status, its type and its message."""
     if isinstance(error, errors.InvalidRequestError):
         return 422, "invalid_request", str(error)
     if isinstance(error, HTTPException):

@@ -96,13 +96,21 @@ class Keys:
         return found[0]
 
     def spend(self, key: Key) -> None:
-        """Takes a request from a token bucket of one second's worth. A tenant's keys with one rate share a bucket."""
+        if refusal := self.refusal(key):
+            raise refusal
+
+    def refusal(self, key: Key) -> RateLimitError | None:
+        """Takes a request from a token bucket of one second's worth, or returns the error if the bucket is empty.
+
+        A tenant's keys with one rate share a bucket.
+        """
         if key.rate:
             now = time.monotonic()
             full_at = max(now, self._full_at.get((key.tenant, key.rate), now))
             if (wait := full_at - now - (max(1, key.rate) - 1) / key.rate) > 1e-9:
-                raise RateLimitError(f"This key may send {key.rate:g} requests a second.", math.ceil(wait))
+                return RateLimitError(f"This key may send {key.rate:g} requests a second.", math.ceil(wait))
             self._full_at[key.tenant, key.rate] = full_at + 1 / key.rate
+        return None
 
     def _reread(self) -> None:
         log = logging.getLogger("sayso")

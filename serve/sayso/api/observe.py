@@ -31,7 +31,9 @@ class Exchange:
     since: float = field(default_factory=time.monotonic)
     status: int = 500
     error: str | None = None
-    result: Result | None = None
+    # Only a batch has a number of states. It has a result for each one that was answered.
+    states: int | None = None
+    results: list[Result] = field(default_factory=list)
     answers: list[Answer] = field(default_factory=list)
     # A System One body came to another dialect's route.
     is_system_one: bool = False
@@ -104,11 +106,13 @@ def _line(this: Exchange, route: str, seconds: float) -> str:
     }
     if this.key and this.key.name:
         fields["tenant"] = this.key.name
-    if result := this.result:
+    if this.states:
+        fields |= {"states": this.states, "failed_states": this.states - len(this.results)}
+    if results := this.results:
         fields |= {
-            "replica": result.replica,
-            "questions": len(result.probabilities),
-            "computed_tokens": result.usage.computed_tokens,
-            "cached_tokens": result.usage.cached_tokens,
+            "replica": ",".join(sorted({result.replica for result in results})),
+            "questions": sum(len(result.probabilities) for result in results),
+            "computed_tokens": sum(result.usage.computed_tokens for result in results),
+            "cached_tokens": sum(result.usage.cached_tokens for result in results),
         }
     return json.dumps(fields) + "\n"

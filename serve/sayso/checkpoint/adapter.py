@@ -5,7 +5,6 @@ vLLM and PEFT both skip weights whose names they do not expect, and the answers 
 
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,12 +55,12 @@ class Adapter:
     # It was trained on a model without a head, so its layers' names lack `model.`.
     has_bare_names: bool
 
-    def matrices(self) -> Iterator[tuple[str, Any, Any]]:
-        """Yields each layer's name, A and scaled B, in float32. The layer's update is B @ A."""
+    def matrices_of(self, name: str) -> tuple[Any, Any]:
+        """Returns a layer's A and scaled B, in float32. The layer's update is B @ A."""
+        layer = self.layers[name]
         with safe_open(self.folder / WEIGHTS, "pt") as tensors:
-            for name, layer in self.layers.items():
-                a, b = (tensors.get_tensor(f"{layer.key}.lora_{part}.weight").float() for part in "AB")
-                yield name, a, b * layer.scale
+            a, b = (tensors.get_tensor(f"{layer.key}.lora_{part}.weight").float() for part in "AB")
+        return a, b * layer.scale
 
     def check_head_copy(self, backbone: Backbone) -> None:
         """PEFT saves the head's own weights beside its LoRA, and loads them back. vLLM ignores them."""

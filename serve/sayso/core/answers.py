@@ -1,7 +1,7 @@
 """Answers as callers read them, derived from the probabilities. Nothing is rounded."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -79,8 +79,13 @@ def answer(question: Question, p: Sequence[float]) -> Answer:
     )
 
 
-def answers(request: Request, result: Result) -> dict[str, Answer]:
-    return {q.name: answer(q, p) for q, p in zip(request.questions, result.probabilities, strict=True)}
+def answers(request: Request, result: Result) -> list[Answer]:
+    return [answer(q, p) for q, p in zip(request.questions, result.probabilities, strict=True)]
+
+
+def decision_of(model: str, request: Request, result: Result, in_order: Iterable[Answer]) -> Decision:
+    by_name = {question.name: each for question, each in zip(request.questions, in_order, strict=True)}
+    return Decision(model, by_name, result.usage, estimated_options(request, result))
 
 
 def estimated_options(request: Request, result: Result) -> dict[str, list[str]]:

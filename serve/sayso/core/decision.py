@@ -7,6 +7,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from sayso.errors import SaysoError
+
 Kind = Literal["noul", "choice", "score"]
 Content = str | dict[str, Any] | list[Any]
 
@@ -121,6 +123,10 @@ class Result:
         return sum(len(readout.estimated_tokens) for readout in self.readouts)
 
 
+# What became of one state of a batch.
+Outcome = Result | SaysoError
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Provenance:
     """Which files answer, and how they are read."""
@@ -140,6 +146,7 @@ class Provenance:
     calibrated: bool
     calibration_sha256: str | None
     rotations: int
+    prompt_layout: str = "state-first"
     context_limit_tokens: int
     max_options: int
     max_images: int

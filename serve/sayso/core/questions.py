@@ -1,7 +1,8 @@
 """Questions as callers write them, and their validation into the internal request."""
 
+import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -19,7 +20,7 @@ from pydantic_core import PydanticCustomError
 
 from sayso.core.decision import KINDS, MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS, Content, Question, Request
 from sayso.core.misspelling import STORED, refusal, refuse_lookalikes
-from sayso.errors import InvalidRequestError, Problem
+from sayso.errors import InvalidRequestError, Problem, SaysoError
 
 MAX_NESTING = 64
 MAX_PROBLEMS = 20
@@ -170,22 +171,37 @@ def _few_enough(questions: object) -> object:
 
 AnyQuestion = Annotated[Noul | Choice | Score, Field(discriminator="type"), BeforeValidator(_known_type)]
 FEW_ENOUGH = BeforeValidator(_few_enough)
+Questions = Annotated[
+    dict[Text, AnyQuestion],
+    Field(min_length=1),
+    FEW_ENOUGH,
+    Field(description="Questions, by names you choose.", json_schema_extra={"maxProperties": MAX_QUESTIONS}),
+]
 
 
 class Query(BaseModel):
     """A state and the questions about it."""
 
     state: CheckedContent = Field(description="What the questions are about: text or JSON.")
-    questions: Annotated[dict[Text, AnyQuestion], Field(min_length=1), FEW_ENOUGH] = Field(
-        description="Questions, by names you choose.", json_schema_extra={"maxProperties": MAX_QUESTIONS}
-    )
+    questions: Questions
 
     def to_request(self, cache_key: str | None = None) -> Request:
-        questions = (
-            Question(name, question.type, question.instructions, _options(question))
-            for name, question in self.questions.items()
-        )
-        return Request(self.state, tuple(questions), cache_key)
+        return Request(self.state, to_questions(self.questions), cache_key)
+
+
+def to_questions(questions: Mapping[str, Noul | Choice | Score]) -> tuple[Question, ...]:
+    return tuple(Question(name, each.type, each.instructions, _options(each)) for name, each in questions.items())
+
+
+def about_each(states: Iterable[object], request: Request) -> list[Request | SaysoError]:
+    """Returns `request` once for each state. A state that is not valid has an error in its place."""
+    requests: list[Request | SaysoError] = []
+    for index, state in enumerate(states):
+        try:
+            requests.append(dataclasses.replace(request, state=_content(state)))
+        except PydanticCustomError as error:
+            requests.append(InvalidRequestError([Problem(loc=["states", index], msg=error.message(), type=error.type)]))
+    return requests
 
 
 def _options(question: Noul | Choice | Score) -> dict[str, Content | None]:

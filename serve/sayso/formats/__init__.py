@@ -45,6 +45,11 @@ def open_checkpoint(settings: ModelSettings) -> Checkpoint:
     checkpoint: Checkpoint = family.read(source, settings)
     if settings.rotations > 1 and checkpoint.calibrated:
         raise SettingsError("Setting rotations is for a chat model. It would undo a trained checkpoint's calibration.")
+    if settings.prompt_layout != checkpoint.prompt_layout:
+        raise SettingsError(
+            f"Setting prompt_layout is for a chat model. A {checkpoint.format} checkpoint was trained with the state "
+            "first, and would answer wrongly."
+        )
     calibration = Calibration.open(settings.calibration) if settings.calibration else None
     checkpoint = dataclasses.replace(
         checkpoint, release_id=release_id, rotations=settings.rotations, calibration=calibration

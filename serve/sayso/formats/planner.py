@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from sayso.calibration.file import Calibration
 from sayso.calibration.scale import Scale
@@ -38,7 +38,7 @@ class Plan:
 
 
 class Writer(Protocol):
-    """A prompt format."""
+    """A prompt format, as a dataclass."""
 
     @property
     def tokenizer(self) -> PromptTokenizer: ...
@@ -61,6 +61,7 @@ class Checkpoint:
     calibrated: bool = True
     untrained_types: tuple[Kind, ...] = ()
     refused_types: tuple[Kind, ...] = ()
+    prompt_layout: str = "state-first"
     # `open_checkpoint` fills in these three.
     release_id: str | None = None
     rotations: int = 1
@@ -92,6 +93,14 @@ class Checkpoint:
             pairs = zip(request.questions, plans, strict=True)
             plans = [Plan(plan.prompts, self.calibration.scale(question, plan.scale)) for question, plan in pairs]
         return plans
+
+    def prepared_for(self, request: Request) -> Self:
+        """Returns a copy that has tokenized this request's questions, for use with many states."""
+        with self.writer.tokenizer.remembering() as tokenizer:
+            writer = dataclasses.replace(self.writer, tokenizer=tokenizer)  # type: ignore[type-var]
+            prepared = dataclasses.replace(self, writer=writer)
+            prepared.plans(request)
+        return prepared
 
     def _write(self, request: Request, shifts: list[list[int]]) -> list[Plan]:
         if self.rotations > 1:
@@ -159,12 +168,13 @@ class Checkpoint:
             calibrated=self.calibrated or bool(self.calibration),
             calibration_sha256=self.calibration.sha256 if self.calibration else None,
             rotations=self.rotations,
+            prompt_layout=self.prompt_layout,
             context_limit_tokens=self.weights.context_limit,
             max_options=self.max_options,
             max_images=self.max_images,
             supported_types=tuple(kind for kind in KINDS if kind not in self.refused_types),
             untrained_types=self.untrained_types,
-            shares_prefixes=self.weights.causal,
+            shares_prefixes=self.weights.causal and self.prompt_layout == "state-first",
             input_mode="text+image" if self.max_images else "text",
         )
 

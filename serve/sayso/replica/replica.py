@@ -4,16 +4,18 @@ import asyncio
 import dataclasses
 import pickle
 import time
-from collections.abc import Mapping
-from typing import Self
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Self, TypeVar
 
 from sayso import metrics
-from sayso.core.decision import Provenance, Readout, Request, Result, Usage, Work
+from sayso.core.decision import Outcome, Provenance, Readout, Request, Result, Usage, Work
 from sayso.core.health import HealthState
 from sayso.core.prompts import Cost, Prompt, with_salt
 from sayso.engines import load_engine
 from sayso.engines.base import Engine, Export, Job, Output
 from sayso.engines.replies import check_outputs
+from sayso.errors import OUT_OF_TIME, OverloadedError, SaysoError
 from sayso.formats import open_checkpoint
 from sayso.formats.planner import Checkpoint, Plan
 from sayso.replica import probe
@@ -21,8 +23,10 @@ from sayso.replica.recovery import Recovery
 from sayso.replica.repeats import Repeats
 from sayso.replica.watchdog import Watchdog
 from sayso.scheduler.limits import Limits
-from sayso.scheduler.scheduler import Scheduler
+from sayso.scheduler.scheduler import OnStart, Scheduler
 from sayso.settings import ModelSettings
+
+T = TypeVar("T")
 
 # Up to this size, handing a request to a thread takes longer than tokenizing it.
 _INLINE_BYTES = 8192
@@ -41,7 +45,7 @@ class Replica:
         record: metrics.Recorder = metrics.discard,
     ) -> None:
         self.checkpoint, self.engine, self.provenance = checkpoint, engine, checkpoint.provenance(engine.name)
-        self._name, self._model, self._record = name, settings.name, record
+        self._name, self._model, self._record, self._limits = name, settings.name, record, limits
         self._repeats = Repeats(int(settings.repeat_cache_mib * 2**20))
         self._watchdog = Watchdog(engine, checkpoint.prompts(probe.TEXT)[0], limits, record)
         self.scheduler = Scheduler(engine, Recovery(self._watchdog, record).run, limits, checkpoint.weights.causal)
@@ -73,31 +77,60 @@ class Replica:
             raise
 
     async def decide(self, request: Request) -> Result:
+        return await self._decide(request, self.checkpoint)
+
+    async def decide_many(self, requests: Sequence[Request], seconds: float | None) -> list[Outcome]:
+        """Answers requests that differ only in their states. It raises only if the questions are at fault.
+
+        Each state joins the queue once the one before it has started. So a batch of any size keeps the engine full,
+        and is neither refused for the length of its own queue nor in the way of other requests.
+        """
+        outcomes: list[Outcome] = [OverloadedError(OUT_OF_TIME)] * len(requests)
+        room = asyncio.Semaphore(self._limits.batch_states)
+
+        async def decide(index: int, started: asyncio.Event) -> None:
+            try:
+                outcomes[index] = await self._decide(requests[index], checkpoint, started.set)
+            except SaysoError as error:
+                outcomes[index] = error
+            finally:
+                started.set()
+                room.release()
+
+        checkpoint = await _off_loop_if_large(self.checkpoint.prepared_for, dataclasses.replace(requests[0], state=""))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds), asyncio.TaskGroup() as tasks:
+                for index in range(len(requests)):
+                    await room.acquire()
+                    tasks.create_task(decide(index, started := asyncio.Event()))
+                    await started.wait()
+        return outcomes
+
+    async def _decide(self, request: Request, checkpoint: Checkpoint, on_start: OnStart = None) -> Result:
         self._watchdog.raise_if_out()
         began = time.monotonic()
         with self.scheduler.admitting(request):
-            plans = await self._plan(request)
+            plans = await self._plan(request, checkpoint)
             preparation = time.monotonic() - began
-            result = await (self._warm if request.warm_only else self._answer)(request, plans, preparation)
+            if request.warm_only:
+                result = await self._warm(request, plans, preparation)
+            else:
+                result = await self._answer(request, plans, preparation, on_start)
         metrics.record_work(self._record, result)
         return result
 
-    async def _plan(self, request: Request) -> list[Plan]:
-        texts = request.state, [(q.kind, q.instructions, q.options) for q in request.questions]
-        if not request.images and len(pickle.dumps(texts)) <= _INLINE_BYTES:
-            plans = self.checkpoint.plans(request)
-        else:
-            plans = await asyncio.to_thread(self.checkpoint.plans, request)
+    async def _plan(self, request: Request, checkpoint: Checkpoint) -> list[Plan]:
+        plans = await _off_loop_if_large(checkpoint.plans, request)
         if not request.tenant:
             return plans
         salted = iter(with_salt([prompt for plan in plans for prompt in plan.prompts], request.tenant))
         return [Plan([next(salted) for _ in plan.prompts], plan.scale) for plan in plans]
 
-    async def _answer(self, request: Request, plans: list[Plan], preparation: float) -> Result:
+    async def _answer(self, request: Request, plans: list[Plan], preparation: float, on_start: OnStart) -> Result:
         began, prompts = time.monotonic(), [prompt for plan in plans for prompt in plan.prompts]
         repeated = self._repeats.find(prompts)
         new = [prompt for prompt in prompts if prompt not in repeated]
-        done = await self.scheduler.run(request, new)
+        done = await self.scheduler.run(request, new, on_start)
         self._repeats.add(done.outputs)
 
         outputs, computed = repeated | done.outputs, done.computed_tokens
@@ -154,6 +187,13 @@ class Replica:
             self._gauges.cancel()
         self._watchdog.close()
         self.engine.close()
+
+
+async def _off_loop_if_large(tokenize: Callable[[Request], T], request: Request) -> T:
+    texts = request.state, [(q.kind, q.instructions, q.options) for q in request.questions]
+    if not request.images and len(pickle.dumps(texts)) <= _INLINE_BYTES:
+        return tokenize(request)
+    return await asyncio.to_thread(tokenize, request)
 
 
 def _readout(plan: Plan, outputs: Mapping[Prompt, Output]) -> Readout:

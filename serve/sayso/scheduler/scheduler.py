@@ -19,6 +19,9 @@ from sayso.scheduler.limits import Limits
 from sayso.scheduler.meters import Backlog, Speed
 from sayso.scheduler.quota import Quota, overloaded
 
+# It is called when a request has stopped waiting for its turn.
+OnStart = Callable[[], None] | None
+
 
 class _Queue(NamedTuple):
     """A queue's name. Requests of over half the window queue apart, so that they never shut small ones out."""
@@ -46,7 +49,7 @@ class _Turn:
 
 
 @dataclass(slots=True)
-class Outcome:
+class Computed:
     """What the engine gave for a request's prompts."""
 
     outputs: dict[Prompt, Output] = field(default_factory=dict)
@@ -133,9 +136,9 @@ class Scheduler:
         if waited > self._limits.waiting_seconds / 2:
             raise overloaded(request)
 
-    async def run(self, request: Request, prompts: list[Prompt]) -> Outcome:
+    async def run(self, request: Request, prompts: list[Prompt], on_start: OnStart = None) -> Computed:
         """Computes all the prompts, or raises."""
-        limits, is_low, outcome = self._limits, request.low_priority, Outcome()
+        limits, is_low, outcome = self._limits, request.low_priority, Computed()
         uncached = self._cache.uncached_tokens(Cost.of(prompts, self._shares_prefixes))
         tokens = self._corrected(uncached)
         with self.backlog.holding(tokens, is_low=is_low), self._tokens.holding(request, uncached):
@@ -149,7 +152,7 @@ class Scheduler:
             try:
                 for index, group in enumerate([[batch] for batch in batches] if is_low else [batches]):
                     turn = self._enqueue(queue, queued_at, group, has_begun=index > 0)
-                    await self._take_turn(request, turn, group, outcome)
+                    await self._take_turn(request, turn, group, outcome, on_start)
             finally:
                 self._start_all()
         return outcome
@@ -166,7 +169,9 @@ class Scheduler:
         self._start_all()
         return turn
 
-    async def _take_turn(self, request: Request, turn: _Turn, batches: list[jobs.Batch], outcome: Outcome) -> None:
+    async def _take_turn(
+        self, request: Request, turn: _Turn, batches: list[jobs.Batch], outcome: Computed, on_start: OnStart
+    ) -> None:
         try:
             if not turn.started.is_set():
                 began, patience = time.monotonic(), 0 if request.is_overflow else self._limits.waiting_seconds
@@ -176,6 +181,8 @@ class Scheduler:
                 except TimeoutError:
                     raise overloaded(request) from None
                 outcome.waited_seconds += time.monotonic() - began
+            if on_start:
+                on_start()
             run = partial(self._run_batch, request, turn)
             results = await jobs.feed(batches, run, self._limits, self._shares_prefixes)
         finally:

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from sayso.api import keys
 from sayso.api.app import create_app
 from sayso.api.backend import Health
 from sayso.api.connection import Connection
-from sayso.core.decision import Provenance, Request, Result
+from sayso.core.decision import Outcome, Provenance, Request, Result
 from sayso.engines.base import Export
 from sayso.errors import EngineError, UnavailableError
 from sayso.replica.replica import Replica
@@ -40,6 +40,11 @@ class LocalBackend:
         result = await self._replica.decide(request)
         metrics.record_routing(self._record, result, time.perf_counter() - began, "home")
         return result
+
+    async def decide_many(self, requests: Sequence[Request], seconds: float) -> list[Outcome]:
+        outcomes = await self._replica.decide_many(requests, seconds)
+        self._record(metrics.ROUTED, sum(isinstance(outcome, Result) for outcome in outcomes), "home")
+        return outcomes
 
     async def provenance(self) -> Provenance:
         return self._replica.provenance

@@ -109,9 +109,13 @@ async def read_body(request: Request) -> tuple[Any, dict[str, bytearray]]:
 
 
 async def validated(request: Request, schema: type[QueryT], body: Any) -> QueryT:
+    return await off_loop_if_large(request, validate, schema, body)
+
+
+async def off_loop_if_large(request: Request, check: Callable[..., T], *args: Any) -> T:
     """A large body is checked off the event loop, where it would hold up every other request."""
     bodies: Bodies = request.app.state.bodies
-    return await bodies.in_thread(validate, schema, body) if request.state.is_large else validate(schema, body)
+    return await bodies.in_thread(check, *args) if request.state.is_large else check(*args)
 
 
 async def _receive(request: Request, bodies: Bodies) -> bytearray:

@@ -13,7 +13,7 @@ from sayso.api.body.image_urls import ImageCollector
 from sayso.api.body.reading import read_body, validated
 from sayso.api.errors import ErrorBody, SchemaErrorBody
 from sayso.core import decision
-from sayso.core.answers import Answer, Decision, estimated_options
+from sayso.core.answers import Answer, Decision, decision_of
 from sayso.core.images import from_base64
 from sayso.core.misspelling import refuse_lookalikes
 from sayso.core.questions import Query, Text
@@ -112,13 +112,17 @@ class ModelList(BaseModel):
     data: list[OpenAIModel]
 
 
-def write_response(decided: Decision) -> str:
+def response_to(decided: Decision) -> SystemOneResponse:
     return SystemOneResponse.model_construct(
         model=decided.model,
         answers=decided.answers,
         usage=TokenUsage(input_tokens=decided.usage.input_tokens, output_tokens=decided.usage.output_tokens),
         x_estimated_options=decided.estimated_options,
-    ).model_dump_json()
+    )
+
+
+def write_response(decided: Decision) -> str:
+    return response_to(decided).model_dump_json()
 
 
 async def respond(answering: Answering, http: Request, body: Any, parts: Mapping[str, bytearray]) -> Response:
@@ -126,9 +130,7 @@ async def respond(answering: Answering, http: Request, body: Any, parts: Mapping
     answering.check_model(query.model)
     request = await query.with_images(answering.image_collector(), parts)
     answered = await answering.decide(http, request)
-    by_name, result = dict(zip(query.questions, answered.answers, strict=True)), answered.result
-    decided = Decision(answered.model, by_name, result.usage, estimated_options(request, result))
-    return answered.response(write_response(decided))
+    return answered.response(write_response(decision_of(answered.model, request, answered.result, answered.answers)))
 
 
 def routes(answering: Answering) -> APIRouter:

@@ -1,6 +1,10 @@
-"""The embedded engine: each state is computed once and kept, and its questions run as a batch."""
+"""The embedded engine: a state is computed once and kept, and its questions run as a batch.
+
+Short new states with few questions would each take two small passes. So those that wait together are read as one batch.
+"""
 
 import asyncio
+import itertools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -8,6 +12,7 @@ from dataclasses import dataclass
 from cachetools import LRUCache
 
 from sayso.checkpoint import Weights
+from sayso.checkpoint.merging import should_merge
 from sayso.core.prompts import Prefix, Prompt
 from sayso.engines.base import Engine, Job, JobResult, Output
 from sayso.engines.placement import Placement, cache_bytes, choose_dtype
@@ -23,6 +28,14 @@ _BATCH_TOKENS = 2048
 _PADDING = 0.2
 # Packed questions pay for attention over each other's tokens, masked though they are.
 _PACKED_TOKENS = 512
+# A state is short up to this length, if its questions would also compute at most so many of its tokens again.
+_SHORT_STATE = 256
+_REPEATED_TOKENS = 128
+# The tokens of the short states that are sorted into batches at once. Other states wait for all of them.
+_POOL_TOKENS = 8 * _BATCH_TOKENS
+# Their common opening is cached up to a multiple of this, so that a chance likeness makes no new entry.
+_OPENING_UNIT = 16
+_REMEMBERED_STATES = 16_384
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -39,7 +52,9 @@ class TransformersEngine(Engine):
 
     def __init__(self, weights: Weights, settings: ModelSettings, device: str) -> None:
         dtype = choose_dtype(weights.backbone, settings, Placement(self.name, device))
-        self._reader = Reader(load_model(weights, dtype, device), device, weights)
+        self._reader = Reader(
+            load_model(weights, dtype, device, merge=should_merge(weights, settings, dtype)), device, weights
+        )
         self._short_context = weights.backbone.short_context or weights.context_limit
         self._columns = {label: column for column, label in enumerate(weights.labels)}
         capacity = cache_bytes(settings)
@@ -47,6 +62,8 @@ class TransformersEngine(Engine):
         self._states: LRUCache[bytes, State] = LRUCache(capacity, getsizeof=lambda state: min(state.size, capacity))
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="sayso-engine")
         self._waiting: dict[tuple[bytes, bool], list[_Question]] = {}
+        # The keys of the short states that were read in a batch, and not kept. One that comes back is then kept.
+        self._seen: LRUCache[bytes, None] = LRUCache(_REMEMBERED_STATES)
         self._worker: asyncio.Task[None] | None = None
 
     async def run(self, job: Job) -> JobResult:
@@ -56,7 +73,7 @@ class TransformersEngine(Engine):
             return JobResult([], computed, prefix_requests=1)
         replies = await asyncio.gather(*map(self._submit, job.prompts))
         outputs, computed = [Output(logprobs) for logprobs, _ in replies], sum(tokens for _, tokens in replies)
-        return JobResult(outputs, computed, is_cached=self._reader.layout != "whole")
+        return JobResult(outputs, computed, is_cached=job.prefix.packed in self._states)
 
     def _submit(self, prompt: Prompt) -> asyncio.Future[tuple[list[float], int]]:
         # Such a prompt encodes its positions differently from a cached state, and from shorter prompts in its batch.
@@ -70,15 +87,42 @@ class TransformersEngine(Engine):
         return question.reply
 
     async def _work(self) -> None:
-        """Serves one state's waiting questions at a time, the longest-waiting state first."""
         while self._waiting:
-            questions = self._waiting.pop(next(iter(self._waiting)))
+            questions = self._take_next()
             try:
                 await self._serve(questions)
             except Exception as error:
                 for question in questions:
                     if not question.reply.done():
                         question.reply.set_exception(EngineError(f"The model failed: {one_line(error)}"))
+
+    def _take_next(self) -> list[_Question]:
+        """Takes the questions about the longest-waiting state, and if that is short, those about other short ones."""
+        first = self._waiting.pop(next(iter(self._waiting)))
+        if not self._is_short_and_new(first):
+            return first
+        salt, pool, tokens = first[0].prompt.prefix.salt, list(first), 0
+        for key, questions in list(self._waiting.items()):
+            if tokens < _POOL_TOKENS and questions[0].prompt.prefix.salt == salt and self._is_short_and_new(questions):
+                pool += self._waiting.pop(key)
+                tokens += sum(len(question.prompt) for question in questions)
+        if len(pool) == len(first):
+            return first
+        prefixes = [question.prompt.prefix for question in pool]
+        self._seen.update(dict.fromkeys(prefix.key for prefix in prefixes))
+        columns = zip(*(prefix.tokens for prefix in prefixes), strict=False)
+        common = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
+        cut = common // _OPENING_UNIT * _OPENING_UNIT
+        opening = Prefix(prefixes[0].tokens[:cut], salt=salt)
+        return [_Question(Prompt(opening, q.prompt.tokens[cut:], q.prompt.labels), q.reply) for q in pool]
+
+    def _is_short_and_new(self, questions: list[_Question]) -> bool:
+        prefix = questions[0].prompt.prefix
+        is_short = 0 < len(prefix.tokens) <= _SHORT_STATE and not prefix.images
+        # A prompt without labels only warms the cache.
+        is_asked = all(question.prompt.labels for question in questions)
+        is_new = prefix.key not in self._seen and prefix.packed not in self._states
+        return is_short and is_asked and is_new and len(prefix.tokens) * (len(questions) - 1) <= _REPEATED_TOKENS
 
     async def _serve(self, questions: list[_Question]) -> None:
         if all(question.reply.done() for question in questions):

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from sayso.checkpoint import Weights
 from sayso.checkpoint.backbone import HEAD
+from sayso.checkpoint.merging import merged
 from sayso.errors import CheckpointError, ResourceError, one_line
 
 _ONEDNN_WEIGHTS = 2**18
@@ -26,7 +27,7 @@ class LabelHead(torch.nn.Module):
         return linear(hidden.float(), self.weight, self.bias)
 
 
-def load_model(weights: Weights, dtype: str, device: str) -> Any:
+def load_model(weights: Weights, dtype: str, device: str, *, merge: bool) -> Any:
     """Returns a model whose logits have one column for each of `weights.labels`."""
     backbone, source = weights.backbone, weights.backbone.source
     is_whole = bool(weights.processor) or backbone.bare or not backbone.separable
@@ -57,12 +58,12 @@ def load_model(weights: Weights, dtype: str, device: str) -> Any:
         head.weight = weights.head.rows().to(device)
     if adapter := weights.adapter:
         decoder = model.get_decoder()
-        for name, a, b in adapter.matrices():
-            a, b = a.to(device), b.to(device)
+        for name in adapter.layers:
+            a, b = (matrix.to(device) for matrix in adapter.matrices_of(name))
             if name == HEAD:
                 head.weight += b[rows] @ a
             else:
-                _adapt(decoder.get_submodule(name.removeprefix("model.")), a, b, getattr(torch, dtype))
+                _adapt(decoder.get_submodule(name.removeprefix("model.")), a, b, getattr(torch, dtype), merge=merge)
     model.set_output_embeddings(head)
     if (device, dtype) == ("cpu", "float32") and torch.backends.mkl.is_available():  # type: ignore[no-untyped-call]
         _use_onednn(model)
@@ -82,11 +83,10 @@ def _use_onednn(model: Any) -> None:
                 layer.forward = partial(forward, layer)  # type: ignore[method-assign]
 
 
-def _adapt(module: Any, a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> None:
-    if module.weight.dtype == torch.float32:
-        module.weight.data = torch.addmm(module.weight, b, a)
+def _adapt(module: Any, a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype, *, merge: bool) -> None:
+    if merge:
+        module.weight.data = merged(module.weight, a, b, dtype)
     else:
-        # Merged into 16-bit weights, much of a small update would be rounded away.
         module.register_forward_hook(partial(_add_update, a.to(dtype), b.to(dtype)))
 
 

@@ -1,7 +1,9 @@
-"""Rewrites an adapter that vLLM cannot load as it is: one with a head of its own, or with a bare model's names."""
+"""How vLLM gets an adapter: merged into the weights, or as a LoRA that it can load."""
 
+import dataclasses
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -11,10 +13,33 @@ from sayso.checkpoint import Weights
 from sayso.checkpoint.adapter import CONFIG, PEFT_PREFIX, WEIGHTS, Adapter, LoraLayer
 from sayso.checkpoint.backbone import HEAD
 
+# The key in vLLM's `additional_config`.
+MERGE = "sayso_merge"
+
+
+def merging_args(weights: Weights, adapter: Adapter) -> dict[str, Any]:
+    """Returns the arguments with which plugins/merging_loader.py loads the model."""
+    merge = {
+        "folder": str(adapter.folder),
+        "layers": {name: dataclasses.astuple(layer) for name, layer in adapter.layers.items()},
+        "head": str(weights.head.file) if weights.head else None,
+        "labels": list(weights.labels),
+    }
+    untied = {"tie_word_embeddings": False}
+    return {
+        "load_format": "safetensors",
+        "worker_extension_cls": "sayso.engines.vllm.plugins.merging_loader.MergeAudit",
+        "additional_config": {MERGE: merge},
+        "hf_overrides": {**untied, "text_config": untied} if weights.backbone.multimodal else untied,
+    }
+
 
 def rewrite(weights: Weights, adapter: Adapter, folder: Path) -> Adapter:
-    """Writes the same update into `folder`, as a plain LoRA with one rank and a scale of 1."""
-    pairs = {name: (a, b) for name, a, b in adapter.matrices()}
+    """Writes the same update into `folder`, as a plain LoRA with one rank and a scale of 1.
+
+    vLLM cannot load an adapter that has a head of its own, or a bare model's names.
+    """
+    pairs = {name: adapter.matrices_of(name) for name in adapter.layers}
     if head := weights.head:
         # Each label's row moves from the base model's to the trained one.
         base, labels = weights.backbone.head(), torch.tensor(weights.labels)

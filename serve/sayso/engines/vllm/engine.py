@@ -42,7 +42,8 @@ class VllmEngine(BlockCacheEngine):
 
         self._llm = llm
         self._reaper = Reaper(_processes(llm))
-        self._adapter = LoRARequest("decision", _ADAPTER_ID, str(weights.adapter.folder)) if weights.adapter else None
+        lora = weights.adapter if llm.vllm_config.lora_config else None
+        self._adapter = LoRARequest("decision", _ADAPTER_ID, str(lora.folder)) if lora else None
         self._images = ImageInputs(llm)
         self._causal = weights.causal
         self._labels = weights.labels
@@ -66,7 +67,7 @@ class VllmEngine(BlockCacheEngine):
         vllm_args.set_environment(device)
         # vLLM reads an adapter's files once, and keeps it.
         with tempfile.TemporaryDirectory(prefix="sayso-adapter-") as folder:
-            if weights.adapter and weights.adapter.has_bare_names:
+            if weights.adapter and weights.adapter.has_bare_names and not vllm_args.merges(weights, settings, device):
                 adapter = vllm_adapter.rewrite(weights, weights.adapter, Path(folder))
                 weights = dataclasses.replace(weights, adapter=adapter)
             return await cls._start(weights, vocabulary, settings, device, export)
@@ -91,8 +92,10 @@ class VllmEngine(BlockCacheEngine):
         except Exception as error:
             raise EngineError(f"vLLM did not start: {one_line(error)}") from error
         try:
-            if weights.adapter:
+            if weights.adapter and engine._adapter:
                 await engine._load_adapter(weights.adapter)
+            elif weights.adapter and not all(await engine._llm.collective_rpc("sayso_has_merged")):
+                raise EngineError("vLLM loaded the base model without its adapter. Set merge_adapter to false.")
             if weights.causal and device == "cuda":
                 await engine._compile_label_kernels()
             await engine._check_cache(weights, vocabulary, device)

@@ -4,8 +4,10 @@ import os
 from typing import Any
 
 from sayso.checkpoint import Weights
+from sayso.checkpoint.merging import should_merge
 from sayso.engines.hardware import cores
 from sayso.engines.placement import Placement, cache_bytes, choose_dtype
+from sayso.engines.vllm import adapter as vllm_adapter
 from sayso.engines.vllm import readout as vllm_readout
 from sayso.engines.vllm.plugins import scheduler as vllm_scheduler
 from sayso.errors import CheckpointError, SettingsError
@@ -35,6 +37,10 @@ def set_environment(device: str) -> None:
         defaults["VLLM_CPU_OMP_THREADS_BIND"] = ",".join(map(str, cores()))
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
+
+
+def merges(weights: Weights, settings: ModelSettings, device: str) -> bool:
+    return should_merge(weights, settings, choose_dtype(weights.backbone, settings, Placement("vllm", device)))
 
 
 def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybrid: bool) -> dict[str, Any]:
@@ -70,7 +76,8 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
         if hybrid:
             # vLLM grows a hybrid model's block in steps of block_size, and the unit must divide the result.
             tuning |= {"prefix_match_unit": 64, "block_size": 64}
-    if weights.adapter:
+    lora = None if merges(weights, settings, device) else weights.adapter
+    if lora:
         # Every adapter that Sayso serves holds the decision head in lm_head, which vLLM otherwise leaves out.
         tuning["enable_lora_embedding_modules"] = True
 
@@ -85,7 +92,7 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
         "max_logprobs": MAX_LABELS,
         # Taken before any masking, so that chunks share a normaliser.
         "logprobs_mode": "raw_logprobs",
-        "enable_lora": weights.adapter is not None,
+        "enable_lora": lora is not None,
     }
     if settings.tensor_parallel > 1:
         # Inside a Ray actor vLLM would otherwise ask Ray for more GPUs.
@@ -98,10 +105,12 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
         fixed["language_model_only"] = not processor
     if weights.backbone.bare:
         fixed |= vllm_readout.engine_args(weights)
-    if adapter := weights.adapter:
-        if adapter.rank > _LORA_RANKS[-1]:
-            raise CheckpointError(f"{adapter.folder}: the rank is {adapter.rank}; vLLM takes {_LORA_RANKS[-1]}.")
-        fixed["max_lora_rank"] = min(rank for rank in _LORA_RANKS if rank >= adapter.rank)
+    if weights.adapter and not lora:
+        fixed |= vllm_adapter.merging_args(weights, weights.adapter)
+    if lora:
+        if lora.rank > _LORA_RANKS[-1]:
+            raise CheckpointError(f"{lora.folder}: the rank is {lora.rank}; vLLM takes {_LORA_RANKS[-1]}.")
+        fixed["max_lora_rank"] = min(rank for rank in _LORA_RANKS if rank >= lora.rank)
         fixed["worker_extension_cls"] = "sayso.engines.vllm.plugins.worker.AdapterAudit"
     if taken := sorted(fixed.keys() & settings.engine_args.keys()):
         raise SettingsError(

@@ -10,7 +10,7 @@ from sayso.core.decision import KINDS, MAX_LEVELS, Question, as_text
 from sayso.formats import release
 from sayso.formats.planner import Checkpoint
 from sayso.formats.prompts import code_readout
-from sayso.formats.prompts.chat import ChatTokenizer, ChatWriter, Wording
+from sayso.formats.prompts.chat import ChatTokenizer, ChatWriter, QuestionFirstTokenizer, Wording
 from sayso.settings import ModelSettings
 
 SYSTEM = (
@@ -23,7 +23,9 @@ NOUL_INSTRUCTIONS = "Is the answer yes?"
 def read(source: Source, settings: ModelSettings) -> Checkpoint:
     release.refuse_base(source, settings)
     backbone = read_backbone(source)
-    tokenizer = ChatTokenizer(source, SYSTEM, exact=False)
+    tokenizer = (ChatTokenizer if settings.prompt_layout == "state-first" else QuestionFirstTokenizer)(
+        source, SYSTEM, exact=False
+    )
     found = tokenizer.codes()
     if len(found) < MAX_LEVELS:
         raise source.refuse("tokenizer.json", "has too few single tokens among A, B, C, ... to label options")
@@ -41,6 +43,7 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
         calibrated=False,
         max_options=len(found),
         untrained_types=KINDS,
+        prompt_layout=settings.prompt_layout,
     )
 
 

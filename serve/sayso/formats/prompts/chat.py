@@ -18,36 +18,44 @@ from sayso.formats.planner import Plan
 from sayso.formats.prompts.placeholders import Gallery
 from sayso.formats.prompts.tokenizer import Cut, Part, PromptTokenizer, check_total, load_tokenizer, prepend_images
 
-# Images stand directly before this word.
-_FIRST_WORD = "State"
-CUT = Cut(f"{_FIRST_WORD}:\n", "\n\nQuestion", ":\n")
+CUT = Cut("State:\n", "\n\nQuestion", ":\n")
+QUESTION_FIRST_CUT = Cut("Question:\n", "\n\nState", ":\n")
+# Without it, a chat model would reply to the state itself.
+QUESTION_FIRST_ENDING = "\n\nNow answer the question about this state."
 # Some templates print today's date, which would make replicas disagree.
 _TEMPLATE_DATE = date(2026, 1, 1)
 _PROCESSOR_TEMPLATE = "chat_template.json"
 _STATE, _QUESTION = "A probe.", "Is it one?"
-_PROBE = CUT.opening + _STATE + CUT.joint + CUT.after_joint + _QUESTION
 
 
 class ChatTokenizer(PromptTokenizer):
     """Tokenizes inside a chat template. Unless `exact` is set, the system text may move into the user message."""
 
+    cut = CUT
+
     def __init__(self, source: Source, system: str, *, exact: bool) -> None:
         self._source, self._system, self._exact = source, system, exact
+        # Images stand directly before this word.
+        self._first_word = self.cut.opening.partition(":")[0]
         self._original = original = load_tokenizer(source)
         if (source.folder / _PROCESSOR_TEMPLATE).is_file():
             original.chat_template = source.read_json(_PROCESSOR_TEMPLATE).get("chat_template")
         if not original.chat_template:
             raise source.refuse("tokenizer_config.json", "there is no chat_template, so this is not a chat model")
         before, after = self._around(0)
-        super().__init__(original, CUT, before, after)
-        self._before_state = self.encode_trusted(before + _FIRST_WORD)
+        super().__init__(original, self.cut, before, after)
+        self._before_state = self.encode_trusted(before + self._first_word)
         [(prefix, suffix)] = self.encode(_STATE, [_QUESTION])
-        if prefix.tokens + suffix != self.encode_trusted(self._render(_PROBE, 0)):
+        if prefix.tokens + suffix != self.encode_trusted(self._render(self.message(_STATE, _QUESTION), 0)):
             raise source.refuse("chat template", "cannot be tokenized with the user's text kept apart from it")
 
+    def message(self, state: str, question: str) -> str:
+        """Returns the user's message as text."""
+        return CUT.opening + state + CUT.joint + CUT.after_joint + question
+
     def opening(self, images: int) -> str:
-        """Returns the text before the colon of `State:`, in a prompt with this many images."""
-        return self._around(images)[0] + _FIRST_WORD
+        """Returns the text before the message's first colon, in a prompt with this many images."""
+        return self._around(images)[0] + self._first_word
 
     def prepend_images(self, images: Images, parts: Sequence[Part]) -> list[Part]:
         return prepend_images(images, parts, self._before_state)
@@ -59,11 +67,11 @@ class ChatTokenizer(PromptTokenizer):
         [(prefix, suffix)] = self.prepend_images(
             Images(b"", (), pictures, "", [], tokens), self.encode(_STATE, [_QUESTION])
         )
-        if prefix.tokens + suffix != processor.expand(self._render(_PROBE, 1), pictures):
+        if prefix.tokens + suffix != processor.expand(self._render(self.message(_STATE, _QUESTION), 1), pictures):
             raise ValueError("its images cannot be tokenized apart from the user's text.")
 
     def _around(self, images: int) -> tuple[str, str]:
-        slot = f"{CUT.opening}{secrets.token_hex(16)}."
+        slot = f"{self.cut.opening}{secrets.token_hex(16)}."
         before, found, after = self._render(slot, images).partition(slot)
         if not found or slot in after:
             raise self._source.refuse("chat template", "does not write the user's message once, unchanged")
@@ -101,6 +109,26 @@ class ChatTokenizer(PromptTokenizer):
                 return text
             reasons.append("it leaves the system message out")
         raise self._source.refuse("chat template", f"cannot be rendered ({reasons[0]})")
+
+
+class QuestionFirstTokenizer(ChatTokenizer):
+    """Writes the question before the state, so that the question is the prefix that prompts share."""
+
+    cut = QUESTION_FIRST_CUT
+
+    def message(self, state: str, question: str) -> str:
+        return self.cut.opening + question + self.cut.joint + self.cut.after_joint + state + QUESTION_FIRST_ENDING
+
+    def encode(
+        self, state: str, questions: Sequence[str], *, is_json: bool = False, opening: str | None = None
+    ) -> list[Part]:
+        parts, total = [], 0
+        with self.remembering() as tokenizer:
+            for question in questions:
+                [(prefix, suffix)] = ChatTokenizer.encode(tokenizer, question, [state + QUESTION_FIRST_ENDING])
+                check_total(total := total + len(prefix.tokens) + len(suffix))
+                parts.append((prefix, suffix))
+        return parts
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,8 +174,10 @@ class ChatWriter:
                 opening = self.tokenizer.opening(len(markers))
                 tokens = self.processor.expand(opening, gallery.pictures(markers))
                 images = gallery.prompt_start(markers, opening, self.tokenizer.encode_trusted(opening), tokens)
+                # Each prefix is about to get a copy of the images' tokens.
+                check_total(total + len(tokens) * len({prefix for prefix, _ in encoded}))
                 encoded = self.tokenizer.prepend_images(images, encoded)
-            check_total(total := total + len(encoded[0][0].tokens))
+            check_total(total := total + sum(len(prefix.tokens) for prefix in {prefix for prefix, _ in encoded}))
             parts.update(zip(indices, encoded, strict=True))
         return [parts[index] for index in range(len(texts))]
 

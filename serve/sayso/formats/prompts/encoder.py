@@ -3,12 +3,14 @@
 import logging
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import fastokens
 from tokenizers import Tokenizer
 
 from sayso.errors import one_line
+
+Encode = Callable[[list[str]], list[list[int]]]
 
 _LOG = logging.getLogger("sayso")
 # Latin letters and common punctuation. The two libraries may know different versions of Unicode, or normalise
@@ -51,6 +53,21 @@ class Encoder:
     def _slowly(self, texts: list[str]) -> list[list[int]]:
         # Unlike `encode`, this releases the GIL.
         return [encoding.ids for encoding in self._reference.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+class RememberingEncoder:
+    """Keeps the ids of what it reads while `is_recording`, and never reads those texts again."""
+
+    def __init__(self, encode: Encode) -> None:
+        self._encode, self.is_recording = encode, True
+        self._known: dict[str, list[int]] = {}
+
+    def __call__(self, texts: list[str]) -> list[list[int]]:
+        new = [text for text in texts if text not in self._known]
+        found = dict(zip(new, self._encode(new), strict=True))
+        if self.is_recording:
+            self._known |= found
+        return [found[text] if text in found else self._known[text].copy() for text in texts]
 
 
 def _is_compared(text: str) -> bool:

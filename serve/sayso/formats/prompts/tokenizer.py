@@ -1,5 +1,6 @@
 """Prompts as token ids: the state is tokenized once, and users' text stays text."""
 
+import copy
 import hashlib
 import itertools
 import json
@@ -7,9 +8,10 @@ import re
 import secrets
 import string
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -17,7 +19,7 @@ from sayso.checkpoint.source import Source, is_commit
 from sayso.core.decision import MAX_OPTIONS, MAX_TOKENS
 from sayso.core.prompts import Images, Prefix
 from sayso.errors import TooLongError, UnsupportedRequestError, one_line
-from sayso.formats.prompts.encoder import Encoder
+from sayso.formats.prompts.encoder import Encode, Encoder, RememberingEncoder
 
 # The tokens that close a JSON state, and that change when it gains an element.
 JSON_CLOSING_TOKENS = 2
@@ -70,7 +72,7 @@ class PromptTokenizer:
         self._opening, self._lead = self._frame(before, controls, last=True)
         self._closing, self._trail = self._frame(after, controls, last=False)
         frames = [(self._lead + cut.opening, cut.joint), (cut.joint + cut.after_joint, self._trail)]
-        self._encoder = Encoder(self._text, frames)
+        self._encoder: Encode = Encoder(self._text, frames)
         self._joint = self.encode_user_text([cut.joint])[0]
         self._can_cut = type(self._whole.model).__name__ == "BPE"
 
@@ -82,6 +84,14 @@ class PromptTokenizer:
         file = self._folder / "tokenizer.json"
         content = file.read_bytes() if file.exists() else self._whole.to_str().encode()
         return f"sha256:{hashlib.sha256(content).hexdigest()}"
+
+    @contextmanager
+    def remembering(self) -> Iterator[Self]:
+        """Yields a copy. The texts that it reads within the block cost it nothing afterwards."""
+        twin = copy.copy(self)
+        twin._encoder = encoder = RememberingEncoder(self._encoder)
+        yield twin
+        encoder.is_recording = False
 
     def _frame(self, text: str, controls: dict[int, AddedToken], *, last: bool) -> tuple[list[int], str]:
         """Splits template text at its `last` or first control token, into ids and the text that is left.
@@ -241,6 +251,6 @@ def _reading_as_text(tokenizer: Tokenizer, controls: dict[int, AddedToken]) -> T
     description = json.loads(tokenizer.to_str())
     for token in description["added_tokens"]:
         token["special"] = token["id"] in controls
-    copy = Tokenizer.from_str(json.dumps(description))
-    copy.encode_special_tokens = True
-    return copy
+    spelling = Tokenizer.from_str(json.dumps(description))
+    spelling.encode_special_tokens = True
+    return spelling

@@ -53,9 +53,9 @@ class Pace:
             self._in_flight -= 1
             self._freed.set()
 
-    def answered(self, replica: str | None) -> None:
+    def answered(self, *replicas: str | None) -> None:
         if len(self._replicas) < MAX_LIMIT:
-            self._replicas.add(replica)
+            self._replicas.update(replicas)
         if self._last_seconds < _SLOW_SECONDS or self.limit < INITIAL_LIMIT * len(self._replicas):
             self.limit = min(self.limit + 1, self._max_limit or min(MAX_LIMIT, PER_REPLICA * len(self._replicas)))
 

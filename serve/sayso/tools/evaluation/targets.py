@@ -23,6 +23,7 @@ from sayso.decider import Decider
 from sayso.errors import EngineError, RequestError, SaysoError
 from sayso.settings import ModelSettings
 from sayso.tools import client
+from sayso.tools.evaluation.bundling import Bundler
 from sayso.tools.evaluation.pacing import Pace
 
 # How long a server may answer nothing before the command stops. It can then be resumed.
@@ -73,7 +74,9 @@ class LocalModel:
     async def identify(self) -> Identity:
         provenance = json.loads(json.dumps(dataclasses.asdict(self._decider.provenance)))
         revision = provenance["tokenizer_revision"]
-        engine = documents.digest(self._settings.model_dump(include={"dtype", "engine_args", "engine_url"}))
+        # A setting that is None is left out, so a run that was begun before it existed can still be resumed.
+        arithmetic = {"dtype", "engine_args", "engine_url", "merge_adapter"}
+        engine = documents.digest(self._settings.model_dump(include=arithmetic, exclude_none=True))
         return Identity(
             model=self._name, provenance=provenance, tokenizer_revision=revision, server=None, engine_sha256=engine
         )
@@ -102,6 +105,7 @@ class Server:
     def __init__(self, session: aiohttp.ClientSession, url: httpx.URL, model: str, concurrency: int | None) -> None:
         self._session, self._url, self._model = session, url, model
         self._answered_at: float | None = None
+        self.bundler = Bundler(session, f"{url}/batch")
         self.pace = Pace(concurrency)
 
     async def identify(self) -> Identity:
@@ -121,7 +125,14 @@ class Server:
         )
 
     async def respond(self, request: dict[str, Any]) -> Any:
-        body, faults, pause = documents.line({"model": self._model, **request}), 0, 0.25
+        request = {"model": self._model, **request}
+        async with self.pace.turn():
+            bundled = await self.bundler.ask(request)
+        if bundled:
+            self._answered_at = time.monotonic()
+            self.pace.answered(*bundled[1])
+            return bundled[0]
+        body, faults, pause = documents.line(request), 0, 0.25
         first_failed_at: float | None = None
         is_confirmed = False
         while True:
@@ -184,7 +195,11 @@ async def connect(
 ) -> AsyncIterator[Server]:
     endpoint = client.endpoint(url)
     async with client.session(endpoint, timeout, key) as session:
-        yield Server(session, endpoint, model, concurrency)
+        server = Server(session, endpoint, model, concurrency)
+        try:
+            yield server
+        finally:
+            await server.bundler.close()
 
 
 def probabilities(response: Any, questions: Sequence[Question]) -> list[dict[str, float]]:

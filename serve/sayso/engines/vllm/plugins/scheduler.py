@@ -123,6 +123,7 @@ def _share_snapshots_without_delay(manager: Any) -> None:
     """When a prompt goes on past its snapshot, vLLM copies the snapshot aside and lets nobody use it for one step.
 
     All of a step's copies are made at once and before the model runs, so the others can copy from the original.
+    That is also needed for right answers: no block may be copied in the same step in which a copy fills it.
     """
     allocate_slots, take_copies = manager.allocate_slots, manager.take_kv_cache_block_copies
     groups = [group for group in manager.coordinator.single_type_managers if hasattr(group, "cached_blocks_this_step")]

@@ -1,0 +1,60 @@
+"""Spreads a batch over the replicas, with one call to each."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+
+from sayso.core.decision import Outcome, Request
+from sayso.errors import OUT_OF_TIME, EngineError, OverloadedError, SaysoError, UnanswerableError
+from sayso_cluster.gateway.dispatch import Dispatcher, ReplicaDiedError
+
+# A replica gets this share of the time that is left, so that the answers that it has by then still arrive.
+_REPLICAS_SHARE = 0.95
+# The states of a replica that has failed are sent again singly, and at most so many at once.
+RETRIES_AT_ONCE = 16
+
+
+async def decide_many(dispatcher: Dispatcher, requests: Sequence[Request], seconds: float) -> list[Outcome]:
+    """Returns each request's result or error within `seconds`. It raises only if the questions are at fault."""
+    outcomes: list[Outcome] = [OverloadedError(OUT_OF_TIME)] * len(requests)
+    allowed, retrying = [], asyncio.Semaphore(RETRIES_AT_ONCE)
+    for index, request in enumerate(requests):
+        try:
+            dispatcher.crashes.refuse_if_banned(request)
+            allowed.append(index)
+        except UnanswerableError as error:
+            outcomes[index] = error
+
+    async def decide_alone(index: int) -> None:
+        try:
+            async with retrying:
+                outcomes[index] = await dispatcher.decide(requests[index])
+        except SaysoError as error:
+            outcomes[index] = error
+
+    async def decide_on(replica: str | None, indices: list[int], placed: ExitStack) -> None:
+        with placed:
+            found = await dispatcher.decide_together(replica, [requests[i] for i in indices], seconds * _REPLICAS_SHARE)
+        failed = []
+        for index, outcome in zip(indices, found, strict=True):
+            if isinstance(outcome, EngineError | ReplicaDiedError) and not isinstance(outcome, UnanswerableError):
+                failed.append(index)
+            else:
+                outcomes[index] = outcome
+        # Alone, a state is tried on other replicas, and is banned if two of them crash while it runs.
+        await asyncio.gather(*map(decide_alone, failed))
+
+    with ExitStack() as stack:
+        groups: defaultdict[str | None, list[int]] = defaultdict(list)
+        # A state counts towards its replica's load until that replica has answered.
+        tickets: defaultdict[str | None, ExitStack] = defaultdict(lambda: stack.enter_context(ExitStack()))
+        for index, ticket in zip(allowed, dispatcher.place([requests[i] for i in allowed]), strict=True):
+            groups[ticket.replica].append(index)
+            tickets[ticket.replica].enter_context(closing(ticket))
+        tasks = [asyncio.create_task(decide_on(replica, group, tickets[replica])) for replica, group in groups.items()]
+        for task in tasks:
+            stack.callback(task.cancel)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*tasks), seconds)
+    return outcomes

@@ -1,0 +1,33 @@
+"""Adds an adapter's update to its base model's weights, so that the adapter costs nothing when the model runs."""
+
+import torch
+
+from sayso.checkpoint import Weights
+from sayso.errors import SettingsError
+from sayso.settings import ModelSettings
+
+# A large head would take gigabytes in float32, so this many weights are merged at a time.
+_BLOCK_WEIGHTS = 2**24
+# With one of these, the user has asked vLLM to load or to adapt the weights in its own way.
+_VLLMS_OWN = ("lora", "quantization", "load_format", "hf_overrides", "additional_config")
+
+
+def should_merge(weights: Weights, settings: ModelSettings, dtype: str) -> bool:
+    """By default it is done only in float32, because 16 bits can round a part of a small update away."""
+    is_wanted = dtype == "float32" if settings.merge_adapter is None else settings.merge_adapter
+    if not weights.adapter or not is_wanted:
+        return False
+    given = [f"engine_args.{name}" for name in settings.engine_args if any(word in name for word in _VLLMS_OWN)]
+    obstacles = ["a quantized base model"] if weights.backbone.quantized else given
+    if obstacles and settings.merge_adapter:
+        raise SettingsError(f"Setting merge_adapter cannot go with {obstacles[0]}.")
+    return not obstacles
+
+
+def merged(weight: torch.Tensor, a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Returns weight + B @ A. It is computed in float32 on the device of A and B, and rounded once."""
+    result, rows = torch.empty_like(weight, dtype=dtype), max(1, _BLOCK_WEIGHTS // weight.shape[1])
+    for start in range(0, len(weight), rows):
+        block = slice(start, start + rows)
+        result[block] = torch.addmm(weight[block].to(a.device).float(), b[block], a)
+    return result
