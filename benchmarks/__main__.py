@@ -3,7 +3,7 @@
 import argparse
 import time
 
-from benchmarks import limits, overhead, overload, page, peers, replica, routing, start
+from benchmarks import batches, limits, merging, overhead, overload, page, peers, replica, routing, start
 from benchmarks.setup import Setup, log
 
 PARTS = {
@@ -12,6 +12,10 @@ PARTS = {
     "routing-real": routing.real,
     "routing-simulated": routing.simulated,
     "overhead": overhead.measure,
+    "batch-route": batches.route,
+    "batch-engine": batches.transformers_engine,
+    "merging-speed": merging.speed,
+    "merging-error": merging.error,
     "overload": overload.measure,
     "limits": limits.measure,
     "replica": replica.measure,

@@ -85,7 +85,7 @@ class Setup:
             _build(kind, Path(tempfile.mkdtemp(dir=folder.parent)), self.size).rename(folder)
         return folder
 
-    def describe(self, kind: str | None = None) -> str:
+    def describe(self, kind: str | None = None, method: str = "") -> str:
         """One line for the page: the model, the hardware and the versions."""
         found = re.search(r"model name\s*: (.+)", _cpu_info())
         machine = f"{len(hardware.cores())} cores of {found[1] if found else platform.machine()}, no GPU"
@@ -96,7 +96,7 @@ class Setup:
         parts = [machine, f"Ray {version('ray')}"]
         if kind:
             parts += [self.vllm, self.named[kind] or f"the {self.size} {kind} model"]
-        return f"*{'; '.join(parts)}; medians of {self.repeats} runs.*"
+        return f"*{'; '.join(parts)}; {method or f'medians of {self.repeats} runs'}.*"
 
 
 def _cpu_info() -> str:

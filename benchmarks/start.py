@@ -74,5 +74,5 @@ def measure(setup: Setup) -> str:
         rows.append((f"SmolLM2-135M in plain transformers: {name}", f"{gap:.1%}"))
     _, check, whole = starts["Sayso's scheduler"]
     cost = f"The check took {check:.1f} s of a start of {whole:.0f} s, which is {check / whole:.1%}."
-    method = setup.describe("hybrid").replace(f"medians of {setup.repeats} runs", "one run")
+    method = setup.describe("hybrid", "one run")
     return f"{page.table(('what is compared', 'gap'), rows)}\n\n{cost}\n\n{method}"

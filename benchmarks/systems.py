@@ -70,9 +70,9 @@ def variant(name: str, model: Path, **settings: Any) -> Iterator[Server]:
 
 
 @contextmanager
-def sayso(setup: Setup, model: Path) -> Iterator[System]:
+def sayso(setup: Setup, model: Path, *more: str) -> Iterator[System]:
     flags = ("--engine", "vllm", "--replicas", 1, "--context-limit", CONTEXT_LIMIT, "--served-name", MODEL_NAME)
-    with serving(model, *flags, **setup.engine_environment) as server:
+    with serving(model, *flags, *more, **setup.engine_environment) as server:
         yield over_http(server)
 
 

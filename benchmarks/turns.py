@@ -36,7 +36,7 @@ def measure(
     # Each takes a GPU's whole memory, so there they run one after the other.
     for group in [[start] for start in starts] if setup.gpus else [starts]:
         with ExitStack() as stack:
-            rivals = [stack.enter_context(s() if setup.gpus else _in_turns(s, set(engine_cores))) for s in group]
+            rivals = [stack.enter_context(s() if setup.gpus else in_turns(s, set(engine_cores))) for s in group]
             for system in rivals:
                 system(warm_up, 4 * setup.scale)
             by_load = []
@@ -48,7 +48,7 @@ def measure(
 
 
 @contextmanager
-def _in_turns(start: Start, engine_cores: set[int]) -> Iterator[System]:
+def in_turns(start: Start, engine_cores: set[int]) -> Iterator[System]:
     """Starts a system whose processes are suspended except while it is measured."""
     earlier = set(psutil.Process().children(recursive=True))
     with start() as system:

@@ -5,24 +5,23 @@ from pathlib import Path
 from sayso.core.decision import Request, as_text
 from sayso.formats import open_checkpoint
 from sayso.formats.families import instruct
-from sayso.formats.prompts.chat import CUT
 from sayso.settings import ModelSettings
 
 
 class WholePrompts:
     """For a chat model. The text is Sayso's own, so both read the same tokens."""
 
-    def __init__(self, model: Path) -> None:
+    def __init__(self, model: Path, **settings: str) -> None:
         from transformers import AutoTokenizer
 
-        self.checkpoint = open_checkpoint(ModelSettings(model=str(model)))
+        self.checkpoint = open_checkpoint(ModelSettings(model=str(model), **settings))
         self._tokenizer = AutoTokenizer.from_pretrained(model)
 
     def prompts(self, request: Request) -> list[tuple[list[int], tuple[int, ...]]]:
         """Each question's tokens and labels."""
         prompts = []
         for wording in map(self.checkpoint.writer.word, request.questions):
-            user = CUT.opening + as_text(request.state) + CUT.joint + CUT.after_joint + wording.text
+            user = self.checkpoint.writer.tokenizer.message(as_text(request.state), wording.text)
             messages = [{"role": "system", "content": instruct.SYSTEM}, {"role": "user", "content": user}]
             text = self._tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
