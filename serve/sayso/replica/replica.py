@@ -30,6 +30,8 @@ T = TypeVar("T")
 
 # Up to this size, handing a request to a thread takes longer than tokenizing it.
 _INLINE_BYTES = 8192
+# The states of one batch that run at once. With more, it could use up its tenant's quota of requests.
+_RUNNING_STATES = 256
 
 
 class Replica:
@@ -45,7 +47,7 @@ class Replica:
         record: metrics.Recorder = metrics.discard,
     ) -> None:
         self.checkpoint, self.engine, self.provenance = checkpoint, engine, checkpoint.provenance(engine.name)
-        self._name, self._model, self._record, self._limits = name, settings.name, record, limits
+        self._name, self._model, self._record = name, settings.name, record
         self._repeats = Repeats(int(settings.repeat_cache_mib * 2**20))
         self._watchdog = Watchdog(engine, checkpoint.prompts(probe.TEXT)[0], limits, record)
         self.scheduler = Scheduler(engine, Recovery(self._watchdog, record).run, limits, checkpoint.weights.causal)
@@ -86,7 +88,7 @@ class Replica:
         and is neither refused for the length of its own queue nor in the way of other requests.
         """
         outcomes: list[Outcome] = [OverloadedError(OUT_OF_TIME)] * len(requests)
-        room = asyncio.Semaphore(self._limits.batch_states)
+        room = asyncio.Semaphore(_RUNNING_STATES)
 
         async def decide(index: int, started: asyncio.Event) -> None:
             try:

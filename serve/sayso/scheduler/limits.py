@@ -22,8 +22,6 @@ class Limits:
     # The questions that one request has in the engine at once. Either number is enough to fill a batch.
     request_prompts: int = 64
     request_tokens: int = 8192
-    # The states of one batch that run at once.
-    batch_states: int = 256
     # The share of the engine's cache that starting requests may fill. With more, their states would evict each other.
     cache_share: float = 0.75
     # A state counts as cached until other states may have written or used this share of the cache. Doubting it costs
