@@ -1,6 +1,7 @@
 """Spreads a batch over the replicas, with one call to each."""
 
 import asyncio
+import contextvars
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
@@ -52,7 +53,11 @@ async def decide_many(dispatcher: Dispatcher, requests: Sequence[Request], secon
         for index, ticket in zip(allowed, dispatcher.place([requests[i] for i in allowed]), strict=True):
             groups[ticket.replica].append(index)
             tickets[ticket.replica].enter_context(closing(ticket))
-        tasks = [asyncio.create_task(decide_on(replica, group, tickets[replica])) for replica, group in groups.items()]
+        # Ray's router confuses concurrent calls that carry one HTTP request's id. An empty context has no such id.
+        tasks = [
+            asyncio.create_task(decide_on(replica, group, tickets[replica]), context=contextvars.Context())
+            for replica, group in groups.items()
+        ]
         for task in tasks:
             stack.callback(task.cancel)
         with suppress(TimeoutError):
