@@ -1,6 +1,7 @@
 """Clients of the official SDK that keep asking while a cluster is harmed. Each answer is held to the oracle."""
 
 import functools
+import json
 import random
 import threading
 import time
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import httpx
 import typesafe_sdk
 
 from tests import samples
@@ -72,3 +74,24 @@ class Traffic:
             tally.seconds.append(time.monotonic() - began)
         if not all(agrees(vector(answers[name]), p, FLOAT32) for name, p in self.expected(state).items()):
             tally.wrong.append(state)
+
+
+@contextmanager
+def keeping_gateways_busy(url, key="any"):
+    """Sends requests that cost a gateway much and a replica nothing: only the last of their many questions is bad."""
+    questions = {str(number): samples.choice(5) for number in range(1000)} | {"last": {"type": "unknown"}}
+    body, stop = json.dumps({"state": "A box.", "questions": questions}), threading.Event()
+
+    def send_until_stopped():
+        with httpx.Client(headers={"authorization": f"Bearer {key}"}, timeout=60, trust_env=False) as client:
+            while not stop.is_set():
+                assert client.post(f"{url}/v1/systemone", content=body).status_code == 422
+
+    with ThreadPoolExecutor(2) as pool:
+        running = [pool.submit(send_until_stopped) for _ in range(2)]
+        try:
+            yield
+        finally:
+            stop.set()
+    for client in running:
+        client.result()

@@ -66,7 +66,7 @@ def assemble(
     )(worker)
     gateway: Any = serve.deployment(
         name=GATEWAY,
-        num_replicas=settings.gateways,
+        **autoscaling.gateway_count(settings),
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=REQUESTS_PER_GATEWAY,
         **draining,

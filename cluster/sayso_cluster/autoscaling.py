@@ -13,6 +13,8 @@ from sayso_cluster import exporter, scaling
 # Ray restarts every replica when a policy's arguments change, and none when target_ongoing_requests does.
 # So that field holds the target, in thousands of tokens.
 _TARGET_UNIT = 1000
+# A gateway reports its share of a core under this name.
+CORES = "cores"
 
 
 def config(settings: Settings) -> dict[str, Any]:
@@ -24,12 +26,33 @@ def config(settings: Settings) -> dict[str, Any]:
         # Even with a minimum of 0, one replica starts, to show that the model loads.
         **({} if least else {"initial_replicas": 1}),
         "target_ongoing_requests": settings.target_tokens / _TARGET_UNIT,
+        **_timing(settings),
+        "policy": {"policy_function": f"{__name__}:{Policy.__name__}", "policy_kwargs": {"model": settings.name}},
+    }
+
+
+def gateway_count(settings: Settings) -> dict[str, Any]:
+    """Returns the options that say how many gateways there are. The chart writes the same."""
+    if settings.max_gateways in (None, settings.gateways):
+        return {"num_replicas": settings.gateways}
+    bounds = {"min_replicas": settings.gateways, "max_replicas": settings.max_gateways}
+    policy = {"policy_function": f"{__name__}:{gateway_policy.__name__}"}
+    return {"autoscaling_config": {**bounds, **_timing(settings), "policy": policy}}
+
+
+def _timing(settings: Settings) -> dict[str, float]:
+    return {
         "upscale_delay_s": settings.scale_up_seconds,
         "downscale_delay_s": settings.scale_down_seconds,
         "look_back_period_s": 10,
         "metrics_interval_s": 2,
-        "policy": {"policy_function": f"{__name__}:{Policy.__name__}", "policy_kwargs": {"model": settings.name}},
     }
+
+
+def gateway_policy(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+    """Follows the gateways' CPU. Their requests in flight would say only how slow the replicas are."""
+    cores = list((context.aggregated_metrics or {}).get(CORES, {}).values())
+    return scaling.wanted_gateways(cores) if cores else context.target_num_replicas, {}
 
 
 class Policy:

@@ -1,4 +1,4 @@
-"""How many replicas a load calls for. Pure functions; Ray adds the delays and the bounds."""
+"""How many replicas and gateways a load calls for. Pure functions; Ray adds the delays and the bounds."""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +10,10 @@ STEP = 4
 # After scaling down, each replica must be under QUIET times the target, and under HEADROOM times its capacity.
 QUIET = 1 / 3
 HEADROOM = 0.7
+# A gateway is one event loop, so a core is all that it can use. Gateways are added above the first of these shares of
+# a core, and removed only if the rest would stay under the second.
+GATEWAY_BUSY = 0.6
+GATEWAY_QUIET = 0.4
 
 
 def backlog(loads: Sequence[Load], queued_requests: float) -> float:
@@ -38,3 +42,11 @@ def wanted(loads: Sequence[Load], queued_requests: float, running: int, target: 
     # Queued calls do not keep the last replica, because a load balancer's health checks are among them.
     least = 1 if any(load.busy or load.low_priority_requests for load in loads) else 0
     return min(running, max(by_queue, by_rate, running // 2, least))
+
+
+def wanted_gateways(cores: Sequence[float]) -> int:
+    """Returns the number of gateways to run. `cores` has the share of a core that each running one uses."""
+    used = sum(min(share, 1) for share in cores)
+    if used > GATEWAY_BUSY * len(cores):
+        return math.ceil(used / GATEWAY_BUSY)
+    return min(len(cores), max(1, math.ceil(used / GATEWAY_QUIET)))

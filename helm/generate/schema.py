@@ -16,7 +16,7 @@ SETTINGS = [
     *("served_name", "aliases", "deadline_seconds", "image_hosts", "cors_origins", "playground", "log_requests"),
 ]
 # `helm upgrade --reuse-values` ignores a new chart's defaults, so a release from an earlier chart lacks these.
-_OPTIONAL = {"serviceAccount", "priorityClassName"}
+_OPTIONAL = {"serviceAccount", "priorityClassName", "maxCount"}
 _TYPES = {bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
 _STRINGS: Schema = {"type": "object", "additionalProperties": {"type": "string"}}
 _OBJECTS: Schema = {"type": "array", "items": {"type": "object"}}
@@ -47,6 +47,7 @@ def _special(chart: Path) -> dict[str, Schema]:
         "replicas.scaleUpSeconds": settings["scale_up_seconds"],
         "replicas.scaleDownSeconds": settings["scale_down_seconds"],
         "gateway.count": {"type": "integer", "minimum": 1, "maximum": 1000},
+        "gateway.maxCount": {"type": "integer", "minimum": 0, "maximum": 1000},
         "worker.replicasPerGpu": {"type": "integer", "minimum": 1, "maximum": 100},
         "worker.sharedMemory": {"type": "string", "pattern": r"^[0-9.]+([kMGT]|[KMGT]i)$"},
         "image.pullPolicy": {"enum": ["Always", "IfNotPresent", "Never"]},

@@ -42,7 +42,7 @@ _LOCAL_ONLY = (
     "image_args",
     "gpus_per_replica",
 )
-_CLUSTER_ONLY = ("gateways", "haproxy", "ray_address", "gpus_per_replica", "cpus_per_replica")
+_CLUSTER_ONLY = ("gateways", "max_gateways", "haproxy", "ray_address", "gpus_per_replica", "cpus_per_replica")
 
 
 def is_bucket(model: str) -> bool:
@@ -214,6 +214,7 @@ class Settings(ModelSettings):
         None, ge=1, description="Default: 1 beside a GPU, else an equal share of the cores."
     )
     gateways: int = Field(1, ge=1, description="The number of processes that read and answer HTTP requests.")
+    max_gateways: int | None = Field(None, ge=1, description="Add gateways under load, up to this many.")
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
     api_keys_file: str | None = Field(
@@ -261,6 +262,10 @@ class Settings(ModelSettings):
         super()._check_together()
         if self.is_remote and self.replicas not in (None, len(self.engine_url)):
             raise SettingsError("Setting replicas cannot go with engine_url: each server is one replica.")
+        if self.max_gateways and self.max_gateways < self.gateways:
+            raise SettingsError(
+                f"Setting max_gateways is {self.max_gateways}, which is below gateways, {self.gateways}."
+            )
         if not self.cluster:
             several = "replicas" if self.replica_bounds != (1, 1) else "engine_url" if self.engine_url[1:] else None
             if several:

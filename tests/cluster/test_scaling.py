@@ -102,3 +102,21 @@ def test_a_steady_load_settles_on_a_steady_count_that_carries_it(monkeypatch, de
     counts = simulate(monkeypatch, demand, start, seed=0, seconds=5400)
     [settled] = set(counts[-180:])
     assert demand < settled <= 2 * demand + 1.5
+
+
+@pytest.mark.parametrize(
+    ("cores", "expected"),
+    [([0.05], 1), ([0.6], 1), ([0.7], 2), ([1, 1], 4), ([3], 2), ([0.9, 0.2], 2), ([0.25, 0.25], 2), ([0.1] * 3, 1)],
+)
+def test_gateways_follow_their_use_of_the_cpu(cores, expected):
+    assert scaling.wanted_gateways(cores) == expected
+
+
+@pytest.mark.parametrize("start", [1, 20])
+@pytest.mark.parametrize("demand", [0.1, 0.59, 0.61, 1.3, 2.5, 7])
+def test_a_steady_demand_settles_on_a_count_of_gateways_that_carries_it(demand, start):
+    counts = [start]
+    for _ in range(10):
+        counts.append(scaling.wanted_gateways([min(1, demand / counts[-1])] * counts[-1]))
+    assert counts[-1] == counts[-2]
+    assert demand / counts[-1] <= 0.6

@@ -10,8 +10,9 @@ import httpx
 import pytest
 
 from tests import samples
-from tests.commands import serving
+from tests.commands import alive, serving
 from tests.helm.chart import eventually
+from tests.traffic import keeping_gateways_busy
 
 STATE_TOKENS = 3000
 # Four such requests in flight call for two replicas, and eight for more than three.
@@ -101,3 +102,18 @@ def test_health_checks_neither_keep_the_last_replica_nor_wake_a_cluster_at_zero(
         assert not server.replicas()
         eventually(lambda: server.ask("A box.", {"q": samples.noul()}).is_success, server.log.read_text, seconds=120)
         assert health() == "ok"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mode", ["--cluster", "--haproxy"])
+def test_gateways_follow_the_load_up_and_down_with_no_failed_request(llama, mode):
+    with serving(llama, "--engine", "transformers", "--max-gateways", 2, *DELAYS, mode) as server:
+
+        def gateways():
+            assert server.ask("A box.", {"q": samples.noul()}).status_code == 200
+            return sum("ServeReplica:sayso:gateway" in " ".join(p.cmdline()) for p in alive(server.descendants()))
+
+        assert gateways() == 1
+        with keeping_gateways_busy(server.url):
+            eventually(lambda: gateways() == 2, server.log.read_text, seconds=90, period=1)
+        eventually(lambda: gateways() == 1, server.log.read_text, seconds=120)

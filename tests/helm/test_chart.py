@@ -48,7 +48,11 @@ def test_the_serve_config_has_the_given_settings_and_the_code_s_autoscaling(valu
         "scale_up_seconds": replicas["scaleUpSeconds"],
         "scale_down_seconds": replicas["scaleDownSeconds"],
     }
+    gateway = {"count": 2} | given.get("gateway", {})
+    scaling |= {"gateways": gateway["count"], "max_gateways": gateway.get("maxCount")}
     settings = Settings.parse(application.args | scaling)
+    count = application.deployments[0].model_dump(include={"num_replicas", "autoscaling_config"}, exclude_unset=True)
+    assert count == autoscaling.gateway_count(settings)
     assert application.deployments[1].autoscaling_config == autoscaling.config(settings)
 
 
@@ -112,6 +116,7 @@ def test_every_ray_container_has_all_of_the_haproxy_flags_or_none(is_on):
     ("change", "replacing"),
     [
         ("replicas.min=2,replicas.max=9,replicas.targetTokens=9,gateway.count=5,monitoring.slowSeconds=0.5", []),
+        ("gateway.maxCount=9", []),
         ("model.name=other/model", ["NewCluster"]),
         ("settings.context_limit=512", ["NewCluster"]),
         *(

@@ -20,7 +20,7 @@ from tests.kubernetes import release as cluster
 from tests.kubernetes.release import NODE, URL, containers, endpoints, get, helm, kubectl, name_of, pods, ready, wait
 from tests.kubernetes.services import MODEL, RAY_TOKEN, REDIS_PASSWORD, prepared_release
 from tests.oracle import Oracle
-from tests.traffic import Traffic
+from tests.traffic import Traffic, keeping_gateways_busy
 
 # A request may name the model "other" only once this setting has taken effect.
 NEW_SETTING = "settings.aliases={jev-*,other}"
@@ -170,6 +170,15 @@ def test_workers_follow_the_load_and_every_panel_shows_it(release, clients, tmp_
 
             eventually(lambda: not empty_panels(), empty_panels, seconds=60, period=5)
             eventually(lambda: [value for _, value in prometheus("up")] == [1] * 5, lambda: prometheus("up"), period=5)
+        release.settle(1)
+
+
+def test_gateways_follow_the_load(release, clients):
+    release.start("gateway.maxCount=2", gateways=1)
+    with clients(clients=1):
+        with keeping_gateways_busy(URL, release.key):
+            wait(lambda: len(pods("gateway")) == 2)
+        wait(lambda: len(ready("gateway")) == 2)
         release.settle(1)
 
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
+import psutil
 from fastapi import FastAPI
 from ray import serve
 from ray.exceptions import RayActorError, RayError
@@ -16,7 +17,7 @@ from sayso.api.keys import Key
 from sayso.core.decision import Outcome, Provenance, Request, Result
 from sayso.errors import EngineError, OverloadedError, SaysoError, UnavailableError
 from sayso.settings import Settings
-from sayso_cluster import exporter
+from sayso_cluster import autoscaling, exporter
 from sayso_cluster.gateway import batches
 from sayso_cluster.gateway.dispatch import ALL_FULL, NO_REPLICA, Dispatcher, ReplicaDiedError
 from sayso_cluster.gateway.ledger import Ticket
@@ -35,6 +36,7 @@ class Gateway:
         self._dispatcher = Dispatcher(self._deployment, self._send, self._record)
         self._is_stopping = False
         self._provenance: Provenance | None = None
+        self._process = psutil.Process()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self, self._settings, self._record, fixed_keys=self._keys)
@@ -86,6 +88,10 @@ class Gateway:
             raise UnavailableError(NO_REPLICA) from None
         self._provenance, self._dispatcher.shares_prefixes = provenance, provenance.shares_prefixes
         return provenance
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        """Reports the share of a core that this gateway has used since Ray last asked."""
+        return {autoscaling.CORES: self._process.cpu_percent() / 100}
 
     async def drain(self) -> None:
         """Refuses new requests, and returns once those in flight are answered."""

@@ -23,7 +23,16 @@ applications:
       {{- toYaml $args | nindent 6 }}
     deployments:
       - name: gateway
+        {{- if gt (int $v.gateway.maxCount) (int $v.gateway.count) }}
+        autoscaling_config:
+          min_replicas: {{ $v.gateway.count | int }}
+          max_replicas: {{ $v.gateway.maxCount | int }}
+          {{- include "sayso.scalingTimes" . | nindent 10 }}
+          policy:
+            policy_function: sayso_cluster.autoscaling:gateway_policy
+        {{- else }}
         num_replicas: {{ $v.gateway.count | int }}
+        {{- end }}
         ray_actor_options:
           num_cpus: 0
           resources: {sayso_gateway: 1}
@@ -36,11 +45,16 @@ applications:
           {{- end }}
           # In thousands of tokens.
           target_ongoing_requests: {{ divf $v.replicas.targetTokens 1000 | toJson }}
-          upscale_delay_s: {{ $v.replicas.scaleUpSeconds | toJson }}
-          downscale_delay_s: {{ $v.replicas.scaleDownSeconds | toJson }}
-          look_back_period_s: 10
-          metrics_interval_s: 2
+          {{- include "sayso.scalingTimes" . | nindent 10 }}
           policy:
             policy_function: sayso_cluster.autoscaling:Policy
             policy_kwargs: {model: {{ $name | toJson }}}
+{{- end }}
+
+{{/* The part of an autoscaling_config that the gateways and the replicas share. */}}
+{{- define "sayso.scalingTimes" -}}
+upscale_delay_s: {{ .Values.replicas.scaleUpSeconds | toJson }}
+downscale_delay_s: {{ .Values.replicas.scaleDownSeconds | toJson }}
+look_back_period_s: 10
+metrics_interval_s: 2
 {{- end }}
