@@ -26,7 +26,9 @@ PARTS = {
 def main() -> None:
     parser = argparse.ArgumentParser("make bench", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; by default all")
-    parser.add_argument("--repeats", type=int, default=3, help="runs behind each median")
+    parser.add_argument(
+        "--repeats", type=int, default=3, help="runs behind each median, in the parts that give no interval"
+    )
     parser.add_argument("--hybrid-model", help="a Qwen3.5 chat model, in place of the random one")
     parser.add_argument("--attention-model", help="a Qwen3 chat model, in place of the random one")
     args = parser.parse_args()

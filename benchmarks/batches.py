@@ -56,10 +56,10 @@ def route(setup: Setup) -> str:
         asyncio.Runner() as runner,
     ):
         session = runner.run(connect())
-        ratio = ratios.compare(partial(way, together), partial(way, singly))
+        way(together, 0), way(singly, 0)
+        [ratio] = ratios.compare(partial(way, together), partial(way, singly))
         runner.run(session.close())
-    what = f"{ROUTE_STATES} states in one request, against a request for each with {IN_FLIGHT} in flight"
-    table = page.table(("states a second", *ratios.HEADINGS), [(what, *ratio.cells())])
+    table = page.speed(f"{ROUTE_STATES} states in one request", f"a request for each, {IN_FLIGHT} in flight", ratio)
     return (
         f"{table}\n\n{setup.describe(method=f'HAProxy mode; two replicas whose engine takes no time; {ratios.METHOD}')}"
     )
@@ -93,9 +93,8 @@ def transformers_engine(setup: Setup) -> str:
         return ENGINE_STATES, ratios.timed(partial(work, _states(ENGINE_STATES, piece)))
 
     with Decider(model, engine="transformers", device=device, dtype=dtype) as decider:
-        ratio = ratios.compare(partial(way, ours), partial(way, padded))
-    what = (
-        f"`decide_many` on {ENGINE_STATES} states, against sorted and padded batches of {PADDED_ROWS} in transformers"
-    )
-    table = page.table(("states a second", *ratios.HEADINGS), [(what, *ratio.cells())])
+        way(ours, 0), way(padded, 0)
+        [ratio] = ratios.compare(partial(way, ours), partial(way, padded))
+    theirs = f"sorted and padded batches of {PADDED_ROWS} in transformers"
+    table = page.speed(f"`decide_many` on {ENGINE_STATES} states", theirs, ratio)
     return f"{table}\n\n{setup.describe(method=f'SmolLM2-135M in {dtype}; {ratios.METHOD}')}"

@@ -3,13 +3,12 @@
 import math
 import statistics
 import tempfile
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 from benchmarks import page, ratios, systems
 from benchmarks.setup import Setup, log
-from benchmarks.turns import in_turns
+from benchmarks.turns import Turns
 from sayso import Decider
 from sayso.tools.bench.workloads import Item, Shape, generate
 from tests import releases, samples
@@ -28,18 +27,18 @@ def speed(setup: Setup) -> str:
     def way(system: systems.System, piece: int) -> tuple[int, float]:
         states = generate("unique", Shape(1, min_words=500, max_words=500), str(piece), REQUESTS * setup.scale)
         run = system([Item(item.state, CHOICE) for item in states], CONCURRENCY * setup.scale)
-        return REQUESTS * setup.scale, REQUESTS * setup.scale / run.questions_per_second
+        return REQUESTS * setup.scale, run.seconds
 
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        base = setup.model("hybrid")
-        models = releases.jade(Path(folder), base, rank=RANK), base
-        # Both are loaded at once, so on a GPU each gets a part of its memory.
-        flags = ("--merge-adapter", *(("--engine-args", '{"gpu_memory_utilization": 0.4}') if setup.gpus else ()))
-        starts = [partial(systems.sayso, setup, model, *flags) for model in models]
-        rivals = [stack.enter_context(in_turns(start, set(setup.engine_cores))) for start in starts]
-        ratio = ratios.compare(*(partial(way, rival) for rival in rivals))
-    row = (f"a merged adapter of rank {RANK}, against its base model alone", *ratio.cells())
-    return f"{page.table(('requests a second', *ratios.HEADINGS), [row])}\n\n{setup.describe('hybrid', ratios.METHOD)}"
+    base, turns = setup.model("hybrid"), Turns(setup, setup.engine_cores)
+    with tempfile.TemporaryDirectory() as folder:
+        adapted = releases.jade(Path(folder), base, rank=RANK)
+        with (
+            turns.start(systems.sayso(setup, adapted, "hybrid", "--merge-adapter")) as merged,
+            turns.start(systems.sayso(setup, base, "hybrid")) as alone,
+        ):
+            [ratio] = ratios.compare(partial(way, merged), partial(way, alone))
+    table = page.speed(f"a merged adapter of rank {RANK}", "its base model alone", ratio)
+    return f"{table}\n\n{setup.describe('hybrid', ratios.METHOD)}"
 
 
 def _error(release: Path, oracle: Oracle, *, merge: bool) -> float:

@@ -3,9 +3,10 @@
 import asyncio
 import time
 from contextlib import ExitStack
+from functools import partial
 from statistics import median
 
-from benchmarks import page, systems
+from benchmarks import page, ratios, systems
 from benchmarks.setup import Setup, log
 from sayso.tools.bench.load import Target, closed_loop
 from sayso.tools.bench.workloads import Shape, generate
@@ -14,10 +15,8 @@ from tests.commands import Server, alive
 
 # 4 KB of state, new in every request, and 8 questions.
 SHAPE = Shape(8, min_words=800, max_words=800)
-LATENCY_REQUESTS = 300
-# Many short turns, so that both applications meet the same noise.
-TURNS = 10
-THROUGHPUT_REQUESTS = 500
+# Turns are short, so that both applications meet the same noise.
+LATENCY_REQUESTS, THROUGHPUT_REQUESTS = 30, 500
 MEMORY_REQUESTS = 20_000
 MEMORY_STEPS = 5
 # Small enough to be full within the first step.
@@ -42,20 +41,22 @@ def _load(server: Server, seed: str, count: int, concurrency: int) -> tuple[list
     return asyncio.run(run())
 
 
-def _compare(setup: Setup, servers: list[Server]) -> list[str]:
-    p50s, rates = [[], []], [[], []]
-    for server in servers:
+def _latency(server: Server, piece: int) -> tuple[int, float]:
+    """Counts each request of a turn at that turn's median."""
+    return LATENCY_REQUESTS, LATENCY_REQUESTS * median(_load(server, str(piece), LATENCY_REQUESTS, 1)[0])
+
+
+def _throughput(server: Server, piece: int) -> tuple[int, float]:
+    return THROUGHPUT_REQUESTS, THROUGHPUT_REQUESTS / _load(server, f"rate {piece}", THROUGHPUT_REQUESTS, 16)[1]
+
+
+def _compare(sayso: Server, empty: Server) -> list[object]:
+    for server in (sayso, empty):
         _load(server, "warm-up", 200, 4)
-    for run in range(setup.repeats):
-        seconds = [[], []]
-        for turn in range(TURNS):
-            for index, server in enumerate(servers):
-                seconds[index] += _load(server, f"{run} {turn}", LATENCY_REQUESTS // TURNS, 1)[0]
-        for index, server in enumerate(servers):
-            p50s[index].append(1000 * median(seconds[index]))
-            rates[index].append(_load(server, f"rate {run}", THROUGHPUT_REQUESTS, 16)[1])
-    ratio = median(ours / empty for ours, empty in zip(*p50s, strict=True))
-    return [*(f"{median(each):.1f}" for each in p50s), f"{ratio:.2f}×", *(f"{median(each):.0f}" for each in rates)]
+    # The empty application goes first, so that the ratio says how many times as long Sayso takes.
+    [latency], [rate] = (ratios.compare(partial(way, empty), partial(way, sayso)) for way in (_latency, _throughput))
+    p50s = (f"{1000 / each:.1f}" for each in (latency.theirs, latency.ours))
+    return [*p50s, latency, f"{latency.requests:,}", f"{rate.theirs:.0f}", f"{rate.ours:.0f}"]
 
 
 def _memory(server: Server) -> str:
@@ -76,9 +77,9 @@ def measure(setup: Setup) -> str:
         with ExitStack() as stack:
             starts = (systems.variant(name, model, haproxy=haproxy, **SETTINGS) for name in ("instant", "empty"))
             servers = [stack.enter_context(start) for start in starts]
-            rows.append((mode, *_compare(setup, servers)))
+            rows.append((mode, *_compare(*servers)))
             log(f"  {rows[-1]}")
             if haproxy:
                 memory = _memory(servers[0])
-    headings = ("Ray's mode", "p50, ms", "the empty app's", "ratio", "requests/s", "the empty app's")
-    return f"{page.table(headings, rows)}\n\n{memory}\n\n{setup.describe()}"
+    headings = ("Ray's mode", "p50, ms", "the empty app's", "ratio", "requests", "requests/s", "the empty app's")
+    return f"{page.table(headings, rows)}\n\n{memory}\n\n{setup.describe(method=ratios.METHOD)}"

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from benchmarks.ratios import Ratio
 from tests.commands import ROOT
 
 DOCS = ROOT / "docs"
@@ -21,18 +22,22 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join([lines[0], "|---" * len(headings) + "|", *lines[1:]])
 
 
+def speed(ours: str, theirs: str, ratio: Ratio) -> str:
+    return table(("this", "against", "speed", "requests"), [(ours, theirs, ratio, f"{ratio.requests:,}")])
+
+
 def bars(name: str, title: str, groups: Sequence[str], series: Mapping[str, Sequence[float | None]]) -> str:
     """Draws ratios as bars beside the page, and returns the line that shows them."""
     import matplotlib
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 3), layout="constrained")
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
     axes, width = figure.subplots(), 0.8 / len(series)
     for index, (label, values) in enumerate(series.items()):
         known = {at + (index + 0.5) * width - 0.4: value for at, value in enumerate(values) if value is not None}
-        axes.bar_label(axes.bar(list(known), list(known.values()), width, label=label), fmt="%.1f", fontsize=8)
+        axes.bar_label(axes.bar(list(known), list(known.values()), width, label=label), fmt="%.1f", fontsize=7)
     axes.axhline(1, color="grey", linewidth=0.8)
-    axes.set_xticks(range(len(groups)), groups, fontsize=8)
+    axes.set_xticks(range(len(groups)), [group.replace(", ", ",\n") for group in groups], fontsize=8)
     axes.set_title(title, fontsize=10)
     axes.margins(y=0.12)
     axes.spines[["top", "right"]].set_visible(False)

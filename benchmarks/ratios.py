@@ -1,10 +1,10 @@
-"""Measures how many times faster one way is than another, to a known precision, on a machine whose speed drifts."""
+"""Measures how many times faster one way is than others, to a known precision, on a machine whose speed drifts."""
 
 import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from scipy import stats
@@ -14,12 +14,19 @@ from benchmarks.setup import log
 RUN_SECONDS = 10
 # The rounds go on until the 95% interval is within this share of the ratio.
 PRECISION = 0.05
-FEWEST_ROUNDS, MOST_ROUNDS = 4, 30
-HEADINGS = ("ratio", "95% interval", "requests")
+FEWEST_ROUNDS, MOST_ROUNDS = 3, 30
 METHOD = f"runs of at least {RUN_SECONDS} s in turn"
 
 # It does the piece of work with this number. It returns the number of requests, and the seconds that they took.
 Way = Callable[[int], tuple[int, float]]
+
+
+@dataclass(slots=True)
+class Total:
+    """What one way did in one round."""
+
+    requests: int = 0
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,10 +37,21 @@ class Ratio:
     margin: float
     # Each of the two ways answered at least so many.
     requests: int
+    # These are in requests a second.
+    ours: float
+    theirs: float
 
-    def cells(self) -> tuple[str, str, str]:
-        interval = f"{self.value / self.margin:.2f} to {self.value * self.margin:.2f}"
-        return f"{self.value:.2f}×", interval, f"{self.requests:,}"
+    @classmethod
+    def of(cls, rounds: Sequence[tuple[Total, Total]]) -> "Ratio":
+        logs = [math.log(a.requests / a.seconds / (b.requests / b.seconds)) for a, b in rounds]
+        margin = math.exp(stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs))
+        sides = list(zip(*rounds, strict=True))
+        counts = [sum(run.requests for run in side) for side in sides]
+        rates = [count / sum(run.seconds for run in side) for count, side in zip(counts, sides, strict=True)]
+        return cls(math.exp(statistics.fmean(logs)), margin, min(counts), *rates)
+
+    def __str__(self) -> str:
+        return f"{self.value:.2f}× ({self.value / self.margin:.2f}–{self.value * self.margin:.2f})"  # noqa: RUF001
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -42,22 +60,33 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def compare(ours: Way, theirs: Way) -> Ratio:
-    """In a round, the two take turns at the same pieces of work, until each has run for `RUN_SECONDS`."""
-    ours(0), theirs(0)
-    pieces, logs, requests = itertools.count(1), [], 0
-    while True:
-        seconds, counts = {ours: 0.0, theirs: 0.0}, {ours: 0, theirs: 0}
-        while min(seconds.values()) < RUN_SECONDS:
-            piece = next(pieces)
-            # The faster way goes on alone, so the slower one does not run for many times as long.
-            for way in [way for way in (ours, theirs)[:: 1 if piece % 2 else -1] if seconds[way] < RUN_SECONDS]:
-                count, took = way(piece)
-                counts[way], seconds[way] = counts[way] + count, seconds[way] + took
-        logs.append(math.log(counts[ours] / seconds[ours] / (counts[theirs] / seconds[theirs])))
-        requests += min(counts.values())
-        log(f"  {math.exp(logs[-1]):.3f}×, with {counts[ours] / seconds[ours]:.1f} requests a second")
-        if (rounds := len(logs)) >= FEWEST_ROUNDS:
-            margin = math.exp(stats.t.ppf(0.975, rounds - 1) * stats.sem(logs))
-            if margin <= 1 + PRECISION or rounds == MOST_ROUNDS:
-                return Ratio(math.exp(statistics.fmean(logs)), margin, requests)
+def compare(ours: Way, *rivals: Way) -> list[Ratio]:
+    """Returns our speed over each rival's. A rival sits out the rounds after its ratio has become precise enough.
+
+    Pieces are numbered from 1, so a caller can warm up with piece 0.
+    """
+    pieces, found = itertools.count(1), {}
+    rounds: dict[Way, list[tuple[Total, Total]]] = {rival: [] for rival in rivals}
+    while unsettled := [rival for rival in rivals if rival not in found]:
+        own, *others = _round([ours, *unsettled], pieces)
+        log("  requests a second: " + ", ".join(f"{run.requests / run.seconds:.3f}" for run in (own, *others)))
+        for rival, other in zip(unsettled, others, strict=True):
+            rounds[rival].append((own, other))
+            if (count := len(rounds[rival])) >= FEWEST_ROUNDS:
+                ratio = Ratio.of(rounds[rival])
+                if ratio.margin <= 1 + PRECISION or count == MOST_ROUNDS:
+                    found[rival] = ratio
+    return [found[rival] for rival in rivals]
+
+
+def _round(ways: Sequence[Way], pieces: Iterator[int]) -> list[Total]:
+    """The ways take turns at the same pieces. One that has run for `RUN_SECONDS` leaves the rest to go on alone."""
+    runs = {way: Total() for way in ways}
+    while short := [way for way in ways if runs[way].seconds < RUN_SECONDS]:
+        piece = next(pieces)
+        # Every other piece goes in reverse order, so that a steady drift favours nobody.
+        for way in short if piece % 2 else reversed(short):
+            requests, seconds = way(piece)
+            runs[way].requests += requests
+            runs[way].seconds += seconds
+    return list(runs.values())

@@ -4,27 +4,21 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from statistics import median
 from unittest import mock
 
-from benchmarks import page, systems
-from benchmarks.peers import speed_ratio, work_ratio
+from benchmarks import page, ratios, systems
+from benchmarks.cases import Asking, Case
 from benchmarks.setup import CONTEXT_LIMIT, Setup, log
 from benchmarks.simulate import make_jobs, simulate
 from benchmarks.systems import System
-from benchmarks.turns import Load, measure
-from sayso.tools.bench.workloads import Shape, generate
+from benchmarks.turns import Turns
 
-STATES = 32
-# In each phase. The first has nearly every state's first visit.
-REQUESTS = 200
-CONCURRENCY = 8
-PHASES = ("from empty caches", "once the states are back")
+# These requests hold nearly every state's first visit.
+REVISIT = Case("revisit", 200, states=32, concurrency=8)
 # Each replica's cache, in vLLM's blocks for each state of the workload. A state takes about five, and running prompts
 # up to a third of the cache, so one replica has room for two thirds of the states.
 BLOCKS_PER_STATE = 5
-ROUTERS = ("sayso", "ray-router")
 SIMULATED = (("revisit", [0.4]), ("preamble", [0.4]), ("growing", [0.4]), ("skewed", [0.1, 0.4]))
 
 
@@ -36,7 +30,7 @@ def _cluster(setup: Setup, router: str) -> Iterator[System]:
         "replicas": 2,
         "haproxy": sys.platform == "linux",
         "context_limit": CONTEXT_LIMIT,
-        "engine_args": {"num_gpu_blocks_override": BLOCKS_PER_STATE * STATES * setup.scale},
+        "engine_args": {"num_gpu_blocks_override": BLOCKS_PER_STATE * REVISIT.states * setup.scale},
         **({"gpus_per_replica": 0.5} if setup.gpus == 1 else {}),
     }
     # No worker process, as on a GPU. On a CPU, it and the scheduler spin while they wait, on the other replica's cores.
@@ -48,18 +42,14 @@ def _cluster(setup: Setup, router: str) -> Iterator[System]:
 
 
 def real(setup: Setup) -> str:
-    shape, count = Shape(states=STATES * setup.scale), REQUESTS * setup.scale
-    streams = [list(generate("revisit", shape, f"revisit {n}", len(PHASES) * count)) for n in range(setup.repeats)]
-    parts = [stream[start : start + count] for stream in streams for start in range(0, len(stream), count)]
-    starts = [partial(_cluster, setup, router) for router in ROUTERS]
-    results = measure(setup, starts, [Load("revisit", part, CONCURRENCY * setup.scale) for part in parts])
-    rows = []
-    for index, phase in enumerate(PHASES):
-        ours, rays = (runs[index :: len(PHASES)] for runs in results)
-        speeds = [f"{median(run.questions_per_second for run in runs):.1f}" for runs in (ours, rays)]
-        rows.append((phase, *speeds, f"{speed_ratio(ours, rays):.2f}×", work_ratio(ours, ours), work_ratio(rays, rays)))
-    headings = ("", "questions/s", "with Ray's router", "ratio", "work ratio", "Ray's work ratio")
-    return f"{page.table(headings, rows)}\n\n{setup.describe('hybrid')}"
+    turns = Turns(setup)
+    with turns.start(_cluster(setup, "sayso")) as ours, turns.start(_cluster(setup, "ray-router")) as rays:
+        ways = [Asking(setup, REVISIT, system) for system in (ours, rays)]
+        [ratio] = ratios.compare(*ways)
+    work = [f"{way.mean('computed_tokens') / way.mean('floor_tokens'):.2f}" for way in ways]
+    headings = ("against Ray's router", "requests", "work ratio", "Ray's work ratio")
+    table = page.table(headings, [(ratio, f"{ratio.requests:,}", *work)])
+    return f"{table}\n\n{setup.describe('hybrid', ratios.METHOD)}"
 
 
 def simulated(setup: Setup) -> str:

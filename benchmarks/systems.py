@@ -1,10 +1,12 @@
 """The systems under comparison. Each is a context manager that yields a function from requests to a `Run`."""
 
 import asyncio
+import dataclasses
 import json
 import multiprocessing
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -13,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks import steps
 from benchmarks.setup import CONTEXT_LIMIT, Setup, vllm_environment
 from benchmarks.whole import WholePrompts
 from sayso.core.questions import Query, validate
@@ -24,16 +27,22 @@ from sayso.tools.bench.workloads import Item
 from tests.commands import ROOT, Server, listening, serving
 
 MODEL_NAME = "bench"
+# Up to four systems are loaded at once, and each gets so much of a GPU's memory.
+_GPU_SHARE = {"gpu_memory_utilization": 0.22}
 
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    questions_per_second: float
-    # Unknown where a server does not say.
+    """One system's answers to a list of requests. A field is None where the system does not say."""
+
+    seconds: float
     computed_tokens: int | None = None
     floor_tokens: float | None = None
     # The most that one request computed above its own floor.
     worst_excess: float | None = None
+    steps: int | None = None
+    # This leaves out the time for tokenizing.
+    engine_seconds: float | None = None
 
 
 # Takes the requests and how many to keep in flight. None stands for requests that the system refuses.
@@ -47,15 +56,16 @@ def over_http(server: Server, *, may_refuse: bool = False) -> System:
                 rulers.append(await measure_ruler(target))
             began = time.perf_counter()
             samples = await closed_loop(target, items, concurrency, lambda: None)
-            speed = sum(sample.questions for sample in samples) / (time.perf_counter() - began)
+            seconds = time.perf_counter() - began
         if may_refuse and all(sample.error == "400" for sample in samples):
             return None
         if failed := next((sample for sample in samples if sample.error), None):
             raise SystemExit(failed.reason)
+        computed = [sample.computed_tokens or 0 for sample in samples]
         if not (ruler := rulers[0]):
-            return Run(speed)
-        computed, floors = [s.computed_tokens or 0 for s in samples], [ruler.floor(s) for s in samples]
-        return Run(speed, sum(computed), sum(floors), max(c - f for c, f in zip(computed, floors, strict=True)))
+            return Run(seconds, sum(computed) or None)
+        floors = [ruler.floor(sample) for sample in samples]
+        return Run(seconds, sum(computed), sum(floors), max(c - f for c, f in zip(computed, floors, strict=True)))
 
     rulers: list[Any] = []
     return lambda items, concurrency: asyncio.run(run(items, concurrency))
@@ -70,10 +80,20 @@ def variant(name: str, model: Path, **settings: Any) -> Iterator[Server]:
 
 
 @contextmanager
-def sayso(setup: Setup, model: Path, *more: str) -> Iterator[System]:
+def sayso(setup: Setup, model: Path, kind: str, *more: str) -> Iterator[System]:
+    """`kind` is hybrid or attention."""
+    engine_args = {"scheduler_cls": f"{steps.__name__}.{kind}"} | (_GPU_SHARE if setup.gpus else {})
     flags = ("--engine", "vllm", "--replicas", 1, "--context-limit", CONTEXT_LIMIT, "--served-name", MODEL_NAME)
-    with serving(model, *flags, *more, **setup.engine_environment) as server:
-        yield over_http(server)
+    with tempfile.NamedTemporaryFile() as marks:
+        environment = setup.engine_environment | {steps.FILE: marks.name, "PYTHONPATH": ROOT}
+        with serving(model, *flags, "--engine-args", json.dumps(engine_args), *more, **environment) as server:
+            ask = over_http(server)
+
+            def run(items: list[Item], concurrency: int) -> Run:
+                before = marks.seek(0, os.SEEK_END)
+                return dataclasses.replace(ask(items, concurrency), steps=marks.seek(0, os.SEEK_END) - before)
+
+            yield run
 
 
 def _peer_arguments(setup: Setup) -> dict[str, Any]:
@@ -81,13 +101,15 @@ def _peer_arguments(setup: Setup) -> dict[str, Any]:
     on_cpu = {"enforce_eager": True, "kv_cache_memory_bytes": int(DEFAULT_CACHE_GIB * GIB)}
     common = {"max_model_len": CONTEXT_LIMIT, "enable_prefix_caching": True, "language_model_only": True}
     return (
-        common | {"dtype": "bfloat16", "max_logprobs": MAX_LABELS} | ({"max_num_seqs": 256} if setup.gpus else on_cpu)
+        common
+        | {"dtype": "bfloat16", "max_logprobs": MAX_LABELS}
+        | (_GPU_SHARE | {"max_num_seqs": 256} if setup.gpus else on_cpu)
     )
 
 
 @contextmanager
-def vllm_server(setup: Setup, model: Path) -> Iterator[System]:
-    arguments = _peer_arguments(setup) | {"model": model, "served_model_name": MODEL_NAME, "host": "127.0.0.1"}
+def vllm_server(setup: Setup, model: Path, **more: Any) -> Iterator[System]:
+    arguments = _peer_arguments(setup) | more | {"model": model, "served_model_name": MODEL_NAME, "host": "127.0.0.1"}
     flags = [f"--{name.replace('_', '-')}" + ("" if v is True else f"={v}") for name, v in arguments.items()]
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--disable-uvicorn-access-log", *flags]
     with listening(command, "Application startup complete", **vllm_environment(setup)) as server:
@@ -100,40 +122,44 @@ def vllm_offline(setup: Setup, model: Path) -> Iterator[System]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         process.submit(_Offline.start, model, _peer_arguments(setup), vllm_environment(setup)).result()
         try:
-            yield lambda items, concurrency: process.submit(_Offline.run, items, concurrency).result()
+            yield lambda *arguments, **options: process.submit(_Offline.run, *arguments, **options).result()
         finally:
             process.submit(_Offline.stop).result()
 
 
 class _Offline:
     llm: Any
-    whole: WholePrompts
+    # By prompt layout.
+    whole: dict[str, WholePrompts]
 
     @classmethod
     def start(cls, model: Path, arguments: dict[str, Any], environment: dict[str, str]) -> None:
         os.environ.update(environment)
         from vllm import LLM
 
-        cls.llm, cls.whole = LLM(str(model), **arguments), WholePrompts(model)
+        cls.llm = LLM(str(model), **arguments)
+        cls.whole = {name: WholePrompts(model, prompt_layout=name) for name in ("state-first", "question-first")}
 
     @classmethod
-    def run(cls, items: list[Item], concurrency: int) -> Run:
+    def run(cls, items: list[Item], concurrency: int, layout: str = "state-first") -> Run:
         """Submits together every prompt of as many requests as the servers have in flight."""
         from vllm import SamplingParams
 
-        began, computed = time.perf_counter(), 0
+        began, computed, engine_seconds = time.perf_counter(), 0, 0.0
         for start in range(0, len(items), concurrency):
             prompts, params = [], []
             for item in items[start : start + concurrency]:
                 request = validate(Query, {"state": item.state, "questions": item.questions}).to_request()
-                for tokens, labels in cls.whole.prompts(request):
+                for tokens, labels in cls.whole[layout].prompts(request):
                     for chunk in (labels[at : at + MAX_LABELS] for at in range(0, len(labels), MAX_LABELS)):
                         prompts.append({"prompt_token_ids": tokens})
                         options = {"temperature": 0, "max_tokens": 1, "detokenize": False}
                         params.append(SamplingParams(logprob_token_ids=list(chunk), **options))
+            submitted = time.perf_counter()
             outputs = cls.llm.generate(prompts, params, use_tqdm=False)
+            engine_seconds += time.perf_counter() - submitted
             computed += sum(len(output.prompt_token_ids) - output.num_cached_tokens for output in outputs)
-        return Run(sum(len(item.questions) for item in items) / (time.perf_counter() - began), computed)
+        return Run(time.perf_counter() - began, computed, engine_seconds=engine_seconds)
 
     @classmethod
     def stop(cls) -> None:

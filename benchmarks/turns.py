@@ -1,78 +1,59 @@
-"""Systems that take turns on a CPU. A shared machine's speed drifts by a fifth within minutes, so the runs that are
-compared must be seconds apart."""
+"""Systems that take turns on one machine. Its speed drifts within minutes, so all of them stay loaded."""
 
 import os
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any
 
 import psutil
 
-from benchmarks.setup import Setup, log
+from benchmarks.setup import Setup
 from benchmarks.systems import Run, System
 from sayso.engines import hardware
-from sayso.tools.bench.workloads import Item, Shape, generate
+from sayso.tools.bench.workloads import Shape, generate
 
 SETTLING_SECONDS = 1
 
-Start = Callable[[], AbstractContextManager[System]]
 
+class Turns:
+    """Keeps every system suspended but the one that was asked last. Nothing but engines may run on `engine_cores`."""
 
-@dataclass(frozen=True, slots=True)
-class Load:
-    name: str
-    items: list[Item]
-    concurrency: int
+    def __init__(self, setup: Setup, engine_cores: Collection[int] = ()) -> None:
+        self._setup, self._engine_cores = setup, set(engine_cores)
+        self._awake: set[psutil.Process] = set()
 
+    @contextmanager
+    def start(self, starting: AbstractContextManager[System]) -> Iterator[System]:
+        self._wake(set())
+        earlier = set(psutil.Process().children(recursive=True))
+        with starting as system:
+            self._awake = processes = set(psutil.Process().children(recursive=True)) - earlier
+            engines = [process for process in processes if process.is_running() and process.name().startswith("VLLM::")]
+            if self._engine_cores:
+                _keep_off(processes, self._engine_cores)
+            # These fill a batch, so that no heap grows during the first run.
+            count = 4 * self._setup.scale
+            system(list(generate("unique", Shape(2, min_words=1000, max_words=1000), "warm-up", count)), count)
 
-def measure(
-    setup: Setup, starts: Sequence[Start], loads: Sequence[Load], engine_cores: Collection[int] = ()
-) -> list[list[Run | None]]:
-    """Each system's run of each load. Nothing but engines may run on `engine_cores`."""
-    # Full batches, so that no heap grows during the first load.
-    warm_up = list(generate("unique", Shape(2), "warm-up", 16 * setup.scale))
-    results: list[list[Run | None]] = []
-    # Each takes a GPU's whole memory, so there they run one after the other.
-    for group in [[start] for start in starts] if setup.gpus else [starts]:
-        with ExitStack() as stack:
-            rivals = [stack.enter_context(s() if setup.gpus else in_turns(s, set(engine_cores))) for s in group]
-            for system in rivals:
-                system(warm_up, 4 * setup.scale)
-            by_load = []
-            for load in loads:
-                by_load.append(runs := [system(load.items, load.concurrency) for system in rivals])
-                log(f"  {load.name}: " + ", ".join(f"{r.questions_per_second:.2f}/s" if r else "refused" for r in runs))
-            results += map(list, zip(*by_load, strict=True))
-    return results
+            def run(*arguments: Any, **options: Any) -> Run | None:
+                self._wake(processes)
+                return system(*arguments, **options)
 
+            try:
+                yield run
+                if not all(engine.is_running() for engine in engines):
+                    raise SystemExit("An engine was replaced during the runs, and lost its cache.")
+            finally:
+                self._wake(processes)
 
-@contextmanager
-def in_turns(start: Start, engine_cores: set[int]) -> Iterator[System]:
-    """Starts a system whose processes are suspended except while it is measured."""
-    earlier = set(psutil.Process().children(recursive=True))
-    with start() as system:
-        processes = set(psutil.Process().children(recursive=True)) - earlier
-        engines = [process for process in processes if process.is_running() and process.name().startswith("VLLM::")]
-        if engine_cores:
-            _keep_off(processes, engine_cores)
-
-        def run(items: list[Item], concurrency: int) -> Run | None:
+    def _wake(self, processes: set[psutil.Process]) -> None:
+        if processes is not self._awake:
+            _each(self._awake, psutil.Process.suspend)
             _each(processes, psutil.Process.resume)
+            self._awake = processes
             # Every timer that fell due in the meantime goes off now.
             time.sleep(SETTLING_SECONDS)
-            try:
-                return system(items, concurrency)
-            finally:
-                _each(processes, psutil.Process.suspend)
-
-        _each(processes, psutil.Process.suspend)
-        try:
-            yield run
-            if not all(engine.is_running() for engine in engines):
-                raise SystemExit("An engine was replaced during the runs, and lost its cache.")
-        finally:
-            _each(processes, psutil.Process.resume)
 
 
 def _each(processes: set[psutil.Process], action: Callable[[psutil.Process], None]) -> None:

@@ -43,6 +43,14 @@ def merges(weights: Weights, settings: ModelSettings, device: str) -> bool:
     return should_merge(weights, settings, choose_dtype(weights.backbone, settings, Placement("vllm", device)))
 
 
+def cache_args(device: str, *, hybrid: bool) -> dict[str, int]:
+    """Cache hits land on the end of a unit or of a block, so these make that finer than vLLM's defaults do."""
+    if device == "cpu":
+        return {"prefix_match_unit": 16} if hybrid else {"block_size": 32}
+    # vLLM grows a hybrid model's block in steps of block_size, and the unit must divide the result.
+    return {"prefix_match_unit": 64, "block_size": 64} if hybrid else {}
+
+
 def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybrid: bool) -> dict[str, Any]:
     """Returns Sayso's defaults, overridden by the user's `engine_args`, plus the arguments that answers rely on."""
     given = dict(settings.engine_args)
@@ -56,6 +64,7 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
     if not weights.causal:
         # A prompt must fit in one batch.
         tuning["max_num_batched_tokens"] = max(weights.context_limit, 16_384)
+    tuning |= cache_args(device, hybrid=hybrid)
     if hybrid:
         tuning["scheduler_cls"] = vllm_scheduler.NAME
     if device == "cpu" or settings.cache_gib:
@@ -64,8 +73,6 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
         tuning["enforce_eager"] = True
         # It would only warm the encoder up, on the largest image that there can be.
         tuning["skip_mm_profiling"] = True
-        # Cache hits land on the end of a unit or of a block, and the CPU's default block is 128 tokens.
-        tuning |= {"prefix_match_unit": 16} if hybrid else {"block_size": 32}
     else:
         # Full graphs serve only decoding. With them, a hybrid model does not start unless the cache has a block for
         # each of max_num_seqs.
@@ -73,9 +80,6 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
         tuning["compilation_config"] = graphs
         if isinstance(users := given.get("compilation_config"), dict):
             given["compilation_config"] = graphs | users
-        if hybrid:
-            # vLLM grows a hybrid model's block in steps of block_size, and the unit must divide the result.
-            tuning |= {"prefix_match_unit": 64, "block_size": 64}
     lora = None if merges(weights, settings, device) else weights.adapter
     if lora:
         # Every adapter that Sayso serves holds the decision head in lm_head, which vLLM otherwise leaves out.

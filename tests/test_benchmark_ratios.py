@@ -1,0 +1,38 @@
+"""The benchmarks' ratios, on ways whose times are made up."""
+
+import random
+
+import pytest
+
+from benchmarks import ratios
+from benchmarks.cases import Case
+from benchmarks.setup import Setup
+
+
+def way(seconds, noise=0.0, seed=0):
+    draw = random.Random(seed)
+    return lambda piece: (1, seconds * draw.lognormvariate(0, noise))
+
+
+def test_each_rival_gets_its_own_ratio_and_runs_for_the_whole_time():
+    fast, slow = ratios.compare(way(2), way(1), way(25))
+    assert (fast.value, slow.value, fast.ours, slow.theirs) == pytest.approx((0.5, 12.5, 0.5, 0.04))
+    assert (fast.requests, slow.requests) == (5 * ratios.FEWEST_ROUNDS, ratios.FEWEST_ROUNDS)
+
+
+@pytest.mark.parametrize("noise", [0.01, 0.04])
+def test_an_interval_is_narrow_enough_and_nearly_always_holds_the_true_ratio(noise):
+    found = [ratios.compare(way(20, noise, seed), way(60, noise, seed + 200))[0] for seed in range(1, 201)]
+    assert max(ratio.margin for ratio in found) <= 1.05
+    assert sum(ratio.value / ratio.margin <= 3 <= ratio.value * ratio.margin for ratio in found) >= 180
+
+
+@pytest.mark.parametrize("workload", ["unique", "growing", "preamble"])
+def test_a_case_keeps_its_lengths_and_shared_openings_in_other_words(workload, monkeypatch):
+    def shape(items):
+        return [(len(a.state.split()), [b.state.split()[:50] == a.state.split()[:50] for b in items]) for a in items]
+
+    monkeypatch.setattr(Setup, "gpus", 0)
+    first, second = (Case(workload, 12).items(Setup(1, {}), seed) for seed in (1, 2))
+    assert shape(first) == shape(second)
+    assert not {item.state for item in first} & {item.state for item in second}
