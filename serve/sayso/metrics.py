@@ -44,6 +44,9 @@ TABLE = (
         "waiting (for its turn on the replica) and engine.",
         _SECONDS,
     ),
+    FAILED_STATES := Metric(
+        "sayso_failed_states_total", "counter", (), "States that have an error in their place in a batch's response."
+    ),
     QUESTIONS := Metric("sayso_questions_total", "counter", ("type",), "Questions answered."),
     CONFIDENCE := Metric(
         "sayso_confidence",

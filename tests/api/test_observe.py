@@ -54,6 +54,14 @@ async def test_an_answer_is_counted_and_logged_under_its_id(connect, recorded, c
     assert (metrics.CONFIDENCE, response.json()["answers"]["c"]["confidence"], "choice") in recorded
 
 
+async def test_a_batch_s_failed_states_are_counted(connect, recorded):
+    async with connect() as client:
+        await client.post(
+            "/v1/systemone/batch", json={"states": ["A box.", 7, None], "questions": {"q": samples.noul()}}
+        )
+    assert {(metrics.FAILED_STATES, 2), (metrics.QUESTIONS, 1, "noul")} <= set(recorded)
+
+
 async def test_refusals_are_counted_by_cause_and_leave_no_client_s_text(connect, recorded, capfd):
     client = connect()
     await client.post("/v1/systemone", json=BODY | {"state": f"{TEXT} " * 9000})

@@ -86,6 +86,8 @@ def _record(record: metrics.Recorder, this: Exchange, route: str, seconds: float
     record(metrics.REQUESTS, 1, route, str(this.status), this.error or "none")
     if this.status < 400:
         record(metrics.REQUEST_SECONDS, seconds, route)
+    if this.states:
+        record(metrics.FAILED_STATES, this.states - len(this.results))
     for kind, count in Counter(answer.type for answer in this.answers).items():
         record(metrics.QUESTIONS, count, kind)
     for answer in this.answers:
