@@ -29,7 +29,8 @@ class Tally:
 
     @property
     def problems(self):
-        return [*map(repr, self.errors), *(f"a wrong answer about {state[:40]!r}" for state in self.wrong)]
+        failed = (f"{error!r} at {error.__notes__[-1]}" for error in self.errors)
+        return [*failed, *(f"a wrong answer about {state[:40]!r}" for state in self.wrong)]
 
     def __str__(self):
         slowest = max(self.seconds, default=0)
@@ -68,6 +69,7 @@ class Traffic:
         try:
             answers = client.system_one(state=state, questions=QUESTIONS).answers
         except typesafe_sdk.TypeSafeError as error:
+            error.add_note(time.strftime("%X"))
             tally.errors.append(error)
             return
         finally:

@@ -64,9 +64,12 @@ def assemble(
         **draining,
         **_HEALTH,
     )(worker)
+    count = {"num_replicas": settings.gateways}
+    if settings.max_gateways:
+        count = {"autoscaling_config": autoscaling.gateway_config(settings)}
     gateway: Any = serve.deployment(
         name=GATEWAY,
-        **autoscaling.gateway_count(settings),
+        **count,
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=REQUESTS_PER_GATEWAY,
         **draining,

@@ -31,13 +31,14 @@ def config(settings: Settings) -> dict[str, Any]:
     }
 
 
-def gateway_count(settings: Settings) -> dict[str, Any]:
-    """Returns the options that say how many gateways there are. The chart writes the same."""
-    if settings.max_gateways in (None, settings.gateways):
-        return {"num_replicas": settings.gateways}
-    bounds = {"min_replicas": settings.gateways, "max_replicas": settings.max_gateways}
-    policy = {"policy_function": f"{__name__}:{gateway_policy.__name__}"}
-    return {"autoscaling_config": {**bounds, **_timing(settings), "policy": policy}}
+def gateway_config(settings: Settings) -> dict[str, Any]:
+    """Returns the gateway deployment's `autoscaling_config`. The chart writes the same."""
+    return {
+        "min_replicas": settings.gateways,
+        "max_replicas": settings.max_gateways or settings.gateways,
+        **_timing(settings),
+        "policy": {"policy_function": f"{__name__}:{gateway_policy.__name__}"},
+    }
 
 
 def _timing(settings: Settings) -> dict[str, float]:

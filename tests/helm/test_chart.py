@@ -51,8 +51,7 @@ def test_the_serve_config_has_the_given_settings_and_the_code_s_autoscaling(valu
     gateway = {"count": 2} | given.get("gateway", {})
     scaling |= {"gateways": gateway["count"], "max_gateways": gateway.get("maxCount")}
     settings = Settings.parse(application.args | scaling)
-    count = application.deployments[0].model_dump(include={"num_replicas", "autoscaling_config"}, exclude_unset=True)
-    assert count == autoscaling.gateway_count(settings)
+    assert application.deployments[0].autoscaling_config == autoscaling.gateway_config(settings)
     assert application.deployments[1].autoscaling_config == autoscaling.config(settings)
 
 

@@ -132,8 +132,8 @@ def test_a_panel_s_query_returns_data(prometheus, load, name):
 def test_every_metric_of_the_table_the_panels_and_the_alerts_exists(prometheus, load, objects):
     rules = [rule["expr"] for rule in objects["PrometheusRule"][0]["spec"]["groups"][0]["rules"]]
     names = set(re.findall(r"([\w:]+)\{", " ".join([*rules, *QUERIES.values()])))
-    # These two count faults, and tests/e2e/test_remote_cluster.py has some.
-    table = set(metrics.TABLE) - {metrics.ENGINE_FAULTS, metrics.ESTIMATED_LABELS}
+    # These count faults, which other tests cause.
+    table = set(metrics.TABLE) - {metrics.ENGINE_FAULTS, metrics.ESTIMATED_LABELS, metrics.FAILED_STATES}
     names |= {metric.name + ("_bucket" if metric.buckets else "") for metric in table}
     for name in sorted(names):
         eventually(lambda name=name: prometheus(f'{name}{{job="sayso", model="tiny"}}'), name.__str__, seconds=30)
@@ -172,9 +172,11 @@ def test_new_bounds_restart_no_replica(server, release, folder, prometheus):
         return {process.pid for process in server.descendants() if process.name().startswith("ray::ServeRep")}
 
     before, replica = processes(), server.ask("A box.", {"q": samples.noul()}).headers["x-sayso-replica"]
-    release("--set", "replicas.min=0,replicas.max=3,replicas.targetTokens=9000,replicas.scaleDownSeconds=900")
+    bounds = "replicas.min=0,replicas.max=3,replicas.targetTokens=9000,replicas.scaleDownSeconds=900"
+    release("--set", bounds, "--set", "gateway.count=2,gateway.maxCount=3")
     server.wait_for(applied((folder / "serve.yaml").read_text()))
     eventually(lambda: prometheus("sayso_replicas_max == 3"))
     assert server.ask("A box.", {"q": samples.noul()}).headers["x-sayso-replica"] == replica
     assert len(before) == 2
-    assert processes() == before
+    eventually(lambda: len(processes()) == 3)
+    assert processes() > before

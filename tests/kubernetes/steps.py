@@ -46,7 +46,7 @@ def clients(release):
             time.sleep(5)
         print(f"\n  {tally}, in {time.monotonic() - began:.0f} s", end=" ")
         assert len(tally.seconds) > len(tally.errors)
-        assert (tally.wrong if downtime else tally.problems) == []
+        assert not (problems := tally.wrong if downtime else tally.problems), "\n".join(problems)
         assert {getattr(error, "status", 503) for error in tally.errors} <= {503}
 
     return clients

@@ -23,16 +23,13 @@ applications:
       {{- toYaml $args | nindent 6 }}
     deployments:
       - name: gateway
-        {{- if gt (int $v.gateway.maxCount) (int $v.gateway.count) }}
+        # A fixed count is a range too, because Ray restarts every replica when a policy comes or goes.
         autoscaling_config:
           min_replicas: {{ $v.gateway.count | int }}
-          max_replicas: {{ $v.gateway.maxCount | int }}
+          max_replicas: {{ max $v.gateway.count (int $v.gateway.maxCount) }}
           {{- include "sayso.scalingTimes" . | nindent 10 }}
           policy:
             policy_function: sayso_cluster.autoscaling:gateway_policy
-        {{- else }}
-        num_replicas: {{ $v.gateway.count | int }}
-        {{- end }}
         ray_actor_options:
           num_cpus: 0
           resources: {sayso_gateway: 1}
