@@ -186,7 +186,7 @@ def test_gateways_follow_the_load(release, clients):
 def test_no_call_fails_in_an_upgrade_to_a_new_cluster_or_in_its_rollback(release, clients):
     # Two clusters run at once, and Ray's pods fail to start on a node that has no CPU to spare.
     release.start(gateways=1)
-    for change, status in ((lambda: release.apply(NEW_SETTING), 200), (lambda: helm("rollback", "sayso"), 404)):
+    for change, status in ((lambda: release.apply(NEW_SETTING), 200), (lambda: helm("rollback", "sayso"), 400)):
         [old] = get("rayclusters")
         with clients(clients=1):
             change()
