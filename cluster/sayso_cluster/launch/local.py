@@ -83,6 +83,8 @@ def start_ray(
     os.environ["RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"] = "sayso_cluster.gateway.proxy.prepare_local"
     # Ray replaces a dead proxy after three checks, which by default are 10 s apart.
     os.environ["RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S"] = "0.1"
+    # By default a frozen proxy lives for 5 s after Ray has given it up. Its replacement would find the ports taken.
+    os.environ["RAY_kill_worker_timeout_milliseconds"] = "100"  # noqa: SIM112
     if not haproxy:
         # With that callback, this only lets Ray's proxy take a port that has just been closed.
         os.environ["SERVE_SOCKET_REUSE_PORT_ENABLED"] = "1"
