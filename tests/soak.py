@@ -165,7 +165,13 @@ def engine_core(replica):
 
 PROXY = (Soak.kill_the_proxy, Soak.freeze_the_proxy)
 HAPROXY = (Soak.kill_haproxy, Soak.freeze_haproxy, Soak.kill_its_manager, Soak.freeze_its_manager)
-SHORT = (Soak.pause_a_replica, Soak.kill_a_gateway, Soak.kill_the_controller, Soak.kill_a_replica)
+SHORT = (
+    Soak.pause_a_replica,
+    Soak.kill_a_gateway,
+    Soak.kill_the_controller,
+    Soak.kill_a_replica,
+    Soak.freeze_a_replica,
+)
 FULL = (
     *(Soak.kill_a_gateway, Soak.kill_the_controller, Soak.kill_a_replica, Soak.kill_an_engine),
     *(Soak.freeze_a_replica, Soak.freeze_an_engine, Soak.redeploy),

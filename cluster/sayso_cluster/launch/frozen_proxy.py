@@ -14,7 +14,7 @@ import psutil
 _PERIOD_SECONDS = 0.2
 # A proxy is watched more closely after the first wait, and ended after the second.
 _FIRST_WAIT_SECONDS = 0.3
-_SECOND_WAIT_SECONDS = 0.8
+_SECOND_WAIT_SECONDS = 0.6
 
 
 @contextmanager

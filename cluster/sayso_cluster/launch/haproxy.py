@@ -36,4 +36,6 @@ def local_environment(private: Path) -> dict[str, str]:
             "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(fallback.getsockname()[1]),
             # The default of 30 s gives an outside load balancer time to notice a stop. There is none.
             "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
+            # A new HAProxy uses a gateway after one good check, and not two.
+            "RAY_SERVE_HAPROXY_HEALTH_CHECK_RISE": "1",
         }

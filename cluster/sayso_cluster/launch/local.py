@@ -15,6 +15,7 @@ import psutil
 from sayso.errors import ResourceError, one_line
 from sayso.tools.client import is_loopback
 from sayso_cluster.launch import folders
+from sayso_cluster.launch.dead_actors import ending_dead_actors
 from sayso_cluster.launch.haproxy import local_environment
 
 # Requests pass through the object store only when they are large, and only briefly.
@@ -124,7 +125,7 @@ def start_ray(
                 os.environ["HOME"] = home
             started = {process.name(): process for process in set(psutil.Process().children()) - earlier}
             vital = {name: process for name, process in started.items() if name in ("gcs_server", "raylet")}
-            with folders.session_folder(session := Path(context["session_dir"])):
+            with folders.session_folder(session := Path(context["session_dir"])), ending_dead_actors(vital["raylet"]):
                 yield LocalRay(session / "logs", vital)
         finally:
             # They are listed first, because an engine's processes are no longer ours once their replica has gone.

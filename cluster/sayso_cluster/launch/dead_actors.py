@@ -1,0 +1,36 @@
+"""Ends the process of an actor that a local Ray counts as dead.
+
+Ray asks such a process to exit. If it cannot connect to it, as with one that has been frozen for 20 s, it leaves the
+process alone. A replica would then keep its GPU, and its replacement could never start.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+_PERIOD_SECONDS = 2
+
+
+@contextmanager
+def ending_dead_actors(raylet: psutil.Process) -> Iterator[None]:
+    stopped = threading.Event()
+    threading.Thread(target=_watch, args=(raylet, stopped), daemon=True).start()
+    try:
+        yield
+    finally:
+        stopped.set()
+
+
+def _watch(raylet: psutil.Process, stopped: threading.Event) -> None:
+    # The public way to list actors needs Ray's dashboard.
+    from ray._private.state import actors
+
+    while not stopped.wait(_PERIOD_SECONDS):
+        for actor in actors(actor_state_name="DEAD").values():
+            with suppress(psutil.Error):
+                process = psutil.Process(actor["Pid"])
+                # The id may since have gone to another process.
+                if process.ppid() == raylet.pid and process.create_time() < actor["EndTime"] / 1000:
+                    process.kill()
