@@ -13,8 +13,6 @@ from sayso_cluster import exporter, scaling
 # Ray restarts every replica when a policy's arguments change, and none when target_ongoing_requests does.
 # So that field holds the target, in thousands of tokens.
 _TARGET_UNIT = 1000
-# A gateway reports its share of a core under this name.
-CORES = "cores"
 
 
 def config(settings: Settings) -> dict[str, Any]:
@@ -52,7 +50,7 @@ def _timing(settings: Settings) -> dict[str, float]:
 
 def gateway_policy(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
     """Follows the gateways' CPU. Their requests in flight would say only how slow the replicas are."""
-    cores = list((context.aggregated_metrics or {}).get(CORES, {}).values())
+    cores = list((context.aggregated_metrics or {}).get(scaling.CORES, {}).values())
     return scaling.wanted_gateways(cores) if cores else context.target_num_replicas, {}
 
 

@@ -14,6 +14,8 @@ HEADROOM = 0.7
 # a core, and removed only if the rest would stay under the second.
 GATEWAY_BUSY = 0.6
 GATEWAY_QUIET = 0.4
+# A gateway reports its share of a core under this name.
+CORES = "cores"
 
 
 def backlog(loads: Sequence[Load], queued_requests: float) -> float:

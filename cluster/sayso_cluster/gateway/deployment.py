@@ -17,7 +17,7 @@ from sayso.api.keys import Key
 from sayso.core.decision import Outcome, Provenance, Request, Result
 from sayso.errors import EngineError, OverloadedError, SaysoError, UnavailableError
 from sayso.settings import Settings
-from sayso_cluster import autoscaling, exporter
+from sayso_cluster import exporter, scaling
 from sayso_cluster.gateway import batches
 from sayso_cluster.gateway.dispatch import ALL_FULL, NO_REPLICA, Dispatcher, ReplicaDiedError
 from sayso_cluster.gateway.ledger import Ticket
@@ -91,7 +91,7 @@ class Gateway:
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """Reports the share of a core that this gateway has used since Ray last asked."""
-        return {autoscaling.CORES: self._process.cpu_percent() / 100}
+        return {scaling.CORES: self._process.cpu_percent() / 100}
 
     async def drain(self) -> None:
         """Refuses new requests, and returns once those in flight are answered."""
