@@ -51,6 +51,8 @@ def test_its_metrics_have_the_clusters_names_and_need_the_key(server):
     before = scrape().get(metrics.COMPUTED_TOKENS.name, 0)
     computed = int(server.ask("Counted.", {"q": samples.noul()}).headers["x-sayso-computed-tokens"])
     assert scrape()[metrics.COMPUTED_TOKENS.name] == before + computed
+    server.post("/v1/systemone/batch", states=["Counted.", 7], questions={"q": samples.noul()})
+    assert scrape()[metrics.FAILED_STATES.name] == 1
     absent = {metric for metric in metrics.TABLE if metric.name + "_bucket" * bool(metric.buckets) not in scrape()}
     assert absent == {metrics.ENGINE_FAULTS, metrics.REPLICAS_WANTED, metrics.REPLICAS_MAX}
     assert httpx.get(f"{server.url}/metrics", trust_env=False).status_code == 401
