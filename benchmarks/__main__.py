@@ -31,10 +31,13 @@ def main() -> None:
     )
     parser.add_argument("--hybrid-model", help="a Qwen3.5 chat model, in place of the random one")
     parser.add_argument("--attention-model", help="a Qwen3 chat model, in place of the random one")
+    parser.add_argument(
+        "--workloads", nargs="+", default=(), choices=peers.WORKLOADS, help="measure only these rows against the peers"
+    )
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"no part is named {', '.join(sorted(unknown))}; there are {', '.join(PARTS)}")
-    setup = Setup(args.repeats, {"hybrid": args.hybrid_model, "attention": args.attention_model})
+    setup = Setup(args.repeats, {"hybrid": args.hybrid_model, "attention": args.attention_model}, args.workloads)
     for name in args.parts or PARTS:
         began = time.monotonic()
         figures = PARTS[name](setup)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from benchmarks.ratios import Ratio
 from tests.commands import ROOT
@@ -9,12 +10,23 @@ from tests.commands import ROOT
 DOCS = ROOT / "docs"
 
 
-def write(name: str, figures: str) -> None:
-    section = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
-    pages = [path for path in DOCS.glob("*.md") if section.search(path.read_text())]
-    if len(pages) != 1:
+def _find(name: str) -> tuple[Path, re.Match[str]]:
+    section = re.compile(rf"<!-- {name} -->\n(.*?)<!-- end -->", re.DOTALL)
+    found = [(path, match) for path in DOCS.glob("*.md") if (match := section.search(path.read_text()))]
+    if len(found) != 1:
         raise SystemExit(f"One page in {DOCS} should have a section marked <!-- {name} -->.")
-    pages[0].write_text(section.sub(lambda match: f"{match[1]}{figures}\n{match[2]}", pages[0].read_text()))
+    return found[0]
+
+
+def write(name: str, figures: str) -> None:
+    path, match = _find(name)
+    path.write_text(f"{match.string[: match.start(1)]}{figures}\n{match.string[match.end(1) :]}")
+
+
+def read_rows(name: str, caption: str) -> list[list[str]]:
+    """Returns the rows of a section's table, unless its caption says that they were measured in another way."""
+    lines = _find(name)[1][1].splitlines()
+    return [line[2:-2].split(" | ") for line in lines if line.startswith("| ")][1:] if caption in lines else []
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

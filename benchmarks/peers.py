@@ -1,7 +1,7 @@
 """Sayso beside plain offline vLLM and vLLM's own /v1/systemone: the same model, cores and requests, in turn."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from benchmarks import page, ratios, systems
@@ -26,31 +26,62 @@ CASES = (
 )
 OFFLINE, SERVER, TUNED = "offline vLLM", "vLLM's server", "that server, tuned"
 QUESTION_FIRST = "question-first"
+WORKLOADS = (*dict.fromkeys(case.workload for case in CASES), QUESTION_FIRST)
+_QUESTION_FIRST_ROW = f"rubric, {QUESTION_FIRST}"
+_ROWS = (*(case.name for case in CASES), _QUESTION_FIRST_ROW)
 _TITLES = {"hybrid": "a hybrid model", "attention": "an attention-only model"}
+_PEERS = (OFFLINE, SERVER, TUNED)
+_SPEEDS = ("questions/s", *_PEERS, "requests")
 _WORK = ("work ratio", "offline vLLM's", "worst excess", "steps for each request", "share of the limit")
+_REFUSES = "it refuses"
 
 
-@dataclass(frozen=True, slots=True)
-class _Row:
-    name: str
-    questions_per_second: float
-    # By peer. One that refuses the requests is left out.
-    against: dict[str, Ratio]
+class _Tables:
+    """One model's tables. Each row is written as soon as it is measured, because all of them take hours."""
 
-    def cells(self) -> tuple[object, ...]:
-        workload, comma, rest = self.name.partition(",")
-        against = (self.against.get(peer, "it refuses") for peer in (OFFLINE, SERVER, TUNED))
-        requests = min(ratio.requests for ratio in self.against.values())
-        return f"`{workload}`{comma}{rest}", f"{self.questions_per_second:.1f}", *against, f"{requests:,}"
+    def __init__(self, setup: Setup, kind: str) -> None:
+        self._kind, self._caption = kind, setup.describe(kind, ratios.METHOD)
+        self._speeds, self._work = (
+            {first.replace("`", ""): cells for first, *cells in page.read_rows(f"{table}-{kind}", self._caption)}
+            for table in ("peers", "work")
+        )
+
+    def add_speeds(self, name: str, ours: Asking, against: Mapping[str, Ratio]) -> None:
+        """A peer that refuses the requests is not in `against`."""
+        items = ours.case.items(ours.setup, 0)
+        rate = sum(len(item.questions) for item in items) / len(items) / ours.mean("seconds")
+        requests = min(ratio.requests for ratio in against.values())
+        self._speeds[name] = [f"{rate:.1f}", *(str(against.get(peer, _REFUSES)) for peer in _PEERS), f"{requests:,}"]
+        page.write(f"peers-{self._kind}", self.speeds())
+
+    def add_work(self, name: str, cells: list[str]) -> None:
+        self._work[name] = cells
+        page.write(f"work-{self._kind}", self._table(_WORK, self._work))
+
+    def write_question_first(self, cells: Mapping[str, object]) -> None:
+        table = page.table(list(cells), [list(cells.values())])
+        page.write(f"{QUESTION_FIRST}-{self._kind}", f"{table}\n\n{self._caption}")
+
+    def speeds(self) -> str:
+        names = [name for name in _ROWS if name in self._speeds]
+        columns = {peer: [self._speeds[name][_SPEEDS.index(peer)] for name in names] for peer in _PEERS}
+        series = {
+            peer: [None if cell == _REFUSES else float(cell.partition("×")[0]) for cell in cells]
+            for peer, cells in columns.items()
+        }
+        title = f"Sayso's questions a second over each peer's, on {_TITLES[self._kind]}"
+        return f"{self._table(_SPEEDS, self._speeds)}\n\n{page.bars(f'peers-{self._kind}', title, names, series)}"
+
+    def _table(self, headings: Sequence[str], rows: Mapping[str, list[str]]) -> str:
+        lines = [(re.sub(r"^\w+", r"`\g<0>`", name), *rows[name]) for name in _ROWS if name in rows]
+        return f"{page.table(('workload, questions', *headings), lines)}\n\n{self._caption}"
 
 
-def _race(name: str, ours: Asking, peers: Mapping[str, Asking]) -> _Row:
+def _race(name: str, ours: Asking, peers: Mapping[str, Asking]) -> dict[str, Ratio]:
     log(name)
     against = dict(zip(peers, ratios.compare(ours, *peers.values()), strict=True))
-    items = ours.case.items(ours.setup, 0)
-    questions = sum(len(item.questions) for item in items) / len(items)
     log("  " + ", ".join(f"{peer} {ratio}" for peer, ratio in against.items()))
-    return _Row(name, questions / ours.mean("seconds"), against)
+    return against
 
 
 def _limit(setup: Setup, offline: System, seed: str) -> float:
@@ -60,14 +91,13 @@ def _limit(setup: Setup, offline: System, seed: str) -> float:
     return run.computed_tokens / run.engine_seconds
 
 
-def _state_first(setup: Setup, case: Case, sayso: System, peers: Mapping[str, System]) -> tuple[_Row, list[str]]:
-    """Returns the case's row of speeds, and its cells under `_WORK`."""
+def _state_first(setup: Setup, case: Case, sayso: System, peers: Mapping[str, System], tables: _Tables) -> None:
     ours, trial = Asking(setup, case, sayso), case.items(setup, 0)[:1]
     ways = {
         name: Asking(setup, case, peer) for name, peer in peers.items() if case.workload != "wide" or peer(trial, 1)
     }
     before = _limit(setup, peers[OFFLINE], f"before {case.name}")
-    row = _race(case.name, ours, ways)
+    tables.add_speeds(case.name, ours, _race(case.name, ours, ways))
     limit, floor = (before + _limit(setup, peers[OFFLINE], f"after {case.name}")) / 2, ours.mean("floor_tokens")
     work = [
         *(f"{way.mean('computed_tokens') / floor:.2f}" for way in (ours, ways[OFFLINE])),
@@ -75,28 +105,34 @@ def _state_first(setup: Setup, case: Case, sayso: System, peers: Mapping[str, Sy
         f"{ours.mean('steps'):.1f}",
         f"{floor / ours.mean('seconds') / limit:.0%}",
     ]
-    log(f"  {dict(zip(_WORK, work, strict=True))}")
-    return row, work
+    tables.add_work(case.name, work)
 
 
-def _question_first(setup: Setup, sayso: System, peers: Mapping[str, System]) -> tuple[_Row, str]:
-    """Returns the row against the peers' state-first prompts, and a table against offline vLLM on the same prompts."""
+def _question_first(setup: Setup, sayso: System, peers: Mapping[str, System], tables: _Tables) -> None:
+    """Measures against the peers' state-first prompts, and against offline vLLM on the same prompts."""
     # Under the earlier case's name it would have the same states, which the peers have cached.
     case = Case("rubric", 16, questions=1)
     ours, same = (Asking(setup, case, s) for s in (sayso, partial(peers[OFFLINE], layout=QUESTION_FIRST)))
     for system in (ours.system, same.system):
         system(case.items(setup, 0), 1)
     ways = {name: Asking(setup, case, peer) for name, peer in peers.items()} | {QUESTION_FIRST: same}
-    row = _race(f"rubric, {QUESTION_FIRST}", ours, ways)
-    ratio = row.against.pop(QUESTION_FIRST)
-    headings = ("against offline vLLM on the same prompts", "requests", "tokens for each request", "offline vLLM's")
-    cells = ratio, f"{ratio.requests:,}", *(f"{way.mean('computed_tokens'):.0f}" for way in (ours, same))
-    return row, page.table(headings, [cells])
+    against = _race(_QUESTION_FIRST_ROW, ours, ways)
+    ratio = against.pop(QUESTION_FIRST)
+    tables.add_speeds(_QUESTION_FIRST_ROW, ours, against)
+    tables.write_question_first(
+        {
+            "against offline vLLM on the same prompts": ratio,
+            "requests": f"{ratio.requests:,}",
+            "tokens for each request": f"{ours.mean('computed_tokens'):.0f}",
+            "offline vLLM's": f"{same.mean('computed_tokens'):.0f}",
+        }
+    )
 
 
 def _compare(setup: Setup, kind: str) -> str:
-    model, turns = setup.model(kind), Turns(setup, setup.engine_cores)
+    model, turns, tables = setup.model(kind), Turns(setup, setup.engine_cores), _Tables(setup, kind)
     tuning = cache_args("cuda" if setup.gpus else "cpu", hybrid=kind == "hybrid")
+    workloads = setup.workloads or WORKLOADS
     log(f"starting four systems on the {kind} model")
     with (
         turns.start(systems.vllm_offline(setup, model)) as offline,
@@ -104,20 +140,14 @@ def _compare(setup: Setup, kind: str) -> str:
         turns.start(systems.vllm_server(setup, model, **tuning)) as tuned,
     ):
         peers = {OFFLINE: offline, SERVER: server, TUNED: tuned}
-        with turns.start(systems.sayso(setup, model, kind)) as sayso:
-            rows, work = zip(*(_state_first(setup, case, sayso, peers) for case in CASES), strict=True)
-        with turns.start(systems.sayso(setup, model, kind, "--prompt-layout", QUESTION_FIRST)) as sayso:
-            last, same_prompts = _question_first(setup, sayso, peers)
-
-    caption = setup.describe(kind, ratios.METHOD)
-    work_rows = [(row.cells()[0], *cells) for row, cells in zip(rows, work, strict=True)]
-    page.write(f"work-{kind}", f"{page.table(('workload, questions', *_WORK), work_rows)}\n\n{caption}")
-    page.write(f"question-first-{kind}", f"{same_prompts}\n\n{caption}")
-    rows = [*rows, last]
-    table = page.table(("workload, questions", "questions/s", *peers, "requests"), [row.cells() for row in rows])
-    series = {peer: [row.against[peer].value if peer in row.against else None for row in rows] for peer in peers}
-    title = f"Sayso's questions a second over each peer's, on {_TITLES[kind]}"
-    return f"{table}\n\n{caption}\n\n{page.bars(f'peers-{kind}', title, [row.name for row in rows], series)}"
+        if cases := [case for case in CASES if case.workload in workloads]:
+            with turns.start(systems.sayso(setup, model, kind)) as sayso:
+                for case in cases:
+                    _state_first(setup, case, sayso, peers, tables)
+        if QUESTION_FIRST in workloads:
+            with turns.start(systems.sayso(setup, model, kind, "--prompt-layout", QUESTION_FIRST)) as sayso:
+                _question_first(setup, sayso, peers, tables)
+    return tables.speeds()
 
 
 def hybrid(setup: Setup) -> str:

@@ -5,6 +5,7 @@ import platform
 import re
 import sys
 import tempfile
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -40,6 +41,8 @@ class Setup:
     repeats: int
     # By kind, the model that the user named, if any.
     named: dict[str, str | None]
+    # If this is not empty, the peers are compared on these workloads only.
+    workloads: Collection[str] = ()
 
     @cached_property
     def gpus(self) -> int:
