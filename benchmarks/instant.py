@@ -16,7 +16,7 @@ PACED_TOKENS_A_SECOND = 6000
 
 
 class InstantEngine(CompletionEngine):
-    """It poses as a hybrid model in vLLM, which is the longest way through a replica."""
+    """It poses as a hybrid model that needs a prefix request, which is the longest way through a replica."""
 
     name = "instant"
 

@@ -140,7 +140,5 @@ def measure(setup: Setup) -> str:
         "÷ its budget",
         "replies",
     )
-    method = setup.describe().replace(
-        f"medians of {setup.repeats} runs", "the small hybrid model's tokenizer and context; one run"
-    )
+    method = setup.describe(method="the small hybrid model's tokenizer and context; one run")
     return "\n\n".join([page.table(headings, floods), refusals, _files(), method])

@@ -11,7 +11,7 @@ from benchmarks.setup import Setup, log
 from sayso.tools.bench.load import Target, closed_loop
 from sayso.tools.bench.workloads import Shape, generate
 from tests import releases
-from tests.commands import Server, alive
+from tests.commands import Server
 
 # 4 KB of state, new in every request, and 8 questions.
 SHAPE = Shape(8, min_words=800, max_words=800)
@@ -60,7 +60,7 @@ def _compare(sayso: Server, empty: Server) -> list[object]:
 
 
 def _memory(server: Server) -> str:
-    processes = [p for p in alive(server.descendants()) if "ServeReplica:" in " ".join(p.cmdline())]
+    processes = server.named("ServeReplica:")
     step, sizes = MEMORY_REQUESTS // MEMORY_STEPS, []
     for index in range(MEMORY_STEPS + 1):
         _load(server, f"memory {index}", step, 16)

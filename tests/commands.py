@@ -81,8 +81,15 @@ class Server:
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def named(self, title):
+        found = []
+        for process in alive(self.descendants()):
+            with suppress(psutil.Error):
+                found += [process] if title in " ".join(process.cmdline()) else []
+        return found
+
     def replicas(self):
-        return [p for p in alive(self.descendants()) if "ServeReplica:sayso:engine" in " ".join(p.cmdline())]
+        return self.named("ServeReplica:sayso:engine")
 
     def wait_for(self, text, seconds=600):
         deadline = time.monotonic() + seconds

@@ -46,13 +46,6 @@ class Soak:
     def __init__(self, server, config):
         self.server, self.config = server, config
 
-    def named(self, title):
-        found = []
-        for process in alive(self.server.descendants()):
-            with suppress(psutil.Error):
-                found += [process] if title in " ".join(process.cmdline()) else []
-        return found
-
     def answering(self):
         replies = [self.server.ask(f"box {random.random()}", {"q": samples.noul()}) for _ in range(8)]
         return {reply.headers["x-sayso-replica"] for reply in replies if reply.is_success}
@@ -97,9 +90,9 @@ class Soak:
         self.until_two_answer(new=2)
 
     def kill(self, title):
-        before = self.named(title)
+        before = self.server.named(title)
         before[0].kill()
-        eventually(lambda: set(self.named(title)) - set(before), lambda: f"no new {title}")
+        eventually(lambda: set(self.server.named(title)) - set(before), lambda: f"no new {title}")
         time.sleep(5)
 
     def kill_a_gateway(self):
@@ -221,7 +214,7 @@ def main():
             tables.append(page.table((f"fault, in {mode}", *headings), map(Outcome.row, found)))
             outcomes += found
     setup = Setup(1, {})
-    method = setup.describe().replace("medians of 1 runs", f"{setup.vllm}; one run")
+    method = setup.describe(method=f"{setup.vllm}; one run")
     print(figures := "\n\n".join([*tables, method]))
     page.write("soak", figures)
     sys.exit(any(outcome.problems or (outcome.silence or 0) > PROMISED_SILENCE_SECONDS for outcome in outcomes))

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from tests import samples
-from tests.commands import alive, serving
+from tests.commands import serving
 from tests.helm.chart import eventually
 from tests.traffic import keeping_gateways_busy
 
@@ -111,7 +111,7 @@ def test_gateways_follow_the_load_up_and_down_with_no_failed_request(llama, mode
 
         def gateways():
             assert server.ask("A box.", {"q": samples.noul()}).status_code == 200
-            return sum("ServeReplica:sayso:gateway" in " ".join(p.cmdline()) for p in alive(server.descendants()))
+            return len(server.named("ServeReplica:sayso:gateway"))
 
         assert gateways() == 1
         with keeping_gateways_busy(server.url):

@@ -43,6 +43,10 @@ class Exchange:
     # These are released once the response has been sent.
     holdings: ExitStack = field(default_factory=ExitStack)
 
+    @property
+    def failed_states(self) -> int:
+        return self.states - len(self.results) if self.states else 0
+
 
 def exchange(scope: Scope) -> Exchange:
     found: Exchange = scope[_KEY]
@@ -87,7 +91,7 @@ def _record(record: metrics.Recorder, this: Exchange, route: str, seconds: float
     if this.status < 400:
         record(metrics.REQUEST_SECONDS, seconds, route)
     if this.states:
-        record(metrics.FAILED_STATES, this.states - len(this.results))
+        record(metrics.FAILED_STATES, this.failed_states)
     for kind, count in Counter(answer.type for answer in this.answers).items():
         record(metrics.QUESTIONS, count, kind)
     for answer in this.answers:
@@ -109,7 +113,7 @@ def _line(this: Exchange, route: str, seconds: float) -> str:
     if this.key and this.key.name:
         fields["tenant"] = this.key.name
     if this.states:
-        fields |= {"states": this.states, "failed_states": this.states - len(this.results)}
+        fields |= {"states": this.states, "failed_states": this.failed_states}
     if results := this.results:
         fields |= {
             "replica": ",".join(sorted({result.replica for result in results})),
