@@ -33,7 +33,7 @@ def speed(setup: Setup) -> str:
     with tempfile.TemporaryDirectory() as folder:
         adapted = releases.jade(Path(folder), base, rank=RANK)
         with (
-            turns.start(systems.sayso(setup, adapted, "hybrid", "--merge-adapter")) as merged,
+            turns.start(systems.sayso(setup, adapted, "hybrid")) as merged,
             turns.start(systems.sayso(setup, base, "hybrid")) as alone,
         ):
             [ratio] = ratios.compare(partial(way, merged), partial(way, alone))

@@ -1,10 +1,10 @@
-"""The benchmarks' ratios, on ways whose times are made up."""
+"""The benchmarks' ratios, on ways whose times are made up, and their tables."""
 
 import random
 
 import pytest
 
-from benchmarks import ratios
+from benchmarks import page, ratios
 from benchmarks.cases import Case
 from benchmarks.setup import Setup
 
@@ -36,3 +36,13 @@ def test_a_case_keeps_its_lengths_and_shared_openings_in_other_words(workload, m
     first, second = (Case(workload, 12).items(Setup(1, {}), seed) for seed in (1, 2))
     assert shape(first) == shape(second)
     assert not {item.state for item in first} & {item.state for item in second}
+
+
+def test_a_table_gives_its_rows_back_only_under_the_same_caption(tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "DOCS", tmp_path)
+    (tmp_path / "page.md").write_text("Before.\n<!-- a -->\n<!-- end -->\n<!-- b -->\nKept.\n<!-- end -->\n")
+    rows = [["`unique`, 1", "", "1.0"], ["`wide`", "it refuses", ""]]
+    page.write("a", f"{page.table(('x', 'y', 'z'), rows)}\n\n*Here.*")
+    assert page.read_rows("a", "*Here.*") == rows
+    assert page.read_rows("a", "*Elsewhere.*") == []
+    assert (tmp_path / "page.md").read_text().endswith("*Here.*\n<!-- end -->\n<!-- b -->\nKept.\n<!-- end -->\n")

@@ -71,7 +71,7 @@ class ModelSettings(BaseModel):
         "auto", description="auto is float32 for transformers on a CPU, else the checkpoint's own."
     )
     merge_adapter: bool | None = Field(
-        None, description="Add an adapter to its base model's weights at load. Default: only in float32."
+        None, description="Add an adapter to its base model's weights at load. Default: wherever that is possible."
     )
     context_limit: int | None = Field(
         None, ge=2, description="The longest prompt in tokens. Default: the model's, up to 32,768."

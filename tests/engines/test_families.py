@@ -93,6 +93,14 @@ def test_causal_attention_would_give_another_answer(release_of, oracle_of, name)
     assert not agrees(causal, oracle_of(name).probabilities("The box was wet.", question), BFLOAT16)
 
 
+@pytest.mark.vllm
+@pytest.mark.long
+def test_vllm_can_keep_apart_an_adapter_that_has_a_head_of_its_own(release_of, oracle_of):
+    folder = release_of("bonsai")
+    with Decider(folder, engine="vllm", merge_adapter=False, **families.settings("bonsai", folder)) as decider:
+        Subject("bonsai", decider, oracle_of("bonsai"), BFLOAT16).ask("The box was wet.", {"q": samples.choice(11)})
+
+
 @pytest.mark.parametrize("name", ["jev", "pplx", "d3"])
 def test_another_picture_would_give_another_answer(oracle_of, name):
     state, question = samples.words(80, "picture"), samples.choice(16)

@@ -21,9 +21,9 @@ def jade_tied(tmp_path):
     return releases.jade(tmp_path / "jade", base, head_rank=256)
 
 
-def test_by_default_only_float32_is_merged(checkpoint):
-    found = [merging.should_merge(checkpoint.weights, ModelSettings(model="m"), d) for d in ("float32", "bfloat16")]
-    assert found == [True, False]
+def test_an_adapter_is_merged_unless_the_user_says_no(checkpoint):
+    settings = [ModelSettings(model="m", dtype="bfloat16", merge_adapter=merge) for merge in (None, False)]
+    assert [merging.should_merge(checkpoint.weights, each) for each in settings] == [True, False]
 
 
 def test_a_weight_is_rounded_once_however_it_is_cut_into_blocks(monkeypatch):
@@ -40,6 +40,7 @@ def test_a_weight_is_rounded_once_however_it_is_cut_into_blocks(monkeypatch):
     [
         ("transformers", "jade_llama", False, FLOAT32),
         pytest.param("vllm", "jade_tied", True, BFLOAT16, marks=VLLM),
+        pytest.param("vllm", "jade_hybrid", False, BFLOAT16, marks=pytest.mark.vllm),
         ("transformers", "jade_hybrid", True, BFLOAT16),
     ],
 )
@@ -64,6 +65,6 @@ def test_what_rules_merging_out_turns_the_default_off_and_refuses_the_setting(
 ):
     backbone = dataclasses.replace(checkpoint.weights.backbone, quantized=is_quantized)
     weights = dataclasses.replace(checkpoint.weights, backbone=backbone)
-    assert not merging.should_merge(weights, ModelSettings(model="m", engine_args=engine_args), "float32")
+    assert not merging.should_merge(weights, ModelSettings(model="m", engine_args=engine_args))
     with pytest.raises(SettingsError, match=obstacle):
-        merging.should_merge(weights, ModelSettings(model="m", engine_args=engine_args, merge_adapter=True), "float32")
+        merging.should_merge(weights, ModelSettings(model="m", engine_args=engine_args, merge_adapter=True))

@@ -15,6 +15,6 @@ def test_a_rank_that_the_config_does_not_list_gets_the_configs_scale(
     jade_real_layout, oracle_for, copy_of, engine, bounds
 ):
     question = samples.choice(8)
-    with Decider(releases.without_patterns(copy_of(jade_real_layout)), engine=engine) as decider:
+    with Decider(releases.without_patterns(copy_of(jade_real_layout)), engine=engine, merge_adapter=False) as decider:
         answer = decider.decide("The box was wet.", {"q": question}).answers["q"]
     assert_agrees(answer, oracle_for(jade_real_layout).probabilities("The box was wet.", question), bounds)

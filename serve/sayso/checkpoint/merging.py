@@ -12,10 +12,9 @@ _BLOCK_WEIGHTS = 2**24
 _VLLMS_OWN = ("lora", "quantization", "load_format", "hf_overrides", "additional_config")
 
 
-def should_merge(weights: Weights, settings: ModelSettings, dtype: str) -> bool:
-    """By default it is done only in float32, because 16 bits can round a part of a small update away."""
-    is_wanted = dtype == "float32" if settings.merge_adapter is None else settings.merge_adapter
-    if not weights.adapter or not is_wanted:
+def should_merge(weights: Weights, settings: ModelSettings) -> bool:
+    """By default an adapter is merged wherever it can be."""
+    if not weights.adapter or settings.merge_adapter is False:
         return False
     given = [f"engine_args.{name}" for name in settings.engine_args if any(word in name for word in _VLLMS_OWN)]
     obstacles = ["a quantized base model"] if weights.backbone.quantized else given

@@ -53,7 +53,7 @@ class TransformersEngine(Engine):
     def __init__(self, weights: Weights, settings: ModelSettings, device: str) -> None:
         dtype = choose_dtype(weights.backbone, settings, Placement(self.name, device))
         self._reader = Reader(
-            load_model(weights, dtype, device, merge=should_merge(weights, settings, dtype)), device, weights
+            load_model(weights, dtype, device, merge=should_merge(weights, settings)), device, weights
         )
         self._short_context = weights.backbone.short_context or weights.context_limit
         self._columns = {label: column for column, label in enumerate(weights.labels)}

@@ -13,6 +13,7 @@ import psutil
 
 from sayso.checkpoint import Weights
 from sayso.checkpoint.adapter import Adapter
+from sayso.checkpoint.merging import should_merge
 from sayso.core.prompts import Prefix, Prompt
 from sayso.engines.base import Export, Vocabulary
 from sayso.engines.completions import Reply
@@ -67,7 +68,7 @@ class VllmEngine(BlockCacheEngine):
         vllm_args.set_environment(device)
         # vLLM reads an adapter's files once, and keeps it.
         with tempfile.TemporaryDirectory(prefix="sayso-adapter-") as folder:
-            if weights.adapter and weights.adapter.has_bare_names and not vllm_args.merges(weights, settings, device):
+            if weights.adapter and weights.adapter.has_bare_names and not should_merge(weights, settings):
                 adapter = vllm_adapter.rewrite(weights, weights.adapter, Path(folder))
                 weights = dataclasses.replace(weights, adapter=adapter)
             return await cls._start(weights, vocabulary, settings, device, export)

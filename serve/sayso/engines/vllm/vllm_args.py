@@ -39,10 +39,6 @@ def set_environment(device: str) -> None:
         os.environ.setdefault(name, value)
 
 
-def merges(weights: Weights, settings: ModelSettings, device: str) -> bool:
-    return should_merge(weights, settings, choose_dtype(weights.backbone, settings, Placement("vllm", device)))
-
-
 def cache_args(device: str, *, hybrid: bool) -> dict[str, int]:
     """Cache hits land on the end of a unit or of a block, so these make that finer than vLLM's defaults do."""
     if device == "cpu":
@@ -80,7 +76,7 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
         tuning["compilation_config"] = graphs
         if isinstance(users := given.get("compilation_config"), dict):
             given["compilation_config"] = graphs | users
-    lora = None if merges(weights, settings, device) else weights.adapter
+    lora = None if should_merge(weights, settings) else weights.adapter
     if lora:
         # Every adapter that Sayso serves holds the decision head in lm_head, which vLLM otherwise leaves out.
         tuning["enable_lora_embedding_modules"] = True
