@@ -152,6 +152,13 @@ def test_short_new_states_share_passes_and_one_that_comes_back_is_kept(subject):
     assert all(decision.usage.cached_tokens >= 60 for decision in third)
 
 
+@pytest.mark.only("transformers")
+def test_an_opening_that_states_share_is_kept_when_they_come_one_at_a_time(subject):
+    opening, questions = samples.words(100, "opening"), {"q": samples.noul()}
+    *_, third = [subject.ask(f"{opening} {samples.words(20, seed)}", questions) for seed in range(3)]
+    assert third.cached_tokens >= 100
+
+
 def test_later_chunks_do_not_compute_the_option_list_again(subject):
     usage = subject.ask(samples.words(100, "wide"), {"q": samples.choice(255)})
     assert usage.computed_tokens <= 1.05 * usage.input_tokens

@@ -33,7 +33,7 @@ _SHORT_STATE = 256
 _REPEATED_TOKENS = 128
 # The tokens of the short states that are sorted into batches at once. Other states wait for all of them.
 _POOL_TOKENS = 8 * _BATCH_TOKENS
-# Their common opening is cached up to a multiple of this, so that a chance likeness makes no new entry.
+# The common opening of states is cached up to a multiple of this, so that a chance likeness makes no new entry.
 _OPENING_UNIT = 16
 _REMEMBERED_STATES = 16_384
 
@@ -64,6 +64,8 @@ class TransformersEngine(Engine):
         self._waiting: dict[tuple[bytes, bool], list[_Question]] = {}
         # The keys of the short states that were read in a batch, and not kept. One that comes back is then kept.
         self._seen: LRUCache[bytes, None] = LRUCache(_REMEMBERED_STATES)
+        # The last state without images that was computed.
+        self._latest = Prefix([])
         self._worker: asyncio.Task[None] | None = None
 
     async def run(self, job: Job) -> JobResult:
@@ -110,10 +112,8 @@ class TransformersEngine(Engine):
             return first
         prefixes = [question.prompt.prefix for question in pool]
         self._seen.update(dict.fromkeys(prefix.key for prefix in prefixes))
-        columns = zip(*(prefix.tokens for prefix in prefixes), strict=False)
-        common = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
-        cut = common // _OPENING_UNIT * _OPENING_UNIT
-        opening = Prefix(prefixes[0].tokens[:cut], salt=salt)
+        opening = _common_opening(prefixes)
+        cut = len(opening.tokens)
         return [_Question(Prompt(opening, q.prompt.tokens[cut:], q.prompt.labels), q.reply) for q in pool]
 
     def _is_short_and_new(self, questions: list[_Question]) -> bool:
@@ -151,15 +151,33 @@ class TransformersEngine(Engine):
         known = self._states.get(key, EMPTY)
         if known.length == len(prefix.tokens):
             return known, known.length
+        start = known
+        if not prefix.images:
+            # Two states in a row that begin alike show an opening, such as the system message, that more will have.
+            opening, self._latest = _common_opening([prefix, self._latest]), prefix
+            if known.length < len(opening.tokens) < len(prefix.tokens):
+                start = self._keep(known, opening)
+        return self._keep(start, prefix), known.length
+
+    def _keep(self, known: State, prefix: Prefix) -> State:
         state = self._reader.extend(known, prefix.tokens[known.length :], None if known.length else prefix.images)
         self._states[prefix.packed] = state
         self.turnover += state.size / self._states.maxsize
-        return state, known.length
+        return state
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
         del self._reader
         self._states.clear()
+
+
+def _common_opening(prefixes: list[Prefix]) -> Prefix:
+    """Prefixes under different salts have nothing in common."""
+    salt, columns = prefixes[0].salt, zip(*(prefix.tokens for prefix in prefixes), strict=False)
+    if any(prefix.salt != salt for prefix in prefixes):
+        return Prefix([], salt=salt)
+    common = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
+    return Prefix(prefixes[0].tokens[: common // _OPENING_UNIT * _OPENING_UNIT], salt=salt)
 
 
 def _batches(questions: list[_Question], state: State, packed: bool) -> Iterator[list[_Question]]:
