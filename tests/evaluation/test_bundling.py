@@ -1,5 +1,7 @@
 """Rows go through a server's batch route, and a row that fails there is asked again alone."""
 
+import asyncio
+
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
@@ -66,3 +68,21 @@ async def test_a_server_without_a_usable_route_gets_every_row_alone(reply):
     echoed, alone, batches = await ask_all(reply)
     assert echoed == STATES and sorted(alone) == sorted(STATES)
     assert sum(len(body["states"]) for body in batches) < len(STATES)
+
+
+@pytest.mark.parametrize(
+    ("status", "entry", "limit"), [(529, {}, 32), (200, {"status": 429}, 32), (200, {"status": 422}, 64)]
+)
+async def test_a_busy_server_halves_the_rows_in_flight(status, entry, limit):
+    async def batch(request):
+        return web.json_response({"results": [{"error": entry}] * 2}, status=status)
+
+    async def single(request):
+        return web.Response(status=422)
+
+    app = web.Application()
+    app.add_routes([web.post("/v1/systemone", single), web.post("/v1/systemone/batch", batch)])
+    async with TestServer(app) as server, targets.connect(str(server.make_url("")), "m", None, 30, 64) as target:
+        asked = (target.respond({"state": state, "questions": {"q": samples.noul()}}) for state in "ab")
+        await asyncio.gather(*asked, return_exceptions=True)
+        assert target.pace.limit == limit

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +25,8 @@ Answered = tuple[Any, list[str]]
 
 @dataclass(slots=True, eq=False)
 class _Bundle:
+    # It is called if the server is too busy for any of the rows.
+    slow_down: Callable[[], None]
     states: list[Any] = field(default_factory=list)
     size: int = 0
     replies: list[asyncio.Future[Answered | None]] = field(default_factory=list)
@@ -38,12 +42,12 @@ class Bundler:
         self._open: dict[bytes, _Bundle] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def ask(self, request: dict[str, Any]) -> Answered | None:
+    async def ask(self, request: dict[str, Any], slow_down: Callable[[], None]) -> Answered | None:
         if not self._has_route or request.keys() != {"model", "state", "questions"}:
             return None
         common = {"model": request["model"], "questions": request["questions"]}
         if (key := documents.line(common)) not in self._open:
-            self._open[key] = _Bundle()
+            self._open[key] = _Bundle(slow_down)
             self._tasks.add(task := asyncio.create_task(self._send(key, self._open[key], common)))
             task.add_done_callback(self._tasks.discard)
         bundle = self._open[key]
@@ -65,14 +69,14 @@ class Bundler:
         answered: list[Answered | None] = [None] * len(bundle.states)
         try:
             if len(bundle.states) > 1 and self._has_route:
-                answered = await self._post(common, bundle.states) or answered
+                answered = await self._post(common, bundle) or answered
         finally:
             for reply, each in zip(bundle.replies, answered, strict=True):
                 if not reply.done():
                     reply.set_result(each)
 
-    async def _post(self, common: dict[str, Any], states: list[Any]) -> list[Answered | None] | None:
-        body = documents.line(common | {"states": states})
+    async def _post(self, common: dict[str, Any], bundle: _Bundle) -> list[Answered | None] | None:
+        body = documents.line(common | {"states": bundle.states})
         try:
             async with self._session.post(self._url, data=body, allow_redirects=False) as reply:
                 content = await reply.read()
@@ -80,21 +84,30 @@ class Bundler:
             return None
         except TimeoutError:
             # The same rows may well be answered in time when each has the whole timeout.
-            self._has_route = False
+            bundle.slow_down()
+            self._give_up(logging.WARNING, "The server did not answer a batch in time")
             return None
+        if reply.status in client.BUSY:
+            bundle.slow_down()
         if reply.status in (*client.BUSY, *client.REQUEST_AT_FAULT) or reply.status >= 500:
             return None
         try:
             results = json.loads(content)["results"] if reply.status == 200 else []
             replicas = reply.headers.get("x-sayso-replica", "").split(",")
+            if any(isinstance(r.get("error"), dict) and r["error"].get("status") in client.BUSY for r in results):
+                bundle.slow_down()
             return [
                 (result, replicas) if isinstance(result.get("answers"), dict) else None
-                for result, _ in zip(results, states, strict=True)
+                for result, _ in zip(results, bundle.states, strict=True)
             ]
         except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
-            # The server has no such route, or has one of another shape.
-            self._has_route = False
+            self._give_up(logging.INFO, "The server has no batch route of Sayso's shape")
             return None
+
+    def _give_up(self, level: int, reason: str) -> None:
+        if self._has_route:
+            logging.getLogger("sayso").log(level, "%s, so each row is sent alone from now on.", reason)
+        self._has_route = False
 
     async def close(self) -> None:
         for task in self._tasks:

@@ -126,8 +126,8 @@ class Server:
 
     async def respond(self, request: dict[str, Any]) -> Any:
         request = {"model": self._model, **request}
-        async with self.pace.turn():
-            bundled = await self.bundler.ask(request)
+        async with self.pace.turn() as slow_down:
+            bundled = await self.bundler.ask(request, slow_down)
         if bundled:
             self._answered_at = time.monotonic()
             self.pace.answered(*bundled[1])
