@@ -4,7 +4,9 @@ import math
 import statistics
 import tempfile
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Literal
 
 from benchmarks import page, ratios, systems
 from benchmarks.setup import Setup, log
@@ -20,7 +22,7 @@ REQUESTS, CONCURRENCY = 4, 4
 CHOICE = {"q": samples.choice(8)}
 # The test adapter's update is multiplied by each of these. The smaller an update, the more of it could be rounded away.
 UPDATE_SCALES = (1, 0.1, 0.01)
-ERROR_STATES = 12
+ERROR_STATES = [samples.words(10, seed) for seed in range(12)]
 
 
 def speed(setup: Setup) -> str:
@@ -41,14 +43,30 @@ def speed(setup: Setup) -> str:
     return f"{table}\n\n{setup.describe('hybrid', ratios.METHOD)}"
 
 
-def _error(release: Path, oracle: Oracle, *, merge: bool) -> float:
-    """Returns the root mean square of the differences from the oracle's log probabilities."""
-    states, gaps = [samples.words(10, seed) for seed in range(ERROR_STATES)], []
+def _served(release: Path, *, merge: bool) -> list[list[float]]:
     with Decider(release, engine="transformers", dtype="bfloat16", merge_adapter=merge) as decider:
-        for state, decision in zip(states, decider.decide_many(states, CHOICE), strict=True):
-            pairs = zip(vector(decision.answers["q"]), oracle.probabilities(state, CHOICE["q"]), strict=True)
-            gaps += [math.log(found / expected) for found, expected in pairs]
-    return math.sqrt(statistics.fmean(gap**2 for gap in gaps))
+        return [vector(decision.answers["q"]) for decision in decider.decide_many(ERROR_STATES, CHOICE)]
+
+
+def _in_float32(release: Path, update: Literal["exact", "rounded", "left out"]) -> list[list[float]]:
+    """Returns the oracle's probabilities. A rounded update is merged into bfloat16 weights, the head's too."""
+    import torch
+    from peft.tuners.lora import Linear
+
+    oracle = Oracle(release)
+    for layer in oracle.model.modules():
+        if isinstance(layer, Linear):
+            layer.enable_adapters(update == "exact")
+            if update == "rounded":
+                weight = layer.base_layer.weight + layer.get_delta_weight("default")
+                layer.base_layer.weight = torch.nn.Parameter(weight.bfloat16().float())
+    return [oracle.probabilities(state, CHOICE["q"]) for state in ERROR_STATES]
+
+
+def _gap(found: list[list[float]], expected: list[list[float]]) -> str:
+    """Returns the root mean square of the differences between the log probabilities."""
+    pairs = zip(chain(*found), chain(*expected), strict=True)
+    return f"{math.sqrt(statistics.fmean(math.log(a / b) ** 2 for a, b in pairs)):.3f}"
 
 
 def error(setup: Setup) -> str:
@@ -57,8 +75,10 @@ def error(setup: Setup) -> str:
         log(f"an update of {scale} times the usual")
         with tempfile.TemporaryDirectory() as folder:
             release = releases.jade(Path(folder), releases.download(), update_scale=scale)
-            oracle = Oracle(release)
-            rows.append((f"{scale:g}×", *(f"{_error(release, oracle, merge=merge):.3f}" for merge in (True, False))))
-    table = page.table(("the adapter's update", "merged", "kept apart"), rows)
-    method = f"SmolLM2-135M with a random adapter, on the transformers engine in bfloat16; {ERROR_STATES} choices of 8"
+            exact, *ways = (_in_float32(release, update) for update in ("exact", "left out", "rounded"))
+            ways += [_served(release, merge=merge) for merge in (True, False)]
+            rows.append((f"{scale:g}×", *(_gap(way, exact) for way in ways)))
+    headings = ("the adapter's update", "left out", "merged: the weights' rounding alone", "merged", "kept apart")
+    table = page.table(headings, rows)
+    method = f"SmolLM2-135M with a random adapter; the transformers engine; {len(ERROR_STATES)} choices of 8"
     return f"{table}\n\n{setup.describe(method=method)}"
