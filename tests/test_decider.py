@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import pyarrow
 import pytest
 from pydantic import ValidationError
 
@@ -180,7 +181,13 @@ def test_decide_many_answers_in_order_and_leaves_each_error_in_its_place(decider
     assert decider.decide_many([], {"q": question}) == []
 
 
-@pytest.mark.parametrize(("states", "questions"), [("A box.", {"q": samples.noul()}), (["A box."], {})])
-def test_decide_many_raises_for_a_lone_state_or_bad_questions(decider, states, questions):
+@pytest.mark.parametrize(
+    ("states", "questions"),
+    [
+        *((states, {"q": samples.noul()}) for states in ("A box.", {"A box."}, pyarrow.table({"text": ["A box."]}))),
+        (["A box."], {}),
+    ],
+)
+def test_decide_many_raises_for_states_that_are_no_list_or_bad_questions(decider, states, questions):
     with pytest.raises(InvalidRequestError):
         decider.decide_many(states, questions)

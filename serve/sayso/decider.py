@@ -72,7 +72,9 @@ class Decider:
 
         It raises only if the questions are at fault. `deadline_seconds` is for the whole call.
         """
-        if isinstance(states, str | bytes | Mapping) or not isinstance(states, Iterable):
+        # A set has no order, and a data frame would give the names of its columns.
+        is_no_list = isinstance(states, str | bytes | Mapping | set | frozenset) or hasattr(states, "columns")
+        if is_no_list or not isinstance(states, Iterable):
             raise InvalidRequestError([Problem(loc=["states"], msg="Input should be a list", type="list_type")])
         requests = copy.deepcopy(
             about_each(states, validate(Query, {"state": "", "questions": questions}).to_request())

@@ -61,10 +61,11 @@ def test_either_way_matches_the_oracle(request, oracle_for, engine, release, mer
     ],
 )
 def test_what_rules_merging_out_turns_the_default_off_and_refuses_the_setting(
-    checkpoint, is_quantized, engine_args, obstacle
+    checkpoint, caplog, is_quantized, engine_args, obstacle
 ):
     backbone = dataclasses.replace(checkpoint.weights.backbone, quantized=is_quantized)
     weights = dataclasses.replace(checkpoint.weights, backbone=backbone)
     assert not merging.should_merge(weights, ModelSettings(model="m", engine_args=engine_args))
+    assert obstacle in caplog.text
     with pytest.raises(SettingsError, match=obstacle):
         merging.should_merge(weights, ModelSettings(model="m", engine_args=engine_args, merge_adapter=True))

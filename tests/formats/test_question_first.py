@@ -5,6 +5,8 @@ import json
 import pytest
 
 from sayso import Decider, SettingsError
+from sayso.core.decision import Request
+from sayso.core.questions import Query, validate
 from tests import samples
 from tests.oracle import FLOAT32, Oracle, assert_agrees
 
@@ -31,6 +33,13 @@ def test_a_long_question_is_computed_once_for_all_states_and_routing_goes_by_loa
     computed = sorted(decision.usage.computed_tokens for decision in decisions)
     assert computed[-1] > 600 and computed[-2] < 50
     assert (decider.provenance.prompt_layout, decider.provenance.shares_prefixes) == ("question-first", False)
+
+
+async def test_warming_computes_nothing_and_counts_the_states_tokens(decider):
+    [question] = validate(Query, {"state": "", "questions": {"q": samples.noul()}}).to_request().questions
+    result = await decider._replica.decide(Request(samples.words(300, "warm"), (question,), warm_only=True))
+    [(tokens, cached)] = result.warmed
+    assert 300 <= tokens < 350 and cached == result.usage.computed_tokens == 0
 
 
 def test_a_trained_checkpoint_refuses_it(open_checkpoint, jade_llama):

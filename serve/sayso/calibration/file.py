@@ -71,7 +71,10 @@ class Calibration(documents.Document):
         elif self.rotations != served.rotations:
             what = f"another prompt: rotations was {self.rotations}, and is {served.rotations}"
         elif self.prompt_sha256 != served.prompt_sha256:
-            what = "another prompt: prompt_layout, the model's template, its tokenizer or Sayso's wording has changed"
+            what = (
+                f"another prompt: prompt_layout was not {served.prompt_layout}, or the model's template, its "
+                "tokenizer or Sayso's wording has changed"
+            )
         else:
             return
         raise SettingsError(f"The calibration was fitted for {what}. Run sayso eval and sayso calibrate again.")

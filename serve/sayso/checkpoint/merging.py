@@ -1,5 +1,7 @@
 """Adds an adapter's update to its base model's weights, so that the adapter costs nothing when the model runs."""
 
+import logging
+
 import torch
 
 from sayso.checkpoint import Weights
@@ -20,6 +22,8 @@ def should_merge(weights: Weights, settings: ModelSettings) -> bool:
     obstacles = ["a quantized base model"] if weights.backbone.quantized else given
     if obstacles and settings.merge_adapter:
         raise SettingsError(f"Setting merge_adapter cannot go with {obstacles[0]}.")
+    if obstacles:
+        logging.getLogger("sayso").warning("The adapter is not merged because of %s, so it runs slower.", obstacles[0])
     return not obstacles
 
 

@@ -156,7 +156,7 @@ class Replica:
         computed, prefix_requests, waited = 0, 0, 0.0
         for prompt in (plan.prompts[0] for plan in plans):
             done = await self.scheduler.run(request, [prompt] if shares else [])
-            length = len(prompt.prefix.tokens)
+            length = len(prompt.prefix.tokens if self.provenance.prompt_layout == "state-first" else prompt.suffix)
             warmed.append((length, max(0, length - done.computed_tokens) if shares else 0))
             computed, prefix_requests = computed + done.computed_tokens, prefix_requests + done.prefix_requests
             waited += done.waited_seconds

@@ -75,7 +75,7 @@ class Bodies:
 async def read_query(request: Request, schema: type[QueryT]) -> QueryT:
     body, parts = await read_body(request)
     if parts:
-        raise invalid("multipart_invalid", "This route takes images in its JSON, not as parts of a multipart body")
+        raise invalid("multipart_invalid", "This route takes only JSON, and no other part of a multipart body")
     return await validated(request, schema, body)
 
 
