@@ -86,9 +86,12 @@ def _race(name: str, ours: Asking, peers: Mapping[str, Asking]) -> dict[str, Rat
 
 def _limit(setup: Setup, offline: System, seed: str) -> float:
     """Returns the tokens a second that the bare engine prefills. Four such prompts fill a batch on a CPU."""
-    items = list(generate("unique", Shape(1, min_words=920, max_words=920), seed, 4 * setup.scale))
-    run = offline(items, len(items))
-    return run.computed_tokens / run.engine_seconds
+    shape, tokens, seconds = Shape(1, min_words=920, max_words=920), 0, 0.0
+    while seconds < ratios.RUN_SECONDS / 2:
+        items = list(generate("unique", shape, f"{seed} {tokens}", 4 * setup.scale))
+        run = offline(items, len(items))
+        tokens, seconds = tokens + run.computed_tokens, seconds + run.engine_seconds
+    return tokens / seconds
 
 
 def _state_first(setup: Setup, case: Case, sayso: System, peers: Mapping[str, System], tables: _Tables) -> None:
