@@ -54,9 +54,10 @@ def _compare(sayso: Server, empty: Server) -> list[object]:
     for server in (sayso, empty):
         _load(server, "warm-up", 200, 4)
     # The empty application goes first, so that the ratio says how many times as long Sayso takes.
-    [latency], [rate] = (ratios.compare(partial(way, empty), partial(way, sayso)) for way in (_latency, _throughput))
+    [latency] = ratios.compare(partial(_latency, empty), partial(_latency, sayso))
+    rates = ratios.rates(partial(_throughput, sayso), partial(_throughput, empty))
     p50s = (f"{1000 / each:.1f}" for each in (latency.theirs, latency.ours))
-    return [*p50s, latency, f"{latency.requests:,}", f"{rate.theirs:.0f}", f"{rate.ours:.0f}"]
+    return [*p50s, latency, f"{latency.requests:,}", *(f"{rate:.0f}" for rate in rates)]
 
 
 def _memory(server: Server) -> str:

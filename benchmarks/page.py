@@ -8,6 +8,7 @@ from benchmarks.ratios import Ratio
 from tests.commands import ROOT
 
 DOCS = ROOT / "docs"
+_MARKS = "ᵃᵇᶜᵈᵉᶠᵍʰⁱʲ"
 
 
 def _find(name: str) -> tuple[Path, re.Match[str]]:
@@ -23,10 +24,36 @@ def write(name: str, figures: str) -> None:
     path.write_text(f"{match.string[: match.start(1)]}{figures}\n{match.string[match.end(1) :]}")
 
 
-def read_rows(name: str, caption: str) -> list[list[str]]:
-    """Returns the rows of a section's table, unless its caption says that they were measured in another way."""
-    lines = _find(name)[1][1].splitlines()
-    return [line[2:-2].split(" | ") for line in lines if line.startswith("| ")][1:] if caption in lines else []
+class Rows:
+    """A section's table, whose rows may be measured at different times and on different machines.
+
+    Each row keeps its own caption. Where they differ, a mark after the row's name says which is whose.
+    """
+
+    def __init__(self, section: str, headings: Sequence[str], order: Sequence[str]) -> None:
+        """`order` has the names that a row may have. A table with other headings is discarded."""
+        self._headings, self._order = headings, order
+        self.cells: dict[str, list[str]] = {}
+        self._captions: dict[str, str] = {}
+        text = _find(section)[1][1]
+        if text.startswith(table(headings, [])):
+            captions = dict(re.findall(rf"^([{_MARKS}]?) ?(\*.+\*)$", text, re.MULTILINE))
+            for name, mark, cells in re.findall(rf"^\| (.+?) ?([{_MARKS}]?) \| (.*) \|$", text, re.MULTILINE)[1:]:
+                self.add(name, cells.split(" | "), captions[mark])
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in self._order if name in self.cells]
+
+    def add(self, name: str, cells: list[str], caption: str) -> None:
+        self.cells[name], self._captions[name] = cells, caption
+
+    def __str__(self) -> str:
+        captions = list(dict.fromkeys(self._captions[name] for name in self.names))
+        marks = dict(zip(captions, _MARKS if len(captions) > 1 else [""], strict=False))
+        rows = [(f"{name} {marks[self._captions[name]]}".strip(), *self.cells[name]) for name in self.names]
+        notes = [f"{mark} {caption}".strip() for caption, mark in marks.items()]
+        return "\n\n".join([table(self._headings, rows), *notes])
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -1,7 +1,7 @@
 """Sayso beside plain offline vLLM and vLLM's own /v1/systemone: the same model, cores and requests, in turn."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 
 from benchmarks import page, ratios, systems
@@ -28,7 +28,6 @@ OFFLINE, SERVER, TUNED = "offline vLLM", "vLLM's server", "that server, tuned"
 QUESTION_FIRST = "question-first"
 WORKLOADS = (*dict.fromkeys(case.workload for case in CASES), QUESTION_FIRST)
 _QUESTION_FIRST_ROW = f"rubric, {QUESTION_FIRST}"
-_ROWS = (*(case.name for case in CASES), _QUESTION_FIRST_ROW)
 _TITLES = {"hybrid": "a hybrid model", "attention": "an attention-only model"}
 _PEERS = (OFFLINE, SERVER, TUNED)
 _SPEEDS = ("questions/s", *_PEERS, "requests")
@@ -36,45 +35,46 @@ _WORK = ("work ratio", "offline vLLM's", "worst excess", "steps for each request
 _REFUSES = "it refuses"
 
 
+def _label(name: str) -> str:
+    return re.sub(r"^\w+", r"`\g<0>`", name)
+
+
 class _Tables:
     """One model's tables. Each row is written as soon as it is measured, because all of them take hours."""
 
     def __init__(self, setup: Setup, kind: str) -> None:
         self._kind, self._caption = kind, setup.describe(kind, ratios.METHOD)
-        self._speeds, self._work = (
-            {first.replace("`", ""): cells for first, *cells in page.read_rows(f"{table}-{kind}", self._caption)}
-            for table in ("peers", "work")
-        )
+        order = [*(_label(case.name) for case in CASES), _label(_QUESTION_FIRST_ROW)]
+        self._speeds = page.Rows(f"peers-{kind}", ("workload, questions", *_SPEEDS), order)
+        self._work = page.Rows(f"work-{kind}", ("workload, questions", *_WORK), order)
 
     def add_speeds(self, name: str, ours: Asking, against: Mapping[str, Ratio]) -> None:
         """A peer that refuses the requests is not in `against`."""
         items = ours.case.items(ours.setup, 0)
         rate = sum(len(item.questions) for item in items) / len(items) / ours.mean("seconds")
         requests = min(ratio.requests for ratio in against.values())
-        self._speeds[name] = [f"{rate:.1f}", *(str(against.get(peer, _REFUSES)) for peer in _PEERS), f"{requests:,}"]
+        cells = [f"{rate:.1f}", *(str(against.get(peer, _REFUSES)) for peer in _PEERS), f"{requests:,}"]
+        self._speeds.add(_label(name), cells, self._caption)
         page.write(f"peers-{self._kind}", self.speeds())
 
     def add_work(self, name: str, cells: list[str]) -> None:
-        self._work[name] = cells
-        page.write(f"work-{self._kind}", self._table(_WORK, self._work))
+        self._work.add(_label(name), cells, self._caption)
+        page.write(f"work-{self._kind}", str(self._work))
 
     def write_question_first(self, cells: Mapping[str, object]) -> None:
         table = page.table(list(cells), [list(cells.values())])
         page.write(f"{QUESTION_FIRST}-{self._kind}", f"{table}\n\n{self._caption}")
 
     def speeds(self) -> str:
-        names = [name for name in _ROWS if name in self._speeds]
-        columns = {peer: [self._speeds[name][_SPEEDS.index(peer)] for name in names] for peer in _PEERS}
+        names = self._speeds.names
+        columns = {peer: [self._speeds.cells[name][_SPEEDS.index(peer)] for name in names] for peer in _PEERS}
         series = {
             peer: [None if cell == _REFUSES else float(cell.partition("×")[0]) for cell in cells]
             for peer, cells in columns.items()
         }
         title = f"Sayso's questions a second over each peer's, on {_TITLES[self._kind]}"
-        return f"{self._table(_SPEEDS, self._speeds)}\n\n{page.bars(f'peers-{self._kind}', title, names, series)}"
-
-    def _table(self, headings: Sequence[str], rows: Mapping[str, list[str]]) -> str:
-        lines = [(re.sub(r"^\w+", r"`\g<0>`", name), *rows[name]) for name in _ROWS if name in rows]
-        return f"{page.table(('workload, questions', *headings), lines)}\n\n{self._caption}"
+        plot = page.bars(f"peers-{self._kind}", title, [name.replace("`", "") for name in names], series)
+        return f"{self._speeds}\n\n{plot}"
 
 
 def _race(name: str, ours: Asking, peers: Mapping[str, Asking]) -> dict[str, Ratio]:

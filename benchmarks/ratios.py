@@ -46,9 +46,8 @@ class Ratio:
         logs = [math.log(a.requests / a.seconds / (b.requests / b.seconds)) for a, b in rounds]
         margin = math.exp(stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs))
         sides = list(zip(*rounds, strict=True))
-        counts = [sum(run.requests for run in side) for side in sides]
-        rates = [count / sum(run.seconds for run in side) for count, side in zip(counts, sides, strict=True)]
-        return cls(math.exp(statistics.fmean(logs)), margin, min(counts), *rates)
+        requests = min(sum(run.requests for run in side) for side in sides)
+        return cls(math.exp(statistics.fmean(logs)), margin, requests, *map(_rate, sides))
 
     def __str__(self) -> str:
         return f"{self.value:.2f}× ({self.value / self.margin:.2f}–{self.value * self.margin:.2f})"  # noqa: RUF001
@@ -77,6 +76,16 @@ def compare(ours: Way, *rivals: Way) -> list[Ratio]:
                 if ratio.margin <= 1 + PRECISION or count == MOST_ROUNDS:
                     found[rival] = ratio
     return [found[rival] for rival in rivals]
+
+
+def rates(*ways: Way) -> list[float]:
+    """Returns each way's requests a second over the fewest rounds, for figures that need no interval."""
+    pieces = itertools.count(1)
+    return [_rate(runs) for runs in zip(*(_round(ways, pieces) for _ in range(FEWEST_ROUNDS)), strict=True)]
+
+
+def _rate(runs: Sequence[Total]) -> float:
+    return sum(run.requests for run in runs) / sum(run.seconds for run in runs)
 
 
 def _round(ways: Sequence[Way], pieces: Iterator[int]) -> list[Total]:

@@ -17,6 +17,7 @@ def way(seconds, noise=0.0, seed=0):
 def test_each_rival_gets_its_own_ratio_and_runs_for_the_whole_time():
     fast, slow = ratios.compare(way(2), way(1), way(25))
     assert (fast.value, slow.value, fast.ours, slow.theirs) == pytest.approx((0.5, 12.5, 0.5, 0.04))
+    assert ratios.rates(way(2), way(25)) == pytest.approx([0.5, 0.04])
     assert (fast.requests, slow.requests) == (5 * ratios.FEWEST_ROUNDS, ratios.FEWEST_ROUNDS)
 
 
@@ -38,11 +39,19 @@ def test_a_case_keeps_its_lengths_and_shared_openings_in_other_words(workload, m
     assert not {item.state for item in first} & {item.state for item in second}
 
 
-def test_a_table_gives_its_rows_back_only_under_the_same_caption(tmp_path, monkeypatch):
+def test_rows_that_are_measured_at_different_times_keep_their_own_captions(tmp_path, monkeypatch):
+    def add(name, cells, caption):
+        rows = page.Rows("a", ("x", "y", "z"), ["`unique`, 1", "`wide`", "`rubric`"])
+        rows.add(name, cells, caption)
+        page.write("a", str(rows))
+        return (tmp_path / "page.md").read_text().splitlines()[4:]
+
     monkeypatch.setattr(page, "DOCS", tmp_path)
-    (tmp_path / "page.md").write_text("Before.\n<!-- a -->\n<!-- end -->\n<!-- b -->\nKept.\n<!-- end -->\n")
-    rows = [["`unique`, 1", "", "1.0"], ["`wide`", "it refuses", ""]]
-    page.write("a", f"{page.table(('x', 'y', 'z'), rows)}\n\n*Here.*")
-    assert page.read_rows("a", "*Here.*") == rows
-    assert page.read_rows("a", "*Elsewhere.*") == []
-    assert (tmp_path / "page.md").read_text().endswith("*Here.*\n<!-- end -->\n<!-- b -->\nKept.\n<!-- end -->\n")
+    (tmp_path / "page.md").write_text("Before.\n<!-- a -->\n| old |\n|---|\n| 1 |\n<!-- end -->\nAfter.\n")
+    end = ["<!-- end -->", "After."]
+    assert add("`wide`", ["it refuses", ""], "*Here.*") == ["| `wide` | it refuses |  |", "", "*Here.*", *end]
+    add("`rubric`", ["", "2"], "*There.*")
+    rows = ["| `unique`, 1 ᵃ | 3 | 4 |", "| `wide` ᵇ | it refuses |  |", "| `rubric` ᵃ |  | 2 |"]
+    assert add("`unique`, 1", ["3", "4"], "*There.*") == [*rows, "", "ᵃ *There.*", "", "ᵇ *Here.*", *end]
+    rows = ["| `unique`, 1 | 3 | 4 |", "| `wide` | 5 | 6 |", "| `rubric` |  | 2 |"]
+    assert add("`wide`", ["5", "6"], "*There.*") == [*rows, "", "*There.*", *end]
