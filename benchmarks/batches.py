@@ -1,7 +1,6 @@
 """Many short states with one question: the batch route, and the transformers engine's batches."""
 
 import asyncio
-import sys
 from functools import partial
 
 import aiohttp
@@ -52,7 +51,7 @@ def route(setup: Setup) -> str:
         return aiohttp.ClientSession()
 
     with (
-        systems.variant("instant", releases.download(), haproxy=sys.platform == "linux", **SETTINGS) as server,
+        systems.variant("instant", releases.download(), **SETTINGS) as server,
         asyncio.Runner() as runner,
     ):
         session = runner.run(connect())

@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from functools import partial
 
+import psutil
+
 from benchmarks import page, ratios, systems
 from benchmarks.cases import Asking, Case
 from benchmarks.ratios import Ratio
@@ -43,7 +45,8 @@ class _Tables:
     """One model's tables. Each row is written as soon as it is measured, because all of them take hours."""
 
     def __init__(self, setup: Setup, kind: str) -> None:
-        self._kind, self._caption = kind, setup.describe(kind, ratios.METHOD)
+        mode = "HAProxy mode" if psutil.LINUX else "Ray's default mode"
+        self._kind, self._caption = kind, setup.describe(kind, f"{mode}; {ratios.METHOD}")
         order = [*(_label(case.name) for case in CASES), _label(_QUESTION_FIRST_ROW)]
         self._speeds = page.Rows(f"peers-{kind}", ("workload, questions", *_SPEEDS), order)
         self._work = page.Rows(f"work-{kind}", ("workload, questions", *_WORK), order)

@@ -1,7 +1,6 @@
 """Routing by state against Ray's default rule: on two real replicas, and on many simulated ones."""
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import median
@@ -28,7 +27,6 @@ def _cluster(setup: Setup, router: str) -> Iterator[System]:
     settings = {
         "engine": "vllm",
         "replicas": 2,
-        "haproxy": sys.platform == "linux",
         "context_limit": CONTEXT_LIMIT,
         "engine_args": {"num_gpu_blocks_override": BLOCKS_PER_STATE * REVISIT.states * setup.scale},
         **({"gpus_per_replica": 0.5} if setup.gpus == 1 else {}),

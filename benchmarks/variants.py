@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from sayso.engines import hardware
 from sayso.settings import Settings
+from sayso_cluster.launch import haproxy
 from sayso_cluster.launch.local import start_ray
 from sayso_cluster.sizing import size
 
@@ -15,7 +16,7 @@ def main() -> None:
     name, values, _, port = sys.argv[1:]
     gpus, cores = hardware.gpu_count(), len(hardware.cores())
     settings = size(Settings.parse(json.loads(values) | {"port": port}), gpus, cores)
-    with start_ray(cpus=max(cores, 2), gpus=gpus, haproxy=settings.haproxy) as ray:
+    with start_ray(cpus=max(cores, 2), gpus=gpus, haproxy=haproxy.is_wanted(settings)) as ray:
         # Ray may be imported only now.
         from benchmarks.applications import APPLICATIONS
         from sayso_cluster.launch.deploy import deployed

@@ -234,7 +234,9 @@ class Settings(ModelSettings):
         None, ge=1, le=65535, description="The port of the metrics, for Prometheus. Default: any free one."
     )
     cluster: bool = Field(True, description="Run on Ray. Without, one process serves one replica.")
-    haproxy: bool = Field(False, description="Start Ray in its HAProxy mode, which has less overhead. Linux only.")
+    haproxy: bool | None = Field(
+        None, description="Start Ray in its HAProxy mode, which has less overhead. It needs Linux, and is on there."
+    )
     ray_address: str | None = Field(None, description="Join the Ray cluster at HOST:PORT; do not start one.")
 
     @field_validator("replicas", mode="before")

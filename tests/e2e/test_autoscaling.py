@@ -86,7 +86,7 @@ def test_replicas_follow_the_load_up_and_down_with_no_failed_request_and_few_sta
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("mode", ["--cluster", "--haproxy"])
+@pytest.mark.parametrize("mode", ["--no-haproxy", "--haproxy"])
 def test_health_checks_neither_keep_the_last_replica_nor_wake_a_cluster_at_zero(llama, mode):
     with serving(llama, "--engine", "transformers", "--replicas", "0:1", "--scale-down-seconds", 5, mode) as server:
 
@@ -105,7 +105,7 @@ def test_health_checks_neither_keep_the_last_replica_nor_wake_a_cluster_at_zero(
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("mode", ["--cluster", "--haproxy"])
+@pytest.mark.parametrize("mode", ["--no-haproxy", "--haproxy"])
 def test_gateways_follow_the_load_up_and_down_with_no_failed_request(llama, mode):
     with serving(llama, "--engine", "transformers", "--max-gateways", 2, *DELAYS, mode) as server:
 

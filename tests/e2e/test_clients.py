@@ -29,9 +29,10 @@ def trace(tmp_path_factory):
     return tmp_path_factory.mktemp("strace") / "trace"
 
 
-@pytest.fixture(scope="module")
-def server(llama, trace):
-    with serving(llama, "--engine", "transformers", "--served-name", NAME, command=checks.traced(trace)) as server:
+@pytest.fixture(scope="module", params=["--cluster", pytest.param("--no-haproxy", marks=pytest.mark.long)])
+def server(request, llama, trace):
+    flags = ("--engine", "transformers", "--served-name", NAME, request.param)
+    with serving(llama, *flags, command=checks.traced(trace)) as server:
         server.stalled = checks.half_a_request(server)
         yield server
 

@@ -51,8 +51,21 @@ def test_a_stop_while_loading_leaves_no_process(llama):
         assert "Traceback" not in server.log.read_text()
 
 
+@pytest.mark.long
+@pytest.mark.skipif(not psutil.LINUX, reason="Only Linux has HAProxy mode, and these addresses on loopback")
+@pytest.mark.parametrize(("host", "address"), [("127.0.0.2", "127.0.0.2"), ("::1", "[::1]")])
+def test_haproxy_is_the_default_and_serves_on_the_given_host_alone(llama, host, address):
+    with serving(llama, *TRANSFORMERS, "--host", host) as server:
+        assert server.named("haproxy")
+        with pytest.raises(httpx.ConnectError):
+            server.get("/health")
+        server.url = server.url.replace("127.0.0.1", address)
+        assert server.ask("A box.", ONE).status_code == 200
+
+
 def test_a_dead_replica_or_frozen_proxy_is_passed_over_none_left_is_503_and_a_dead_ray_ends_the_command(llama):
-    with serving(llama, *TRANSFORMERS, "--replicas", 2, "--gateways", 2, "--repeat-cache-mib", 0) as server:
+    flags = ("--replicas", 2, "--gateways", 2, "--repeat-cache-mib", 0, "--no-haproxy")
+    with serving(llama, *TRANSFORMERS, *flags) as server:
         states = [f"ticket {i}" for i in range(24)]
         before = [server.ask(state, ONE) for state in states]
         homes = [response.headers["x-sayso-replica"] for response in before]

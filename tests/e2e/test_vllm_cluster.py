@@ -26,7 +26,7 @@ def trace(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(jade_hybrid, trace):
-    flags = ("--engine", "vllm", "--replicas", 2, "--cache-gib", 1, "--haproxy")
+    flags = ("--engine", "vllm", "--replicas", 2, "--cache-gib", 1)
     with serving(jade_hybrid, *flags, command=checks.traced(trace)) as server:
         server.stalled = checks.half_a_request(server)
         yield server

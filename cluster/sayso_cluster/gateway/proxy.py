@@ -32,11 +32,18 @@ def prepare_local() -> None:
 
 
 def prepare_local_haproxy() -> None:
-    """Does for HAProxy what `_route_once_started` does. Ray has no callback there, so every process runs this."""
+    """Changes HAProxy's configuration. Ray has no callback there, so every process runs this."""
     from ray.serve._private import haproxy, haproxy_templates
 
+    # This does what `_route_once_started` does.
     rule = f"return status 503 content-type application/json string '{_STARTING}' hdr retry-after 1"
     template = re.sub("return status 404 .*", rule, haproxy_templates.HAPROXY_CONFIG_TEMPLATE)
+    # The gateways listen only on the server's host. Ray looks for them on 127.0.0.1 whatever that is.
+    template = re.sub(
+        r"{{ (\S*server\.host) }}", r"{{ \1 if config.frontend_host == '*' else config.frontend_host }}", template
+    )
+    # Ray turns the host :: into *, which to HAProxy is IPv4 alone.
+    template = template.replace("bind {{ config.frontend_host }}", "bind {{ config.http_options.host }}")
     haproxy.HAPROXY_CONFIG_TEMPLATE = template  # type: ignore[attr-defined]
 
 

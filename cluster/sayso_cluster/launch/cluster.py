@@ -10,7 +10,7 @@ from sayso.engines import hardware
 from sayso.errors import ResourceError
 from sayso.formats import open_checkpoint
 from sayso.settings import Settings
-from sayso_cluster.launch import local, preflight
+from sayso_cluster.launch import haproxy, local, preflight
 from sayso_cluster.launch.frozen_proxy import ending_frozen_proxies
 from sayso_cluster.sizing import check_gpus, size
 
@@ -59,7 +59,7 @@ def launch(settings: Settings, report: Callable[[str], None], *, verbose: bool =
                 local.start_ray(
                     cpus=cpus,
                     gpus=hardware.gpu_count(),
-                    haproxy=settings.haproxy,
+                    haproxy=haproxy.is_wanted(settings),
                     metrics_port=settings.metrics_port,
                     verbose=verbose,
                 )

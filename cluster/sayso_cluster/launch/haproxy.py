@@ -1,9 +1,10 @@
 """Ray's HAProxy mode: HAProxy hands requests straight to the gateways, and they call replicas over gRPC."""
 
 import socket
+import sys
 from pathlib import Path
 
-from sayso.settings import HEADER_SECONDS
+from sayso.settings import HEADER_SECONDS, Settings
 
 # Every process of the cluster needs these before it imports Ray.
 ENVIRONMENT = {
@@ -14,6 +15,10 @@ ENVIRONMENT = {
     # Ray has no setting for the time to send a request's headers. It pastes this one into HAProxy's `defaults` section.
     "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": f"leastconn\n    timeout http-request {HEADER_SECONDS}s",
 }
+
+
+def is_wanted(settings: Settings) -> bool:
+    return sys.platform == "linux" if settings.haproxy is None else settings.haproxy
 
 
 def local_environment(private: Path) -> dict[str, str]:
