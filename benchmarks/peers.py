@@ -4,8 +4,6 @@ import re
 from collections.abc import Mapping
 from functools import partial
 
-import psutil
-
 from benchmarks import page, ratios, systems
 from benchmarks.cases import Asking, Case
 from benchmarks.ratios import Ratio
@@ -13,7 +11,9 @@ from benchmarks.setup import Setup, log
 from benchmarks.systems import System
 from benchmarks.turns import Turns
 from sayso.engines.vllm.vllm_args import cache_args
+from sayso.settings import Settings
 from sayso.tools.bench.workloads import Shape, generate
+from sayso_cluster.launch import haproxy
 
 CASES = (
     Case("unique", 8, 1),
@@ -45,7 +45,7 @@ class _Tables:
     """One model's tables. Each row is written as soon as it is measured, because all of them take hours."""
 
     def __init__(self, setup: Setup, kind: str) -> None:
-        mode = "HAProxy mode" if psutil.LINUX else "Ray's default mode"
+        mode = "HAProxy mode" if haproxy.is_wanted(Settings(model=kind)) else "Ray's default mode"
         self._kind, self._caption = kind, setup.describe(kind, f"{mode}; {ratios.METHOD}")
         order = [*(_label(case.name) for case in CASES), _label(_QUESTION_FIRST_ROW)]
         self._speeds = page.Rows(f"peers-{kind}", ("workload, questions", *_SPEEDS), order)

@@ -65,7 +65,9 @@ def test_what_rules_merging_out_turns_the_default_off_and_refuses_the_setting(
 ):
     backbone = dataclasses.replace(checkpoint.weights.backbone, quantized=is_quantized)
     weights = dataclasses.replace(checkpoint.weights, backbone=backbone)
-    assert not merging.should_merge(weights, ModelSettings(model="m", engine_args=engine_args))
-    assert obstacle in caplog.text
+    settings = ModelSettings(model="m", engine_args=engine_args)
+    merging.check(weights, settings)
+    assert not merging.should_merge(weights, settings)
+    assert caplog.text.count(obstacle) == 1
     with pytest.raises(SettingsError, match=obstacle):
-        merging.should_merge(weights, ModelSettings(model="m", engine_args=engine_args, merge_adapter=True))
+        merging.check(weights, ModelSettings(model="m", engine_args=engine_args, merge_adapter=True))

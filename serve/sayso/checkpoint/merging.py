@@ -16,15 +16,23 @@ _VLLMS_OWN = ("lora", "quantization", "load_format", "hf_overrides", "additional
 
 def should_merge(weights: Weights, settings: ModelSettings) -> bool:
     """By default an adapter is merged wherever it can be."""
-    if not weights.adapter or settings.merge_adapter is False:
-        return False
-    given = [f"engine_args.{name}" for name in settings.engine_args if any(word in name for word in _VLLMS_OWN)]
-    obstacles = ["a quantized base model"] if weights.backbone.quantized else given
-    if obstacles and settings.merge_adapter:
-        raise SettingsError(f"Setting merge_adapter cannot go with {obstacles[0]}.")
-    if obstacles:
-        logging.getLogger("sayso").warning("The adapter is not merged because of %s, so it runs slower.", obstacles[0])
-    return not obstacles
+    return bool(weights.adapter) and settings.merge_adapter is not False and not _obstacle(weights, settings)
+
+
+def check(weights: Weights, settings: ModelSettings) -> None:
+    """Tells the user what keeps an adapter from being merged. That is an error if they asked for merging."""
+    if not weights.adapter or settings.merge_adapter is False or not (obstacle := _obstacle(weights, settings)):
+        return
+    if settings.merge_adapter:
+        raise SettingsError(f"Setting merge_adapter cannot go with {obstacle}.")
+    logging.getLogger("sayso").warning("The adapter is not merged because of %s, so it runs slower.", obstacle)
+
+
+def _obstacle(weights: Weights, settings: ModelSettings) -> str | None:
+    if weights.backbone.quantized:
+        return "a quantized base model"
+    given = (name for name in settings.engine_args if any(word in name for word in _VLLMS_OWN))
+    return next((f"engine_args.{name}" for name in given), None)
 
 
 def merged(weight: torch.Tensor, a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -11,8 +11,7 @@ from dataclasses import dataclass
 
 from cachetools import LRUCache
 
-from sayso.checkpoint import Weights
-from sayso.checkpoint.merging import should_merge
+from sayso.checkpoint import Weights, merging
 from sayso.core.prompts import Prefix, Prompt
 from sayso.engines.base import Engine, Job, JobResult, Output
 from sayso.engines.placement import Placement, cache_bytes, choose_dtype
@@ -52,9 +51,9 @@ class TransformersEngine(Engine):
 
     def __init__(self, weights: Weights, settings: ModelSettings, device: str) -> None:
         dtype = choose_dtype(weights.backbone, settings, Placement(self.name, device))
-        self._reader = Reader(
-            load_model(weights, dtype, device, merge=should_merge(weights, settings)), device, weights
-        )
+        merging.check(weights, settings)
+        model = load_model(weights, dtype, device, merge=merging.should_merge(weights, settings))
+        self._reader = Reader(model, device, weights)
         self._short_context = weights.backbone.short_context or weights.context_limit
         self._columns = {label: column for column, label in enumerate(weights.labels)}
         capacity = cache_bytes(settings)

@@ -11,9 +11,8 @@ from typing import Any, Self
 
 import psutil
 
-from sayso.checkpoint import Weights
+from sayso.checkpoint import Weights, merging
 from sayso.checkpoint.adapter import Adapter
-from sayso.checkpoint.merging import should_merge
 from sayso.core.prompts import Prefix, Prompt
 from sayso.engines.base import Export, Vocabulary
 from sayso.engines.completions import Reply
@@ -65,10 +64,11 @@ class VllmEngine(BlockCacheEngine):
         device: str,
         export: Export | None = None,
     ) -> Self:
+        merging.check(weights, settings)
         vllm_args.set_environment(device)
         # vLLM reads an adapter's files once, and keeps it.
         with tempfile.TemporaryDirectory(prefix="sayso-adapter-") as folder:
-            if weights.adapter and weights.adapter.has_bare_names and not should_merge(weights, settings):
+            if weights.adapter and weights.adapter.has_bare_names and not merging.should_merge(weights, settings):
                 adapter = vllm_adapter.rewrite(weights, weights.adapter, Path(folder))
                 weights = dataclasses.replace(weights, adapter=adapter)
             return await cls._start(weights, vocabulary, settings, device, export)
