@@ -73,8 +73,8 @@ def _memory(server: Server) -> str:
 
 def measure(setup: Setup) -> str:
     model, rows, memory = releases.download(), [], ""
-    for mode, haproxy in (("default", False), ("HAProxy", True)):
-        log(f"Ray's {mode} mode")
+    for mode, haproxy in (("Ray's proxy", False), ("HAProxy", True)):
+        log(mode)
         with ExitStack() as stack:
             starts = (systems.variant(name, model, haproxy=haproxy, **SETTINGS) for name in ("instant", "empty"))
             servers = [stack.enter_context(start) for start in starts]
@@ -82,5 +82,5 @@ def measure(setup: Setup) -> str:
             log(f"  {rows[-1]}")
             if haproxy:
                 memory = _memory(servers[0])
-    headings = ("Ray's mode", "p50, ms", "the empty app's", "ratio", "requests", "requests/s", "the empty app's")
+    headings = ("in front", "p50, ms", "the empty app's", "ratio", "requests", "requests/s", "the empty app's")
     return f"{page.table(headings, rows)}\n\n{memory}\n\n{setup.describe(method=ratios.METHOD)}"

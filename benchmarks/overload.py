@@ -173,7 +173,7 @@ def measure(setup: Setup) -> str:
                 batched = asyncio.run(_batch(server, items))
                 backfill = asyncio.run(_beside_backfill(server, capacity))
     rows = [(name, *(each[name] for each in overloads)) for name in overloads[0]]
-    overload = page.table(("overload", "Ray's default mode", "HAProxy mode"), rows)
+    overload = page.table(("overload", "Ray's proxy", "HAProxy mode"), rows)
     speed = f"{PACED_TOKENS_A_SECOND:,} tokens/s in each engine; the backfill and the batch in HAProxy mode; one run"
     method = setup.describe(method=speed)
     ratio = f"`sayso batch` on the same {len(items)} states ran at {batched / capacity:.2f}× the rate of `sayso bench`."

@@ -45,7 +45,7 @@ class _Tables:
     """One model's tables. Each row is written as soon as it is measured, because all of them take hours."""
 
     def __init__(self, setup: Setup, kind: str) -> None:
-        mode = "HAProxy mode" if haproxy.is_wanted(Settings(model=kind)) else "Ray's default mode"
+        mode = "HAProxy mode" if haproxy.is_wanted(Settings(model=kind)) else "Ray's proxy"
         self._kind, self._caption = kind, setup.describe(kind, f"{mode}; {ratios.METHOD}")
         order = [*(_label(case.name) for case in CASES), _label(_QUESTION_FIRST_ROW)]
         self._speeds = page.Rows(f"peers-{kind}", ("workload, questions", *_SPEEDS), order)

@@ -209,9 +209,9 @@ def main():
     tables, outcomes = [], []
     with tempfile.TemporaryDirectory() as folder:
         model = releases.tiny_llama(Path(folder))
-        for mode, haproxy, faults in (("HAProxy mode", True, HAPROXY), ("Ray's default mode", False, PROXY)):
+        for mode, haproxy, faults in (("in HAProxy mode", True, HAPROXY), ("with Ray's proxy", False, PROXY)):
             found = run(model, Oracle(model), (*faults, *FULL), engine="vllm", haproxy=haproxy)
-            tables.append(page.table((f"fault, in {mode}", *headings), map(Outcome.row, found)))
+            tables.append(page.table((f"fault, {mode}", *headings), map(Outcome.row, found)))
             outcomes += found
     setup = Setup(1, {})
     method = setup.describe(method=f"{setup.vllm}; one run")

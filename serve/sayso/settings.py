@@ -235,7 +235,7 @@ class Settings(ModelSettings):
     )
     cluster: bool = Field(True, description="Run on Ray. Without, one process serves one replica.")
     haproxy: bool | None = Field(
-        None, description="Start Ray in its HAProxy mode, which has less overhead. It needs Linux, and is on there."
+        None, description="Start Ray in its HAProxy mode, which has less overhead. Default: wherever it can run."
     )
     ray_address: str | None = Field(None, description="Join the Ray cluster at HOST:PORT; do not start one.")
 

@@ -5,6 +5,7 @@ import secrets
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -15,7 +16,7 @@ import psutil
 import pytest
 
 from tests import samples
-from tests.commands import alive, assert_fails_in_one_line, environment, free_port, sayso, serving
+from tests.commands import SAYSO, alive, assert_fails_in_one_line, environment, free_port, sayso, serving
 from tests.oracle import FLOAT32, assert_agrees, vector
 
 ONE = {"q": samples.noul()}
@@ -61,6 +62,16 @@ def test_haproxy_is_the_default_and_serves_on_the_given_host_alone(llama, host, 
             server.get("/health")
         server.url = server.url.replace("127.0.0.1", address)
         assert server.ask("A box.", ONE).status_code == 200
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not psutil.LINUX, reason="Only Linux has HAProxy mode")
+def test_haproxy_starts_under_a_low_limit_on_open_files_in_the_longest_temporary_folder(llama):
+    with tempfile.TemporaryDirectory(prefix="x" * 10, dir="/tmp") as folder:
+        assert len(folder) == 23
+        with serving(llama, *TRANSFORMERS, command=["prlimit", "--nofile=4096", *SAYSO], TMPDIR=folder) as server:
+            assert server.named("haproxy")
+            assert server.ask("A box.", ONE).status_code == 200
 
 
 def test_a_dead_replica_or_frozen_proxy_is_passed_over_none_left_is_503_and_a_dead_ray_ends_the_command(llama):

@@ -38,12 +38,12 @@ def prepare_local_haproxy() -> None:
     # This does what `_route_once_started` does.
     rule = f"return status 503 content-type application/json string '{_STARTING}' hdr retry-after 1"
     template = re.sub("return status 404 .*", rule, haproxy_templates.HAPROXY_CONFIG_TEMPLATE)
+    # The gateways take a host's name for its IPv4 address, and so must HAProxy. Ray turns :: into *, which is IPv4.
+    host = "{{ 'ipv6' if ':' in config.http_options.host else 'ipv4' }}@{{ config.http_options.host }}"
+    template = template.replace("bind {{ config.frontend_host }}", f"bind {host}")
     # The gateways listen only on the server's host. Ray looks for them on 127.0.0.1 whatever that is.
-    template = re.sub(
-        r"{{ (\S*server\.host) }}", r"{{ \1 if config.frontend_host == '*' else config.frontend_host }}", template
-    )
-    # Ray turns the host :: into *, which to HAProxy is IPv4 alone.
-    template = template.replace("bind {{ config.frontend_host }}", "bind {{ config.http_options.host }}")
+    server = r"{% if config.frontend_host == '*' %}\g<0>{% else %}" + host + "{% endif %}"
+    template = re.sub(r"{{ \S*server\.host }}", server, template)
     haproxy.HAPROXY_CONFIG_TEMPLATE = template  # type: ignore[attr-defined]
 
 

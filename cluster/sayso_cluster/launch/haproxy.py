@@ -1,9 +1,15 @@
 """Ray's HAProxy mode: HAProxy hands requests straight to the gateways, and they call replicas over gRPC."""
 
+import logging
+import os
+import re
+import resource
 import socket
 import sys
+import tempfile
 from pathlib import Path
 
+from sayso.errors import ResourceError, SettingsError
 from sayso.settings import HEADER_SECONDS, Settings
 
 # Every process of the cluster needs these before it imports Ray.
@@ -14,16 +20,47 @@ ENVIRONMENT = {
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(256 * 2**20),
     # Ray has no setting for the time to send a request's headers. It pastes this one into HAProxy's `defaults` section.
     "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": f"leastconn\n    timeout http-request {HEADER_SECONDS}s",
+    # HAProxy is replaced whenever the gateways change. By default the old one cuts its requests off after 120 s.
+    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",
 }
+MOST_CONNECTIONS = 16_384
+# HAProxy takes 97 bytes for a socket's path. Ray adds a node id of 56, and Sayso a folder and a name.
+_LONGEST_TEMPORARY_FOLDER = 23
 
 
 def is_wanted(settings: Settings) -> bool:
-    return sys.platform == "linux" if settings.haproxy is None else settings.haproxy
+    return not _obstacle() if settings.haproxy is None else settings.haproxy
+
+
+def check(settings: Settings) -> None:
+    """Tells the user what keeps HAProxy from running here. That is an error if they asked for it."""
+    if settings.haproxy and settings.ray_address:
+        raise SettingsError("Setting haproxy is for a Ray that Sayso starts. A running one keeps its own mode.")
+    if settings.haproxy is False or settings.ray_address or not (obstacle := _obstacle()):
+        return
+    if settings.haproxy:
+        raise ResourceError(f"Ray's HAProxy mode {obstacle}. Leave --haproxy out.")
+    if sys.platform == "linux":
+        logging.getLogger("sayso").warning("Requests take Ray's slower proxy, because HAProxy mode %s.", obstacle)
+
+
+def _obstacle() -> str | None:
+    if sys.platform != "linux":
+        return "runs only on Linux"
+    # Ray pastes the path into HAProxy's configuration without quotes.
+    if not re.fullmatch(rf"[\w/.-]{{1,{_LONGEST_TEMPORARY_FOLDER}}}", tempfile.gettempdir(), re.ASCII):
+        return f"needs a TMPDIR of at most {_LONGEST_TEMPORARY_FOLDER} letters, digits, slashes, dots and dashes"
+    return None
+
+
+def _connections() -> int:
+    """HAProxy does not start unless it may open two and a half files for each connection."""
+    return min(MOST_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[1] // 3)
 
 
 def local_environment(private: Path) -> dict[str, str]:
     """Returns variables that replace Ray's fixed ports, its folder that every user can open, and its use of syslog."""
-    # A socket's path holds about 100 bytes, and Ray puts a node id of 56 in front of each name.
+    # A socket's name has one letter, because its whole path must be short.
     files = {
         "CONFIG_FILE_LOC": "haproxy.cfg",
         "SERVER_STATE_BASE": "",
@@ -37,6 +74,7 @@ def local_environment(private: Path) -> dict[str, str]:
         return {
             **ENVIRONMENT,
             **{f"RAY_SERVE_HAPROXY_{name}": str(private / file) for name, file in files.items()},
+            "RAY_SERVE_HAPROXY_MAXCONN": os.environ.get("RAY_SERVE_HAPROXY_MAXCONN", str(_connections())),
             "RAY_SERVE_HAPROXY_METRICS_PORT": str(metrics.getsockname()[1]),
             "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(fallback.getsockname()[1]),
             # The default of 30 s gives an outside load balancer time to notice a stop. There is none.

@@ -2,8 +2,6 @@
 
 import socket
 
-import psutil
-
 from sayso.api import keys
 from sayso.engines import hardware
 from sayso.engines.placement import check_memory, place
@@ -11,12 +9,12 @@ from sayso.errors import ResourceError, SettingsError
 from sayso.formats.planner import Checkpoint
 from sayso.settings import Settings
 from sayso.tools.client import is_loopback
+from sayso_cluster.launch import haproxy
 from sayso_cluster.sizing import check_gpus, size
 
 
 def check_settings(settings: Settings) -> None:
-    if settings.haproxy:
-        check_haproxy(settings)
+    haproxy.check(settings)
     if settings.metrics_port:
         check_metrics_port(settings, settings.metrics_port)
     check_keys(settings)
@@ -43,13 +41,6 @@ def listen(host: str, port: int, flags: str = "--port or --host") -> socket.sock
     except OSError as error:
         reason = (error.strerror or str(error)).partition(" (while")[0].lower()
         raise ResourceError(f"Cannot listen on {host}, port {port}: {reason}. Choose another {flags}.") from None
-
-
-def check_haproxy(settings: Settings) -> None:
-    if settings.ray_address:
-        raise SettingsError("Setting haproxy is for a Ray that Sayso starts. A running one keeps its own mode.")
-    if not psutil.LINUX:
-        raise ResourceError("Ray's HAProxy mode runs only on Linux. Leave --haproxy out.")
 
 
 def check_metrics_port(settings: Settings, port: int) -> None:

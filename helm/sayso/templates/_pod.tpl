@@ -32,6 +32,8 @@ imagePullSecrets:
 {{- $_ = set $env "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH" "268435456" }}
 {{- /* Ray has no setting for the time to send a request's headers. It pastes this one into HAProxy's config. */}}
 {{- $_ = set $env "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM" "leastconn\n    timeout http-request 60s" }}
+{{- /* HAProxy is replaced whenever the gateways change. By default the old one cuts its requests off after 120 s. */}}
+{{- $_ = set $env "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S" "3600" }}
 {{- end }}
 {{- if $v.volumes.models }}{{ $_ := set $env "HF_HUB_OFFLINE" "1" }}{{ end }}
 {{- /* For `kubectl logs`. The head keeps its files, which Ray's dashboard and autoscaler read. */}}
