@@ -13,7 +13,7 @@ from sayso_cluster.launch import haproxy
 @pytest.mark.parametrize(
     ("platform", "folder", "reason", "warnings"),
     [
-        ("linux", "/scratch/alice/job_12345", "TMPDIR of at most 23", 1),
+        ("linux", "/scratch/alice/job_12345", "at most 23 characters", 1),
         ("linux", "/tmp/my files", "TMPDIR", 1),
         ("darwin", "/tmp", "only on Linux", 0),
     ],

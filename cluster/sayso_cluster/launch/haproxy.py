@@ -39,7 +39,7 @@ def check(settings: Settings) -> None:
     if settings.haproxy is False or settings.ray_address or not (obstacle := _obstacle()):
         return
     if settings.haproxy:
-        raise ResourceError(f"Ray's HAProxy mode {obstacle}. Leave --haproxy out.")
+        raise ResourceError(f"Ray's HAProxy mode {obstacle}. Sayso can run without it: leave --haproxy out.")
     if sys.platform == "linux":
         logging.getLogger("sayso").warning("Requests take Ray's slower proxy, because HAProxy mode %s.", obstacle)
 
@@ -48,8 +48,11 @@ def _obstacle() -> str | None:
     if sys.platform != "linux":
         return "runs only on Linux"
     # Ray pastes the path into HAProxy's configuration without quotes.
-    if not re.fullmatch(rf"[\w/.-]{{1,{_LONGEST_TEMPORARY_FOLDER}}}", tempfile.gettempdir(), re.ASCII):
-        return f"needs a TMPDIR of at most {_LONGEST_TEMPORARY_FOLDER} letters, digits, slashes, dots and dashes"
+    if len(folder := tempfile.gettempdir()) > _LONGEST_TEMPORARY_FOLDER or re.search(r"[^\w/.-]", folder, re.ASCII):
+        return (
+            f"needs a TMPDIR such as /tmp, and not {folder!r}: at most {_LONGEST_TEMPORARY_FOLDER} characters, "
+            "which are letters, digits, slashes, dots, dashes or underscores"
+        )
     return None
 
 
