@@ -46,7 +46,7 @@ test-cluster:
 	@$(MAKE) --no-print-directory .venv/.tests programs $(CPU_VLLM)
 	$(BIN)/python -m tests.kubernetes $(ARGS)
 
-bench: $(BENCH)/.tests $(if $(HAS_GPU),,$(CPU_VLLM))
+bench: $(BENCH)/.tests .cache/scikit-learn/.installed $(if $(HAS_GPU),,$(CPU_VLLM))
 	$(BENCH)/bin/python -m benchmarks $(ARGS)
 
 soak: .venv/.tests $(CPU_VLLM)

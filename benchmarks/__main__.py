@@ -2,8 +2,22 @@
 
 import argparse
 import time
+from pathlib import Path
 
-from benchmarks import batches, limits, merging, overhead, overload, page, peers, replica, routing, start
+from benchmarks import (
+    batches,
+    learned_speed,
+    learning,
+    limits,
+    merging,
+    overhead,
+    overload,
+    page,
+    peers,
+    replica,
+    routing,
+    start,
+)
 from benchmarks.setup import Setup, log
 
 PARTS = {
@@ -20,7 +34,14 @@ PARTS = {
     "limits": limits.measure,
     "replica": replica.measure,
     "start-check": start.measure,
+    "learned-speed": learned_speed.answering,
 }
+CLINC150_PARTS = {
+    "learning-accuracy": learning.accuracy,
+    "learning-promise": learning.promise,
+    "learning-fitting": learned_speed.fitting,
+}
+PARTS |= CLINC150_PARTS
 
 
 def main() -> None:
@@ -34,11 +55,15 @@ def main() -> None:
     parser.add_argument(
         "--workloads", nargs="+", default=(), choices=peers.WORKLOADS, help="measure only these rows against the peers"
     )
+    parser.add_argument(
+        "--clinc150", type=Path, metavar="DIR", help="the folder of clinc150-val.jsonl and clinc150-test.jsonl"
+    )
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"no part is named {', '.join(sorted(unknown))}; there are {', '.join(PARTS)}")
-    setup = Setup(args.repeats, {"hybrid": args.hybrid_model, "attention": args.attention_model}, args.workloads)
-    for name in args.parts or PARTS:
+    named = {"hybrid": args.hybrid_model, "attention": args.attention_model}
+    setup = Setup(args.repeats, named, args.workloads, args.clinc150)
+    for name in args.parts or [name for name in PARTS if args.clinc150 or name not in CLINC150_PARTS]:
         began = time.monotonic()
         figures = PARTS[name](setup)
         print(figures, flush=True)

@@ -43,6 +43,7 @@ class Setup:
     named: dict[str, str | None]
     # If this is not empty, the peers are compared on these workloads only.
     workloads: Collection[str] = ()
+    clinc150: Path | None = None
 
     @cached_property
     def gpus(self) -> int:

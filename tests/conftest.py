@@ -6,12 +6,13 @@ import importlib.metadata
 import os
 import re
 import shutil
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import families, releases
-from tests.commands import program
+from tests.commands import ROOT, program
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -26,7 +27,7 @@ settings.load_profile("seeded")
 
 HAS_VLLM = any(importlib.metadata.distributions(name="vllm"))
 # Every fixture that downloads or builds a model stands on one of these.
-MODEL_FIXTURES = {"smol", "smolvlm", "llama", "hybrid", "jade_real_layout", "release_of"}
+MODEL_FIXTURES = {"smol", "smolvlm", "minilm", "llama", "hybrid", "jade_real_layout", "release_of"}
 NO_VLLM = "the tests on real vLLM are skipped; `make test` sets it up only on x86-64 Linux with a C++ compiler"
 
 
@@ -72,6 +73,24 @@ def memory_returned():
 @pytest.fixture(scope="session")
 def smol():
     return releases.download()
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    return releases.download(releases.MINILM)
+
+
+@pytest.fixture(scope="session")
+def sklearn():
+    """It is installed apart: transformers would import it at every start."""
+    sys.path.append(str(ROOT / ".cache/scikit-learn"))
+    try:
+        import sklearn.calibration
+        import sklearn.linear_model
+        import sklearn.metrics
+    finally:
+        sys.path.pop()
+    return sklearn
 
 
 @pytest.fixture(scope="session")

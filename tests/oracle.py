@@ -87,6 +87,15 @@ class Oracle:
             self._known[key] = (logits[labels].double() / self.temperature).softmax(-1).tolist()
         return self._known[key]
 
+    @torch.inference_mode()
+    def features(self, state):
+        """What a learned fit reads: the centred logits of the codes, and for a chat model of No too."""
+        tokens, _ = self.prompt(state, {"type": "noul", "instructions": "What is it about?"})
+        tokens += self.tokenizer.encode('In one word: "', add_special_tokens=False)
+        logits = self.model(input_ids=torch.tensor([tokens]), use_cache=False, logits_to_keep=1).logits[0, -1]
+        chosen = logits[self.tokenizer.convert_tokens_to_ids([*self.codes, *([] if self.is_jade else ["No"])])].double()
+        return (chosen - chosen.mean()).numpy()
+
     def floor(self, state, questions):
         """The least work: the tokens that all the prompts share, once, and the rest of each."""
         prompts = [self.prompt(state, question)[0] for question in questions]

@@ -69,7 +69,7 @@ def surface():
     yield from flags(typer.main.get_command(cli.app))
     yield from (f"setting {name}" for name in Settings.model_fields)
     yield f"variable {keys.VARIABLE}"
-    document = create_app(None, Settings(model="m")).openapi()
+    document = create_app(None, Settings(model="m", features_route=True), fixed_keys=[None]).openapi()
     yield from (f"route {method.upper()} {path}" for path, methods in document["paths"].items() for method in methods)
     yield from values(json.loads((CHART / "values.schema.json").read_text()))
     yield from (" ".join(["metric", metric.name, metric.kind, *metric.labels]) for metric in metrics.TABLE)

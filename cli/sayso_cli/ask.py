@@ -12,8 +12,10 @@ from rich.table import Table
 
 from sayso.core.answers import Answer, ChoiceAnswer, NoulAnswer
 from sayso.core.decision import as_text
+from sayso.core.questions import Query, validate
 from sayso.errors import RequestError, SaysoError
 from sayso.settings import ModelSettings
+from sayso_cli import fits
 from sayso_cli.flags import DEFAULT_URL, AsJson, Model, Timeout, Url, local_model, with_flags
 from sayso_cli.terminal import Steps, console, echo, print_json, printable
 
@@ -27,6 +29,10 @@ def ask(
     url: Url = None,
     model: Model = None,
     image: Annotated[list[Path] | None, typer.Option(help="An image that opens the state; may be repeated.")] = None,
+    diff: Annotated[
+        str | None,
+        typer.Option(help="Ask nothing, and compare the questions with this calibration file's.", metavar="FILE"),
+    ] = None,
     as_json: AsJson = False,
     timeout: Timeout = 600,
     **flags: Any,
@@ -37,6 +43,11 @@ def ask(
 
     settings = local_model(url, model, flags)
     body = parse(_read(file))
+    if diff:
+        from sayso.calibration.source import open_fits
+
+        fits.show_differences(validate(Query, body).to_request().questions, open_fits(diff))
+        return
     if image and isinstance(body, dict) and isinstance(urls := body.get("images") or [], list):
         files = (base64.b64encode(_read(str(path))).decode() for path in image)
         body["images"] = [*urls, *(f"data:application/octet-stream;base64,{file}" for file in files)]
@@ -49,6 +60,10 @@ def ask(
         print_json(json.loads(text))
     else:
         console().print(_table(response.answers))
+        for name, answer in response.answers.items():
+            advice = {True: ", and may be acted on", False: ", and should be referred", None: ""}[answer.x_act]
+            if answer.x_fit:
+                echo(f"{name} was answered by the fit {answer.x_fit}{advice}.")
         for name, options in response.x_estimated_options.items():
             echo(f"{name}: the engine left out {len(options)} options, which are estimated.", err=True)
 

@@ -9,6 +9,7 @@ from typer.core import TyperGroup
 
 from sayso.errors import SaysoError, SettingsError
 from sayso.settings import ModelSettings
+from sayso_cli import fits
 from sayso_cli.flags import AsJson, Model, Timeout, Url, local_model, with_flags
 from sayso_cli.rows import Concurrency, Precision, TargetOptions, UrlModel
 from sayso_cli.terminal import echo, print_json, print_table
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from sayso.tools.evaluation.comparison import Comparison
 
 REPORT, SCORES = "report.html", "scores.json"
+_QUESTIONS_SHOWN = 12
 
 
 class _RunByDefault(TyperGroup):
@@ -41,6 +43,11 @@ def run(
     url: Url = None,
     model: Model = None,
     precision: Precision = 0.9,
+    max_error: Annotated[
+        float | None,
+        typer.Option(help="The share of wrong answers that the threshold allows.", show_default="1 - precision"),
+    ] = None,
+    risk: fits.Risk = None,
     as_json: AsJson = False,
     url_model: UrlModel = "jev-latest",
     concurrency: Concurrency = None,
@@ -54,15 +61,23 @@ def run(
     from sayso.tools.evaluation.run import evaluate
     from sayso.tools.evaluation.suite import open_suite
 
+    promise = fits.promise(summary.error_at(precision) if max_error is None else max_error, risk)
     opened = open_suite(suite)
     done = options.run(lambda target, progress: evaluate(opened, target, output, progress))
-    scored = summary.Summary.of(done, precision)
+    scored = summary.Summary.of(done, precision, promise)
     documents.write(output / SCORES, [documents.pretty(dataclasses.asdict(scored))])
     documents.write(output / REPORT, [report.page(done, scored)])
     if as_json:
         print_json(dataclasses.asdict(scored))
     else:
-        print_table(summary.table(scored.parts, precision))
+        print_table(summary.table(scored.parts))
+        shown = scored.questions[:_QUESTIONS_SHOWN]
+        if len(shown) > 1:
+            print_table(summary.by_question(shown))
+        for question in shown:
+            echo(question.advice(scored.promise))
+        if done.header.target.has_fits and shown and "fit" in scored.parts:
+            echo("The model's fits may have been made from the fit part, so judge it by the test part.")
         echo(f"The report is {output / REPORT}")
     if scored.estimated:
         typer.echo(f"{scored.estimated:,} answers rest on labels that the engine left out.", err=True)
@@ -122,6 +137,11 @@ def _show(found: "Comparison") -> None:
         rows.append([name, f"{m.a:.3f}", f"{m.b:.3f}", f"{m.difference:+.3f}", interval])
     print_table(rows)
     typer.echo(f"The likeliest option agrees in {found.agreement:.1%} of {found.rows:,} rows.")
+    if found.fit_rows and found.measures:
+        typer.echo(
+            f"{found.fit_rows:,} of those are fit rows, which flatter a model that was fitted on them. "
+            "--part test leaves them out."
+        )
     if found.threshold is not None:
         flips = f"{found.flips:,} decisions flip ({found.flips / found.rows:.1%})"
         typer.echo(f"At a threshold of {found.threshold:g}, {flips}.")

@@ -43,7 +43,7 @@ def inspect(
         checkpoint.weights.fetch()
     elif is_bucket(backbone.source.name) and not settings.is_remote:
         backbone.check_files()
-    provenance = checkpoint.provenance(choose_engine(settings))
+    provenance = checkpoint.provenance(choose_engine(settings, checkpoint.weights))
     dtypes = [settings.dtype] if settings.dtype != "auto" else ["bfloat16", "float32"]
     needs = {dtype: weights_bytes(checkpoint.weights, settings, dtype) for dtype in dtypes}
     rows = dataclasses.asdict(provenance) | {"below_hosted_jev": _shortfalls(provenance), "weights_bytes": needs}
@@ -51,6 +51,7 @@ def inspect(
         print_json(rows)
         return
     del rows["weights_bytes"]
+    rows["fits"] = [fit["name"] for fit in provenance.fits]
     sizes = [f"{_size(need)} in {dtype}" for dtype, need in needs.items()]
     rows["weights_memory"] = f"at least {_size(min(needs.values()))}, quantized" if backbone.quantized else sizes
     if isinstance(checkpoint.writer, BareWriter):

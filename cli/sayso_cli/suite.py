@@ -1,16 +1,17 @@
 """`sayso suite`."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from sayso.errors import DataError, SettingsError
+from sayso.errors import SettingsError
 from sayso_cli.rows import Encoding, HeaderLine, RowsFile, Sheet, Text
 from sayso_cli.terminal import echo
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Freeze and verify a suite of your own rows.")
+QUESTIONS = "questions.json"
 _LABELS_SHOWN = 12
 
 
@@ -20,42 +21,102 @@ def build(
     output: Annotated[Path, typer.Option("--output", "-o", help="The suite's folder.", metavar="DIR")],
     question: Annotated[
         Path | None,
-        typer.Option(help="A JSON file with one question. Without it, DATA holds logged requests.", metavar="FILE"),
+        typer.Option(
+            help="A JSON file of questions. Without it, each --label makes a choice among that column's labels. "
+            "With neither, DATA holds logged requests.",
+            metavar="FILE",
+        ),
     ] = None,
     text: Text = None,
-    label: Annotated[str | None, typer.Option(help="The column of right answers.", show_default="label")] = None,
+    label: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="The column of right answers. For one of several questions, write QUESTION=COLUMN.",
+            show_default="label, or each question's name",
+        ),
+    ] = None,
+    split: Annotated[
+        str | None, typer.Option(help="A column that says train or test, in place of --fit-share.", metavar="COLUMN")
+    ] = None,
     rows: Annotated[int | None, typer.Option(help="The most rows to choose.", show_default="all", min=1)] = None,
-    fit_share: Annotated[float, typer.Option(help="The share of them to fit on.", min=0, max=1)] = 0.5,
+    fit_share: Annotated[
+        float | None, typer.Option(help="The share of them to fit on.", show_default="0.5", min=0, max=1)
+    ] = None,
     seed: Annotated[int, typer.Option(help="It decides which rows are chosen, and their parts.")] = 0,
     encoding: Encoding = None,
     sheet: Sheet = None,
     header_line: HeaderLine = None,
 ) -> None:
-    """Freeze labelled rows and a question, or logged requests, as a suite."""
-    from sayso.tools.evaluation import cells, suite
+    """Freeze labelled rows and their questions, or logged requests, as a suite."""
+    from sayso.core import documents
+    from sayso.tools.evaluation import building, cells
     from sayso.tools.evaluation.header import fold
     from sayso.tools.evaluation.tables import Table
 
-    labelled = None
-    if question:
-        labelled = suite.Labelled(cells.read_questions(question), text or ["text"], label or "label")
-        if len(labelled.questions) > 1:
-            raise DataError(f"{question} has {len(labelled.questions)} questions, and a column of labels is for one.")
-        if fold(labelled.label) in map(fold, labelled.text):
+    if split and fit_share is not None:
+        raise SettingsError("Give --split or --fit-share, not both.")
+    table, labelled, unlisted = Table(data, encoding, sheet, header_line), None, []
+    if question or label:
+        asked = cells.read_unchecked(question) if question else {name: _choice_about(name) for name in label or ()}
+        # A choice without options gets a stand-in, so that a mistake in the file is found before any row is read.
+        unlisted = [name for name, each in asked.items() if _lacks_options(each)] if isinstance(asked, dict) else []
+        questions = cells.checked(_with_options(asked, {name: {"": None} for name in unlisted}), question or data)
+        columns = _label_columns(list(questions), label or []) if question else {name: name for name in questions}
+        if {fold(column) for column in columns.values()} & set(map(fold, text or ["text"])):
             raise SettingsError("The label's column is among the state's, so the model would read the answer.")
-    elif text or label:
-        raise SettingsError("--text and --label need --question.")
-    built, ignored = suite.build(Table(data, encoding, sheet, header_line), labelled, output, seed, rows, fit_share)
+        if unlisted:
+            found = building.options_from_labels(table, {name: columns[name] for name in unlisted})
+            questions = cells.checked(_with_options(questions, found), data)
+        labelled = building.Labelled(questions, text or ["text"], columns, split)
+    elif text or split:
+        raise SettingsError("--text and --split need --question or --label.")
+    built, ignored = building.build(table, labelled, output, seed, rows, 0.5 if fit_share is None else fit_share)
+    if labelled and unlisted:
+        documents.write(output / QUESTIONS, [documents.pretty(labelled.questions)])
+        echo(f"The options are taken from the labels. Clients must send the questions in {output / QUESTIONS}.")
     if ignored:
         keys = ", ".join(map(repr, ignored))
         echo(f"These keys have no effect: {keys}. A right answer goes in its question, as label.", err=True)
     manifest = built.manifest
     parts = f"{manifest.fit_rows:,} to fit and {manifest.test_rows:,} to test"
     echo(f"Wrote {output}: {built.size:,} of {manifest.source.rows:,} rows, {parts}.")
-    if labels := Counter(label for case in built.cases() for label in case.labels.values()):
+    found_labels: dict[str, Counter[str]] = defaultdict(Counter)
+    for case in built.cases():
+        for name, value in case.labels.items():
+            found_labels[name][value] += 1
+    for name, labels in list(found_labels.items())[:_LABELS_SHOWN]:
         counts = ", ".join(f"{label} ({count:,})" for label, count in labels.most_common(_LABELS_SHOWN))
         more = f", and {len(labels) - _LABELS_SHOWN} more" if len(labels) > _LABELS_SHOWN else ""
-        echo(f"Labels: {counts}{more}.")
+        echo(f"Labels{f' of {name}' if len(found_labels) > 1 else ''}: {counts}{more}.")
+
+
+def _choice_about(column: str) -> dict[str, Any]:
+    """A fit is found by its wording, so the instructions keep two columns with the same labels apart."""
+    return {"type": "choice", "instructions": f"Which {column} fits best?"}
+
+
+def _lacks_options(question: object) -> bool:
+    return isinstance(question, dict) and question.get("type") == "choice" and "criteria" not in question
+
+
+def _with_options(questions: Any, options: dict[str, dict[str, None]]) -> Any:
+    if not options:
+        return questions
+    return questions | {name: questions[name] | {"criteria": found} for name, found in options.items()}
+
+
+def _label_columns(names: list[str], given: list[str]) -> dict[str, str]:
+    """Returns each question's column. `given` holds the values of --label."""
+    columns = {name: name if len(names) > 1 else "label" for name in names}
+    for value in given:
+        name, is_pair, column = value.partition("=")
+        if is_pair and name in columns:
+            columns[name] = column
+        elif len(names) == 1:
+            columns[names[0]] = value
+        else:
+            raise SettingsError(f"--label {value} should be QUESTION=COLUMN. The questions are {', '.join(names)}.")
+    return columns
 
 
 @app.command()

@@ -9,7 +9,7 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 
 from sayso.api import keys
-from sayso.calibration.file import Calibration
+from sayso.calibration.source import pin
 from sayso.checkpoint.source import is_commit, resolve
 from sayso.engines import hardware
 from sayso.settings import DRAIN_SECONDS, Settings, is_bucket
@@ -89,5 +89,5 @@ def _pin(settings: Settings) -> Settings:
         if (path := getattr(settings, name)) and not is_bucket(path):
             update[name] = str(Path(path).expanduser().absolute())
     if settings.calibration:
-        update["calibration"] = Calibration.open(settings.calibration).text().decode()
+        update["calibration"] = pin(settings.calibration)
     return settings.model_copy(update=update)

@@ -109,6 +109,12 @@ OVERVIEW = (
         {"{{type}}": rate("sayso_questions_total", by="type")},
     ),
     Panel(
+        "Questions by fit",
+        "cps",
+        "A rise in none or type means that a client has reworded a question that had a fit of its own.",
+        {"{{fit}}": rate("sayso_fitted_questions_total", by="fit")},
+    ),
+    Panel(
         "Median confidence",
         "percentunit",
         "A drop after no change to the model means that the traffic has changed.",

@@ -14,6 +14,7 @@ _APART = ("model", "revision", "calibration", "engine_url", "engine_model")
 SETTINGS = [
     *(name for name in ModelSettings.model_fields if name not in _APART),
     *("served_name", "aliases", "deadline_seconds", "image_hosts", "cors_origins", "playground", "log_requests"),
+    "features_route",
 ]
 # `helm upgrade --reuse-values` ignores a new chart's defaults, so a release from an earlier chart lacks these.
 _OPTIONAL = {"serviceAccount", "priorityClassName", "maxCount"}

@@ -18,11 +18,12 @@ model:
   # The 40 digits that `sayso inspect` prints. A bucket needs them. Without them, a hub model is whatever main is when
   # the application is deployed.
   revision: ""
-  # The text of a file from `sayso calibrate`: --set-file model.calibration=calibration.json
+  # A file from `sayso calibrate` or `sayso learn`. Give its text with --set-file, or a large one's s3:// URL or its
+  # path on the workers. A URL or a path may end in #sha256=HASH, and a worker then refuses a file that has changed.
   calibration: ""
 
 # The model settings of docs/settings.md, and served_name, aliases, deadline_seconds, image_hosts, cors_origins,
-# playground and log_requests. For example:
+# playground, log_requests and features_route. For example:
 #   tensor_parallel: 2
 #   engine_args: {quantization: fp8}
 settings: {}

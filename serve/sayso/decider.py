@@ -114,12 +114,14 @@ class Decider:
         if not isinstance(images, list | tuple | Mapping | None) or images:
             files = await asyncio.to_thread(read_sources, images, self.provenance.max_images)
             request = dataclasses.replace(request, images=files)
+        return self._decision(request, await self._result(request))
+
+    async def _result(self, request: Request) -> Result:
         try:
             async with asyncio.timeout(self._deadline):
-                result = await self._replica.decide(request)
+                return await self._replica.decide(request)
         except TimeoutError:
             raise OverloadedError(f"There was no answer within deadline_seconds, {self._deadline:g}.") from None
-        return self._decision(request, result)
 
     def close(self) -> None:
         """Frees the model and ends the engine's processes."""
@@ -150,6 +152,12 @@ class Decider:
 
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
+
+
+async def read_features(decider: Decider, request: Request) -> Sequence[float]:
+    """Returns what a learned fit reads of a request's state. It is for `sayso learn`, and is not public."""
+    request = dataclasses.replace(request, questions=(), wants_features=True)
+    return (await asyncio.wrap_future(decider._start(partial(decider._result, request)))).features
 
 
 def _wait_for(future: Future[T]) -> T:

@@ -48,6 +48,12 @@ TABLE = (
         "sayso_failed_states_total", "counter", (), "States that have an error in their place in a batch's response."
     ),
     QUESTIONS := Metric("sayso_questions_total", "counter", ("type",), "Questions answered."),
+    FITTED_QUESTIONS := Metric(
+        "sayso_fitted_questions_total",
+        "counter",
+        ("fit",),
+        "Questions answered, by their fit: learned, one for the question, one for its type, or none.",
+    ),
     CONFIDENCE := Metric(
         "sayso_confidence",
         "histogram",

@@ -87,7 +87,9 @@ class ModelSettings(BaseModel):
     allow_untrained_types: bool = Field(
         True, description="Answer question types that a trained checkpoint was not trained on."
     )
-    calibration: str | None = Field(None, min_length=1, description="A file from sayso calibrate, or its text.")
+    calibration: str | None = Field(
+        None, min_length=1, description="A file from sayso calibrate or sayso learn: its path, s3:// URL or text."
+    )
     rotations: int = Field(
         1, ge=1, le=255, description="For a chat model: average each choice over so many rotations of its options."
     )
@@ -228,6 +230,7 @@ class Settings(ModelSettings):
     cors_origins: Repeated = Field(
         [], description="An origin whose pages may call the API, such as https://app.example.com; may be repeated."
     )
+    features_route: bool = Field(False, description="Serve /v1/features, which sayso learn --url reads. It needs keys.")
     playground: bool = Field(True, description="Serve the playground page at /.")
     log_requests: bool = Field(True, description="Log a line of JSON for each request, and not only for a 5xx.")
     metrics_port: int | None = Field(

@@ -51,6 +51,7 @@ async def test_an_answer_is_counted_and_logged_under_its_id(connect, recorded, c
     assert line["computed_tokens"] == int(response.headers["x-sayso-computed-tokens"])
     assert (metrics.REQUESTS, 1, "/v1/systemone", "200", "none") in recorded
     assert {(metrics.QUESTIONS, 2, "noul"), (metrics.QUESTIONS, 1, "choice")} <= set(recorded)
+    assert (metrics.FITTED_QUESTIONS, 3, "none") in recorded
     assert (metrics.CONFIDENCE, response.json()["answers"]["c"]["confidence"], "choice") in recorded
 
 

@@ -1,5 +1,6 @@
 """Models in a bucket, against a real S3 server on loopback."""
 
+import hashlib
 import json
 import os
 import threading
@@ -12,10 +13,11 @@ from botocore.exceptions import ClientError
 from sayso import Decider
 from sayso.checkpoint import bucket as buckets
 from sayso.checkpoint.source import resolve
-from sayso.errors import CheckpointError
+from sayso.errors import CheckpointError, SettingsError
 from tests import samples
 from tests.bucket import BUCKET, running_bucket
 from tests.commands import assert_fails_in_one_line, free_port, sayso
+from tests.learning.parts import file_for, fit_for, wide
 from tests.oracle import FLOAT32, assert_agrees
 
 
@@ -190,3 +192,21 @@ def test_no_metadata_address_is_asked_until_the_user_turns_that_on(
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "false")
     assert resolve(private).read_json("config.json")["model_type"] == "llama"
     assert ("/container/reader" in metadata) == in_a_container
+
+
+def test_20_mb_of_fits_come_from_the_bucket_and_are_checked_against_weights_that_are_downloaded_later(
+    bucket, llama, open_checkpoint, new_machine
+):
+    fits = [fit_for(f"wide {count}", wide(count), 256) for count in range(4090, 4097)]
+    text, model = file_for(open_checkpoint(llama), *fits), bucket.upload(llama, "fitted")
+    bucket.client.put_object(Bucket=BUCKET, Key="fits.json", Body=text.encode())
+    url = f"s3://{BUCKET}/fits.json#sha256={hashlib.sha256(text.encode()).hexdigest()}"
+    with Decider(model, calibration=url) as decider:
+        assert (
+            len(text) > 20e6 and decider.decide("A box.", {"q": wide(4096)}).answers["q"].x_fit == "learned:wide 4096"
+        )
+    new_machine()
+    with pytest.raises(SettingsError, match="weights have another hash"):
+        Decider(model, calibration=text.replace('"weights_sha256": "', '"weights_sha256": "0'))
+    with pytest.raises(SettingsError, match=r"calibration: s3://models/absent.json could not be downloaded"):
+        Decider(llama, calibration=f"s3://{BUCKET}/absent.json")

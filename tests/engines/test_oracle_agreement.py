@@ -7,6 +7,8 @@ from unittest import mock
 import pytest
 
 from sayso import Decider
+from sayso.core.decision import Request
+from sayso.decider import read_features
 from tests import samples
 from tests.oracle import BFLOAT16, FLOAT32, Oracle, assert_agrees, vector
 
@@ -66,6 +68,12 @@ def test_a_choice_matches_cold_and_cached(subject, width):
 
 def test_every_type_matches_about_a_json_state(subject):
     subject.ask([{"from": "客户", "text": "箱子湿了 😞", "n": None}, 1.5], samples.mixed())
+
+
+async def test_the_features_that_a_learned_fit_reads_match(subject):
+    state = samples.words(200, "features")
+    found = await read_features(subject.decider, Request(state, ()))
+    assert abs(subject.oracle.features(state) - found).max() < subject.bounds[1]
 
 
 def test_a_new_question_rides_the_cached_state(subject):

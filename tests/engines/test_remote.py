@@ -16,6 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sayso import Decider, EngineError, SettingsError, TooLongError, UnsupportedRequestError
+from sayso.core.decision import Request
+from sayso.decider import read_features
 from sayso.engines.base import Job
 from sayso.engines.remote import llama_server, vllm_http
 from sayso.engines.remote import server as remote
@@ -93,6 +95,13 @@ def test_every_type_and_150_options_match_the_oracle(subject, jade_smol, oracle_
         assert_agrees(
             decision.answers[name], oracle_for(jade_smol).probabilities(state, question), BOUNDS[subject.engine]
         )
+
+
+async def test_vllm_gives_the_oracles_features_and_llama_server_gives_none(subject, jade_smol, oracle_for):
+    is_refused = subject.engine == "llama-server"
+    with pytest.raises(UnsupportedRequestError, match="cannot give the features") if is_refused else nullcontext():
+        found = await read_features(subject.decider, Request("The box was wet.", ()))
+        assert abs(oracle_for(jade_smol).features("The box was wet.") - found).max() < FLOAT32[1]
 
 
 def test_a_state_is_computed_once(subject):

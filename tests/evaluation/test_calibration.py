@@ -35,16 +35,18 @@ def test_what_calibrate_reports_is_what_the_calibrated_model_gives(folder, suite
     [fitted] = json.loads(invoke("calibrate run --per question --json"))
     assert fitted["fit"]["rows"] == fitted["after"]["rows"] == 30 and fitted["fit"]["temperature"] != 1
 
-    with pytest.raises(DataError, match="other fits, which would be lost"):
-        invoke("calibrate run --per type")
+    assert "are kept: question:team" in invoke("calibrate run --per type")
     with pytest.raises(DataError, match="rows may overlap"):
         invoke("calibrate run run")
 
     served = f"--model {llama} --engine transformers --calibration calibration.json"
     scored = json.loads(invoke(f"eval suite {served} -o after --json"))["parts"]["test"]
     assert scored["log_loss"] == pytest.approx(fitted["after"]["log_loss"], abs=1e-4)
-    with pytest.raises(DataError, match="was run with a calibration file"):
-        invoke("calibrate after")
+    [again] = json.loads(invoke("calibrate after --per question -o again.json --json"))
+    assert again["before"]["log_loss"] == pytest.approx(fitted["before"]["log_loss"], abs=1e-4)
+    assert again["fit"]["option_biases"] == pytest.approx(fitted["fit"]["option_biases"], abs=1e-2)
+    assert "30 of those are fit rows" in invoke("eval compare run after")
+    assert "fit rows" not in invoke("eval compare run after --part test")
 
     invoke(f"batch rows.csv --question team.json {served} -o out.jsonl")
     asked = {row["index"]: row["answers"][0]["probabilities"] for row in lines(Path("after/rows.jsonl"))}
@@ -57,6 +59,32 @@ def test_what_calibrate_reports_is_what_the_calibrated_model_gives(folder, suite
         assert vector(renamed["any name"]) == pytest.approx(vector(renamed["team"]), abs=1e-6)
         with pytest.raises(UnsupportedRequestError, match="calibrated with other instructions"):
             decider.decide(STATE, {"team": TEAM | {"instructions": "Who?"}})
+
+
+def test_a_threshold_is_served_as_it_was_scored(folder, llama):
+    # The model has random weights, so the labels are made to follow its answers.
+    with Decider(str(llama), **RUN) as decider:
+        odds = {text: vector(decider.decide(text, {"q": TEAM}).answers["q"]) for text, _ in ROWS}
+    texts = sorted(odds, key=lambda text: odds[text][0] / odds[text][1])
+    rows = [f"{text},{'shipping' if at < 30 else 'billing'}" for at, text in enumerate(texts)]
+    Path("rows.csv").write_text("\n".join(["text,label", *rows]))
+    invoke("suite build rows.csv --question team.json -o suite")
+    invoke(f"eval suite --model {llama}")
+    assert "needs 45 rows even if all of them are right, and there are 30" in invoke("calibrate run --max-error 0.05")
+    [fitted] = json.loads(invoke("calibrate run --max-error 0.3 --risk 0.2 --json"))
+    served = json.loads(invoke(f"eval suite --model {llama} --calibration calibration.json -o after --json"))
+    assert 0 < fitted["after"]["acts_on"] == pytest.approx(served["parts"]["test"]["acts_on"])
+    with pytest.raises(SettingsError, match="cannot go with --per type"):
+        invoke("calibrate run --max-error 0.05 --per type")
+
+
+def test_a_fit_that_makes_the_test_part_worse_is_not_recommended(folder, llama):
+    rows = [f"ticket {n},{'billing' if n < 28 else 'other'},{'train' if n < 30 else 'test'}" for n in range(60)]
+    Path("shifted.csv").write_text("\n".join(["text,label,part", *rows]))
+    invoke("suite build shifted.csv --question team.json --split part -o suite")
+    invoke(f"eval suite --model {llama}")
+    printed = invoke("calibrate run --per question")
+    assert "not recommended" in printed and "Serve with" not in printed
 
 
 def test_a_run_of_another_server_cannot_be_calibrated(suite, server):

@@ -1,7 +1,5 @@
 """The measures against scikit-learn's and SciPy's, and the fits against what made the data."""
 
-import sys
-
 import numpy
 import pytest
 from scipy import special, stats
@@ -10,18 +8,6 @@ from sayso.tools.evaluation import comparison, fitting, scores
 from sayso.tools.evaluation.run import Answer, Header, Outcome, Run
 from sayso.tools.evaluation.targets import Identity
 from tests.commands import ROOT
-
-
-@pytest.fixture(scope="module")
-def sklearn():
-    """It is installed apart: transformers would import it at every start."""
-    sys.path.append(str(ROOT / ".cache/scikit-learn"))
-    try:
-        import sklearn.calibration
-        import sklearn.metrics
-    finally:
-        sys.path.pop()
-    return sklearn
 
 
 def synthetic(count, width, temperature=1.0, bias=0.0, seed=0):
@@ -62,6 +48,10 @@ def test_the_measures_are_scikit_learns_and_scipys(sklearn, width):
     precisions, _, thresholds = metrics.precision_recall_curve(right, top)
     assert found.threshold == thresholds[precisions[:-1] >= 0.8].min()
     assert found.coverage == pytest.approx((top >= found.threshold).mean())
+
+    expected = metrics.precision_recall_fscore_support(labels, p.argmax(axis=1))
+    by_option = numpy.array([(o.precision, o.recall, o.rows) for o in scores.by_option(answers(labels, p))])
+    assert pytest.approx(numpy.array(expected)[[0, 1, 3]]) == by_option.T
 
     matrix = metrics.confusion_matrix(labels, p.argmax(axis=1))
     assert sorted(scores.confusions(answers(labels, p)).values()) == sorted(

@@ -3,9 +3,10 @@ import json
 
 import pytest
 
-from sayso.errors import DataError
+from sayso.errors import DataError, SaysoError
+from sayso.tools.evaluation.suite import open_suite
 from tests import samples
-from tests.evaluation.parts import ROWS, invoke, lines
+from tests.evaluation.parts import ROWS, TEAM, invoke, lines
 
 
 def test_rows_are_chosen_by_the_hash_of_seed_and_index_and_the_same_input_gives_the_same_bytes(folder):
@@ -37,7 +38,7 @@ def test_a_suite_is_not_overwritten_by_another(suite):
         ("suite/manifest.json", '"seed": 0', '"seed": 1', "manifest.json has changed"),
         ("suite/manifest.json", '"fit_rows": 30', '"fit_rows": 29', "manifest.json has changed"),
         ("suite/manifest.json", '"seed": 0', '"seed": 1, "seed": 0', "The key 'seed' appears twice"),
-        ("suite/manifest.json", '"format_version": 1', '"format_version": 2', "unknown format version 2"),
+        ("suite/manifest.json", '"format_version": 1', '"format_version": 3', "unknown format version 3"),
         ("rows.csv", "ticket 1 ", "ticket one ", "The source has changed"),
     ],
 )
@@ -73,3 +74,52 @@ def test_logged_requests_keep_their_labels_apart_and_other_keys_are_named(folder
 def test_a_logged_label_that_is_missing_or_unknown_names_its_line(folder, second, reason):
     with pytest.raises(DataError, match=f"line 2: .*{reason}"):
         logged(folder, {"label": "low"}, second)
+
+
+TICKETS = """text;Team;angry;part
+One;Billing;yes;Train
+Two;billing;no;val
+Three; billing ;NO;TEST
+Four;Sales;1;test
+"""
+
+
+def cases(folder):
+    return sorted(open_suite(folder / "built").cases(), key=lambda case: case.index)
+
+
+def test_options_come_from_the_labels_and_parts_from_a_column(folder):
+    (folder / "tickets.csv").write_text(TICKETS)
+    assert "2 to fit and 2 to test" in invoke("suite build tickets.csv --label team --split part -o built")
+    expected = [("fit", "billing"), ("fit", "billing"), ("test", "billing"), ("test", "Sales")]
+    assert [(case.part, case.labels["team"]) for case in cases(folder)] == expected
+    written = json.loads((folder / "built/questions.json").read_text())
+    assert list(written["team"]["criteria"]) == ["billing", "Sales"]
+    assert all(case.request["questions"] == written for case in cases(folder))
+
+
+def test_several_questions_have_a_column_each_and_are_stored_once(folder):
+    (folder / "tickets.csv").write_text(TICKETS)
+    (folder / "two.json").write_text(json.dumps({"team": {"type": "choice"}, "upset": samples.noul("Upset?")}))
+    invoke("suite build tickets.csv --question two.json --label upset=angry -o built")
+    assert [tuple(case.labels.values()) for case in cases(folder)][2:] == [("billing", "false"), ("Sales", "true")]
+    assert (folder / "built/suite.jsonl").read_text().count("Upset?") == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "flags", "reason"),
+    [
+        ("val", "later", "--label team --split part", "line 3: the part 'later' is none of"),
+        ("Sales", "", "--label team", "line 5: the label in 'team' is empty"),
+        ("test", "val", "--label team --split part --rows 1 --seed 1", "no chosen row has test"),
+        ("NO", "maybe", "--question two.json", "line 4, column 'angry': the label 'maybe' is none of"),
+        ("", "", "--question two.json --label team", "should be QUESTION=COLUMN"),
+        ("", "", "--label text", "would read the answer"),
+    ],
+)
+def test_a_mistake_in_the_columns_names_its_cause(folder, old, new, flags, reason):
+    (folder / "tickets.csv").write_text(TICKETS.replace("TEST", "test").replace(old, new))
+    team = TEAM | {"criteria": {"billing": None, "sales": None}}
+    (folder / "two.json").write_text(json.dumps({"team": team, "angry": samples.noul()}))
+    with pytest.raises(SaysoError, match=reason):
+        invoke(f"suite build tickets.csv {flags} -o built")

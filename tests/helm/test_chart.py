@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from helm.generate.__main__ import files
-from sayso.calibration.file import Calibration
+from sayso.calibration.source import open_fits
 from sayso.settings import Settings
 from sayso_cluster.launch import haproxy
 from sayso_cluster.sizing import size
@@ -89,7 +89,21 @@ def test_ray_s_autoscaler_finds_one_group_for_each_deployment_and_fills_its_pods
 def test_a_calibration_file_reaches_the_application_whole():
     path = ROOT / "tests/evaluation/stored-v1/calibration.json"
     [application] = serve_config(render(*LEAST, "--set-file", f"model.calibration={path}"))["applications"]
-    assert Calibration.open(Settings.parse(application["args"]).calibration) == Calibration.read(path)
+    assert open_fits(Settings.parse(application["args"]).calibration).file_sha256 == open_fits(str(path)).file_sha256
+
+
+@pytest.mark.parametrize("place", ["/models/fits.json", f"s3://models/fits.json#sha256={'0' * 64}"])
+def test_a_calibration_files_path_or_url_reaches_the_application(place):
+    [application] = serve_config(render(*LEAST, "--set", f"model.calibration={place}"))["applications"]
+    assert application["args"]["calibration"] == place
+
+
+def test_a_file_too_large_for_a_release_is_refused_with_the_other_ways_to_give_it(tmp_path):
+    (path := tmp_path / "fits.json").write_text(
+        json.dumps({"format": "sayso-calibration", "format_version": 2, "fits": "A" * 400_000})
+    )
+    result = run("helm", "template", "sayso", CHART, *LEAST, "--set-file", f"model.calibration={path}", check=False)
+    assert result.returncode == 1 and "in a bucket or on a volume" in result.stderr
 
 
 def test_a_release_without_keys_must_say_so():

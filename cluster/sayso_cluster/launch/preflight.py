@@ -26,6 +26,7 @@ def check_settings(settings: Settings) -> None:
 
 def check_keys(settings: Settings) -> None:
     fixed = keys.from_environment()
+    keys.check_features_route(settings, has_keys=bool(fixed or settings.api_keys_file))
     if settings.api_keys_file:
         keys.Keys(settings.api_keys_file, fixed)
     elif not (fixed or is_loopback(settings.host) or settings.allow_no_key):
@@ -67,7 +68,7 @@ def fit_to_machine(settings: Settings, checkpoint: Checkpoint) -> Settings:
     if settings.is_remote:
         return size(settings, 0, len(hardware.cores()))
     on_cpu = {"device": "cpu"} if settings.gpus_per_replica == 0 and hardware.gpu_count() else {}
-    placement = place(settings.model_copy(update=on_cpu))
+    placement = place(settings.model_copy(update=on_cpu), checkpoint.weights)
     gpus = hardware.gpu_count() if placement.device == "cuda" else 0
     settings = size(settings, gpus, len(hardware.cores()))
     check_gpus(settings, gpus)

@@ -46,8 +46,18 @@
 {{- if and ($v.serviceAccount).annotations (not $v.serviceAccount.create) }}
 {{- fail "serviceAccount.annotations needs serviceAccount.create=true. The chart annotates only an account that it makes." }}
 {{- end }}
-{{- if and $v.model.calibration (ne (get (fromJson $v.model.calibration) "format") "sayso-calibration") }}
-{{- fail "model.calibration should be the text of a file from `sayso calibrate`. Use --set-file model.calibration=FILE." }}
+{{- if and $v.model.calibration (not (regexMatch "^(/|s3://[^/])" $v.model.calibration)) }}
+{{- $file := fromJson $v.model.calibration }}
+{{- if ne (get $file "format") "sayso-calibration" }}
+{{- fail "model.calibration should be the text of a file from `sayso calibrate` or `sayso learn`, its s3:// URL, or its whole path on the workers. For the text, use --set-file model.calibration=FILE." }}
+{{- end }}
+{{- /* Helm keeps the text twice in a Secret of at most 1 MiB, and a head's weights hardly compress. */}}
+{{- if and (gt (len $v.model.calibration) 400000) (gt (int $file.format_version) 1) }}
+{{- fail (printf "model.calibration has %d bytes, and at most 400000 fit in a release. Put the file in a bucket or on a volume, and give its URL or path." (len $v.model.calibration)) }}
+{{- end }}
+{{- end }}
+{{- if and $v.settings.features_route (not $v.secrets.apiKeys) }}
+{{- fail "settings.features_route needs secrets.apiKeys." }}
 {{- end }}
 {{- if and $v.volumes.models (not (regexMatch "^/models(/|$)" $v.model.name)) }}
 {{- fail "model.name must be a folder under /models, because volumes.models is set and the hub is then not used." }}

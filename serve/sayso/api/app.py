@@ -14,14 +14,14 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from sayso import metrics
-from sayso.api import playground
+from sayso.api import features, playground
 from sayso.api.answering import EXPOSED_HEADERS, Answering
 from sayso.api.backend import Backend, Health
 from sayso.api.body.reading import Bodies
 from sayso.api.dialects import decide, openai, systemone, systemone_batch
 from sayso.api.dialects.openai_request import DecisionsRequest
 from sayso.api.errors import ErrorBody, respond
-from sayso.api.keys import Key, Keys
+from sayso.api.keys import Key, Keys, check_features_route
 from sayso.api.observe import exchange, observed
 from sayso.errors import SaysoError
 from sayso.settings import Settings
@@ -52,6 +52,9 @@ def create_app(
     answering = Answering(backend, settings, settings.name)
     for dialect in (systemone, systemone_batch, openai, decide):
         app.include_router(dialect.routes(answering), dependencies=guards)
+    if settings.features_route:
+        check_features_route(settings, has_keys=bool(keys))
+        app.include_router(features.routes(answering), dependencies=guards)
     if settings.playground:
         app.include_router(playground.routes())
     if exposition:
@@ -95,7 +98,7 @@ def _guard(keys: Keys) -> Any:
 
 
 def _with_request_schemas(document: dict[str, Any]) -> dict[str, Any]:
-    system_one = systemone.SystemOneRequest, systemone_batch.BatchRequest
+    system_one = systemone.SystemOneRequest, systemone.StateRequest, systemone_batch.BatchRequest
     for request in (*system_one, DecisionsRequest, decide.DecideRequest, decide.WarmRequest):
         schema = request.model_json_schema(ref_template="#/components/schemas/{model}")
         document["components"]["schemas"] |= {**schema.pop("$defs", {}), schema["title"]: schema}

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sayso.errors import AuthenticationError, RateLimitError, SettingsError, one_line
+from sayso.settings import Settings
 
 VARIABLE = "SAYSO_API_KEYS"
 REREAD_SECONDS = 1.0
@@ -64,6 +65,14 @@ def from_environment() -> list[Key]:
     if problems or (VARIABLE in os.environ and not keys):
         raise SettingsError(problems[0] if problems else f"{VARIABLE} is set, and has no key.")
     return keys
+
+
+def check_features_route(settings: Settings, *, has_keys: bool) -> None:
+    if settings.features_route and not has_keys:
+        raise SettingsError(
+            f"Setting features_route needs keys, because features say more about the model than answers do. Set "
+            f"{VARIABLE} or api_keys_file."
+        )
 
 
 class Keys:

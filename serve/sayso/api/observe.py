@@ -94,6 +94,8 @@ def _record(record: metrics.Recorder, this: Exchange, route: str, seconds: float
         record(metrics.FAILED_STATES, this.failed_states)
     for kind, count in Counter(answer.type for answer in this.answers).items():
         record(metrics.QUESTIONS, count, kind)
+    for fit, count in Counter((answer.x_fit or "none").partition(":")[0] for answer in this.answers).items():
+        record(metrics.FITTED_QUESTIONS, count, fit)
     for answer in this.answers:
         confidence = abs(2 * answer.noul - 1) if isinstance(answer, NoulAnswer) else answer.confidence
         record(metrics.CONFIDENCE, confidence, answer.type)

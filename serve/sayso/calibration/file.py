@@ -1,16 +1,19 @@
-"""The file that `sayso calibrate` writes: its fits, and the model and prompts that they are valid for."""
+"""The file that `sayso calibrate` and `sayso learn` write: its fits, and the model and prompts that they are for."""
 
-from collections.abc import Sequence
+import base64
 from functools import cached_property
-from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
+import numpy
+from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from sayso.calibration.scale import Scale
 from sayso.core import documents
-from sayso.core.decision import Kind, Provenance, Question
-from sayso.errors import DataError, SettingsError, UnsupportedRequestError
+from sayso.core.decision import Content, Kind, Provenance, Question
+from sayso.errors import SettingsError
+
+Matrix = NDArray[numpy.float32]
+_STORED_FLOAT = numpy.dtype("<f2")
 
 
 def wording(question: Question) -> str:
@@ -18,7 +21,55 @@ def wording(question: Question) -> str:
     return documents.digest([question.kind, question.instructions, question.options])
 
 
+class Asked(documents.Record):
+    """A question's own text, with its options in the order that was fitted."""
+
+    instructions: Content | None
+    options: dict[str, Content | None]
+
+    def question(self, name: str, kind: Kind) -> Question:
+        return Question(name, kind, self.instructions, self.options)
+
+
+class Head(documents.Record):
+    """A linear map from a state's features to a logit for each option."""
+
+    # A row for each option, as little-endian 16-bit floats in base64.
+    weights: str = Field(min_length=1, repr=False)
+    intercepts: list[float] = Field(min_length=1)
+
+    @classmethod
+    def rounded(cls, weights: Matrix, intercepts: Matrix, centre: Matrix) -> Self:
+        """The arguments give `weights @ (features - centre) + intercepts`.
+
+        The centre joins the intercepts after the weights are rounded, so a large centre does not magnify the rounding.
+        """
+        stored = weights.astype(_STORED_FLOAT)
+        shifted = intercepts - stored.astype(float) @ centre
+        return cls(weights=base64.b64encode(stored.tobytes()).decode(), intercepts=shifted.tolist())
+
+    def matrix(self) -> Matrix:
+        stored = numpy.frombuffer(base64.b64decode(self.weights, validate=True), _STORED_FLOAT)
+        return stored.reshape(len(self.intercepts), -1).astype(numpy.float32)
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if not numpy.isfinite(self.matrix()).all():
+            raise ValueError("the weights should be finite")
+        return self
+
+
+class Threshold(documents.Record):
+    """Answers whose top probability reaches `top` are wrong at most `max_error` of the time, except with `risk`."""
+
+    top: float = Field(ge=0, le=1)
+    max_error: float = Field(gt=0, lt=1)
+    risk: float = Field(gt=0, lt=1)
+
+
 class Fit(documents.Record):
+    """What was fitted for one question, or for every question of one type."""
+
     type: Kind
     # These two are set together. Without them, the fit applies to every question of its type.
     question: str | None = None
@@ -28,10 +79,25 @@ class Fit(documents.Record):
     # For one choice or score: a bias for each option, in their order.
     option_biases: list[Annotated[float, Field(ge=-1000, le=1000)]] = Field([])
     rows: int
+    # Version 1 has none of these three.
+    threshold: Threshold | None = documents.optional()
+    asked: Asked | None = documents.optional()
+    head: Head | None = documents.optional()
 
     @property
-    def biases(self) -> Sequence[float]:
-        return (0.0, self.bias) if self.bias else self.option_biases
+    def name(self) -> str:
+        """This is an answer's `x_fit`."""
+        if self.question is None:
+            return f"type:{self.type}"
+        return f"{'learned' if self.head else 'question'}:{self.question}"
+
+    @property
+    def biases(self) -> list[float]:
+        return [0.0, self.bias] if self.bias else self.option_biases
+
+    def summary(self) -> dict[str, Any]:
+        """Returns its name and its fields, less the two large ones."""
+        return {"name": self.name, **self.model_dump(exclude={"asked", "head"})}
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -39,35 +105,42 @@ class Fit(documents.Record):
             raise ValueError("a question needs its hash, and only a noul has a bias")
         if self.option_biases and (self.question is None or self.type == "noul"):
             raise ValueError("option_biases are for one choice or score")
+        if self.threshold and self.question is None:
+            raise ValueError("a threshold is for one question")
+        if self.asked and wording(self.asked.question("", self.type)) != self.question_sha256:
+            raise ValueError("asked is not the question that was fitted")
+        if self.head and (self.biases or not self.asked or len(self.asked.options) != len(self.head.intercepts)):
+            raise ValueError("a head needs its question, a row for each option, and no biases")
         return self
 
 
 class Calibration(documents.Document):
     FORMAT = "sayso-calibration"
+    LATEST_VERSION = 2
 
     model: str
     model_id: str
+    weights_sha256: str | None = documents.optional()
     prompt_sha256: str
     rotations: int
     fits: list[Fit] = Field(min_length=1)
-
-    @classmethod
-    def open(cls, setting: str) -> Self:
-        """The setting is a path, or the file's text."""
-        try:
-            if setting.lstrip("\ufeff \r\n").startswith("{"):
-                return cls.parse(setting.encode(), "its text")
-            return cls.read(Path(setting).expanduser())
-        except DataError as error:
-            raise SettingsError(f"Setting calibration: {error}") from None
 
     @cached_property
     def sha256(self) -> str:
         return documents.digest(self.model_dump())
 
-    def check(self, served: Provenance) -> None:
-        if self.model_id != served.model_id:
+    def has_weights(self, model_id: str, weights_sha256: str | None) -> bool:
+        """The hash of the whole weights decides. The id stands in for it where either side has none."""
+        if self.weights_sha256 and weights_sha256:
+            return self.weights_sha256 == weights_sha256
+        return self.model_id == model_id
+
+    def check(self, served: Provenance, *, weights_follow: bool = False) -> None:
+        """With `weights_follow`, the weights have yet to be downloaded, and the caller checks again after that."""
+        if not (weights_follow or self.has_weights(served.model_id, served.weights_sha256)):
             what = f"another model or revision: {self.model_id}, and this is {served.model_id}"
+            if self.weights_sha256 and served.weights_sha256:
+                what += ", whose weights have another hash"
         elif self.rotations != served.rotations:
             what = f"another prompt: rotations was {self.rotations}, and is {served.rotations}"
         elif self.prompt_sha256 != served.prompt_sha256:
@@ -75,21 +148,8 @@ class Calibration(documents.Document):
                 f"another prompt: prompt_layout was not {served.prompt_layout}, or the model's template, its "
                 "tokenizer or Sayso's wording has changed"
             )
+            if self.model_id != served.model_id:
+                what += f". Its model was {self.model_id}"
         else:
             return
-        raise SettingsError(f"The calibration was fitted for {what}. Run sayso eval and sayso calibrate again.")
-
-    def scale(self, question: Question, own: Scale) -> Scale:
-        """Returns `own` with the question's fit applied. Fits are matched by wording, as some dialects lack names."""
-        named = [fit for fit in self.fits if fit.question_sha256]
-        digest = wording(question) if named else None
-        fit = next((fit for fit in named if fit.question_sha256 == digest), None)
-        if fit is None and any(fit.question == question.name for fit in named):
-            raise UnsupportedRequestError(
-                f"Question {question.name!r} was calibrated with other instructions or options. Send those, give this "
-                "one another name, or calibrate it again."
-            )
-        fit = fit or next((fit for fit in self.fits if fit.type == question.kind and not fit.question_sha256), None)
-        if fit and len(fit.option_biases) not in (0, len(question.options)):
-            raise UnsupportedRequestError(f"The calibration of question {question.name!r} is damaged. Fit it again.")
-        return own.then(fit.temperature, fit.biases) if fit else own
+        raise SettingsError(f"The calibration was fitted for {what}. Fit it again with sayso calibrate or sayso learn.")

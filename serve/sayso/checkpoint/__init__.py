@@ -1,12 +1,27 @@
 """A checkpoint's files: resolved to one commit, verified, and described without loading weights."""
 
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Literal, Self
 
+from sayso.checkpoint import adapter as lora
 from sayso.checkpoint import manifest
 from sayso.checkpoint.adapter import Adapter
-from sayso.checkpoint.backbone import Backbone
+from sayso.checkpoint.backbone import CONFIG, Backbone
 from sayso.checkpoint.head import Head
 from sayso.checkpoint.processor import Processor
+from sayso.core import documents
+
+PoolingMode = Literal["mean", "cls", "max", "lasttoken"]
+
+
+@dataclass(frozen=True, slots=True)
+class Pooling:
+    """How a sentence encoder turns its tokens' hidden states into one vector."""
+
+    mode: PoolingMode
+    normalizes: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +38,10 @@ class Weights:
     processor: Processor | None = None
     # In a non-causal model the attention layers see the whole prompt, so no two prompts share any work.
     causal: bool = True
+    # Only a sentence encoder has this. It has no labels.
+    pooling: Pooling | None = None
+    # This is None until `hashed` has read the files.
+    sha256: str | None = None
 
     @property
     def parameters(self) -> int:
@@ -35,3 +54,16 @@ class Weights:
         manifest.verify_weights(self.backbone.source)
         if self.adapter:
             self.adapter.check_head_copy(self.backbone)
+
+    def hashed(self) -> Self:
+        """Returns a copy with a hash of every byte of the weights and their configs, if all of those are here."""
+        if self.sha256 or self.adapter is lora.ELSEWHERE:
+            return self
+        files = [self.backbone.source.folder / CONFIG, *self.backbone.files()]
+        if self.adapter:
+            files += [self.adapter.folder / lora.CONFIG, self.adapter.folder / lora.WEIGHTS]
+        files += [self.head.file] if self.head else []
+        if not all(file.is_file() for file in files):
+            return self
+        with ThreadPoolExecutor() as threads:
+            return dataclasses.replace(self, sha256=documents.digest(list(threads.map(documents.file_digest, files))))

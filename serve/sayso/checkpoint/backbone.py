@@ -1,4 +1,4 @@
-"""The language model itself: a chat model, or the base of an adapter."""
+"""The model itself: a chat model, the base of an adapter, or a sentence encoder."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,6 +48,9 @@ class Backbone:
         """Downloads the weights if need be, and returns their files."""
         self.source.fetch(self._file_names())
         self.check_files()
+        return self.files()
+
+    def files(self) -> list[Path]:
         return [self.source.folder / name for name in self._file_names()]
 
     def check_files(self) -> None:
@@ -80,8 +83,7 @@ def read_backbone(source: Source, *, bare: bool = False) -> Backbone:
     import torch
     import transformers
 
-    if (model_type := raw.get("model_type")) not in list(transformers.CONFIG_MAPPING):
-        raise source.refuse(CONFIG, f"transformers knows no model_type {model_type!r}, and no remote code is run")
+    _check_known(source)
     try:
         config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
         text = config.get_text_config()
@@ -119,6 +121,46 @@ def read_backbone(source: Source, *, bare: bool = False) -> Backbone:
             if isinstance(module, torch.nn.Linear)
         },
     )
+
+
+def read_encoder(source: Source) -> Backbone:
+    """Does the same for a model that gives hidden states, and no words."""
+    import torch
+    import transformers
+
+    _check_known(source)
+    try:
+        config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+        with torch.device("meta"):
+            model = transformers.AutoModel.from_config(config, trust_remote_code=False)
+        embeddings = model.get_input_embeddings()
+    except Exception as error:
+        raise source.refuse(CONFIG, f"does not describe a text encoder ({one_line(error)})") from error
+    if config.is_encoder_decoder or config.get_text_config() is not config:
+        raise source.refuse(CONFIG, "describes a text encoder inside a larger model, which Sayso cannot run")
+    return Backbone(
+        source=source,
+        parameters=_count(model),
+        vision_parameters=0,
+        hidden_size=config.hidden_size,
+        vocabulary=embeddings.num_embeddings,
+        hybrid=False,
+        dtype=str(config.dtype or torch.float32).removeprefix("torch."),
+        quantized=hasattr(config, "quantization_config"),
+        context_limit=getattr(config, "max_position_embeddings", None),
+        short_context=None,
+        multimodal=False,
+        separable=True,
+        bare=True,
+        linear_layers={},
+    )
+
+
+def _check_known(source: Source) -> None:
+    import transformers
+
+    if (model_type := source.read_json(CONFIG).get("model_type")) not in list(transformers.CONFIG_MAPPING):
+        raise source.refuse(CONFIG, f"transformers knows no model_type {model_type!r}, and no remote code is run")
 
 
 def _count(module: Any) -> int:

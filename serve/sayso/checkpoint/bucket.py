@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from sayso.checkpoint.busy import retry_while_busy
-from sayso.errors import CheckpointError, one_line
+from sayso.errors import CheckpointError, DataError, SaysoError, one_line
 
 MAX_OBJECTS = 10_000
 _METADATA_VARIABLE = "AWS_EC2_METADATA_DISABLED"
@@ -23,8 +23,20 @@ Listing = dict[str, tuple[int, str]]
 
 def download(url: str, revision: str | None, patterns: list[str]) -> Path:
     """Returns the download's folder. A revision whose files are in the cache needs no connection."""
-    with _explaining(url):
+    with _explaining(f"Model {url}", CheckpointError):
         return retry_while_busy(lambda: _download(url, revision, patterns), _status, "bucket", url)
+
+
+def read_object(url: str, most_bytes: int) -> bytes:
+    """Returns the start of one object, or all of it if it is short enough."""
+    bucket, _, key = url.removeprefix("s3://").partition("/")
+
+    def read() -> bytes:
+        with closing(_client()) as client:
+            return bytes(client.get_object(Bucket=bucket, Key=key)["Body"].read(most_bytes))
+
+    with _explaining(url, DataError):
+        return retry_while_busy(read, _status, "bucket", url)
 
 
 def read_listing(folder: Path) -> Listing:
@@ -130,7 +142,7 @@ def _status(error: BaseException | None) -> int:
 
 
 @contextmanager
-def _explaining(url: str) -> Iterator[None]:
+def _explaining(what: str, kind: type[SaysoError]) -> Iterator[None]:
     from boto3.exceptions import Boto3Error
     from botocore.exceptions import BotoCoreError, ClientError
 
@@ -143,6 +155,6 @@ def _explaining(url: str) -> Iterator[None]:
                 " Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. To use the machine's own role, "
                 f"set {_METADATA_VARIABLE}=false."
             )
-        raise CheckpointError(f"Model {url} could not be downloaded ({one_line(error)}).{advice}") from error
+        raise kind(f"{what} could not be downloaded ({one_line(error)}).{advice}") from error
     except (BotoCoreError, Boto3Error, OSError, ValueError) as error:
-        raise CheckpointError(f"Model {url} could not be downloaded ({one_line(error)}).") from error
+        raise kind(f"{what} could not be downloaded ({one_line(error)}).") from error

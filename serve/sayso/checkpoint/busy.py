@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Callable
-from pathlib import Path
+from typing import TypeVar
 
 import tenacity
+
+T = TypeVar("T")
 
 # The pauses between tries add up to about this long. Time spent downloading does not count, since that can take hours.
 # Within one try, the store's own client repeats some requests up to five times.
@@ -16,8 +18,8 @@ def is_busy(status: int) -> bool:
 
 
 def retry_while_busy(
-    download: Callable[[], Path], status_of: Callable[[BaseException | None], int], store: str, name: str
-) -> Path:
+    download: Callable[[], T], status_of: Callable[[BaseException | None], int], store: str, name: str
+) -> T:
     """`status_of` returns the HTTP status behind an error, or 0 if there is none."""
 
     def report(attempt: tenacity.RetryCallState) -> None:

@@ -59,7 +59,7 @@ class Source:
 
     @property
     def id(self) -> str:
-        """Identifies the model wherever it is stored. For a folder, it hashes samples of the weights, to be quick."""
+        """Names the model without reading it whole. A folder's is a hash of samples, so it can miss a change."""
         if is_bucket(self.name):
             return f"bucket:{self.revision}"
         if self.revision:

@@ -1,5 +1,6 @@
 """Answers as callers read them, derived from the probabilities. Nothing is rounded."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +8,20 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from sayso.core.decision import Content, Question, Request, Result, Usage
+from sayso.core.decision import Content, Question, Request, Result, Usage, Verdict
+
+
+def _is_absent(value: object) -> bool:
+    return value is None
+
+
+# Every dialect's answers have these two fields.
+FitName = Annotated[str | None, Field(exclude_if=_is_absent, description="The fit that made this answer, if any did.")]
+Act = Annotated[
+    bool | None,
+    Field(exclude_if=_is_absent, description="If that fit has a threshold: whether the model may be trusted alone."),
+]
+NO_FIT = Verdict()
 
 
 class _Answer(BaseModel):
@@ -17,6 +31,8 @@ class _Answer(BaseModel):
 class NoulAnswer(_Answer):
     type: Literal["noul"] = "noul"
     noul: float = Field(description="The probability of yes.")
+    x_fit: FitName = None
+    x_act: Act = None
 
 
 class ChoiceAnswer(_Answer):
@@ -24,6 +40,8 @@ class ChoiceAnswer(_Answer):
     choice: str = Field(description="The likeliest option; the first of them in a tie.")
     confidence: float = Field(description="0 when all options are equally likely, 1 when one is certain.")
     probabilities: dict[str, float]
+    x_fit: FitName = None
+    x_act: Act = None
 
 
 class ScoreAnswer(_Answer):
@@ -32,6 +50,8 @@ class ScoreAnswer(_Answer):
     confidence: float = Field(description="1 when one level is certain, falling to 0 as they spread.")
     legend: dict[str, Content] = Field(description="The levels as they were sent.")
     probabilities: dict[str, float]
+    x_fit: FitName = None
+    x_act: Act = None
 
 
 Answer = Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer, Field(discriminator="type")]
@@ -64,23 +84,27 @@ def score_confidence(p: Sequence[float]) -> float:
     return _clamp(1 - spread / uniform_spread) if n > 1 else 1.0
 
 
-def answer(question: Question, p: Sequence[float]) -> Answer:
-    probabilities = dict(zip(question.options, p, strict=True))
+def answer(question: Question, p: Sequence[float], verdict: Verdict = NO_FIT) -> Answer:
+    probabilities, fit, act = dict(zip(question.options, p, strict=True)), verdict.fit, verdict.act
     if question.kind == "noul":
-        return NoulAnswer(noul=probabilities["true"])
+        return NoulAnswer(noul=probabilities["true"], x_fit=fit, x_act=act)
     if question.kind == "choice":
         best = max(probabilities, key=probabilities.__getitem__)
-        return ChoiceAnswer(choice=best, confidence=choice_confidence(p), probabilities=probabilities)
+        confidence = choice_confidence(p)
+        return ChoiceAnswer(choice=best, confidence=confidence, probabilities=probabilities, x_fit=fit, x_act=act)
     return ScoreAnswer(
         score=_clamp(math.fsum(level * value for level, value in enumerate(p)), len(p) - 1),
         confidence=score_confidence(p),
         legend=question.options,
         probabilities=probabilities,
+        x_fit=fit,
+        x_act=act,
     )
 
 
 def answers(request: Request, result: Result) -> list[Answer]:
-    return [answer(q, p) for q, p in zip(request.questions, result.probabilities, strict=True)]
+    verdicts = result.verdicts or [NO_FIT] * len(request.questions)
+    return list(itertools.starmap(answer, zip(request.questions, result.probabilities, verdicts, strict=True)))
 
 
 def decision_of(model: str, request: Request, result: Result, in_order: Iterable[Answer]) -> Decision:

@@ -4,6 +4,7 @@ They pass between gateway and replica, and have no slots because frozen slots pi
 """
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -14,6 +15,8 @@ Content = str | dict[str, Any] | list[Any]
 
 KINDS: tuple[Kind, ...] = ("noul", "choice", "score")
 MAX_OPTIONS = 255
+# A learned choice has no option list in its prompt, and so may be wider.
+MAX_LEARNED_OPTIONS = 4096
 MAX_LEVELS = 10
 MAX_QUESTIONS = 4096
 # This limits a whole request. Its questions' characters are counted first, so that too many are never tokenized.
@@ -57,6 +60,8 @@ class Request:
     # Put the questions' state in the cache, and do not answer them.
     warm_only: bool = False
     with_readouts: bool = False
+    # Return the state's features, which a learned fit reads. Such a request has no questions.
+    wants_features: bool = False
     # Tenants share no cache entry.
     tenant: str = ""
     low_priority: bool = False
@@ -103,6 +108,14 @@ class Readout:
 
 
 @dataclass(frozen=True)
+class Verdict:
+    """Which fit made an answer, and whether the answer reaches that fit's threshold, if it has one."""
+
+    fit: str | None = None
+    act: bool | None = None
+
+
+@dataclass(frozen=True)
 class Result:
     # One vector for each question, in the order of its options.
     probabilities: tuple[list[float], ...]
@@ -117,6 +130,9 @@ class Result:
     readouts: tuple[Readout, ...] = ()
     # For each question of a request that only warms: its state's tokens, and how many of them were cached.
     warmed: tuple[tuple[int, int], ...] = ()
+    # One for each question, if the replica has any fits.
+    verdicts: tuple[Verdict, ...] = ()
+    features: Sequence[float] = ()
 
     @property
     def estimated_labels(self) -> int:
@@ -138,6 +154,7 @@ class Provenance:
     base_model: str | None
     base_revision: str | None
     model_id: str
+    weights_sha256: str | None = None
     tokenizer_revision: str
     prompt_sha256: str
     format: str
@@ -145,6 +162,8 @@ class Provenance:
     temperature: float | dict[str, float]
     calibrated: bool
     calibration_sha256: str | None
+    calibration_file_sha256: str | None = None
+    fits: tuple[dict[str, Any], ...] = ()
     rotations: int
     prompt_layout: str = "state-first"
     context_limit_tokens: int

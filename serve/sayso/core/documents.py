@@ -6,12 +6,17 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from sayso.core import strict_json
 from sayso.errors import DataError, InvalidRequestError
+
+
+def optional() -> Any:
+    """Returns a field that is None by default, and is then not written. So older files keep their bytes and hashes."""
+    return Field(None, exclude_if=lambda value: value is None)
 
 
 class Record(BaseModel):
@@ -28,8 +33,9 @@ class Record(BaseModel):
 
 class Document(Record):
     FORMAT: ClassVar[str]
+    LATEST_VERSION: ClassVar[int] = 1
 
-    format_version: Literal[1] = 1
+    format_version: int = 1
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -41,8 +47,11 @@ class Document(Record):
         value = parse(text, where)
         if not isinstance(value, dict) or value.pop("format", None) != cls.FORMAT:
             raise DataError(f"{where} is not a {cls.FORMAT} file.")
-        if type(version := value.get("format_version")) is not int or version != 1:
-            raise DataError(f"{where} has the unknown format version {version!r:.40}. This release reads version 1.")
+        if type(version := value.get("format_version")) is not int or not 1 <= version <= cls.LATEST_VERSION:
+            raise DataError(
+                f"{where} has the unknown format version {version!r:.40}. "
+                f"This release reads up to version {cls.LATEST_VERSION}."
+            )
         return cls.of(value, where)
 
     def text(self) -> bytes:

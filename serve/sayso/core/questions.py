@@ -18,7 +18,16 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from sayso.core.decision import KINDS, MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS, Content, Question, Request
+from sayso.core.decision import (
+    KINDS,
+    MAX_LEARNED_OPTIONS,
+    MAX_LEVELS,
+    MAX_OPTIONS,
+    MAX_QUESTIONS,
+    Content,
+    Question,
+    Request,
+)
 from sayso.core.misspelling import STORED, refusal, refuse_lookalikes
 from sayso.errors import InvalidRequestError, Problem, SaysoError
 
@@ -110,13 +119,20 @@ class Noul(_Question):
         return criteria
 
 
+def option_limit(count: int) -> str:
+    return (
+        f"There can be 1 to {MAX_OPTIONS} options per choice; this one has {count}. "
+        f"A choice with a learned fit may have {MAX_LEARNED_OPTIONS}"
+    )
+
+
 class Choice(_Question):
     """A choice among named options."""
 
     type: Literal["choice"] = "choice"
     criteria: dict[Text, CheckedContent | None] = Field(
-        description="Each option's name and its description, which may be null.",
-        json_schema_extra={"minProperties": 1, "maxProperties": MAX_OPTIONS},
+        description=f"Each option's name and its description or null. Over {MAX_OPTIONS} need a learned fit.",
+        json_schema_extra={"minProperties": 1, "maxProperties": MAX_LEARNED_OPTIONS},
     )
 
     @field_validator("criteria", mode="before")
@@ -124,11 +140,9 @@ class Choice(_Question):
     def _count(cls, options: object) -> object:
         if not isinstance(options, Mapping):
             raise refusal("dict_type", 'A choice\'s options should be like {"name": "description", "other": null}')
-        if not 1 <= len(options) <= MAX_OPTIONS:
-            raise refusal(
-                "too_long" if options else "too_short",
-                f"There can be 1 to {MAX_OPTIONS} options per choice; this one has {len(options)}",
-            )
+        # Only a replica knows which choices are learned, so the lower limit is checked there.
+        if not 1 <= len(options) <= MAX_LEARNED_OPTIONS:
+            raise refusal("too_long" if options else "too_short", option_limit(len(options)))
         return options
 
 

@@ -1,4 +1,4 @@
-"""Engines read token ids and return one logprob for each label. They know nothing of questions."""
+"""Engines read token ids and return one logprob for each label, or a hidden state. They know nothing of questions."""
 
 import asyncio
 
@@ -16,14 +16,19 @@ async def load_engine(
 ) -> tuple[Engine, Weights]:
     """Returns the engine and the weights as it runs them. A server may have a shorter context, or no vision."""
     if settings.is_remote:
-        return await _connect(weights, vocabulary, settings)
-    placement = place(settings)
+        return await _connect(await asyncio.to_thread(weights.hashed), vocabulary, settings)
+    placement = place(settings, weights)
     check_memory(weights, settings, placement)
     weights.fetch()
+    weights = await asyncio.to_thread(weights.hashed)
     if placement.engine == "vllm":
         from sayso.engines.vllm.engine import VllmEngine
 
         return await VllmEngine.start(weights, vocabulary, settings, placement.device, export), weights
+    if weights.pooling:
+        from sayso.engines.transformers.pooling import PoolingEngine
+
+        return PoolingEngine(weights, settings, placement.device), weights
     from sayso.engines.transformers.engine import TransformersEngine
 
     return TransformersEngine(weights, settings, placement.device), weights

@@ -1,5 +1,6 @@
 """What a replica asks of an engine."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -34,6 +35,16 @@ class Output:
     estimated: tuple[int, ...] = ()
     # The number of engine calls that the labels were spread over.
     chunks: int = 1
+    # A sentence encoder gives its pooled hidden state, and no logprobs.
+    hidden: Sequence[float] = ()
+
+    @property
+    def features(self) -> Sequence[float]:
+        """What a learned fit reads. Logprobs are centred, because engines normalise them over different tokens."""
+        if self.hidden:
+            return self.hidden
+        mean = statistics.fmean(self.logprobs)
+        return [logprob - mean for logprob in self.logprobs]
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,16 +24,18 @@ class Placement:
     device: str
 
 
-def choose_engine(settings: ModelSettings) -> str:
+def choose_engine(settings: ModelSettings, weights: Weights | None = None) -> str:
     if settings.engine != "auto":
         return settings.engine
+    if weights and weights.pooling:
+        return "transformers"
     wants_gpu = settings.device in ("auto", "cuda")
     return "vllm" if wants_gpu and importlib.util.find_spec("vllm") and gpu_count() else "transformers"
 
 
-def place(settings: ModelSettings) -> Placement:
+def place(settings: ModelSettings, weights: Weights) -> Placement:
     """Resolves `auto`, and refuses an engine or a device that this machine lacks."""
-    engine = choose_engine(settings)
+    engine = choose_engine(settings, weights)
     device = _vllm_device(settings) if engine == "vllm" else _transformers_device(settings)
     if settings.tensor_parallel > 1 and settings.tensor_parallel > (found := gpu_count()):
         raise ResourceError(f"Too few GPUs: tensor_parallel is {settings.tensor_parallel}, and {found} found.")

@@ -2,12 +2,13 @@
 
 import dataclasses
 
-from sayso.calibration.file import Calibration
+from sayso.calibration.fits import Fits
+from sayso.calibration.source import open_fits
 from sayso.checkpoint import manifest
 from sayso.checkpoint.source import resolve
 from sayso.errors import SettingsError
-from sayso.formats.families import bonsai, decider, instruct, jade, jev, readout
-from sayso.formats.planner import Checkpoint
+from sayso.formats.families import bonsai, decider, instruct, jade, jev, readout, sentence_encoder
+from sayso.formats.planner import NO_FEATURES, Checkpoint
 from sayso.settings import ModelSettings
 
 # The first family whose file is present reads the checkpoint, with its `read(source, settings)`.
@@ -17,6 +18,7 @@ _FORMATS = {
     jev.ADAPTER: jev,
     bonsai.CONFIG: bonsai,
     decider.CONFIG: decider,
+    sentence_encoder.MODULES: sentence_encoder,
 }
 # Checkpoints with these files resemble a family above, but would answer wrongly.
 _LOOKALIKES = {
@@ -43,17 +45,29 @@ def open_checkpoint(settings: ModelSettings) -> Checkpoint:
             raise source.refuse(file, f"this marks {what}, which Sayso cannot run")
     release_id = manifest.verify(source)
     checkpoint: Checkpoint = family.read(source, settings)
-    if settings.rotations > 1 and checkpoint.calibrated:
-        raise SettingsError("Setting rotations is for a chat model. It would undo a trained checkpoint's calibration.")
+    if settings.rotations > 1 and (checkpoint.calibrated or checkpoint.weights.pooling):
+        raise SettingsError(f"Setting rotations is for a chat model, and this is a {checkpoint.format} checkpoint.")
     if settings.prompt_layout != checkpoint.prompt_layout:
         raise SettingsError(
             f"Setting prompt_layout is for a chat model. A {checkpoint.format} checkpoint was trained with the state "
             "first, and would answer wrongly."
         )
-    calibration = Calibration.open(settings.calibration) if settings.calibration else None
     checkpoint = dataclasses.replace(
-        checkpoint, release_id=release_id, rotations=settings.rotations, calibration=calibration
+        checkpoint, release_id=release_id, rotations=settings.rotations, has_features=settings.engine != "llama-server"
     )
-    if calibration:
-        calibration.check(checkpoint.provenance(settings.engine))
+    return _with_fits(checkpoint, open_fits(settings.calibration), settings) if settings.calibration else checkpoint
+
+
+def _with_fits(checkpoint: Checkpoint, fits: Fits, settings: ModelSettings) -> Checkpoint:
+    weights = checkpoint.weights.hashed() if fits.file.weights_sha256 else checkpoint.weights
+    checkpoint = dataclasses.replace(checkpoint, weights=weights, calibration=fits)
+    weights_follow = bool(fits.file.weights_sha256) and not weights.sha256 and not settings.is_remote
+    fits.file.check(checkpoint.provenance(settings.engine), weights_follow=weights_follow)
+    if fits.feature_counts and not checkpoint.has_features:
+        raise SettingsError(f"The calibration has a learned fit. {NO_FEATURES}")
+    if other := fits.feature_counts - {checkpoint.feature_count}:
+        raise SettingsError(
+            f"The calibration has a head that reads {min(other)} features, and this model gives "
+            f"{checkpoint.feature_count}. Run sayso learn again."
+        )
     return checkpoint

@@ -5,14 +5,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
-from sayso.calibration.file import Calibration
+from sayso.calibration.fits import Fits, Match
 from sayso.calibration.scale import Scale
 from sayso.checkpoint import Weights
 from sayso.checkpoint.source import Source
 from sayso.core import documents, images
-from sayso.core.decision import KINDS, MAX_QUESTION_CHARACTERS, Kind, Provenance, Question, Request, as_text
+from sayso.core.decision import (
+    KINDS,
+    MAX_OPTIONS,
+    MAX_QUESTION_CHARACTERS,
+    Kind,
+    Provenance,
+    Question,
+    Request,
+    as_text,
+)
 from sayso.core.prompts import Cost, Prompt
-from sayso.errors import TooLongError, UnsupportedRequestError
+from sayso.core.questions import option_limit
+from sayso.engines.base import Output
+from sayso.errors import InvalidRequestError, Problem, TooLongError, UnsupportedRequestError
 from sayso.formats.prompts import rotation
 from sayso.formats.prompts.placeholders import Gallery, mark
 from sayso.formats.prompts.tokenizer import PromptTokenizer, check_total
@@ -27,6 +38,12 @@ _SPECIMEN = Request(
         Question("", "score", "How much?", {"0": "Little", "1": "Much"}),
     ),
 )
+# A language model's features are the logprobs of its first labels, after this question and this start of an answer.
+# Learned fits are right only for these three values.
+_FEATURE_QUESTION = Question("features", "noul", "What is it about?", {"false": None, "true": None})
+_FEATURE_ANSWER = 'In one word: "'
+_FEATURE_LABELS = 256
+NO_FEATURES = "The llama-server engine may leave labels out, so it cannot give the features that a learned fit reads."
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +52,13 @@ class Plan:
 
     prompts: list[Prompt]
     scale: Scale
+    match: Match | None = None
+
+    def readings(self, outputs: Sequence[Output]) -> list[Sequence[float]]:
+        """Turns the outputs of this plan's prompts into what its scale reads."""
+        if self.match and self.match.fit.head:
+            return [self.match.logits(outputs[0].features)]
+        return [output.logprobs for output in outputs]
 
 
 class Writer(Protocol):
@@ -57,15 +81,17 @@ class Checkpoint:
     weights: Weights
     writer: Writer
     temperature: float | dict[str, float]
+    # This limits a question that has no learned fit. A model with 0 answers no such question.
     max_options: int
     calibrated: bool = True
     untrained_types: tuple[Kind, ...] = ()
     refused_types: tuple[Kind, ...] = ()
     prompt_layout: str = "state-first"
-    # `open_checkpoint` fills in these three.
+    # `open_checkpoint` fills in these four.
     release_id: str | None = None
     rotations: int = 1
-    calibration: Calibration | None = None
+    has_features: bool = True
+    calibration: Fits | None = None
 
     def __post_init__(self) -> None:
         self.writer.tokenizer.context_limit = self.weights.context_limit
@@ -74,25 +100,60 @@ class Checkpoint:
     def max_images(self) -> int:
         return self.weights.processor.max_images if self.weights.processor else 0
 
+    @property
+    def feature_count(self) -> int:
+        return self.weights.backbone.hidden_size if self.weights.pooling else len(self._feature_labels)
+
+    @property
+    def _feature_labels(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(self.weights.labels))[:_FEATURE_LABELS]
+
     def plans(self, request: Request) -> list[Plan]:
-        """Returns a plan for each question, or raises if any question cannot be answered in full."""
+        """Returns a plan for each question, or raises if any question cannot be answered in full.
+
+        The plans of learned questions share one prompt. A request for features gets one plan, with that prompt.
+        """
+        if request.wants_features:
+            return self._unfitted_plans(request, with_features=True)
+        if not self.calibration or request.warm_only:
+            return self._unfitted_plans(request)
+        matches = list(map(self.calibration.match, request.questions))
+        pairs = zip(request.questions, matches, strict=True)
+        asked = (match.question if match else question for question, match in pairs if not _is_learned(match))
+        request = dataclasses.replace(request, questions=tuple(asked))
+        plans = self._unfitted_plans(request, with_features=any(map(_is_learned, matches)))
+        in_order = iter(plans)
+        return [_fitted(plans[-1] if _is_learned(match) else next(in_order), match) for match in matches]
+
+    def _unfitted_plans(self, request: Request, *, with_features: bool = False) -> list[Plan]:
+        """With `with_features`, one more plan follows those of the request's questions."""
+        for question in request.questions:
+            self._check_supported(question)
+        if with_features:
+            request = dataclasses.replace(request, questions=(*request.questions, _FEATURE_QUESTION))
         images.check_count(len(request.images), self.max_images)
         state = len(as_text(request.state))
         shifts = [rotation.shifts(question, self.rotations) for question in request.questions]
         characters = list(map(_characters, request.questions))
         _check_characters(request.questions, characters, shifts)
         for question, own in zip(request.questions, characters, strict=True):
-            self._check_supported(question)
             # This check comes before tokenizing, so that megabytes of text are refused at once.
             self._check_fits(question, self.writer.tokenizer.fewest_tokens(state + own), "at least ")
         plans = self._write(request, shifts)
+        if with_features:
+            plans[-1] = Plan([self._feature_prompt(plans[-1].prompts[0])], Scale(1.0))
         for question, plan in zip(request.questions, plans, strict=True):
             self._check_fits(question, max(map(len, plan.prompts)), with_images=bool(request.images))
         check_total(Cost.of([prompt for plan in plans for prompt in plan.prompts], self.weights.causal).tokens())
-        if self.calibration:
-            pairs = zip(request.questions, plans, strict=True)
-            plans = [Plan(plan.prompts, self.calibration.scale(question, plan.scale)) for question, plan in pairs]
         return plans
+
+    def _feature_prompt(self, asked: Prompt) -> Prompt:
+        if not self.has_features:
+            raise UnsupportedRequestError(NO_FEATURES)
+        if self.weights.pooling:
+            return asked
+        [answer] = self.writer.tokenizer.encode_user_text([_FEATURE_ANSWER])
+        return Prompt(asked.prefix, asked.suffix + answer, self._feature_labels)
 
     def prepared_for(self, request: Request) -> Self:
         """Returns a copy that has tokenized this request's questions, for use with many states."""
@@ -120,14 +181,23 @@ class Checkpoint:
         return [prompt for plan in self.plans(request) for prompt in plan.prompts]
 
     def _check_supported(self, question: Question) -> None:
+        if (count := len(question.options)) > MAX_OPTIONS:
+            place: list[str | int] = ["questions", question.name, "choice", "criteria"]
+            raise InvalidRequestError([Problem(loc=place, msg=option_limit(count), type="too_long")])
+        if not self.max_options:
+            raise UnsupportedRequestError(
+                f"Question {question.name!r} has no learned fit, and a sentence encoder answers only through one. Make "
+                "one from labelled rows with sayso learn, and serve it with --calibration. If there is one, sayso ask "
+                "--diff shows how this question differs from it."
+            )
         if question.kind in self.refused_types:
             raise UnsupportedRequestError(
                 f"Question {question.name!r} is a {question.kind}, which this model was not trained on, "
                 "and allow_untrained_types is off."
             )
-        if len(question.options) > self.max_options:
+        if count > self.max_options:
             raise UnsupportedRequestError(
-                f"Question {question.name!r} has {len(question.options)} options, and this model takes "
+                f"Question {question.name!r} has {count} options, and this model takes "
                 f"at most {self.max_options} options per choice."
             )
 
@@ -141,16 +211,18 @@ class Checkpoint:
             )
 
     def _check_fits(self, question: Question, length: int, qualifier: str = "", *, with_images: bool = False) -> None:
-        # The answer's own token needs a position too.
-        if length + 1 > (limit := self.weights.context_limit):
+        # A language model's answer needs a position too.
+        if (needed := length if self.weights.pooling else length + 1) > (limit := self.weights.context_limit):
+            is_asked = question is not _FEATURE_QUESTION
+            what = f"The state with question {question.name!r}" if is_asked else "The state"
             raise TooLongError(
-                f"The state with question {question.name!r} needs {qualifier}{length + 1} tokens, but this "
-                f"model's maximum context length is {limit}. Shorten the state or the question"
+                f"{what} needs {qualifier}{needed} tokens, but this model's maximum context length is {limit}. "
+                + ("Shorten the state or the question" if is_asked else "Shorten it")
                 + (", or send fewer or smaller images." if with_images else ".")
             )
 
     def provenance(self, engine: str) -> Provenance:
-        base = self.weights.backbone.source
+        base, fits = self.weights.backbone.source, self.calibration
         has_base = base != self.source
         return Provenance(
             model=self.source.name,
@@ -160,13 +232,16 @@ class Checkpoint:
             base_model=base.name if has_base else None,
             base_revision=base.revision if has_base else None,
             model_id=self.source.id,
+            weights_sha256=self.weights.sha256,
             tokenizer_revision=self.writer.tokenizer.revision,
             prompt_sha256=self._prompt_digest(),
             format=self.format,
             engine=engine,
             temperature=self.temperature,
-            calibrated=self.calibrated or bool(self.calibration),
-            calibration_sha256=self.calibration.sha256 if self.calibration else None,
+            calibrated=self.calibrated or bool(fits),
+            calibration_sha256=fits.file.sha256 if fits else None,
+            calibration_file_sha256=fits.file_sha256 if fits else None,
+            fits=tuple(fit.summary() for fit in fits.file.fits) if fits else (),
             rotations=self.rotations,
             prompt_layout=self.prompt_layout,
             context_limit_tokens=self.weights.context_limit,
@@ -180,11 +255,26 @@ class Checkpoint:
 
     def _prompt_digest(self) -> str:
         """Returns a hash that changes with the template, tokenizer, wording or the checkpoint's own calibration."""
-        described = []
+        described: list[object] = [dataclasses.astuple(self.weights.pooling)] if self.weights.pooling else []
         for plan in self.writer.write(_SPECIMEN, None):
             prompts = [(prompt.tokens, prompt.labels) for prompt in plan.prompts]
             described.append([prompts, plan.scale.temperature, plan.scale.bias, plan.scale.isolated])
         return documents.digest(described)
+
+
+def _is_learned(match: Match | None) -> bool:
+    return bool(match and match.fit.head)
+
+
+def _fitted(plan: Plan, match: Match | None) -> Plan:
+    """The plan was written in the fitted order of the options, and is read in the request's."""
+    if not match:
+        return plan
+    scale = plan.scale.then(match.fit.temperature, match.fit.biases)
+    if match.fit.head or not match.order:
+        return Plan(plan.prompts, scale, match)
+    prompts = [dataclasses.replace(each, labels=tuple(match.in_wire_order(each.labels))) for each in plan.prompts]
+    return Plan(prompts, dataclasses.replace(scale, bias=tuple(match.in_wire_order(scale.bias))), match)
 
 
 def _check_characters(questions: Sequence[Question], characters: list[int], shifts: list[list[int]]) -> None:

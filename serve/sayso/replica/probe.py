@@ -10,12 +10,18 @@ from sayso.core.decision import Question, Request
 from sayso.errors import SettingsError, TooLongError
 from sayso.formats.planner import Checkpoint
 
-TEXT = Request("The lamp is on.", (Question("", "noul", "Is it on?", {"false": None, "true": None}),))
+_STATE = "The lamp is on."
+_QUESTION = Question("", "noul", "Is it on?", {"false": None, "true": None})
+
+
+def of_text(checkpoint: Checkpoint) -> Request:
+    """A model that answers only through fits is asked for its features."""
+    return Request(_STATE, (_QUESTION,)) if checkpoint.max_options else Request(_STATE, (), wants_features=True)
 
 
 def for_start(checkpoint: Checkpoint) -> Request:
     """It has an image if the model takes any."""
-    probe = TEXT
+    probe = of_text(checkpoint)
     if checkpoint.max_images:
         Image.new("RGB", (64, 64)).save(file := io.BytesIO(), "PNG")
         probe = dataclasses.replace(probe, images=images.identify([("probe", None, file.getvalue())]))

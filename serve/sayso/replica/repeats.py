@@ -9,28 +9,33 @@ from cachetools import LRUCache
 from sayso.core.prompts import Prompt
 from sayso.engines.base import Output
 
-# What Python spends on an entry besides its logprobs.
+# What Python spends on an entry besides its numbers.
 _ENTRY_BYTES = 400
 
 
 class Repeats:
-    """Keeps the latest prompts' logprobs, from before calibration, in at most `capacity` bytes."""
+    """Keeps the latest prompts' logprobs or hidden states, from before calibration, in at most `capacity` bytes."""
 
     def __init__(self, capacity: int) -> None:
         self._entries: LRUCache[bytes, Sequence[float]] = LRUCache(capacity, getsizeof=_size)
 
     def find(self, prompts: Sequence[Prompt]) -> dict[Prompt, Output]:
         found = ((prompt, self._entries.get(_key(prompt))) for prompt in prompts)
-        return {prompt: Output(logprobs, chunks=0) for prompt, logprobs in found if logprobs}
+        return {
+            prompt: Output(numbers, chunks=0) if prompt.labels else Output((), chunks=0, hidden=numbers)
+            for prompt, numbers in found
+            if numbers
+        }
 
     def add(self, outputs: Mapping[Prompt, Output]) -> None:
         for prompt, output in outputs.items():
-            if not output.estimated and _size(output.logprobs) <= self._entries.maxsize:
-                self._entries[_key(prompt)] = array("d", output.logprobs)
+            numbers = output.logprobs if prompt.labels else output.hidden
+            if not output.estimated and _size(numbers) <= self._entries.maxsize:
+                self._entries[_key(prompt)] = array("d", numbers)
 
 
-def _size(logprobs: Sequence[float]) -> int:
-    return _ENTRY_BYTES + 8 * len(logprobs)
+def _size(numbers: Sequence[float]) -> int:
+    return _ENTRY_BYTES + 8 * len(numbers)
 
 
 def _key(prompt: Prompt) -> bytes:

@@ -9,7 +9,8 @@ from contextlib import suppress
 from typing import Self, TypeVar
 
 from sayso import metrics
-from sayso.core.decision import Outcome, Provenance, Readout, Request, Result, Usage, Work
+from sayso.core.answers import NO_FIT
+from sayso.core.decision import Outcome, Provenance, Readout, Request, Result, Usage, Verdict, Work
 from sayso.core.health import HealthState
 from sayso.core.prompts import Cost, Prompt, with_salt
 from sayso.engines import load_engine
@@ -49,7 +50,7 @@ class Replica:
         self.checkpoint, self.engine, self.provenance = checkpoint, engine, checkpoint.provenance(engine.name)
         self._name, self._model, self._record = name, settings.name, record
         self._repeats = Repeats(int(settings.repeat_cache_mib * 2**20))
-        self._watchdog = Watchdog(engine, checkpoint.prompts(probe.TEXT)[0], limits, record)
+        self._watchdog = Watchdog(engine, checkpoint.prompts(probe.of_text(checkpoint))[0], limits, record)
         self.scheduler = Scheduler(engine, Recovery(self._watchdog, record).run, limits, checkpoint.weights.causal)
         self._gauges: asyncio.Task[None] | None = None
 
@@ -70,6 +71,9 @@ class Replica:
         engine, weights = await load_engine(checkpoint.weights, checkpoint.writer.tokenizer, settings, export)
         try:
             checkpoint = dataclasses.replace(checkpoint, weights=weights)
+            if checkpoint.calibration:
+                # Weights that had to be downloaded have their hash only now.
+                checkpoint.calibration.file.check(checkpoint.provenance(engine.name))
             first = Job(checkpoint.prompts(probe.for_start(checkpoint)))
             # The first call pays for warming the engine up, so no watchdog times it.
             check_outputs(first, (await engine.run(first)).outputs)
@@ -125,11 +129,12 @@ class Replica:
         plans = await _off_loop_if_large(checkpoint.plans, request)
         if not request.tenant:
             return plans
-        salted = iter(with_salt([prompt for plan in plans for prompt in plan.prompts], request.tenant))
-        return [Plan([next(salted) for _ in plan.prompts], plan.scale) for plan in plans]
+        prompts = _distinct_prompts(plans)
+        salted = dict(zip(prompts, with_salt(prompts, request.tenant), strict=True))
+        return [Plan([salted[prompt] for prompt in plan.prompts], plan.scale, plan.match) for plan in plans]
 
     async def _answer(self, request: Request, plans: list[Plan], preparation: float, on_start: OnStart) -> Result:
-        began, prompts = time.monotonic(), [prompt for plan in plans for prompt in plan.prompts]
+        began, prompts = time.monotonic(), _distinct_prompts(plans)
         repeated = self._repeats.find(prompts)
         new = [prompt for prompt in prompts if prompt not in repeated]
         done = await self.scheduler.run(request, new, on_start)
@@ -139,8 +144,10 @@ class Replica:
         usage = Usage(Cost.of(prompts).tokens(), len(plans), computed, max(0, sum(map(len, prompts)) - computed))
         chunks, engine = sum(o.chunks for o in outputs.values()), time.monotonic() - began - done.waited_seconds
         needs_readouts = request.with_readouts or any(output.estimated for output in outputs.values())
+        plans = [] if request.wants_features else plans
+        probabilities = tuple(plan.scale.apply(plan.readings([outputs[p] for p in plan.prompts])) for plan in plans)
         return Result(
-            tuple(plan.scale.apply([outputs[prompt].logprobs for prompt in plan.prompts]) for plan in plans),
+            probabilities,
             usage,
             Work(preparation, done.waited_seconds, engine, chunks, done.prefix_requests, len(repeated)),
             self._name,
@@ -148,6 +155,8 @@ class Replica:
             self.provenance.format,
             self.provenance.shares_prefixes,
             readouts=tuple(_readout(plan, outputs) for plan in plans) if needs_readouts else (),
+            verdicts=tuple(map(_verdict, plans, probabilities)) if self.checkpoint.calibration else (),
+            features=outputs[prompts[0]].features if request.wants_features else (),
         )
 
     async def _warm(self, request: Request, plans: list[Plan], preparation: float) -> Result:
@@ -198,6 +207,14 @@ async def _off_loop_if_large(tokenize: Callable[[Request], T], request: Request)
     return await asyncio.to_thread(tokenize, request)
 
 
+def _distinct_prompts(plans: Sequence[Plan]) -> list[Prompt]:
+    return list(dict.fromkeys(prompt for plan in plans for prompt in plan.prompts))
+
+
+def _verdict(plan: Plan, probabilities: Sequence[float]) -> Verdict:
+    return plan.match.verdict(probabilities) if plan.match else NO_FIT
+
+
 def _readout(plan: Plan, outputs: Mapping[Prompt, Output]) -> Readout:
     scale, own = plan.scale, [outputs[prompt] for prompt in plan.prompts]
     tokens = tuple(prompt.labels[at] for prompt in plan.prompts for at in outputs[prompt].estimated)
@@ -205,5 +222,5 @@ def _readout(plan: Plan, outputs: Mapping[Prompt, Output]) -> Readout:
         estimated = [at for at, output in enumerate(own) if output.estimated]
     else:
         estimated = sorted({at for output in own for at in output.estimated})
-    logprobs = list(scale.merge([output.logprobs for output in own]))
+    logprobs = list(scale.merge(plan.readings(own)))
     return Readout(logprobs, list(scale.bias) or [0.0] * len(logprobs), scale.temperature, tuple(estimated), tokens)

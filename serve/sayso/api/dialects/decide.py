@@ -12,7 +12,8 @@ from sayso.api.body.image_urls import ImageCollector
 from sayso.api.body.reading import read_query
 from sayso.api.errors import DecideErrorBody
 from sayso.core import decision
-from sayso.core.decision import KINDS, MAX_OPTIONS, Content, Kind, Question, as_text
+from sayso.core.answers import Act, FitName
+from sayso.core.decision import KINDS, MAX_LEARNED_OPTIONS, MAX_OPTIONS, Content, Kind, Question, as_text
 from sayso.core.misspelling import refuse_lookalikes
 from sayso.core.questions import CheckedContent, Text
 from sayso.errors import UnsupportedRequestError
@@ -33,7 +34,7 @@ class DecideRequest(BaseModel):
     state: CheckedContent = Field("", description=_STATE)
     question: Text
     options: Annotated[list[Text], Field(fail_fast=True)] | None = Field(
-        None, description=f"For a choice: 2 to {MAX_OPTIONS}, all different."
+        None, description=f"For a choice: 2 to {MAX_OPTIONS}, or {MAX_LEARNED_OPTIONS} if it is learned, all different."
     )
     debug: bool = False
     # JEV's own server can reason, and read a wide choice in rounds. Ignoring these would answer another request.
@@ -90,6 +91,8 @@ class DecideResponse(BaseModel):
     protocol: str
     usage: DecideUsage
     debug: Debug | None = None
+    x_fit: FitName = None
+    x_act: Act = None
 
 
 class Defaults(BaseModel):
@@ -140,8 +143,11 @@ def _question(kind: Kind, text: str, options: list[str] | None) -> Question:
         if options and options != fixed:
             raise UnsupportedRequestError(f"A {kind} has the options {', '.join(fixed)}. Leave options out.")
         return Question(kind, kind, text, {name: name if kind == "score" else None for name in fixed})
-    if not options or not 2 <= len(options) <= MAX_OPTIONS:
-        raise UnsupportedRequestError(f"A choice needs 2 to {MAX_OPTIONS} options; this one has {len(options or ())}.")
+    if not options or not 2 <= len(options) <= MAX_LEARNED_OPTIONS:
+        raise UnsupportedRequestError(
+            f"A choice needs 2 to {MAX_OPTIONS} options, or up to {MAX_LEARNED_OPTIONS} if it has a learned fit; this "
+            f"one has {len(options or ())}."
+        )
     [(commonest, count)] = Counter(options).most_common(1)
     if count > 1:
         raise UnsupportedRequestError(f"The option {commonest[:80]!r} appears twice.")
@@ -164,6 +170,8 @@ def _write(question: Question, answered: Answered, seconds: float, *, debug: boo
         model=answered.model,
         protocol=_PROTOCOLS.get(result.format, result.format),
         usage=DecideUsage(prompt_tokens=usage.input_tokens, completion_tokens=1, total_tokens=usage.input_tokens + 1),
+        x_fit=answered.answers[0].x_fit,
+        x_act=answered.answers[0].x_act,
     )
     if debug:
         [readout], work = result.readouts, result.work

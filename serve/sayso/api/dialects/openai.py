@@ -1,6 +1,6 @@
 """OpenAI's dialect: `POST /v1/decisions`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
@@ -11,7 +11,7 @@ from sayso.api.dialects import systemone
 from sayso.api.dialects.openai_request import Asked, ChoiceQuestion, DecisionsRequest, ScoreQuestion
 from sayso.api.errors import OpenAIErrorBody
 from sayso.api.observe import exchange
-from sayso.core.answers import Answer, ChoiceAnswer, NoulAnswer
+from sayso.core.answers import Act, Answer, ChoiceAnswer, FitName, NoulAnswer
 from sayso.errors import UnsupportedRequestError
 
 
@@ -19,6 +19,8 @@ class PredicateResult(BaseModel):
     type: Literal["predicate"] = "predicate"
     name: str | None
     probability: float
+    x_fit: FitName = None
+    x_act: Act = None
 
 
 class ChoiceProbability(BaseModel):
@@ -32,6 +34,8 @@ class ChoiceResult(BaseModel):
     choice: bool | str
     confidence: float
     probabilities: list[ChoiceProbability]
+    x_fit: FitName = None
+    x_act: Act = None
 
 
 class LevelProbability(BaseModel):
@@ -46,6 +50,8 @@ class ScoreResult(BaseModel):
     score: float
     confidence: float
     probabilities: list[LevelProbability]
+    x_fit: FitName = None
+    x_act: Act = None
 
 
 class InputTokensDetails(BaseModel):
@@ -72,17 +78,18 @@ class DecisionsResponse(BaseModel):
 
 
 def _result(asked: Asked, answer: Answer) -> PredicateResult | ChoiceResult | ScoreResult:
+    common: dict[str, Any] = {"name": asked.name, "x_fit": answer.x_fit, "x_act": answer.x_act}
     if isinstance(answer, NoulAnswer):
-        return PredicateResult(name=asked.name, probability=answer.noul)
+        return PredicateResult(**common, probability=answer.noul)
     ps = answer.probabilities.values()
     if isinstance(answer, ChoiceAnswer):
         assert isinstance(asked, ChoiceQuestion)
         choices = [ChoiceProbability(value=c.value, probability=p) for c, p in zip(asked.choices, ps, strict=True)]
         best = max(choices, key=lambda choice: choice.probability).value
-        return ChoiceResult(name=asked.name, choice=best, confidence=answer.confidence, probabilities=choices)
+        return ChoiceResult(**common, choice=best, confidence=answer.confidence, probabilities=choices)
     assert isinstance(asked, ScoreQuestion)
     levels = [LevelProbability(value=at, label=asked.levels[at].label, probability=p) for at, p in enumerate(ps)]
-    return ScoreResult(name=asked.name, score=answer.score, confidence=answer.confidence, probabilities=levels)
+    return ScoreResult(**common, score=answer.score, confidence=answer.confidence, probabilities=levels)
 
 
 def _write(query: DecisionsRequest, answered: Answered) -> str:

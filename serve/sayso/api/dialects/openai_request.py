@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool
 
 from sayso.api.body.image_urls import ImageCollector
 from sayso.core import decision
-from sayso.core.decision import MAX_LEVELS, MAX_OPTIONS, Content, Question, as_text
+from sayso.core.decision import MAX_LEARNED_OPTIONS, MAX_LEVELS, Content, Question, as_text
 from sayso.core.misspelling import refuse_lookalikes
 from sayso.core.questions import FEW_ENOUGH, CheckedContent, Text
 from sayso.errors import UnsupportedRequestError
@@ -122,7 +122,7 @@ class ChoiceOption(BaseModel):
 
 class ChoiceQuestion(_Asked):
     type: Literal["choice"]
-    choices: list[ChoiceOption] = Field(min_length=1, max_length=MAX_OPTIONS)
+    choices: list[ChoiceOption] = Field(min_length=1, max_length=MAX_LEARNED_OPTIONS)
 
 
 class ScoreLevel(BaseModel):

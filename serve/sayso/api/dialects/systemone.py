@@ -16,7 +16,7 @@ from sayso.core import decision
 from sayso.core.answers import Answer, Decision, decision_of
 from sayso.core.images import from_base64
 from sayso.core.misspelling import refuse_lookalikes
-from sayso.core.questions import Query, Text
+from sayso.core.questions import CheckedContent, Questions, Text, to_questions
 from sayso.errors import UnsupportedRequestError
 
 _EXAMPLE: dict[str, Any] = {
@@ -47,11 +47,10 @@ class Asset(BaseModel):
         return bytes(parts[self.part])
 
 
-class SystemOneRequest(Query):
-    """Unknown fields are ignored."""
+class StateRequest(BaseModel):
+    """A state with its images. Unknown fields are ignored."""
 
-    model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
-
+    state: CheckedContent = Field(description="What the questions are about: text or JSON.")
     model: Text | None = Field(None, description="The served name or an alias. It may be left out.")
     prompt_cache_key: Text | None = Field(None, description="Requests with one key go to one replica.")
     assets: dict[Annotated[Text, Field(min_length=1)], Asset] | None = Field(
@@ -63,8 +62,11 @@ class SystemOneRequest(Query):
 
     _lookalikes = refuse_lookalikes(images=("image_url", "image_urls"), assets=(), videos=(), audio=(), instructions=())
 
+    def to_request(self) -> decision.Request:
+        return decision.Request(self.state, (), self.prompt_cache_key)
+
     async def with_images(self, collector: ImageCollector, parts: Mapping[str, bytearray]) -> decision.Request:
-        request = self.to_request(self.prompt_cache_key)
+        request = self.to_request()
         if not (parts or self.assets or self.images):
             return request
         assets = self.assets or {}
@@ -76,6 +78,17 @@ class SystemOneRequest(Query):
             name = repr(placeholder[:80])
             collector.add(name, placeholder, partial(asset.read, parts, name))
         return dataclasses.replace(request, images=await collector.read())
+
+
+class SystemOneRequest(StateRequest):
+    """Unknown fields are ignored."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
+
+    questions: Questions
+
+    def to_request(self) -> decision.Request:
+        return decision.Request(self.state, to_questions(self.questions), self.prompt_cache_key)
 
 
 class TokenUsage(BaseModel):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch.nn.functional import linear
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from sayso.checkpoint import Weights
 from sayso.checkpoint.backbone import HEAD
@@ -29,27 +29,11 @@ class LabelHead(torch.nn.Module):
 
 def load_model(weights: Weights, dtype: str, device: str, *, merge: bool) -> Any:
     """Returns a model whose logits have one column for each of `weights.labels`."""
-    backbone, source = weights.backbone, weights.backbone.source
+    backbone = weights.backbone
     is_whole = bool(weights.processor) or backbone.bare or not backbone.separable
     # A tied head is neither missed nor filled in, and the readout replaces it below.
     tied: dict[str, Any] = {"tie_word_embeddings": True} if backbone.bare else {}
-    try:
-        loaded: Any = (AutoModelForImageTextToText if is_whole else AutoModelForCausalLM).from_pretrained(
-            source.folder,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-            **tied,
-        )
-        model = loaded[0].requires_grad_(False).eval().to(device)
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        raise ResourceError(f"Too little memory for {source.name} in {dtype} on the {device}.") from error
-    except Exception as error:
-        raise CheckpointError(f"{source.name}: the weights cannot be loaded: {one_line(error)}") from error
-    if missing := sorted(loaded[1]["missing_keys"]):
-        # transformers would fill them with random numbers.
-        raise CheckpointError(f"{source.name}: {len(missing)} weights are missing, such as {missing[0]}.")
+    model = _load(AutoModelForImageTextToText if is_whole else AutoModelForCausalLM, weights, dtype, device, **tied)
 
     rows = list(weights.labels)
     full = model.get_output_embeddings()
@@ -65,6 +49,27 @@ def load_model(weights: Weights, dtype: str, device: str, *, merge: bool) -> Any
             else:
                 _adapt(decoder.get_submodule(name.removeprefix("model.")), a, b, getattr(torch, dtype), merge=merge)
     model.set_output_embeddings(head)
+    return model
+
+
+def load_encoder(weights: Weights, dtype: str, device: str) -> Any:
+    return _load(AutoModel, weights, dtype, device)
+
+
+def _load(loader: Any, weights: Weights, dtype: str, device: str, **more: Any) -> Any:
+    source = weights.backbone.source
+    try:
+        model, report = loader.from_pretrained(
+            source.folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **more
+        )
+        model = model.requires_grad_(False).eval().to(device)
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise ResourceError(f"Too little memory for {source.name} in {dtype} on the {device}.") from error
+    except Exception as error:
+        raise CheckpointError(f"{source.name}: the weights cannot be loaded: {one_line(error)}") from error
+    # transformers would fill them with random numbers. Nothing reads the output of an encoder's own pooler.
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
+        raise CheckpointError(f"{source.name}: {len(missing)} weights are missing, such as {missing[0]}.")
     if (device, dtype) == ("cpu", "float32") and torch.backends.mkl.is_available():  # type: ignore[no-untyped-call]
         _use_onednn(model)
     return model

@@ -27,6 +27,9 @@ class Encoder:
     def __init__(self, reference: Tokenizer, frames: Sequence[tuple[str, str]]) -> None:
         self._reference = reference
         self._fast: fastokens.Tokenizer | None = None
+        # fastokens reads no such vocabulary, and only encoders of short texts have one, so nothing is logged.
+        if type(reference.model).__name__ == "WordPiece":
+            return
         # fastokens has no error class of its own, and takes only some kinds of tokenizer.
         try:
             fast = fastokens.Tokenizer.from_json_str(reference.to_str())

@@ -1,5 +1,6 @@
 """Decides every row of a file: in order, in bounded memory, and from where an earlier attempt stopped."""
 
+import dataclasses
 import itertools
 import os
 import time
@@ -92,10 +93,10 @@ def plan(
 async def decide(job: Job, target: Target, progress: Progress) -> int:
     """Returns the number of rows that failed."""
     identity, questions, table = await target.identify(), cells.typed(job.questions), job.table
-    source = [table.digest(), table.encoding, table.sheet, table.header_line]
-    start = SavedProgress(
-        job_sha256=documents.digest([*source, job.questions, job.text, job.output.columns, identity.key()])
-    )
+    if any(fit.get("threshold") for fit in identity.fits):
+        job = dataclasses.replace(job, output=output_for(job.path, questions, job.kept, with_act=True))
+    work = [table.digest(), table.encoding, table.sheet, table.header_line, job.questions, job.text, job.output.columns]
+    start = SavedProgress(job_sha256=documents.digest([*work, identity.key()]))
     partial, progress_path = (job.path.with_name(f"{job.path.name}.{suffix}") for suffix in ("partial", "progress"))
 
     async def ask(numbered: tuple[int, Row]) -> Decided:
@@ -104,14 +105,15 @@ async def decide(job: Job, target: Target, progress: Progress) -> int:
         try:
             response = await target.respond({"state": cells.state(row, job.text), "questions": job.questions})
             probabilities = targets.probabilities(response, questions)
-            return Decided(number, kept, probabilities, response.get("x_estimated_options"))
+            verdicts = targets.verdicts(response, questions)
+            return Decided(number, kept, probabilities, verdicts, response.get("x_estimated_options"))
         except (ValueError, RowError) as error:
             return Decided(number, kept, error=f"{row.place}: {error}")
 
     with journal.appending(partial) as file:
         if progress_path.exists():
             saved = SavedProgress.read(progress_path)
-            if saved.job_sha256 != start.job_sha256:
+            if saved.job_sha256 not in (start.job_sha256, documents.digest([*work, identity.key(with_weights=False)])):
                 raise DataError(
                     f"{partial} is of another input, question or model. Delete {progress_path} to start anew."
                 )

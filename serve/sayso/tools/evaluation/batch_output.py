@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from sayso.core import answers, documents
-from sayso.core.decision import Question, as_text
+from sayso.core.decision import Question, Verdict, as_text
 from sayso.errors import DataError
 from sayso.tools.evaluation.scores import likeliest
 from sayso.tools.evaluation.tables import Table
@@ -26,6 +26,7 @@ class Decided:
     # The cells that are passed through from the input.
     kept: dict[str, Any]
     probabilities: Sequence[dict[str, float]] = ()
+    verdicts: Sequence[Verdict] = ()
     estimated: Any = None
     error: str | None = None
 
@@ -44,11 +45,12 @@ class Output(Protocol):
         return unfinished
 
 
-def output_for(path: Path, questions: Sequence[Question], kept: Sequence[str]) -> Output:
+def output_for(path: Path, questions: Sequence[Question], kept: Sequence[str], *, with_act: bool = False) -> Output:
+    """`with_act` says that answers may have `x_act`, so that a table needs columns for it."""
     kinds: dict[str, type[_Csv | _JsonLines | _Parquet]] = {".csv": _Csv, ".jsonl": _JsonLines, ".parquet": _Parquet}
     if path.suffix.lower() not in kinds:
         raise DataError(f"The output's name, {path}, should end in .csv, .jsonl or .parquet.")
-    return kinds[path.suffix.lower()](questions, kept)
+    return kinds[path.suffix.lower()](questions, kept, with_act)
 
 
 def _columns(kept: Sequence[str], others: Sequence[str]) -> list[str]:
@@ -66,7 +68,7 @@ def _finite(cells: Any) -> Any:
 
 
 class _JsonLines(Output):
-    def __init__(self, questions: Sequence[Question], kept: Sequence[str]) -> None:
+    def __init__(self, questions: Sequence[Question], kept: Sequence[str], with_act: bool) -> None:
         self._questions = questions
         self.columns = _columns(kept, ["answers", "error", "x_estimated_options"])
 
@@ -74,31 +76,34 @@ class _JsonLines(Output):
         fields = _finite(decided.kept or {"row": decided.number})
         if decided.error:
             return documents.line(fields | {"error": decided.error})
-        pairs = zip(self._questions, decided.probabilities, strict=True)
-        fields["answers"] = {q.name: answers.answer(q, list(p.values())).model_dump() for q, p in pairs}
+        found = zip(self._questions, decided.probabilities, decided.verdicts, strict=True)
+        fields["answers"] = {q.name: answers.answer(q, list(p.values()), v).model_dump() for q, p, v in found}
         return documents.line(fields | ({"x_estimated_options": decided.estimated} if decided.estimated else {}))
 
 
 class _Flat:
     """The columns that CSV and Parquet share, with one value in each cell."""
 
-    def __init__(self, questions: Sequence[Question], kept: Sequence[str]) -> None:
-        self._questions, self._kept = questions, kept
+    def __init__(self, questions: Sequence[Question], kept: Sequence[str], with_act: bool) -> None:
+        self._questions, self._kept, self._with_act = questions, kept, with_act
         # Each column's name and its type in Parquet.
         self._own: list[tuple[str, str]] = []
         for q in questions:
             self._own.append((q.name, "int64" if q.kind == "score" else "string"))
             if q.kind == "score":
                 self._own.append((f"{q.name}.level", "string"))
+            if with_act:
+                self._own.append((f"{q.name}.act", "bool"))
             self._own += [(f"{q.name}.probability", "double"), *((f"{q.name}[{o}]", "double") for o in q.options)]
         self._own += [("estimated", "string"), ("error", "string")]
         self.columns = _columns(kept, [name for name, _ in self._own])
 
     def _cells(self, decided: Decided) -> list[Any]:
         cells = list(decided.kept.values()) or [decided.number]
-        for question, p in zip(self._questions, decided.probabilities, strict=False):
+        for question, p, verdict in zip(self._questions, decided.probabilities, decided.verdicts, strict=False):
             best = likeliest(p)
             cells += [int(best), as_text(question.options[best] or "")] if question.kind == "score" else [best]
+            cells += [verdict.act] if self._with_act else []
             cells += [max(p.values()), *p.values()]
         cells += [None] * (len(self.columns) - len(cells) - 2)
         return [*cells, decided.estimated, decided.error]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,10 @@ _TRUTHS = {
 
 
 def read_questions(path: Path) -> dict[str, Any]:
+    return checked(read_unchecked(path), path)
+
+
+def read_unchecked(path: Path) -> Any:
     """Returns questions by name. The file holds a request, a map of questions, or one question named after it."""
     with documents.named(path):
         value = documents.parse(path.read_bytes(), path)
@@ -31,8 +36,13 @@ def read_questions(path: Path) -> dict[str, Any]:
         value = value["questions"]
     elif isinstance(value, dict) and (_is_question(value) or not any(map(_is_question, value.values()))):
         value = value if all(isinstance(each, dict) for each in value.values()) else {path.stem: value}
+    return value
+
+
+def checked(questions: Any, path: Path) -> dict[str, Any]:
+    """Returns the questions as a suite stores them. An error names `path`."""
     try:
-        query = validate(Query, {"state": "", "questions": value}, extra="forbid")
+        query = validate(Query, {"state": "", "questions": questions}, extra="forbid")
     except InvalidRequestError as error:
         raise DataError(f"{path}: {error}.") from None
     return {
@@ -65,22 +75,26 @@ def label_reader(question: Question) -> Callable[[Any], str]:
     names = list(question.options)
     texts = [as_text(level or "") for level in question.options.values()] if question.kind == "score" else names
     # If a score's levels start with numbers, such as "1 star", 1 cannot also mean the second of them.
-    by_position = question.kind == "score" and not any(_plain(text)[:1].isdecimal() for text in texts)
-    keys = [{_plain(text)} for text in texts]
+    by_position = question.kind == "score" and not any(plain(text)[:1].isdecimal() for text in texts)
+    keys = [{plain(text)} for text in texts]
     if question.kind == "score":
         for name, text, spellings in zip(names, texts, keys, strict=True):
-            spellings.update([name] if by_position else re.findall(r"^\d+\b(?![.,]\d)", _plain(text)))
-    if {_TRUTHS.get(_plain(text)) for text in texts} == {True, False} and question.kind != "score":
-        keys = [{word for word, truth in _TRUTHS.items() if truth == _TRUTHS[_plain(text)]} for text in texts]
+            spellings.update([name] if by_position else re.findall(r"^\d+\b(?![.,]\d)", plain(text)))
+    if {_TRUTHS.get(plain(text)) for text in texts} == {True, False} and question.kind != "score":
+        keys = [{word for word, truth in _TRUTHS.items() if truth == _TRUTHS[plain(text)]} for text in texts]
+    by_text: dict[str, list[str]] = defaultdict(list)
+    by_key: dict[str, list[str]] = defaultdict(list)
+    for name, text, spellings in zip(names, texts, keys, strict=True):
+        by_text[text].append(name)
+        for key in spellings:
+            by_key[key].append(name)
 
     def read(cell: Any) -> str:
-        text = cell if isinstance(cell, str) else "" if cell is None else json.dumps(cell)
-        plain = _plain(text)
-        found = [name for name, own in zip(names, texts, strict=True) if own == text]
-        found = found or [name for name, own in zip(names, keys, strict=True) if plain in own]
+        text = label_text(cell)
+        found = by_text.get(text) or by_key.get(plain(text), [])
         if len(found) == 1:
             return found[0]
-        if not plain:
+        if not plain(text):
             raise ValueError("the label is empty")
         known = ", ".join(repr(text[:30]) for text in texts[:12]) + (", ..." if len(texts) > 12 else "")
         known = "yes, no, true, false, 1, 0" if question.kind == "noul" else known
@@ -91,6 +105,10 @@ def label_reader(question: Question) -> Callable[[Any], str]:
     return read
 
 
-def _plain(text: str) -> str:
-    """pandas writes a column of integers that has a gap as 1.0."""
+def label_text(cell: Any) -> str:
+    return cell if isinstance(cell, str) else "" if cell is None else json.dumps(cell)
+
+
+def plain(text: str) -> str:
+    """Returns what all spellings of a label share. pandas writes a column of integers that has a gap as 1.0."""
     return re.sub(r"^(\d+)\.0$", r"\1", fold(text))

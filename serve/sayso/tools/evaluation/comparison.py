@@ -28,6 +28,8 @@ class Comparison:
     failed_in_a: int
     failed_in_b: int
     failed_only_in_b: int
+    # So many of the rows are of the fit part. A fit that was made from them does better there than on new rows.
+    fit_rows: int
     # This is a share of all rows. A failed row never agrees, and it flips if only one run failed it.
     agreement: float
     threshold: float | None
@@ -61,6 +63,7 @@ def compare(a: Run, b: Run, part: str, threshold: float | None) -> Comparison:
         failed_in_a=sum(not x.probabilities for x in ours),
         failed_in_b=sum(not y.probabilities for y in theirs),
         failed_only_in_b=sum(bool(x.probabilities) and not y.probabilities for x, y in pairs),
+        fit_rows=0 if part == "test" else len(scores.answers_of(a.outcomes, "fit")),
         agreement=sum(scores.likeliest(p) == scores.likeliest(q) for p, q in both) / len(pairs),
         threshold=threshold,
         flips=sum(_decision(x, threshold) != _decision(y, threshold) for x, y in pairs),

@@ -9,19 +9,20 @@ import numpy
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-from sayso.calibration.file import Calibration, Fit
+from sayso.calibration.file import Fit
 from sayso.calibration.scale import Scale
 from sayso.errors import DataError
 from sayso.tools.evaluation import scores
-from sayso.tools.evaluation.run import Answer, Run
-from sayso.tools.evaluation.scores import Column, Scores
+from sayso.tools.evaluation.fit_file import MODEL_FIELDS
+from sayso.tools.evaluation.run import FEWEST_ROWS, Answer, Run
+from sayso.tools.evaluation.scores import Column, Graded, Scores
+from sayso.tools.evaluation.thresholds import Choice, Promise
 
-FEWEST_ROWS = 20
 MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 100.0
+FOLDS = 5
 _BIASES = (-1000.0, 1000.0)
 # The standard deviation of a normal prior, so that an option with few rows or none is not ruled out.
 _OPTION_BIAS_SPREAD = 2.0
-_MODEL_FIELDS = ("model_id", "prompt_sha256", "rotations")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,56 +31,105 @@ class Fitted:
     # Both are measured on the test part.
     before: Scores
     after: Scores
+    choice: Choice | None
+
+    @property
+    def is_recommended(self) -> bool:
+        return not self.after.is_worse_than(self.before)
 
 
-def calibrate(runs: Sequence[Run], *, per_question: bool, precision: float) -> tuple[Calibration, list[Fitted]]:
-    provenance = _shared_provenance(runs)
+def calibrate(
+    runs: Sequence[Run], per_question: bool, precision: float, promise: Promise | None = None
+) -> tuple[list[Fitted], list[str]]:
+    """Returns the fits, and the names of the questions that were left out because a learned fit answered them."""
+    _check_runs(runs)
     groups: dict[tuple[str | None, ...], dict[str, list[Answer]]] = {}
-    for outcome in (outcome for run in runs for outcome in run.outcomes):
-        for answer in (answer for answer in outcome.answers if answer.label is not None):
+    learned = {a.question for run in runs for a in scores.answers_of(run.outcomes) if str(a.fit).startswith("learned:")}
+    for run, outcome in ((each, outcome) for each in runs for outcome in each.outcomes):
+        for answer in (a for a in outcome.answers if a.label is not None and a.question not in learned):
             key = (answer.type, answer.question, answer.question_sha256) if per_question else (answer.type, None, None)
-            groups.setdefault(key, {"fit": [], "test": []})[outcome.part].append(answer)
+            groups.setdefault(key, {"fit": [], "test": []})[outcome.part].append(_unfitted(answer, run))
+    if not groups and learned:
+        raise DataError("Learned fits gave these answers, and hide the model's own. Run sayso learn to fit them again.")
     if not groups:
         raise DataError("A calibration needs labels, and this suite has none.")
+    texts = {digest: asked for run in runs for digest, asked in (run.header.questions or {}).items()}
     fitted = []
     for (kind, name, digest), parts in groups.items():
         rows = [answer for answer in parts["fit"] if answer.probabilities]
-        if len(rows) < FEWEST_ROWS:
-            raise DataError(f"The fit part has {len(rows)} answered rows for {name or kind}, and needs {FEWEST_ROWS}.")
-        if len({answer.label for answer in rows}) == 1:
-            raise DataError(f"Every fit row for {name or kind} has the same label. Add rows with others.")
-        temperature, biases = fit(rows, per_option=per_question)
-        bias, biases = (biases[0], []) if kind == "noul" else (0, biases)
-        found = Fit(
-            type=rows[0].type,
-            question=name,
-            question_sha256=digest,
-            temperature=temperature,
-            bias=bias,
-            option_biases=biases,
-            rows=len(rows),
-        )
+        check_rows(name or kind, [answer.label for answer in rows])
+        choice = _choose_threshold(rows, name, digest, promise) if promise else None
+        more = {"threshold": choice.threshold if choice else None, "asked": texts.get(digest or "")}
+        found = _fit_of(rows, name, digest).model_copy(update=more)
         after = [rescaled(answer, found) for answer in parts["test"]]
-        fitted.append(Fitted(found, scores.score(parts["test"], precision), scores.score(after, precision)))
-    fields = {name: provenance.get(name) for name in _MODEL_FIELDS}
-    fields |= {"model": runs[0].header.target.model, "fits": [each.fit for each in fitted]}
-    return Calibration.of(fields, runs[0].folder), fitted
+        fitted.append(Fitted(found, scores.score(parts["test"], precision), scores.score(after, precision), choice))
+    return fitted, sorted(learned)
 
 
-def _shared_provenance(runs: Sequence[Run]) -> dict[str, object]:
+def check_rows(name: str | None, labels: Sequence[object]) -> None:
+    if len(labels) < FEWEST_ROWS:
+        raise DataError(f"The fit part has {len(labels)} usable rows for {name}, and needs {FEWEST_ROWS}.")
+    if len(set(labels)) == 1:
+        raise DataError(f"Every fit row for {name} has the same label. Add rows with others.")
+
+
+def _fit_of(rows: Sequence[Answer], name: str | None, digest: str | None) -> Fit:
+    temperature, biases = fit(rows, per_option=digest is not None)
+    bias, biases = (biases[0], []) if rows[0].type == "noul" else (0, biases)
+    return Fit(
+        type=rows[0].type,
+        question=name,
+        question_sha256=digest,
+        temperature=temperature,
+        bias=bias,
+        option_biases=biases,
+        rows=len(rows),
+    )
+
+
+def _choose_threshold(rows: Sequence[Answer], name: str | None, digest: str | None, promise: Promise) -> Choice:
+    """Each row is scored by a fit that was made without it."""
+    held_out: list[Answer] = []
+    for fold in range(FOLDS):
+        found = _fit_of([row for at, row in enumerate(rows) if at % FOLDS != fold], name, digest)
+        held_out += (rescaled(row, found) for row in rows[fold::FOLDS])
+    graded = Graded.of(held_out)
+    return promise.choose(graded.top, graded.right)
+
+
+def _check_runs(runs: Sequence[Run]) -> None:
     shared = runs[0].header.target.provenance or {}
     for run in runs:
-        target = run.header.target
-        if not target.provenance:
+        if not (provenance := (target := run.header.target).provenance):
             raise DataError(f"{run.folder} is not a run of Sayso, so nothing ties a calibration to its model.")
-        if target.provenance.get("calibration_sha256"):
-            raise DataError(f"{run.folder} was run with a calibration file. Run sayso eval without one, and fit that.")
-        if any(target.provenance.get(name) != shared.get(name) for name in _MODEL_FIELDS):
+        if target.has_fits and not target.fits:
+            raise DataError(
+                f"{run.folder} was run with a calibration file, by a release that did not record its fits. Run sayso "
+                "eval again into another folder, and fit that."
+            )
+        # A run of the first release has no hash of the weights.
+        if any(
+            provenance.get(name, shared.get(name)) != shared.get(name, provenance.get(name)) for name in MODEL_FIELDS
+        ):
             raise DataError(f"{runs[0].folder} and {run.folder} are runs of different models or prompts.")
     asked = [{answer.question_sha256 for answer in scores.answers_of(run.outcomes)} for run in runs]
     if len(set().union(*asked)) < sum(map(len, asked)):
         raise DataError("Two of the runs ask one question, so their rows may overlap. Put its rows in one suite.")
-    return shared
+
+
+def _unfitted(answer: Answer, run: Run) -> Answer:
+    """Returns the answer that the model would have given without the fit that was served."""
+    if not answer.fit:
+        return answer
+    fits = (fit for fit in run.header.target.fits if fit["name"] == answer.fit)
+    if not (served := next((fit for fit in fits if fit["question_sha256"] in (None, answer.question_sha256)), None)):
+        raise DataError(
+            f"{run.folder}: the server asked {answer.question!r} in its fit's order, and the suite has another. Run "
+            "sayso eval without that fit, or with the fitted order."
+        )
+    biases = [0, served["bias"]] if served["bias"] else served["option_biases"]
+    inverse = Scale(1 / served["temperature"], tuple(-bias for bias in biases))
+    return _scaled(answer, inverse).model_copy(update={"fit": None, "act": None})
 
 
 def _logs(answer: Answer) -> list[float]:
@@ -88,11 +138,17 @@ def _logs(answer: Answer) -> list[float]:
     return [math.log(max(p, least)) for p in (answer.probabilities or {}).values()]
 
 
+def _scaled(answer: Answer, scale: Scale) -> Answer:
+    p = scale.apply([_logs(answer)])
+    return answer.model_copy(update={"probabilities": dict(zip(answer.probabilities or (), p, strict=True))})
+
+
 def rescaled(answer: Answer, found: Fit) -> Answer:
     if not answer.probabilities:
         return answer
-    p = Scale(1.0).then(found.temperature, found.biases).apply([_logs(answer)])
-    return answer.model_copy(update={"probabilities": dict(zip(answer.probabilities, p, strict=True))})
+    answer = _scaled(answer, Scale(1.0).then(found.temperature, found.biases))
+    top = max((answer.probabilities or {}).values())
+    return answer.model_copy(update={"act": top >= found.threshold.top}) if found.threshold else answer
 
 
 def fit(answers: Sequence[Answer], *, per_option: bool = False) -> tuple[float, list[float]]:

@@ -13,7 +13,7 @@ from matplotlib.ticker import PercentFormatter
 from sayso.tools.evaluation import scores
 from sayso.tools.evaluation.run import Run
 from sayso.tools.evaluation.scores import Graded
-from sayso.tools.evaluation.summary import Summary, table
+from sayso.tools.evaluation.summary import Summary, by_question, table
 
 _INK, _GUIDE = "#2457c5", "#8a8f98"
 
@@ -26,7 +26,8 @@ def page(run: Run, summary: Summary) -> bytes:
     return template.render(
         summary=summary,
         target=run.header.target,
-        table=table(summary.parts, summary.precision),
+        table=table(summary.parts),
+        by_question=by_question(summary.questions),
         plots=len(graded.top) and (_reliability(graded), _coverage(graded, summary)),
     ).encode(errors="backslashreplace")
 

@@ -1,11 +1,13 @@
 """A run: one model's answers to a suite. It holds no state's text."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from sayso.calibration.file import wording
+from sayso.calibration.file import Asked
 from sayso.core import documents
+from sayso.core.answers import NO_FIT
 from sayso.core.decision import Kind
 from sayso.errors import DataError
 from sayso.tools.evaluation import journal, pacing, targets
@@ -14,6 +16,8 @@ from sayso.tools.evaluation.targets import Identity, RowError, Target
 
 HEADER = "run.json"
 ROWS = "rows.jsonl"
+# A fit needs so many rows.
+FEWEST_ROWS = 20
 
 # It takes the numbers of all rows and of finished ones, and returns a function to call after each row.
 Progress = Callable[[int, int], Callable[[], None]]
@@ -21,11 +25,14 @@ Progress = Callable[[int, int], Callable[[], None]]
 
 class Header(documents.Document):
     FORMAT = "sayso-run"
+    LATEST_VERSION = 2
 
     suite_sha256: str
     rows: int
     target: Identity
     finished: bool = False
+    # By its hash, the text of each question that has enough labelled rows for a fit. Version 1 has none.
+    questions: dict[str, Asked] | None = documents.optional()
 
 
 class Answer(documents.Record):
@@ -37,6 +44,9 @@ class Answer(documents.Record):
     probabilities: dict[str, float] | None
     # llama-server left some of its labels out.
     estimated: bool = False
+    # The answer's `x_fit` and `x_act`.
+    fit: str | None = None
+    act: bool | None = None
 
 
 class Outcome(documents.Record):
@@ -103,16 +113,22 @@ def _is_sound(outcome: Outcome) -> bool:
 
 async def evaluate(suite: Suite, target: Target, folder: Path, progress: Progress) -> Run:
     """Asks the rows that the folder has no answer to."""
-    header = Header(suite_sha256=suite.manifest.suite_sha256, rows=suite.size, target=await target.identify())
+    identity, version = await target.identify(), {"format_version": Header.LATEST_VERSION}
+    header = Header.of({"suite_sha256": suite.manifest.suite_sha256, "rows": suite.size, "target": identity}, folder)
     with journal.appending(folder / ROWS) as file:
         if (folder / HEADER).exists():
             old = Header.read(folder / HEADER)
-            if old.suite_sha256 != header.suite_sha256 or old.target.key() != header.target.key():
+            keys = [
+                each.key(with_weights="weights_sha256" in (old.target.provenance or ()))
+                for each in (old.target, identity)
+            ]
+            if old.suite_sha256 != header.suite_sha256 or keys[0] != keys[1]:
                 what = "suite" if old.suite_sha256 != header.suite_sha256 else "model, server or setting"
                 raise DataError(f"{folder} holds a run of another {what}. Name another folder with -o.")
             header = old.model_copy(update={"finished": False})
         elif file.tell():
             raise DataError(f"{folder} has a {ROWS} and no {HEADER}. Name another folder with -o.")
+        header = header.model_copy(update=version)
         outcomes, length = _read(folder / ROWS, header)
         file.truncate(length)
         documents.write(folder / HEADER, [header.text()])
@@ -126,32 +142,46 @@ async def evaluate(suite: Suite, target: Target, folder: Path, progress: Progres
             tick()
 
         waiting = (case for case in suite.cases() if case.index not in done)
-        await pacing.in_order(waiting, lambda case: _ask(target, case), keep, target.pace)
-        if (await target.identify()).key() != header.target.key():
+        await pacing.in_order(waiting, lambda case: ask(target, case), keep, target.pace)
+        if (await target.identify()).key() != identity.key():
             file.truncate(length)
             raise DataError("The server's model changed during the run, so this attempt's rows are dropped.")
         documents.write(folder / ROWS, (outcomes[case.index].line(header) for case in suite.cases()))
-        documents.write(folder / HEADER, [header.model_copy(update={"finished": True}).text()])
+        finished = header.model_copy(update={"finished": True, "questions": _common_questions(suite)})
+        documents.write(folder / HEADER, [finished.text()])
     return open_run(folder)
 
 
-async def _ask(target: Target, case: Case) -> Outcome:
-    questions, error = case.questions(), None
+def _common_questions(suite: Suite) -> dict[str, Asked]:
+    counts, common = Counter[str](), {}
+    for case in suite.cases():
+        for question, digest in zip(case.questions, case.wordings, strict=True) if case.labels else ():
+            counts[digest] += 1
+            if counts[digest] == FEWEST_ROWS:
+                common[digest] = Asked(instructions=question.instructions, options=question.options)
+    return common
+
+
+async def ask(target: Target, case: Case) -> Outcome:
+    questions, error, verdicts = case.questions, None, [NO_FIT] * len(case.questions)
     found: list[dict[str, float] | None] = [None] * len(questions)
     try:
         response = await target.respond(case.request)
         found = [*targets.probabilities(response, questions)]
+        verdicts = targets.verdicts(response, questions)
     except RowError as failure:
         response, error = {}, str(failure)
     answers = [
         Answer(
             question=question.name,
-            question_sha256=wording(question),
+            question_sha256=digest,
             type=question.kind,
             label=case.labels.get(question.name),
             probabilities=p,
             estimated=question.name in (response.get("x_estimated_options") or ()),
+            fit=verdict.fit,
+            act=verdict.act,
         )
-        for question, p in zip(questions, found, strict=True)
+        for question, digest, p, verdict in zip(questions, case.wordings, found, verdicts, strict=True)
     ]
     return Outcome(index=case.index, part=case.part, answers=answers, error=error)

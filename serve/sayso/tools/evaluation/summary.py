@@ -2,15 +2,49 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from sayso.tools.evaluation import scores
-from sayso.tools.evaluation.run import Run
-from sayso.tools.evaluation.scores import Scores
+from sayso.tools.evaluation.run import Answer, Run
+from sayso.tools.evaluation.scores import Graded, OptionScores, Scores
+from sayso.tools.evaluation.thresholds import Promise
 
+DEFAULT_RISK = 0.1
 _COMMONEST = 10
+# Logged requests may ask thousands of different questions.
+_MOST_QUESTIONS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class QuestionSummary:
+    """One question's scores, on the rows that no served fit can have been fitted on."""
+
+    question: str
+    part: str
+    scores: Scores
+    options: list[OptionScores]
+    # The top probability from which the summary's promise holds, and the share of the answers that reach it.
+    safe_threshold: float | None
+    safe_coverage: float
+    no_threshold_because: str | None
+
+    @classmethod
+    def of(cls, answers: Sequence[Answer], part: str, precision: float, promise: Promise) -> Self:
+        graded = Graded.of(answers)
+        choice = promise.choose(graded.top, graded.right)
+        top = choice.threshold.top if choice.threshold else None
+        scored = scores.score(answers, precision)
+        return cls(answers[0].question, part, scored, scores.by_option(answers), top, choice.share, choice.reason)
+
+    def advice(self, promise: Promise) -> str:
+        if self.safe_threshold is None:
+            return f"{self.question}: no threshold can promise {promise}: {self.no_threshold_because}."
+        return (
+            f"{self.question}: from a top probability of {rounded_up(self.safe_threshold)}, answers are {promise}. "
+            f"That is {self.safe_coverage:.1%} of {'all' if self.part == 'all' else 'the test'} rows."
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,12 +57,21 @@ class Summary:
     confusions: list[dict[str, Any]]
     failures: list[dict[str, Any]]
     estimated: int
+    promise: Promise
+    # The commonest questions that have labels.
+    questions: list[QuestionSummary]
 
     @classmethod
-    def of(cls, run: Run, precision: float) -> Self:
+    def of(cls, run: Run, precision: float, promise: Promise | None = None) -> Self:
+        promise = promise or Promise(error_at(precision), DEFAULT_RISK)
         parts = {part: scores.answers_of(run.outcomes, part) for part in ("all", "fit", "test")}
         wrong = scores.confusions(parts["all"]).most_common(_COMMONEST)
         reasons = Counter(outcome.error for outcome in run.outcomes if outcome.error).most_common(_COMMONEST)
+        unseen = "test" if run.header.target.has_fits else "all"
+        groups: dict[tuple[str, str], list[Answer]] = {}
+        for answer in (answer for answer in parts[unseen] if answer.label is not None):
+            groups.setdefault((answer.question, answer.question_sha256), []).append(answer)
+        commonest = sorted(groups.values(), key=lambda answers: -len(answers))[:_MOST_QUESTIONS]
         return cls(
             run.header.target.model,
             run.header.suite_sha256,
@@ -37,10 +80,22 @@ class Summary:
             [{"label": label, "answer": answer, "rows": count} for (label, answer), count in wrong],
             [{"reason": reason, "rows": count} for reason, count in reasons],
             sum(answer.estimated for answer in parts["all"]),
+            promise,
+            [QuestionSummary.of(answers, unseen, precision, promise) for answers in commonest],
         )
 
 
-def table(columns: Mapping[str, Scores], precision: float) -> list[list[str]]:
+def error_at(precision: float) -> float:
+    """A precision may be 0 or 1, and a promise's error may not."""
+    return min(max(round(1 - precision, 6), 1e-6), 1 - 1e-6)
+
+
+def rounded_up(threshold: float) -> float:
+    """A copied threshold must accept no row that the exact one refers."""
+    return math.ceil(threshold * 1e6) / 1e6
+
+
+def table(columns: Mapping[str, Scores]) -> list[list[str]]:
     """Returns a heading row, and a row for each measure that any column has."""
     names = {
         "rows": ("rows", "{:,}"),
@@ -50,15 +105,19 @@ def table(columns: Mapping[str, Scores], precision: float) -> list[list[str]]:
         "log_loss": ("log loss", "{:.3f}"),
         "brier_score": ("Brier score", "{:.3f}"),
         "calibration_error": ("calibration error", "{:.3f}"),
-        "coverage": (f"coverage at {100 * precision:g}% precision", "{:.1%}"),
-        "threshold": ("its threshold", "{}"),
+        "acts_on": ("acts on", "{:.1%}"),
+        "wrong_when_acting": ("wrong among those", "{:.1%}"),
     }
     rows = [["", *columns]]
     for field, (name, form) in names.items():
         values = [getattr(column, field) for column in columns.values()]
-        if field == "threshold":
-            # It is rounded down, so that a copied threshold covers the same rows.
-            values = [value and math.floor(value * 1e6) / 1e6 for value in values]
         if any(value is not None for value in values):
             rows.append([name, *("-" if value is None else form.format(value) for value in values)])
     return rows
+
+
+def by_question(questions: Sequence[QuestionSummary]) -> list[list[str]]:
+    """Returns the same table with a row for each question."""
+    turned = zip(*table({str(at): each.scores for at, each in enumerate(questions)}), strict=True)
+    names = ["question", *(each.question for each in questions)]
+    return [[name, *cells[1:]] for name, cells in zip(names, turned, strict=True)]

@@ -15,11 +15,11 @@ import aiohttp
 import httpx
 
 from sayso.api.body.image_urls import ImageCollector
-from sayso.api.dialects.systemone import SystemOneRequest, write_response
+from sayso.api.dialects.systemone import StateRequest, SystemOneRequest, write_response
 from sayso.core import documents
-from sayso.core.decision import Question
+from sayso.core.decision import Question, Request, Verdict
 from sayso.core.questions import validate
-from sayso.decider import Decider
+from sayso.decider import Decider, read_features
 from sayso.errors import EngineError, RequestError, SaysoError
 from sayso.settings import ModelSettings
 from sayso.tools import client
@@ -31,6 +31,7 @@ PATIENCE_SECONDS = 60.0
 TRIES = 3
 # Other servers round their probabilities, to as few as two places.
 _ROUNDING = 0.005
+_FIELDS = {"answers": dict, "features": list}
 _PROBE = {"state": "The lamp is on.", "questions": {"probe": {"type": "noul", "instructions": "Is it on?"}}}
 
 
@@ -49,9 +50,22 @@ class Identity(documents.Record):
     # For a model in this process: a hash of the settings that change its arithmetic.
     engine_sha256: str | None = None
 
-    def key(self) -> object:
-        """Returns a value that is equal for two targets whose answers may be mixed in one file."""
-        names = ("model_id", "prompt_sha256", "rotations", "calibration_sha256", "engine")
+    @property
+    def has_fits(self) -> bool:
+        return bool(self.provenance and self.provenance.get("calibration_sha256"))
+
+    @property
+    def fits(self) -> list[dict[str, Any]]:
+        """The first release did not list its fits, even if it had some."""
+        return list((self.provenance or {}).get("fits") or ())
+
+    def key(self, *, with_fits: bool = True, with_weights: bool = True) -> object:
+        """Returns a value that is equal for two targets whose answers, or features, may be mixed in one file.
+
+        What the first release wrote has no hash of the weights.
+        """
+        names = ["model_id", "prompt_sha256", "rotations", *(["calibration_sha256"] if with_fits else []), "engine"]
+        names += ["weights_sha256"] if with_weights else []
         served = [self.provenance.get(name) for name in names] if self.provenance else self.model
         return served, self.server, self.engine_sha256
 
@@ -63,6 +77,9 @@ class Target(Protocol):
 
     async def respond(self, request: dict[str, Any]) -> Any:
         """Returns a System One response. `RowError` fails this row, and any other error stops the command."""
+
+    async def features(self, request: dict[str, Any]) -> Sequence[float]:
+        """Returns the features of a request's state. Its errors are those of `respond`."""
 
 
 class LocalModel:
@@ -82,17 +99,31 @@ class LocalModel:
         )
 
     async def respond(self, request: dict[str, Any]) -> Any:
-        try:
+        async with self._row():
             images = await read_images(request, self._settings)
             async with self.pace.turn():
                 decision = await self._decider.adecide(request["state"], request["questions"], images=images)
+        return json.loads(write_response(dataclasses.replace(decision, model=self._name)))
+
+    async def features(self, request: dict[str, Any]) -> Sequence[float]:
+        async with self._row():
+            checked = await validate(StateRequest, request).with_images(ImageCollector(self._settings), {})
+            async with self.pace.turn():
+                return await read_features(self._decider, checked)
+
+    @asynccontextmanager
+    async def _row(self) -> AsyncIterator[None]:
+        """Turns an error for which the row is to blame into a `RowError`."""
+        try:
+            yield
         except (RequestError, EngineError) as error:
-            if isinstance(error, EngineError):
-                # If this fails too, the row is not to blame.
+            # If this probe fails too, the row is not to blame.
+            if isinstance(error, EngineError) and self._decider.provenance.max_options:
                 await self._decider.adecide(secrets.token_hex(8), _PROBE["questions"])  # type: ignore[arg-type]
+            elif isinstance(error, EngineError):
+                await read_features(self._decider, Request(secrets.token_hex(8), ()))
             raise RowError(str(error)) from None
         self.pace.answered(None)
-        return json.loads(write_response(dataclasses.replace(decision, model=self._name)))
 
 
 async def read_images(request: Any, settings: ModelSettings) -> dict[str, bytes]:
@@ -105,18 +136,23 @@ class Server:
     def __init__(self, session: aiohttp.ClientSession, url: httpx.URL, model: str, concurrency: int | None) -> None:
         self._session, self._url, self._model = session, url, model
         self._answered_at: float | None = None
+        # The model answers only through learned fits, and so refuses the probe.
+        self._needs_fits = False
         self.bundler = Bundler(session, f"{url}/batch")
         self.pace = Pace(concurrency)
 
     async def identify(self) -> Identity:
-        try:
-            response = await self.respond(_PROBE)
-        except RowError as error:
-            raise SaysoError(str(error)) from None
+        card: dict[str, Any] = {}
         provenance = None
         with suppress(aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError):
             async with self._session.get(str(self._url.join("models")), allow_redirects=False) as reply:
-                provenance = dict(json.loads(await reply.read())["models"][0]["x_provenance"])
+                card = json.loads(await reply.read())["models"][0]
+                provenance = dict(card["x_provenance"])
+        self._needs_fits = bool(provenance and provenance.get("max_options") == 0)
+        try:
+            response = {"model": card["name"]} if self._needs_fits else await self.respond(_PROBE)
+        except RowError as error:
+            raise SaysoError(str(error)) from None
         return Identity(
             model=str(response.get("model") or self._model),
             provenance=provenance,
@@ -132,16 +168,26 @@ class Server:
             self._answered_at = time.monotonic()
             self.pace.answered(*bundled[1])
             return bundled[0]
+        return await self._post(self._url, request, "answers")
+
+    async def features(self, request: dict[str, Any]) -> Sequence[float]:
+        response = await self._post(self._url.join("features"), {"model": self._model, **request}, "features")
+        return list(response["features"])
+
+    async def _post(self, url: httpx.URL, request: dict[str, Any], field: str) -> Any:
+        """Returns a response that has this field. It tries again until it knows who is to blame for a failure."""
         body, faults, pause = documents.line(request), 0, 0.25
         first_failed_at: float | None = None
         is_confirmed = False
         while True:
-            status, reason, reply, wait = await self._send(body)
+            status, reason, reply, wait = await self._send(url, body, field)
             now = time.monotonic()
             if status == 200:
                 return reply
             if status in client.REQUEST_AT_FAULT:
                 raise RowError(reason)
+            if status == 404 and field == "features":
+                raise SaysoError("The server gives no features. Start it with --features-route and a key.")
             if status >= 500 and status not in client.BUSY:
                 faults += 1
             first_failed_at = first_failed_at or now
@@ -161,14 +207,15 @@ class Server:
             pause = min(2 * pause, 5)
 
     async def _answers_probe(self) -> bool:
-        status, *_ = await self._send(documents.line({"model": self._model, **_PROBE, "state": secrets.token_hex(8)}))
-        return status == 200
+        body = documents.line({"model": self._model, **_PROBE, "state": secrets.token_hex(8)})
+        status, *_ = await self._send(self._url, body, "answers")
+        return status == (400 if self._needs_fits else 200)
 
-    async def _send(self, body: bytes) -> tuple[int, str, Any, float]:
+    async def _send(self, url: httpx.URL, body: bytes, field: str) -> tuple[int, str, Any, float]:
         """Returns the status (0 if no reply came), the reason for a failure, the response, and Retry-After."""
         async with self.pace.turn() as slow_down:
             try:
-                async with self._session.post(str(self._url), data=body, allow_redirects=False) as reply:
+                async with self._session.post(str(url), data=body, allow_redirects=False) as reply:
                     content = await reply.read()
             except TimeoutError:
                 slow_down()
@@ -184,7 +231,7 @@ class Server:
         self._answered_at = time.monotonic()
         self.pace.answered(reply.headers.get("x-sayso-replica"))
         with suppress(ValueError, RecursionError):
-            if isinstance(response := json.loads(content), dict) and isinstance(response.get("answers"), dict):
+            if isinstance(response := json.loads(content), dict) and isinstance(response.get(field), _FIELDS[field]):
                 return 200, "", response, 0
         return 502, "The server's reply is not a System One response.", None, 0
 
@@ -218,6 +265,14 @@ def probabilities(response: Any, questions: Sequence[Question]) -> list[dict[str
             raise RowError(f"The probabilities for question {question.name!r} are not those of its options.")
         found.append({option: float(given[option]) for option in question.options})
     return found
+
+
+def verdicts(response: Any, questions: Sequence[Question]) -> list[Verdict]:
+    """Returns each question's `x_fit` and `x_act`, from a response that `probabilities` has accepted."""
+    pairs = ((answer.get("x_fit"), answer.get("x_act")) for answer in (response["answers"][q.name] for q in questions))
+    return [
+        Verdict(fit if isinstance(fit, str) else None, act if isinstance(act, bool) else None) for fit, act in pairs
+    ]
 
 
 def is_distribution(p: Sequence[float]) -> bool:

@@ -1,0 +1,86 @@
+"""The flags and messages of the commands that fit, and how `sayso ask` compares a question with the fitted ones."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sayso.core.decision import Question
+from sayso.errors import SettingsError, UnsupportedRequestError
+from sayso_cli.terminal import echo
+
+if TYPE_CHECKING:
+    from sayso.calibration.file import Fit
+    from sayso.calibration.fits import Fits
+    from sayso.tools.evaluation.thresholds import Choice, Promise
+
+Output = Annotated[
+    Path, typer.Option("--output", "-o", help="The file to write. Its other fits are kept.", metavar="FILE")
+]
+MaxError = Annotated[
+    float | None,
+    typer.Option(help="Choose a threshold above which at most this share of the answers is wrong, such as 0.05."),
+]
+Risk = Annotated[float | None, typer.Option(help="The chance that this promise fails.", show_default="0.1")]
+
+
+def promise(max_error: float | None, risk: float | None) -> "Promise | None":
+    from sayso.tools.evaluation.summary import DEFAULT_RISK
+    from sayso.tools.evaluation.thresholds import Promise
+
+    if max_error is None and risk is not None:
+        raise SettingsError("--risk needs --max-error.")
+    return None if max_error is None else Promise(max_error, DEFAULT_RISK if risk is None else risk)
+
+
+def show_threshold(choice: "Choice | None", promised: "Promise | None") -> None:
+    from sayso.tools.evaluation.summary import rounded_up
+
+    if choice and choice.threshold:
+        echo(f"x_act is true from a top probability of {rounded_up(choice.threshold.top)}: {promised}.")
+        echo(f"That promise is approximate, because it rests on {choice.rows:,} cross-validated rows of the fit part.")
+    elif choice:
+        echo(f"Answers will have no x_act. No threshold can promise {promised}: {choice.reason}.")
+
+
+def conclude(output: Path, kept: Sequence["Fit"], *, is_recommended: bool) -> None:
+    if kept:
+        echo(f"These fits were in the file already, and are kept: {', '.join(fit.name for fit in kept)}.")
+    if is_recommended:
+        echo(f"Wrote {output}. Serve with --calibration {output}")
+    else:
+        echo(f"Wrote {output}. It is not recommended, because a fit in it made the test rows worse.")
+
+
+def show_differences(questions: Sequence[Question], fits: "Fits") -> None:
+    """Names each question's fit. For one without its own, it shows the lines that differ from the nearest."""
+    from sayso.calibration.fits import sorted_text
+
+    fitted = [fit.asked.question(fit.question or "", fit.type) for fit in fits.file.fits if fit.asked]
+    for question in questions:
+        try:
+            match = fits.match(question)
+            echo(f"{question.name}: " + (f"its fit is {match.fit.name}." if match else "it has no fit."))
+        except UnsupportedRequestError:
+            match = None
+            echo(f"{question.name}: it would be refused, because a fit has its name and another wording.")
+        if match and match.fit.question_sha256:
+            continue
+        if not fitted:
+            echo("  The file holds no question's text to compare with. Version 1 files and fits for a type have none.")
+            continue
+        nearest = max(fitted, key=partial(_likeness, question))
+        old, new = (sorted_text(each).splitlines() for each in (nearest, question))
+        names = f"fitted as {nearest.name}", f"sent as {question.name}"
+        for line in difflib.unified_diff(old, new, *names, n=1, lineterm=""):
+            echo(f"  {line}")
+
+
+def _likeness(question: Question, other: Question) -> tuple[bool, float]:
+    """The same name counts for most, and then the share of the words that are the same."""
+    words, other_words = (re.findall(r"\w+", repr((q.kind, q.instructions, q.options))) for q in (question, other))
+    return question.name == other.name, difflib.SequenceMatcher(None, words, other_words).quick_ratio()

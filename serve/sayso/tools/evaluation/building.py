@@ -1,0 +1,195 @@
+"""Builds a suite from a table of labelled rows, or from logged requests."""
+
+import hashlib
+import heapq
+import json
+import sqlite3
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sayso.api.dialects.systemone import SystemOneRequest
+from sayso.core import documents
+from sayso.core.decision import MAX_LEARNED_OPTIONS, MAX_OPTIONS
+from sayso.core.questions import validate
+from sayso.errors import DataError, InvalidRequestError
+from sayso.tools.evaluation import cells
+from sayso.tools.evaluation.header import fold
+from sayso.tools.evaluation.suite import MANIFEST, ROWS, Manifest, Part, Source, StateOnly, Suite, part_at, rank
+from sayso.tools.evaluation.tables import Row, Table, Wanted
+
+# What else a logged request may hold that changes its answer.
+_IMAGE_FIELDS = ("assets", "images")
+_QUESTION_FIELDS = ("type", "instructions", "criteria")
+_IGNORED_SHOWN = 12
+# A fit is validated on its own rows, so validation rows are fitted on too.
+_PARTS: dict[str, Part] = {
+    **dict.fromkeys(("fit", "train", "training", "val", "valid", "validation", "dev"), "fit"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Labelled:
+    """How a table's rows become cases."""
+
+    questions: dict[str, Any]
+    text: Sequence[str]
+    # Each question's column of labels.
+    labels: dict[str, str]
+    # The column that gives each row's part.
+    split: str | None = None
+
+    @property
+    def format_version(self) -> int:
+        """What version 1 could hold is still written in it, so that the same input gives the same bytes."""
+        first, *others = cells.typed(self.questions)
+        return 2 if others or self.split or len(first.options) > MAX_OPTIONS else 1
+
+
+def options_from_labels(table: Table, columns: Mapping[str, str]) -> dict[str, dict[str, None]]:
+    """Returns the sorted options of each question, from its column. Each is spelt as most rows spell it."""
+    spellings: dict[str, dict[str, Counter[str]]] = {name: defaultdict(Counter) for name in columns}
+    for row in table.rows(Wanted(list(columns.values()))):
+        if row.problem:
+            raise table.refuse(row.problem, row.place)
+        for name, column in columns.items():
+            if not (text := cells.label_text(row.cells[column]).strip()):
+                raise table.refuse(f"the label in {column!r} is empty", row.place)
+            spellings[name][cells.plain(text)][text] += 1
+            if len(spellings[name]) > MAX_LEARNED_OPTIONS:
+                raise table.refuse(f"{column!r} has over {MAX_LEARNED_OPTIONS:,} labels, which is a choice's limit")
+    if not all(spellings.values()):
+        raise table.refuse("it has no rows")
+    return {
+        name: dict.fromkeys(counts.most_common(1)[0][0] for _, counts in sorted(found.items()))
+        for name, found in spellings.items()
+    }
+
+
+def build(
+    table: Table, labelled: Labelled | None, folder: Path, seed: int, most: int | None, fit_share: float
+) -> tuple[Suite, list[str]]:
+    """Writes a suite, and returns it with the first few keys of logged requests that were ignored.
+
+    Without `labelled`, the table holds logged requests. Every row is checked, chosen or not.
+    """
+    total = 0
+    ignored: dict[str, None] = {}
+
+    def ranked() -> Iterator[tuple[bytes, int, Part | None, bytes]]:
+        nonlocal total
+        for index, (part, fields) in enumerate(_labelled(table, labelled) if labelled else _logged(table, ignored)):
+            total += 1
+            yield rank(seed, index), index, part, fields
+
+    # With no name, SQLite makes a temporary file, and sorts there what memory could not hold.
+    with closing(sqlite3.connect("")) as database:
+        try:
+            database.execute("CREATE TABLE chosen (rank, place, part, fields)")
+            chosen = heapq.nsmallest(most, ranked()) if most else ranked()
+            size = database.executemany("INSERT INTO chosen VALUES (?, ?, ?, ?)", chosen).rowcount
+            if not total:
+                raise table.refuse("it has no rows")
+            database.execute("CREATE INDEX by_rank ON chosen (rank)")
+            fit_rows = round(size * fit_share)
+            if labelled and labelled.split:
+                [[fit_rows]] = database.execute("SELECT count(*) FROM chosen WHERE part = 'fit'")
+                if fit_rows == size:
+                    raise table.refuse(f"no chosen row has test in {labelled.split!r}. Validation rows are fitted on")
+            manifest = Manifest(
+                format_version=labelled.format_version if labelled else 1,
+                seed=seed,
+                source=Source(name=table.path.name, sha256=table.digest(), rows=total),
+                split_column=labelled.split if labelled else None,
+                fit_rows=fit_rows,
+                test_rows=size - fit_rows,
+                suite_sha256="",
+            )
+            return _write(database, folder, manifest, labelled), list(ignored)
+        except sqlite3.OperationalError as error:
+            raise DataError(
+                f"The rows cannot be sorted in a temporary file: {error}. TMPDIR names its folder."
+            ) from None
+
+
+def _write(database: sqlite3.Connection, folder: Path, manifest: Manifest, labelled: Labelled | None) -> Suite:
+    def lines() -> Iterator[bytes]:
+        rows = database.execute("SELECT place, part, fields FROM chosen ORDER BY rank")
+        for position, (index, part, fields) in enumerate(rows):
+            line = {"index": index, "part": part or part_at(position, manifest.fit_rows), **json.loads(fields)}
+            if labelled and (manifest.format_version == 1 or not position):
+                line["request"]["questions"] = labelled.questions
+            yield documents.line(line)
+
+    digest = hashlib.sha256()
+    for text in lines():
+        digest.update(text)
+    manifest = manifest.model_copy(update={"suite_sha256": digest.hexdigest()})
+    for name, expected in ((ROWS, manifest.suite_sha256), (MANIFEST, hashlib.sha256(manifest.text()).hexdigest())):
+        if (folder / name).exists() and documents.file_digest(folder / name) != expected:
+            raise DataError(f"{folder} holds another {name}, and a suite is frozen. Delete it, or name another folder.")
+    # The manifest comes last: without it, there is no suite.
+    documents.write(folder / ROWS, lines())
+    documents.write(folder / MANIFEST, [manifest.text()])
+    return Suite(folder, manifest)
+
+
+def _labelled(table: Table, labelled: Labelled) -> Iterator[tuple[Part | None, bytes]]:
+    """Yields each row's part, if a column gives it, and its state and labels as JSON."""
+    readers = {question.name: cells.label_reader(question) for question in cells.typed(labelled.questions)}
+    for row in table.rows(Wanted([*labelled.text, *labelled.labels.values(), *filter(None, [labelled.split])])):
+        column = None
+        try:
+            validate(StateOnly, request := {"state": cells.state(row, labelled.text)})
+            part, labels = _part(row.cells[labelled.split]) if labelled.split else None, {}
+            for name, read in readers.items():
+                labels[name] = read(row.cells[column := labelled.labels[name]])
+            text = documents.line({"request": request, "labels": labels})
+        except (ValueError, InvalidRequestError) as error:
+            place = f"{row.place}, column {column!r}" if column and len(readers) > 1 else row.place
+            raise table.refuse(str(error), place) from None
+        yield part, text
+
+
+def _part(cell: Any) -> Part:
+    if (name := fold(cells.label_text(cell))) not in _PARTS:
+        raise ValueError(f"the part {name[:80]!r} is none of {', '.join(_PARTS)}")
+    return _PARTS[name]
+
+
+def _logged(table: Table, ignored: dict[str, None]) -> Iterator[tuple[None, bytes]]:
+    """Yields each request and its labels as JSON."""
+    has_labels = None
+    for row in table.rows(Wanted(whole=True)):
+        try:
+            text = documents.line(case := _logged_case(row, ignored))
+            has_labels = bool(case["labels"]) if has_labels is None else has_labels
+            if len(case["labels"]) != (len(case["request"]["questions"]) if has_labels else 0):
+                raise ValueError("some questions have a label and some have none. Give one to all or to none")
+        except (ValueError, InvalidRequestError) as error:
+            raise table.refuse(str(error), row.place) from None
+        yield None, text
+
+
+def _logged_case(row: Row, ignored: dict[str, None]) -> dict[str, Any]:
+    """Returns a logged request, and apart from it the `label` of each question."""
+    if row.problem or "questions" not in row.whole:
+        raise ValueError(
+            row.problem or "this is no System One request. For rows with labels, give --question or --label"
+        )
+    request = {name: row.whole[name] for name in ("state", "questions", *_IMAGE_FIELDS) if name in row.whole}
+    unknown = {key: value for key, value in row.whole.items() if key not in SystemOneRequest.model_fields}
+    labels, keys = {}, list(unknown)
+    for question in validate(SystemOneRequest, unknown | request).to_request().questions:
+        written = request["questions"][question.name]
+        if (label := written.pop("label", None)) is not None:
+            labels[question.name] = cells.label_reader(question)(label)
+        keys += [key for key in written if key not in _QUESTION_FIELDS]
+    for key in keys:
+        if len(ignored) < _IGNORED_SHOWN:
+            ignored[key[:30]] = None
+    return {"request": request, "labels": labels}

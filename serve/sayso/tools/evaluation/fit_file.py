@@ -1,0 +1,48 @@
+"""Adds new fits to the calibration file that a command writes, so that one file can serve every question."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from sayso.calibration.file import Calibration, Fit
+from sayso.calibration.source import MAX_BYTES
+from sayso.core import documents
+from sayso.errors import DataError
+
+MODEL_FIELDS = ("model_id", "weights_sha256", "prompt_sha256", "rotations")
+
+
+def read_earlier(path: Path) -> Calibration | None:
+    try:
+        return Calibration.read(path) if path.exists() else None
+    except DataError:
+        raise DataError(f"{path} exists, and is no calibration file. Name another with -o.") from None
+
+
+def is_same_model(file: Calibration, provenance: Mapping[str, Any]) -> bool:
+    has_prompts = (file.prompt_sha256, file.rotations) == (provenance.get("prompt_sha256"), provenance.get("rotations"))
+    return has_prompts and file.has_weights(provenance.get("model_id", ""), provenance.get("weights_sha256"))
+
+
+def add(path: Path, model: str, provenance: Mapping[str, Any], fits: Sequence[Fit]) -> list[Fit]:
+    """Writes the file, and returns the earlier fits that it has kept. A new fit replaces its question's old one."""
+    earlier, kept = read_earlier(path), []
+    for old in earlier.fits if earlier else ():
+        if not (new := next((fit for fit in fits if _replaces(fit, old)), None)):
+            kept.append(old)
+        elif old.head and not new.head:
+            raise DataError(f"{path} has a learned fit for {old.question!r}, which would be lost. Use another file.")
+    if earlier and kept and not is_same_model(earlier, provenance):
+        raise DataError(f"{path} has another model's fits, which would be lost. Name another file with -o.")
+    fields = {name: provenance.get(name) for name in MODEL_FIELDS}
+    fields |= {"format_version": Calibration.LATEST_VERSION, "model": model, "fits": [*kept, *fits]}
+    if len(text := Calibration.of(fields, path).text()) > MAX_BYTES:
+        raise DataError(f"{path} would be over the limit of {MAX_BYTES // 2**20} MiB. Learn fewer questions.")
+    documents.write(path, [text])
+    return kept
+
+
+def _replaces(new: Fit, old: Fit) -> bool:
+    if new.question is None or old.question is None:
+        return (new.type, new.question) == (old.type, old.question)
+    return new.question == old.question or new.question_sha256 == old.question_sha256

@@ -1,0 +1,143 @@
+"""Fits a head: logistic regression on standardised features, with a penalty and a temperature from cross-validation."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy
+from numpy.typing import NDArray
+from scipy.optimize import minimize, minimize_scalar
+from scipy.special import logsumexp
+
+from sayso.calibration.file import Head, Matrix
+from sayso.tools.evaluation.scores import Column
+
+Indices = NDArray[numpy.intp]
+
+FOLDS = 5
+# No further fold is held out once there are so many held-out rows, which are enough to choose from.
+_ENOUGH_HELD_OUT = 10_000
+# These are tried in order until the held-out loss rises. Each is 1 / C in scikit-learn's terms.
+_PENALTIES = [10 ** (exponent / 2) for exponent in range(6, -5, -1)]
+# A weak prior, so that an option without rows is unlikely and not impossible.
+_INTERCEPT_PENALTY = 0.1
+# A feature that hardly varies is not blown up: its spread counts as this share of the mean spread, and as 0.001.
+_LEAST_SPREAD = 0.01
+_TEMPERATURES = (0.01, 100.0)
+# Rows are read in blocks of about this many logits, which fit a processor's cache.
+_BLOCK_LOGITS = 2**18
+# Smaller probabilities change nothing, and processors are slow to multiply numbers that are nearly 0.
+_LEAST_LOGIT = -30.0
+
+
+@dataclass(frozen=True, slots=True)
+class Learned:
+    head: Head
+    temperature: float
+    penalty: float
+    # For each held-out row: its top probability, and whether its likeliest option was right.
+    top: Column
+    right: Column
+
+
+@dataclass(frozen=True, slots=True)
+class _Block:
+    # Each row has its features on their principal axes, and then a 1 for the intercept.
+    inputs: Matrix
+    labels: Indices
+
+
+def learn(features: Matrix, labels: Indices, options: int) -> Learned:
+    """`labels` has each row's position among the options."""
+    centre, transform, variances = _principal_axes(features)
+    # Sorting by label gives each fold its share of every option.
+    order, size = numpy.argsort(labels, kind="stable"), max(256, min(4096, _BLOCK_LOGITS // options))
+    folds = [
+        [
+            _Block(numpy.pad((features[rows] - centre) @ transform, [(0, 0), (0, 1)], constant_values=1), labels[rows])
+            for rows in _pieces(order[fold::FOLDS], size)
+        ]
+        for fold in range(FOLDS)
+    ]
+    held_out = folds[: math.ceil(_ENOUGH_HELD_OUT * FOLDS / len(labels))]
+    scored = list(itertools.chain(*held_out))
+    weights = [numpy.zeros((len(variances), options), numpy.float32)] * len(held_out)
+    least_loss = math.inf
+    for tried in _PENALTIES:
+        others = ([block for other in folds if other is not fold for block in other] for fold in held_out)
+        found = [_solve(blocks, variances, tried, start) for blocks, start in zip(others, weights, strict=True)]
+        logits = [block.inputs @ own for fold, own in zip(held_out, found, strict=True) for block in fold]
+        its_temperature, loss = _best_temperature(logits, scored)
+        if loss >= least_loss:
+            break
+        penalty, temperature, least_loss, weights = tried, its_temperature, loss, found
+        top = numpy.concatenate([numpy.exp(z.max(1) / temperature - logsumexp(z / temperature, 1)) for z in logits])
+        right = numpy.concatenate([z.argmax(1) == block.labels for z, block in zip(logits, scored, strict=True)])
+    final = _solve(list(itertools.chain(*folds)), variances, penalty, numpy.mean(weights, axis=0))
+    head = Head.rounded((transform @ final[:-1]).T, final[-1], centre)
+    return Learned(head, temperature, penalty, top.astype(float).clip(max=1), right.astype(float))
+
+
+def _pieces(rows: Indices, size: int) -> list[Indices]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def _principal_axes(features: Matrix) -> tuple[Matrix, Matrix, Column]:
+    """Returns the features' centre, a matrix that standardises and rotates them, and each input's variance after it.
+
+    A rotation leaves the penalty as it is. It only lets the solver scale each axis by itself.
+    """
+    centre = features.mean(axis=0, dtype=float)
+    pieces = (features[rows] - centre for rows in _pieces(numpy.arange(len(features)), 4096))
+    covariance = sum(piece.T @ piece for piece in pieces) / len(features)
+    spreads = numpy.sqrt(numpy.diag(covariance))
+    spreads = spreads.clip(min=max(_LEAST_SPREAD * spreads.mean(), 0.001))
+    variances, axes = numpy.linalg.eigh(covariance / numpy.outer(spreads, spreads))
+    transform = (axes / spreads[:, None]).astype(numpy.float32)
+    return centre.astype(numpy.float32), transform, numpy.append(variances.clip(min=0), 1)
+
+
+def _solve(blocks: Sequence[_Block], variances: Column, penalty: float, start: Matrix) -> Matrix:
+    """Returns the weights with the least sum of log losses and penalty. They have a column for each option."""
+    penalties = numpy.append(numpy.full(len(variances) - 1, penalty), _INTERCEPT_PENALTY)[:, None]
+    # This is a guess at the loss's curvature along each axis. It changes the solver's speed, and not its result.
+    rows_for_each_option = sum(len(block.labels) for block in blocks) / start.shape[1]
+    steps = (penalties + 0.1 * rows_for_each_option * variances[:, None]) ** -0.5
+
+    def loss(scaled: Column) -> tuple[float, Column]:
+        exact = scaled.reshape(start.shape) * steps
+        weights, gradient = exact.astype(numpy.float32), penalties * exact
+        total = float((gradient * exact).sum()) / 2
+        for block in blocks:
+            logits, chosen = block.inputs @ weights, (numpy.arange(len(block.labels)), block.labels)
+            logits -= logits.max(axis=1, keepdims=True)
+            total -= float(logits[chosen].sum())
+            excess = numpy.exp(logits.clip(min=_LEAST_LOGIT, out=logits), out=logits)
+            sums = excess.sum(axis=1, keepdims=True)
+            total += float(numpy.log(sums).sum())
+            excess /= sums
+            excess[chosen] -= 1
+            gradient += block.inputs.T @ excess
+        return total, (gradient * steps).ravel()
+
+    found = minimize(loss, (start / steps).ravel(), jac=True, method="L-BFGS-B", options={"ftol": 1e-4, "maxiter": 200})
+    solved: Matrix = (found.x.reshape(start.shape) * steps).astype(numpy.float32)
+    return solved
+
+
+def _best_temperature(logits: Sequence[Matrix], blocks: Sequence[_Block]) -> tuple[float, float]:
+    """Returns the temperature of least log loss, and that loss."""
+    # Platt's smoothing: without it, rows that are all right would drive the temperature to 0.
+    slack = 1 / (sum(map(len, logits)) + 2)
+    wanted = sum(
+        (1 - slack) * z[numpy.arange(len(z)), block.labels].sum(dtype=float) + slack * z.mean(1).sum(dtype=float)
+        for z, block in zip(logits, blocks, strict=True)
+    )
+
+    def loss(log_temperature: float) -> float:
+        inverse = math.exp(-log_temperature)
+        return float(sum(logsumexp(z * inverse, axis=1).sum(dtype=float) for z in logits) - wanted * inverse)
+
+    found = minimize_scalar(loss, bounds=numpy.log(_TEMPERATURES), options={"xatol": 0.005})
+    return float(f"{math.exp(found.x):.4g}"), float(found.fun)

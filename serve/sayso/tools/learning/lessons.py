@@ -1,0 +1,147 @@
+"""A lesson is one question with its labelled rows. This finds a suite's lessons, learns each, and scores the result."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy
+from scipy.special import softmax
+
+from sayso.calibration.file import Asked, Fit
+from sayso.core.decision import Question
+from sayso.errors import DataError
+from sayso.tools.evaluation import pacing, scores
+from sayso.tools.evaluation.fitting import check_rows
+from sayso.tools.evaluation.run import Answer, Progress, ask
+from sayso.tools.evaluation.scores import Graded, Scores
+from sayso.tools.evaluation.suite import Case, Suite
+from sayso.tools.evaluation.targets import Target
+from sayso.tools.evaluation.thresholds import Choice, Promise
+from sayso.tools.learning import heads
+from sayso.tools.learning.features import Features
+
+_SCORED_AT_ONCE = 1024
+# `Scores` has a coverage at some precision, which nothing here shows.
+_PRECISION = 0.9
+
+
+@dataclass(slots=True)
+class Lesson:
+    question: Question
+    question_sha256: str
+    # For the fit and the test part: each row's label, by the row's position in the suite.
+    labels: dict[str, dict[int, str]] = field(default_factory=lambda: {"fit": {}, "test": {}})
+    # The model's answers to the first test rows before it has learned, and why the first that failed did.
+    sample: list[Answer] = field(default_factory=list)
+    sample_error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """A learned fit, and how good it is."""
+
+    fit: Fit
+    penalty: float
+    choice: Choice | None
+    options_without_rows: list[str]
+    test: Scores
+    # These two are on the same sample of the test rows. Both are None if the model could not answer it unlearned.
+    sample: Scores | None
+    sample_before: Scores | None
+
+    @property
+    def is_recommended(self) -> bool:
+        return not (self.sample and self.sample_before and self.sample.is_worse_than(self.sample_before))
+
+
+def find(suite: Suite) -> list[Lesson]:
+    """Refuses a suite that cannot be learned from, before any row is read."""
+    lessons: dict[str, Lesson] = {}
+    for at, case in enumerate(suite.cases()):
+        for question, digest in zip(case.questions, case.wordings, strict=True):
+            if (label := case.labels.get(question.name)) is None:
+                continue
+            lesson = lessons.get(digest) or lessons.setdefault(digest, Lesson(question, digest))
+            if at in lesson.labels[case.part]:
+                raise DataError(
+                    f"The questions {lesson.question.name!r} and {question.name!r} have the same wording, and a fit is "
+                    "found by its wording. Give each its own instructions."
+                )
+            lesson.labels[case.part][at] = label
+    if not lessons:
+        raise DataError("Learning needs labels, and this suite has none.")
+    for lesson in lessons.values():
+        check_rows(lesson.question.name, list(lesson.labels["fit"].values()))
+    return list(lessons.values())
+
+
+async def ask_sample(suite: Suite, lessons: Sequence[Lesson], target: Target, size: int, progress: Progress) -> None:
+    """Asks each question of its first test rows. A suite's order is random."""
+    wanted = [(lesson, set(itertools.islice(lesson.labels["test"], size))) for lesson in lessons]
+    if not (count := sum(len(rows) for _, rows in wanted)):
+        return
+    tick = progress(count, 0)
+
+    async def ask_one(row: tuple[Lesson, Case]) -> tuple[Lesson, Answer, str | None]:
+        lesson, case = row
+        outcome = await ask(target, case.with_one_question(case.wordings.index(lesson.question_sha256)))
+        return lesson, outcome.answers[0], outcome.error
+
+    def keep(found: tuple[Lesson, Answer, str | None]) -> None:
+        lesson, answer, error = found
+        lesson.sample.append(answer)
+        lesson.sample_error = lesson.sample_error or error
+        tick()
+
+    asked = ((lesson, case) for at, case in enumerate(suite.cases()) for lesson, rows in wanted if at in rows)
+    await pacing.in_order(itertools.islice(asked, count), ask_one, keep, target.pace)
+
+
+def learn(lesson: Lesson, features: Features, promise: Promise | None) -> Outcome:
+    question = lesson.question
+    rows, labels = _columns(question, list(lesson.labels["fit"].items()), features)
+    check_rows(question.name, labels.tolist())
+    learned = heads.learn(features.matrix[rows], labels, len(question.options))
+    choice = promise.choose(learned.top, learned.right) if promise else None
+    fit = Fit(
+        type=question.kind,
+        question=question.name,
+        question_sha256=lesson.question_sha256,
+        temperature=learned.temperature,
+        rows=len(rows),
+        threshold=choice.threshold if choice else None,
+        asked=Asked(instructions=question.instructions, options=question.options),
+        head=learned.head,
+    )
+    counts, test = numpy.bincount(labels, minlength=len(question.options)), list(lesson.labels["test"].items())
+    # A row that the unlearned model cannot answer would flatter the fit.
+    sample = [(row, answer) for row, answer in zip(test, lesson.sample, strict=False) if answer.probabilities]
+    return Outcome(
+        fit,
+        learned.penalty,
+        choice,
+        [option for option, count in zip(question.options, counts, strict=True) if not count],
+        _score(fit, question, test, features),
+        _score(fit, question, [row for row, _ in sample], features) if sample else None,
+        scores.score([answer for _, answer in sample], _PRECISION) if sample else None,
+    )
+
+
+def _columns(question: Question, rows: Sequence[tuple[int, str]], features: Features) -> Any:
+    """Returns the positions of the rows that have features, and those of their labels among the options."""
+    positions = {option: at for at, option in enumerate(question.options)}
+    pairs = [(row, positions[label]) for row, label in rows if row not in features.failures]
+    return numpy.array(pairs, numpy.intp).reshape(-1, 2).T
+
+
+def _score(fit: Fit, question: Question, rows: Sequence[tuple[int, str]], features: Features) -> Scores:
+    """Scores the head as it is stored, with its rounded weights."""
+    assert fit.head
+    (positions, labels), weights, parts = _columns(question, rows, features), fit.head.matrix(), []
+    for start in range(0, len(positions), _SCORED_AT_ONCE):
+        logits = features.matrix[positions[start : start + _SCORED_AT_ONCE]] @ weights.T + fit.head.intercepts
+        p = softmax(logits / fit.temperature, axis=1)
+        acts = p.max(axis=1) >= fit.threshold.top if fit.threshold else numpy.full(len(p), numpy.nan)
+        parts.append(scores.grade(p, labels[start : start + _SCORED_AT_ONCE], acts))
+    return scores.of_graded(Graded.joined(parts), len(rows), len(rows) - len(positions), _PRECISION)
