@@ -20,7 +20,7 @@ from sayso.settings import ModelSettings
 from sayso.tools.evaluation import scores
 from sayso.tools.evaluation.suite import Suite, open_suite
 from sayso.tools.evaluation.targets import LocalModel
-from sayso.tools.evaluation.thresholds import Promise
+from sayso.tools.evaluation.thresholds import Choice, Promise
 from sayso.tools.learning import features, heads
 from tests import releases
 from tests.commands import ROOT, sayso
@@ -73,14 +73,37 @@ class Data:
         labels = numpy.unique([case.labels["label"] for case in suite.cases()], return_inverse=True)[1]
         return cls(suite, matrix, labels, numpy.array([case.part == "fit" for case in suite.cases()]))
 
-    def learn(self, rows: numpy.ndarray) -> tuple[numpy.ndarray, numpy.ndarray, numpy.ndarray]:
-        """Returns, for every row, its top probability, whether it is right, and its `x_act`."""
+    def learn(self, rows: numpy.ndarray) -> "Answers":
         options, labels = numpy.unique(self.labels[rows], return_inverse=True)
         learned = heads.learn(self.features[rows], labels, len(options))
         p = softmax((self.features @ learned.head.matrix().T + learned.head.intercepts) / learned.temperature, axis=1)
-        threshold = PROMISE.choose(learned.top, learned.right).threshold
-        acts = p.max(axis=1) >= (threshold.top if threshold else numpy.inf)
-        return p.max(axis=1), options[p.argmax(axis=1)] == self.labels, acts
+        right = (options[p.argmax(axis=1)] == self.labels).astype(float)
+        return Answers(p.max(axis=1), right, PROMISE.choose(learned.top, learned.right))
+
+
+@dataclass(frozen=True, slots=True)
+class Answers:
+    """A head's answers to every row, and its threshold from cross-validation."""
+
+    top: numpy.ndarray
+    right: numpy.ndarray
+    choice: Choice
+
+    def acts(self, test: numpy.ndarray) -> numpy.ndarray:
+        """Returns every row's `x_act`, if the suite's test part is these rows."""
+        threshold = PROMISE.confirm(self.choice, self.top[test], self.right[test]).threshold
+        return self.top >= (threshold.top if threshold else numpy.inf)
+
+    def outcome(self, rest: numpy.ndarray, draw: numpy.random.Generator) -> tuple[bool, float, float]:
+        """Takes a third of `rest` for the test part, and scores the other rows.
+
+        Returns whether the promise broke, the share that was acted on, and that of the threshold that flatters.
+        """
+        test, scored = numpy.split(draw.permutation(numpy.flatnonzero(rest)), [rest.sum() // 3])
+        acts, right = self.acts(test)[scored], self.right[scored]
+        graded = scores.Graded(self.top[scored], right, *[numpy.zeros(len(right))] * 3)
+        flattering = scores.of_graded(graded, len(right), 0, 1 - PROMISE.max_error).coverage
+        return (1 - right[acts]).sum() > PROMISE.max_error * acts.sum(), acts.mean(), flattering
 
 
 def accuracy(setup: Setup) -> str:
@@ -92,13 +115,14 @@ def accuracy(setup: Setup) -> str:
         )
         test, before = report["test"], report["sample_before"]
         is_unknown = numpy.isin(data.labels, numpy.random.default_rng(0).permutation(150)[:LEFT_OUT_INTENTS])
-        acts = data.learn(data.is_fit & ~is_unknown)[2]
+        acts = data.learn(data.is_fit & ~is_unknown).acts(~data.is_fit & ~is_unknown)
         columns.append(
             {
                 "accuracy": f"{test['accuracy']:.1%}",
                 "scikit-learn's, on the hidden state": f"{_rival(data, model):.1%}",
                 "unlearned, on 50 of the rows": f"{before['accuracy']:.0%}" if before else "it refuses",
                 "calibration error": f"{test['calibration_error']:.3f}",
+                "the threshold was chosen on": "the test part" if report["cross_validation_refuted_by"] else "folds",
                 "`x_act` is true for": f"{test['acts_on']:.1%}",
                 "wrong among those": f"{test['wrong_when_acting']:.1%}",
                 f"`x_act` is true for rows of {LEFT_OUT_INTENTS} intents that were left out": (
@@ -160,22 +184,20 @@ def _last_hidden_states(suite: Suite, model: str) -> numpy.ndarray:
 
 
 def promise(setup: Setup) -> str:
-    """Each resample draws as many rows as the fit part has from all of them, learns anew, and is scored on the rest."""
-    table = page.Rows("learning-promise", _PROMISE_HEADINGS, list(MODELS))
+    ways = ("the data set's own fit rows", "fit rows drawn from all")
+    headings = ("model; fit rows", "resamples over 5% wrong", "acts on", "the threshold that flatters acts on", "ratio")
+    table = page.Rows("learning-promise", headings, [f"{name}; {way}" for name in MODELS for way in ways])
     for name in MODELS:
-        data, found = Data.read(setup, name), []
-        for seed in range(RESAMPLES):
-            is_fit = numpy.random.default_rng(seed).permutation(data.is_fit)
-            top, right, acts = (column[~is_fit] for column in data.learn(is_fit))
-            graded = scores.Graded(top, right.astype(float), top, top, top)
-            flattering = scores.of_graded(graded, len(top), 0, 1 - PROMISE.max_error).coverage
-            found.append((acts.any() and 1 - right[acts].mean() > PROMISE.max_error, acts.mean(), flattering))
-            log(f"  {seed}: {found[-1]}")
-        broken, ours, theirs = numpy.sum(found, axis=0) / [1, RESAMPLES, RESAMPLES]
-        cells = [f"{broken:.0f} of {RESAMPLES}", f"{ours:.1%}", f"{theirs:.1%}", f"{ours / theirs:.0%}"]
-        table.add(name, cells, setup.describe(method="the transformers engine in float32"))
-        page.write("learning-promise", str(table))
+        data, draw = Data.read(setup, name), numpy.random.default_rng(0)
+        own, drawn = data.learn(data.is_fit), (draw.permutation(data.is_fit) for _ in range(RESAMPLES))
+        outcomes = (
+            (own.outcome(~data.is_fit, draw) for _ in range(RESAMPLES)),
+            (data.learn(is_fit).outcome(~is_fit, draw) for is_fit in drawn),
+        )
+        for way, found in zip(ways, outcomes, strict=True):
+            broken, ours, theirs = numpy.sum(list(found), axis=0) / [1, RESAMPLES, RESAMPLES]
+            cells = [f"{broken:.0f} of {RESAMPLES}", f"{ours:.1%}", f"{theirs:.1%}", f"{ours / theirs:.0%}"]
+            table.add(f"{name}; {way}", cells, setup.describe(method="the transformers engine in float32"))
+            page.write("learning-promise", str(table))
+            log(f"{name}; {way}: {cells}")
     return str(table)
-
-
-_PROMISE_HEADINGS = ("model", "resamples over 5% wrong", "acts on", "the threshold that flatters acts on", "ratio")

@@ -65,7 +65,7 @@ def _as_json(each: "Fitted") -> dict[str, object]:
         "before": dataclasses.asdict(each.before),
         "after": dataclasses.asdict(each.after),
         "recommended": each.is_recommended,
-        "no_threshold_because": each.choice.reason if each.choice else None,
+        **fits.threshold_fields(each.choice),
     }
 
 

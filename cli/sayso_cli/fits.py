@@ -40,11 +40,29 @@ def promise(max_error: float | None, risk: float | None) -> "Promise | None":
 def show_threshold(choice: "Choice | None", promised: "Promise | None") -> None:
     from sayso.tools.evaluation.summary import rounded_up
 
-    if choice and choice.threshold:
-        echo(f"x_act is true from a top probability of {rounded_up(choice.threshold.top)}: {promised}.")
-        echo(f"That promise is approximate, because it rests on {choice.rows:,} cross-validated rows of the fit part.")
-    elif choice:
+    if not choice:
+        return
+    if choice.refuted_by:
+        echo(
+            f"The threshold from cross-validation was wrong on {choice.refuted_by:.1%} of the test rows that it "
+            "accepted, so those rows choose another. The fit rows may be more like each other than new rows are."
+        )
+    if not choice.threshold:
         echo(f"Answers will have no x_act. No threshold can promise {promised}: {choice.reason}.")
+        return
+    echo(f"x_act is true from a top probability of {rounded_up(choice.threshold.top)}: {promised}.")
+    if choice.refuted_by:
+        echo(f"That promise is exact, because it rests on {choice.rows:,} test rows that were not fitted on.")
+    else:
+        echo(f"That promise is approximate, because it rests on {choice.rows:,} cross-validated rows of the fit part.")
+
+
+def threshold_fields(choice: "Choice | None") -> dict[str, object]:
+    """Returns what `show_threshold` says, for JSON."""
+    return {
+        "no_threshold_because": choice.reason if choice else None,
+        "cross_validation_refuted_by": choice.refuted_by if choice else None,
+    }
 
 
 def conclude(output: Path, kept: Sequence["Fit"], *, is_recommended: bool) -> None:

@@ -85,7 +85,7 @@ def _as_json(each: "Outcome") -> dict[str, object]:
         **{name: scores and dataclasses.asdict(scores) for name, scores in scored.items()},
         "options_without_rows": each.options_without_rows,
         "recommended": each.is_recommended,
-        "no_threshold_because": each.choice.reason if each.choice else None,
+        **fits.threshold_fields(each.choice),
     }
 
 

@@ -86,6 +86,15 @@ def test_with_too_few_rows_there_is_no_threshold_and_it_says_how_many_are_needed
         assert decider.decide("A box.", QUESTIONS).answers["team"].x_act is None
 
 
+def test_fit_rows_that_are_copies_of_each_other_do_not_set_the_threshold(folder, minilm):
+    rows = [f"ticket {n % 10},{'ab'[n % 2]},train" for n in range(100)]
+    rows += [f"ticket {n % 10},{'ab'[n // 10 % 2]},test" for n in range(100)]
+    Path("copies.csv").write_text("\n".join(["text,label,part", *rows]))
+    invoke("suite build copies.csv --label label --split part -o copies")
+    printed = invoke(f"learn copies --model {minilm} --max-error 0.05")
+    assert "was wrong on 50.0% of the test rows" in printed and "no x_act" in printed
+
+
 def test_two_questions_of_one_wording_are_refused_before_a_model_loads(folder):
     Path("twins.json").write_text(json.dumps({"money": QUESTIONS["money"], "cash": QUESTIONS["money"]}))
     invoke("suite build tickets.csv --question twins.json --label cash=money -o twins")

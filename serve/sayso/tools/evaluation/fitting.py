@@ -58,9 +58,11 @@ def calibrate(
     for (kind, name, digest), parts in groups.items():
         rows = [answer for answer in parts["fit"] if answer.probabilities]
         check_rows(name or kind, [answer.label for answer in rows])
-        choice = _choose_threshold(rows, name, digest, promise) if promise else None
-        more = {"threshold": choice.threshold if choice else None, "asked": texts.get(digest or "")}
-        found = _fit_of(rows, name, digest).model_copy(update=more)
+        found, choice = _fit_of(rows, name, digest).model_copy(update={"asked": texts.get(digest or "")}), None
+        if promise:
+            tested = Graded.of(rescaled(answer, found) for answer in parts["test"])
+            choice = promise.confirm(_choose_threshold(rows, name, digest, promise), tested.top, tested.right)
+            found = found.model_copy(update={"threshold": choice.threshold})
         after = [rescaled(answer, found) for answer in parts["test"]]
         fitted.append(Fitted(found, scores.score(parts["test"], precision), scores.score(after, precision), choice))
     return fitted, sorted(learned)

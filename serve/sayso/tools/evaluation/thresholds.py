@@ -3,6 +3,7 @@
 The method is fixed-sequence testing, as in Learn then Test (Angelopoulos et al., 2021), from several starting points.
 """
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -27,6 +28,8 @@ class Choice:
     threshold: Threshold | None = None
     share: float = 0.0
     reason: str | None = None
+    # If this replaces a cross-validated threshold: the share of wrong answers with which the test part refuted that.
+    refuted_by: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +69,20 @@ class Promise:
             return Choice(rows, reason=self._why_none(rows, errors / accepted))
         threshold = Threshold(top=float(cuts[best]), max_error=self.max_error, risk=self.risk)
         return Choice(rows, threshold, float(accepted[best] / rows))
+
+    def confirm(self, choice: Choice, top: Column, right: Column) -> Choice:
+        """Holds a cross-validated choice against the test rows. If they refute it, they choose the threshold.
+
+        Cross-validation flatters when fit rows are more like each other than new rows are, as when one person wrote
+        several of them.
+        """
+        if not choice.threshold:
+            return choice
+        accepted = top >= choice.threshold.top
+        count, errors = int(accepted.sum()), int((1 - right[accepted]).sum())
+        if errors <= count * self.max_error or binom.sf(errors - 1, count, self.max_error) > self.risk:
+            return choice
+        return dataclasses.replace(self.choose(top, right), refuted_by=errors / count)
 
     def _fewest_rows(self, level: float) -> int:
         """Returns how many rows without an error pass one test."""

@@ -3,14 +3,18 @@
 import itertools
 import math
 from collections.abc import Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy
 from numpy.typing import NDArray
 from scipy.optimize import minimize, minimize_scalar
 from scipy.special import logsumexp
+from threadpoolctl import threadpool_limits
 
 from sayso.calibration.file import Head, Matrix
+from sayso.engines import hardware
 from sayso.tools.evaluation.scores import Column
 
 Indices = NDArray[numpy.intp]
@@ -50,6 +54,12 @@ class _Block:
 
 def learn(features: Matrix, labels: Indices, options: int) -> Learned:
     """`labels` has each row's position among the options."""
+    # NumPy and SciPy each have a pool of threads, which would fight over the cores. So the rows are shared out here.
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(len(hardware.cores())) as threads:
+        return _learn(features, labels, options, threads)
+
+
+def _learn(features: Matrix, labels: Indices, options: int, threads: Executor) -> Learned:
     centre, transform, variances = _principal_axes(features)
     # Sorting by label gives each fold its share of every option.
     order, size = numpy.argsort(labels, kind="stable"), max(256, min(4096, _BLOCK_LOGITS // options))
@@ -66,7 +76,9 @@ def learn(features: Matrix, labels: Indices, options: int) -> Learned:
     least_loss = math.inf
     for tried in _PENALTIES:
         others = ([block for other in folds if other is not fold for block in other] for fold in held_out)
-        found = [_solve(blocks, variances, tried, start) for blocks, start in zip(others, weights, strict=True)]
+        found = [
+            _solve(blocks, variances, tried, start, threads) for blocks, start in zip(others, weights, strict=True)
+        ]
         logits = [block.inputs @ own for fold, own in zip(held_out, found, strict=True) for block in fold]
         its_temperature, loss = _best_temperature(logits, scored)
         if loss >= least_loss:
@@ -74,7 +86,7 @@ def learn(features: Matrix, labels: Indices, options: int) -> Learned:
         penalty, temperature, least_loss, weights = tried, its_temperature, loss, found
         top = numpy.concatenate([numpy.exp(z.max(1) / temperature - logsumexp(z / temperature, 1)) for z in logits])
         right = numpy.concatenate([z.argmax(1) == block.labels for z, block in zip(logits, scored, strict=True)])
-    final = _solve(list(itertools.chain(*folds)), variances, penalty, numpy.mean(weights, axis=0))
+    final = _solve(list(itertools.chain(*folds)), variances, penalty, numpy.mean(weights, axis=0), threads)
     head = Head.rounded((transform @ final[:-1]).T, final[-1], centre)
     return Learned(head, temperature, penalty, top.astype(float).clip(max=1), right.astype(float))
 
@@ -98,32 +110,41 @@ def _principal_axes(features: Matrix) -> tuple[Matrix, Matrix, Column]:
     return centre.astype(numpy.float32), transform, numpy.append(variances.clip(min=0), 1)
 
 
-def _solve(blocks: Sequence[_Block], variances: Column, penalty: float, start: Matrix) -> Matrix:
+def _solve(blocks: Sequence[_Block], variances: Column, penalty: float, start: Matrix, threads: Executor) -> Matrix:
     """Returns the weights with the least sum of log losses and penalty. They have a column for each option."""
     penalties = numpy.append(numpy.full(len(variances) - 1, penalty), _INTERCEPT_PENALTY)[:, None]
     # This is a guess at the loss's curvature along each axis. It changes the solver's speed, and not its result.
     rows_for_each_option = sum(len(block.labels) for block in blocks) / start.shape[1]
     steps = (penalties + 0.1 * rows_for_each_option * variances[:, None]) ** -0.5
 
+    count = min(len(blocks), len(hardware.cores()))
+    shares = [blocks[at::count] for at in range(count)]
+
     def loss(scaled: Column) -> tuple[float, Column]:
-        exact = scaled.reshape(start.shape) * steps
-        weights, gradient = exact.astype(numpy.float32), penalties * exact
-        total = float((gradient * exact).sum()) / 2
-        for block in blocks:
-            logits, chosen = block.inputs @ weights, (numpy.arange(len(block.labels)), block.labels)
-            logits -= logits.max(axis=1, keepdims=True)
-            total -= float(logits[chosen].sum())
-            excess = numpy.exp(logits.clip(min=_LEAST_LOGIT, out=logits), out=logits)
-            sums = excess.sum(axis=1, keepdims=True)
-            total += float(numpy.log(sums).sum())
-            excess /= sums
-            excess[chosen] -= 1
-            gradient += block.inputs.T @ excess
-        return total, (gradient * steps).ravel()
+        weights = scaled.reshape(start.shape) * steps
+        totals, gradients = zip(*threads.map(partial(_log_loss, weights.astype(numpy.float32)), shares), strict=True)
+        pull = penalties * weights
+        return sum(totals) + float(numpy.vdot(pull, weights)) / 2, ((pull + sum(gradients)) * steps).ravel()
 
     found = minimize(loss, (start / steps).ravel(), jac=True, method="L-BFGS-B", options={"ftol": 1e-4, "maxiter": 200})
     solved: Matrix = (found.x.reshape(start.shape) * steps).astype(numpy.float32)
     return solved
+
+
+def _log_loss(weights: Matrix, blocks: Sequence[_Block]) -> tuple[float, Matrix]:
+    """Returns the sum of the rows' log losses, and its gradient."""
+    total, gradient = 0.0, numpy.zeros_like(weights)
+    for block in blocks:
+        logits, chosen = block.inputs @ weights, (numpy.arange(len(block.labels)), block.labels)
+        logits -= logits.max(axis=1, keepdims=True)
+        total -= float(logits[chosen].sum())
+        excess = numpy.exp(logits.clip(min=_LEAST_LOGIT, out=logits), out=logits)
+        sums = excess.sum(axis=1, keepdims=True)
+        total += float(numpy.log(sums).sum())
+        excess /= sums
+        excess[chosen] -= 1
+        gradient += block.inputs.T @ excess
+    return total, gradient
 
 
 def _best_temperature(logits: Sequence[Matrix], blocks: Sequence[_Block]) -> tuple[float, float]:

@@ -103,18 +103,21 @@ def learn(lesson: Lesson, features: Features, promise: Promise | None) -> Outcom
     rows, labels = _columns(question, list(lesson.labels["fit"].items()), features)
     check_rows(question.name, labels.tolist())
     learned = heads.learn(features.matrix[rows], labels, len(question.options))
-    choice = promise.choose(learned.top, learned.right) if promise else None
     fit = Fit(
         type=question.kind,
         question=question.name,
         question_sha256=lesson.question_sha256,
         temperature=learned.temperature,
         rows=len(rows),
-        threshold=choice.threshold if choice else None,
         asked=Asked(instructions=question.instructions, options=question.options),
         head=learned.head,
     )
     counts, test = numpy.bincount(labels, minlength=len(question.options)), list(lesson.labels["test"].items())
+    choice = None
+    if promise:
+        tested = _grade(fit, question, test, features)
+        choice = promise.confirm(promise.choose(learned.top, learned.right), tested.top, tested.right)
+        fit = fit.model_copy(update={"threshold": choice.threshold})
     # A row that the unlearned model cannot answer would flatter the fit.
     sample = [(row, answer) for row, answer in zip(test, lesson.sample, strict=False) if answer.probabilities]
     return Outcome(
@@ -136,7 +139,12 @@ def _columns(question: Question, rows: Sequence[tuple[int, str]], features: Feat
 
 
 def _score(fit: Fit, question: Question, rows: Sequence[tuple[int, str]], features: Features) -> Scores:
-    """Scores the head as it is stored, with its rounded weights."""
+    graded = _grade(fit, question, rows, features)
+    return scores.of_graded(graded, len(rows), len(rows) - len(graded.top), _PRECISION)
+
+
+def _grade(fit: Fit, question: Question, rows: Sequence[tuple[int, str]], features: Features) -> Graded:
+    """Grades the head as it is stored, with its rounded weights."""
     assert fit.head
     (positions, labels), weights, parts = _columns(question, rows, features), fit.head.matrix(), []
     for start in range(0, len(positions), _SCORED_AT_ONCE):
@@ -144,4 +152,4 @@ def _score(fit: Fit, question: Question, rows: Sequence[tuple[int, str]], featur
         p = softmax(logits / fit.temperature, axis=1)
         acts = p.max(axis=1) >= fit.threshold.top if fit.threshold else numpy.full(len(p), numpy.nan)
         parts.append(scores.grade(p, labels[start : start + _SCORED_AT_ONCE], acts))
-    return scores.of_graded(Graded.joined(parts), len(rows), len(rows) - len(positions), _PRECISION)
+    return Graded.joined(parts)
