@@ -71,15 +71,15 @@ def answering(setup: Setup) -> str:
 
 def fitting(setup: Setup) -> str:
     """Each row joins halves of two requests of one intent, and one label in twenty is drawn at random."""
-    texts, draw, rows = defaultdict(list), random.Random(0), []
+    texts, draw, rows = defaultdict(list), random.Random(0), {}
     for row in (*learning.rows_of(setup, "val"), *learning.rows_of(setup, "test")):
         texts[row["label"]].append(row["text"].split())
-    for label in draw.choices(intents := list(texts), k=MANY_ROWS):
-        first, second = draw.sample(texts[label], 2)
+    while len(rows) < MANY_ROWS:
+        first, second = draw.sample(texts[label := draw.choice(intents := list(texts))], 2)
         text = " ".join(first[: len(first) // 2] + second[len(second) // 2 :])
-        rows.append({"text": text, "label": draw.choice(intents) if draw.random() < 0.05 else label})
+        rows[text] = {"text": text, "label": draw.choice(intents) if draw.random() < 0.05 else label}
     with tempfile.TemporaryDirectory() as name:
-        (folder := Path(name)).joinpath("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        (folder := Path(name)).joinpath("rows.jsonl").write_text("\n".join(map(json.dumps, rows.values())))
         learning.run("suite", "build", folder / "rows.jsonl", "--label", "label", "--fit-share", 1, "-o", folder / "s")
         command = [*SAYSO, "learn", "s", "--model", releases.download(releases.MINILM), "--max-error", "0.1"]
         cells = []

@@ -118,6 +118,7 @@ def accuracy(setup: Setup) -> str:
         acts = data.learn(data.is_fit & ~is_unknown).acts(~data.is_fit & ~is_unknown)
         columns.append(
             {
+                "test rows, less copies of other rows": f"{test['rows']:,}",
                 "accuracy": f"{test['accuracy']:.1%}",
                 "scikit-learn's, on the hidden state": f"{_rival(data, model):.1%}",
                 "unlearned, on 50 of the rows": f"{before['accuracy']:.0%}" if before else "it refuses",

@@ -13,7 +13,7 @@ from rich.table import Table
 from sayso.core.answers import Answer, ChoiceAnswer, NoulAnswer
 from sayso.core.decision import as_text
 from sayso.core.questions import Query, validate
-from sayso.errors import RequestError, SaysoError
+from sayso.errors import RequestError, SaysoError, SettingsError
 from sayso.settings import ModelSettings
 from sayso_cli import fits
 from sayso_cli.flags import DEFAULT_URL, AsJson, Model, Timeout, Url, local_model, with_flags
@@ -30,7 +30,7 @@ def ask(
     model: Model = None,
     image: Annotated[list[Path] | None, typer.Option(help="An image that opens the state; may be repeated.")] = None,
     diff: Annotated[
-        str | None,
+        Path | None,
         typer.Option(help="Ask nothing, and compare the questions with this calibration file's.", metavar="FILE"),
     ] = None,
     as_json: AsJson = False,
@@ -44,9 +44,11 @@ def ask(
     settings = local_model(url, model, flags)
     body = parse(_read(file))
     if diff:
-        from sayso.calibration.source import open_fits
-
-        fits.show_differences(validate(Query, body).to_request().questions, open_fits(diff))
+        if as_json:
+            raise SettingsError("--diff prints text, so it cannot go with --json.")
+        # A suite's questions.json holds only questions.
+        asked = body.get("questions", body) if isinstance(body, dict) else body
+        fits.show_differences(validate(Query, {"state": "", "questions": asked}).to_request().questions, diff)
         return
     if image and isinstance(body, dict) and isinstance(urls := body.get("images") or [], list):
         files = (base64.b64encode(_read(str(path))).decode() for path in image)

@@ -42,7 +42,7 @@ def calibrate(
     opened = [open_run(folder) for folder in runs]
     fitted, learned = fitting.calibrate(opened, per == "question" or bool(promise), precision, promise)
     target = opened[0].header.target
-    kept = fit_file.add(output, target.model, target.provenance or {}, [each.fit for each in fitted])
+    notes = fit_file.add(output, target.model, target.provenance or {}, [each.fit for each in fitted])
     for name in learned:
         echo(f"{name} is left out, because a learned fit answered it. sayso learn fits it again.", err=True)
     if as_json:
@@ -55,8 +55,10 @@ def calibrate(
             echo(f"For {name}, the model's probabilities say little about the labels.", err=True)
         if not each.is_recommended:
             echo(f"For {name}, the fit is worse on the test part than none.", err=True)
+    for note in notes:
+        echo(note, err=True)
     if not as_json:
-        fits.conclude(output, kept, is_recommended=all(each.is_recommended for each in fitted))
+        fits.conclude(output, is_recommended=all(each.is_recommended for each in fitted))
 
 
 def _as_json(each: "Fitted") -> dict[str, object]:

@@ -14,8 +14,6 @@ from sayso.errors import SettingsError, UnsupportedRequestError
 from sayso_cli.terminal import echo
 
 if TYPE_CHECKING:
-    from sayso.calibration.file import Fit
-    from sayso.calibration.fits import Fits
     from sayso.tools.evaluation.thresholds import Choice, Promise
 
 Output = Annotated[
@@ -48,7 +46,8 @@ def show_threshold(choice: "Choice | None", promised: "Promise | None") -> None:
             "accepted, so those rows choose another. The fit rows may be more like each other than new rows are."
         )
     if not choice.threshold:
-        echo(f"Answers will have no x_act. No threshold can promise {promised}: {choice.reason}.")
+        part = "test" if choice.refuted_by else "fit"
+        echo(f"Answers will have no x_act, because the {part} part cannot promise {promised}. {choice.reason}.")
         return
     echo(f"x_act is true from a top probability of {rounded_up(choice.threshold.top)}: {promised}.")
     if choice.refuted_by:
@@ -65,19 +64,19 @@ def threshold_fields(choice: "Choice | None") -> dict[str, object]:
     }
 
 
-def conclude(output: Path, kept: Sequence["Fit"], *, is_recommended: bool) -> None:
-    if kept:
-        echo(f"These fits were in the file already, and are kept: {', '.join(fit.name for fit in kept)}.")
+def conclude(output: Path, *, is_recommended: bool) -> None:
     if is_recommended:
         echo(f"Wrote {output}. Serve with --calibration {output}")
     else:
-        echo(f"Wrote {output}. It is not recommended, because a fit in it made the test rows worse.")
+        echo(f"Wrote {output}. It is not recommended, because of the warning above.")
 
 
-def show_differences(questions: Sequence[Question], fits: "Fits") -> None:
+def show_differences(questions: Sequence[Question], path: Path) -> None:
     """Names each question's fit. For one without its own, it shows the lines that differ from the nearest."""
-    from sayso.calibration.fits import sorted_text
+    from sayso.calibration.file import Calibration
+    from sayso.calibration.fits import Fits, sorted_text
 
+    fits = Fits(Calibration.read(path), file_sha256="")
     fitted = [fit.asked.question(fit.question or "", fit.type) for fit in fits.file.fits if fit.asked]
     for question in questions:
         try:

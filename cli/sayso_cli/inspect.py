@@ -66,7 +66,7 @@ def _shortfalls(provenance: Provenance) -> list[str]:
         (provenance.context_limit_tokens, HOSTED_TOKENS, "tokens"),
         (provenance.max_options, MAX_OPTIONS, "options"),
     ]
-    return [f"{ours:,} of {hosted:,} {unit}" for ours, hosted, unit in limits if ours < hosted]
+    return [f"{ours:,} of {hosted:,} {unit}" for ours, hosted, unit in limits if 0 < ours < hosted]
 
 
 def _size(count: int) -> str:

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from sayso.tools.learning.features import Features
     from sayso.tools.learning.lessons import Lesson, Outcome
 
+_NAMES_SHOWN = 30
+
 
 @with_flags(ModelSettings)
 def learn(
@@ -44,7 +46,10 @@ def learn(
     from sayso.tools.learning import features, lessons
 
     promise, earlier = fits.promise(max_error, risk), fit_file.read_earlier(output)
-    found = lessons.find(opened := open_suite(suite))
+    found, too_rare = lessons.find(opened := open_suite(suite))
+    if too_rare:
+        names = _listed(list(dict.fromkeys(lesson.question.name for lesson in too_rare)))
+        echo(f"Wordings with too few fit rows are not learned. They were sent as {names}.", err=True)
 
     async def read(target: "Target", progress: "Progress") -> tuple["Identity", "Features"]:
         if not (provenance := (identity := await target.identify()).provenance):
@@ -63,7 +68,7 @@ def learn(
         for lesson in found:
             steps(f"Fitting {lesson.question.name}")
             outcomes.append(lessons.learn(lesson, rows, promise))
-    kept = fit_file.add(output, identity.model, identity.provenance or {}, [each.fit for each in outcomes])
+    notes = fit_file.add(output, identity.model, identity.provenance or {}, [each.fit for each in outcomes])
     if as_json:
         print_json([_as_json(each) for each in outcomes])
     for lesson, outcome in zip(found, outcomes, strict=True):
@@ -72,19 +77,21 @@ def learn(
         _warn(lesson, outcome)
     if rows.failures:
         [(reason, _)] = Counter(rows.failures.values()).most_common(1)
-        echo(f"{len(rows.failures):,} rows failed, and were not learned from. Most did so: {reason}", err=True)
+        echo(f"{len(rows.failures):,} rows could not be read. The commonest reason is this: {reason}", err=True)
+    for note in notes:
+        echo(note, err=True)
     if not as_json:
-        fits.conclude(output, kept, is_recommended=all(each.is_recommended for each in outcomes))
+        fits.conclude(output, is_recommended=not any(each.objection for each in outcomes))
 
 
 def _as_json(each: "Outcome") -> dict[str, object]:
-    scored = {"test": each.test, "sample": each.sample, "sample_before": each.sample_before}
+    scored = {"test": each.test, "sample": each.sample, "sample_before": each.sample_before, "guess": each.guess}
     return {
         "fit": each.fit.summary(),
         "penalty": each.penalty,
         **{name: scores and dataclasses.asdict(scores) for name, scores in scored.items()},
         "options_without_rows": each.options_without_rows,
-        "recommended": each.is_recommended,
+        "recommended": not each.objection,
         **fits.threshold_fields(each.choice),
     }
 
@@ -95,10 +102,10 @@ def _show(lesson: "Lesson", each: "Outcome", promise: "Promise | None") -> None:
     fit = each.fit
     chosen = f"penalty {each.penalty:.3g}, temperature {fit.temperature:.3g}"
     echo(f"{fit.question}: learned from {fit.rows:,} rows, with {chosen}.")
-    columns = {"test": each.test}
+    columns = {"test": each.test, "a blind guess": each.guess}
     if each.sample and each.sample_before:
         before = "with its served fit" if any(answer.fit for answer in lesson.sample) else "unlearned"
-        columns |= {"a sample of it": each.sample, f"that sample, {before}": each.sample_before}
+        columns |= {"a sample of the test": each.sample, f"that sample, {before}": each.sample_before}
     if each.test.rows:
         print_table(summary.table(columns))
     else:
@@ -109,9 +116,16 @@ def _show(lesson: "Lesson", each: "Outcome", promise: "Promise | None") -> None:
 def _warn(lesson: "Lesson", each: "Outcome") -> None:
     name = lesson.question.name
     if each.options_without_rows:
-        options = ", ".join(map(repr, each.options_without_rows))
+        options = _listed(each.options_without_rows)
         echo(f"For {name}, these options have no fit rows, so they will hardly ever be chosen: {options}.", err=True)
     if lesson.sample_error and not each.sample:
         echo(f"For {name}, there is no unlearned score to compare with. {lesson.sample_error}", err=True)
-    if not each.is_recommended:
-        echo(f"For {name}, the fit is worse on the sample than the model was without it.", err=True)
+    if lesson.copies:
+        echo(f"For {name}, {lesson.copies:,} rows are left out, because an earlier row has the same state.", err=True)
+    if each.objection:
+        echo(f"For {name}, {each.objection}.", err=True)
+
+
+def _listed(names: list[str]) -> str:
+    more = f", and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more

@@ -31,7 +31,7 @@ def build(
     label: Annotated[
         list[str] | None,
         typer.Option(
-            help="The column of right answers. For one of several questions, write QUESTION=COLUMN.",
+            help="The column of right answers. For one of several questions in a file, write QUESTION=COLUMN.",
             show_default="label, or each question's name",
         ),
     ] = None,

@@ -53,8 +53,13 @@ def test_features_need_the_key_and_the_route_does_not_start_without_keys(server,
 
 def test_a_learned_choice_has_4096_options_and_another_keeps_its_422(server, folder):
     assert len(server.ask(STATE, {"q": wide(4096)}).json()["answers"]["q"]["probabilities"]) == 4096
-    assert server.ask(STATE, {"q": wide(256)}).status_code == 422
+    assert server.ask(STATE, {"team": wide(256)}).status_code == 422
     assert server.post("/v1/systemone/batch", states=[STATE], questions={"q": wide(256)}).status_code == 422
+    asked = {"type": "choice", "instructions": "Which?", "choices": [{"value": f"{at}"} for at in range(256)]}
+    refused = server.post("/v1/decisions", input=STATE, questions=[asked]).json()["error"]
+    assert refused["param"] == "questions.0.choice.choices"
+    refused = server.post("/v1/decide", kind="choice", question="Which?", options=list(wide(256)["criteria"])).json()
+    assert refused["detail"].startswith("A choice needs 2 to 255 options")
     assert "sayso learn" in server.ask(STATE, {"q": samples.noul()}).json()["detail"]["message"]
     digest = server.get("/v1/models").json()["models"][0]["x_provenance"]["calibration_file_sha256"]
     assert digest == hashlib.sha256((folder / "fits.json").read_bytes()).hexdigest()

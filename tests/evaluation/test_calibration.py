@@ -35,7 +35,7 @@ def test_what_calibrate_reports_is_what_the_calibrated_model_gives(folder, suite
     [fitted] = json.loads(invoke("calibrate run --per question --json"))
     assert fitted["fit"]["rows"] == fitted["after"]["rows"] == 30 and fitted["fit"]["temperature"] != 1
 
-    assert "are kept: question:team" in invoke("calibrate run --per type")
+    assert "keeps question:team" in invoke("calibrate run --per type", "stderr")
     with pytest.raises(DataError, match="rows may overlap"):
         invoke("calibrate run run")
 
@@ -57,7 +57,7 @@ def test_what_calibrate_reports_is_what_the_calibrated_model_gives(folder, suite
     with Decider(str(llama), calibration="calibration.json", **RUN) as decider:
         renamed = decider.decide(ROWS[0][0], {"team": TEAM, "any name": TEAM}).answers
         assert vector(renamed["any name"]) == pytest.approx(vector(renamed["team"]), abs=1e-6)
-        with pytest.raises(UnsupportedRequestError, match="calibrated with other instructions"):
+        with pytest.raises(UnsupportedRequestError, match="fitted with other instructions"):
             decider.decide(STATE, {"team": TEAM | {"instructions": "Who?"}})
 
 

@@ -65,6 +65,12 @@ def test_a_failed_row_counts_as_wrong_and_as_not_covered():
     assert (found.rows, found.failed, found.accuracy, found.coverage) == (4, 1, 0.75, 0.75)
 
 
+def test_a_row_without_a_label_does_not_count_beside_labelled_ones():
+    [given] = answers([0], numpy.array([[0.9, 0.1]]))
+    found = scores.score([given, given.model_copy(update={"label": None})], 0.9)
+    assert (found.rows, found.accuracy) == (1, 1)
+
+
 def test_a_paired_interval_is_scipys():
     def run(labels, p):
         target = Identity(model="m", provenance=None, tokenizer_revision=None, server=None)

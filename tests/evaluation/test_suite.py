@@ -98,11 +98,11 @@ def test_options_come_from_the_labels_and_parts_from_a_column(folder):
     assert all(case.request["questions"] == written for case in cases(folder))
 
 
-def test_several_questions_have_a_column_each_and_are_stored_once(folder):
-    (folder / "tickets.csv").write_text(TICKETS)
+def test_several_questions_have_a_column_each_which_may_have_gaps_and_are_stored_once(folder):
+    (folder / "tickets.csv").write_text(TICKETS.replace("NO", ""))
     (folder / "two.json").write_text(json.dumps({"team": {"type": "choice"}, "upset": samples.noul("Upset?")}))
     invoke("suite build tickets.csv --question two.json --label upset=angry -o built")
-    assert [tuple(case.labels.values()) for case in cases(folder)][2:] == [("billing", "false"), ("Sales", "true")]
+    assert [tuple(case.labels.values()) for case in cases(folder)][2:] == [("billing",), ("Sales", "true")]
     assert (folder / "built/suite.jsonl").read_text().count("Upset?") == 1
 
 
@@ -110,7 +110,7 @@ def test_several_questions_have_a_column_each_and_are_stored_once(folder):
     ("old", "new", "flags", "reason"),
     [
         ("val", "later", "--label team --split part", "line 3: the part 'later' is none of"),
-        ("Sales", "", "--label team", "line 5: the label in 'team' is empty"),
+        ("Sales", "", "--label team", "line 5: the label is empty"),
         ("test", "val", "--label team --split part --rows 1 --seed 1", "no chosen row has test"),
         ("NO", "maybe", "--question two.json", "line 4, column 'angry': the label 'maybe' is none of"),
         ("", "", "--question two.json --label team", "should be QUESTION=COLUMN"),

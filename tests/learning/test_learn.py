@@ -2,6 +2,7 @@
 
 import csv
 import json
+import random
 import sqlite3
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 
 from sayso import Decider
 from sayso.errors import DataError
+from tests import samples
 from tests.evaluation.parts import invoke, lines
 from tests.learning.parts import QUESTIONS, ROWS, TOPICS
 
@@ -55,7 +57,7 @@ def test_learned_and_calibrated_fits_share_a_file_and_no_head_is_lost(folder, ll
     invoke("suite build tickets.csv --question team.json --label team --rows 60 -o teams")
     invoke(f"eval teams --model {llama}")
     invoke("calibrate run")
-    assert "are kept: type:choice" in learn(llama, "--sample 0")
+    assert "keeps type:choice" in learn(llama, "--sample 0", "stderr")
     with Decider(llama, calibration="calibration.json") as decider:
         other = QUESTIONS["team"] | {"instructions": "Who?"}
         answers = decider.decide("A box.", {"team": QUESTIONS["team"], "other": other}).answers
@@ -71,7 +73,7 @@ def test_a_row_that_is_too_long_is_reported_and_batch_writes_whether_to_act(fold
         file.write(f"{'late ' * 300},shipping,no,low\n")
     invoke("suite build tickets.csv --question questions.json -o longer")
     warned = invoke(f"learn longer --model {minilm} --max-error 0.05", "stderr")
-    assert "1 rows failed" in warned and "maximum context length is 256" in warned
+    assert "1 rows could not be read" in warned and "maximum context length is 256" in warned
     for output in ("out.csv", "out.jsonl"):
         invoke(
             f"batch tickets.csv --question questions.json --model {minilm} --calibration calibration.json -o {output}"
@@ -81,18 +83,41 @@ def test_a_row_that_is_too_long_is_reported_and_batch_writes_whether_to_act(fold
 
 
 def test_with_too_few_rows_there_is_no_threshold_and_it_says_how_many_are_needed(folder, minilm):
-    assert "it needs 230 rows even if all of them are right, and there are 120" in learn(minilm, "--max-error 0.01")
+    learn(minilm, "--max-error 0.05")
+    assert "had a threshold, and answers will now have no x_act" in learn(minilm, stream="stderr")
+    assert "It needs 230 rows even if all of them are right, and there are 120" in learn(minilm, "--max-error 0.01")
     with Decider(minilm, calibration="calibration.json") as decider:
         assert decider.decide("A box.", QUESTIONS).answers["team"].x_act is None
 
 
-def test_fit_rows_that_are_copies_of_each_other_do_not_set_the_threshold(folder, minilm):
-    rows = [f"ticket {n % 10},{'ab'[n % 2]},train" for n in range(100)]
-    rows += [f"ticket {n % 10},{'ab'[n // 10 % 2]},test" for n in range(100)]
-    Path("copies.csv").write_text("\n".join(["text,label,part", *rows]))
+def test_a_test_part_that_is_unlike_the_fit_part_takes_the_threshold_away(folder, minilm):
+    rows = [f"ticket {n}: {('cats', 'taxes')[n % 2]},{'ab'[n % 2]},train" for n in range(100)]
+    rows += [f"ticket {n}: {('cats', 'taxes')[n % 2]},{'ab'[n // 10 % 2]},test" for n in range(100, 200)]
+    Path("shifted.csv").write_text("\n".join(["text,label,part", *rows]))
+    invoke("suite build shifted.csv --label label --split part -o shifted")
+    printed = invoke(f"learn shifted --model {minilm} --max-error 0.05")
+    assert "of the test rows that it accepted" in printed and "no x_act" in printed
+
+
+def test_copies_of_a_state_count_once_so_labels_that_can_only_be_memorised_are_not_recommended(folder, minilm):
+    draw = random.Random(0)
+    rows = [f"{samples.words(6, n)},{draw.choice('ab')},{'train' if n < 60 else 'test'}" for n in range(120)]
+    Path("copies.csv").write_text("\n".join(["text,label,part", *rows * 5, *(r[:-5] + "test" for r in rows[:60])]))
     invoke("suite build copies.csv --label label --split part -o copies")
-    printed = invoke(f"learn copies --model {minilm} --max-error 0.05")
-    assert "was wrong on 50.0% of the test rows" in printed and "no x_act" in printed
+    [found] = json.loads(invoke(f"learn copies --model {minilm} --max-error 0.05 --json"))
+    assert (found["fit"]["rows"], found["test"]["rows"]) == (60, 60)
+    assert not found["recommended"] and "threshold" not in found["fit"]
+
+
+def test_a_rare_wording_among_logged_requests_is_named_and_the_common_one_is_learned(folder, minilm):
+    asked = [samples.noul("Even?" if n else "Even? ", label=n % 2 == 0) for n in range(60)]
+    Path("log.json").write_text(json.dumps([{"state": f"{n}", "questions": {"q": q}} for n, q in enumerate(asked)]))
+    invoke("suite build log.json -o logged")
+    assert "too few fit rows are not learned. They were sent as 'q'" in invoke(
+        f"learn logged --model {minilm}", "stderr"
+    )
+    [fit] = json.loads(Path("calibration.json").read_text())["fits"]
+    assert fit["asked"]["instructions"] == "Even?"
 
 
 def test_two_questions_of_one_wording_are_refused_before_a_model_loads(folder):

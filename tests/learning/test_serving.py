@@ -77,7 +77,7 @@ def test_options_and_keys_in_another_order_get_the_fitted_answer_in_their_own_or
 def test_a_version_1_fit_still_matches_only_exactly(open_checkpoint, llama, make_request):
     checkpoint = open_checkpoint(llama, calibration=file_for(open_checkpoint(llama), fit_for("team", TEAM, asked=None)))
     assert checkpoint.plans(make_request(STATE, {"any": TEAM}))[0].match
-    with pytest.raises(UnsupportedRequestError, match="calibrated with other instructions"):
+    with pytest.raises(UnsupportedRequestError, match="fitted with other instructions"):
         checkpoint.plans(make_request(STATE, {"team": TURNED}))
 
 

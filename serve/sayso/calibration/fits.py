@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy
 
 from sayso.calibration.file import Calibration, Fit, Matrix, wording
-from sayso.core.decision import Question, Verdict
+from sayso.core.decision import MAX_OPTIONS, Question, Verdict
 from sayso.errors import UnsupportedRequestError
 
 T = TypeVar("T")
@@ -72,9 +72,10 @@ class Fits:
         at = self._by_wording.get(wording(question)) if self._by_wording else None
         if at is None and self._by_sorted_text and (at := self._by_sorted_text.get(sorted_text(question))) is not None:
             return self._reordered(at, question)
-        if at is None and question.name in self._names:
+        # A choice that is too wide to be asked without a fit is refused for that, later.
+        if at is None and question.name in self._names and len(question.options) <= MAX_OPTIONS:
             raise UnsupportedRequestError(
-                f"Question {question.name!r} was calibrated with other instructions or options. Send those, give this "
+                f"Question {question.name!r} was fitted with other instructions or options. Send those, give this "
                 "one another name, or fit it again. sayso ask --diff shows how they differ."
             )
         if at is None and (at := self._by_type.get(question.kind)) is None:

@@ -16,7 +16,7 @@ from sayso.core.answers import Act, FitName
 from sayso.core.decision import KINDS, MAX_LEARNED_OPTIONS, MAX_OPTIONS, Content, Kind, Question, as_text
 from sayso.core.misspelling import refuse_lookalikes
 from sayso.core.questions import CheckedContent, Text
-from sayso.errors import UnsupportedRequestError
+from sayso.errors import InvalidRequestError, UnsupportedRequestError
 
 _FIXED_OPTIONS = {"noul": ["false", "true"], "score": list("012345")}
 _PROTOCOLS = {"jev": "jev27-bare-v1", "bonsai": "jev27-bare-v1"}
@@ -144,14 +144,18 @@ def _question(kind: Kind, text: str, options: list[str] | None) -> Question:
             raise UnsupportedRequestError(f"A {kind} has the options {', '.join(fixed)}. Leave options out.")
         return Question(kind, kind, text, {name: name if kind == "score" else None for name in fixed})
     if not options or not 2 <= len(options) <= MAX_LEARNED_OPTIONS:
-        raise UnsupportedRequestError(
-            f"A choice needs 2 to {MAX_OPTIONS} options, or up to {MAX_LEARNED_OPTIONS} if it has a learned fit; this "
-            f"one has {len(options or ())}."
-        )
+        raise _wrong_count(len(options or ()))
     [(commonest, count)] = Counter(options).most_common(1)
     if count > 1:
         raise UnsupportedRequestError(f"The option {commonest[:80]!r} appears twice.")
     return Question(kind, kind, text, dict.fromkeys(options))
+
+
+def _wrong_count(options: int) -> UnsupportedRequestError:
+    return UnsupportedRequestError(
+        f"A choice needs 2 to {MAX_OPTIONS} options; this one has {options}. "
+        f"A choice with a learned fit may have {MAX_LEARNED_OPTIONS}."
+    )
 
 
 def _write(question: Question, answered: Answered, seconds: float, *, debug: bool) -> str:
@@ -196,7 +200,11 @@ def routes(answering: Answering) -> APIRouter:
         query = await read_query(http, DecideRequest)
         question, state = _question(query.kind, query.question, query.options), _state(query.state, collector)
         request = decision.Request(state, (question,), images=await collector.read(), with_readouts=query.debug)
-        answered = await answering.decide(http, request)
+        try:
+            answered = await answering.decide(http, request)
+        except InvalidRequestError:
+            # A replica raises this only for a choice that is too wide, and names the place as System One does.
+            raise _wrong_count(len(question.options)) from None
         return answered.response(_write(question, answered, time.perf_counter() - began, debug=query.debug))
 
     @router.get(

@@ -12,7 +12,7 @@ from sayso.api.dialects.openai_request import Asked, ChoiceQuestion, DecisionsRe
 from sayso.api.errors import OpenAIErrorBody
 from sayso.api.observe import exchange
 from sayso.core.answers import Act, Answer, ChoiceAnswer, FitName, NoulAnswer
-from sayso.errors import UnsupportedRequestError
+from sayso.errors import InvalidRequestError, UnsupportedRequestError
 
 
 class PredicateResult(BaseModel):
@@ -124,7 +124,14 @@ def routes(answering: Answering) -> APIRouter:
             raise UnsupportedRequestError("This dialect takes images as input_image parts, not in a multipart body.")
         query = await validated(http, DecisionsRequest, body)
         answering.check_model(query.model)
-        answered = await answering.decide(http, await query.to_request(answering.image_collector()))
+        request = await query.to_request(answering.image_collector())
+        try:
+            answered = await answering.decide(http, request)
+        except InvalidRequestError as error:
+            # A replica raises this only for a choice that is too wide, and names the place as System One does.
+            [problem], names = error.problems, [question.name for question in request.questions]
+            problem["loc"] = ["questions", names.index(str(problem["loc"][1])), "choice", "choices"]
+            raise
         return answered.response(_write(query, answered))
 
     return router

@@ -57,13 +57,12 @@ def options_from_labels(table: Table, columns: Mapping[str, str]) -> dict[str, d
         if row.problem:
             raise table.refuse(row.problem, row.place)
         for name, column in columns.items():
-            if not (text := cells.label_text(row.cells[column]).strip()):
-                raise table.refuse(f"the label in {column!r} is empty", row.place)
-            spellings[name][cells.plain(text)][text] += 1
+            if text := cells.label_text(row.cells[column]).strip():
+                spellings[name][cells.plain(text)][text] += 1
             if len(spellings[name]) > MAX_LEARNED_OPTIONS:
                 raise table.refuse(f"{column!r} has over {MAX_LEARNED_OPTIONS:,} labels, which is a choice's limit")
-    if not all(spellings.values()):
-        raise table.refuse("it has no rows")
+    if empty := [columns[name] for name, found in spellings.items() if not found]:
+        raise table.refuse(f"no row has a label in {empty[0]!r}")
     return {
         name: dict.fromkeys(counts.most_common(1)[0][0] for _, counts in sorted(found.items()))
         for name, found in spellings.items()
@@ -147,7 +146,11 @@ def _labelled(table: Table, labelled: Labelled) -> Iterator[tuple[Part | None, b
             validate(StateOnly, request := {"state": cells.state(row, labelled.text)})
             part, labels = _part(row.cells[labelled.split]) if labelled.split else None, {}
             for name, read in readers.items():
-                labels[name] = read(row.cells[column := labelled.labels[name]])
+                # Of several questions, a row may leave some unlabelled.
+                if cells.label_text(cell := row.cells[column := labelled.labels[name]]).strip() or len(readers) == 1:
+                    labels[name] = read(cell)
+            if not labels:
+                raise table.refuse("every label is empty", row.place)
             text = documents.line({"request": request, "labels": labels})
         except (ValueError, InvalidRequestError) as error:
             place = f"{row.place}, column {column!r}" if column and len(readers) > 1 else row.place

@@ -15,8 +15,8 @@ MODEL_FIELDS = ("model_id", "weights_sha256", "prompt_sha256", "rotations")
 def read_earlier(path: Path) -> Calibration | None:
     try:
         return Calibration.read(path) if path.exists() else None
-    except DataError:
-        raise DataError(f"{path} exists, and is no calibration file. Name another with -o.") from None
+    except DataError as error:
+        raise DataError(f"{path} exists, and is no calibration file to add to. Name another with -o. {error}") from None
 
 
 def is_same_model(file: Calibration, provenance: Mapping[str, Any]) -> bool:
@@ -24,14 +24,16 @@ def is_same_model(file: Calibration, provenance: Mapping[str, Any]) -> bool:
     return has_prompts and file.has_weights(provenance.get("model_id", ""), provenance.get("weights_sha256"))
 
 
-def add(path: Path, model: str, provenance: Mapping[str, Any], fits: Sequence[Fit]) -> list[Fit]:
-    """Writes the file, and returns the earlier fits that it has kept. A new fit replaces its question's old one."""
-    earlier, kept = read_earlier(path), []
+def add(path: Path, model: str, provenance: Mapping[str, Any], fits: Sequence[Fit]) -> list[str]:
+    """Writes the file, and says what became of its earlier fits. A new fit replaces its question's old one."""
+    earlier, kept, notes = read_earlier(path), [], []
     for old in earlier.fits if earlier else ():
         if not (new := next((fit for fit in fits if _replaces(fit, old)), None)):
             kept.append(old)
         elif old.head and not new.head:
             raise DataError(f"{path} has a learned fit for {old.question!r}, which would be lost. Use another file.")
+        else:
+            notes.append(f"The file's earlier fit {old.name} is replaced.{_losses(new, old)}")
     if earlier and kept and not is_same_model(earlier, provenance):
         raise DataError(f"{path} has another model's fits, which would be lost. Name another file with -o.")
     fields = {name: provenance.get(name) for name in MODEL_FIELDS}
@@ -39,7 +41,18 @@ def add(path: Path, model: str, provenance: Mapping[str, Any], fits: Sequence[Fi
     if len(text := Calibration.of(fields, path).text()) > MAX_BYTES:
         raise DataError(f"{path} would be over the limit of {MAX_BYTES // 2**20} MiB. Learn fewer questions.")
     documents.write(path, [text])
-    return kept
+    if kept:
+        notes.append(
+            f"The file keeps {', '.join(fit.name for fit in kept)}. A question's own fit wins over its type's."
+        )
+    return notes
+
+
+def _losses(new: Fit, old: Fit) -> str:
+    losses = " It had a threshold, and answers will now have no x_act." if old.threshold and not new.threshold else ""
+    if new.question_sha256 != old.question_sha256:
+        losses += " It had another wording, which clients can no longer send under this name."
+    return losses
 
 
 def _replaces(new: Fit, old: Fit) -> bool:

@@ -104,6 +104,8 @@ class OptionScores:
 
 
 def score(answers: Sequence[Answer], precision: float) -> Scores:
+    """If some of the answers have labels, only those count."""
+    answers = [answer for answer in answers if answer.label is not None] or answers
     failed = sum(answer.probabilities is None for answer in answers)
     return of_graded(Graded.of(answers), len(answers), failed, precision)
 

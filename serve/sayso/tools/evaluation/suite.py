@@ -68,6 +68,10 @@ class Case:
     # The hash of each question.
     wordings: tuple[str, ...]
 
+    def without_questions(self) -> dict[str, Any]:
+        """Returns the request's state and images."""
+        return {name: value for name, value in self.request.items() if name != "questions"}
+
     def with_one_question(self, at: int) -> "Case":
         name = self.questions[at].name
         request = self.request | {"questions": {name: self.request["questions"][name]}}

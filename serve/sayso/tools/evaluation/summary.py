@@ -29,18 +29,29 @@ class QuestionSummary:
     safe_threshold: float | None
     safe_coverage: float
     no_threshold_because: str | None
+    # That of the fit which answered, if it has one. It has the fields top, max_error and risk.
+    served_threshold: dict[str, float] | None
 
     @classmethod
-    def of(cls, answers: Sequence[Answer], part: str, precision: float, promise: Promise) -> Self:
+    def of(cls, run: Run, answers: Sequence[Answer], part: str, precision: float, promise: Promise) -> Self:
         graded = Graded.of(answers)
         choice = promise.choose(graded.top, graded.right)
         top = choice.threshold.top if choice.threshold else None
         scored = scores.score(answers, precision)
-        return cls(answers[0].question, part, scored, scores.by_option(answers), top, choice.share, choice.reason)
+        names = {answer.fit for answer in answers}
+        served = next((fit.get("threshold") for fit in run.header.target.fits if fit["name"] in names), None)
+        options = scores.by_option(answers)
+        return cls(answers[0].question, part, scored, options, top, choice.share, choice.reason, served)
 
     def advice(self, promise: Promise) -> str:
+        if served := self.served_threshold:
+            found = f"{self.scores.wrong_when_acting:.1%}" if self.scores.acts_on else "none"
+            return (
+                f"{self.question}: its fit sets x_act from a top probability of {rounded_up(served['top'])}, and "
+                f"promises {Promise(served['max_error'], served['risk'])}. Of those test rows, {found} were wrong."
+            )
         if self.safe_threshold is None:
-            return f"{self.question}: no threshold can promise {promise}: {self.no_threshold_because}."
+            return f"{self.question}: no threshold can promise {promise}. {self.no_threshold_because}."
         return (
             f"{self.question}: from a top probability of {rounded_up(self.safe_threshold)}, answers are {promise}. "
             f"That is {self.safe_coverage:.1%} of {'all' if self.part == 'all' else 'the test'} rows."
@@ -81,7 +92,7 @@ class Summary:
             [{"reason": reason, "rows": count} for reason, count in reasons],
             sum(answer.estimated for answer in parts["all"]),
             promise,
-            [QuestionSummary.of(answers, unseen, precision, promise) for answers in commonest],
+            [QuestionSummary.of(run, answers, unseen, precision, promise) for answers in commonest],
         )
 
 

@@ -175,7 +175,7 @@ class Table:
 
     def _header(self, head: Sequence[Reading], wanted: Wanted) -> Reading:
         if not wanted.needed:
-            raise UnreadableError("logged requests are JSON. For a table of rows, give --question")
+            raise UnreadableError("logged requests are JSON. For a table of rows, give --question or --label")
         if self.header_line:
             return header.named(head, self.header_line, wanted.needed)
         return header.find(head, wanted.needed, wanted.optional)

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 
 import numpy
+from numpy.typing import NDArray
 from scipy.stats import binom
 
 from sayso.calibration.file import Threshold
@@ -18,6 +19,8 @@ from sayso.tools.evaluation.scores import Column
 _STARTS = (5, 20, 50)
 _PERCENTAGES = numpy.arange(1, 101)
 _MOST_ESTIMATED_ROWS = 10**6
+# An error rate over fewer rows is no ground for an estimate.
+_FEWEST_FOR_ESTIMATE = 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,12 +48,12 @@ class Promise:
                 raise SettingsError(f"{flag} is {value:g}, and should be a share between 0 and 1, such as 0.05.")
 
     def __str__(self) -> str:
-        return f"at most {100 * self.max_error:g}% wrong, with a risk of {100 * self.risk:g}%"
+        return f"at most {100 * self.max_error:g}% wrong (risk {100 * self.risk:g}%)"
 
     def choose(self, top: Column, right: Column) -> Choice:
         """The rows must be ones that the model was not fitted on."""
         if (rows := len(top)) < (fewest := self._fewest_rows(self.risk)):
-            return Choice(rows, reason=f"it needs {fewest:,} rows even if all of them are right, and there are {rows}")
+            return Choice(rows, reason=f"It needs {fewest:,} rows even if all of them are right, and there are {rows}")
         order = numpy.argsort(-top)
         surest, errors_so_far = top[order], numpy.cumsum(1 - right[order])
         cuts = surest[_rows_at(rows) - 1]
@@ -66,12 +69,12 @@ class Promise:
             else:
                 level = 0.0
         if best is None:
-            return Choice(rows, reason=self._why_none(rows, errors / accepted))
+            return Choice(rows, reason=self._why_none(rows, errors, accepted))
         threshold = Threshold(top=float(cuts[best]), max_error=self.max_error, risk=self.risk)
         return Choice(rows, threshold, float(accepted[best] / rows))
 
     def confirm(self, choice: Choice, top: Column, right: Column) -> Choice:
-        """Holds a cross-validated choice against the test rows. If they refute it, they choose the threshold.
+        """Holds a cross-validated choice against the test rows. If it has too many errors there, they choose anew.
 
         Cross-validation flatters when fit rows are more like each other than new rows are, as when one person wrote
         several of them.
@@ -80,7 +83,7 @@ class Promise:
             return choice
         accepted = top >= choice.threshold.top
         count, errors = int(accepted.sum()), int((1 - right[accepted]).sum())
-        if errors <= count * self.max_error or binom.sf(errors - 1, count, self.max_error) > self.risk:
+        if errors <= count * self.max_error:
             return choice
         return dataclasses.replace(self.choose(top, right), refuted_by=errors / count)
 
@@ -94,18 +97,18 @@ class Promise:
         starts = [start for start in _STARTS if counts[start - 1] >= self._fewest_rows(self.risk / len(_STARTS))]
         return starts or [int(_PERCENTAGES[counts >= self._fewest_rows(self.risk)][0])]
 
-    def _why_none(self, rows: int, error_rates: Column) -> str:
+    def _why_none(self, rows: int, errors: Column, accepted: NDArray[numpy.intp]) -> str:
         """Estimates how many rows would do, if the same shares of them were wrong."""
-        needed = rows
-        while (needed := math.ceil(1.25 * needed)) < _MOST_ESTIMATED_ROWS:
+        needed, error_rates = rows, numpy.where(accepted >= _FEWEST_FOR_ESTIMATE, errors / accepted, 1)
+        while (needed := int(float(f"{1.25 * needed + 1:.2g}"))) < _MOST_ESTIMATED_ROWS:
             starts = numpy.array(self._starts(needed)) - 1
             counts = _rows_at(needed)[starts]
             chances = binom.cdf(numpy.ceil(counts * error_rates[starts]), counts, self.max_error)
             if chances.min() <= self.risk / len(starts):
                 return f"{rows:,} rows are too few to show it. At this accuracy it needs about {needed:,}"
-        return "even the surest answers are wrong too often"
+        return "Even the surest answers are wrong too often"
 
 
-def _rows_at(rows: int) -> numpy.ndarray[tuple[int, ...], numpy.dtype[numpy.intp]]:
+def _rows_at(rows: int) -> NDArray[numpy.intp]:
     """Returns how many rows make up each percentage."""
     return -(-rows * _PERCENTAGES // 100)

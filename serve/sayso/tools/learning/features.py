@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy
 
@@ -33,7 +32,7 @@ class Features:
 async def read(suite: Suite, target: Target, identity: Identity, path: Path, progress: Progress) -> Features:
     """Asks for the states that the file lacks. A state's key is a hash of it and of the model, so no text is kept."""
     model, errors = identity.key(with_fits=False), dict[str, str]()
-    keys = [documents.digest([model, _state(case)]) for case in suite.cases()]
+    keys = [documents.digest([model, case.without_questions()]) for case in suite.cases()]
     with _database(path) as database:
         missing = set(keys) - {key for (key,) in database.execute("SELECT key FROM features")}
         [[last_row]] = database.execute("SELECT ifnull(max(rowid), 0) FROM features")
@@ -47,7 +46,7 @@ async def read(suite: Suite, target: Target, identity: Identity, path: Path, pro
 
         async def ask(row: tuple[str, Case]) -> tuple[str, Sequence[float] | RowError]:
             try:
-                return row[0], await target.features(_state(row[1]))
+                return row[0], await target.features(row[1].without_questions())
             except RowError as error:
                 return row[0], error
 
@@ -71,11 +70,6 @@ async def read(suite: Suite, target: Target, identity: Identity, path: Path, pro
         if len(failures) == len(keys):
             raise DataError(f"Every row failed. The first did so: {failures[0]}")
         return Features(_matrix(database, keys), failures)
-
-
-def _state(case: Case) -> dict[str, Any]:
-    """Returns a row's request without its questions."""
-    return {name: value for name, value in case.request.items() if name != "questions"}
 
 
 def _matrix(database: sqlite3.Connection, keys: Sequence[str]) -> Matrix:

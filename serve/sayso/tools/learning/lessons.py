@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy
 from scipy.special import softmax
+from scipy.stats import sem
 
-from sayso.calibration.file import Asked, Fit
+from sayso.calibration.file import Asked, Fit, Head
+from sayso.core import documents
 from sayso.core.decision import Question
 from sayso.errors import DataError
 from sayso.tools.evaluation import pacing, scores
 from sayso.tools.evaluation.fitting import check_rows
-from sayso.tools.evaluation.run import Answer, Progress, ask
+from sayso.tools.evaluation.run import FEWEST_ROWS, Answer, Progress, ask
 from sayso.tools.evaluation.scores import Graded, Scores
 from sayso.tools.evaluation.suite import Case, Suite
 from sayso.tools.evaluation.targets import Target
@@ -32,6 +34,8 @@ class Lesson:
     question_sha256: str
     # For the fit and the test part: each row's label, by the row's position in the suite.
     labels: dict[str, dict[int, str]] = field(default_factory=lambda: {"fit": {}, "test": {}})
+    # So many rows were left out because another has their state.
+    copies: int = 0
     # The model's answers to the first test rows before it has learned, and why the first that failed did.
     sample: list[Answer] = field(default_factory=list)
     sample_error: str | None = None
@@ -49,16 +53,27 @@ class Outcome:
     # These two are on the same sample of the test rows. Both are None if the model could not answer it unlearned.
     sample: Scores | None
     sample_before: Scores | None
+    # What the test rows score if each is answered with the labels' shares in the fit part.
+    guess: Scores
+    # The fit's log loss is lower than the guess's by more than chance explains, or there are too few rows to tell.
+    beats_guess: bool
 
     @property
-    def is_recommended(self) -> bool:
-        return not (self.sample and self.sample_before and self.sample.is_worse_than(self.sample_before))
+    def objection(self) -> str | None:
+        """Says why the fit is not recommended, if it is not."""
+        if self.sample and self.sample_before and self.sample.is_worse_than(self.sample_before):
+            return "the fit is worse on the sample than the model was without it"
+        if not self.beats_guess:
+            return "the test part does not show the fit to be better than a guess that ignores the state"
+        return None
 
 
-def find(suite: Suite) -> list[Lesson]:
-    """Refuses a suite that cannot be learned from, before any row is read."""
+def find(suite: Suite) -> tuple[list[Lesson], list[Lesson]]:
+    """Returns the lessons that have enough rows, and the others. It refuses a suite that cannot be learned from."""
     lessons: dict[str, Lesson] = {}
+    states: list[str] = []
     for at, case in enumerate(suite.cases()):
+        states.append(documents.digest(case.without_questions()))
         for question, digest in zip(case.questions, case.wordings, strict=True):
             if (label := case.labels.get(question.name)) is None:
                 continue
@@ -72,8 +87,24 @@ def find(suite: Suite) -> list[Lesson]:
     if not lessons:
         raise DataError("Learning needs labels, and this suite has none.")
     for lesson in lessons.values():
-        check_rows(lesson.question.name, list(lesson.labels["fit"].values()))
-    return list(lessons.values())
+        _drop_copies(lesson, states)
+    largest = max(lessons.values(), key=lambda lesson: len(lesson.labels["fit"]))
+    enough = [each for each in lessons.values() if len(each.labels["fit"]) >= FEWEST_ROWS]
+    for lesson in enough or [largest]:
+        name = f"{lesson.question.name}, with each state counted once" if lesson.copies else lesson.question.name
+        check_rows(name, list(lesson.labels["fit"].values()))
+    return enough, [each for each in lessons.values() if len(each.labels["fit"]) < FEWEST_ROWS]
+
+
+def _drop_copies(lesson: Lesson, states: Sequence[str]) -> None:
+    """Keeps a state's first row, and the fit part goes first. A head that is scored on a copy has seen the answer."""
+    seen = set()
+    for labels in lesson.labels.values():
+        for row in list(labels):
+            if states[row] in seen:
+                del labels[row]
+                lesson.copies += 1
+            seen.add(states[row])
 
 
 async def ask_sample(suite: Suite, lessons: Sequence[Lesson], target: Target, size: int, progress: Progress) -> None:
@@ -120,6 +151,12 @@ def learn(lesson: Lesson, features: Features, promise: Promise | None) -> Outcom
         fit = fit.model_copy(update={"threshold": choice.threshold})
     # A row that the unlearned model cannot answer would flatter the fit.
     sample = [(row, answer) for row, answer in zip(test, lesson.sample, strict=False) if answer.probabilities]
+    shares = numpy.log((counts + 0.5) / (counts + 0.5).sum())
+    blind = Head.rounded(
+        numpy.zeros((len(counts), features.matrix.shape[1]), numpy.float32), shares, features.matrix[0]
+    )
+    guess = fit.model_copy(update={"head": blind, "temperature": 1, "threshold": None})
+    gains = _grade(guess, question, test, features).log_loss - _grade(fit, question, test, features).log_loss
     return Outcome(
         fit,
         learned.penalty,
@@ -128,6 +165,8 @@ def learn(lesson: Lesson, features: Features, promise: Promise | None) -> Outcom
         _score(fit, question, test, features),
         _score(fit, question, [row for row, _ in sample], features) if sample else None,
         scores.score([answer for _, answer in sample], _PRECISION) if sample else None,
+        _score(guess, question, test, features),
+        len(gains) < 2 or bool(gains.mean() > 2 * sem(gains)),
     )
 
 
