@@ -53,7 +53,7 @@ class Outcome:
     # These two are on the same sample of the test rows. Both are None if the model could not answer it unlearned.
     sample: Scores | None
     sample_before: Scores | None
-    # What the test rows score if each is answered with the labels' shares in the fit part.
+    # What the test rows score if each gets the labels' shares among them. No blind guess does better.
     guess: Scores
     # The fit's log loss is lower than the guess's by more than chance explains, or there are too few rows to tell.
     beats_guess: bool
@@ -151,11 +151,7 @@ def learn(lesson: Lesson, features: Features, promise: Promise | None) -> Outcom
         fit = fit.model_copy(update={"threshold": choice.threshold})
     # A row that the unlearned model cannot answer would flatter the fit.
     sample = [(row, answer) for row, answer in zip(test, lesson.sample, strict=False) if answer.probabilities]
-    shares = numpy.log((counts + 0.5) / (counts + 0.5).sum())
-    blind = Head.rounded(
-        numpy.zeros((len(counts), features.matrix.shape[1]), numpy.float32), shares, features.matrix[0]
-    )
-    guess = fit.model_copy(update={"head": blind, "temperature": 1, "threshold": None})
+    guess = _blind_guess(fit, _columns(question, test, features)[1], features.matrix.shape[1])
     gains = _grade(guess, question, test, features).log_loss - _grade(fit, question, test, features).log_loss
     return Outcome(
         fit,
@@ -168,6 +164,15 @@ def learn(lesson: Lesson, features: Features, promise: Promise | None) -> Outcom
         _score(guess, question, test, features),
         len(gains) < 2 or bool(gains.mean() > 2 * sem(gains)),
     )
+
+
+def _blind_guess(fit: Fit, labels: heads.Indices, width: int) -> Fit:
+    """Returns a fit that answers every state with these labels' shares."""
+    assert fit.head
+    counts = numpy.bincount(labels, minlength=len(fit.head.intercepts))
+    zeros = numpy.zeros((len(counts), width), numpy.float32)
+    head = Head.rounded(zeros, numpy.log(counts + scores.EPSILON), zeros[0])
+    return fit.model_copy(update={"head": head, "temperature": 1, "threshold": None})
 
 
 def _columns(question: Question, rows: Sequence[tuple[int, str]], features: Features) -> Any:
