@@ -21,12 +21,17 @@ def logits(learned, features):
     return features @ learned.head.matrix().T + learned.head.intercepts
 
 
-def test_the_head_is_scikit_learns_at_the_chosen_penalty(sklearn):
+@pytest.mark.parametrize("noise", [0, 30])
+def test_the_head_is_scikit_learns_at_the_chosen_penalty_and_whitening(sklearn, noise):
     features, labels = made(1500, 6)
+    features += noise * features.std(0) * numpy.random.default_rng(1).normal(size=(1500, 1)).astype(numpy.float32)
     learned, standard = heads.learn(features, labels, 6), (features - features.mean(0)) / features.std(0)
+    variances, axes = numpy.linalg.eigh(numpy.cov(standard.T, bias=True))
+    inputs = standard @ axes / (variances + 1e-4) ** (learned.whitening / 2)
+    inputs /= numpy.mean((variances + 1e-4) ** (1 - learned.whitening)) ** 0.5
     expected = sklearn.linear_model.LogisticRegression(C=1 / learned.penalty, tol=1e-8, max_iter=5000)
-    expected = expected.fit(standard.astype(float), labels).predict_proba(standard)
-    assert abs(softmax(logits(learned, features), axis=1) - expected).max() < 0.03
+    expected = expected.fit(inputs, labels).predict_proba(inputs)
+    assert abs(softmax(logits(learned, features), axis=1) - expected).mean() < 0.005
 
 
 @pytest.mark.parametrize(("rows", "options"), [(2000, 2), (2000, 20), (60_000, 3)])

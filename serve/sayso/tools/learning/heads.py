@@ -1,4 +1,4 @@
-"""Fits a head: logistic regression on standardised features, with a penalty and a temperature from cross-validation."""
+"""Fits a head: logistic regression on standardised features. Cross-validation chooses its penalty and temperature."""
 
 import itertools
 import math
@@ -24,6 +24,11 @@ FOLDS = 5
 _ENOUGH_HELD_OUT = 10_000
 # These are tried in order until the held-out loss rises. Each is 1 / C in scikit-learn's terms.
 _PENALTIES = [10 ** (exponent / 2) for exponent in range(6, -5, -1)]
+# A model's logprobs vary mostly along a few axes, which say little about the state. Whitening evens the axes out, as
+# if each were divided by this power of its spread. It needs this many rows for each feature, to measure the spreads.
+_WHITENINGS = (0.5, 1.0)
+_ROWS_TO_WHITEN = 4
+_LEAST_VARIANCE = 1e-4
 # A weak prior, so that an option without rows is unlikely and not impossible.
 _INTERCEPT_PENALTY = 0.1
 # A feature that hardly varies is not blown up: its spread counts as this share of the mean spread, and as 0.001.
@@ -40,6 +45,7 @@ class Learned:
     head: Head
     temperature: float
     penalty: float
+    whitening: float
     # For each held-out row: its top probability, and whether its likeliest option was right.
     top: Column
     right: Column
@@ -50,6 +56,20 @@ class _Block:
     # Each row has its features on their principal axes, and then a 1 for the intercept.
     inputs: Matrix
     labels: Indices
+
+
+@dataclass(frozen=True, slots=True)
+class _Trial:
+    """How one penalty did on the held-out folds."""
+
+    penalty: float
+    whitening: float
+    # These were fitted without each fold in turn.
+    weights: list[Matrix]
+    loss: float
+    temperature: float
+    top: Column
+    right: Column
 
 
 def learn(features: Matrix, labels: Indices, options: int) -> Learned:
@@ -72,23 +92,44 @@ def _learn(features: Matrix, labels: Indices, options: int, threads: Executor) -
     ]
     held_out = folds[: math.ceil(_ENOUGH_HELD_OUT * FOLDS / len(labels))]
     scored = list(itertools.chain(*held_out))
-    weights = [numpy.zeros((len(variances), options), numpy.float32)] * len(held_out)
-    least_loss = math.inf
-    for tried in _PENALTIES:
+
+    def attempt(penalty: float, whitening: float, starts: list[Matrix]) -> _Trial:
         others = ([block for other in folds if other is not fold for block in other] for fold in held_out)
-        found = [
-            _solve(blocks, variances, tried, start, threads) for blocks, start in zip(others, weights, strict=True)
-        ]
+        penalties = _penalties(variances, penalty, whitening)
+        found = [_solve(rows, variances, penalties, start, threads) for rows, start in zip(others, starts, strict=True)]
         logits = [block.inputs @ own for fold, own in zip(held_out, found, strict=True) for block in fold]
-        its_temperature, loss = _best_temperature(logits, scored)
-        if loss >= least_loss:
-            break
-        penalty, temperature, least_loss, weights = tried, its_temperature, loss, found
+        temperature, loss = _best_temperature(logits, scored)
         top = numpy.concatenate([numpy.exp(z.max(1) / temperature - logsumexp(z / temperature, 1)) for z in logits])
         right = numpy.concatenate([z.argmax(1) == block.labels for z, block in zip(logits, scored, strict=True)])
-    final = _solve(list(itertools.chain(*folds)), variances, penalty, numpy.mean(weights, axis=0), threads)
+        return _Trial(penalty, whitening, found, loss, temperature, top.astype(float).clip(max=1), right.astype(float))
+
+    def search(whitening: float, most: float, starts: list[Matrix]) -> _Trial:
+        """Lowers the penalty from `most` until the held-out loss rises."""
+        first, *lower = (penalty for penalty in _PENALTIES if penalty <= most)
+        best = attempt(first, whitening, starts)
+        for penalty in lower:
+            if (trial := attempt(penalty, whitening, best.weights)).loss >= best.loss:
+                break
+            best = trial
+        return best
+
+    best = search(0.0, math.inf, [numpy.zeros((len(variances), options), numpy.float32)] * len(held_out))
+    for whitening in _WHITENINGS if len(labels) >= _ROWS_TO_WHITEN * features.shape[1] else ():
+        # Whitening weakens the penalty on most axes, so its search starts two steps higher.
+        if (trial := search(whitening, 11 * best.penalty, best.weights)).loss >= best.loss:
+            break
+        best = trial
+    penalties, start = _penalties(variances, best.penalty, best.whitening), numpy.mean(best.weights, axis=0)
+    final = _solve(list(itertools.chain(*folds)), variances, penalties, start, threads)
     head = Head.rounded((transform @ final[:-1]).T, final[-1], centre)
-    return Learned(head, temperature, penalty, top.astype(float).clip(max=1), right.astype(float))
+    return Learned(head, best.temperature, best.penalty, best.whitening, best.top, best.right)
+
+
+def _penalties(variances: Column, penalty: float, whitening: float) -> Column:
+    """Returns each input's penalty. To divide an axis by a number is to multiply its penalty by the square."""
+    floored = variances[:-1] + _LEAST_VARIANCE
+    squares = floored**whitening * numpy.mean(floored ** (1 - whitening)) / floored.mean()
+    return numpy.append(penalty * squares, _INTERCEPT_PENALTY)[:, None]
 
 
 def _pieces(rows: Indices, size: int) -> list[Indices]:
@@ -98,7 +139,7 @@ def _pieces(rows: Indices, size: int) -> list[Indices]:
 def _principal_axes(features: Matrix) -> tuple[Matrix, Matrix, Column]:
     """Returns the features' centre, a matrix that standardises and rotates them, and each input's variance after it.
 
-    A rotation leaves the penalty as it is. It only lets the solver scale each axis by itself.
+    The rotation lets each axis have a penalty of its own, and lets the solver scale it by itself.
     """
     centre = features.mean(axis=0, dtype=float)
     pieces = (features[rows] - centre for rows in _pieces(numpy.arange(len(features)), 4096))
@@ -110,9 +151,8 @@ def _principal_axes(features: Matrix) -> tuple[Matrix, Matrix, Column]:
     return centre.astype(numpy.float32), transform, numpy.append(variances.clip(min=0), 1)
 
 
-def _solve(blocks: Sequence[_Block], variances: Column, penalty: float, start: Matrix, threads: Executor) -> Matrix:
+def _solve(blocks: Sequence[_Block], variances: Column, penalties: Column, start: Matrix, threads: Executor) -> Matrix:
     """Returns the weights with the least sum of log losses and penalty. They have a column for each option."""
-    penalties = numpy.append(numpy.full(len(variances) - 1, penalty), _INTERCEPT_PENALTY)[:, None]
     # This is a guess at the loss's curvature along each axis. It changes the solver's speed, and not its result.
     rows_for_each_option = sum(len(block.labels) for block in blocks) / start.shape[1]
     steps = (penalties + 0.1 * rows_for_each_option * variances[:, None]) ** -0.5
