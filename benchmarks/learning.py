@@ -5,11 +5,13 @@ import copy
 import json
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy
 from scipy.special import softmax
+from threadpoolctl import threadpool_limits
 
 from benchmarks import page
 from benchmarks.setup import Setup, log
@@ -118,7 +120,6 @@ def accuracy(setup: Setup) -> str:
         acts = data.learn(data.is_fit & ~is_unknown).acts(~data.is_fit & ~is_unknown)
         columns.append(
             {
-                "test rows, less copies of other rows": f"{test['rows']:,}",
                 "accuracy": f"{test['accuracy']:.1%}",
                 "scikit-learn's, on the hidden state": f"{_rival(data, model):.1%}",
                 "unlearned, on 50 of the rows": f"{before['accuracy']:.0%}" if before else "it refuses",
@@ -190,10 +191,13 @@ def promise(setup: Setup) -> str:
     table = page.Rows("learning-promise", headings, [f"{name}; {way}" for name in MODELS for way in ways])
     for name in MODELS:
         data, draw = Data.read(setup, name), numpy.random.default_rng(0)
-        own, drawn = data.learn(data.is_fit), (draw.permutation(data.is_fit) for _ in range(RESAMPLES))
+        own, drawn = data.learn(data.is_fit), [draw.permutation(data.is_fit) for _ in range(RESAMPLES)]
+        # A small fit leaves a core idle at times, so two run at once.
+        with threadpool_limits(1), ThreadPoolExecutor(2) as threads:
+            anew = list(threads.map(data.learn, drawn))
         outcomes = (
             (own.outcome(~data.is_fit, draw) for _ in range(RESAMPLES)),
-            (data.learn(is_fit).outcome(~is_fit, draw) for is_fit in drawn),
+            (each.outcome(~is_fit, draw) for each, is_fit in zip(anew, drawn, strict=True)),
         )
         for way, found in zip(ways, outcomes, strict=True):
             broken, ours, theirs = numpy.sum(list(found), axis=0) / [1, RESAMPLES, RESAMPLES]

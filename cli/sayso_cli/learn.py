@@ -89,6 +89,7 @@ def _as_json(each: "Outcome") -> dict[str, object]:
     return {
         "fit": each.fit.summary(),
         "penalty": each.penalty,
+        "whitening": each.whitening,
         **{name: scores and dataclasses.asdict(scores) for name, scores in scored.items()},
         "options_without_rows": each.options_without_rows,
         "recommended": not each.objection,
@@ -100,7 +101,7 @@ def _show(lesson: "Lesson", each: "Outcome", promise: "Promise | None") -> None:
     from sayso.tools.evaluation import summary
 
     fit = each.fit
-    chosen = f"penalty {each.penalty:.3g}, temperature {fit.temperature:.3g}"
+    chosen = f"penalty {each.penalty:.4g}, whitening {each.whitening:g} and temperature {fit.temperature:.3g}"
     echo(f"{fit.question}: learned from {fit.rows:,} rows, with {chosen}.")
     columns = {"test": each.test, "a blind guess": each.guess}
     if each.sample and each.sample_before:

@@ -47,6 +47,7 @@ class Outcome:
 
     fit: Fit
     penalty: float
+    whitening: float
     choice: Choice | None
     options_without_rows: list[str]
     test: Scores
@@ -156,6 +157,7 @@ def learn(lesson: Lesson, features: Features, promise: Promise | None) -> Outcom
     return Outcome(
         fit,
         learned.penalty,
+        learned.whitening,
         choice,
         [option for option, count in zip(question.options, counts, strict=True) if not count],
         _score(fit, question, test, features),
