@@ -19,6 +19,7 @@ def learn(model, more="", stream="stdout"):
     return invoke(f"learn suite --model {model} --engine transformers {more}", stream)
 
 
+@pytest.mark.model
 @pytest.mark.parametrize("name", ["minilm", "llama"])
 def test_what_learn_reports_is_what_the_served_model_gives(folder, request, name):
     model = request.getfixturevalue(name)
