@@ -1,5 +1,6 @@
 """Running `sayso` as a user does."""
 
+import itertools
 import os
 import shutil
 import signal
@@ -18,6 +19,10 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 SAYSO = [str(Path(sys.executable).with_name("sayso"))]
+# These lie above Ray's own ports, and below those that the system hands out. One of those could be given to another
+# socket between a test's choosing it and its server's start. Each process starts at another place among them.
+_FIRST_PORT, _LAST_PORT = 20_000, 32_768
+_PORTS = (_FIRST_PORT + at % (_LAST_PORT - _FIRST_PORT) for at in itertools.count(997 * os.getpid()))
 
 
 def program(name):
@@ -47,13 +52,15 @@ def assert_fails_in_one_line(result, *phrases):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    for port in itertools.islice(_PORTS, _LAST_PORT - _FIRST_PORT):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("No port is free.")
 
 
 def just_closed_port():
     """A port as a server leaves it when it stops with a client connected. The system holds it for a minute."""
-    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+    with socket.create_server(("127.0.0.1", free_port())) as listener, socket.create_connection(listener.getsockname()):
         listener.accept()[0].close()
         return listener.getsockname()[1]
 
