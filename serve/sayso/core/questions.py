@@ -193,10 +193,13 @@ Questions = Annotated[
 ]
 
 
-class Query(BaseModel):
+class StateOnly(BaseModel):
+    state: CheckedContent = Field(description="What the questions are about: text or JSON.")
+
+
+class Query(StateOnly):
     """A state and the questions about it."""
 
-    state: CheckedContent = Field(description="What the questions are about: text or JSON.")
     questions: Questions
 
     def to_request(self, cache_key: str | None = None) -> Request:

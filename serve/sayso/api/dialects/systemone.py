@@ -16,7 +16,7 @@ from sayso.core import decision
 from sayso.core.answers import Answer, Decision, decision_of
 from sayso.core.images import from_base64
 from sayso.core.misspelling import refuse_lookalikes
-from sayso.core.questions import CheckedContent, Questions, Text, to_questions
+from sayso.core.questions import Questions, StateOnly, Text, to_questions
 from sayso.errors import UnsupportedRequestError
 
 _EXAMPLE: dict[str, Any] = {
@@ -47,10 +47,9 @@ class Asset(BaseModel):
         return bytes(parts[self.part])
 
 
-class StateRequest(BaseModel):
+class StateRequest(StateOnly):
     """A state with its images. Unknown fields are ignored."""
 
-    state: CheckedContent = Field(description="What the questions are about: text or JSON.")
     model: Text | None = Field(None, description="The served name or an alias. It may be left out.")
     prompt_cache_key: Text | None = Field(None, description="Requests with one key go to one replica.")
     assets: dict[Annotated[Text, Field(min_length=1)], Asset] | None = Field(

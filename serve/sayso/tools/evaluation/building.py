@@ -14,11 +14,11 @@ from typing import Any
 from sayso.api.dialects.systemone import SystemOneRequest
 from sayso.core import documents
 from sayso.core.decision import MAX_LEARNED_OPTIONS, MAX_OPTIONS
-from sayso.core.questions import validate
+from sayso.core.questions import StateOnly, validate
 from sayso.errors import DataError, InvalidRequestError
 from sayso.tools.evaluation import cells
 from sayso.tools.evaluation.header import fold
-from sayso.tools.evaluation.suite import MANIFEST, ROWS, Manifest, Part, Source, StateOnly, Suite, part_at, rank
+from sayso.tools.evaluation.suite import MANIFEST, ROWS, Manifest, Part, Source, Suite, part_at, rank
 from sayso.tools.evaluation.tables import Row, Table, Wanted
 
 # What else a logged request may hold that changes its answer.

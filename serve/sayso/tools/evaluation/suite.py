@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from sayso.calibration.file import wording
 from sayso.core import documents
 from sayso.core.decision import Question
 from sayso.core.misspelling import STORED
-from sayso.core.questions import CheckedContent, Query, validate
+from sayso.core.questions import Query, StateOnly, validate
 from sayso.errors import DataError, InvalidRequestError
 
 MANIFEST = "manifest.json"
@@ -40,10 +40,6 @@ class Manifest(documents.Document):
     fit_rows: int = Field(ge=0)
     test_rows: int = Field(ge=0)
     suite_sha256: str
-
-
-class StateOnly(BaseModel):
-    state: CheckedContent
 
 
 class _Line(documents.Record):

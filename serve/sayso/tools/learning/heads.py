@@ -15,11 +15,11 @@ from threadpoolctl import threadpool_limits
 
 from sayso.calibration.file import Head, Matrix
 from sayso.engines import hardware
+from sayso.tools.evaluation.fitting import FOLDS, MAX_TEMPERATURE, MIN_TEMPERATURE
 from sayso.tools.evaluation.scores import Column
 
 Indices = NDArray[numpy.intp]
 
-FOLDS = 5
 # No further fold is held out once there are so many held-out rows, which are enough to choose from.
 _ENOUGH_HELD_OUT = 10_000
 # These are tried in order until the held-out loss rises. Each is 1 / C in scikit-learn's terms.
@@ -33,7 +33,6 @@ _LEAST_VARIANCE = 1e-4
 _INTERCEPT_PENALTY = 0.1
 # A feature that hardly varies is not blown up: its spread counts as this share of the mean spread, and as 0.001.
 _LEAST_SPREAD = 0.01
-_TEMPERATURES = (0.01, 100.0)
 # Rows are read in blocks of about this many logits, which fit a processor's cache.
 _BLOCK_LOGITS = 2**18
 # Smaller probabilities change nothing, and processors are slow to multiply numbers that are nearly 0.
@@ -200,5 +199,5 @@ def _best_temperature(logits: Sequence[Matrix], blocks: Sequence[_Block]) -> tup
         inverse = math.exp(-log_temperature)
         return float(sum(logsumexp(z * inverse, axis=1).sum(dtype=float) for z in logits) - wanted * inverse)
 
-    found = minimize_scalar(loss, bounds=numpy.log(_TEMPERATURES), options={"xatol": 0.005})
+    found = minimize_scalar(loss, bounds=numpy.log([MIN_TEMPERATURE, MAX_TEMPERATURE]), options={"xatol": 0.005})
     return float(f"{math.exp(found.x):.4g}"), float(found.fun)
