@@ -16,6 +16,17 @@ def evaluate(suite, server):
     return lambda more="": json.loads(invoke(f"eval suite --url {server.url} --json {more}"))
 
 
+def test_a_server_that_is_still_waking_has_its_provenance_recorded(suite, server, monkeypatch):
+    def describe(handler):
+        card = {"name": "other", "x_provenance": {"model_id": "woken"}}
+        handler.reply(*((503, {}) if server.outage else (200, {"models": [card]})))
+
+    monkeypatch.setattr(server.RequestHandlerClass, "do_GET", describe, raising=False)
+    server.outage = 1
+    invoke(f"eval suite --url {server.url}")
+    assert json.loads((suite.parent / "run/run.json").read_text())["target"]["provenance"] == {"model_id": "woken"}
+
+
 def test_a_run_has_every_rows_probabilities_its_suites_hash_and_no_state(folder, evaluate):
     accuracy = evaluate()["parts"]["all"]["accuracy"]
     expected = [dict(zip(TEAMS, leaning(text, TEAMS), strict=True)) for text, _ in ROWS]

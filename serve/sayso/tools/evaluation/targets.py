@@ -141,18 +141,25 @@ class Server:
         self.bundler = Bundler(session, f"{url}/batch")
         self.pace = Pace(concurrency)
 
-    async def identify(self) -> Identity:
-        card: dict[str, Any] = {}
-        provenance = None
+    async def _describe(self) -> tuple[Any, dict[str, Any] | None]:
+        """Returns the model's name and provenance. Only a Sayso that is awake gives them."""
         with suppress(aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError):
             async with self._session.get(str(self._url.join("models")), allow_redirects=False) as reply:
                 card = json.loads(await reply.read())["models"][0]
                 provenance = dict(card["x_provenance"])
+                return card.get("name"), provenance
+        return None, None
+
+    async def identify(self) -> Identity:
+        name, provenance = await self._describe()
         self._needs_fits = bool(provenance and provenance.get("max_options") == 0)
         try:
-            response = {"model": card["name"]} if self._needs_fits else await self.respond(_PROBE)
+            response = {"model": name} if self._needs_fits else await self.respond(_PROBE)
         except RowError as error:
             raise SaysoError(str(error)) from None
+        if not provenance:
+            # The probe has waited for a server that was still waking.
+            _, provenance = await self._describe()
         return Identity(
             model=str(response.get("model") or self._model),
             provenance=provenance,
