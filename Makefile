@@ -13,6 +13,7 @@ CPU_VLLM := $(if $(HAS_VLLM),.venv/.vllm)
 HAS_GPU ?= $(shell nvidia-smi --list-gpus 2>/dev/null)
 BENCH := $(if $(HAS_GPU),.cache/gpu-venv,.venv)
 
+ORACLES := .cache/scikit-learn/.installed .cache/oracles/.installed
 MARKS := not long
 
 # These need a model, Ray or other programs, even to be collected.
@@ -33,7 +34,7 @@ test-fast: .venv/.tests
 programs:
 	-bash .ci/programs
 
-test: lint programs .cache/scikit-learn/.installed $(CPU_VLLM)
+test: lint programs $(ORACLES) $(CPU_VLLM)
 	$(BIN)/python -m compileall -q serve cluster cli
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "$(MARKS)" $(ARGS)
 
@@ -46,7 +47,7 @@ test-cluster:
 	@$(MAKE) --no-print-directory .venv/.tests programs $(CPU_VLLM)
 	$(BIN)/python -m tests.kubernetes $(ARGS)
 
-bench: $(BENCH)/.tests .cache/scikit-learn/.installed $(if $(HAS_GPU),,$(CPU_VLLM))
+bench: $(BENCH)/.tests $(ORACLES) $(if $(HAS_GPU),,$(CPU_VLLM))
 	$(BENCH)/bin/python -m benchmarks $(ARGS)
 
 soak: .venv/.tests $(CPU_VLLM)
@@ -97,4 +98,8 @@ $(UV):
 
 .cache/scikit-learn/.installed: requirements/scikit-learn.txt | .venv/.sayso
 	$(UV) pip install --quiet --python .venv --no-deps --target $(@D) -r $<
+	touch $@
+
+.cache/oracles/.installed: requirements/oracles.txt | .venv/.sayso
+	$(UV) pip install --quiet --python .venv --python-version 3.12 --no-deps --compile-bytecode --target $(@D) -r $<
 	touch $@

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks import (
     batches,
+    encoders,
     learned_speed,
     learning,
     limits,
@@ -28,6 +29,7 @@ PARTS = {
     "overhead": overhead.measure,
     "batch-route": batches.route,
     "batch-engine": batches.transformers_engine,
+    "encoders": encoders.speed,
     "merging-speed": merging.speed,
     "merging-error": merging.error,
     "overload": overload.measure,
@@ -37,6 +39,7 @@ PARTS = {
     "learned-speed": learned_speed.answering,
 }
 CLINC150_PARTS = {
+    "nli-accuracy": encoders.nli_accuracy,
     "learning-accuracy": learning.accuracy,
     "learning-promise": learning.promise,
     "learning-fitting": learned_speed.fitting,
@@ -56,7 +59,7 @@ def main() -> None:
         "--workloads", nargs="+", default=(), choices=peers.WORKLOADS, help="measure only these rows against the peers"
     )
     parser.add_argument(
-        "--clinc150", type=Path, metavar="DIR", help="the folder of clinc150-val.jsonl and clinc150-test.jsonl"
+        "--clinc150", type=Path, metavar="DIR", help="the folder of clinc150-val.jsonl, -test.jsonl and -domains.json"
     )
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):

@@ -11,7 +11,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import families, releases
+from tests import families, head_families, makers, releases
 from tests.commands import ROOT, program
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -127,8 +127,15 @@ def jade_real_layout(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def release_of(tmp_path_factory):
-    """A small release of each other family, by its name in tests/families.py."""
-    return functools.cache(lambda name: families.BUILDERS[name](tmp_path_factory.mktemp(name)))
+    """A small release of each other family, by its name in tests/families.py or tests/head_families.py."""
+    builders = families.BUILDERS | families.MORE_BUILDERS | head_families.BUILDERS
+    return functools.cache(lambda name: builders[name](tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def makers_of(release_of):
+    """It keeps only the latest, because some of them hold large models."""
+    return functools.lru_cache(1)(lambda name: makers.ORACLES[name.partition("-")[0]](release_of(name)))
 
 
 @pytest.fixture(scope="session")

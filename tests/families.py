@@ -1,4 +1,4 @@
-"""Small releases in the layouts of JEV, Bonsai, pplx, d3 and decider, built at test time."""
+"""Small releases in the layouts of the families that answer with labels, built at test time."""
 
 import json
 from functools import partial
@@ -98,6 +98,41 @@ def decider(folder):
     return folder
 
 
+def decider_with_images(folder):
+    """It has the chat layout. Its text model is at the top, and the rest of a multimodal one is in `vision`."""
+    import torch
+    from safetensors.torch import save_file
+    from transformers import Qwen3_5ForCausalLM
+
+    whole = releases.hybrid_model(multimodal=True, tie_word_embeddings=True).to(torch.bfloat16)
+    text = Qwen3_5ForCausalLM(whole.config.text_config)
+    text.model.load_state_dict(whole.model.language_model.state_dict())
+    releases.save(text, folder)
+    whole.config.save_pretrained(folder / "vision")
+    tokenizer = add_processor(folder / "vision")
+    # The makers need this to be one token before a word, as Qwen has it. They also close an open block for thinking.
+    tokenizer.add_tokens(["\n\n"])
+    tokenizer.chat_template = QWEN_TEMPLATE.replace("\n</think>\n\n", "{{ '' }}")
+    tokenizer.save_pretrained(folder)
+    visual = {name: tensor for name, tensor in whole.state_dict().items() if name.startswith("model.visual.")}
+    save_file(visual, folder / "vision/visual.safetensors")
+    write_json(folder / "decider_config.json", layout="chat", images=True, temperature=0.4, isolated_levels=True)
+    return folder
+
+
+def lora(folder, *, multimodal):
+    """A user's fine-tune, trained through `AutoModelForCausalLM`. On a multimodal base, that renames its layers."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    base = (
+        releases.tiny_hybrid(folder / "base", multimodal=True) if multimodal else releases.tiny_llama(folder / "base")
+    )
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    releases.write_adapter(model, folder, 8, update_scale=2, with_head=not multimodal)
+    return folder
+
+
 PPLX = {"base_model": "Qwen/Qwen3.8-27B", "revision": "0" * 40, "temperature": 0.8}
 NON_CAUSAL = {"attention_mode": "noncausal_full_attention", "pooling": "last"}
 D3 = {"format_id": "d3-code-readout-v1", "prompt": "d3", "max_length": None}
@@ -108,6 +143,11 @@ BUILDERS = {
     "pplx-noncausal": partial(readout, layers=8, sealed=True, **PPLX, **NON_CAUSAL),
     "d3": partial(readout, layers=8, sealed=False, **D3, **NON_CAUSAL),
     "decider": decider,
+}
+MORE_BUILDERS = {
+    "decider-images": decider_with_images,
+    "lora": partial(lora, multimodal=False),
+    "lora-hybrid": partial(lora, multimodal=True),
 }
 
 

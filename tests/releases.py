@@ -125,14 +125,14 @@ def single_token_codes(tokenizer):
     return [code for code in candidates if len(tokenizer.encode(code, add_special_tokens=False)) == 1][:255]
 
 
-def write_adapter(model, folder, rank, head_rank=None, update_scale=1):
+def write_adapter(model, folder, rank, head_rank=None, update_scale=1, with_head=True):
     """A random one on every linear layer of the text model, written by PEFT. Every layer has the scale 2."""
     import torch
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(1)
     present = {name.rpartition(".")[2] for name, _ in model.named_modules() if "visual" not in name}
-    targets = [target for target in (*ATTENTION, *RECURRENT, "lm_head") if target in present]
+    targets = [target for target in (*ATTENTION, *RECURRENT, *["lm_head"] * with_head) if target in present]
     head = {"rank_pattern": {"lm_head": head_rank}, "alpha_pattern": {"lm_head": 2 * head_rank}} if head_rank else {}
     model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets, **head))
     with torch.no_grad():

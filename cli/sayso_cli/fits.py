@@ -73,14 +73,18 @@ def conclude(output: Path, *, is_recommended: bool) -> None:
 
 def show_differences(questions: Sequence[Question], path: Path) -> None:
     """Names each question's fit. For one without its own, it shows the lines that differ from the nearest."""
-    from sayso.calibration.file import Calibration
+    from sayso.calibration.file import Calibration, among, wording
     from sayso.calibration.fits import Fits, sorted_text
 
     fits = Fits(Calibration.read(path), file_sha256="")
     fitted = [fit.asked.question(fit.question or "", fit.type) for fit in fits.file.fits if fit.asked]
+    # The file does not say whether its model answers jointly, but only then can a hash match in this way.
+    context = fits.joint_context(questions)
+    hashes = {fit.question_sha256 for fit in fits.file.fits}
     for question in questions:
         try:
-            match = fits.match(question)
+            is_joint = among(question.name, wording(question), context) in hashes
+            match = fits.match(question, context if is_joint else None)
             echo(f"{question.name}: " + (f"its fit is {match.fit.name}." if match else "it has no fit."))
         except UnsupportedRequestError:
             match = None
@@ -88,7 +92,10 @@ def show_differences(questions: Sequence[Question], path: Path) -> None:
         if match and match.fit.question_sha256:
             continue
         if not fitted:
-            echo("  The file holds no question's text to compare with. Version 1 files and fits for a type have none.")
+            echo(
+                "  The file holds no question's text to compare with. Version 1 files and fits for a type have none. "
+                "Nor do fits on a model that answers jointly, which also need the same other questions."
+            )
             continue
         nearest = max(fitted, key=partial(_likeness, question))
         old, new = (sorted_text(each).splitlines() for each in (nearest, question))

@@ -1,12 +1,13 @@
 """Hub names, against a hub on loopback. Each command is a new process, since the client reads its address once."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from tests import releases
+from tests import releases, samples
 from tests.commands import assert_fails_in_one_line, environment, sayso
 from tests.hub import running_hub
 
@@ -86,3 +87,25 @@ def test_a_hub_that_stays_busy_is_named_as_the_cause(hub, status, cause):
     result = inspect_with_little_patience(hub)
     assert_fails_in_one_line(result, cause, f"HTTP {status}")
     assert "not found" not in result.stderr
+
+
+def test_a_hub_name_may_go_on_with_a_folder_and_only_that_folder_is_fetched(hub, release_of, tmp_path):
+    root = shutil.copytree(release_of("laya-small"), tmp_path / "laya")
+    releases.edit_json(shutil.copytree(release_of("laya-small"), root / "other") / "rl_agent_config.json", max_len=700)
+    hub.publish("example/laya", OLD, root)
+    request = json.dumps({"state": "box " * 800, "questions": {"q": samples.noul()}})
+    assert_fails_in_one_line(sayso("ask", "--model", "example/laya/other", stdin=request, **hub.env), "and 669 fit")
+    fetched = [file for name, file in hub.downloads if name == "example/laya"]
+    assert "other/model.safetensors" in fetched and all(file.startswith("other/") for file in fetched)
+    assert_fails_in_one_line(sayso("inspect", "example/laya/third", **hub.env), "no model in a folder named third")
+
+
+def test_kev_and_its_base_come_from_the_hub(hub, release_of, tmp_path):
+    import torch
+
+    folder = shutil.copytree(release_of("kev-attention"), tmp_path / "kev")
+    hub.publish("example/qwen", BASE, shutil.move(folder / "base", tmp_path / "base"))
+    torch.save(torch.load(folder / "head.pt") | {"base": "example/qwen", "base_revision": BASE}, folder / "head.pt")
+    hub.publish("example/kev", OLD, folder)
+    shown = json.loads(sayso("inspect", "example/kev", "--json", **hub.env).stdout)
+    assert (shown["format"], shown["base_model"], shown["base_revision"]) == ("kev", "example/qwen", BASE)

@@ -51,6 +51,7 @@ def test_provenance_describes_the_release(checkpoint, jade_llama, llama):
         "max_images": 0,
         "prompt_layout": "state-first",
         "shares_prefixes": True,
+        "answers_jointly": False,
         "input_mode": "text",
         "truncation": False,
         "option_filtering": False,
@@ -139,7 +140,7 @@ def test_the_base_can_be_pointed_at_a_folder(release, open_checkpoint, llama, tm
         open_checkpoint(release, base_model=str(tmp_path / "nowhere"))
 
 
-@pytest.mark.parametrize("marker", [CONFIG, "judge_config.json", "adapter_config.json", "vllm_readout.json"])
+@pytest.mark.parametrize("marker", [CONFIG, "judge_config.json", "vllm_readout.json"])
 def test_another_familys_checkpoint_is_not_taken_for_a_chat_model(llama, copy_of, open_checkpoint, marker):
     folder = copy_of(llama)
     (folder / marker).write_text("{}")

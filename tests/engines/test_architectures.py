@@ -34,7 +34,7 @@ def build(name, folder):
 def test_a_growing_state_matches_the_oracle_in_the_cheapest_exact_layout(name, tmp_path):
     oracle = Oracle(build(name, tmp_path))
     questions = {"a": samples.noul(), "b": samples.noul("Is it very, very wet?"), "c": samples.choice(4)}
-    with Decider(tmp_path, engine="transformers", context_limit=1024) as decider:
+    with Decider(tmp_path, engine="transformers", dtype="float32", context_limit=1024) as decider:
         assert decider._replica.engine._reader.layout == ARCHITECTURES[name][1]
         for state in (samples.words(length, 0) for length in (30, 110)):
             for key, answer in decider.decide(state, questions).answers.items():
@@ -55,5 +55,5 @@ def test_a_model_that_ignores_its_cache_is_read_whole(llama, oracle_for, monkeyp
 
     expected = oracle_for(llama).probabilities("A box.", samples.choice(4))
     monkeypatch.setattr(LlamaForCausalLM, "forward", forgetful)
-    with Decider(llama, engine="transformers") as decider:
+    with Decider(llama, engine="transformers", dtype="float32") as decider:
         assert_agrees(decider.decide("A box.", {"q": samples.choice(4)}).answers["q"], expected, FLOAT32)

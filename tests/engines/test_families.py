@@ -44,7 +44,8 @@ class Subject:
 def subject(request, release_of, oracle_of):
     engine, name = request.param
     folder = release_of(name)
-    with Decider(folder, engine=engine, repeat_cache_mib=0, **families.settings(name, folder)) as decider:
+    settings = families.settings(name, folder) | {"dtype": "bfloat16" if engine == "vllm" else "float32"}
+    with Decider(folder, engine=engine, repeat_cache_mib=0, **settings) as decider:
         yield Subject(name, decider, oracle_of(name), BFLOAT16 if engine == "vllm" else FLOAT32)
 
 

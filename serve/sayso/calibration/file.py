@@ -1,6 +1,7 @@
 """The file that `sayso calibrate` and `sayso learn` write: its fits, and the model and prompts that they are for."""
 
 import base64
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Annotated, Any, Self
 
@@ -19,6 +20,16 @@ _STORED_FLOAT = numpy.dtype("<f2")
 def wording(question: Question) -> str:
     """Returns a hash of all that the model sees of a question."""
     return documents.digest([question.kind, question.instructions, question.options])
+
+
+def among(name: str, wording_sha256: str, context: str) -> str:
+    """Returns a question's hash on a model that answers jointly. `context` is from `joint_context`."""
+    return documents.digest([name, wording_sha256, context])
+
+
+def joint_context(questions: Iterable[tuple[str, str]]) -> str:
+    """Returns a hash of the questions that such a model reads together, from each one's name and `wording`."""
+    return documents.digest(list(questions))
 
 
 class Asked(documents.Record):

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy
 
-from sayso.calibration.file import Calibration, Fit, Matrix, wording
+from sayso.calibration.file import Calibration, Fit, Matrix, among, joint_context, wording
 from sayso.core.decision import MAX_OPTIONS, Question, Verdict
 from sayso.errors import UnsupportedRequestError
 
@@ -34,8 +34,8 @@ class Match:
     # For each of the request's options, its position among the fitted ones. It is empty if they are in one order.
     order: tuple[int, ...] = ()
 
-    def in_wire_order(self, items: Sequence[T]) -> Sequence[T]:
-        return tuple(items[at] for at in self.order) if self.order and items else items
+    def in_wire_order(self, items: Sequence[T]) -> tuple[T, ...]:
+        return tuple(items[at] for at in self.order) if self.order and items else tuple(items)
 
     def logits(self, features: Sequence[float]) -> Sequence[float]:
         assert self.fit.head and self.matrix is not None
@@ -68,12 +68,38 @@ class Fits:
         """How many features the heads read. It is empty if no fit is learned."""
         return {matrix.shape[1] for matrix in self._matrices if matrix is not None}
 
-    def match(self, question: Question) -> Match | None:
-        at = self._by_wording.get(wording(question)) if self._by_wording else None
+    def match_jointly(self, questions: Sequence[Question]) -> list[Match | None]:
+        """Matches for a model whose answers depend on the names and on each other.
+
+        A question's own fit then holds only among the questions that it was fitted with.
+        """
+        context = self.joint_context(questions)
+        return [self._learned(question) or self.match(question, context) for question in questions]
+
+    def joint_context(self, questions: Sequence[Question]) -> str:
+        """A learned question is not shown to the model, so it is neither bound to the others nor one of them."""
+        return joint_context((each.name, wording(each)) for each in questions if not self._learned(each))
+
+    def _learned(self, question: Question) -> Match | None:
+        at = self._by_sorted_text.get(sorted_text(question)) if self._by_sorted_text else None
+        return self.match(question) if at is not None and self.file.fits[at].head else None
+
+    def match(self, question: Question, context: str | None = None) -> Match | None:
+        at = None
+        if self._by_wording:
+            at = self._by_wording.get(
+                among(question.name, wording(question), context) if context else wording(question)
+            )
         if at is None and self._by_sorted_text and (at := self._by_sorted_text.get(sorted_text(question))) is not None:
             return self._reordered(at, question)
         # A choice that is too wide to be asked without a fit is refused for that, later.
         if at is None and question.name in self._names and len(question.options) <= MAX_OPTIONS:
+            if context:
+                raise UnsupportedRequestError(
+                    f"Question {question.name!r} was fitted in another request, and this model's answers depend on all "
+                    "of a request's questions, their names and their order. Send those that were fitted together, "
+                    "give this one another name, or fit it again."
+                )
             raise UnsupportedRequestError(
                 f"Question {question.name!r} was fitted with other instructions or options. Send those, give this "
                 "one another name, or fit it again. sayso ask --diff shows how they differ."
@@ -90,4 +116,5 @@ class Fits:
         exact = self.match(fit.asked.question(question.name, fit.type))
         assert exact
         positions = {option: position for position, option in enumerate(fit.asked.options)}
-        return dataclasses.replace(exact, order=tuple(positions[option] for option in question.options))
+        order = tuple(positions[option] for option in question.options)
+        return exact if list(order) == sorted(order) else dataclasses.replace(exact, order=order)

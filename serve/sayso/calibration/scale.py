@@ -46,5 +46,11 @@ def calibrate(logprobs: Sequence[float], temperature: float) -> list[float]:
     return [weight / total for weight in weights]
 
 
+def log_softmax(scores: Sequence[float]) -> list[float]:
+    top = max(scores)
+    total = math.log(math.fsum(math.exp(score - top) for score in scores))
+    return [score - top - total for score in scores]
+
+
 def _log_sigmoid(x: float) -> float:
     return min(x, 0.0) - math.log1p(math.exp(-abs(x)))

@@ -3,25 +3,16 @@
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Self
 
 from sayso.checkpoint import adapter as lora
 from sayso.checkpoint import manifest
 from sayso.checkpoint.adapter import Adapter
-from sayso.checkpoint.backbone import CONFIG, Backbone
+from sayso.checkpoint.backbone import Backbone
 from sayso.checkpoint.head import Head
+from sayso.checkpoint.networks import Encoder, Scorer
 from sayso.checkpoint.processor import Processor
 from sayso.core import documents
-
-PoolingMode = Literal["mean", "cls", "max", "lasttoken"]
-
-
-@dataclass(frozen=True, slots=True)
-class Pooling:
-    """How a sentence encoder turns its tokens' hidden states into one vector."""
-
-    mode: PoolingMode
-    normalizes: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +21,7 @@ class Weights:
 
     backbone: Backbone
     adapter: Adapter | None
-    # Every token that can be an answer.
+    # Every token that can be an answer. A model with an encoder or a scorer has none.
     labels: tuple[int, ...]
     context_limit: int
     head: Head | None = None
@@ -38,15 +29,20 @@ class Weights:
     processor: Processor | None = None
     # In a non-causal model the attention layers see the whole prompt, so no two prompts share any work.
     causal: bool = True
-    # Only a sentence encoder has this. It has no labels.
-    pooling: Pooling | None = None
+    encoder: Encoder | None = None
+    scorer: Scorer | None = None
     # This is None until `hashed` has read the files.
     sha256: str | None = None
 
     @property
     def parameters(self) -> int:
         vision = self.backbone.vision_parameters if self.processor else 0
-        return self.backbone.parameters + vision + (self.adapter.parameters if self.adapter else 0)
+        return self.backbone.parameters + vision + sum(part.parameters for part in (self.adapter, self.scorer) if part)
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether a prompt can start from a cached state."""
+        return self.causal and not (self.scorer and self.scorer.reads_state)
 
     def fetch(self) -> None:
         """Downloads the model's weights if need be, and makes the checks that need them."""
@@ -59,10 +55,10 @@ class Weights:
         """Returns a copy with a hash of every byte of the weights and their configs, if all of those are here."""
         if self.sha256 or self.adapter is lora.ELSEWHERE:
             return self
-        files = [self.backbone.source.folder / CONFIG, *self.backbone.files()]
+        files = [self.backbone.config_file, *self.backbone.files()]
         if self.adapter:
             files += [self.adapter.folder / lora.CONFIG, self.adapter.folder / lora.WEIGHTS]
-        files += [self.head.file] if self.head else []
+        files += [part.file for part in (self.head, self.scorer) if part]
         if not all(file.is_file() for file in files):
             return self
         with ThreadPoolExecutor() as threads:

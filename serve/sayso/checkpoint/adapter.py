@@ -4,6 +4,7 @@ vLLM and PEFT both skip weights whose names they do not expect, and the answers 
 """
 
 import math
+import posixpath
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,8 +53,8 @@ class Adapter:
     layers: dict[str, LoraLayer]
     rank: int
     parameters: int
-    # It was trained on a model without a head, so its layers' names lack `model.`.
-    has_bare_names: bool
+    # It may have been trained on a part of the model, so vLLM may not know its layers' names.
+    needs_renaming: bool
 
     def matrices_of(self, name: str) -> tuple[Any, Any]:
         """Returns a layer's A and scaled B, in float32. The layer's update is B @ A."""
@@ -76,22 +77,24 @@ class Adapter:
 
 
 # Stands for an adapter whose files only a remote engine has.
-ELSEWHERE = Adapter(Path(), {}, 0, 0, has_bare_names=False)
+ELSEWHERE = Adapter(Path(), {}, 0, 0, needs_renaming=False)
 
 
 def read_adapter(source: Source, folder: str, backbone: Backbone, *, with_head: bool = False) -> Adapter:
-    """Reads an adapter. `with_head` says that it holds the decision head; one without has a bare model's names."""
-    config_file, weights_file = f"{folder}/{CONFIG}", f"{folder}/{WEIGHTS}"
+    """Reads an adapter. One `with_head` was exported for vLLM, with the decision head among its layers."""
+    config_file, weights_file = posixpath.join(folder, CONFIG), posixpath.join(folder, WEIGHTS)
     config = source.read_json(config_file)
     source.fetch([weights_file])
     try:
         _check_config(config)
     except ValueError as error:
         raise source.refuse(config_file, str(error)) from None
+    if not (source.folder / weights_file).is_file():
+        raise source.refuse(weights_file, "the file is missing; weights must be in safetensors")
     try:
         with safe_open(source.folder / weights_file, "np") as tensors:
             shapes = {key: tuple(tensors.get_slice(key).get_shape()) for key in tensors.keys()}  # noqa: SIM118
-        layers = _match_layers(config, shapes, backbone, bare=not with_head)
+        layers = _match_layers(config, shapes, backbone, for_vllm=with_head)
     except (OSError, SafetensorError, ValueError, re.error) as error:
         raise source.refuse(weights_file, one_line(error)) from None
     if with_head and HEAD not in layers:
@@ -99,7 +102,7 @@ def read_adapter(source: Source, folder: str, backbone: Backbone, *, with_head: 
     # vLLM wants room for every rank that the config names, even one that no tensor has.
     rank = max(config["r"], *(config.get("rank_pattern") or {}).values(), *(layer.rank for layer in layers.values()))
     parameters = sum(math.prod(shape) for key, shape in shapes.items() if key != _HEAD_COPY)
-    return Adapter(source.folder / folder, layers, rank, parameters, has_bare_names=not with_head)
+    return Adapter(source.folder / folder, layers, rank, parameters, needs_renaming=not with_head)
 
 
 def _check_config(config: dict[str, Any]) -> None:
@@ -124,14 +127,14 @@ def _check_config(config: dict[str, Any]) -> None:
 
 
 def _match_layers(
-    config: dict[str, Any], shapes: dict[str, tuple[int, ...]], backbone: Backbone, *, bare: bool
+    config: dict[str, Any], shapes: dict[str, tuple[int, ...]], backbone: Backbone, *, for_vllm: bool
 ) -> dict[str, LoraLayer]:
     layers: dict[str, LoraLayer] = {}
     for tensor in shapes.keys() - {_HEAD_COPY}:
         if not (match := _LORA_KEY.fullmatch(tensor)):
             raise ValueError(f"{tensor} is not a LoRA weight of a linear layer")
         written, key = match[1], PEFT_PREFIX + match[1]
-        name = _bare_layer_name(written) if bare else _layer_name(written, backbone)
+        name = _layer_name(written, backbone) if for_vllm else _any_layer_name(written, backbone)
         if name not in backbone.linear_layers or (name in layers and layers[name].key != key):
             raise ValueError(f"{tensor} matches no layer of the base model, so vLLM would silently drop it")
         listed = _for_layer(config.get("rank_pattern"), written, None)
@@ -151,8 +154,11 @@ def _match_layers(
     return layers
 
 
-def _bare_layer_name(written: str) -> str:
-    return "model." + re.sub(r"^(model\.)?(language_model\.)?", "", written)
+def _any_layer_name(written: str, backbone: Backbone) -> str:
+    """Accepts the names of the whole model, of its text model, and of either without a head."""
+    if (name := written.removeprefix("language_model.")) in backbone.linear_layers:
+        return name
+    return "model." + re.sub(r"^(model\.)?(language_model\.|text_model\.)?", "", written)
 
 
 def _layer_name(written: str, backbone: Backbone) -> str:

@@ -1,5 +1,6 @@
-"""The model itself: a chat model, the base of an adapter, or a sentence encoder."""
+"""The model itself: a chat model, the base of an adapter, or an encoder."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,8 @@ _INDEX = "model.safetensors.index.json"
 @dataclass(frozen=True, slots=True)
 class Backbone:
     source: Source
+    # The class in transformers that it was built as.
+    architecture: str
     # These count the text model, and the rest of a multimodal model.
     parameters: int
     vision_parameters: int
@@ -43,6 +46,16 @@ class Backbone:
     bare: bool
     # [outputs, inputs] of each linear layer, under its name in the text-only model.
     linear_layers: dict[str, tuple[int, int]]
+    # The token that fills a batch's shorter rows.
+    padding: int = 0
+    # The folder of its config and its processor, if that is not the one of its weights.
+    config_folder: str = ""
+    # A file that adds a vision encoder to a text model's weights.
+    vision_file: str = ""
+
+    @property
+    def config_file(self) -> Path:
+        return self.source.folder / self.config_folder / CONFIG
 
     def fetch(self) -> list[Path]:
         """Downloads the weights if need be, and returns their files."""
@@ -59,6 +72,9 @@ class Backbone:
                 raise self.source.refuse(name, "the file is missing; weights must be in safetensors")
 
     def _file_names(self) -> list[str]:
+        return self._shards() + ([self.vision_file] if self.vision_file else [])
+
+    def _shards(self) -> list[str]:
         if self.source.has(_INDEX) and not self.source.has(_SINGLE_FILE):
             return sorted(set(self.source.read_json(_INDEX).get("weight_map", {}).values())) or [_SINGLE_FILE]
         return [_SINGLE_FILE]
@@ -103,6 +119,7 @@ def read_backbone(source: Source, *, bare: bool = False) -> Backbone:
     rope = getattr(text, "rope_parameters", None) or {}
     return Backbone(
         source=source,
+        architecture=type(model).__name__,
         parameters=_count(model.get_decoder() if bare else language),
         vision_parameters=_count(model) - _count(language),
         hidden_size=model.get_input_embeddings().embedding_dim,
@@ -123,23 +140,30 @@ def read_backbone(source: Source, *, bare: bool = False) -> Backbone:
     )
 
 
-def read_encoder(source: Source) -> Backbone:
-    """Does the same for a model that gives hidden states, and no words."""
+def read_encoder(source: Source, *, classifier: bool = False) -> Backbone:
+    """Does the same for a model that gives no words, but hidden states or, as a `classifier`, classes."""
     import torch
     import transformers
 
     _check_known(source)
     try:
         config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+        loader: Any = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModel
         with torch.device("meta"):
-            model = transformers.AutoModel.from_config(config, trust_remote_code=False)
+            model = loader.from_config(config, trust_remote_code=False)
         embeddings = model.get_input_embeddings()
     except Exception as error:
         raise source.refuse(CONFIG, f"does not describe a text encoder ({one_line(error)})") from error
-    if config.is_encoder_decoder or config.get_text_config() is not config:
+    if (config.is_encoder_decoder and not classifier) or hasattr(config, "text_config"):
         raise source.refuse(CONFIG, "describes a text encoder inside a larger model, which Sayso cannot run")
+    positions = getattr(config, "max_position_embeddings", None)
+    # RoBERTa and its relatives number their positions from after the padding token's.
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if positions and (padding := getattr(table, "padding_idx", None)) is not None:
+        positions -= padding + 1
     return Backbone(
         source=source,
+        architecture=type(model).__name__,
         parameters=_count(model),
         vision_parameters=0,
         hidden_size=config.hidden_size,
@@ -147,13 +171,19 @@ def read_encoder(source: Source) -> Backbone:
         hybrid=False,
         dtype=str(config.dtype or torch.float32).removeprefix("torch."),
         quantized=hasattr(config, "quantization_config"),
-        context_limit=getattr(config, "max_position_embeddings", None),
+        context_limit=positions,
         short_context=None,
         multimodal=False,
         separable=True,
         bare=True,
         linear_layers={},
+        padding=getattr(config, "pad_token_id", None) or 0,
     )
+
+
+def in_multimodal_model(tensor: str) -> str:
+    """Returns the name that a text model's tensor has once a vision encoder stands beside that model."""
+    return re.sub(r"^model\.(?!language_model\.|visual\.)", "model.language_model.", tensor)
 
 
 def _check_known(source: Source) -> None:

@@ -74,5 +74,5 @@ def _verify_file(source: Source, name: str, expected: object) -> None:
 
 def _root(folder: Path) -> Path:
     """Returns the folder that links may not leave. A download from the hub is made of links into the hub's cache."""
-    in_hub_cache = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
-    return folder.parents[2] if in_hub_cache else folder
+    snapshots = (up for up in folder.parents if up.name == "snapshots" and up.parent.name.startswith("models--"))
+    return next((up.parents[1] for up in snapshots), folder)

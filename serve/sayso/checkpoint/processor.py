@@ -31,13 +31,21 @@ class Processor:
         # Its tokenizer changes its own settings on each call.
         self._lock = threading.RLock()
 
+    @property
+    def size(self) -> Any:
+        """The bounds on an image's size that the processor's own files give."""
+        return self._processor.image_processor.size
+
     def fewest_tokens(self, pictures: Sequence[Image]) -> int:
         """Returns a lower bound from the sizes alone. It is 0 except on Qwen, whose images can be huge and costly."""
         images = self._processor.image_processor
         if not (self.inline_marker and hasattr(images, "merge_size")):
             return 0
+        # Here transformers knows the bounds only by their older names.
+        size = self.arguments.get("size", self.size)
+        bounds = {"min_pixels": size["shortest_edge"], "max_pixels": size["longest_edge"]} | self.arguments
         with _refusing(pictures):
-            patches = sum(images.get_number_of_image_patches(p.height, p.width, self.arguments) for p in pictures)
+            patches = sum(images.get_number_of_image_patches(p.height, p.width, bounds) for p in pictures)
         return int(patches // images.merge_size**2)
 
     def expand(self, text: str, pictures: Sequence[Image]) -> list[int]:

@@ -1,5 +1,6 @@
 """A hub name, a bucket's prefix or a folder, pinned to files that will not change."""
 
+import dataclasses
 import glob
 import hashlib
 import json
@@ -8,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from sayso.checkpoint import bucket, hub
 from sayso.errors import CheckpointError, one_line
@@ -16,6 +17,9 @@ from sayso.settings import is_bucket
 
 # Enough to detect the format and to build prompts; weights come later, if at all.
 _DESCRIPTIVE_FILES = ["*.json", "*.jinja", "merges.txt", "*.model", "readout.safetensors"]
+_DESCRIPTIVE_FILES += ["head.pt", "head.safetensors", "helper/shim.py"]
+# A hub name may go on with a folder inside the repository.
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
@@ -31,12 +35,16 @@ class Source:
     revision: str | None
     folder: Path
 
+    def inside(self, name: str) -> Self:
+        """Returns one of its folders, for reading the small files there."""
+        return dataclasses.replace(self, name=f"{self.name}/{name}", folder=self.folder / name)
+
     def fetch(self, files: Iterable[str]) -> None:
         """Downloads those of `files` that the hub or the bucket has and the cache lacks."""
         missing = [glob.escape(name) for name in files if not (self.folder / name).is_file()]
         if self.revision and missing:
-            store = bucket if is_bucket(self.name) else hub
-            store.download(self.name, self.revision, missing)
+            download = bucket.download if is_bucket(self.name) else _download_from_hub
+            download(self.name, self.revision, missing)
 
     def has(self, name: str) -> bool:
         """For a hub model, this is false until the file has been fetched."""
@@ -89,9 +97,22 @@ def resolve(name: str, revision: str | None = None) -> Source:
         if revision:
             raise CheckpointError(f"{name} is a folder, so it has no revision. Leave the revision out.")
         return Source(str(path.resolve()), None, path.resolve())
-    if path.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    if path.exists() or not _HUB_NAME.fullmatch(name):
         raise CheckpointError(
             f"Model {name} is neither a folder nor a hub name like owner/model, nor s3://BUCKET/PREFIX."
         )
-    folder = hub.download(name, revision, _DESCRIPTIVE_FILES)
-    return Source(name, folder.name, folder)
+    snapshot, inner = _download_from_hub(name, revision, _DESCRIPTIVE_FILES), _split(name)[1]
+    if not (snapshot / inner).is_dir():
+        raise CheckpointError(f"Model {_split(name)[0]} has no model in a folder named {inner.rstrip('/')}.")
+    return Source(name, snapshot.name, snapshot / inner)
+
+
+def _split(name: str) -> tuple[str, str]:
+    """Returns the repository's name, and what the names of the model's files begin with there."""
+    parts = name.split("/")
+    return "/".join(parts[:2]), "".join(f"{part}/" for part in parts[2:])
+
+
+def _download_from_hub(name: str, revision: str | None, patterns: list[str]) -> Path:
+    repository, inner = _split(name)
+    return hub.download(repository, revision, [inner + pattern for pattern in patterns])

@@ -172,6 +172,7 @@ class Provenance:
     supported_types: tuple[Kind, ...]
     untrained_types: tuple[Kind, ...]
     shares_prefixes: bool
+    answers_jointly: bool = False
     input_mode: str
     truncation: bool = False
     option_filtering: bool = False

@@ -8,6 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
+# What a model's own head needs to know of a prompt, such as where each option ends. It holds whole numbers, and
+# tuples of them. A position counts back from the prompt's end, so that it does not depend on what is cached.
+Marks = tuple[Any, ...]
+
 
 @dataclass(frozen=True, eq=False)
 class Images:
@@ -47,12 +51,14 @@ class Prefix:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Prompt:
-    """What the model reads for one question."""
+    """What the model reads for one question, or for all of them if it answers them jointly."""
 
     prefix: Prefix
     suffix: list[int]
     # The token that stands for each option.
-    labels: tuple[int, ...]
+    labels: tuple[int, ...] = ()
+    # A model with a head of its own has these in place of labels. With neither, it gives the prompt's features.
+    marks: Marks = ()
 
     def __len__(self) -> int:
         return len(self.prefix.tokens) + len(self.suffix)
@@ -64,7 +70,7 @@ class Prompt:
 
 def with_salt(prompts: Sequence[Prompt], salt: str) -> list[Prompt]:
     prefixes = {prefix: dataclasses.replace(prefix, salt=salt) for prefix in {prompt.prefix for prompt in prompts}}
-    return [Prompt(prefixes[prompt.prefix], prompt.suffix, prompt.labels) for prompt in prompts]
+    return [Prompt(prefixes[prompt.prefix], prompt.suffix, prompt.labels, prompt.marks) for prompt in prompts]
 
 
 @dataclass(frozen=True, slots=True)

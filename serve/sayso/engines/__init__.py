@@ -1,4 +1,4 @@
-"""Engines read token ids and return one logprob for each label, or a hidden state. They know nothing of questions."""
+"""Engines read token ids and return one logprob for each label, or a head's scores. They know nothing of questions."""
 
 import asyncio
 
@@ -25,10 +25,10 @@ async def load_engine(
         from sayso.engines.vllm.engine import VllmEngine
 
         return await VllmEngine.start(weights, vocabulary, settings, placement.device, export), weights
-    if weights.pooling:
-        from sayso.engines.transformers.pooling import PoolingEngine
+    if weights.encoder:
+        from sayso.engines.transformers.encoders import EncoderEngine
 
-        return PoolingEngine(weights, settings, placement.device), weights
+        return EncoderEngine(weights, settings, placement.device), weights
     from sayso.engines.transformers.engine import TransformersEngine
 
     return TransformersEngine(weights, settings, placement.device), weights

@@ -35,14 +35,14 @@ class Output:
     estimated: tuple[int, ...] = ()
     # The number of engine calls that the labels were spread over.
     chunks: int = 1
-    # A sentence encoder gives its pooled hidden state, and no logprobs.
-    hidden: Sequence[float] = ()
+    # A prompt without labels gets these instead: the scores of the model's own head, or its features.
+    values: Sequence[float] = ()
 
     @property
     def features(self) -> Sequence[float]:
         """What a learned fit reads. Logprobs are centred, because engines normalise them over different tokens."""
-        if self.hidden:
-            return self.hidden
+        if self.values:
+            return self.values
         mean = statistics.fmean(self.logprobs)
         return [logprob - mean for logprob in self.logprobs]
 

@@ -24,6 +24,8 @@ class Reply:
     cached_tokens: int
     # The labels that the engine did not return, and whose logprobs are estimates.
     estimated: tuple[int, ...] = ()
+    # What the model's own head gave for a prompt without labels.
+    values: Sequence[float] = ()
 
 
 @dataclass(slots=True)
@@ -91,7 +93,7 @@ class CompletionEngine(Engine):
             await self._call(
                 prompt, labels[start : start + size], keep=len(prompt) - 1 if start + size < len(labels) else keep
             )
-            for start in range(0, len(labels), size)
+            for start in range(0, len(labels) or 1, size)
         ]
 
     def _join(self, labels: Sequence[int], chunks: list[Reply]) -> Output:
@@ -100,7 +102,7 @@ class CompletionEngine(Engine):
         except KeyError as error:
             raise BadReplyError(f"The engine's reply lacks the label {error}.") from None
         estimated = tuple(labels.index(label) for reply in chunks for label in reply.estimated)
-        return Output(logprobs, estimated, len(chunks))
+        return Output(logprobs, estimated, len(chunks), chunks[0].values)
 
     @asynccontextmanager
     async def _prefix_first(self, prompt: Prompt, length: int) -> AsyncIterator[int]:

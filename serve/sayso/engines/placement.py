@@ -8,7 +8,6 @@ import psutil
 from packaging.version import Version
 
 from sayso.checkpoint import Weights
-from sayso.checkpoint.backbone import Backbone
 from sayso.engines.hardware import free_memory, gpu_count, gpu_has_bfloat16
 from sayso.errors import ResourceError, SettingsError
 from sayso.settings import ModelSettings
@@ -27,7 +26,7 @@ class Placement:
 def choose_engine(settings: ModelSettings, weights: Weights | None = None) -> str:
     if settings.engine != "auto":
         return settings.engine
-    if weights and weights.pooling:
+    if weights and weights.encoder:
         return "transformers"
     wants_gpu = settings.device in ("auto", "cuda")
     return "vllm" if wants_gpu and importlib.util.find_spec("vllm") and gpu_count() else "transformers"
@@ -79,7 +78,7 @@ def _transformers_device(settings: ModelSettings) -> str:
     return settings.device
 
 
-def choose_dtype(backbone: Backbone, settings: ModelSettings, placement: Placement) -> str:
+def choose_dtype(weights: Weights, settings: ModelSettings, placement: Placement) -> str:
     # torch emulates bfloat16 on such a GPU, but vLLM's kernels do not.
     lacks_bfloat16 = placement == Placement("vllm", "cuda") and not gpu_has_bfloat16()
     if settings.dtype == "bfloat16" and lacks_bfloat16:
@@ -89,7 +88,10 @@ def choose_dtype(backbone: Backbone, settings: ModelSettings, placement: Placeme
     if placement == Placement("transformers", "cpu"):
         # float32 is exact, and most CPUs only emulate the 16-bit types.
         return "float32"
-    return "float16" if backbone.dtype == "float16" or lacks_bfloat16 else "bfloat16"
+    if weights.encoder:
+        # Its makers' package runs it so, and it is small enough for float32.
+        return weights.backbone.dtype
+    return "float16" if weights.backbone.dtype == "float16" or lacks_bfloat16 else "bfloat16"
 
 
 def cache_bytes(settings: ModelSettings) -> int:
@@ -105,7 +107,7 @@ def weights_bytes(weights: Weights, settings: ModelSettings, dtype: str) -> int:
 def check_memory(weights: Weights, settings: ModelSettings, placement: Placement, copies: int = 1) -> None:
     """Refuses what cannot fit: `copies` of the model on one device, or in this machine's memory."""
     backbone = weights.backbone
-    dtype = choose_dtype(backbone, settings, placement)
+    dtype = choose_dtype(weights, settings, placement)
     need = weights_bytes(weights, settings, dtype) // settings.tensor_parallel
     if placement == Placement("vllm", "cpu"):
         # This build takes its whole cache at the start.

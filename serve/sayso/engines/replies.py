@@ -35,5 +35,5 @@ def check_outputs(job: Job, outputs: Sequence[Output]) -> None:
     for prompt, output in zip(prompts, outputs, strict=True):
         tolerance = CHUNKED_MASS_TOLERANCE if output.chunks > 1 else MASS_TOLERANCE
         check_mass(map(logprob, output.logprobs, prompt.labels), tolerance)
-        if not all(map(math.isfinite, output.hidden)):
-            raise BadReplyError("The engine's hidden state has a number that is not finite.")
+        if not (prompt.labels or output.values) or not all(map(math.isfinite, output.values)):
+            raise BadReplyError("The engine gave no scores, or one that is not finite.")

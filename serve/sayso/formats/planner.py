@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 from sayso.calibration.fits import Fits, Match
-from sayso.calibration.scale import Scale
+from sayso.calibration.scale import Scale, log_softmax
 from sayso.checkpoint import Weights
 from sayso.checkpoint.source import Source
 from sayso.core import documents, images
@@ -29,7 +29,7 @@ from sayso.formats.prompts.placeholders import Gallery, mark
 from sayso.formats.prompts.tokenizer import PromptTokenizer, check_total
 
 # Calibration files hold a hash of this request's prompts, so changing it would invalidate them all.
-_SPECIMEN = Request(
+SPECIMEN = Request(
     "A state.",
     (
         Question("", "noul", "Is it?", {"false": None, "true": None}),
@@ -53,11 +53,16 @@ class Plan:
     prompts: list[Prompt]
     scale: Scale
     match: Match | None = None
+    # For a model with a head of its own: where each option's score is, among the scores of all the prompts in a row.
+    columns: tuple[int, ...] = ()
 
     def readings(self, outputs: Sequence[Output]) -> list[Sequence[float]]:
         """Turns the outputs of this plan's prompts into what its scale reads."""
         if self.match and self.match.fit.head:
             return [self.match.logits(outputs[0].features)]
+        if self.columns:
+            places = (divmod(column, len(outputs[0].values)) for column in self.columns)
+            return [log_softmax([outputs[prompt].values[at] for prompt, at in places])]
         return [output.logprobs for output in outputs]
 
 
@@ -87,6 +92,8 @@ class Checkpoint:
     untrained_types: tuple[Kind, ...] = ()
     refused_types: tuple[Kind, ...] = ()
     prompt_layout: str = "state-first"
+    # An answer depends on the request's other questions, or on the questions' names.
+    answers_jointly: bool = False
     # `open_checkpoint` fills in these four.
     release_id: str | None = None
     rotations: int = 1
@@ -102,7 +109,7 @@ class Checkpoint:
 
     @property
     def feature_count(self) -> int:
-        return self.weights.backbone.hidden_size if self.weights.pooling else len(self._feature_labels)
+        return len(self._feature_labels) or self.weights.backbone.hidden_size
 
     @property
     def _feature_labels(self) -> tuple[int, ...]:
@@ -117,7 +124,8 @@ class Checkpoint:
             return self._unfitted_plans(request, with_features=True)
         if not self.calibration or request.warm_only:
             return self._unfitted_plans(request)
-        matches = list(map(self.calibration.match, request.questions))
+        fits, questions = self.calibration, request.questions
+        matches = fits.match_jointly(questions) if self.answers_jointly else list(map(fits.match, questions))
         pairs = zip(request.questions, matches, strict=True)
         asked = (match.question if match else question for question, match in pairs if not _is_learned(match))
         request = dataclasses.replace(request, questions=tuple(asked))
@@ -129,6 +137,10 @@ class Checkpoint:
         """With `with_features`, one more plan follows those of the request's questions."""
         for question in request.questions:
             self._check_supported(question)
+        if with_features and self.answers_jointly and request.questions:
+            # The features must not depend on the questions, nor the answers on the features' question.
+            alone = dataclasses.replace(request, questions=())
+            return self._unfitted_plans(request) + self._unfitted_plans(alone, with_features=True)
         if with_features:
             request = dataclasses.replace(request, questions=(*request.questions, _FEATURE_QUESTION))
         images.check_count(len(request.images), self.max_images)
@@ -136,7 +148,9 @@ class Checkpoint:
         shifts = [rotation.shifts(question, self.rotations) for question in request.questions]
         characters = list(map(_characters, request.questions))
         _check_characters(request.questions, characters, shifts)
-        for question, own in zip(request.questions, characters, strict=True):
+        for question, (asked, options) in zip(request.questions, characters, strict=True):
+            # Some formats give each option a prompt of its own.
+            own = asked + max(options)
             # This check comes before tokenizing, so that megabytes of text are refused at once.
             self._check_fits(question, self.writer.tokenizer.fewest_tokens(state + own), "at least ")
         plans = self._write(request, shifts)
@@ -144,14 +158,14 @@ class Checkpoint:
             plans[-1] = Plan([self._feature_prompt(plans[-1].prompts[0])], Scale(1.0))
         for question, plan in zip(request.questions, plans, strict=True):
             self._check_fits(question, max(map(len, plan.prompts)), with_images=bool(request.images))
-        check_total(Cost.of([prompt for plan in plans for prompt in plan.prompts], self.weights.causal).tokens())
+        check_total(Cost.of(distinct_prompts(plans), self.weights.shares_prefixes).tokens())
         return plans
 
     def _feature_prompt(self, asked: Prompt) -> Prompt:
         if not self.has_features:
             raise UnsupportedRequestError(NO_FEATURES)
-        if self.weights.pooling:
-            return asked
+        if not self.weights.labels:
+            return Prompt(asked.prefix, asked.suffix)
         [answer] = self.writer.tokenizer.encode_user_text([_FEATURE_ANSWER])
         return Prompt(asked.prefix, asked.suffix + answer, self._feature_labels)
 
@@ -178,7 +192,7 @@ class Checkpoint:
         ]
 
     def prompts(self, request: Request) -> list[Prompt]:
-        return [prompt for plan in self.plans(request) for prompt in plan.prompts]
+        return distinct_prompts(self.plans(request))
 
     def _check_supported(self, question: Question) -> None:
         if (count := len(question.options)) > MAX_OPTIONS:
@@ -212,9 +226,10 @@ class Checkpoint:
 
     def _check_fits(self, question: Question, length: int, qualifier: str = "", *, with_images: bool = False) -> None:
         # A language model's answer needs a position too.
-        if (needed := length if self.weights.pooling else length + 1) > (limit := self.weights.context_limit):
+        if (needed := length + 1 if self.weights.labels else length) > (limit := self.weights.context_limit):
             is_asked = question is not _FEATURE_QUESTION
-            what = f"The state with question {question.name!r}" if is_asked else "The state"
+            asked = "the request's questions" if self.answers_jointly else f"question {question.name!r}"
+            what = f"The state with {asked}" if is_asked else "The state"
             raise TooLongError(
                 f"{what} needs {qualifier}{needed} tokens, but this model's maximum context length is {limit}. "
                 + ("Shorten the state or the question" if is_asked else "Shorten it")
@@ -249,17 +264,23 @@ class Checkpoint:
             max_images=self.max_images,
             supported_types=tuple(kind for kind in KINDS if kind not in self.refused_types),
             untrained_types=self.untrained_types,
-            shares_prefixes=self.weights.causal and self.prompt_layout == "state-first",
+            shares_prefixes=self.weights.shares_prefixes and self.prompt_layout == "state-first",
+            answers_jointly=self.answers_jointly,
             input_mode="text+image" if self.max_images else "text",
         )
 
     def _prompt_digest(self) -> str:
         """Returns a hash that changes with the template, tokenizer, wording or the checkpoint's own calibration."""
-        described: list[object] = [dataclasses.astuple(self.weights.pooling)] if self.weights.pooling else []
-        for plan in self.writer.write(_SPECIMEN, None):
+        described: list[object] = [self.weights.encoder.reading] if self.weights.encoder else []
+        for plan in self.writer.write(SPECIMEN, None):
             prompts = [(prompt.tokens, prompt.labels) for prompt in plan.prompts]
             described.append([prompts, plan.scale.temperature, plan.scale.bias, plan.scale.isolated])
+            described += [[plan.columns, plan.prompts[0].marks]] if plan.columns else []
         return documents.digest(described)
+
+
+def distinct_prompts(plans: Sequence[Plan]) -> list[Prompt]:
+    return list(dict.fromkeys(prompt for plan in plans for prompt in plan.prompts))
 
 
 def _is_learned(match: Match | None) -> bool:
@@ -272,14 +293,21 @@ def _fitted(plan: Plan, match: Match | None) -> Plan:
         return plan
     scale = plan.scale.then(match.fit.temperature, match.fit.biases)
     if match.fit.head or not match.order:
-        return Plan(plan.prompts, scale, match)
-    prompts = [dataclasses.replace(each, labels=tuple(match.in_wire_order(each.labels))) for each in plan.prompts]
-    return Plan(prompts, dataclasses.replace(scale, bias=tuple(match.in_wire_order(scale.bias))), match)
+        return Plan(plan.prompts, scale, match, plan.columns)
+    # Only prompts with labels are copied, because one without may be shared with the request's other questions.
+    prompts = [dataclasses.replace(p, labels=match.in_wire_order(p.labels)) if p.labels else p for p in plan.prompts]
+    scale = dataclasses.replace(scale, bias=match.in_wire_order(scale.bias))
+    return Plan(prompts, scale, match, match.in_wire_order(plan.columns))
 
 
-def _check_characters(questions: Sequence[Question], characters: list[int], shifts: list[list[int]]) -> None:
-    prompts = (len(q.options) if q.kind == "score" else len(each) for q, each in zip(questions, shifts, strict=True))
-    total = sum(count * each for count, each in zip(prompts, characters, strict=True))
+def _check_characters(
+    questions: Sequence[Question], characters: list[tuple[int, list[int]]], shifts: list[list[int]]
+) -> None:
+    total = sum(
+        # Each level of a score may get its own prompt.
+        len(options) * (asked + max(options)) if question.kind == "score" else len(turns) * (asked + sum(options))
+        for question, (asked, options), turns in zip(questions, characters, shifts, strict=True)
+    )
     if total > MAX_QUESTION_CHARACTERS:
         raise TooLongError(
             f"The questions have {total} characters in all, and the limit is {MAX_QUESTION_CHARACTERS}, far over the "
@@ -287,7 +315,7 @@ def _check_characters(questions: Sequence[Question], characters: list[int], shif
         )
 
 
-def _characters(question: Question) -> int:
-    """Returns a lower bound on a question's characters in one prompt. Each level of a score may get its own."""
+def _characters(question: Question) -> tuple[int, list[int]]:
+    """Returns the length of a question's instructions, and of each of its options."""
     options = [len(name) + len(as_text(description or "")) for name, description in question.options.items()]
-    return len(as_text(question.instructions or "")) + (max(options) if question.kind == "score" else sum(options))
+    return len(as_text(question.instructions or "")), options

@@ -7,12 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sayso.checkpoint import processor
-from sayso.checkpoint.backbone import Backbone
+from safetensors import SafetensorError
+
+from sayso.checkpoint import adapter, processor
+from sayso.checkpoint.backbone import Backbone, read_backbone
 from sayso.checkpoint.processor import Processor
 from sayso.checkpoint.source import Source, resolve
 from sayso.core.decision import KINDS
-from sayso.errors import SettingsError, one_line
+from sayso.errors import CheckpointError, SettingsError, one_line
+from sayso.formats import table
 from sayso.formats.prompts.tokenizer import PromptTokenizer
 from sayso.settings import ModelSettings, is_bucket
 
@@ -36,6 +39,39 @@ def named_base(settings: ModelSettings) -> Source | None:
     return resolve(settings.base_model)
 
 
+def open_base(source: Source, config: "Config", field: str, revision_field: str, settings: ModelSettings) -> Source:
+    """Returns the base model that a config names, unless the setting names another place."""
+    name, revision = config.get(field), config.get(revision_field)
+    if named := named_base(settings):
+        return named
+    if not isinstance(name, str) or not name or not isinstance(revision, str | None):
+        raise config.refuse(f"{field} should name the base model. Or else, set base_model")
+    # Only a local checkpoint may name a folder as its base, by a relative or an absolute path.
+    if source.revision is None and (source.folder / name).is_dir():
+        return resolve(str(source.folder / name))
+    try:
+        return resolve(name, revision)
+    except CheckpointError as error:
+        raise config.refuse(f"{field}: {error} To take the base model from a folder, set base_model") from error
+
+
+def open_peft_adapter(source: Source, settings: ModelSettings) -> tuple[Backbone, adapter.Adapter]:
+    """Reads an adapter that lies at the top of its folder and names its own base, as PEFT saves one."""
+    config = Config(source, adapter.CONFIG)
+    config.require({"task_type": (None, "CAUSAL_LM")})
+    base = open_base(source, config, "base_model_name_or_path", "revision", settings)
+    # A folder may hold a whole model beside the adapter, and be its own base.
+    if base != source and (family := table.family_of(base)) != table.CHAT:
+        raise config.refuse(f"its base, {base.name}, is of the {family} family, and should be a plain chat model")
+    backbone = read_backbone(base)
+    return backbone, adapter.read_adapter(source, "", backbone)
+
+
+def tokenizer_source(source: Source, backbone: Backbone) -> Source:
+    """A fine-tune that was saved with a tokenizer was trained with that one, and with its chat template."""
+    return source if (source.folder / "tokenizer_config.json").is_file() else backbone.source
+
+
 def refuse_base(source: Source, settings: ModelSettings) -> None:
     if settings.base_model:
         raise SettingsError(f"Setting base_model is for adapters, and {source.name} is a whole model.")
@@ -45,7 +81,7 @@ def open_processor(
     backbone: Backbone, settings: ModelSettings, check: Callable[[Processor], None], trained: Mapping[str, Any] = {}
 ) -> Processor | None:
     """Returns the model's image processor, if it passes `check`. `trained` holds the arguments of its training."""
-    source = backbone.source
+    source = backbone.source.inside(backbone.config_folder) if backbone.config_folder else backbone.source
     has_files = any((source.folder / name).is_file() for name in processor.FILES)
     if settings.engine == "vllm-http" or not (settings.max_images and backbone.vision_parameters and has_files):
         if settings.image_args:
@@ -64,6 +100,35 @@ def open_processor(
     return opened
 
 
+def require_inline_marker(opened: Processor) -> None:
+    if not opened.inline_marker:
+        raise ValueError("this format's prompt has a marker only for Qwen's images.")
+
+
+def read_tensors(source: Source, files: Sequence[Path]) -> dict[str, Any]:
+    from safetensors.torch import load_file
+
+    tensors: dict[str, Any] = {}
+    for file in files:
+        try:
+            tensors |= load_file(file)
+        except (OSError, SafetensorError) as error:
+            raise source.refuse(file.name, f"cannot be read ({one_line(error)})") from None
+    return tensors
+
+
+def check_tensors(source: Source, file: str, tensors: object, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Refuses a head unless it has exactly these tensors, and only finite numbers in them."""
+    found = tensors if isinstance(tensors, Mapping) else {}
+    if others := found.keys() - shapes.keys():
+        raise source.refuse(file, f"holds {min(others)}, which this format does not have")
+    for name, shape in shapes.items():
+        if getattr(found.get(name), "shape", None) != shape:
+            raise source.refuse(file, f"should hold {name} with the shape {shape}")
+        if not found[name].isfinite().all():
+            raise source.refuse(file, f"{name} holds numbers that are not finite")
+
+
 def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and -math.inf < value < math.inf
 
@@ -71,8 +136,9 @@ def is_number(value: object) -> bool:
 class Config:
     """One of a checkpoint's JSON files. Its errors name the file and the field."""
 
-    def __init__(self, source: Source, file: str) -> None:
-        self.values = source.read_json(file)
+    def __init__(self, source: Source, file: str, values: dict[str, Any] | None = None) -> None:
+        """`values` is for a file that is not JSON, or that may be missing."""
+        self.values = source.read_json(file) if values is None else values
         self.refuse = partial(source.refuse, file)
 
     def get(self, field: str, default: Any = None) -> Any:
@@ -105,6 +171,11 @@ class Config:
     def count(self, field: str) -> int | None:
         if (value := self.get(field)) is not None and (type(value) is not int or value < 2):
             raise self.refuse(f"{field} should be a whole number from 2")
+        return value
+
+    def folder(self, field: str) -> str:
+        if not isinstance(value := self.get(field), str) or Path(value).is_absolute() or ".." in Path(value).parts:
+            raise self.refuse(f"{field} should name a folder inside the checkpoint")
         return value
 
     def check_labels(self, field: str, words: Sequence[str], ids: Sequence[int], tokenizer: PromptTokenizer) -> None:

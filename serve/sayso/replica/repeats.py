@@ -14,7 +14,7 @@ _ENTRY_BYTES = 400
 
 
 class Repeats:
-    """Keeps the latest prompts' logprobs or hidden states, from before calibration, in at most `capacity` bytes."""
+    """Keeps the latest prompts' logprobs, scores or features, from before calibration, in at most `capacity` bytes."""
 
     def __init__(self, capacity: int) -> None:
         self._entries: LRUCache[bytes, Sequence[float]] = LRUCache(capacity, getsizeof=_size)
@@ -22,14 +22,14 @@ class Repeats:
     def find(self, prompts: Sequence[Prompt]) -> dict[Prompt, Output]:
         found = ((prompt, self._entries.get(_key(prompt))) for prompt in prompts)
         return {
-            prompt: Output(numbers, chunks=0) if prompt.labels else Output((), chunks=0, hidden=numbers)
+            prompt: Output(numbers, chunks=0) if prompt.labels else Output((), chunks=0, values=numbers)
             for prompt, numbers in found
             if numbers
         }
 
     def add(self, outputs: Mapping[Prompt, Output]) -> None:
         for prompt, output in outputs.items():
-            numbers = output.logprobs if prompt.labels else output.hidden
+            numbers = output.logprobs if prompt.labels else output.values
             if not output.estimated and _size(numbers) <= self._entries.maxsize:
                 self._entries[_key(prompt)] = array("d", numbers)
 
@@ -39,5 +39,5 @@ def _size(numbers: Sequence[float]) -> int:
 
 
 def _key(prompt: Prompt) -> bytes:
-    rest = array("I", [len(prompt.suffix), *prompt.suffix, *prompt.labels])
-    return hashlib.blake2b(prompt.prefix.key + rest.tobytes(), digest_size=16).digest()
+    rest = array("I", [len(prompt.suffix), len(prompt.labels), *prompt.suffix, *prompt.labels]).tobytes()
+    return hashlib.blake2b(prompt.prefix.key + rest + repr(prompt.marks).encode(), digest_size=16).digest()

@@ -18,7 +18,7 @@ from sayso.engines.base import Engine, Export, Job, Output
 from sayso.engines.replies import check_outputs
 from sayso.errors import OUT_OF_TIME, OverloadedError, SaysoError
 from sayso.formats import open_checkpoint
-from sayso.formats.planner import Checkpoint, Plan
+from sayso.formats.planner import Checkpoint, Plan, distinct_prompts
 from sayso.replica import probe
 from sayso.replica.recovery import Recovery
 from sayso.replica.repeats import Repeats
@@ -51,7 +51,8 @@ class Replica:
         self._name, self._model, self._record = name, settings.name, record
         self._repeats = Repeats(int(settings.repeat_cache_mib * 2**20))
         self._watchdog = Watchdog(engine, checkpoint.prompts(probe.of_text(checkpoint))[0], limits, record)
-        self.scheduler = Scheduler(engine, Recovery(self._watchdog, record).run, limits, checkpoint.weights.causal)
+        run = Recovery(self._watchdog, record).run
+        self.scheduler = Scheduler(engine, run, limits, checkpoint.weights.shares_prefixes)
         self._gauges: asyncio.Task[None] | None = None
 
     @classmethod
@@ -129,12 +130,12 @@ class Replica:
         plans = await _off_loop_if_large(checkpoint.plans, request)
         if not request.tenant:
             return plans
-        prompts = _distinct_prompts(plans)
+        prompts = distinct_prompts(plans)
         salted = dict(zip(prompts, with_salt(prompts, request.tenant), strict=True))
-        return [Plan([salted[prompt] for prompt in plan.prompts], plan.scale, plan.match) for plan in plans]
+        return [dataclasses.replace(plan, prompts=[salted[prompt] for prompt in plan.prompts]) for plan in plans]
 
     async def _answer(self, request: Request, plans: list[Plan], preparation: float, on_start: OnStart) -> Result:
-        began, prompts = time.monotonic(), _distinct_prompts(plans)
+        began, prompts = time.monotonic(), distinct_prompts(plans)
         repeated = self._repeats.find(prompts)
         new = [prompt for prompt in prompts if prompt not in repeated]
         done = await self.scheduler.run(request, new, on_start)
@@ -205,10 +206,6 @@ async def _off_loop_if_large(tokenize: Callable[[Request], T], request: Request)
     if not request.images and len(pickle.dumps(texts)) <= _INLINE_BYTES:
         return tokenize(request)
     return await asyncio.to_thread(tokenize, request)
-
-
-def _distinct_prompts(plans: Sequence[Plan]) -> list[Prompt]:
-    return list(dict.fromkeys(prompt for plan in plans for prompt in plan.prompts))
 
 
 def _verdict(plan: Plan, probabilities: Sequence[float]) -> Verdict:

@@ -10,6 +10,8 @@ from packaging.version import InvalidVersion, Version
 from prometheus_client.parser import text_string_to_metric_families
 
 from sayso.checkpoint import Weights
+from sayso.checkpoint.adapter import ELSEWHERE
+from sayso.checkpoint.backbone import HEAD
 from sayso.core.prompts import Prompt
 from sayso.engines.base import Vocabulary
 from sayso.engines.completions import Reply
@@ -67,7 +69,7 @@ class VllmHttpEngine(BlockCacheEngine):
 
         await remote.check_tokenizer(weights, tokenizer, tokenize, detokenize)
         limit = min(weights.context_limit, bases[0].get("max_model_len") or weights.context_limit)
-        if weights.adapter and model in adapters:
+        if (lora := weights.adapter) and model in adapters and (lora is ELSEWHERE or HEAD in lora.layers):
             await _check_head_is_applied(server, model, weights.labels[0])
         engine = cls(server, model, weights, await _cache_config(server))
         return engine, dataclasses.replace(weights, context_limit=limit)

@@ -7,7 +7,7 @@ import asyncio
 import itertools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cachetools import LRUCache
 
@@ -40,8 +40,9 @@ _REMEMBERED_STATES = 16_384
 @dataclass(frozen=True, slots=True, eq=False)
 class _Question:
     prompt: Prompt
-    # It receives the labels' logprobs, and the number of tokens that were computed for this question.
-    reply: asyncio.Future[tuple[list[float], int]]
+    # It receives the output, and the number of tokens that were computed for this question.
+    reply: asyncio.Future[tuple[Output, int]]
+    warm_only: bool = False
 
 
 class TransformersEngine(Engine):
@@ -50,7 +51,7 @@ class TransformersEngine(Engine):
     name = "transformers"
 
     def __init__(self, weights: Weights, settings: ModelSettings, device: str) -> None:
-        dtype = choose_dtype(weights.backbone, settings, Placement(self.name, device))
+        dtype = choose_dtype(weights, settings, Placement(self.name, device))
         merging.check(weights, settings)
         model = load_model(weights, dtype, device, merge=merging.should_merge(weights, settings))
         self._reader = Reader(model, device, weights)
@@ -70,18 +71,18 @@ class TransformersEngine(Engine):
     async def run(self, job: Job) -> JobResult:
         if job.warm_only:
             first = job.prompts[0]
-            _, computed = await self._submit(Prompt(first.prefix, first.suffix[:1], ()))
+            _, computed = await self._submit(Prompt(first.prefix, first.suffix[:1]), warm_only=True)
             return JobResult([], computed, prefix_requests=1)
         replies = await asyncio.gather(*map(self._submit, job.prompts))
-        outputs, computed = [Output(logprobs) for logprobs, _ in replies], sum(tokens for _, tokens in replies)
+        outputs, computed = [output for output, _ in replies], sum(tokens for _, tokens in replies)
         return JobResult(outputs, computed, is_cached=job.prefix.packed in self._states)
 
-    def _submit(self, prompt: Prompt) -> asyncio.Future[tuple[list[float], int]]:
+    def _submit(self, prompt: Prompt, *, warm_only: bool = False) -> asyncio.Future[tuple[Output, int]]:
         # Such a prompt encodes its positions differently from a cached state, and from shorter prompts in its batch.
         is_long = len(prompt) > self._short_context
         if is_long or self._reader.layout == "whole":
-            prompt = Prompt(Prefix([], prompt.prefix.images), prompt.tokens, prompt.labels)
-        question = _Question(prompt, asyncio.get_running_loop().create_future())
+            prompt = Prompt(Prefix([], prompt.prefix.images), prompt.tokens, prompt.labels, prompt.marks)
+        question = _Question(prompt, asyncio.get_running_loop().create_future(), warm_only)
         self._waiting.setdefault((prompt.prefix.key, is_long), []).append(question)
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
@@ -113,13 +114,12 @@ class TransformersEngine(Engine):
         self._seen.update(dict.fromkeys(prefix.key for prefix in prefixes))
         opening = _common_opening(prefixes)
         cut = len(opening.tokens)
-        return [_Question(Prompt(opening, q.prompt.tokens[cut:], q.prompt.labels), q.reply) for q in pool]
+        return [_Question(replace(q.prompt, prefix=opening, suffix=q.prompt.tokens[cut:]), q.reply) for q in pool]
 
     def _is_short_and_new(self, questions: list[_Question]) -> bool:
         prefix = questions[0].prompt.prefix
         is_short = 0 < len(prefix.tokens) <= _SHORT_STATE and not prefix.images
-        # A prompt without labels only warms the cache.
-        is_asked = all(question.prompt.labels for question in questions)
+        is_asked = not any(question.warm_only for question in questions)
         is_new = prefix.key not in self._seen and prefix.packed not in self._states
         return is_short and is_asked and is_new and len(prefix.tokens) * (len(questions) - 1) <= _REPEATED_TOKENS
 
@@ -132,13 +132,14 @@ class TransformersEngine(Engine):
         self.progress += 1
         unread = None if state.length else prefix.images
         for batch in _batches(questions, state, self._reader.packs(state)):
-            suffixes = [question.prompt.suffix for question in batch]
-            rows = await loop.run_in_executor(self._thread, self._reader.read, state, suffixes, unread)
+            suffixes, marks = [q.prompt.suffix for q in batch], [q.prompt.marks for q in batch]
+            rows = await loop.run_in_executor(self._thread, self._reader.read, state, suffixes, unread, marks)
             self.progress += 1
             for question, row in zip(batch, rows, strict=True):
                 if not question.reply.done():
                     logprobs = [row[self._columns[label]] for label in question.prompt.labels]
-                    question.reply.set_result((logprobs, len(question.prompt) - cached))
+                    output = Output(logprobs) if logprobs else Output((), values=row)
+                    question.reply.set_result((output, len(question.prompt) - cached))
                     # Only the first question pays for the state.
                     cached = state.length
 

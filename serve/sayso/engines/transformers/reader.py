@@ -4,6 +4,7 @@ import copy
 import inspect
 import itertools
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
@@ -12,7 +13,8 @@ import torch
 from transformers.cache_utils import DynamicLayer
 
 from sayso.checkpoint import Weights
-from sayso.core.prompts import Images
+from sayso.checkpoint.networks import scores_or_features
+from sayso.core.prompts import Images, Marks
 from sayso.errors import one_line
 
 
@@ -46,13 +48,15 @@ class Reader:
         # Pixels are kept for as long as the request lasts, since a prompt that is read whole needs them again.
         self._pixels: WeakKeyDictionary[Images, dict[str, Any]] = WeakKeyDictionary()
         self._is_causal = weights.causal
+        self._score = weights.scorer.load(device) if weights.scorer else None
         # Such a model would take its positions from the last image that it saw, in whichever prompt.
         self._rope_index = getattr(model.base_model, "get_rope_index", None)
         # Later releases of transformers rename it. Models take any keyword, so the wrong one would be ignored.
         self._cache = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         self.layout: Layout = "whole"
-        if weights.causal:
-            self.layout = self._find_layout(list(itertools.islice(itertools.cycle(weights.labels), 96)))
+        if weights.shares_prefixes:
+            tokens = weights.labels or range(weights.backbone.vocabulary)
+            self.layout = self._find_layout(list(itertools.islice(itertools.cycle(tokens), 96)))
 
     def _tensor(self, rows: list[list[int]]) -> torch.Tensor:
         return torch.tensor(rows, device=self._device)
@@ -85,14 +89,26 @@ class Reader:
         return State(length, past, _size(past), shift)
 
     @torch.inference_mode()
-    def read(self, state: State, suffixes: list[list[int]], images: Images | None = None) -> list[list[float]]:
-        """Returns each suffix's logprobs over all the labels. Only suffixes that are whole prompts have `images`."""
+    def read(
+        self, state: State, suffixes: list[list[int]], images: Images | None = None, marks: Sequence[Marks] = ()
+    ) -> list[list[float]]:
+        """Returns each suffix's logprobs over all the labels, or what the scorer makes of its `marks`.
+
+        Only suffixes that are whole prompts have `images`.
+        """
         if images:
-            logits = torch.cat([self._rows(state, [suffix], images) for suffix in suffixes])
+            tails = [self._rows(state, [suffix], images)[0] for suffix in suffixes]
         else:
-            logits = self._packed(state, suffixes) if self.packs(state) else self._rows(state, suffixes)
-        rows: list[list[float]] = logits.cpu().double().log_softmax(-1).tolist()
+            tails = self._packed(state, suffixes) if self.packs(state) else self._rows(state, suffixes)
+        if score := self._score:
+            pairs = zip(tails, marks or [()] * len(tails), strict=True)
+            return [scores_or_features(score, hidden, own).tolist() for hidden, own in pairs]
+        rows: list[list[float]] = torch.cat(tails).cpu().double().log_softmax(-1).tolist()
         return rows
+
+    def _tail(self, suffix: list[int]) -> int:
+        """Returns how many of a suffix's last positions are read."""
+        return len(suffix) if self._score else 1
 
     def packs(self, state: State) -> bool:
         return self.layout == "packed" and state.past is not None
@@ -102,14 +118,20 @@ class Reader:
         own = (owner == owner.T).tril()
         mask = torch.cat([own.new_ones(len(own), state.length), own], dim=1)
         first = state.length + state.shift
-        return self._model(
-            self._tensor([list(itertools.chain(*suffixes))]),
-            position_ids=self._tensor([[first + at for suffix in suffixes for at in range(len(suffix))]]),
-            attention_mask=mask[None, None],
-            use_cache=True,
-            logits_to_keep=self._tensor([list(itertools.accumulate(map(len, suffixes)))])[0] - 1,
-            **{self._cache: copy.deepcopy(state.past)},
-        ).logits[0]
+        tails = list(map(self._tail, suffixes))
+        ends = zip(itertools.accumulate(map(len, suffixes)), tails, strict=True)
+        return (
+            self._model(
+                self._tensor([list(itertools.chain(*suffixes))]),
+                position_ids=self._tensor([[first + at for suffix in suffixes for at in range(len(suffix))]]),
+                attention_mask=mask[None, None],
+                use_cache=True,
+                logits_to_keep=self._tensor([[at for end, tail in ends for at in range(end - tail, end)]])[0],
+                **{self._cache: copy.deepcopy(state.past)},
+            )
+            .logits[0]
+            .split(tails)
+        )
 
     def _rows(self, state: State, suffixes: list[list[int]], images: Images | None = None) -> Any:
         past = copy.deepcopy(state.past)
@@ -119,14 +141,15 @@ class Reader:
         # Padding on the right needs no mask: in a causal model it cannot reach the positions we read.
         width = max(map(len, suffixes))
         tokens = self._tensor([suffix + [0] * (width - len(suffix)) for suffix in suffixes])
-        keep = width - min(map(len, suffixes)) + 1
+        keep = width - min(len(suffix) - self._tail(suffix) for suffix in suffixes)
         inputs = self._inputs(state, tokens, images) | ({} if past is None else {self._cache: past})
         if not self._is_causal:
             # Attention sees all of its own row but the padding. The recurrent layers stay causal.
             is_real = torch.arange(width, device=self._device) < self._tensor([[len(suffix)] for suffix in suffixes])
             inputs["attention_mask"] = {"full_attention": is_real[:, None, None], "linear_attention": None}
         logits = self._model(tokens, use_cache=past is not None, logits_to_keep=keep, **inputs).logits
-        return logits[range(len(suffixes)), [len(suffix) - width - 1 for suffix in suffixes]]
+        unpadded = (row[: keep - width + len(suffix)] for row, suffix in zip(logits, suffixes, strict=True))
+        return [row[-self._tail(suffix) :] for row, suffix in zip(unpadded, suffixes, strict=True)]
 
     def _find_layout(self, tokens: list[int]) -> Layout:
         """Tries each layout on a short prompt, against the same prompt read whole."""

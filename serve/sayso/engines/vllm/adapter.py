@@ -11,14 +11,14 @@ from torch.nn.functional import one_hot, pad
 
 from sayso.checkpoint import Weights
 from sayso.checkpoint.adapter import CONFIG, PEFT_PREFIX, WEIGHTS, Adapter, LoraLayer
-from sayso.checkpoint.backbone import HEAD
+from sayso.checkpoint.backbone import HEAD, in_multimodal_model
 
 # The key in vLLM's `additional_config`.
 MERGE = "sayso_merge"
 
 
 def merging_args(weights: Weights, adapter: Adapter) -> dict[str, Any]:
-    """Returns the arguments with which plugins/merging_loader.py loads the model."""
+    """Returns the arguments with which plugins/loader.py loads the model."""
     merge = {
         "folder": str(adapter.folder),
         "layers": {name: dataclasses.astuple(layer) for name, layer in adapter.layers.items()},
@@ -28,7 +28,6 @@ def merging_args(weights: Weights, adapter: Adapter) -> dict[str, Any]:
     untied = {"tie_word_embeddings": False}
     return {
         "load_format": "safetensors",
-        "worker_extension_cls": "sayso.engines.vllm.plugins.merging_loader.MergeAudit",
         "additional_config": {MERGE: merge},
         "hf_overrides": {**untied, "text_config": untied} if weights.backbone.multimodal else untied,
     }
@@ -37,7 +36,7 @@ def merging_args(weights: Weights, adapter: Adapter) -> dict[str, Any]:
 def rewrite(weights: Weights, adapter: Adapter, folder: Path) -> Adapter:
     """Writes the same update into `folder`, as a plain LoRA with one rank and a scale of 1.
 
-    vLLM cannot load an adapter that has a head of its own, or a bare model's names.
+    vLLM cannot load an adapter that has a head of its own, or the names of a part of the model.
     """
     pairs = {name: adapter.matrices_of(name) for name in adapter.layers}
     if head := weights.head:
@@ -46,10 +45,9 @@ def rewrite(weights: Weights, adapter: Adapter, folder: Path) -> Adapter:
         pairs[HEAD] = (head.rows() - base[labels].float(), one_hot(labels, len(base)).T)
 
     rank = max(len(a) for a, _ in pairs.values())
-    decoder = "model.language_model." if weights.backbone.multimodal else "model."
     layers, written = {}, {}
     for name, (a, b) in pairs.items():
-        key = PEFT_PREFIX + (name if name == HEAD else decoder + name.removeprefix("model."))
+        key = PEFT_PREFIX + (in_multimodal_model(name) if weights.backbone.multimodal else name)
         written[f"{key}.lora_A.weight"] = pad(a.float(), (0, 0, 0, rank - len(a))).contiguous()
         written[f"{key}.lora_B.weight"] = pad(b.float(), (0, rank - len(a))).contiguous()
         layers[name] = LoraLayer(key, rank, 1.0)
@@ -57,4 +55,4 @@ def rewrite(weights: Weights, adapter: Adapter, folder: Path) -> Adapter:
     targets = sorted({name.rpartition(".")[2] for name in pairs})
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
     (folder / CONFIG).write_text(json.dumps(config))
-    return Adapter(folder, layers, rank, adapter.parameters, has_bare_names=False)
+    return Adapter(folder, layers, rank, adapter.parameters, needs_renaming=False)

@@ -75,7 +75,7 @@ async def measure(
     async def ask(length: int, salt: str, keep: bool) -> list[float]:
         prompt = Prompt(Prefix(state[:length], salt=salt), question, labels)
         reply = await engine.complete(prompt, labels, keep=length if keep else 0)
-        return [logprob(reply.logprobs.get(label), label) for label in labels]
+        return [logprob(reply.logprobs.get(label), label) for label in labels] or list(reply.values)
 
     # Nothing is cached under a new salt.
     lengths = {length for _, length, _ in steps} if is_fast else ()

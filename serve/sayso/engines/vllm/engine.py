@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import itertools
 import logging
+import pickle
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -46,13 +47,15 @@ class VllmEngine(BlockCacheEngine):
         self._adapter = LoRARequest("decision", _ADAPTER_ID, str(lora.folder)) if lora else None
         self._images = ImageInputs(llm)
         self._causal = weights.causal
-        self._labels = weights.labels
+        self._labels, self._scorer = weights.labels, weights.scorer
+        # Which pooling task a scorer's requests name depends on the class that vLLM has chosen.
+        self._task = ""
         self._request_ids = itertools.count()
         max_labels = vllm_args.MAX_LABELS if weights.causal else len(weights.labels)
         cache, unit = llm.vllm_config.cache_config, None
         if llm.vllm_config.model_config.is_hybrid and cache.enable_prefix_caching:
             unit = cache.prefix_match_unit or cache.block_size
-        uses_custom_scheduler = vllm_scheduler.is_active(llm.vllm_config)
+        uses_custom_scheduler = bool(unit) and vllm_scheduler.is_active(llm.vllm_config)
         super().__init__(max_labels, unit, cache.block_size, cache.num_gpu_blocks, uses_custom_scheduler)
 
     @classmethod
@@ -68,7 +71,7 @@ class VllmEngine(BlockCacheEngine):
         vllm_args.set_environment(device)
         # vLLM reads an adapter's files once, and keeps it.
         with tempfile.TemporaryDirectory(prefix="sayso-adapter-") as folder:
-            if weights.adapter and weights.adapter.has_bare_names and not merging.should_merge(weights, settings):
+            if weights.adapter and weights.adapter.needs_renaming and not merging.should_merge(weights, settings):
                 adapter = vllm_adapter.rewrite(weights, weights.adapter, Path(folder))
                 weights = dataclasses.replace(weights, adapter=adapter)
             return await cls._start(weights, vocabulary, settings, device, export)
@@ -97,7 +100,9 @@ class VllmEngine(BlockCacheEngine):
                 await engine._load_adapter(weights.adapter)
             elif weights.adapter and not all(await engine._llm.collective_rpc("sayso_has_merged")):
                 raise EngineError("vLLM loaded the base model without its adapter. Set merge_adapter to false.")
-            if weights.causal and device == "cuda":
+            if weights.scorer:
+                await engine._attach_scorer()
+            elif weights.causal and device == "cuda":
                 await engine._compile_label_kernels()
             await engine._check_cache(weights, vocabulary, device)
         except BaseException:
@@ -116,6 +121,13 @@ class VllmEngine(BlockCacheEngine):
                 f"{adapter.folder}: vLLM would silently drop {len(unapplied)} of the adapter's layers, such as "
                 f"{unapplied[0]}. Leave lora_target_modules and enable_lora_embedding_modules out of engine_args."
             )
+
+    async def _attach_scorer(self) -> None:
+        try:
+            await self._llm.collective_rpc("sayso_attach_scorer", args=(pickle.dumps(self._scorer),))
+        except Exception as error:
+            raise EngineError(f"vLLM did not load the model's head: {one_line(error)}") from error
+        self._task = next(task for task in await self._llm.get_supported_tasks() if task.startswith("token_"))
 
     async def _compile_label_kernels(self) -> None:
         label = self._labels[0]
@@ -153,7 +165,9 @@ class VllmEngine(BlockCacheEngine):
                 return await self._classify(request, labels)
             # A prompt that could not be split does not say where its state ends, so all of it is kept.
             keep = keep if prompt.prefix.tokens else len(prompt) - 1
-            reply = await self._generate(request, labels, keep)
+            reply = await (
+                self._score(request, prompt, keep) if self._scorer else self._generate(request, labels, keep)
+            )
         except Exception as error:
             raise (EngineCrashError if self._llm.errored else EngineError)(f"vLLM failed: {one_line(error)}") from error
         self.record_request(prompt, reply.cached_tokens, keep=keep)
@@ -175,6 +189,22 @@ class VllmEngine(BlockCacheEngine):
         output = [output async for output in outputs][-1]
         logprobs = {label: entry.logprob for label, entry in output.outputs[0].logprobs[0].items()}
         return Reply(logprobs, output.num_cached_tokens or 0)
+
+    async def _score(self, request: Any, prompt: Prompt, keep: int) -> Reply:
+        from vllm import PoolingParams
+
+        assert self._scorer
+        tail = len(prompt) if self._scorer.reads_state else len(prompt.suffix)
+        asked = {
+            # Only a hybrid model has to choose which states are worth keeping.
+            vllm_scheduler.KEEP: keep if self.snapshot_unit else len(prompt.prefix.tokens),
+            vllm_args.MARKS: prompt.marks,
+            vllm_args.TAIL: tail if prompt.marks else 1,
+        }
+        params = PoolingParams(task=self._task, skip_reading_prefix_cache=False, extra_kwargs=asked)
+        outputs = self._llm.encode(request, params, str(next(self._request_ids)), lora_request=self._adapter)
+        output = [output async for output in outputs][-1]
+        return Reply({}, output.num_cached_tokens or 0, values=output.outputs.data.tolist())
 
     async def _classify(self, request: Any, labels: Sequence[int]) -> Reply:
         from vllm import PoolingParams

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from sayso.checkpoint import Weights
+from sayso.checkpoint.backbone import HEAD
 from sayso.checkpoint.merging import should_merge
 from sayso.engines.hardware import cores
 from sayso.engines.placement import Placement, cache_bytes, choose_dtype
@@ -18,6 +19,10 @@ MAX_LABELS = 128
 # A step of up to so many tokens replays CUDA graphs. On most GPUs vLLM stops at 512, which is less than most states.
 _GRAPH_TOKENS = 2048
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+# The key in vLLM's `additional_config` for the files of a text model whose vision encoder is kept apart.
+TEXT_FILES = "sayso_text_files"
+# The keys in a pooling request's `extra_kwargs`: the prompt's marks, and how many of its last tokens they may name.
+MARKS, TAIL = "sayso_marks", "sayso_tail"
 
 
 def set_environment(device: str) -> None:
@@ -56,12 +61,12 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
         # This many questions fill a batch. On some GPUs, a hybrid model sets a recurrent state aside for each.
         "max_num_seqs": 256,
     }
-    hybrid = hybrid and weights.causal
+    hybrid = hybrid and weights.shares_prefixes
     if not weights.causal:
         # A prompt must fit in one batch.
         tuning["max_num_batched_tokens"] = max(weights.context_limit, 16_384)
     tuning |= cache_args(device, hybrid=hybrid)
-    if hybrid:
+    if hybrid or (weights.scorer and weights.shares_prefixes):
         tuning["scheduler_cls"] = vllm_scheduler.NAME
     if device == "cpu" or settings.cache_gib:
         tuning["kv_cache_memory_bytes"] = cache_bytes(settings)
@@ -77,13 +82,13 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
         if isinstance(users := given.get("compilation_config"), dict):
             given["compilation_config"] = graphs | users
     lora = None if should_merge(weights, settings) else weights.adapter
-    if lora:
-        # Every adapter that Sayso serves holds the decision head in lm_head, which vLLM otherwise leaves out.
+    if lora and (HEAD in lora.layers or weights.head):
+        # vLLM would otherwise leave out the adapter's lm_head, which is the decision head.
         tuning["enable_lora_embedding_modules"] = True
 
     fixed: dict[str, Any] = {
         "model": str(weights.backbone.source.folder),
-        "dtype": choose_dtype(weights.backbone, settings, Placement("vllm", device)),
+        "dtype": choose_dtype(weights, settings, Placement("vllm", device)),
         "max_model_len": weights.context_limit,
         "tensor_parallel_size": settings.tensor_parallel,
         "trust_remote_code": False,
@@ -103,18 +108,35 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
         fixed["mm_processor_cache_gb"] = 0
     if weights.backbone.multimodal:
         fixed["language_model_only"] = not processor
-    if weights.backbone.bare:
+    if weights.scorer:
+        fixed |= _scorer_args(weights)
+    elif weights.backbone.bare:
         fixed |= vllm_readout.engine_args(weights)
+    if weights.backbone.vision_file:
+        # vLLM reads the folder of the vision encoder, which has the whole model's config.
+        *text_files, _ = map(str, weights.backbone.files())
+        fixed |= {"model": str(weights.backbone.config_file.parent), "tokenizer": fixed["model"]}
+        fixed |= {"load_format": "safetensors", "additional_config": {TEXT_FILES: text_files}}
+        fixed["hf_overrides"] = {"architectures": [weights.backbone.architecture]}
+    if weights.adapter or weights.scorer or weights.backbone.vision_file:
+        fixed["worker_extension_cls"] = "sayso.engines.vllm.plugins.worker.Extension"
     if weights.adapter and not lora:
         fixed |= vllm_adapter.merging_args(weights, weights.adapter)
     if lora:
         if lora.rank > _LORA_RANKS[-1]:
             raise CheckpointError(f"{lora.folder}: the rank is {lora.rank}; vLLM takes {_LORA_RANKS[-1]}.")
         fixed["max_lora_rank"] = min(rank for rank in _LORA_RANKS if rank >= lora.rank)
-        fixed["worker_extension_cls"] = "sayso.engines.vllm.plugins.worker.AdapterAudit"
     if taken := sorted(fixed.keys() & settings.engine_args.keys()):
         raise SettingsError(
             f"engine_args cannot set {', '.join(taken)}. Sayso sets that itself, from the checkpoint and "
             "from the settings dtype, context_limit, max_images, image_args and tensor_parallel."
         )
     return tuning | given | fixed
+
+
+def _scorer_args(weights: Weights) -> dict[str, Any]:
+    """The model runs as a pooling model, and plugins/pooler.py then takes the place of its pooler."""
+    arguments: dict[str, Any] = {"runner": "pooling", "convert": "embed"}
+    if weights.backbone.bare:
+        arguments["hf_overrides"] = {"architectures": [weights.backbone.architecture]}
+    return arguments if weights.shares_prefixes else arguments | {"enable_prefix_caching": False}

@@ -6,7 +6,7 @@ from sayso.checkpoint.backbone import read_backbone
 from sayso.checkpoint.head import read_head
 from sayso.checkpoint.source import Source
 from sayso.core.decision import KINDS
-from sayso.formats import release
+from sayso.formats import release, table
 from sayso.formats.planner import Checkpoint
 from sayso.formats.prompts import bare
 from sayso.settings import ModelSettings
@@ -14,13 +14,14 @@ from sayso.settings import ModelSettings
 CONFIG = "decision.json"
 ADAPTER = "peft"
 HEAD = "head.safetensors"
-_FIELDS = {"head_bias", "per_kind_temperature", "verbalizer_ids", "ranges"}
 
 
 def read(source: Source, settings: ModelSettings) -> Checkpoint:
     config = release.Config(source, CONFIG)
-    if config.values and not config.values.keys() & _FIELDS:
-        raise config.refuse("has neither head_bias nor per_kind_temperature, so it is not Bonsai's")
+    if config.values and not config.values.keys() & table.BONSAI_FIELDS:
+        raise config.refuse(
+            "has no field such as head_bias or labels, so it is not Bonsai's and not transformers' either"
+        )
     config.require({"ranges": (None, bare.RANGES)})
     bias = bare.read_bias(config, "head_bias", default=[0.0] * len(bare.WORDS))
     calibrated = "per_kind_temperature" in config.values
@@ -44,7 +45,7 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
         lora = adapter.ELSEWHERE if settings.is_remote else adapter.read_adapter(source, ADAPTER, backbone)
         if config.get("head", True) and not settings.is_remote:
             head = read_head(source, HEAD, labels, backbone, with_bias=True)
-    processor = release.open_processor(backbone, settings, bare.check_images)
+    processor = release.open_processor(backbone, settings, release.require_inline_marker)
     return Checkpoint(
         format="bonsai",
         source=source,

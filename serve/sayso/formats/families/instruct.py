@@ -4,7 +4,8 @@ from functools import partial
 
 from sayso.calibration.scale import Scale
 from sayso.checkpoint import Weights
-from sayso.checkpoint.backbone import CONFIG, read_backbone
+from sayso.checkpoint.adapter import Adapter
+from sayso.checkpoint.backbone import CONFIG, Backbone, read_backbone
 from sayso.checkpoint.source import Source
 from sayso.core.decision import KINDS, MAX_LEVELS, Question, as_text
 from sayso.formats import release
@@ -22,10 +23,15 @@ NOUL_INSTRUCTIONS = "Is the answer yes?"
 
 def read(source: Source, settings: ModelSettings) -> Checkpoint:
     release.refuse_base(source, settings)
-    backbone = read_backbone(source)
-    tokenizer = (ChatTokenizer if settings.prompt_layout == "state-first" else QuestionFirstTokenizer)(
-        source, SYSTEM, exact=False
-    )
+    return describe("instruct", source, CONFIG, read_backbone(source), None, settings)
+
+
+def describe(
+    name: str, source: Source, dated_by: str, backbone: Backbone, adapter: Adapter | None, settings: ModelSettings
+) -> Checkpoint:
+    """`name` is the format's, and `dated_by` is the file that gives the release date."""
+    layout = ChatTokenizer if settings.prompt_layout == "state-first" else QuestionFirstTokenizer
+    tokenizer = layout(release.tokenizer_source(source, backbone), SYSTEM, exact=False)
     found = tokenizer.codes()
     if len(found) < MAX_LEVELS:
         raise source.refuse("tokenizer.json", "has too few single tokens among A, B, C, ... to label options")
@@ -34,10 +40,10 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
     processor = release.open_processor(backbone, settings, tokenizer.check_images)
     limit = release.context_limit(backbone, settings)
     return Checkpoint(
-        format="instruct",
+        format=name,
         source=source,
-        release_date=source.date(CONFIG),
-        weights=Weights(backbone, None, (*found, *words), limit, processor=processor),
+        release_date=source.date(dated_by),
+        weights=Weights(backbone, adapter, (*found, *words), limit, processor=processor),
         writer=ChatWriter(tokenizer, partial(_word, list(found.values()), tuple(found), words), Scale(1.0), processor),
         temperature=1.0,
         calibrated=False,

@@ -5,7 +5,7 @@ from functools import partial
 from sayso.calibration.scale import Scale
 from sayso.checkpoint import Weights, adapter, manifest
 from sayso.checkpoint.backbone import read_backbone
-from sayso.checkpoint.source import Source, is_commit, resolve
+from sayso.checkpoint.source import Source, is_commit
 from sayso.core.decision import MAX_OPTIONS, Kind
 from sayso.formats import release
 from sayso.formats.planner import Checkpoint
@@ -42,15 +42,8 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
 
 
 def _base(source: Source, config: release.Config, settings: ModelSettings) -> Source:
-    name, revision = config.get("base_model"), config.get("revision")
-    if not isinstance(name, str) or not name:
+    if not isinstance(name := config.get("base_model"), str) or not name:
         raise config.refuse("base_model should name the adapter's base model")
-    if not is_commit(revision):
+    if not is_commit(config.get("revision")):
         raise config.refuse("revision should be the base model's 40-character commit")
-    if named := release.named_base(settings):
-        return named
-    # Only a local checkpoint may name a folder as its base, by a relative or an absolute path.
-    folder = source.folder / name
-    if source.revision is None and folder.is_dir():
-        return resolve(str(folder))
-    return resolve(name, revision)
+    return release.open_base(source, config, "base_model", "revision", settings)

@@ -34,7 +34,7 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
     trained = bare.read_slots(head, head.get("verbalizer_ids") or (), tokenizer)
     further = {label: code for label, code in tokenizer.codes().items() if label not in trained}
     labels = (*trained, *further)
-    processor = release.open_processor(backbone, settings, bare.check_images)
+    processor = release.open_processor(backbone, settings, release.require_inline_marker)
     return Checkpoint(
         format="jev",
         source=source,

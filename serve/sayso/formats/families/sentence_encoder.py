@@ -1,25 +1,33 @@
 """A sentence-transformers model. It has no words to answer with, so only a learned fit can answer from it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast, get_args
+from typing import Any
+
+import torch
+from transformers import AutoModel
 
 from sayso.calibration.scale import Scale
-from sayso.checkpoint import Pooling, PoolingMode, Weights
-from sayso.checkpoint.backbone import CONFIG, read_encoder
+from sayso.checkpoint import Weights
+from sayso.checkpoint.backbone import CONFIG, Backbone, read_encoder
+from sayso.checkpoint.networks import Encode
 from sayso.checkpoint.source import Source
 from sayso.core import documents
 from sayso.core.decision import KINDS, Request, as_text
-from sayso.core.prompts import Prefix, Prompt
-from sayso.errors import DataError, SettingsError
+from sayso.core.prompts import Marks, Prefix, Prompt
+from sayso.engines.transformers.encoders import mean_of_tokens
+from sayso.engines.transformers.model import load
+from sayso.errors import DataError
 from sayso.formats import release
 from sayso.formats.planner import Checkpoint, Plan
 from sayso.formats.prompts.placeholders import Gallery
-from sayso.formats.prompts.tokenizer import Cut, PromptTokenizer, load_tokenizer
+from sayso.formats.prompts.tokenizer import PromptTokenizer, load_tokenizer
 from sayso.settings import ModelSettings
 
 MODULES = "modules.json"
 _LENGTHS = "sentence_bert_config.json"
 _PROMPTS = "config_sentence_transformers.json"
+_MODES = ("mean", "cls", "max", "lasttoken")
 # Older releases of sentence-transformers write a flag for each mode, and not the mode's name.
 _FLAGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls", "pooling_mode_max_tokens": "max"}
 
@@ -42,10 +50,38 @@ class _Writer:
         return [Plan([Prompt(Prefix([]), self.before + tokens + self.after, ())], Scale(1.0))] * len(request.questions)
 
 
+@dataclass(frozen=True, slots=True)
+class _Pooling:
+    """How the tokens' hidden states become one vector."""
+
+    mode: str
+    normalizes: bool
+
+    @property
+    def reading(self) -> list[Any]:
+        return [self.mode, self.normalizes]
+
+    def load(self, backbone: Backbone, dtype: str, device: str) -> Encode:
+        model = load(AutoModel, backbone, dtype, device)
+
+        def encode(tokens: torch.Tensor, is_real: torch.Tensor, marks: Sequence[Marks]) -> list[torch.Tensor]:
+            hidden = model(input_ids=tokens, attention_mask=is_real.long()).last_hidden_state.float()
+            match self.mode:
+                case "mean":
+                    pooled = mean_of_tokens(hidden, is_real)
+                case "max":
+                    pooled = hidden.masked_fill(~is_real[..., None], -torch.inf).amax(1)
+                case "cls":
+                    pooled = hidden[:, 0]
+                case _:
+                    pooled = hidden[range(len(hidden)), is_real.sum(1) - 1]
+            return list(torch.nn.functional.normalize(pooled) if self.normalizes else pooled)
+
+        return encode
+
+
 def read(source: Source, settings: ModelSettings) -> Checkpoint:
     release.refuse_base(source, settings)
-    if settings.engine not in ("auto", "transformers"):
-        raise SettingsError(f"{source.name} is a sentence encoder, which only the transformers engine runs.")
     pooling_file, normalizes = _modules(source)
     pooling, lengths = release.Config(source, pooling_file), _optional(source, _LENGTHS)
     prompts = _optional(source, _PROMPTS)
@@ -61,9 +97,9 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
         format="sentence-encoder",
         source=source,
         release_date=source.date(CONFIG),
-        weights=Weights(backbone, None, (), limit, causal=False, pooling=Pooling(_mode(pooling), normalizes)),
+        weights=Weights(backbone, None, (), limit, causal=False, encoder=_Pooling(_mode(pooling), normalizes)),
         writer=_Writer(
-            tokenizer=PromptTokenizer(original, Cut("", "", "")),
+            tokenizer=PromptTokenizer(original),
             before=tokens[: is_special.index(0)],
             after=tokens[len(tokens) - is_special[::-1].index(0) :],
             opening=opening,
@@ -95,10 +131,10 @@ def _modules(source: Source) -> tuple[str, bool]:
     return f"{paths[1]}/{CONFIG}", "Normalize" in kinds
 
 
-def _mode(config: release.Config) -> PoolingMode:
+def _mode(config: release.Config) -> str:
     flags = [key for key, value in config.values.items() if key.startswith("pooling_mode_") and value]
     named = config.get("pooling_mode") or [_FLAGS.get(flag, flag.removeprefix("pooling_mode_")) for flag in flags]
     modes = named if isinstance(named, list) else [named]
-    if len(modes) != 1 or modes[0] not in get_args(PoolingMode):
-        raise config.refuse(f"pools by {modes}, and Sayso runs one of {', '.join(get_args(PoolingMode))}")
-    return cast(PoolingMode, modes[0])
+    if len(modes) != 1 or modes[0] not in _MODES:
+        raise config.refuse(f"pools by {modes}, and Sayso runs one of {', '.join(_MODES)}")
+    return str(modes[0])

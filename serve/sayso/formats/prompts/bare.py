@@ -10,7 +10,6 @@ from sayso.checkpoint.processor import Processor
 from sayso.checkpoint.source import Source
 from sayso.core.decision import Content, Kind, Question, Request, as_text
 from sayso.core.prompts import Prompt
-from sayso.errors import UnsupportedRequestError
 from sayso.formats import release
 from sayso.formats.planner import Plan
 from sayso.formats.prompts.placeholders import Gallery
@@ -33,7 +32,7 @@ _DEFAULT_INSTRUCTIONS = {
 
 def open_tokenizer(source: Source) -> PromptTokenizer:
     if "gemma" in str(source.read_json("config.json").get("model_type")):
-        raise source.refuse("config.json", "model_type is a Gemma, whose bare-v1 prompt differs from Qwen's")
+        raise source.refuse("config.json", "model_type is a Gemma, as GEV's is, whose prompt differs from Qwen's")
     return PromptTokenizer(load_tokenizer(source), _CUT)
 
 
@@ -52,11 +51,6 @@ def read_bias(config: release.Config, field: str, default: list[float] | None = 
     if not isinstance(bias, list) or len(bias) != len(WORDS) or not all(map(release.is_number, bias)):
         raise config.refuse(f"{field} should be {len(WORDS)} finite numbers")
     return tuple(bias)
-
-
-def check_images(processor: Processor) -> None:
-    if not processor.inline_marker:
-        raise ValueError("the bare-v1 prompt has a marker only for Qwen's images.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,23 +88,16 @@ class BareWriter:
             for name in reversed(lines) if question.kind == "noul" else lines:
                 if question.options[name] not in (None, "", name):
                     asked += f"\n{name} means: {as_text(question.options[name] or '')}"
-        text = "\n".join([asked, "[options]", *lines, "[decision]:"])
-        if gallery and gallery.pattern.search(text):
-            raise UnsupportedRequestError(
-                f"Question {question.name!r} has an image, and this model's prompt holds images only in the state."
-            )
-        return text
+        if gallery:
+            gallery.refuse_in(question)
+        return "\n".join([asked, "[options]", *lines, "[decision]:"])
 
     def _encode(self, opening: str, state: str, texts: list[str], is_json: bool, gallery: Gallery | None) -> list[Part]:
         if not gallery:
             return self.tokenizer.encode(state, texts, is_json=is_json, opening=opening)
         assert self.processor
-        state, marker = opening + "".join(gallery.unmentioned) + state, str(self.processor.inline_marker)
-        markers = gallery.pattern.findall(state)
-        if len(markers) > (limit := self.processor.max_images):
-            raise UnsupportedRequestError(
-                f"This model reads an image at each mention. The state has {len(markers)}, and the limit is {limit}."
-            )
+        markers, marker = gallery.at_each_mention(state, self.processor.max_images), str(self.processor.inline_marker)
+        state = opening + "".join(gallery.unmentioned) + state
         *before, rest = gallery.pattern.split(state)
         bare: list[int] = []
         tokens: list[int] = []

@@ -15,7 +15,7 @@ from sayso.core.decision import Question, Request, as_text
 from sayso.core.prompts import Images, Prompt
 from sayso.errors import one_line
 from sayso.formats.planner import Plan
-from sayso.formats.prompts.placeholders import Gallery
+from sayso.formats.prompts.placeholders import Gallery, numbered
 from sayso.formats.prompts.tokenizer import Cut, Part, PromptTokenizer, check_total, load_tokenizer, prepend_images
 
 CUT = Cut("State:\n", "\n\nQuestion", ":\n")
@@ -23,7 +23,7 @@ QUESTION_FIRST_CUT = Cut("Question:\n", "\n\nState", ":\n")
 # Without it, a chat model would reply to the state itself.
 QUESTION_FIRST_ENDING = "\n\nNow answer the question about this state."
 # Some templates print today's date, which would make replicas disagree.
-_TEMPLATE_DATE = date(2026, 1, 1)
+TEMPLATE_DATE = date(2026, 1, 1)
 _PROCESSOR_TEMPLATE = "chat_template.json"
 _STATE, _QUESTION = "A probe.", "Is it one?"
 
@@ -99,7 +99,7 @@ class ChatTokenizer(PromptTokenizer):
                     tokenize=False,
                     add_generation_prompt=True,
                     enable_thinking=False,
-                    strftime_now=_TEMPLATE_DATE.strftime,
+                    strftime_now=TEMPLATE_DATE.strftime,
                 )
             except Exception as error:
                 reasons.append(one_line(error))
@@ -168,7 +168,7 @@ class ChatWriter:
         parts: dict[int, Part] = {}
         total = 0
         for markers, indices in groups.items():
-            named = [_numbered(text, markers) for text in (state, *(texts[index] for index in indices))]
+            named = [numbered(text, markers) for text in (state, *(texts[index] for index in indices))]
             encoded = self.tokenizer.encode(named[0], named[1:], is_json=is_json)
             if markers:
                 opening = self.tokenizer.opening(len(markers))
@@ -180,9 +180,3 @@ class ChatWriter:
             check_total(total := total + sum(len(prefix.tokens) for prefix in {prefix for prefix, _ in encoded}))
             parts.update(zip(indices, encoded, strict=True))
         return [parts[index] for index in range(len(texts))]
-
-
-def _numbered(text: str, markers: Sequence[str]) -> str:
-    for number, marker in enumerate(markers, 1):
-        text = text.replace(marker, f"[image {number}]")
-    return text

@@ -1,13 +1,15 @@
 """The prompt of Mapika's decider, token for token as its makers' package builds it."""
 
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from sayso.calibration.scale import Scale
+from sayso.checkpoint.processor import Processor
 from sayso.core.decision import Content, Kind, Question, Request, as_text
-from sayso.core.prompts import Prefix, Prompt
+from sayso.core.prompts import Images, Prefix, Prompt
 from sayso.formats.planner import Plan
 from sayso.formats.prompts.placeholders import Gallery
 from sayso.formats.prompts.tokenizer import JSON_CLOSING_TOKENS, Cut, PromptTokenizer, check_total
@@ -31,11 +33,18 @@ class DeciderWriter:
     isolated_levels: bool
     # Early releases took the words "none of the above" as a cue to choose them.
     neutralize_none: bool
+    # In the chat layout, the template's tokens before and after the user's turn.
+    chat: tuple[list[int], list[int]] | None = None
+    processor: Processor | None = None
 
     def write(self, request: Request, gallery: Gallery | None) -> list[Plan]:
-        [context] = self.tokenizer.encode_user_text([CUT.opening + as_text(_indexed(request.state))])
+        state, images = as_text(_indexed(request.state)), None
+        if gallery:
+            state, images = self._with_images(state, request.questions, gallery)
+        [context] = self.tokenizer.encode_user_text([CUT.opening + state])
+        context = [*(images.tokens if images else ()), *(self.chat[0] if self.chat else ()), *context]
         shared = max(0, len(context) - (0 if isinstance(request.state, str) else JSON_CLOSING_TOKENS))
-        prefix, rest = Prefix(context[:shared]), context[shared:]
+        prefix, rest = Prefix(context[:shared], images), context[shared:]
         plans, total = [], 0
         for question in request.questions:
             isolated = self.isolated_levels and question.kind == "score"
@@ -46,19 +55,33 @@ class DeciderWriter:
             plans.append(Plan(prompts, Scale(1.0, isolated=temperature) if isolated else Scale(temperature)))
         return plans
 
+    def _with_images(self, state: str, questions: Sequence[Question], gallery: Gallery) -> tuple[str, Images]:
+        """Each mention is an image before the whole prompt, and the state names it in words."""
+        assert self.processor
+        for question in questions:
+            gallery.refuse_in(question)
+        markers = gallery.at_each_mention(state, self.processor.max_images)
+        numbers = itertools.count(len(gallery.unmentioned) + 1)
+        state = gallery.pattern.sub(lambda _: f"image {next(numbers)}" if len(markers) > 1 else "the image", state)
+        text = str(self.processor.inline_marker) * len(markers)
+        tokens = self.processor.expand(text, gallery.pictures(markers))
+        return state, gallery.prompt_start(markers, text, self.tokenizer.encode_trusted(text), tokens)
+
     def _ids(self, asked: str, options: list[str]) -> list[int]:
         head = f"{CUT.joint}{CUT.after_joint}{asked}\nOptions:"
         if self.neutralize_none:
             options = ["not listed here" if _says_none(option) else option for option in options]
         if len(options) <= len(LETTERS):
             lines = "".join(f"\n({letter}) {option}" for letter, option in zip(LETTERS, options, strict=False))
-            return self.tokenizer.encode_user_text([head + lines + _ANSWER])[0]
-        ids, bracket, answer, *texts = self.tokenizer.encode_user_text(
-            [head, "\n(", _ANSWER, *(f") {o}" for o in options)]
-        )
-        for label, text in zip(self.labels, texts, strict=False):
-            ids += [*bracket, label, *text]
-        return ids + answer
+            if not self.chat:
+                return self.tokenizer.encode_user_text([head + lines + _ANSWER])[0]
+            ids = list(itertools.chain(*self.tokenizer.encode_user_text([head, lines])))
+        else:
+            ids, bracket, *texts = self.tokenizer.encode_user_text([head, "\n(", *(f") {o}" for o in options)])
+            for label, text in zip(self.labels, texts, strict=False):
+                ids += [*bracket, label, *text]
+        [answer] = self.tokenizer.encode_user_text([_ANSWER.lstrip() if self.chat else _ANSWER])
+        return [*ids, *(self.chat[1] if self.chat else ()), *answer]
 
 
 def _indexed(value: Any) -> Any:

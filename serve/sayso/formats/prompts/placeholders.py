@@ -33,6 +33,20 @@ class Gallery:
         """Returns the markers of the images that no text mentions. These images open the state."""
         return [marker for marker in self.images if not self.mentions[marker]]
 
+    def at_each_mention(self, state: str, limit: int) -> list[str]:
+        """Returns the markers for a format that shows an image again wherever the state mentions it."""
+        if len(markers := [*self.unmentioned, *self.pattern.findall(state)]) > limit:
+            raise UnsupportedRequestError(
+                f"This model reads an image at each mention. The state has {len(markers)}, and the limit is {limit}."
+            )
+        return markers
+
+    def refuse_in(self, question: Question) -> None:
+        if self.pattern.search(repr((question.instructions, question.options))):
+            raise UnsupportedRequestError(
+                f"Question {question.name!r} has an image, and this model's prompt holds images only in the state."
+            )
+
     def pictures(self, markers: Sequence[str]) -> list[Any]:
         """Returns one prompt's pictures, or raises if they cannot fit in the context."""
         self._check_fits(pictures := [self._pictures[self.images[marker].digest] for marker in markers])
@@ -42,6 +56,13 @@ class Gallery:
         digests = tuple(self.images[marker].digest for marker in markers)
         key = hashlib.blake2b(b"".join(digests), digest_size=16).digest()
         return Images(key, digests, self.pictures(markers), text, bare, tokens)
+
+
+def numbered(text: str, markers: Sequence[str]) -> str:
+    """Names each image by its number, for a format whose images all stand before the state."""
+    for number, marker in enumerate(markers, 1):
+        text = text.replace(marker, f"[image {number}]")
+    return text
 
 
 def mark(request: Request, check_fits: Callable[[list[Any]], None]) -> tuple[Request, Gallery]:

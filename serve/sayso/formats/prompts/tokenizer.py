@@ -48,10 +48,28 @@ class Cut:
     after_joint: str
 
 
-class PromptTokenizer:
-    """`before` and `after` are a chat template's text around the prompt."""
+# For a format whose texts are each tokenized alone.
+_NO_CUT = Cut("", "", "")
 
-    def __init__(self, original: Any, cut: Cut, before: str = "", after: str = "") -> None:
+
+class PromptTokenizer:
+    """`before` and `after` are a chat template's text around the prompt.
+
+    With `tags_are_text`, an added token such as `<table>` is a control token only if it is marked special.
+    `template` and `sentinels` are for `protect`.
+    """
+
+    def __init__(
+        self,
+        original: Any,
+        cut: Cut = _NO_CUT,
+        before: str = "",
+        after: str = "",
+        *,
+        tags_are_text: bool = False,
+        template: str = "",
+        sentinels: Sequence[str] = (),
+    ) -> None:
         self._cut, self._after = cut, after
         # The checkpoint lowers this to its model's, which is known only once the weights' files have been read.
         self.context_limit = MAX_TOKENS
@@ -62,7 +80,10 @@ class PromptTokenizer:
         self._whole.encode_special_tokens = False
 
         added = self._whole.get_added_tokens_decoder()
-        controls = {i: token for i, token in added.items() if _is_control(token, original.chat_template)}
+        templates = template + str(original.chat_template or "")
+        controls = {
+            i: t for i, t in added.items() if t.special or (not tags_are_text and _is_tag(t.content, templates))
+        }
         self._controls = frozenset(controls) - {original.unk_token_id}
         self._text = _reading_as_text(self._whole, controls)
         self._longest_token = max(map(len, self._whole.get_vocab()))
@@ -71,6 +92,13 @@ class PromptTokenizer:
         # message and the first one after it lies text, which is tokenized together with the message.
         self._opening, self._lead = self._frame(before, controls, last=True)
         self._closing, self._trail = self._frame(after, controls, last=False)
+        # A sentinel has a negative id, since the model never reads it.
+        written = template + "".join(map(str, original.special_tokens_map.values())) if template else ""
+        protected = {i: token for i, token in controls.items() if token.content in written}
+        protected = {i: token for i, token in protected.items() if token.content not in sentinels}
+        protected |= {-1 - at: AddedToken(name, normalized=False) for at, name in enumerate(sentinels)}
+        self._secret_names = {token.content: self._stand_in(token) for token in protected.values()}
+        self._true_ids = {self._text.token_to_id(self._secret_names[t.content]): i for i, t in protected.items()}
         frames = [(self._lead + cut.opening, cut.joint), (cut.joint + cut.after_joint, self._trail)]
         self._encoder: Encode = Encoder(self._text, frames)
         self._joint = self.encode_user_text([cut.joint])[0]
@@ -104,13 +132,26 @@ class PromptTokenizer:
         if not positions:
             return [], text
         index = positions[-1] if last else positions[0]
-        control, name = controls[ids[index]], f"<{secrets.token_hex(16)}>"
-        self._text.add_tokens(
-            [AddedToken(name, lstrip=control.lstrip, rstrip=control.rstrip, normalized=control.normalized)]
-        )
+        name = self._stand_in(control := controls[ids[index]])
         if last:
             return ids[: index + 1], name + text.rpartition(control.content)[2]
         return ids[index:], text.partition(control.content)[0] + name
+
+    def _stand_in(self, control: AddedToken) -> str:
+        name = f"<{secrets.token_hex(16)}>"
+        self._text.add_tokens(
+            [AddedToken(name, lstrip=control.lstrip, rstrip=control.rstrip, normalized=control.normalized)]
+        )
+        return name
+
+    def protect(self, trusted: str) -> str:
+        """Gives the sentinels and the template's control tokens their secret names, which no user can write."""
+        names = "|".join(map(re.escape, sorted(self._secret_names, key=len, reverse=True)))
+        return re.sub(names, lambda match: self._secret_names[match[0]], trusted)
+
+    def encode_protected(self, texts: list[str]) -> list[list[int]]:
+        """Returns the ids of texts in which only the secret names are control tokens."""
+        return [[self._true_ids.get(token, token) for token in ids] for ids in self.encode_user_text(texts)]
 
     def encode_trusted(self, text: str) -> list[int]:
         """Returns the ids of text that no user wrote, control tokens and all."""
@@ -239,11 +280,9 @@ def load_tokenizer(source: Source) -> Any:
     return tokenizer
 
 
-def _is_control(token: AddedToken, template: object) -> bool:
+def _is_tag(name: str, template: str) -> bool:
     """Not every control token is marked special (Qwen's `<think>`), and some added tokens are just words."""
-    name = token.content
-    is_tag = name[:1] in "<[" and (not template or name in str(template))
-    return bool(token.special or re.fullmatch(r"<\|.+\|>", name) or is_tag)
+    return bool(re.fullmatch(r"<\|.+\|>", name)) or (name[:1] in "<[" and (not template or name in template))
 
 
 def _reading_as_text(tokenizer: Tokenizer, controls: dict[int, AddedToken]) -> Tokenizer:

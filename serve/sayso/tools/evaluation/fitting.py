@@ -9,12 +9,12 @@ import numpy
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-from sayso.calibration.file import Fit
+from sayso.calibration.file import Fit, among, joint_context
 from sayso.calibration.scale import Scale
 from sayso.errors import DataError
 from sayso.tools.evaluation import scores
 from sayso.tools.evaluation.fit_file import MODEL_FIELDS
-from sayso.tools.evaluation.run import FEWEST_ROWS, Answer, Run
+from sayso.tools.evaluation.run import FEWEST_ROWS, Answer, Outcome, Run
 from sayso.tools.evaluation.scores import Column, Graded, Scores
 from sayso.tools.evaluation.thresholds import Choice, Promise
 
@@ -46,7 +46,7 @@ def calibrate(
     groups: dict[tuple[str | None, ...], dict[str, list[Answer]]] = {}
     learned = {a.question for run in runs for a in scores.answers_of(run.outcomes) if str(a.fit).startswith("learned:")}
     for run, outcome in ((each, outcome) for each in runs for outcome in each.outcomes):
-        for answer in (a for a in outcome.answers if a.label is not None and a.question not in learned):
+        for answer in (a for a in _as_served(outcome, run) if a.label is not None and a.question not in learned):
             key = (answer.type, answer.question, answer.question_sha256) if per_question else (answer.type, None, None)
             groups.setdefault(key, {"fit": [], "test": []})[outcome.part].append(_unfitted(answer, run))
     if not groups and learned:
@@ -66,6 +66,15 @@ def calibrate(
         after = [rescaled(answer, found) for answer in parts["test"]]
         fitted.append(Fitted(found, scores.score(parts["test"], precision), scores.score(after, precision), choice))
     return fitted, sorted(learned)
+
+
+def _as_served(outcome: Outcome, run: Run) -> list[Answer]:
+    """Returns the answers, each with the hash by which a server finds its question's fit."""
+    if not (run.header.target.provenance or {}).get("answers_jointly"):
+        return outcome.answers
+    shown = [answer for answer in outcome.answers if not str(answer.fit).startswith("learned:")]
+    context = joint_context((answer.question, answer.question_sha256) for answer in shown)
+    return [a.model_copy(update={"question_sha256": among(a.question, a.question_sha256, context)}) for a in shown]
 
 
 def check_rows(name: str | None, labels: Sequence[object]) -> None:

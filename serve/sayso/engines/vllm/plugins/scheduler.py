@@ -6,6 +6,9 @@ prompt about a new state stops there, and the others wait for that step. In the 
 
 A snapshot is as large as some 3,000 tokens of state. No later prompt continues a question, so a snapshot of each
 question would do nothing but push the states out.
+
+A model with a scorer keeps nothing but its states either, hybrid or not. The scorer reads the hidden states of a
+question's tokens, and a token that comes from the cache has none.
 """
 
 import inspect
@@ -14,7 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 NAME = f"{__name__}.scheduler"
-# The key in a request's `extra_args`. Its value is the number of leading tokens to keep in the cache.
+# The key among a request's extra arguments. Its value is the number of leading tokens to keep in the cache.
 KEEP = "sayso_keep"
 # The share of the cache that running prompts may take, unless that leaves a batch fewer prompts than this.
 RUNNING_SHARE = 1 / 3
@@ -39,10 +42,15 @@ def scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
     built = kind(vllm_config=vllm_config, **arguments)
     if not is_active(vllm_config):
         return built
+    if not vllm_config.model_config.is_hybrid:
+        coordinator = built.kv_cache_manager.coordinator
+        cache_blocks = coordinator.cache_blocks
+        coordinator.cache_blocks = lambda request, tokens: cache_blocks(request, min(tokens, _kept(request)))
+        return built
     unit = built.hash_block_size if built.mamba_partial_cache_hit else built.block_size
 
     def snapshot_of(request: Any) -> int:
-        return int((request.sampling_params.extra_args or {}).get(KEEP, 0) // unit * unit)
+        return int(_kept(request) // unit * unit)
 
     _stop_at_snapshots(built, snapshot_of)
     _cache_up_to_snapshots(built.kv_cache_manager.coordinator, snapshot_of)
@@ -54,6 +62,11 @@ def scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
         room = int(RUNNING_SHARE * cache.num_blocks / len(cache.kv_cache_groups))
         built.max_num_active_reqs = min(built.max_num_active_reqs, max(room, FEWEST_RUNNING))
     return built
+
+
+def _kept(request: Any) -> int:
+    extra = request.pooling_params.extra_kwargs if request.pooling_params else request.sampling_params.extra_args
+    return int((extra or {}).get(KEEP, 0))
 
 
 def _stop_at_snapshots(built: Any, snapshot_of: Callable[[Any], int]) -> None:

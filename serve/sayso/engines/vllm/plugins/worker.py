@@ -1,12 +1,29 @@
 """Code that runs inside vLLM's worker process."""
 
+import pickle
 from typing import Any
 
+from vllm.config import set_current_vllm_config
 
-class AdapterAudit:
-    """A worker extension: vLLM mixes it into its worker class."""
+from sayso.engines.vllm.plugins.loader import Loader
+from sayso.engines.vllm.plugins.pooler import ScorerPooler
+
+
+class Extension:
+    """vLLM mixes this into its worker class. Naming it is also what makes each worker register Sayso's loader."""
 
     model_runner: Any
+    vllm_config: Any
+    device: Any
+
+    def sayso_has_merged(self) -> bool:
+        return Loader.has_merged
+
+    def sayso_attach_scorer(self, pickled: bytes) -> None:
+        """Puts the checkpoint's own head in the place of the pooler that the model was built with."""
+        model = self.model_runner.get_model()
+        with set_current_vllm_config(self.vllm_config):
+            model.pooler = ScorerPooler(model.pooler.get_supported_tasks(), pickle.loads(pickled).load(self.device))
 
     def sayso_unapplied_layers(self, adapter_id: int) -> list[str]:
         """Returns the adapter's layers that vLLM loaded but found no module for."""

@@ -1,0 +1,268 @@
+"""transformers' own format: a language model, `decision.json`, and usually a Jinja template for the prompt."""
+
+import itertools
+import os
+import secrets
+import string
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jinja2
+
+from sayso.calibration.scale import Scale
+from sayso.checkpoint import Weights, adapter
+from sayso.checkpoint.backbone import CONFIG as MODEL_CONFIG
+from sayso.checkpoint.backbone import read_backbone
+from sayso.checkpoint.source import Source
+from sayso.core.decision import KINDS, MAX_OPTIONS, Content, Kind, Question, Request, as_text
+from sayso.core.prompts import Prefix, Prompt
+from sayso.errors import SaysoError, TooLongError, UnsupportedRequestError, one_line
+from sayso.formats import release
+from sayso.formats.planner import SPECIMEN, Checkpoint, Plan
+from sayso.formats.prompts.chat import TEMPLATE_DATE
+from sayso.formats.prompts.placeholders import Gallery
+from sayso.formats.prompts.tokenizer import PromptTokenizer, check_total, load_tokenizer
+from sayso.settings import ModelSettings
+
+CONFIG, TEMPLATE = "decision.json", "decision_template.jinja"
+# A template writes these where an answer is read, and where no token may span. Neither reaches the model.
+_MARK, _SPLIT = "<|mark|>", "<|split|>"
+# The tokenizer numbers its sentinels downwards from this.
+_MARK_ID = -1
+_LETTERS = list(string.ascii_uppercase)
+_DEFAULT_LABELS = {"noul": ["Yes", "No"], "choice": _LETTERS, "score": _LETTERS}
+# The template writes the state again for each question. This is 1,024 questions about 32,000 tokens.
+_MAX_RENDERED_CHARACTERS = 2**27
+# So many characters before a question are tokenized with it, and so many tokens before it may then change.
+_OVERLAP_CHARACTERS, _LOOSE_TOKENS = 256, 4
+
+
+def read(source: Source, settings: ModelSettings) -> Checkpoint:
+    has_config = (source.folder / CONFIG).is_file()
+    config = release.Config(source, CONFIG, None if has_config else {})
+    config.require({"noul_options": (None, ["true", "false"], ["false", "true"])})
+    temperatures = config.temperatures("temperature") if config.get("temperature") else dict.fromkeys(KINDS, 1.0)
+    lora: adapter.Adapter | None
+    if (source.folder / adapter.CONFIG).is_file() and not config.get("adapter"):
+        backbone, lora = release.open_peft_adapter(source, settings)
+    else:
+        release.refuse_base(source, settings)
+        release.Config(source, MODEL_CONFIG).require({"is_causal": (None, True), "text_config.is_causal": (None, True)})
+        backbone = read_backbone(source)
+        lora = adapter.read_adapter(source, config.folder("adapter"), backbone) if config.get("adapter") else None
+
+    original = load_tokenizer(release.tokenizer_source(source, backbone))
+    template = _Template(source, config, original)
+    tokenizer = PromptTokenizer(original, template=template.text, sentinels=(_MARK, _SPLIT))
+    template.protect(tokenizer)
+    labels = {kind: _labels(config, kind, words, tokenizer) for kind, words in template.words.items()}
+    writer = _Writer(tokenizer, template, labels, {kind: Scale(value) for kind, value in temperatures.items()})
+    try:
+        _check(writer, original)
+    except SaysoError as error:
+        raise source.refuse(template.file, str(error)) from None
+    every_label = tuple(dict.fromkeys(itertools.chain(*labels.values())))
+    return Checkpoint(
+        format="transformers",
+        source=source,
+        release_date=source.date(CONFIG if has_config else TEMPLATE),
+        weights=Weights(backbone, lora, every_label, release.context_limit(backbone, settings)),
+        writer=writer,
+        temperature=dict(temperatures.items()),
+        calibrated=bool(config.get("temperature")),
+        max_options=len(labels["choice"]),
+        answers_jointly=template.is_joint or template.shows_names(),
+    )
+
+
+def _labels(config: release.Config, kind: str, words: list[str], tokenizer: PromptTokenizer) -> tuple[int, ...]:
+    encoded = list(map(tokenizer.encode_trusted, words))
+    if len({ids[0] for ids in encoded if len(ids) == 1}) != len(words):
+        raise config.refuse(f"labels.{kind} should be distinct single tokens of the tokenizer")
+    return tuple(ids[0] for ids in encoded)
+
+
+class _Template:
+    """Renders prompts through transformers, which runs every template in Jinja's immutable sandbox."""
+
+    def __init__(self, source: Source, config: release.Config, original: Any) -> None:
+        self._original, self.noul_options = original, config.get("noul_options") or ["true", "false"]
+        self.words = {kind: config.get(f"labels.{kind}") or words for kind, words in _DEFAULT_LABELS.items()}
+        for kind, words in self.words.items():
+            if not isinstance(words, list) or len(words) < 2 or not all(isinstance(word, str) for word in words):
+                raise config.refuse(f"labels.{kind} should be two or more strings")
+            self.words[kind] = words[:MAX_OPTIONS]
+        has_file = (source.folder / TEMPLATE).is_file()
+        self.file = TEMPLATE if has_file else CONFIG
+        try:
+            own = (source.folder / TEMPLATE).read_text("utf-8") if has_file else config.get("chat_template")
+            # Without a template of its own, a standard message stands in the model's chat template.
+            self._is_own, self.text = bool(own), own or original.get_chat_template()
+            parsed = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(own or "")
+        except (OSError, ValueError, TypeError, jinja2.TemplateError) as error:
+            raise source.refuse(self.file, f"there is no template that can be read ({one_line(error)})") from None
+        self.is_joint = any(name.name == "questions" for name in parsed.find_all(jinja2.nodes.Name))
+        self._plain = self._protected = {**original.special_tokens_map, "chat_template": self.text}
+
+    def protect(self, tokenizer: PromptTokenizer) -> None:
+        """Gives the template's own control tokens secret names. Whatever a user writes then stays text."""
+        self._protected = {k: tokenizer.protect(v) if isinstance(v, str) else v for k, v in self._plain.items()}
+        self._mark = tokenizer.protect(_MARK)
+
+    def render(self, state: Content, questions: Sequence[Question], *, protected: bool = True) -> str:
+        asked = [self._fields(question) for question in questions]
+        variables: dict[str, Any] = {"state": state, "question": asked[0], "questions": asked} if self._is_own else {}
+        message = {"role": "user", "content": "" if self._is_own else _standard_message(state, asked[0])}
+        variables |= {"enable_thinking": False, "strftime_now": TEMPLATE_DATE.strftime}
+        variables |= self._protected if protected else self._plain
+        try:
+            return str(
+                self._original.apply_chat_template([message], tokenize=False, add_generation_prompt=True, **variables)
+            )
+        except Exception as error:
+            raise UnsupportedRequestError(f"The model's template fails on this request: {one_line(error)}") from None
+
+    def _fields(self, question: Question) -> dict[str, Any]:
+        options = self.noul_options if question.kind == "noul" else list(question.options)
+        if len(options) > len(words := self.words[question.kind]):
+            raise UnsupportedRequestError(
+                f"Question {question.name!r} has {len(options)} levels, and this model takes at most {len(words)}."
+            )
+        return {
+            "name": question.name,
+            "type": question.kind,
+            "instructions": question.instructions,
+            "options": options,
+            "labels": words[: len(options)],
+            "descriptions": [question.options[option] for option in options],
+        }
+
+    def opening(self, state: Content, kind: Kind) -> str:
+        """Returns the text that this type's prompts begin with, up to the state's end if the question follows that."""
+        return self._before_question(state, kind).removesuffix(self._after_state[kind])
+
+    def _before_question(self, state: Content, kind: Kind) -> str:
+        options = ("false", "true") if kind == "noul" else ("0", "1")
+        unlike = (Question(word, kind, word, dict.fromkeys(options, word)) for word in "ab")
+        common = os.path.commonprefix([self.render(state, [question]) for question in unlike])  # noqa: RUF071
+        return common.partition(self._mark)[0]
+
+    @cached_property
+    def _after_state(self) -> dict[Kind, str]:
+        slot = secrets.token_hex(16)
+        return {kind: self._before_question(slot, kind).partition(slot)[2] for kind in KINDS}
+
+    def shows_names(self) -> bool:
+        name = secrets.token_hex(16)
+        renamed = (Question(name, q.kind, q.instructions, q.options) for q in SPECIMEN.questions)
+        return any(name in self.render(SPECIMEN.state, [question]).lower() for question in renamed)
+
+
+def _standard_message(state: Content, question: dict[str, Any]) -> str:
+    """Returns the message that transformers' decision pipeline writes for a model without a template."""
+    kind, labels = question["type"], question["labels"]
+    lines = ["" if question["instructions"] is None else as_text(question["instructions"])]
+    for name, label, description in zip(question["options"], labels, question["descriptions"], strict=True):
+        text = "" if description is None else as_text(description)
+        if kind == "choice":
+            lines.append(f"{label}. {name}: {text}" if text else f"{label}. {name}")
+        elif kind == "score":
+            lines.append(f"{label}. {text}")
+        elif text or labels != _DEFAULT_LABELS["noul"]:
+            lines.append(f"{label}: {text or name}")
+    closing = f"Answer {' or '.join(labels)} only."
+    if kind != "noul":
+        sign, thing = (
+            "letter" if labels == _LETTERS[: len(labels)] else "label",
+            "level" if kind == "score" else "option",
+        )
+        closing = f"Answer with the {sign} of the {thing} that fits best ({labels[0]} to {labels[-1]}) only."
+    return f"{as_text(state)}\n\n" + "\n".join(filter(None, lines)) + f"\n{closing}"
+
+
+@dataclass(frozen=True, slots=True)
+class _Writer:
+    tokenizer: PromptTokenizer
+    template: _Template
+    labels: dict[str, tuple[int, ...]]
+    scales: dict[Any, Scale]
+
+    def write(self, request: Request, gallery: Gallery | None) -> list[Plan]:
+        groups = [request.questions] if self.template.is_joint else [(question,) for question in request.questions]
+        if len(groups) * len(as_text(request.state)) > _MAX_RENDERED_CHARACTERS:
+            raise TooLongError(
+                f"This model's template writes the state for each question, and {_MAX_RENDERED_CHARACTERS} characters "
+                "in all are the limit, far over its maximum context length. Ask fewer questions."
+            )
+        openings: dict[str, _Opening] = {}
+        plans, total = [], 0
+        for group in groups:
+            text, kind = self.template.render(request.state, group), group[0].kind
+            if kind not in openings:
+                opening = self.template.opening(request.state, kind)
+                alike = (known for known in openings.values() if known.text == opening)
+                openings[kind] = next(alike, None) or _Opening(self.tokenizer, opening)
+            prefix, rest = openings[kind].split(text)
+            for question, suffix in zip(group, self._up_to_marks(rest, len(group)), strict=True):
+                check_total(total := total + len(suffix))
+                order = self.template.noul_options if question.kind == "noul" else question.options
+                labels = dict(zip(order, self.labels[question.kind], strict=False))
+                prompt = Prompt(prefix, suffix, tuple(labels[option] for option in question.options))
+                plans.append(Plan([prompt], self.scales[question.kind]))
+        return plans
+
+    def _up_to_marks(self, tokens: list[int], questions: int) -> Iterator[list[int]]:
+        """The model is causal, so a question's answer needs only the tokens before its mark."""
+        ends = [at for at, token in enumerate(tokens) if token == _MARK_ID] or [len(tokens)]
+        if len(ends) != questions:
+            raise UnsupportedRequestError(
+                f"The model's template writes {len(ends)} marks for {questions} questions. Sayso reads the labels at "
+                "one mark for each question, and more marks are for a head that this format does not describe."
+            )
+        return (_without_sentinels(tokens[:end]) for end in ends)
+
+
+def _without_sentinels(tokens: list[int]) -> list[int]:
+    return [token for token in tokens if token >= 0]
+
+
+class _Opening:
+    """The text that several prompts begin with. It is tokenized once."""
+
+    def __init__(self, tokenizer: PromptTokenizer, text: str) -> None:
+        self._tokenizer, self.text, self._overlap = tokenizer, text, text[-_OVERLAP_CHARACTERS:]
+        tokens, overlap = tokenizer.encode_protected([text, self._overlap])
+        self._shared, self._settled = tokens[:-_LOOSE_TOKENS], overlap[:-_LOOSE_TOKENS]
+        # The overlap may begin within a token. It must have fallen into step with the whole text well before its end.
+        self._is_in_step = tokens[-2 * _LOOSE_TOKENS :] == overlap[-2 * _LOOSE_TOKENS :]
+        self._prefix = Prefix(_without_sentinels(self._shared))
+
+    def split(self, text: str) -> tuple[Prefix, list[int]]:
+        """Returns the ids that a prompt's text has when it is tokenized whole, as a shared prefix and the rest."""
+        if self._is_in_step and text.startswith(self.text):
+            [tokens] = self._tokenizer.encode_protected([self._overlap + text[len(self.text) :]])
+            if tokens[: len(self._settled)] == self._settled:
+                return self._prefix, tokens[len(self._settled) :]
+        [tokens] = self._tokenizer.encode_protected([text])
+        is_shared = tokens[: len(self._shared)] == self._shared
+        return (self._prefix, tokens[len(self._shared) :]) if is_shared else (Prefix([]), tokens)
+
+
+def _check(writer: _Writer, original: Any) -> None:
+    """Compares each specimen prompt with the tokens of the plain template's text, and makes sure the state is in it."""
+    for question in SPECIMEN.questions:
+        [plan], [other] = (writer.write(Request(state, (question,)), None) for state in (SPECIMEN.state, "Another."))
+        text = writer.template.render(SPECIMEN.state, [question], protected=False).partition(_MARK)[0]
+        if plan.prompts[0].tokens != _plain_tokens(original, text):
+            raise UnsupportedRequestError("it cannot be tokenized with the user's text kept apart from it")
+        if plan.prompts[0].tokens == other.prompts[0].tokens:
+            raise UnsupportedRequestError("it does not write the state before the mark")
+    writer.write(SPECIMEN, None)
+
+
+def _plain_tokens(original: Any, text: str) -> list[int]:
+    original.add_tokens([_SPLIT], special_tokens=True)
+    split = original.convert_tokens_to_ids(_SPLIT)
+    return [token for token in original.encode(text, add_special_tokens=False) if token != split]
