@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import sys
 import tempfile
 from collections.abc import Awaitable, Callable, Iterator
@@ -17,7 +18,7 @@ from benchmarks.setup import Setup, log
 from sayso import Decider
 from sayso.core.decision import Request
 from sayso.decider import read_features
-from sayso.tools.bench.workloads import Shape, generate
+from sayso.tools.bench.workloads import WORDS
 from tests import head_families, makers, releases
 from tests.commands import ROOT
 
@@ -76,7 +77,10 @@ def _compare(sides: Sides, in_flight: int, count: int) -> ratios.Ratio:
     ask, calls = sides
 
     def states(piece: int) -> list[str]:
-        return [item.state for item in generate("unique", Shape(1, min_words=5, max_words=60), str(piece), count)]
+        """Every piece has the same lengths, spread evenly over the range, so that no way gets easier pieces."""
+        draw = random.Random(piece)
+        lengths = draw.sample([5 + round(55 * (at + 0.5) / count) for at in range(count)], count)
+        return [" ".join(draw.choices(WORDS, k=length)) for length in lengths]
 
     async def clients(texts: list[str]) -> None:
         waiting = iter(texts)

@@ -162,12 +162,23 @@ class _Head(nn.Module):
         self.scorer = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, 1))
 
     def forward(self, hidden: torch.Tensor, is_real: torch.Tensor, marks: Sequence[Marks]) -> list[torch.Tensor]:
-        rows = [row for row, own in enumerate(marks) for _ in own[1:]]
-        masks = is_real.sum(1)[rows] + torch.tensor([at for own in marks for at in own[1:]], device=hidden.device)
-        hidden = hidden + self.type_emb.weight[[own[0] if own else 0 for own in marks]][:, None]
-        for layer in self.head["layers"]:
-            hidden = layer(hidden, src_key_padding_mask=~is_real)
-        return list(self.scorer(hidden[rows, masks])[:, 0].float().split([len(own[1:]) for own in marks]))
+        # Shorter rows are filled with a position whose score is then dropped.
+        width = max(map(len, marks))
+        table = torch.tensor(
+            [[*(own or (0,)), *[-1] * (width - max(len(own), 1))] for own in marks], device=hidden.device
+        )
+        masks = (is_real.sum(1, keepdim=True) + table[:, 1:])[..., None]
+        hidden, is_padding = hidden + self.type_emb(table[:, :1]), ~is_real
+        for layer in self.head["layers"][:-1]:
+            hidden = layer(hidden, src_key_padding_mask=is_padding)
+        at_masks = hidden.take_along_dim(masks, 1)
+        # Only the masks are read after the last layer, so it computes no other position.
+        for layer in self.head["layers"][-1:]:
+            keys = layer.norm1(hidden)
+            at_masks += layer.self_attn(keys.take_along_dim(masks, 1), keys, keys, is_padding, need_weights=False)[0]
+            at_masks += layer.linear2(layer.linear1(layer.norm2(at_masks)).relu())
+        scores = self.scorer(at_masks)[..., 0].float()
+        return [row[: len(own[1:])] for row, own in zip(scores, marks, strict=True)]
 
 
 @dataclass(frozen=True, slots=True)

@@ -288,6 +288,8 @@ def _is_tag(name: str, template: str) -> bool:
 def _reading_as_text(tokenizer: Tokenizer, controls: dict[int, AddedToken]) -> Tokenizer:
     """Returns a copy that spells out the names of control tokens, as it would any other text."""
     description = json.loads(tokenizer.to_str())
+    # It would only add special tokens, and fastokens does not know every kind.
+    description["post_processor"] = None
     for token in description["added_tokens"]:
         token["special"] = token["id"] in controls
     spelling = Tokenizer.from_str(json.dumps(description))
