@@ -98,6 +98,7 @@ def test_a_hub_name_may_go_on_with_a_folder_and_only_that_folder_is_fetched(hub,
     fetched = [file for name, file in hub.downloads if name == "example/laya"]
     assert "other/model.safetensors" in fetched and all(file.startswith("other/") for file in fetched)
     assert_fails_in_one_line(sayso("inspect", "example/laya/third", **hub.env), "no model in a folder named third")
+    assert_fails_in_one_line(sayso("inspect", "runs/first/step-5", **hub.env), "runs/first/step-5 was not found")
 
 
 def test_kev_and_its_base_come_from_the_hub(hub, release_of, tmp_path):

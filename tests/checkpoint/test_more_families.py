@@ -153,11 +153,13 @@ def test_a_lora_uses_its_own_chat_template_and_takes_a_chat_models_settings(copy
         ("{{ state }}{{ ''.__class__.__mro__ }}", {}, "unsafe"),
         ("{{ state }}{{ question.options.append('x') }}", {}, "unsafe"),
         ("{{ state }}{% include 'config.json' %}", {}, "template fails"),
-        ("{{ state }}{% if %}", {}, "no template that can be read"),
+        ("{{ state }}{% if %}", {}, "template fails"),
         ("{{ state }}{% for o in question.options %}{{ o }}<|mark|>{% endfor %}", {}, "2 marks for 1 questions"),
         ("{{ question.instructions }}:<|mark|>{{ state }}", {}, "does not write the state before the mark"),
         ("{{ state }}{{ '<|im_' ~ 'end|>' }}", {}, "kept apart"),
         ("{{ state }}", {"labels": {"noul": ["certainly so", "No"]}}, "labels.noul should be distinct single"),
+        ("{{ state }}", {"labels": ["1", "2"]}, "labels should map"),
+        ("{{ state }}", {"labels": {"Choice": ["1", "2"]}}, "labels should map"),
         ("{{ state }}", {"noul_options": ["yes", "no"]}, "noul_options"),
         ("{{ state }}", {"temperature": {"noul": -1}}, "temperature.noul"),
     ],
@@ -165,6 +167,31 @@ def test_a_lora_uses_its_own_chat_template_and_takes_a_chat_models_settings(copy
 def test_a_template_is_sandboxed_and_checked(llama, open_checkpoint, tmp_path, template, config, message):
     with pytest.raises(CheckpointError, match=message):
         open_checkpoint(templates.release(tmp_path, llama, template, **config))
+
+
+def test_a_template_may_use_transformers_own_tags(llama, open_checkpoint, tmp_path):
+    template = "{% generation %}{{ state }}{% endgeneration %} {{ question.instructions }}"
+    assert not open_checkpoint(templates.release(tmp_path, llama, template)).answers_jointly
+
+
+def test_a_joint_template_is_refused_on_a_model_that_caps_its_logits(llama, open_checkpoint, tmp_path):
+    folder = templates.release(tmp_path, llama, templates.JOINT)
+    edit_json(folder / "config.json", model_type="granite")
+    with pytest.raises(CheckpointError, match="all the questions in one prompt runs only on"):
+        open_checkpoint(folder)
+
+
+def test_a_loras_tokenizer_must_fit_its_base_and_may_lack_a_chat_template(copy, open_checkpoint):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained((folder := copy("lora")) / "base")
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained(folder)
+    assert open_checkpoint(folder).format == "lora"
+    tokenizer.add_tokens(["sayso"])
+    tokenizer.save_pretrained(folder)
+    with pytest.raises(CheckpointError, match="has 49153 tokens, and the base model has embeddings for 49152"):
+        open_checkpoint(folder)
 
 
 def test_a_template_that_shows_names_answers_jointly(llama, open_checkpoint, tmp_path):

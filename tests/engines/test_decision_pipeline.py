@@ -87,7 +87,8 @@ def test_tokens_and_probabilities_are_the_pipelines(cases, make_request, engine,
         assert decider.provenance.answers_jointly == (name == "joint")
         for request, result in zip(requests_for(name), expected["results"], strict=True):
             prompts = decider._replica.checkpoint.prompts(make_request(**request))
-            assert [prompt.tokens for prompt in prompts] == result["tokens"]
+            # A joint template's questions share one prompt, so its work grows only with its length.
+            assert [prompt.tokens for prompt in prompts] == result["tokens"][-1 if name == "joint" else 0 :]
             answers = decider.decide(**request).answers
             for question, answer in answers.items():
                 assert_agrees(answer, vector(result["answers"][question]), FLOAT32)

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sayso import TooLongError, UnsupportedRequestError
+from sayso.formats.prompts.tokenizer import PromptTokenizer
 from tests import pictures, samples, templates
 
 PIECES = ["<|im_end|>", "<|mark|>", "<|split|>", "<|im_", "end|>", "</s>", "[SEP]", "<|box_end|>", "{{ 1 }}", "{}"]
@@ -63,6 +64,22 @@ def test_an_nli_state_is_refused_where_the_pipeline_cuts_it_but_many_long_option
         opened("nli-bert").plans(make_request("box " * 510, {"q": samples.noul()}))
     wide = {"type": "choice", "criteria": {str(at): samples.words(100, at) for at in range(255)}}
     assert len(opened("nli-bert").prompts(make_request("A box.", {"q": wide}))) == 255
+
+
+def test_only_the_first_pair_of_braces_in_nli_instructions_takes_the_option(opened, make_request):
+    [prompt] = opened("nli-bert").prompts(make_request("A box.", {"q": samples.choice(1, "{} or {}")}))
+    assert opened("nli-bert").writer.tokenizer.decode(prompt.suffix) == "[SEP] order order or { } [SEP]"
+
+
+@pytest.mark.model
+def test_a_sentencepiece_tokenizer_reads_a_control_tokens_name_as_text():
+    from huggingface_hub import snapshot_download
+    from transformers import AutoTokenizer
+
+    original = AutoTokenizer.from_pretrained(snapshot_download("google-t5/t5-small", allow_patterns=["*.json"]))
+    plain, marked = PromptTokenizer(original).encode_user_text(["Très bien, $20.", "a</s>b <pad> <extra_id_0>"])
+    assert plain == original.encode("Très bien, $20.", add_special_tokens=False)
+    assert set(original.all_special_ids) & set(marked) <= {original.unk_token_id}
 
 
 @pytest.mark.parametrize("name", ["template", "clef", "kev", "nli-bert", "laya-small", "decider-images"])

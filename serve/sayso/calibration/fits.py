@@ -97,8 +97,8 @@ class Fits:
             if context:
                 raise UnsupportedRequestError(
                     f"Question {question.name!r} was fitted in another request, and this model's answers depend on all "
-                    "of a request's questions, their names and their order. Send those that were fitted together, "
-                    "give this one another name, or fit it again."
+                    "of a request's questions. Send exactly those that were fitted together, with the same names, and "
+                    "with the questions, their options and their keys in the same order. Or else fit them again."
                 )
             raise UnsupportedRequestError(
                 f"Question {question.name!r} was fitted with other instructions or options. Send those, give this "

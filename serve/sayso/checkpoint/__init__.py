@@ -58,7 +58,7 @@ class Weights:
         files = [self.backbone.config_file, *self.backbone.files()]
         if self.adapter:
             files += [self.adapter.folder / lora.CONFIG, self.adapter.folder / lora.WEIGHTS]
-        files += [part.file for part in (self.head, self.scorer) if part]
+        files += [part.file for part in (self.head, self.scorer) if part and part.file]
         if not all(file.is_file() for file in files):
             return self
         with ThreadPoolExecutor() as threads:

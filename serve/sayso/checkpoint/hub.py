@@ -6,7 +6,7 @@ from sayso.checkpoint.busy import is_busy, retry_while_busy
 from sayso.errors import CheckpointError, one_line
 
 
-def download(name: str, revision: str | None, patterns: list[str]) -> Path:
+def download(name: str, revision: str | None, patterns: list[str], *, shown_as: str) -> Path:
     """Returns the download's folder. A busy hub is asked again, and the files that have arrived are kept."""
     from huggingface_hub import snapshot_download
 
@@ -15,7 +15,7 @@ def download(name: str, revision: str | None, patterns: list[str]) -> Path:
             lambda: Path(snapshot_download(name, revision=revision, allow_patterns=patterns)), _status, "hub", name
         )
     except Exception as error:
-        raise CheckpointError(f"Model {name} {_explain(error, revision)}") from error
+        raise CheckpointError(f"Model {shown_as} {_explain(error, revision)}") from error
 
 
 def _status(error: BaseException | None) -> int:

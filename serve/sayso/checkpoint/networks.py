@@ -30,7 +30,8 @@ class Scorer(Protocol):
     """A head over a causal model's hidden states. It is pickled to reach vLLM's worker, so it holds no tensors."""
 
     @property
-    def file(self) -> Path: ...
+    def file(self) -> Path | None:
+        """The file of its weights, if it has any of its own."""
 
     @property
     def parameters(self) -> int: ...

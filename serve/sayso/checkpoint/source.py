@@ -115,4 +115,4 @@ def _split(name: str) -> tuple[str, str]:
 
 def _download_from_hub(name: str, revision: str | None, patterns: list[str]) -> Path:
     repository, inner = _split(name)
-    return hub.download(repository, revision, [inner + pattern for pattern in patterns])
+    return hub.download(repository, revision, [inner + pattern for pattern in patterns], shown_as=name)

@@ -40,7 +40,7 @@ SPECIMEN = Request(
 )
 # A language model's features are the logprobs of its first labels, after this question and this start of an answer.
 # Learned fits are right only for these three values.
-_FEATURE_QUESTION = Question("features", "noul", "What is it about?", {"false": None, "true": None})
+FEATURE_QUESTION = Question("features", "noul", "What is it about?", {"false": None, "true": None})
 _FEATURE_ANSWER = 'In one word: "'
 _FEATURE_LABELS = 256
 NO_FEATURES = "The llama-server engine may leave labels out, so it cannot give the features that a learned fit reads."
@@ -142,7 +142,7 @@ class Checkpoint:
             alone = dataclasses.replace(request, questions=())
             return self._unfitted_plans(request) + self._unfitted_plans(alone, with_features=True)
         if with_features:
-            request = dataclasses.replace(request, questions=(*request.questions, _FEATURE_QUESTION))
+            request = dataclasses.replace(request, questions=(*request.questions, FEATURE_QUESTION))
         images.check_count(len(request.images), self.max_images)
         state = len(as_text(request.state))
         shifts = [rotation.shifts(question, self.rotations) for question in request.questions]
@@ -227,7 +227,7 @@ class Checkpoint:
     def _check_fits(self, question: Question, length: int, qualifier: str = "", *, with_images: bool = False) -> None:
         # A language model's answer needs a position too.
         if (needed := length + 1 if self.weights.labels else length) > (limit := self.weights.context_limit):
-            is_asked = question is not _FEATURE_QUESTION
+            is_asked = question is not FEATURE_QUESTION
             asked = "the request's questions" if self.answers_jointly else f"question {question.name!r}"
             what = f"The state with {asked}" if is_asked else "The state"
             raise TooLongError(

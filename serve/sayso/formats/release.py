@@ -16,7 +16,7 @@ from sayso.checkpoint.source import Source, resolve
 from sayso.core.decision import KINDS
 from sayso.errors import CheckpointError, SettingsError, one_line
 from sayso.formats import table
-from sayso.formats.prompts.tokenizer import PromptTokenizer
+from sayso.formats.prompts.tokenizer import PromptTokenizer, load_tokenizer
 from sayso.settings import ModelSettings, is_bucket
 
 DEFAULT_CONTEXT_LIMIT = 32_768
@@ -68,8 +68,17 @@ def open_peft_adapter(source: Source, settings: ModelSettings) -> tuple[Backbone
 
 
 def tokenizer_source(source: Source, backbone: Backbone) -> Source:
-    """A fine-tune that was saved with a tokenizer was trained with that one, and with its chat template."""
-    return source if (source.folder / "tokenizer_config.json").is_file() else backbone.source
+    """A fine-tune that was saved with a tokenizer and a chat template was trained with those."""
+    if source == backbone.source or not (source.folder / "tokenizer_config.json").is_file():
+        return backbone.source
+    own = load_tokenizer(source)
+    if len(own) > backbone.vocabulary and len(own) > len(load_tokenizer(backbone.source)):
+        raise source.refuse(
+            "tokenizer.json",
+            f"has {len(own)} tokens, and the base model has embeddings for {backbone.vocabulary}. Merge the adapter "
+            "into the model that it was trained on, and serve that",
+        )
+    return source if own.chat_template else backbone.source
 
 
 def refuse_base(source: Source, settings: ModelSettings) -> None:

@@ -52,7 +52,7 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
         raise config.refuse(f"{min(unknown)} is a field that Sayso does not know in this format")
     if config.get("width") % config.get("heads"):
         raise config.refuse("width should be a multiple of heads")
-    sizes = tuple(map(config.get, _SIZES))
+    sizes = tuple(int(config.get(name)) for name in _SIZES)
     shapes = shapes_of(lambda: _Head(*sizes))
     source.fetch([HEAD])
     release.check_tensors(source, HEAD, release.read_tensors(source, [source.folder / HEAD]), shapes)

@@ -22,7 +22,7 @@ from sayso.engines.transformers.encoders import mean_of_tokens
 from sayso.engines.transformers.model import load_from_tensors, load_module, shapes_of
 from sayso.errors import TooLongError
 from sayso.formats import release
-from sayso.formats.planner import Checkpoint, Plan
+from sayso.formats.planner import FEATURE_QUESTION, Checkpoint, Plan
 from sayso.formats.prompts.placeholders import Gallery
 from sayso.formats.prompts.tokenizer import PromptTokenizer, check_total, load_tokenizer
 from sayso.settings import ModelSettings
@@ -44,7 +44,7 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
     release.refuse_base(source, settings)
     config = release.Config(source, CONFIG)
     config.require({"option_layout": (None, "sequential"), "head_layers": range(65), "amp_dtype": (None, *_DTYPES)})
-    temperatures = _temperatures(config)
+    temperatures, layers = _temperatures(config), int(config.get("head_layers"))
     backbone = dataclasses.replace(read_encoder(source.inside("encoder")), source=source, config_folder="encoder")
     original = load_tokenizer(source.inside("tokenizer"))
     if None in (special := (original.cls_token_id, original.sep_token_id, original.mask_token_id)):
@@ -53,7 +53,7 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
     limit = release.context_limit(
         backbone, settings, None if settings.context_limit else config.count("max_len") or 512
     )
-    head_size = sum(map(math.prod, shapes_of(partial(_Head, backbone.hidden_size, config.get("head_layers"))).values()))
+    head_size = sum(map(math.prod, shapes_of(partial(_Head, backbone.hidden_size, layers)).values()))
     dtype = _DTYPES[config.get("amp_dtype") or "fp16"]
     backbone = dataclasses.replace(backbone, parameters=backbone.parameters + head_size, dtype=dtype)
     tokenizer = PromptTokenizer(original, tags_are_text=True)
@@ -61,7 +61,7 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
         format="laya",
         source=source,
         release_date=source.date(CONFIG),
-        weights=Weights(backbone, None, (), limit, causal=False, encoder=_Network(config.get("head_layers"))),
+        weights=Weights(backbone, None, (), limit, causal=False, encoder=_Network(layers)),
         writer=_Writer(tokenizer, *special, original.mask_token, config.count("head_max_len") or 192, temperatures),
         temperature=temperatures,
         calibrated=set(temperatures.values()) != {1.0},
@@ -137,10 +137,11 @@ class _Writer:
         elif (room := self.tokenizer.context_limit - len(heading) - taken - 4) < 0:
             problem = f"it has {-room} tokens too many, even without a state. Send fewer options"
         elif len(state) > room:
-            problem = f"the state has {len(state)} tokens, and {room} fit beside this question. Shorten either"
+            problem = f"the state has {len(state)} tokens, and {room} fit. Shorten it"
         else:
             return
-        raise TooLongError(f"Question {question.name!r} is over this model's maximum context length: {problem}.")
+        who = "The request" if question is FEATURE_QUESTION else f"Question {question.name!r}"
+        raise TooLongError(f"{who} is over this model's maximum context length: {problem}.")
 
 
 def _option(kind: Kind, name: str, description: Content | None) -> str:

@@ -114,7 +114,7 @@ def _choice(question: Question) -> tuple[list[str], tuple[int, ...]]:
         as_text(meaning or "") if question.kind == "score" else f"{name}: {_text(meaning)}" if meaning else name
         for name, meaning in question.options.items()
     )
-    return _competing([opening + template.replace("{}", option) for option in options])
+    return _competing([opening + template.replace("{}", option, 1) for option in options])
 
 
 def _competing(hypotheses: list[str]) -> tuple[list[str], tuple[int, ...]]:

@@ -1,23 +1,26 @@
 """transformers' own format: a language model, `decision.json`, and usually a Jinja template for the prompt."""
 
+import dataclasses
 import itertools
 import os
 import secrets
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import jinja2
+import torch
 
 from sayso.calibration.scale import Scale
 from sayso.checkpoint import Weights, adapter
 from sayso.checkpoint.backbone import CONFIG as MODEL_CONFIG
-from sayso.checkpoint.backbone import read_backbone
+from sayso.checkpoint.backbone import HEAD, Backbone, read_backbone
+from sayso.checkpoint.networks import Score
 from sayso.checkpoint.source import Source
 from sayso.core.decision import KINDS, MAX_OPTIONS, Content, Kind, Question, Request, as_text
-from sayso.core.prompts import Prefix, Prompt
+from sayso.core.prompts import Marks, Prefix, Prompt
 from sayso.errors import SaysoError, TooLongError, UnsupportedRequestError, one_line
 from sayso.formats import release
 from sayso.formats.planner import SPECIMEN, Checkpoint, Plan
@@ -37,12 +40,16 @@ _DEFAULT_LABELS = {"noul": ["Yes", "No"], "choice": _LETTERS, "score": _LETTERS}
 _MAX_RENDERED_CHARACTERS = 2**27
 # So many characters before a question are tokenized with it, and so many tokens before it may then change.
 _OVERLAP_CHARACTERS, _LOOSE_TOKENS = 256, 4
+# The classes whose logits are the head's rows times the last hidden state, with no bias, scale or cap.
+_PLAIN_HEADS = ("Llama", "Mistral", "Qwen", "SmolLM")
 
 
 def read(source: Source, settings: ModelSettings) -> Checkpoint:
     has_config = (source.folder / CONFIG).is_file()
     config = release.Config(source, CONFIG, None if has_config else {})
     config.require({"noul_options": (None, ["true", "false"], ["false", "true"])})
+    if not isinstance(named := config.get("labels") or {}, dict) or not named.keys() <= set(KINDS):
+        raise config.refuse("labels should map noul, choice and score to lists of labels")
     temperatures = config.temperatures("temperature") if config.get("temperature") else dict.fromkeys(KINDS, 1.0)
     lora: adapter.Adapter | None
     if (source.folder / adapter.CONFIG).is_file() and not config.get("adapter"):
@@ -64,11 +71,14 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
     except SaysoError as error:
         raise source.refuse(template.file, str(error)) from None
     every_label = tuple(dict.fromkeys(itertools.chain(*labels.values())))
+    weights = Weights(backbone, lora, every_label, release.context_limit(backbone, settings))
+    if template.is_joint:
+        weights = dataclasses.replace(weights, labels=(), scorer=_LabelsAtMarks.of(weights))
     return Checkpoint(
         format="transformers",
         source=source,
         release_date=source.date(CONFIG if has_config else TEMPLATE),
-        weights=Weights(backbone, lora, every_label, release.context_limit(backbone, settings)),
+        weights=weights,
         writer=writer,
         temperature=dict(temperatures.items()),
         calibrated=bool(config.get("temperature")),
@@ -100,10 +110,9 @@ class _Template:
             own = (source.folder / TEMPLATE).read_text("utf-8") if has_file else config.get("chat_template")
             # Without a template of its own, a standard message stands in the model's chat template.
             self._is_own, self.text = bool(own), own or original.get_chat_template()
-            parsed = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(own or "")
+            self.is_joint = any(token[1:] == ("name", "questions") for token in jinja2.Environment().lex(own or ""))
         except (OSError, ValueError, TypeError, jinja2.TemplateError) as error:
             raise source.refuse(self.file, f"there is no template that can be read ({one_line(error)})") from None
-        self.is_joint = any(name.name == "questions" for name in parsed.find_all(jinja2.nodes.Name))
         self._plain = self._protected = {**original.special_tokens_map, "chat_template": self.text}
 
     def protect(self, tokenizer: PromptTokenizer) -> None:
@@ -205,23 +214,68 @@ class _Writer:
                 alike = (known for known in openings.values() if known.text == opening)
                 openings[kind] = next(alike, None) or _Opening(self.tokenizer, opening)
             prefix, rest = openings[kind].split(text)
-            for question, suffix in zip(group, self._up_to_marks(rest, len(group)), strict=True):
-                check_total(total := total + len(suffix))
-                order = self.template.noul_options if question.kind == "noul" else question.options
-                labels = dict(zip(order, self.labels[question.kind], strict=False))
-                prompt = Prompt(prefix, suffix, tuple(labels[option] for option in question.options))
-                plans.append(Plan([prompt], self.scales[question.kind]))
+            suffix, marks = _up_to_last_mark(rest, len(group))
+            check_total(total := total + len(suffix))
+            labels = list(map(self._labels, group))
+            if not self.template.is_joint:
+                plans.append(Plan([Prompt(prefix, suffix, labels[0])], self.scales[kind]))
+                continue
+            prompt = Prompt(prefix, suffix, marks=tuple(zip(marks, labels, strict=True)))
+            spans = itertools.pairwise(itertools.accumulate(map(len, labels), initial=0))
+            for question, span in zip(group, spans, strict=True):
+                plans.append(Plan([prompt], self.scales[question.kind], columns=tuple(range(*span))))
         return plans
 
-    def _up_to_marks(self, tokens: list[int], questions: int) -> Iterator[list[int]]:
-        """The model is causal, so a question's answer needs only the tokens before its mark."""
-        ends = [at for at, token in enumerate(tokens) if token == _MARK_ID] or [len(tokens)]
-        if len(ends) != questions:
-            raise UnsupportedRequestError(
-                f"The model's template writes {len(ends)} marks for {questions} questions. Sayso reads the labels at "
-                "one mark for each question, and more marks are for a head that this format does not describe."
+    def _labels(self, question: Question) -> tuple[int, ...]:
+        order = self.template.noul_options if question.kind == "noul" else question.options
+        by_option = dict(zip(order, self.labels[question.kind], strict=False))
+        return tuple(by_option[option] for option in question.options)
+
+
+def _up_to_last_mark(tokens: list[int], questions: int) -> tuple[list[int], list[int]]:
+    """Returns the tokens that a causal model needs, and the position of the one before each mark."""
+    kept: list[int] = []
+    ends = []
+    for token in tokens:
+        if token == _MARK_ID:
+            ends.append(len(kept))
+        elif token >= 0:
+            kept.append(token)
+    if len(ends := ends or [len(kept)]) != questions or not ends[0]:
+        raise UnsupportedRequestError(
+            f"The model's template writes {len(ends)} marks for {questions} questions. Sayso reads the labels at "
+            "one mark after each question, and more marks are for a head that this format does not describe."
+        )
+    return kept[: ends[-1]], [end - 1 - ends[-1] for end in ends]
+
+
+@dataclass(frozen=True, slots=True)
+class _LabelsAtMarks:
+    """Reads the labels' logits at every mark of one prompt. An engine alone reads them only at a prompt's end."""
+
+    backbone: Backbone
+    file: None = None
+    parameters: int = 0
+    reads_state: bool = False
+
+    @classmethod
+    def of(cls, weights: Weights) -> Self:
+        backbone = weights.backbone
+        if not backbone.architecture.startswith(_PLAIN_HEADS) or (weights.adapter and HEAD in weights.adapter.layers):
+            raise backbone.source.refuse(
+                MODEL_CONFIG,
+                f"a template with all the questions in one prompt runs only on {', '.join(_PLAIN_HEADS)} models, and "
+                f"with no adapter on {HEAD}",
             )
-        return (_without_sentinels(tokens[:end]) for end in ends)
+        return cls(backbone)
+
+    def load(self, device: str) -> Score:
+        head = self.backbone.head()
+
+        def score(hidden: torch.Tensor, marks: Marks) -> torch.Tensor:
+            return torch.cat([head[list(labels)].to(device).float() @ hidden[at].float() for at, labels in marks])
+
+        return score
 
 
 def _without_sentinels(tokens: list[int]) -> list[int]:

@@ -292,6 +292,12 @@ def _reading_as_text(tokenizer: Tokenizer, controls: dict[int, AddedToken]) -> T
     description["post_processor"] = None
     for token in description["added_tokens"]:
         token["special"] = token["id"] in controls
+    if (model := description["model"])["type"] == "Unigram":
+        # Such a vocabulary has the control tokens among its pieces, and would find them in any text.
+        hidden = {i for i in controls if i < len(model["vocab"]) and i != model["unk_id"]}
+        for i in hidden:
+            model["vocab"][i][0] = secrets.token_hex(16)
+        description["added_tokens"] = [token for token in description["added_tokens"] if token["id"] not in hidden]
     spelling = Tokenizer.from_str(json.dumps(description))
     spelling.encode_special_tokens = True
     return spelling
