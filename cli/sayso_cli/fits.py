@@ -98,7 +98,7 @@ def show_differences(questions: Sequence[Question], path: Path) -> None:
             )
             continue
         nearest = max(fitted, key=partial(_likeness, question))
-        old, new = (sorted_text(each).splitlines() for each in (nearest, question))
+        old, new = (sorted_text(each, indent=1).splitlines() for each in (nearest, question))
         names = f"fitted as {nearest.name}", f"sent as {question.name}"
         for line in difflib.unified_diff(old, new, *names, n=1, lineterm=""):
             echo(f"  {line}")

@@ -15,11 +15,11 @@ from sayso.errors import UnsupportedRequestError
 T = TypeVar("T")
 
 
-def sorted_text(question: Question) -> str:
+def sorted_text(question: Question, indent: int | None = None) -> str:
     """Returns a question as JSON that does not depend on the order of its options or of any object's keys."""
     fields = {"type": question.kind, "instructions": question.instructions, "options": question.options}
     # Keys from Python need not be strings, and could then not be sorted.
-    return json.dumps(json.loads(json.dumps(fields)), sort_keys=True, indent=1, ensure_ascii=False)
+    return json.dumps(json.loads(json.dumps(fields)), sort_keys=True, indent=indent, ensure_ascii=False)
 
 
 @dataclass(frozen=True, slots=True)
