@@ -21,7 +21,7 @@ _BATCH_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 32_768}
 _PADDING_TOKENS = {"cpu": 64, "mps": 512, "cuda": 4096}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class _Text:
     prompt: Prompt
     reply: asyncio.Future[list[float]]
@@ -50,11 +50,12 @@ class EncoderEngine(Engine):
         return JobResult(outputs, sum(map(len, job.prompts)), is_cached=False)
 
     async def _work(self) -> None:
-        while self._waiting:
-            texts, self._waiting = self._waiting, []
-            for batch in _batches(texts, self._device):
-                await self._serve(batch)
-                self.progress += 1
+        """Groups the texts anew after each batch, so that late ones fill the batches. The oldest goes next."""
+        while waiting := [text for text in self._waiting if not text.reply.done()]:
+            self._waiting = waiting
+            await self._serve(next(batch for batch in _batches(waiting, self._device) if waiting[0] in batch))
+            self.progress += 1
+        self._waiting = []
 
     async def _serve(self, batch: list[_Text]) -> None:
         prompts = [text.prompt for text in batch]
@@ -91,7 +92,7 @@ def mean_of_tokens(hidden: torch.Tensor, is_real: torch.Tensor) -> torch.Tensor:
 
 
 def _batches(texts: list[_Text], device: str) -> Iterator[list[_Text]]:
-    """Groups texts of like length, leaving out those whose callers have gone."""
+    """Groups texts of like length."""
     batch: list[_Text] = []
     real = 0
     for text in sorted(texts, key=lambda text: len(text.prompt)):
@@ -99,8 +100,6 @@ def _batches(texts: list[_Text], device: str) -> Iterator[list[_Text]]:
         if batch and (padded + length > _BATCH_TOKENS[device] or padded - real > _PADDING_TOKENS[device]):
             yield batch
             batch, real = [], 0
-        if not text.reply.done():
-            batch.append(text)
-            real += length
-    if batch:
-        yield batch
+        batch.append(text)
+        real += length
+    yield batch

@@ -106,8 +106,8 @@ def _use_onednn(model: Any, dtype: str, device: str) -> None:
     def forward(layer: torch.nn.Linear, hidden: torch.Tensor) -> Any:
         return torch.ops.mkldnn._linear_pointwise(hidden, layer.weight, layer.bias, "none", [], "")
 
-    has_mkl = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
-    if (device, dtype) == ("cpu", "float32") and has_mkl and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+    is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    if (device, dtype) == ("cpu", "float32") and is_amd and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         for layer in model.modules():
             # A small layer would not repay the kernel that is compiled for each new length.
             if type(layer) is torch.nn.Linear and layer.weight.numel() >= _ONEDNN_WEIGHTS:
