@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from sayso.errors import SettingsError
-from sayso_cli.rows import Encoding, HeaderLine, RowsFile, Sheet, Text
+from sayso_cli.rows import Encoding, HeaderLine, Sheet, Text
 from sayso_cli.terminal import echo
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Freeze and verify a suite of your own rows.")
@@ -17,7 +17,12 @@ _LABELS_SHOWN = 12
 
 @app.command()
 def build(
-    data: RowsFile,
+    data: Annotated[
+        Path,
+        typer.Argument(
+            help="CSV, TSV, .xlsx, JSON Lines, a JSON array or Parquet; gzip too. Or a decision log's folder."
+        ),
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The suite's folder.", metavar="DIR")],
     question: Annotated[
         Path | None,
@@ -46,16 +51,46 @@ def build(
     encoding: Encoding = None,
     sheet: Sheet = None,
     header_line: HeaderLine = None,
+    tenant: Annotated[
+        str | None, typer.Option(help="For a decision log: whose feedback to use.", show_default="the only one")
+    ] = None,
+    states: Annotated[
+        Path | None,
+        typer.Option(help="For a decision log without states: a file of them. It needs --question.", metavar="FILE"),
+    ] = None,
 ) -> None:
-    """Freeze labelled rows and their questions, or logged requests, as a suite."""
+    """Freeze labelled rows and their questions, logged requests, or a decision log's feedback as a suite."""
     from sayso.core import documents
-    from sayso.tools.evaluation import building, cells
+    from sayso.tools.evaluation import building, cells, feedback
     from sayso.tools.evaluation.header import fold
     from sayso.tools.evaluation.tables import Table
 
     if split and fit_share is not None:
         raise SettingsError("Give --split or --fit-share, not both.")
-    table, labelled, unlisted = Table(data, encoding, sheet, header_line), None, []
+    labelled, unlisted = None, []
+    if data.is_dir():
+        if (
+            label
+            or split
+            or bool(states) != bool(question)
+            or (not states and (text or encoding or sheet or header_line))
+        ):
+            raise SettingsError(
+                f"{data} is a folder, and so is read as a decision log. Give --states and --question together, or "
+                "neither. The other options for a file's rows are then for --states, except --label and --split."
+            )
+        own = None
+        if states and question:
+            asked_before = cells.typed(cells.read_questions(question))
+            own = feedback.States(Table(states, encoding, sheet, header_line), text or ["text"], asked_before)
+        join = feedback.Join(data, tenant, own)
+        table, question, text = Table(join.write(output)), None, None
+        for note in join.notes():
+            echo(note, err=True)
+    elif tenant or states:
+        raise SettingsError(f"--tenant and --states are for a decision log's folder, and {data} is not a folder.")
+    else:
+        table = Table(data, encoding, sheet, header_line)
     if question or label:
         asked = cells.read_unchecked(question) if question else {name: _choice_about(name) for name in label or ()}
         # A choice without options gets a stand-in, so that a mistake in the file is found before any row is read.

@@ -85,7 +85,7 @@ def _pin(settings: Settings) -> Settings:
     if not is_commit(settings.revision) and not Path(settings.model).is_absolute():
         source = resolve(settings.model, settings.revision)
         update |= {"model": source.name, "revision": source.revision}
-    for name in ("base_model", "api_keys_file"):
+    for name in ("base_model", "api_keys_file", "decision_log"):
         if (path := getattr(settings, name)) and not is_bucket(path):
             update[name] = str(Path(path).expanduser().absolute())
     if settings.calibration:

@@ -14,7 +14,7 @@ _APART = ("model", "revision", "calibration", "engine_url", "engine_model")
 SETTINGS = [
     *(name for name in ModelSettings.model_fields if name not in _APART),
     *("served_name", "aliases", "deadline_seconds", "image_hosts", "cors_origins", "playground", "log_requests"),
-    "features_route",
+    *("features_route", "decision_log_states", "decision_log_gib"),
 ]
 # `helm upgrade --reuse-values` ignores a new chart's defaults, so a release from an earlier chart lacks these.
 _OPTIONAL = {"serviceAccount", "priorityClassName", "maxCount"}
@@ -64,7 +64,7 @@ def _special(chart: Path) -> dict[str, Schema]:
         },
         "env": {"type": "array", "items": variable | {"required": ["name"]}},
         "resources": _closed({"requests": quantities, "limits": quantities}),
-        **dict.fromkeys(("volumes.cache", "volumes.models"), volume),
+        **dict.fromkeys(("volumes.cache", "volumes.models", "volumes.decisionLog"), volume),
         **{key: {"type": "object"} for key in ("affinity", "podSecurityContext")},
         **dict.fromkeys(("tolerations", "clients", "operator", "prometheus"), _OBJECTS),
         "envFrom": _OBJECTS,

@@ -23,7 +23,7 @@ model:
   calibration: ""
 
 # The model settings of docs/settings.md, and served_name, aliases, deadline_seconds, image_hosts, cors_origins,
-# playground, log_requests and features_route. For example:
+# playground, log_requests, features_route, decision_log_states and decision_log_gib. For example:
 #   tensor_parallel: 2
 #   engine_args: {quantization: fp8}
 settings: {}
@@ -102,12 +102,14 @@ serviceAccount:
   # Such as eks.amazonaws.com/role-arn, for a model in a bucket. They need create: true.
   annotations: {}
 
-# Each is a Kubernetes volume source for the workers, such as {persistentVolumeClaim: {claimName: models}}.
+# Each is a Kubernetes volume source, such as {persistentVolumeClaim: {claimName: models}}.
 volumes:
-  # Downloads and compiled kernels. Default: an emptyDir, so every new pod downloads the model.
+  # The workers' downloads and compiled kernels. Default: an emptyDir, so every new pod downloads the model.
   cache: {}
-  # Mounted read-only at /models. With it, nothing contacts the hub.
+  # Mounted read-only at /models on the workers. With it, nothing contacts the hub.
   models: {}
+  # Turns the decision log on. Every gateway mounts it at /decisions, so a claim should be ReadWriteMany.
+  decisionLog: {}
 
 # Names of Secrets that you have made in the release's namespace.
 secrets:

@@ -61,6 +61,9 @@ TABLE = (
         "The answers' confidence. A noul counts as a choice between two options.",
         _SHARES,
     ),
+    DECISION_LOG_LINES := Metric(
+        "sayso_decision_log_lines_total", "counter", ("outcome",), "Lines of the decision log, written or lost."
+    ),
     ROUTED := Metric(
         "sayso_routed_total", "counter", ("to",), "Requests answered at their state's home, spilled, or placed by_load."
     ),

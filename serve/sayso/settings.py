@@ -233,6 +233,11 @@ class Settings(ModelSettings):
     features_route: bool = Field(False, description="Serve /v1/features, which sayso learn --url reads. It needs keys.")
     playground: bool = Field(True, description="Serve the playground page at /.")
     log_requests: bool = Field(True, description="Log a line of JSON for each request, and not only for a 5xx.")
+    decision_log: str | None = Field(
+        None, min_length=1, description="A folder in which each decision, and the feedback on it, is recorded."
+    )
+    decision_log_states: bool = Field(False, description="Record the states and the questions' text there too.")
+    decision_log_gib: float = Field(10, ge=0.001, description="Above this size, the log's oldest files are deleted.")
     metrics_port: int | None = Field(
         None, ge=1, le=65535, description="The port of the metrics, for Prometheus. Default: any free one."
     )
@@ -267,6 +272,10 @@ class Settings(ModelSettings):
         super()._check_together()
         if self.is_remote and self.replicas not in (None, len(self.engine_url)):
             raise SettingsError("Setting replicas cannot go with engine_url: each server is one replica.")
+        if not self.decision_log and (name := self._changed(("decision_log_states", "decision_log_gib"))):
+            raise SettingsError(f"Setting {name} needs decision_log, the log's folder.")
+        if self.decision_log and "://" in self.decision_log:
+            raise SettingsError("Setting decision_log should be a folder, and not a URL.")
         if self.max_gateways and self.max_gateways < self.gateways:
             raise SettingsError(
                 f"Setting max_gateways is {self.max_gateways}, which is below gateways, {self.gateways}."

@@ -263,3 +263,12 @@ def test_the_image_has_the_versions_and_the_user_that_the_chart_counts_on():
     assert re.findall(r"^USER (.+)", text, re.MULTILINE)[-1] == str(user)
     [home] = re.findall(r"HOME=(\S+)", text)
     assert f"echo '{{}}' > {home}/ray_bootstrap_config.yaml" in text
+
+
+def test_a_volume_turns_the_decision_log_on_and_only_the_gateways_mount_it():
+    objects = render(*LEAST, "--set", "volumes.decisionLog.persistentVolumeClaim.claimName=log")
+    folder = serve_config(objects)["applications"][0]["args"]["decision_log"]
+    mounts = {role: pod["spec"]["containers"][0].get("volumeMounts", []) for role, pod in pods(objects).items()}
+    assert [role for role, own in mounts.items() if any(mount["mountPath"] == folder for mount in own)] == ["gateway"]
+    refused = run("helm", "template", CHART, *LEAST, "--set", "settings.decision_log_states=true", check=False)
+    assert "need volumes.decisionLog" in refused.stderr

@@ -134,6 +134,7 @@ def test_every_metric_of_the_table_the_panels_and_the_alerts_exists(prometheus, 
     names = set(re.findall(r"([\w:]+)\{", " ".join([*rules, *QUERIES.values()])))
     # These count faults, which other tests cause.
     table = set(metrics.TABLE) - {metrics.ENGINE_FAULTS, metrics.ESTIMATED_LABELS, metrics.FAILED_STATES}
+    table -= {metrics.DECISION_LOG_LINES}
     names |= {metric.name + ("_bucket" if metric.buckets else "") for metric in table}
     for name in sorted(names):
         eventually(lambda name=name: prometheus(f'{name}{{job="sayso", model="tiny"}}'), name.__str__, seconds=30)

@@ -1,8 +1,11 @@
 """Checks that run before Ray starts, so that a mistake fails in seconds with a one-line message."""
 
 import socket
+import tempfile
+from pathlib import Path
 
 from sayso.api import keys
+from sayso.decision_log import lines
 from sayso.engines import hardware
 from sayso.engines.placement import check_memory, place
 from sayso.errors import ResourceError, SettingsError
@@ -22,6 +25,16 @@ def check_settings(settings: Settings) -> None:
         check_ray_address(settings.ray_address)
     else:
         listen(settings.host, settings.port).close()
+        if settings.decision_log:
+            check_decision_log(Path(settings.decision_log).expanduser())
+
+
+def check_decision_log(folder: Path) -> None:
+    try:
+        lines.make_key(folder)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise SettingsError(f"Setting decision_log: cannot write in {folder} ({error.strerror or error}).") from None
 
 
 def check_keys(settings: Settings) -> None:

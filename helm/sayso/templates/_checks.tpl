@@ -59,6 +59,9 @@
 {{- if and $v.settings.features_route (not $v.secrets.apiKeys) }}
 {{- fail "settings.features_route needs secrets.apiKeys." }}
 {{- end }}
+{{- if and (or $v.settings.decision_log_states $v.settings.decision_log_gib) (not $v.volumes.decisionLog) }}
+{{- fail "settings.decision_log_states and settings.decision_log_gib need volumes.decisionLog." }}
+{{- end }}
 {{- if and $v.volumes.models (not (regexMatch "^/models(/|$)" $v.model.name)) }}
 {{- fail "model.name must be a folder under /models, because volumes.models is set and the hub is then not used." }}
 {{- end }}

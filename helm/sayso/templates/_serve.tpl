@@ -12,6 +12,7 @@ The Serve config. A change to `args` restarts every replica, so counts and bound
 {{- $_ = set $args "gpus_per_replica" (ternary $gpus 0 $v.worker.gpu) }}
 {{- with $v.model.revision }}{{ $_ = set $args "revision" . }}{{ end }}
 {{- with $v.model.calibration }}{{ $_ = set $args "calibration" . }}{{ end }}
+{{- if $v.volumes.decisionLog }}{{ $_ = set $args "decision_log" "/decisions" }}{{ end }}
 {{- if $v.secrets.apiKeys }}{{ $_ = set $args "api_keys_file" "/etc/sayso/keys" }}{{ end -}}
 logging_config:
   enable_access_log: false

@@ -19,6 +19,10 @@
 {{- $volumes = append $volumes (dict "name" "keys" "secret" $secret) }}
 {{- $mounts = append $mounts (dict "name" "keys" "mountPath" "/etc/sayso" "readOnly" true) }}
 {{- end }}
+{{- if and (eq .role "gateway") $v.volumes.decisionLog }}
+{{- $volumes = append $volumes (set (deepCopy $v.volumes.decisionLog) "name" "decision-log") }}
+{{- $mounts = append $mounts (dict "name" "decision-log" "mountPath" "/decisions") }}
+{{- end }}
 volumes: {{ concat $volumes ($own.extraVolumes | default list) | toJson }}
 mounts: {{ concat $mounts ($own.extraVolumeMounts | default list) | toJson }}
 {{- end }}

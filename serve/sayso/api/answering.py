@@ -17,6 +17,7 @@ from sayso.api.errors import STATUSES
 from sayso.api.observe import exchange
 from sayso.core import decision
 from sayso.core.answers import Answer, answers
+from sayso.decision_log.writer import DecisionLog, Origin
 from sayso.errors import EngineError, OverloadedError, SaysoError, UnavailableError, UnsupportedRequestError
 from sayso.settings import Settings
 
@@ -63,6 +64,7 @@ class Answering:
     backend: Backend
     settings: Settings
     name: str
+    log: DecisionLog | None = None
 
     def image_collector(self) -> ImageCollector:
         return ImageCollector(self.settings, self.settings.image_hosts)
@@ -112,21 +114,29 @@ class Answering:
             raise faults[0]
         outcomes: list[Answered | SaysoError] = []
         remaining = iter(found)
-        for request in requests:
+        for index, request in enumerate(requests):
             if isinstance(request, SaysoError):
                 outcomes.append(request)
             elif isinstance(outcome := next(remaining), SaysoError):
                 outcomes.append(outcome)
             else:
-                outcomes.append(self._answered(http, request, outcome))
+                outcomes.append(self._answered(http, request, outcome, index))
         this.states = len(requests)
         return outcomes
 
-    def _answered(self, http: Request, request: decision.Request, result: decision.Result) -> Answered:
+    def _answered(self, http: Request, request: decision.Request, result: decision.Result, index: int = 0) -> Answered:
         this, found = exchange(http.scope), [] if request.warm_only else answers(request, result)
         this.results.append(result)
         this.answers += found
-        return Answered(result.model or self.name, result, found)
+        model = result.model or self.name
+        if self.log and found:
+            self.log.add(origin_of(http, this.id), index, model, request, result)
+        return Answered(model, result, found)
+
+
+def origin_of(http: Request, request_id: str) -> Origin:
+    this = exchange(http.scope)
+    return Origin(request_id, *((this.key.name, this.key.tenant) if this.key else (None, "")), this.client_id)
 
 
 def documented(request: type[BaseModel], response: type[BaseModel], error: type[BaseModel]) -> dict[str, Any]:

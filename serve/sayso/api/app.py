@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Request
@@ -14,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from sayso import metrics
-from sayso.api import features, playground
+from sayso.api import features, feedback, playground
 from sayso.api.answering import EXPOSED_HEADERS, Answering
 from sayso.api.backend import Backend, Health
 from sayso.api.body.reading import Bodies
@@ -23,6 +24,7 @@ from sayso.api.dialects.openai_request import DecisionsRequest
 from sayso.api.errors import ErrorBody, respond
 from sayso.api.keys import Key, Keys, check_features_route
 from sayso.api.observe import exchange, observed
+from sayso.decision_log.writer import DecisionLog
 from sayso.errors import SaysoError
 from sayso.settings import Settings
 
@@ -49,8 +51,8 @@ def create_app(
     has_keys = settings.api_keys_file or fixed_keys
     app.state.keys = keys = Keys(settings.api_keys_file, fixed_keys, strict=False) if has_keys else None
     guards = [_guard(keys)] if keys else []
-    answering = Answering(backend, settings, settings.name)
-    for dialect in (systemone, systemone_batch, openai, decide):
+    answering = Answering(backend, settings, settings.name, _decision_log(settings, record))
+    for dialect in (systemone, systemone_batch, openai, decide, feedback):
         app.include_router(dialect.routes(answering), dependencies=guards)
     if settings.features_route:
         check_features_route(settings, has_keys=bool(keys))
@@ -78,6 +80,13 @@ def create_app(
     return app
 
 
+def _decision_log(settings: Settings, record: metrics.Recorder) -> DecisionLog | None:
+    if not settings.decision_log:
+        return None
+    folder, capacity = Path(settings.decision_log).expanduser(), int(settings.decision_log_gib * 2**30)
+    return DecisionLog(folder, capacity, record, with_states=settings.decision_log_states)
+
+
 def _with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
     if not origins:
         return app
@@ -99,7 +108,7 @@ def _guard(keys: Keys) -> Any:
 
 def _with_request_schemas(document: dict[str, Any]) -> dict[str, Any]:
     system_one = systemone.SystemOneRequest, systemone.StateRequest, systemone_batch.BatchRequest
-    for request in (*system_one, DecisionsRequest, decide.DecideRequest, decide.WarmRequest):
+    for request in (*system_one, DecisionsRequest, decide.DecideRequest, decide.WarmRequest, feedback.FeedbackRequest):
         schema = request.model_json_schema(ref_template="#/components/schemas/{model}")
         document["components"]["schemas"] |= {**schema.pop("$defs", {}), schema["title"]: schema}
     return document

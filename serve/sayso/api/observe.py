@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import secrets
 import time
 from collections import Counter
@@ -20,6 +21,7 @@ from sayso.settings import Settings
 
 _KEY = "sayso.exchange"
 CLIENT_LEFT = 499
+_PLAIN_ID = re.compile(rb"\w[\w.:=+/-]{0,127}")
 
 
 @dataclass(slots=True)
@@ -27,6 +29,8 @@ class Exchange:
     """One request and its response, as the routes and the error handler record them."""
 
     id: str = field(default_factory=lambda: secrets.token_hex(16))
+    # The id that the client or a proxy gave the request in x-request-id.
+    client_id: str | None = None
     # The deadline counts from the request's arrival, or from the end of a large body.
     since: float = field(default_factory=time.monotonic)
     status: int = 500
@@ -57,7 +61,7 @@ def observed(app: ASGIApp, settings: Settings, record: metrics.Recorder) -> ASGI
     async def observe(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await app(scope, receive, send)
-        scope[_KEY] = this = Exchange()
+        scope[_KEY] = this = Exchange(client_id=_client_id(scope))
         began, is_sent = time.perf_counter(), False
 
         async def send_tagged(message: Message) -> None:
@@ -86,6 +90,12 @@ def observed(app: ASGIApp, settings: Settings, record: metrics.Recorder) -> ASGI
     return observe
 
 
+def _client_id(scope: Scope) -> str | None:
+    """Anything but a plain id is left out, so that this header cannot carry a client's text into a log."""
+    value = next((value for name, value in scope["headers"] if name == b"x-request-id"), b"")
+    return value.decode() if _PLAIN_ID.fullmatch(value) else None
+
+
 def _record(record: metrics.Recorder, this: Exchange, route: str, seconds: float) -> None:
     record(metrics.REQUESTS, 1, route, str(this.status), this.error or "none")
     if this.status < 400:
@@ -102,7 +112,7 @@ def _record(record: metrics.Recorder, this: Exchange, route: str, seconds: float
 
 
 def _line(this: Exchange, route: str, seconds: float) -> str:
-    """Returns the log line. It holds nothing that a client wrote, so no error message, which may quote a name."""
+    """Returns the log line. It has no error message, because that may quote what a client wrote."""
     fields: dict[str, object] = {
         "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
         "level": "error" if this.status >= 500 else "info",
@@ -112,6 +122,8 @@ def _line(this: Exchange, route: str, seconds: float) -> str:
         "error": this.error,
         "ms": round(1000 * seconds, 1),
     }
+    if this.client_id:
+        fields["client_request_id"] = this.client_id
     if this.key and this.key.name:
         fields["tenant"] = this.key.name
     if this.states:

@@ -1,0 +1,108 @@
+"""The lines of a decision log, and the keyed hash that stands for a state in them."""
+
+import hmac
+import os
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from pydantic import StrictBool, StrictInt
+
+from sayso.calibration.file import Asked
+from sayso.core import documents
+from sayso.core.decision import Content, Kind
+from sayso.errors import DataError
+
+KEY_FILE = "hash.key"
+Label = StrictBool | StrictInt | str
+
+
+class _Line(documents.Record):
+    format_version: Literal[1] = 1
+    time: str
+    request_id: str
+    # The position of the state in a batch.
+    index: int
+    tenant: str | None
+
+
+class LoggedAnswer(documents.Record):
+    type: Kind
+    question_sha256: str
+    probabilities: dict[str, float]
+    fit: str | None
+    act: bool | None
+    # The question's text is logged only with the state, because it may quote the state.
+    asked: Asked | None = documents.optional()
+
+
+class DecisionLine(_Line):
+    client_request_id: str | None = documents.optional()
+    model: str
+    state_hash: str
+    # Images are never logged.
+    images: int
+    answers: dict[str, LoggedAnswer]
+    state: Content | None = documents.optional()
+
+
+class FeedbackLine(_Line):
+    labels: dict[str, Label]
+
+
+LineT = TypeVar("LineT", DecisionLine, FeedbackLine)
+# The names of each kind's files begin with these.
+STEMS = {DecisionLine: "decisions", FeedbackLine: "feedback"}
+
+
+def state_hash(key: bytes, state: Content, images: Sequence[bytes] = ()) -> str:
+    """`images` are digests. Without the key, nobody can test a guess at the state against this hash."""
+    # The readers of users' files trim a cell, and a state must be found there again.
+    state = state.strip() if isinstance(state, str) else state
+    return hmac.digest(key, documents.line(state) + b"".join(images), "sha256")[:16].hex()
+
+
+def read_key(path: Path) -> bytes:
+    if not (key := path.read_bytes().strip()):
+        raise OSError(f"{path} is empty")
+    return key
+
+
+def make_key(folder: Path) -> bytes:
+    """Returns the folder's key. Of several gateways that find none, the first one's becomes everyone's."""
+    if not (path := folder / KEY_FILE).exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        draft = folder / f".{KEY_FILE}.{secrets.token_hex(8)}"
+        try:
+            with open(draft, "x", opener=private) as file:
+                file.write(secrets.token_hex(32) + "\n")
+            with suppress(FileExistsError):
+                path.hardlink_to(draft)
+        finally:
+            draft.unlink(missing_ok=True)
+    return read_key(path)
+
+
+def private(path: str, flags: int) -> int:
+    """Opens a file that, if it is new, only its owner and its group can read."""
+    return os.open(path, flags, 0o640)
+
+
+def read(folder: Path, kind: type[LineT]) -> Iterator[LineT]:
+    """Yields the lines of one kind, from the folder and from those inside it. A server may be writing there."""
+    for path in sorted(folder.rglob(f"{STEMS[kind]}-*.jsonl")):
+        # A gateway may have deleted an old file since it was listed.
+        with documents.named(path), suppress(FileNotFoundError), path.open("rb") as file:
+            for number, text in enumerate(file, 1):
+                # A line without its end is still being written, or was cut off by a full disk.
+                if text.endswith(b"\n"):
+                    yield _parse(text, kind, f"{path}, line {number}")
+
+
+def _parse(text: bytes, kind: type[LineT], where: str) -> LineT:
+    value = documents.parse(text, where)
+    if isinstance(value, dict) and (version := value.get("format_version")) != 1:
+        raise DataError(f"{where} has the unknown format version {version!r:.40}. This release reads version 1.")
+    return kind.of(value, where)

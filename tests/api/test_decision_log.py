@@ -1,0 +1,218 @@
+"""The decision log and feedback, from a request to a suite."""
+
+import asyncio
+import csv
+import json
+import resource
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+
+from sayso import SettingsError, metrics
+from sayso.api.app import create_app
+from sayso.decision_log import lines, writer
+from sayso.decision_log.files import Files
+from sayso.errors import DataError
+from sayso.settings import Settings
+from sayso.tools.evaluation.suite import open_suite
+from tests import samples
+from tests.evaluation.parts import TEAM, invoke
+from tests.oracle import vector
+
+SECRET = "private-words"
+QUESTIONS = {"late": samples.noul(f"Is {SECRET} late?"), "team": TEAM, "urgency": samples.score()}
+LABELS = {"late": True, "team": "billing", "urgency": "high"}
+
+
+class Gateway:
+    """An app with a log in ./log, and the keys a and b of two named tenants, and c of none."""
+
+    def __init__(self, backend, **settings):
+        self.counts = {"written": 0, "lost": 0}
+        settings = Settings(model="example/jade", decision_log="log", api_keys_file="keys", **settings)
+        self.client = httpx.AsyncClient(
+            transport=httpx.ASGITransport(create_app(backend, settings, self._record)), base_url="http://sayso"
+        )
+
+    def _record(self, metric, value, *labels):
+        if metric is metrics.DECISION_LOG_LINES:
+            self.counts[labels[0]] += value
+
+    async def post(self, path, key="a", headers={}, **body):  # noqa: B006
+        return await self.client.post(path, json=body, headers={"authorization": f"Bearer {key}", **headers})
+
+    async def ask(self, state, key="a"):
+        response = await self.post("/v1/systemone", key, state=state, questions=QUESTIONS)
+        assert response.status_code == 200
+        return response.headers["x-typesafe-request-id"]
+
+    async def tell(self, request_id, labels=LABELS, key="a", **more):
+        return await self.post("/v1/feedback", key, request_id=request_id, labels=labels, **more)
+
+    async def counted(self, total):
+        async with asyncio.timeout(30):
+            while sum(self.counts.values()) < total:
+                await asyncio.sleep(0.02)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("keys").write_text("a tenant=acme\nb tenant=bolt\nc\n")
+    Path("questions.json").write_text(json.dumps(QUESTIONS))
+
+
+def decisions():
+    return list(lines.read(Path("log"), lines.DecisionLine))
+
+
+def cases(folder="suite"):
+    return {json.dumps(case.request["state"]): case for case in open_suite(Path(folder)).cases()}
+
+
+async def test_a_decision_is_recorded_with_its_probabilities_and_without_its_text(backend):
+    gateway = Gateway(backend)
+    response = await gateway.post("/v1/systemone", headers={"x-request-id": "r-7"}, state=SECRET, questions=QUESTIONS)
+    await gateway.ask(SECRET, "c"), await gateway.ask("another")
+    await gateway.post("/v1/warm", state=SECRET), await gateway.post("/v1/systemone", state=SECRET)
+    await gateway.counted(3)
+    first, same, other = decisions()
+    assert (first.request_id, first.client_request_id) == (response.headers["x-typesafe-request-id"], "r-7")
+    assert (first.tenant, same.tenant[:4], first.model) == ("acme", "key-", "example/jade")
+    assert first.state_hash == same.state_hash != other.state_hash
+    assert first.state_hash != lines.state_hash(b"another key", SECRET)
+    for name, answer in response.json()["answers"].items():
+        assert list(first.answers[name].probabilities.values()) == pytest.approx(vector(answer))
+    for path in Path("log").iterdir():
+        assert SECRET not in path.read_text() and not path.stat().st_mode & 0o007
+
+
+async def test_feedback_at_another_gateway_joins_only_its_own_tenants_decisions(backend):
+    first, second = Gateway(backend, decision_log_states=True), Gateway(backend, decision_log_states=True)
+    own, foreign = await first.ask({"text": "own"}), await first.ask("foreign", "b")
+    batch = await first.post("/v1/systemone/batch", states=[5, "one", "two"], questions=QUESTIONS)
+    assert (await second.tell(own, LABELS | {"team": "other"})).json() == {"recorded": 3}
+    await first.tell(own, {"team": "Shipping"})
+    await second.tell(batch.headers["x-typesafe-request-id"], {"urgency": 1, "team": "nobody", "new": True}, index=2)
+    await second.tell(foreign), await second.tell(foreign, {"late": False}, "b")
+    await second.tell(await second.ask({"text": "own"}), {"late": True})
+    await first.counted(5), await second.counted(6)
+
+    with pytest.raises(DataError, match="--tenant: 'acme', 'bolt'"):
+        invoke("suite build log -o suite")
+    notes = invoke("suite build log --tenant acme -o suite", "stderr")
+    assert {state: case.labels for state, case in cases().items()} == {
+        '{"text": "own"}': {"late": "true", "team": "shipping", "urgency": "2"},
+        '"two"': {"urgency": "1"},
+    }
+    for reason in ("decision of this tenant: 3", "no such question: 1", "options: 1", "same state and question: 1"):
+        assert reason in notes
+    invoke("suite build log --tenant bolt -o other")
+    assert [case.labels for case in cases("other").values()] == [{"late": "false"}]
+    with pytest.raises(DataError, match="frozen"):
+        invoke("suite build log --tenant bolt -o suite")
+    assert "is unchanged" in invoke("suite verify suite")
+
+
+async def test_states_that_were_not_logged_are_found_in_the_users_file_and_can_be_evaluated(backend, jade_llama):
+    gateway, states = Gateway(backend), [f"Ticket {number}" for number in range(5)] + [" spaced "]
+    for state in states:
+        await gateway.tell(await gateway.ask(state))
+    await gateway.counted(12)
+    with Path("tickets.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=";").writerows([("id", "Body"), *enumerate([*states[1:], "never asked"])])
+
+    with pytest.raises(DataError, match="their state is not logged; give --states: 18"):
+        invoke("suite build log -o suite")
+    with pytest.raises(SettingsError, match="together"):
+        invoke("suite build log --states tickets.csv -o suite")
+    notes = invoke("suite build log --states tickets.csv --text body --question questions.json -o suite", "stderr")
+    assert "does not have their state: 3" in notes and set(cases()) == {json.dumps(s.strip()) for s in states[1:]}
+    logged = {answer.question_sha256 for answer in decisions()[0].answers.values()}
+    assert all(set(case.wordings) == logged for case in cases().values())
+    scored = await asyncio.to_thread(invoke, f"eval suite --model {jade_llama} --engine transformers --json")
+    assert [question["question"] for question in json.loads(scored)["questions"]] == list(QUESTIONS)
+
+
+@contextmanager
+def files_limited_to(size):
+    """A write past the limit is cut short and then fails, as on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+async def test_a_full_disk_fails_no_request_and_its_lost_lines_are_counted(backend):
+    gateway = Gateway(backend, log_requests=False)
+    kept = await gateway.ask("before")
+    await gateway.counted(1)
+    [file] = Path("log").glob("decisions-*")
+    with files_limited_to(file.stat().st_size + 100):
+        await gateway.ask("during")
+        await gateway.counted(2)
+        refused = await gateway.tell(kept, {"team": "x" * 5000})
+    later = await gateway.ask("after")
+    await gateway.counted(4)
+    assert refused.status_code == 503 and gateway.counts == {"written": 2, "lost": 2}
+    assert [line.request_id for line in decisions()] == [kept, later]
+    assert all(path.read_bytes().endswith(b"\n") for path in Path("log").iterdir())
+
+
+async def test_a_disk_that_hangs_delays_no_request_and_holds_a_bounded_number_of_lines(backend, monkeypatch):
+    gateway, is_back, append = Gateway(backend), threading.Event(), Files.append
+    monkeypatch.setattr(Files, "append", lambda *arguments: is_back.wait() and append(*arguments))
+    monkeypatch.setattr(writer, "_WAITING_SIZE", 500)
+    monkeypatch.setattr(writer, "_FEEDBACK_SECONDS", 0.05)
+    try:
+        ids = [await gateway.ask(f"Ticket {number}") for number in range(20)]
+        assert gateway.counts["lost"] >= 10 and (await gateway.tell(ids[0])).status_code == 503
+    finally:
+        is_back.set()
+    await gateway.counted(21)
+    assert len(decisions()) == gateway.counts["written"] > 0
+
+
+def test_files_rotate_and_the_oldest_of_every_gateway_are_deleted(tmp_path):
+    (other := tmp_path / "notes.jsonl").write_text("The operator's own.")
+    ended, running = (Files(tmp_path, "decisions", capacity=16_000) for _ in range(2))
+    ended.append([b"old\n"])
+    for number in range(100):
+        running.append([b"%499d\n" % number])
+    kept = b"".join(path.read_bytes() for path in sorted(tmp_path.glob("decisions-*"))).split()
+    assert 28 <= len(kept) <= 32 and kept == [b"%d" % number for number in range(100 - len(kept), 100)]
+    assert other.exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "status"),
+    [
+        ({"request_id": "r-7"}, 422),
+        ({"labels": {}}, 422),
+        ({"labels": {"late": 0.5}}, 422),
+        ({"labels": {"late": None}}, 422),
+        ({"index": 1024}, 422),
+        ({"state_index": 1}, 422),
+        ({"labels": {"team": "x" * 2**18}}, 400),
+        ({"key": "wrong"}, 401),
+    ],
+)
+async def test_bad_feedback_is_refused_and_not_recorded(backend, change, status):
+    response = await Gateway(backend).post("/v1/feedback", **{"request_id": "0" * 32, "labels": LABELS} | change)
+    assert response.status_code == status and not Path("log").exists()
+
+
+async def test_feedback_without_a_log_is_refused_and_not_dropped(client):
+    response = await client.post("/v1/feedback", json={"request_id": "0" * 32, "labels": LABELS})
+    assert response.status_code == 400 and "decision_log is off" in response.text
+
+
+@pytest.mark.parametrize(("sent", "logged"), [("a1-B.2", "a1-B.2"), ('a "b"', None), ("a" * 129, None), ("=1", None)])
+async def test_only_a_plain_id_of_the_clients_is_logged_beside_ours(client, capfd, sent, logged):
+    await client.get("/v1/models", headers={"x-request-id": sent})
+    assert json.loads(capfd.readouterr().err.splitlines()[-1]).get("client_request_id") == logged

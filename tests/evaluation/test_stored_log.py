@@ -1,0 +1,37 @@
+"""A decision log of format version 1, as a server wrote it. Every later release must read it whole."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from sayso.errors import DataError
+from sayso.tools.evaluation.suite import open_suite
+from tests.evaluation.parts import invoke
+
+STORED = Path(__file__).with_name("stored-v1-log")
+
+
+def test_its_logged_and_hashed_states_all_become_rows(tmp_path):
+    more = f"--states {STORED}/tickets.csv --question {STORED}/questions.json"
+    assert not invoke(f"suite build {STORED}/log {more} -o {tmp_path}", "stderr")
+    assert {str(case.request["state"]): list(case.labels.values()) for case in open_suite(tmp_path).cases()} == {
+        "The parcel is late.": ["true", "shipping", "0"],
+        "I was charged twice.": ["false", "billing", "1"],
+        "{'text': 'Très bien.'}": ["true", "shipping", "0"],
+    }
+
+
+def test_a_line_that_is_still_being_written_is_passed_over_and_a_later_version_is_refused(tmp_path):
+    log = shutil.copytree(STORED / "log", tmp_path / "log")
+    (log / "decisions-new.jsonl").write_text('{"format_version": 2, "ti')
+    assert "1 of 1 rows" in invoke(f"suite build {log} -o {tmp_path}/suite")
+    (log / "decisions-new.jsonl").write_text('{"format_version": 2}\n')
+    with pytest.raises(DataError, match="line 1 has the unknown format version 2"):
+        invoke(f"suite build {log} -o {tmp_path}/other")
+
+
+def test_labels_for_referred_answers_alone_get_a_warning(tmp_path):
+    for path in shutil.copytree(STORED / "log", tmp_path / "log").glob("decisions-*"):
+        path.write_bytes(path.read_bytes().replace(b'"act": null', b'"act": false'))
+    assert "from them alone are biased" in invoke(f"suite build {tmp_path}/log -o {tmp_path}/suite", "stderr")
