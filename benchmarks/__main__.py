@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks import (
     batches,
+    catalog,
     encoders,
     learned_speed,
     learning,
@@ -27,6 +28,7 @@ PARTS = {
     "routing-real": routing.real,
     "routing-simulated": routing.simulated,
     "overhead": overhead.measure,
+    "shadow": catalog.shadow,
     "batch-route": batches.route,
     "batch-engine": batches.transformers_engine,
     "encoders": encoders.speed,
@@ -40,6 +42,7 @@ PARTS = {
 }
 CLINC150_PARTS = {
     "nli-accuracy": encoders.nli_accuracy,
+    "cascade": catalog.cascade,
     "learning-accuracy": learning.accuracy,
     "learning-promise": learning.promise,
     "learning-fitting": learned_speed.fitting,

@@ -9,8 +9,10 @@ from ray import serve
 from sayso.core.decision import Request, Result
 from sayso.errors import SaysoError
 from sayso.settings import Settings
-from sayso_cluster.app import REQUESTS_PER_GATEWAY, REQUESTS_PER_REPLICA, assemble
+from sayso_cluster import names
+from sayso_cluster.app import REQUESTS_PER_GATEWAY, REQUESTS_PER_REPLICA, assemble, assemble_gateways, assemble_model
 from sayso_cluster.gateway.deployment import Gateway
+from sayso_cluster.gateway.replicas import Replicas
 from sayso_cluster.worker.deployment import Worker
 
 
@@ -27,7 +29,7 @@ class PacedWorker(InstantWorker):
     engine = "PacedEngine"
 
 
-class UnroutedGateway(Gateway):
+class UnroutedReplicas(Replicas):
     """Leaves the choice of replica to Ray."""
 
     async def decide(self, request: Request) -> Result:
@@ -38,6 +40,10 @@ class UnroutedGateway(Gateway):
 
     async def _wants_replicas(self) -> bool:
         return True
+
+
+class UnroutedGateway(Gateway):
+    replicas_class = UnroutedReplicas
 
 
 class EmptyReplica:
@@ -63,6 +69,15 @@ def empty(settings: Settings) -> serve.Application:
     replica = serve.deployment(num_replicas=settings.replicas, max_ongoing_requests=REQUESTS_PER_REPLICA)
     gateway = serve.deployment(ray_actor_options={"num_cpus": 0}, max_ongoing_requests=REQUESTS_PER_GATEWAY)
     return gateway(serve.ingress()(EmptyGateway)).bind(replica(EmptyReplica).bind())
+
+
+def paced_catalog(settings: Settings) -> dict[str, serve.Application]:
+    models = {names.application(name): assemble_model(own, PacedWorker) for name, own in settings.catalog.items()}
+    return models | {names.APPLICATION: assemble_gateways(settings)}
+
+
+def by_name(variant: str, settings: Settings) -> dict[str, serve.Application]:
+    return paced_catalog(settings) if settings.models else {names.APPLICATION: APPLICATIONS[variant](settings)}
 
 
 APPLICATIONS = {

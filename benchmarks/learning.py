@@ -46,6 +46,16 @@ def run(*args: object) -> str:
     return done.stdout
 
 
+def build_suite(setup: Setup) -> Suite:
+    """CLINC150's validation rows are its fit part."""
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    rows = [row | {"part": part} for part in ("val", "test") for row in rows_of(setup, part)]
+    (FOLDER / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    shutil.rmtree(FOLDER / "suite", ignore_errors=True)
+    run("suite", "build", FOLDER / "rows.jsonl", "--label", "label", "--split", "part", "-o", FOLDER / "suite")
+    return open_suite(FOLDER / "suite")
+
+
 @dataclass(frozen=True, slots=True)
 class Data:
     """One model's features of every row, with the labels as positions among the intents."""
@@ -58,12 +68,7 @@ class Data:
     @classmethod
     def read(cls, setup: Setup, name: str) -> "Data":
         """The features are kept on disk, as `sayso learn` keeps them, so a second part need not read them again."""
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        rows = [row | {"part": part} for part in ("val", "test") for row in rows_of(setup, part)]
-        (FOLDER / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        shutil.rmtree(FOLDER / "suite", ignore_errors=True)
-        run("suite", "build", FOLDER / "rows.jsonl", "--label", "label", "--split", "part", "-o", FOLDER / "suite")
-        suite, settings = open_suite(FOLDER / "suite"), ModelSettings(model=MODELS[name], engine="transformers")
+        suite, settings = build_suite(setup), ModelSettings(model=MODELS[name], engine="transformers")
 
         async def read(target: LocalModel) -> features.Features:
             identity, path = await target.identify(), FOLDER / f"{name}.json.features"

@@ -74,7 +74,8 @@ def over_http(server: Server, *, may_refuse: bool = False) -> System:
 @contextmanager
 def variant(name: str, model: Path, **settings: Any) -> Iterator[Server]:
     """A cluster from benchmarks/variants.py."""
-    settings |= {"model": str(model), "served_name": MODEL_NAME}
+    if "models" not in settings:
+        settings |= {"model": str(model), "served_name": MODEL_NAME}
     with listening([sys.executable, "-m", "benchmarks.variants", name, json.dumps(settings)], "Ready", ROOT) as server:
         yield server
 

@@ -5,6 +5,7 @@ import signal
 import sys
 from contextlib import suppress
 
+from sayso.api.catalog.failures import Failures
 from sayso.engines import hardware
 from sayso.settings import Settings
 from sayso_cluster.launch import haproxy
@@ -18,10 +19,10 @@ def main() -> None:
     settings = size(Settings.parse(json.loads(values) | {"port": port}), gpus, cores)
     with start_ray(cpus=max(cores, 2), gpus=gpus, haproxy=haproxy.is_wanted(settings)) as ray:
         # Ray may be imported only now.
-        from benchmarks.applications import APPLICATIONS
+        from benchmarks.applications import by_name
         from sayso_cluster.launch.deploy import deployed
 
-        with deployed(APPLICATIONS[name](settings), settings, lambda _: None, ray.logs, verbose=False):
+        with deployed(by_name(name, settings), settings, lambda _: None, ray.logs, False, Failures(settings)):
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             print("Ready", flush=True)
             with suppress(KeyboardInterrupt):

@@ -64,6 +64,8 @@ def ask(
         console().print(_table(response.answers))
         for name, answer in response.answers.items():
             advice = {True: ", and may be acted on", False: ", and should be referred", None: ""}[answer.x_act]
+            if answer.x_model:
+                echo(f"{name} was answered by the model {answer.x_model}.")
             if answer.x_fit:
                 echo(f"{name} was answered by the fit {answer.x_fit}{advice}.")
         for name, options in response.x_estimated_options.items():

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from sayso.core.decision import MAX_OPTIONS, Provenance
+from sayso.errors import SettingsError
 from sayso.settings import Settings, is_bucket
 from sayso_cli.flags import AsJson, ConfigFile, ModelName, given, with_flags
 from sayso_cli.terminal import echo, print_json
@@ -32,6 +33,8 @@ def inspect(
 ) -> None:
     """Verify a checkpoint and print its format, limits and size, without loading its weights."""
     settings = Settings.gather(given(Settings, model=model, **flags), config)
+    if settings.models:
+        raise SettingsError("This command takes one model, and the settings list a catalog. Name the model alone.")
     from sayso.engines.placement import choose_engine, weights_bytes
     from sayso.formats import open_checkpoint
     from sayso.formats.prompts.bare import BareWriter

@@ -1,6 +1,7 @@
 """`sayso serve`."""
 
 import signal
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Annotated, Any
 
@@ -35,19 +36,21 @@ def serve(
         _serve_standalone(settings)
 
 
-def _announce(settings: Settings) -> None:
-    echo(f"Sayso is serving {settings.name} at {settings.url}")
+def _announce(settings: Settings, failed: Mapping[str, str]) -> None:
+    for name, cause in failed.items():
+        echo(f"The model {name} did not load, and its requests get 503. {cause}", err=True)
+    echo(f"Sayso is serving {', '.join(name for name in settings.catalog if name not in failed)} at {settings.url}")
 
 
 def _serve_standalone(settings: Settings) -> None:
     with suppress(KeyboardInterrupt), ExitStack() as loading:
-        loading.enter_context(Steps())(f"Loading {settings.model}")
+        loading.enter_context(Steps())(f"Loading {settings.model or ', '.join(settings.models)}")
         from sayso.standalone import server
         from sayso_cluster.launch import preflight
 
-        def on_ready() -> None:
+        def on_ready(failed: Mapping[str, str]) -> None:
             loading.close()
-            _announce(settings)
+            _announce(settings, failed)
 
         preflight.check_settings(settings)
         server.serve(settings, lambda: preflight.listen(settings.host, settings.port), on_ready)
@@ -67,7 +70,7 @@ def _serve_cluster(settings: Settings, verbose: bool) -> None:
             cluster = stack.enter_context(launch(settings, report, verbose=verbose))
         if cluster.ray:
             typer.echo(f"Logs are in {cluster.ray.logs}", err=True)
-        _announce(settings)
+        _announce(settings, cluster.failed)
         with suppress(KeyboardInterrupt):
             cluster.watch(lambda text: echo(text, err=True))
         typer.echo("Stopping once the requests in flight are answered. Press Ctrl-C again to stop now.", err=True)

@@ -1,6 +1,7 @@
 """How many replicas there are, and what each one gets."""
 
 import math
+from collections.abc import Iterable
 
 from sayso.errors import ResourceError, SettingsError
 from sayso.settings import Settings
@@ -21,6 +22,27 @@ def size(settings: Settings, gpus: float, cores: float) -> Settings:
     replicas = settings.replicas or (max(1, int(gpus // math.ceil(each))) if each else 1)
     cpus = settings.cpus_per_replica or (1 if each else max(1, int(cores // settings.replica_bounds[1])))
     return settings.model_copy(update={"replicas": replicas, "gpus_per_replica": each, "cpus_per_replica": cpus})
+
+
+def shared_out(settings: Settings, cores: int) -> dict[str, Settings]:
+    """Returns each model's settings. In a catalog, a model has one replica and a share of the cores by default."""
+    if not settings.models:
+        return settings.catalog
+    counts = {name: own.replicas or len(own.engine_url) or 1 for name, own in settings.catalog.items()}
+    models = {name: own.model_copy(update={"replicas": counts[name]}) for name, own in settings.catalog.items()}
+    share = max(1, cores // sum(own.replica_bounds[1] for own in models.values()))
+    return {
+        name: own.model_copy(update={"cpus_per_replica": own.cpus_per_replica or share}) for name, own in models.items()
+    }
+
+
+def check_total_gpus(models: Iterable[Settings], gpus: float) -> None:
+    """Refuses a catalog whose first replicas cannot all start."""
+    if (needed := sum(max(1, own.replica_bounds[0]) * (own.gpus_per_replica or 0) for own in models)) > gpus + 1e-9:
+        raise ResourceError(
+            f"Too few GPUs: the models start on {needed:g} in all, and {gpus:g} found. Let some share one with a "
+            "gpus_per_replica below 1, or put a small one on the CPU with 0."
+        )
 
 
 def check_gpus(settings: Settings, gpus: float) -> None:

@@ -10,7 +10,7 @@ from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import common as kinds
 from grafana_foundation_sdk.models import dashboard as options
 
-from helm.generate.panels import CACHE, OVERVIEW, Panel
+from helm.generate.panels import CACHE, OVERVIEW, QUALITY, Panel
 
 _SOURCE = kinds.DataSourceRef("prometheus", "${datasource}")
 
@@ -75,4 +75,5 @@ def build() -> dict[str, Any]:
     return {
         "overview": _dashboard("overview", "Overview", "Traffic, errors, latency and replicas.", OVERVIEW),
         "cache": _dashboard("cache", "Cache and routing", "How much work is saved, and where the rest goes.", CACHE),
+        "quality": _dashboard("quality", "Decision quality", "What each model and each fit decides.", QUALITY),
     }

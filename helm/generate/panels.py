@@ -192,3 +192,67 @@ CACHE = (
         {"repeats": share(rate("sayso_repeat_hits_total"), rate("sayso_questions_total"))},
     ),
 )
+
+_BY_FIT = "model, fit"
+_BY_ROUTE = "model, route, fit"
+
+QUALITY = (
+    Panel(
+        "Share acted on",
+        "percentunit",
+        "The answers whose x_act is true, for each fit that has a threshold. The others are referred.",
+        {
+            "{{model}} {{fit}}": share(
+                rate("sayso_fit_answers_total", 'act="true"', by=_BY_FIT),
+                rate("sayso_fit_answers_total", 'act!="none"', by=_BY_FIT),
+            )
+        },
+    ),
+    Panel(
+        "Median confidence by fit",
+        "percentunit",
+        "A drop after no change to the model or the fit means that the traffic has changed.",
+        {"{{model}} {{fit}}": quantile(0.5, "sayso_fit_confidence", by=_BY_FIT)},
+    ),
+    Panel(
+        "Drift",
+        "percentunit",
+        "The share of a fit's latest answers that has moved from the mix of options in its suite, beyond chance.",
+        {"{{model}} {{fit}}": f"avg by ({_BY_FIT}) ({series('sayso_fit_drift')})"},
+    ),
+    Panel(
+        "Answers by fit",
+        "cps",
+        "A fit that stops answering has lost its traffic, or its question has been reworded.",
+        {"{{model}} {{fit}}": rate("sayso_fit_answers_total", by=_BY_FIT)},
+    ),
+    Panel(
+        "Shadow agreement",
+        "percentunit",
+        "How often a shadow's likeliest option was the live model's. model is the shadow; fit is the live answer's.",
+        {
+            "{{route}}: {{model}} {{fit}}": share(
+                rate("sayso_shadow_answers_total", 'agrees="true"', by=_BY_ROUTE),
+                rate("sayso_shadow_answers_total", by=_BY_ROUTE),
+            )
+        },
+    ),
+    Panel(
+        "Shadowed states",
+        "cps",
+        "If many fail or are skipped, the agreement is that of the quiet moments only.",
+        {"{{route}}: {{outcome}}": rate("sayso_shadowed_states_total", by="route, outcome")},
+    ),
+    Panel(
+        "Questions by model",
+        "cps",
+        "The answers that clients got, which shows a canary's share and what a cascade sends on.",
+        {"{{model}}": rate("sayso_questions_total", by="model")},
+    ),
+    Panel(
+        "Tokens by tenant",
+        "cps",
+        "The input tokens of each tenant that a key names.",
+        {"{{tenant}} {{model}}": rate("sayso_tenant_tokens_total", 'kind="input"', by="tenant, model")},
+    ),
+)

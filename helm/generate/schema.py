@@ -5,7 +5,8 @@ from typing import Any
 
 import yaml
 
-from sayso.settings import ModelSettings, Settings
+from sayso.api.catalog.routes import MAX_ROUTES
+from sayso.settings import MAX_MODELS, NAME_PATTERN, ModelSettings, Settings
 
 Schema = dict[str, Any]
 
@@ -14,10 +15,10 @@ _APART = ("model", "revision", "calibration", "engine_url", "engine_model")
 SETTINGS = [
     *(name for name in ModelSettings.model_fields if name not in _APART),
     *("served_name", "aliases", "deadline_seconds", "image_hosts", "cors_origins", "playground", "log_requests"),
-    *("features_route", "decision_log_states", "decision_log_gib"),
+    *("features_route", "decision_log_states", "decision_log_gib", "traces_url"),
 ]
 # `helm upgrade --reuse-values` ignores a new chart's defaults, so a release from an earlier chart lacks these.
-_OPTIONAL = {"serviceAccount", "priorityClassName", "maxCount"}
+_OPTIONAL = {"serviceAccount", "priorityClassName", "maxCount", "defaultModel"}
 _TYPES = {bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
 _STRINGS: Schema = {"type": "object", "additionalProperties": {"type": "string"}}
 _OBJECTS: Schema = {"type": "array", "items": {"type": "object"}}
@@ -25,6 +26,20 @@ _OBJECTS: Schema = {"type": "array", "items": {"type": "object"}}
 
 def _closed(properties: Schema) -> Schema:
     return {"type": "object", "additionalProperties": False, "properties": properties}
+
+
+_ROUTE = {
+    "model": {"type": "string"},
+    "shadow": {"type": "string"},
+    "split": {"type": "object", "additionalProperties": {"type": "number", "minimum": 0, "maximum": 1e9}},
+    "cascade": {"type": "array", "items": {"type": "string"}, "minItems": 2},
+}
+_ROUTES: Schema = {
+    "type": "object",
+    "maxProperties": MAX_ROUTES,
+    "propertyNames": {"pattern": f"^{NAME_PATTERN}$"},
+    "additionalProperties": _closed(_ROUTE) | {"type": ["object", "string"]},
+}
 
 
 def _objects_with(*keys: str) -> Schema:
@@ -75,10 +90,27 @@ def _special(chart: Path) -> dict[str, Schema]:
     }
 
 
+def _models(shared: Schema) -> Schema:
+    """A model may override any part of the shared `replicas` and `worker`."""
+    own = {name: {"type": "string"} for name in ("model", "revision", "calibration")}
+    own |= {name: each for name, each in shared["settings"]["properties"].items() if name in ModelSettings.model_fields}
+    own |= {name: _closed(shared[name]["properties"]) for name in ("replicas", "worker")}
+    return {
+        "type": "object",
+        "maxProperties": MAX_MODELS,
+        # The name is part of its pods' names.
+        "propertyNames": {"pattern": "^[a-z]([-a-z0-9]{0,22}[a-z0-9])?$"},
+        "additionalProperties": _closed(own) | {"required": ["model"]},
+    }
+
+
 def build(chart: Path) -> Schema:
     special = _special(chart)
 
     def describe(path: tuple[str, ...], value: object) -> Schema:
+        if path in (("models",), ("routes",)):
+            # `build` fills these in.
+            return {}
         if path and (found := special.get(".".join(path)) or special.get(path[-1])):
             return found
         if not isinstance(value, dict):
@@ -90,6 +122,7 @@ def build(chart: Path) -> Schema:
         return _closed({key: describe((*path, key), item) for key, item in value.items()}) | {"required": required}
 
     root = describe((), yaml.safe_load((chart / "values.yaml").read_text()))
+    root["properties"] |= {"models": _models(root["properties"]), "routes": _ROUTES}
     # Helm passes this to a chart that is another's dependency.
     root["properties"]["global"] = {"type": "object"}
     return {"$schema": "http://json-schema.org/draft-07/schema#", **root}

@@ -66,6 +66,29 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The load on {{ $labels.job }} calls for more than its {{ $value }} ready replicas, and none has come.
+      - alert: SaysoModelDown
+        # For one model of a catalog, while another is ready. Without any, SaysoNoReadyReplica fires.
+        expr: >-
+          (max by (namespace, job, model) (sayso_replicas_wanted{job="sayso"}) > 0
+          or sum by (namespace, job, model) (rate(sayso_requests_total{job="sayso", route=~"/v1/.*", model!="none", status="503"}[5m])) > 0)
+          unless on (namespace, job, model) sayso_model_info{job="sayso"}
+          and on (namespace, job) sayso_model_info{job="sayso"}
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica of the model {{ $labels.model }} in {{ $labels.job }} is ready.
+      - alert: SaysoDrift
+        expr: avg by (namespace, job, model, fit) (sayso_fit_drift{job="sayso"}) > 0.15
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the answers of {{ $labels.fit }} on {{ $labels.model }} have moved from its suite's mix."
+      - alert: SaysoChangeRefused
+        expr: max by (namespace, job, model, of) (sayso_change_refused{job="sayso"}) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: New {{ $labels.of }} of {{ $labels.job }} are refused, and the old ones are in use.
       - record: job:sayso_hit_rate:rate10m
         # A counter appears with its first token, so nothing cached means no series.
         expr: >-

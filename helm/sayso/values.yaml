@@ -1,4 +1,4 @@
-# docs/operations.md explains these; examples/ has three starting points.
+# docs/operations.md explains these; examples/ has four starting points.
 
 # The name of every object, and the metrics' job label. Default: the release's name. At most 47 characters.
 nameOverride: ""
@@ -13,7 +13,7 @@ image:
   pullSecrets: []
 
 model:
-  # Required. A hub name, a folder such as /models/jade, or s3://BUCKET/PREFIX.
+  # Required, unless there are models. A hub name, a folder such as /models/jade, or s3://BUCKET/PREFIX.
   name: ""
   # The 40 digits that `sayso inspect` prints. A bucket needs them. Without them, a hub model is whatever main is when
   # the application is deployed.
@@ -22,8 +22,16 @@ model:
   # path on the workers. A URL or a path may end in #sha256=HASH, and a worker then refuses a file that has changed.
   calibration: ""
 
+# In place of model: several, by name. docs/catalog.md has an example. Each has a model, and may have a revision, a
+# calibration and model settings. Its replicas and worker override those below. A name has up to 24 characters.
+models: {}
+# With several models: the model or route for a request that names none, or an alias.
+defaultModel: ""
+# Splits, shadows and cascades over the models. Changing them restarts nothing.
+routes: {}
+
 # The model settings of docs/settings.md, and served_name, aliases, deadline_seconds, image_hosts, cors_origins,
-# playground, log_requests, features_route, decision_log_states and decision_log_gib. For example:
+# playground, log_requests, features_route, decision_log_states, decision_log_gib and traces_url. For example:
 #   tensor_parallel: 2
 #   engine_args: {quantization: fp8}
 settings: {}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 OUT_OF_TIME = "The batch's time ran out before this state was answered. Send it again, or send fewer states at once."
+NO_LEARNED_FIT = "has no learned fit, and a sentence encoder answers only through one."
 
 
 class SaysoError(Exception):
@@ -73,6 +74,10 @@ class TooLongError(RequestError):
 
 class AuthenticationError(RequestError):
     """An HTTP request has no key, or a wrong one."""
+
+
+class ForbiddenError(RequestError):
+    """A key has asked a model that it may not ask."""
 
 
 class RateLimitError(SaysoError):

@@ -23,6 +23,7 @@ class Recorder(Protocol):
 
 # Ray forgets a gauge that has not been set for two of its 10 s reports.
 GAUGE_SECONDS = 5.0
+_MOST_LABELS = 100
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2, 3.5, 5, 10, 30, 60, 300)
 _SHARES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1)
 
@@ -60,6 +61,46 @@ TABLE = (
         ("type",),
         "The answers' confidence. A noul counts as a choice between two options.",
         _SHARES,
+    ),
+    FIT_ANSWERS := Metric(
+        "sayso_fit_answers_total",
+        "counter",
+        ("fit", "act"),
+        "Answers by their x_fit and x_act. act is none if the fit has no threshold.",
+    ),
+    FIT_CONFIDENCE := Metric("sayso_fit_confidence", "histogram", ("fit",), "The confidence of each fit.", _SHARES),
+    FIT_DRIFT := Metric(
+        "sayso_fit_drift",
+        "gauge",
+        ("fit",),
+        "The share of a replica's latest answers that has moved from the fit's own mix of options, beyond chance.",
+    ),
+    SHADOWED_STATES := Metric(
+        "sayso_shadowed_states_total",
+        "counter",
+        ("route", "outcome"),
+        "States that a shadow answered or failed, or that were skipped because it was behind.",
+    ),
+    SHADOW_ANSWERS := Metric(
+        "sayso_shadow_answers_total",
+        "counter",
+        ("route", "fit", "agrees"),
+        "A shadow's answers, by whether its likeliest option was the live model's. fit is the live answer's.",
+    ),
+    PASSED_OVER := Metric(
+        "sayso_passed_over_total",
+        "counter",
+        ("route", "cause"),
+        "States that a cascade's model refused as too_long or unsupported, and that went to the next model.",
+    ),
+    TENANT_TOKENS := Metric(
+        "sayso_tenant_tokens_total",
+        "counter",
+        ("tenant", "kind"),
+        "The tokens of each tenant that a key names: input as in usage, and computed as in the response header.",
+    ),
+    CHANGE_REFUSED := Metric(
+        "sayso_change_refused", "gauge", ("of",), "1 while new fits or routes are refused, and the old ones are in use."
     ),
     DECISION_LOG_LINES := Metric(
         "sayso_decision_log_lines_total", "counter", ("outcome",), "Lines of the decision log, written or lost."
@@ -104,6 +145,18 @@ TABLE = (
     ),
     REPLICAS_MAX := Metric("sayso_replicas_max", "gauge", (), "The autoscaler's upper bound."),
 )
+
+
+class BoundedLabels:
+    """Lets the first hundred names be labels, and calls any further one `other`."""
+
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+
+    def __call__(self, name: str) -> str:
+        if len(self._names) < _MOST_LABELS:
+            self._names.add(name)
+        return name if name in self._names else "other"
 
 
 def discard(metric: Metric, value: float, /, *labels: str) -> None:

@@ -13,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import PydanticCustomError
 from pydantic_settings import NoDecode
 
+from sayso import config_file
 from sayso.errors import SettingsError, one_line
 
 ENV_PREFIX = "SAYSO_"
@@ -43,6 +44,16 @@ _LOCAL_ONLY = (
     "gpus_per_replica",
 )
 _CLUSTER_ONLY = ("gateways", "max_gateways", "haproxy", "ray_address", "gpus_per_replica", "cpus_per_replica")
+_SIZES = ("replicas", "target_tokens", "scale_up_seconds", "scale_down_seconds", "gpus_per_replica", "cpus_per_replica")
+# In a catalog, these stand only under a model. Its other settings may also stand beside `models`, as a default.
+_OF_ONE_MODEL = ("model", "revision", "base_model", "calibration", "engine_url", "engine_model")
+_NO_NAME = "none"
+MAX_MODELS = 64
+MAX_IMAGES = 255
+NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
+NAME_RULE = (
+    "a name is text of up to 64 letters, digits, dots, dashes and underscores, and starts with a letter or digit"
+)
 
 
 def is_bucket(model: str) -> bool:
@@ -98,7 +109,7 @@ class ModelSettings(BaseModel):
         description="For a chat model: question-first caches the question in place of the state, and changes answers.",
     )
     max_images: int = Field(
-        16, ge=0, le=255, description="The most images in a request. 0 leaves a vision model's encoder unloaded."
+        16, ge=0, le=MAX_IMAGES, description="The most images in a request. 0 leaves a vision model's encoder unloaded."
     )
     image_args: dict[str, Any] = Field({}, description="Arguments for the model's image processor, as a JSON object.")
     tensor_parallel: int = Field(1, ge=1, description="The number of GPUs that one vLLM replica spans.")
@@ -145,7 +156,7 @@ class ModelSettings(BaseModel):
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validates `values`, or says in one line what is wrong with them."""
-        if not values.get("model") and values.keys() <= cls.model_fields.keys():
+        if not (values.get("model") or values.get("models")) and values.keys() <= cls.model_fields.keys():
             raise SettingsError(NO_MODEL)
         try:
             settings = cls.model_validate(values)
@@ -196,6 +207,16 @@ class DeciderSettings(ModelSettings):
 class Settings(ModelSettings):
     """The settings of a server."""
 
+    model: str = Field("", description="A hub name, a folder, or s3://BUCKET/PREFIX.")
+    models: dict[str, dict[str, Any]] = Field(
+        {}, max_length=MAX_MODELS, description="In place of one model: by name, each model and its own settings."
+    )
+    default_model: str | None = Field(
+        None, min_length=1, description="The model or route for a request that names none. Default: the first model."
+    )
+    routes_file: str | None = Field(
+        None, min_length=1, description="A file of splits, shadows and cascades over the models. It may change."
+    )
     served_name: str | None = Field(None, min_length=1, description="The name in answers. Default: the model's.")
     aliases: list[str] = Field(
         ["jev-latest", "jev", "jev-*", "jev:*", "*typesafe*jev*", "gpt-6-luna*", "pplx-decider*"],
@@ -238,6 +259,9 @@ class Settings(ModelSettings):
     )
     decision_log_states: bool = Field(False, description="Record the states and the questions' text there too.")
     decision_log_gib: float = Field(10, ge=0.001, description="Above this size, the log's oldest files are deleted.")
+    traces_url: str | None = Field(
+        None, description="Send OpenTelemetry traces to this OTLP/HTTP collector, such as http://HOST:4318."
+    )
     metrics_port: int | None = Field(
         None, ge=1, le=65535, description="The port of the metrics, for Prometheus. Default: any free one."
     )
@@ -268,10 +292,37 @@ class Settings(ModelSettings):
             raise PydanticCustomError("origin", "should be like https://HOST or http://HOST:PORT, with no path, or *")
         return [origin.removesuffix(":443" if origin.startswith("https:") else ":80") for origin in origins]
 
-    def _check_together(self) -> None:
+    @field_validator("traces_url")
+    @classmethod
+    def _collector(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        if (parts := urlsplit(url)).scheme not in ("http", "https") or not parts.hostname or parts.username:
+            raise PydanticCustomError("url", "should be like http://HOST:4318, with no user or password")
+        return url if parts.path.strip("/") else f"{url.rstrip('/')}/v1/traces"
+
+    @property
+    def catalog(self) -> dict[str, "Settings"]:
+        """By name, each model's whole settings, as if it were served alone."""
+        if not self.models:
+            return {self.name: self}
+        shared = self.model_dump(exclude={"models", "default_model", "routes_file"}, exclude_defaults=True)
+        return {name: _entry(name, own, shared) for name, own in self.models.items()}
+
+    def _check_catalog(self) -> None:
+        if name := self._changed((*_OF_ONE_MODEL, "served_name")):
+            raise SettingsError(f"Setting {name} cannot stand beside models, because each model has its own.")
+        if _NO_NAME in self.catalog:
+            raise SettingsError(f"A model cannot be named {_NO_NAME}, because in the metrics that means no model.")
+
+    def _check_one_model(self) -> None:
         super()._check_together()
+        if name := self._changed(("default_model", "routes_file")):
+            raise SettingsError(f"Setting {name} needs models, a catalog in place of the one model.")
         if self.is_remote and self.replicas not in (None, len(self.engine_url)):
             raise SettingsError("Setting replicas cannot go with engine_url: each server is one replica.")
+
+    def _check_together(self) -> None:
         if not self.decision_log and (name := self._changed(("decision_log_states", "decision_log_gib"))):
             raise SettingsError(f"Setting {name} needs decision_log, the log's folder.")
         if self.decision_log and "://" in self.decision_log:
@@ -286,6 +337,10 @@ class Settings(ModelSettings):
                 raise SettingsError(f"Setting {several} asks for several replicas, and only a cluster has those.")
             if name := self._changed(_CLUSTER_ONLY):
                 raise SettingsError(f"Setting {name} is for a cluster, and cluster is off.")
+        if self.models:
+            self._check_catalog()
+        else:
+            self._check_one_model()
 
     @property
     def replica_bounds(self) -> tuple[int, int]:
@@ -302,23 +357,25 @@ class Settings(ModelSettings):
 
     @property
     def name(self) -> str:
-        return self.served_name or super().name
+        """For a catalog, it labels the metrics that belong to none of its models."""
+        return _NO_NAME if self.models else self.served_name or super().name
+
+
+def _entry(name: str, own: Mapping[str, Any], shared: Mapping[str, Any]) -> Settings:
+    try:
+        if not re.fullmatch(NAME_PATTERN, name):
+            raise SettingsError(f"{NAME_RULE}.")
+        if misplaced := own.keys() & Settings.model_fields.keys() - {*ModelSettings.model_fields, *_SIZES}:
+            raise SettingsError(f"Setting {min(misplaced)} is the whole server's, and not one model's.")
+        return Settings.parse({**shared, **own, "served_name": name})
+    except SettingsError as error:
+        raise SettingsError(f"Model {name!r:.80}: {error}") from None
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    import yaml
-
-    class Loader(yaml.SafeLoader):
-        """YAML 1.1 would read the range 1:4 as 64, a number in base 60."""
-
-        def read_int(self, node: yaml.ScalarNode) -> int | str:
-            return str(node.value) if ":" in node.value else int(self.construct_yaml_int(node))
-
-    Loader.add_constructor("tag:yaml.org,2002:int", Loader.read_int)
-    try:
-        values = yaml.load(path.read_bytes(), Loader)
-    except (OSError, yaml.YAMLError) as error:
-        raise SettingsError(f"Cannot read the config file {path}: {one_line(error)}") from None
+    values, repeated = config_file.read(path, "config file")
     if not isinstance(values, dict | None):
         raise SettingsError(f"The config file {path} should be a YAML or JSON map of settings.")
+    if repeated and values and "models" in values:
+        raise SettingsError(f"The config file {path} has the key {repeated[0]} twice in one map.")
     return {str(key): value for key, value in (values or {}).items()}

@@ -21,6 +21,7 @@ from sayso.tools.evaluation.suite import open_suite
 from tests import samples
 from tests.evaluation.parts import TEAM, invoke
 from tests.oracle import vector
+from tests.scripted import until
 
 SECRET = "private-words"
 QUESTIONS = {"late": samples.noul(f"Is {SECRET} late?"), "team": TEAM, "urgency": samples.score()}
@@ -165,16 +166,19 @@ async def test_a_full_disk_fails_no_request_and_its_lost_lines_are_counted(backe
 
 
 async def test_a_disk_that_hangs_delays_no_request_and_holds_a_bounded_number_of_lines(backend, monkeypatch):
+    monkeypatch.setattr(writer, "_WAITING_FEEDBACK", 2)
     gateway, is_back, append = Gateway(backend), threading.Event(), Files.append
     monkeypatch.setattr(Files, "append", lambda *arguments: is_back.wait() and append(*arguments))
     monkeypatch.setattr(writer, "_WAITING_SIZE", 500)
     monkeypatch.setattr(writer, "_FEEDBACK_SECONDS", 0.05)
     try:
         ids = [await gateway.ask(f"Ticket {number}") for number in range(20)]
-        assert gateway.counts["lost"] >= 10 and (await gateway.tell(ids[0])).status_code == 503
+        assert gateway.counts["lost"] >= 10
+        assert [(await gateway.tell(each)).status_code for each in ids[:5]] == [503] * 5
     finally:
         is_back.set()
-    await gateway.counted(21)
+    await gateway.counted(25)
+    await until(lambda: len(list(lines.read(Path("log"), lines.FeedbackLine))) == 2)
     assert len(decisions()) == gateway.counts["written"] > 0
 
 

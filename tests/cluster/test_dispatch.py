@@ -236,3 +236,18 @@ async def test_with_no_replica_a_batch_is_refused_as_soon_as_a_request_is():
     cluster, began = Cluster([]), time.monotonic()
     assert set(answerers(await batches.decide_many(cluster.dispatcher, BATCH, 20))) == {UnavailableError}
     assert time.monotonic() - began < 6
+
+
+@pytest.mark.parametrize("changes_meanwhile", [False, True])
+@simulated
+async def test_a_batch_has_one_version_of_the_fits_while_replicas_take_up_another(changes_meanwhile):
+    cluster, fits = Cluster(), {A: "new", B: "old", C: "old", D: "old"}
+
+    async def send(ticket, method, *arguments):
+        if changes_meanwhile and len(cluster.asked) >= len(REPLICAS):
+            fits.update(dict.fromkeys(fits, "new"))
+        results = await cluster.send(ticket, method, *arguments)
+        return [dataclasses.replace(result, fits_sha256=fits[result.replica]) for result in results]
+
+    results = await batches.decide_many(Dispatcher(cluster, send, metrics.discard), BATCH, 20)
+    assert [result.fits_sha256 for result in results] == ["new" if changes_meanwhile else "old"] * len(BATCH)

@@ -1,6 +1,7 @@
 """From rows to a calibrated model, and option rotation, on a real model."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import numpy
@@ -50,6 +51,8 @@ def test_what_calibrate_reports_is_what_the_calibrated_model_gives(folder, suite
 
     invoke(f"batch rows.csv --question team.json {served} -o out.jsonl")
     asked = {row["index"]: row["answers"][0]["probabilities"] for row in lines(Path("after/rows.jsonl"))}
+    mix = json.loads(Path("again.json").read_text())["fits"][0]["mix"]
+    assert mix == Counter(max(p, key=p.get) for p in asked.values())
     for index, row in enumerate(lines(Path("out.jsonl"))):
         assert row["answers"]["team"]["probabilities"] == pytest.approx(asked.pop(index), abs=1e-4)
     assert not asked

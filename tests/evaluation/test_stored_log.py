@@ -1,10 +1,12 @@
 """A decision log of format version 1, as a server wrote it. Every later release must read it whole."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 
+from sayso.decision_log import lines
 from sayso.errors import DataError
 from sayso.tools.evaluation.suite import open_suite
 from tests.evaluation.parts import invoke
@@ -35,3 +37,10 @@ def test_labels_for_referred_answers_alone_get_a_warning(tmp_path):
     for path in shutil.copytree(STORED / "log", tmp_path / "log").glob("decisions-*"):
         path.write_bytes(path.read_bytes().replace(b'"act": null', b'"act": false'))
     assert "from them alone are biased" in invoke(f"suite build {tmp_path}/log -o {tmp_path}/suite", "stderr")
+
+
+def test_the_lines_of_a_cascade_and_of_a_shadow_open_whole():
+    for kind, stem in ((lines.DecisionLine, "decisions"), (lines.ShadowLine, "shadows")):
+        [path] = (STORED / "routes").glob(f"{stem}-*")
+        written = list(map(json.loads, path.read_text().splitlines()))
+        assert [line.model_dump() for line in lines.read(STORED / "routes", kind)] == written

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from sayso import Decider
+from sayso.calibration.file import Calibration
 from sayso.tools.evaluation.run import open_run
 from sayso.tools.evaluation.suite import open_suite
 from sayso.tools.evaluation.summary import Summary
@@ -58,3 +59,8 @@ def test_the_calibration_file_still_gives_the_runs_answers(smol):
 def test_the_features_need_not_be_read_again(smol):
     line = f"learn suite --model {releases.SMOL} --revision {smol.name} --engine transformers --sample 0"
     assert "Keeping 48 rows" in invoke(line, "stderr")
+
+
+def test_a_file_whose_fit_has_a_mix_opens_whole():
+    file = Calibration.read(Path("with-mix.json"))
+    assert sum(file.fits[0].mix.values()) == 48 and file.text() == Path("with-mix.json").read_bytes()

@@ -10,7 +10,9 @@ import yaml
 from tests.commands import ROOT, program
 
 CHART = ROOT / "helm" / "sayso"
-EXAMPLES = {path.stem: path for path in sorted((CHART / "examples").glob("*.yaml"))}
+CATALOG = CHART / "examples/catalog.yaml"
+# The examples of one model.
+EXAMPLES = {path.stem: path for path in sorted((CHART / "examples").glob("*.yaml")) if path != CATALOG}
 # Every template and every branch that no example reaches.
 EVERYTHING = ROOT / "tests" / "helm" / "everything.yaml"
 LEAST = ("--set", "image.repository=sayso,model.name=example/model,allowNoKey=true")

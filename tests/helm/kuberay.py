@@ -5,6 +5,7 @@ It applies a Serve config as Ray's REST API does, and again whenever the file ch
 
 import hashlib
 import os
+import re
 import signal
 import sys
 import time
@@ -24,7 +25,8 @@ def applied(text):
 def main():
     config, metrics_port, _, port = sys.argv[1:]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    options = {"resources": {"sayso_gateway": 2}, "haproxy": "RAY_SERVE_ENABLE_HA_PROXY" in os.environ}
+    resources = dict.fromkeys(re.findall(r"sayso_(?:gateway|worker-[-\w]+)", Path(config).read_text()), 2)
+    options = {"resources": resources, "haproxy": "RAY_SERVE_ENABLE_HA_PROXY" in os.environ}
     with (
         start_ray(cpus=4, metrics_port=int(metrics_port), **options),
         ending_frozen_proxies(f"http://127.0.0.1:{port}", print),
@@ -42,9 +44,9 @@ def main():
             if (text := Path(config).read_text()) != last:
                 _get_global_client().deploy_apps(ServeDeploySchema.model_validate(yaml.safe_load(text)))
                 time.sleep(2)
-                while (status := serve.status().applications["sayso"]).status != "RUNNING":
-                    if status.status == "DEPLOY_FAILED":
-                        raise SystemExit(str(status))
+                while (states := {each.status for each in serve.status().applications.values()}) != {"RUNNING"}:
+                    if "DEPLOY_FAILED" in states:
+                        raise SystemExit(str(serve.status()))
                     time.sleep(0.25)
                 print(applied(last := text), flush=True)
             time.sleep(0.25)

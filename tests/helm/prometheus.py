@@ -10,9 +10,15 @@ import yaml
 from tests.commands import free_port
 from tests.helm.chart import CHART, eventually, running
 
-BOARDS = [json.loads(path.read_text()) for path in sorted((CHART / "dashboards").iterdir())]
-PANELS = [panel for board in BOARDS for panel in board["panels"]]
-QUERIES = {f"{panel['title']}: {t['legendFormat']}": t["expr"] for panel in PANELS for t in panel["targets"]}
+
+def queries_of(*boards):
+    panels = [p for board in boards for p in json.loads((CHART / f"dashboards/{board}.json").read_text())["panels"]]
+    return {f"{panel['title']}: {t['legendFormat']}": t["expr"] for panel in panels for t in panel["targets"]}
+
+
+QUERIES = queries_of("overview", "cache")
+# These need fits, a shadow and a named tenant.
+QUALITY_QUERIES = queries_of("quality")
 
 
 def in_prometheus_words(relabellings):
@@ -31,15 +37,15 @@ def scrape_job(monitor, token):
 
 
 @contextmanager
-def running_prometheus(folder, job, rule, interval="2s"):
-    """Yields a function that runs a query, with the dashboards' variables set to the model `tiny` in `prod`."""
+def running_prometheus(folder, job, rule, interval="2s", model="tiny"):
+    """Yields a function that runs a query, with the dashboards' variables set to `model` in `prod`."""
     port, every = free_port(), {"scrape_interval": interval, "evaluation_interval": interval}
     (folder / "rules.yaml").write_text(yaml.safe_dump(rule["spec"]))
     config = {"global": every, "rule_files": ["rules.yaml"], "scrape_configs": [job]}
     (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
 
     def query(expression):
-        for name, value in {"$namespace": "prod", "$model": "tiny", "$__rate_interval": "10m"}.items():
+        for name, value in {"$namespace": "prod", "$model": model, "$__rate_interval": "10m"}.items():
             expression = expression.replace(name, value)
         with suppress(httpx.TransportError):
             response = http.post(f"http://127.0.0.1:{port}/api/v1/query", data={"query": expression})

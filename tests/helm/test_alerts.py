@@ -52,6 +52,10 @@ CASES = {
     "quiet": (then("cached", 0) | then("computed", 100), None),
     "no GPU for one": (dict([next(iter(GONE.items()))]), "SaysoReplicasMissing"),
     "at the maximum": ({"sayso_replicas_wanted{}": "4x120 5x60"}, "SaysoAtMaximum"),
+    "another model is down": ({'sayso_replicas_wanted{model="other"}': "0x120 1x60"}, "SaysoModelDown"),
+    "another model is at zero": ({'sayso_replicas_wanted{model="other"}': "0x180"}, None),
+    "drift": ({'sayso_fit_drift{fit="learned:team"}': "0.05x115 0.2x65"}, "SaysoDrift"),
+    "a broken file": ({'sayso_change_refused{of="fits"}': "0x120 1x60"}, "SaysoChangeRefused"),
 }
 
 
@@ -62,7 +66,10 @@ def rules():
 
 def test_each_fault_fires_its_alert_and_no_other(rules, tmp_path):
     assert {rule.get("alert") for rule in rules["groups"][0]["rules"]} == {alert for _, alert in CASES.values()}
-    labels = ", ".join(f'{name}="{value}"' for name, value in SCOPE.items())
+
+    def scoped(series):
+        labels = ", ".join(f'{name}="{value}"' for name, value in SCOPE.items() if f"{name}=" not in series)
+        return series.replace("{", f"{{{labels}, ")
 
     def firing(time, alert):
         expected = [{"labels": f'{{alertname="{alert}", job="sayso", namespace="prod"}}', "value": 1}] if alert else []
@@ -74,8 +81,7 @@ def test_each_fault_fires_its_alert_and_no_other(rules, tmp_path):
             "name": name,
             "interval": "1m",
             "input_series": [
-                {"series": series.replace("{", f"{{{labels}, "), "values": values}
-                for series, values in (HEALTHY | changes).items()
+                {"series": scoped(series), "values": values} for series, values in (HEALTHY | changes).items()
             ],
             "promql_expr_test": [firing("120m", None), firing("150m", alert)],
         }

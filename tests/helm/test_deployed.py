@@ -134,7 +134,12 @@ def test_every_metric_of_the_table_the_panels_and_the_alerts_exists(prometheus, 
     names = set(re.findall(r"([\w:]+)\{", " ".join([*rules, *QUERIES.values()])))
     # These count faults, which other tests cause.
     table = set(metrics.TABLE) - {metrics.ENGINE_FAULTS, metrics.ESTIMATED_LABELS, metrics.FAILED_STATES}
-    table -= {metrics.DECISION_LOG_LINES}
+    table -= {metrics.DECISION_LOG_LINES, metrics.PASSED_OVER}
+    # test_deployed_catalog.py has these.
+    of_catalogs = {
+        m for m in table if m.name.startswith(("sayso_fit_", "sayso_shadow", "sayso_tenant", "sayso_change"))
+    }
+    table, names = table - of_catalogs, names - {metric.name for metric in of_catalogs}
     names |= {metric.name + ("_bucket" if metric.buckets else "") for metric in table}
     for name in sorted(names):
         eventually(lambda name=name: prometheus(f'{name}{{job="sayso", model="tiny"}}'), name.__str__, seconds=30)

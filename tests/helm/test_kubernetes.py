@@ -13,7 +13,7 @@ import yaml
 
 from tests.commands import free_port
 from tests.helm import crds
-from tests.helm.chart import CHART, EVERYTHING, EXAMPLES, LEAST, eventually, pods, render, run, running
+from tests.helm.chart import CATALOG, CHART, EVERYTHING, EXAMPLES, LEAST, eventually, pods, render, run, running
 
 CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 STRICT_DRY_RUN = {"fieldValidation": "Strict", "dryRun": "All"}
@@ -119,7 +119,7 @@ def operator_s_objects(service):
     yield {"apiVersion": "v1", "kind": "Service", **service["spec"]["serveService"]}
 
 
-@pytest.mark.parametrize("values", [*EXAMPLES.values(), EVERYTHING], ids=lambda path: path.stem)
+@pytest.mark.parametrize("values", [*EXAMPLES.values(), CATALOG, EVERYTHING], ids=lambda path: path.stem)
 def test_a_release_installs_upgrades_rolls_back_and_uninstalls(kubernetes, values):
     namespace = kubernetes.namespace()
     release = ("sayso", CHART, "-n", namespace, "-f", values)

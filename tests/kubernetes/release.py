@@ -81,12 +81,19 @@ def wait(condition, seconds=START_SECONDS):
 
 
 class Release:
-    def __init__(self, *values):
-        self.values, self.key, self.gateways = values, secrets.token_hex(16), 2
+    def __init__(self, model, revision):
+        self.model, self.revision, self.key, self.gateways = model, revision, secrets.token_hex(16), 2
+        self.values = f"model.name={model}", f"model.revision={revision}"
 
-    def apply(self, *values):
+    def apply(self, *values, file=None):
         """Installs or upgrades. Values of earlier calls are forgotten."""
-        files = ("-f", EXAMPLES["cpu-trial"], "-f", Path(__file__).with_name("values.yaml"))
+        files = (
+            "-f",
+            EXAMPLES["cpu-trial"],
+            "-f",
+            Path(__file__).with_name("values.yaml"),
+            *(("-f", file) if file else ()),
+        )
         gateways = f"gateway.count={self.gateways}"
         helm("upgrade", "--install", "sayso", CHART, *files, "--set", ",".join([*self.values, gateways, *values]))
 

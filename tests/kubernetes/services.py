@@ -41,8 +41,8 @@ def prepared_release(folder):
     ):
         url = bucket.upload(MODEL, "tiny")
         revision = json.loads(sayso("inspect", url, "--json", **bucket.env).stdout)["revision"]
-        release = Release(f"model.name={url}", f"model.revision={revision}")
-        create_secret("api-keys", keys=release.key)
+        release = Release(url, revision)
+        create_secret("api-keys", keys=f"{release.key} tenant=support")
         create_secret("ray-token", auth_token=RAY_TOKEN)
         create_secret("redis", password=REDIS_PASSWORD)
         create_secret("bucket", **bucket.env)

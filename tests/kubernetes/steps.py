@@ -13,9 +13,9 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from tests import samples
+from tests import catalogs, samples
 from tests.helm.chart import eventually, run
-from tests.helm.prometheus import QUERIES, running_prometheus, scrape_job
+from tests.helm.prometheus import QUALITY_QUERIES, QUERIES, running_prometheus, scrape_job
 from tests.kubernetes import release as cluster
 from tests.kubernetes.release import NODE, URL, containers, endpoints, get, helm, kubectl, name_of, pods, ready, wait
 from tests.kubernetes.services import MODEL, RAY_TOKEN, REDIS_PASSWORD, prepared_release
@@ -99,7 +99,13 @@ def test_no_call_fails_when_the_head_is_deleted(release, clients):
 
 def test_a_rotated_key_takes_effect_with_no_restart(release, clients):
     def set_keys(*keys):
-        kubectl("patch", "secret", "api-keys", "-p", json.dumps({"stringData": {"keys": "\n".join(keys)}}))
+        kubectl(
+            "patch",
+            "secret",
+            "api-keys",
+            "-p",
+            json.dumps({"stringData": {"keys": "\n".join(f"{key} tenant=support" for key in keys)}}),
+        )
 
     release.start(workers=2)
     before, old, new = containers(), release.key, secrets.token_hex(16)
@@ -129,7 +135,7 @@ def test_counts_and_policies_change_with_no_restart(release, clients):
 
 
 @contextmanager
-def scraping(folder):
+def scraping(folder, model="tiny"):
     """Debian's Prometheus cannot ask Kubernetes for pods. So `discover` lists those that the PodMonitor selects."""
     [monitor], [rule] = get("podmonitors"), get("prometheusrules")
     job, selector = scrape_job(monitor, RAY_TOKEN), monitor["spec"]["selector"]
@@ -152,7 +158,7 @@ def scraping(folder):
         return own | {"namespace": "prod", "pod": name_of(pod)}
 
     discover()
-    with running_prometheus(folder, job, rule, "10s") as query:
+    with running_prometheus(folder, job, rule, "10s", model) as query:
         yield query, discover
 
 
@@ -240,6 +246,57 @@ def test_recreate_replaces_the_replica_on_its_own_pod_for_a_setting(release, cli
         release.settle(1)
     assert list(map(name_of, get("rayclusters"))) == [name_of(before)]
     assert list(map(name_of, pods("worker"))) == workers
+
+
+@pytest.mark.timeout(4 * cluster.START_SECONDS)
+def test_a_catalog_of_two_takes_a_fit_and_a_canary_and_changes_one_model_alone(release, open_checkpoint, tmp_path):
+    def apply(canary, temperature, **next_settings):
+        fits = catalogs.fits_text(open_checkpoint(MODEL), temperature)
+        own = {"model": release.model, "revision": release.revision, "engine": "transformers"}
+        models = {"current": own | {"calibration": fits}, "next": own | next_settings}
+        values = {"models": models, "defaultModel": "live", "routes": catalogs.routes(canary)}
+        (tmp_path / "catalog.json").write_text(json.dumps(values))
+        release.apply("model.name=,model.revision=,replicas.max=1", file=tmp_path / "catalog.json")
+
+    def replicas(model):
+        replies = [release.ask(model=model) for _ in range(3)]
+        return {reply.headers["x-sayso-replica"] for reply in replies if reply and reply.is_success}
+
+    def post(path, **body):
+        return release.request(path, body)
+
+    if get("rayservices"):
+        helm("uninstall", "sayso")
+        wait(lambda: not pods())
+    release.gateways = 1
+    apply(0, 2)
+    wait(lambda: [cluster.has_condition(each, "Ready") for each in get("rayservices")] == [True] and replicas("next"))
+    assert sorted(pod["metadata"]["labels"]["ray.io/group"] for pod in ready("worker")) == [
+        "worker-current",
+        "worker-next",
+    ]
+    before, current, following = containers(), replicas("current"), replicas("next")
+
+    with scraping(tmp_path, ".*") as (prometheus, _), catalogs.asking(post, Oracle(MODEL)) as seen:
+        wait(lambda: seen[-1:] == [("current", 2)])
+        for change, answer in (((0, 3), ("current", 3)), ((100, 3), ("next", 1))):
+            began = time.monotonic()
+            apply(*change)
+            eventually(lambda answer=answer: seen[-1] == answer, period=0.5)
+            print(f"\n  {answer} answered after {time.monotonic() - began:.0f} s", end="")
+
+        def empty_panels():
+            catalogs.fill_panels(post)
+            return [name for name, query in QUALITY_QUERIES.items() if not prometheus(f"({query}) >= 0")]
+
+        eventually(lambda: not empty_panels(), empty_panels, period=10)
+    print(f"\n  {len(seen)} calls, and none failed or was wrong", end=" ")
+    assert (containers(), replicas("current"), replicas("next")) == (before, current, following)
+
+    apply(0, 3, context_limit=2048)
+    wait(lambda: replicas("next") - following)
+    assert replicas("current") == current
+    assert len(get("rayclusters")) == 1
 
 
 def test_an_uninstall_leaves_nothing(release):

@@ -4,6 +4,7 @@ import csv
 import json
 import random
 import sqlite3
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,10 @@ def test_what_learn_reports_is_what_the_served_model_gives(folder, request, name
         else:
             assert ours["sample"]["rows"] == ours["sample_before"]["rows"] == 10
     assert {row["answers"][0]["fit"] for row in lines(Path("run/rows.jsonl"))} == {"learned:team"}
+    asked = [row["answers"][0]["probabilities"] for row in lines(Path("run/rows.jsonl"))]
+    assert json.loads(Path("calibration.json").read_text())["fits"][0]["mix"] == Counter(
+        max(p, key=p.get) for p in asked
+    )
     with pytest.raises(DataError, match="Run sayso learn to fit them again"):
         invoke("calibrate run -o other.json")
 

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from sayso.core.decision import Question, Request, as_text
+from sayso.core.decision import Question, Request, bare_state
 
 # Below this many bytes a state is cheap to compute again, and its opening says little about it.
 MIN_OPENING = 256
@@ -57,16 +57,7 @@ def estimate_tokens(questions: Iterable[Question]) -> int:
 
 def affinity(request: Request, *, shares_prefixes: bool = True, question_tokens: int = 0) -> Affinity:
     """A caller that has estimated the questions' tokens already may pass them."""
-    text = as_text(request.state)
-    shown = sorted(
-        (i for i in request.images if (i.placeholder or "") in text), key=lambda i: text.find(i.placeholder or "")
-    )
-    # Without a mention anywhere, an asset opens the state. Only the replica looks through the questions for one.
-    shown = shown or list(request.images[:1])
-    for image in shown:
-        # The SDKs make up a new placeholder for the same picture.
-        text = text.replace(image.placeholder, "") if image.placeholder else text
-    state, digests = text.encode(), [image.digest for image in shown]
+    state, digests = bare_state(request)
     tenant = request.tenant.encode()
     if request.cache_key:
         home = _digest(tenant + b"key\0" + request.cache_key.encode())

@@ -2,11 +2,12 @@
 
 import asyncio
 import contextvars
-from collections import defaultdict
+import time
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 
-from sayso.core.decision import Outcome, Request
+from sayso.core.decision import Outcome, Request, Result
 from sayso.errors import OUT_OF_TIME, EngineError, OverloadedError, SaysoError, UnanswerableError
 from sayso_cluster.gateway.dispatch import Dispatcher, ReplicaDiedError
 
@@ -19,7 +20,7 @@ RETRIES_AT_ONCE = 16
 async def decide_many(dispatcher: Dispatcher, requests: Sequence[Request], seconds: float) -> list[Outcome]:
     """Returns each request's result or error within `seconds`. It raises only if the questions are at fault."""
     outcomes: list[Outcome] = [OverloadedError(OUT_OF_TIME)] * len(requests)
-    allowed, retrying = [], asyncio.Semaphore(RETRIES_AT_ONCE)
+    allowed, retrying, ends_at = [], asyncio.Semaphore(RETRIES_AT_ONCE), time.monotonic() + seconds
     for index, request in enumerate(requests):
         try:
             dispatcher.crashes.refuse_if_banned(request)
@@ -62,4 +63,30 @@ async def decide_many(dispatcher: Dispatcher, requests: Sequence[Request], secon
             stack.callback(task.cancel)
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*tasks), seconds)
+    await _agree_on_fits(dispatcher, requests, outcomes, ends_at)
     return outcomes
+
+
+async def _agree_on_fits(
+    dispatcher: Dispatcher, requests: Sequence[Request], outcomes: list[Outcome], ends_at: float
+) -> None:
+    """Replicas take up new fits at different moments, and one batch must not have answers from both.
+
+    The states that had other fits than most are asked again, on a replica that had the commonest.
+    """
+    results = {at: outcome for at, outcome in enumerate(outcomes) if isinstance(outcome, Result)}
+    if len(counts := Counter(result.fits_sha256 for result in results.values())) < 2:
+        return
+    kept = max(results.values(), key=lambda result: counts[result.fits_sha256])
+    while others := [
+        at for at, o in enumerate(outcomes) if isinstance(o, Result) and o.fits_sha256 != kept.fits_sha256
+    ]:
+        for at in others:
+            outcomes[at] = OverloadedError(OUT_OF_TIME)
+        seconds, again = ends_at - time.monotonic(), [requests[at] for at in others]
+        with suppress(TimeoutError):
+            asking = dispatcher.decide_together(kept.replica, again, seconds * _REPLICAS_SHARE)
+            for at, outcome in zip(others, await asyncio.wait_for(asking, seconds), strict=True):
+                outcomes[at] = outcome
+                # That replica may have changed its fits meanwhile.
+                kept = outcome if isinstance(outcome, Result) else kept

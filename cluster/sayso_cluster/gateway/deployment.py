@@ -1,93 +1,68 @@
-"""The gateway deployment: the HTTP API in front of the replicas. Each request is one Ray call."""
+"""The gateway deployment: the HTTP API in front of every model's replicas."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import psutil
 from fastapi import FastAPI
 from ray import serve
-from ray.exceptions import RayActorError, RayError
-from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from sayso.api.app import create_app
-from sayso.api.backend import Health
+from sayso.api.backend import Served
+from sayso.api.catalog.catalog import Catalog
+from sayso.api.catalog.failures import Absent
 from sayso.api.keys import Key
-from sayso.core.decision import Outcome, Provenance, Request, Result
-from sayso.errors import EngineError, OverloadedError, SaysoError, UnavailableError
 from sayso.settings import Settings
-from sayso_cluster import exporter, scaling
-from sayso_cluster.gateway import batches
-from sayso_cluster.gateway.dispatch import ALL_FULL, NO_REPLICA, Dispatcher, ReplicaDiedError
-from sayso_cluster.gateway.ledger import Ticket
-
-HEALTH_SECONDS = 5.0
+from sayso.tracing import tracer_for
+from sayso_cluster import exporter, names, scaling
+from sayso_cluster.gateway.replicas import Replicas
 
 
 class Gateway:
-    def __init__(self, settings: Settings, engine: DeploymentHandle[Any], keys: Sequence[Key] = ()) -> None:
-        self._settings, self._keys, self._deployment = settings, keys, engine.deployment_id
-        self._methods = {
-            name: engine.options(method_name=name, request_serialization="pickle", response_serialization="pickle")
-            for name in ("decide", "decide_many", "describe", "health")
-        }
+    """A lone model's `engine` is in the gateways' own application. Each model of a catalog has one of its own."""
+
+    replicas_class = Replicas
+
+    def __init__(
+        self,
+        settings: Settings,
+        engine: DeploymentHandle[Any] | None,
+        keys: Sequence[Key] = (),
+        absent: Sequence[str] = (),
+    ) -> None:
+        self._settings, self._keys, self._process = settings, keys, psutil.Process()
+        self._replicas: list[Replicas] = []
+        models = {}
+        for name in settings.models or [settings.name]:
+            models[name] = Served(Absent(name), record := exporter.recorder(name))
+            if name not in absent:
+                # The model's application may be deployed after the gateways'.
+                handle = engine or serve.get_deployment_handle(names.ENGINE, names.application(name), False)
+                self._replicas.append(self.replicas_class(handle, settings.engine, record))
+                models[name] = Served(self._replicas[-1], record)
         self._record = exporter.recorder(settings.name)
-        self._dispatcher = Dispatcher(self._deployment, self._send, self._record)
-        self._is_stopping = False
-        self._provenance: Provenance | None = None
-        self._process = psutil.Process()
+        self._catalog = Catalog(models, settings, self._record)
+        self._tracer = tracer_for(settings.traces_url, "sayso-gateway")
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self, self._settings, self._record, fixed_keys=self._keys)
+        return create_app(self._catalog, self._settings, self._record, fixed_keys=self._keys, tracer=self._tracer)
 
-    async def decide(self, request: Request) -> Result:
-        self._refuse_if_stopping()
-        return await self._dispatcher.decide(request)
+    async def reconfigure(self, config: Mapping[str, Any]) -> None:
+        """Ray calls this with the deployment's `user_config`, before the first request and after each change.
 
-    async def decide_many(self, requests: Sequence[Request], seconds: float) -> list[Outcome]:
-        self._refuse_if_stopping()
-        return await batches.decide_many(self._dispatcher, requests, seconds)
-
-    async def provenance(self) -> Provenance:
-        """A replica is asked each time if there is one, because another revision may have replaced it."""
-        try:
-            if self._dispatcher.roster.offered or not self._provenance:
-                return await self._describe()
-        except (OverloadedError, UnavailableError):
-            if not self._provenance:
-                raise
-        return self._provenance
-
-    async def health(self) -> Health:
-        # Any call to the replicas would wake a cluster that has scaled to zero.
-        if not self._dispatcher.roster.offered and not await self._wants_replicas():
-            return Health(status="idle", backend=self._provenance.engine if self._provenance else self._settings.engine)
-        try:
-            return Health(status="ok", backend=(await self._describe()).engine)
-        except OverloadedError:
-            if self._provenance:
-                return Health(status="ok", backend=self._provenance.engine)
-            raise UnavailableError(NO_REPLICA) from None
-
-    async def _wants_replicas(self) -> bool:
-        """Only Serve's controller can tell a cluster that has scaled to zero from one whose replicas have died."""
-        self._refuse_if_stopping()
-        try:
-            status = await asyncio.wait_for(asyncio.to_thread(serve.status), HEALTH_SECONDS)
-            engine = status.applications[self._deployment.app_name].deployments[self._deployment.name]
-        except (TimeoutError, KeyError, RayError):
-            raise UnavailableError(NO_REPLICA) from None
-        return engine.status not in ("HEALTHY", "DOWNSCALING") or any(s != "STOPPING" for s in engine.replica_states)
-
-    async def _describe(self) -> Provenance:
-        self._refuse_if_stopping()
-        try:
-            provenance: Provenance = (await asyncio.wait_for(self._dispatcher.call("describe"), HEALTH_SECONDS))[0]
-        except (TimeoutError, EngineError):
-            raise UnavailableError(NO_REPLICA) from None
-        self._provenance, self._dispatcher.shares_prefixes = provenance, provenance.shares_prefixes
-        return provenance
+        With a routes file, the config's routes are only what a new gateway falls back on if that file is broken.
+        """
+        reloader, routes, file = self._catalog.reloader, config.get("routes"), self._settings.routes_file
+        if reloader.is_started:
+            reloader.source = Path(file) if file else routes or {}
+            return
+        if routes is not None or not file:
+            await reloader.start(routes or {}, strict=True)
+        if file:
+            await reloader.start(Path(file), strict=routes is None)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """Reports the share of a core that this gateway has used since Ray last asked."""
@@ -95,30 +70,7 @@ class Gateway:
 
     async def drain(self) -> None:
         """Refuses new requests, and returns once those in flight are answered."""
-        self._is_stopping = True
-        while self._dispatcher.tickets:
-            await asyncio.sleep(0.05)
-
-    def _refuse_if_stopping(self) -> None:
-        if self._is_stopping:
-            raise UnavailableError("The server is stopping.")
-
-    async def _send(self, ticket: Ticket, method: str, *arguments: object) -> Any:
-        """Makes the Ray call, and turns Ray's errors into Sayso's."""
-        try:
-            response: Any = self._methods[method].remote(*arguments, ticket=ticket)
-            try:
-                reply = await response
-            except asyncio.CancelledError:
-                response.cancel()
-                raise
-        except RayActorError:
-            # Ray itself sends a call elsewhere if its replica was dead before it arrived.
-            raise ReplicaDiedError(NO_REPLICA) from None
-        except BackPressureError:
-            raise OverloadedError(ALL_FULL) from None
-        except DeploymentUnavailableError:
-            raise UnavailableError(NO_REPLICA) from None
-        if isinstance(reply, SaysoError):
-            raise reply
-        return reply
+        self._catalog.close()
+        await asyncio.gather(*(replicas.drain() for replicas in self._replicas))
+        if self._tracer:
+            await asyncio.to_thread(self._tracer.close)

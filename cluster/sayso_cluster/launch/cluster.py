@@ -1,31 +1,36 @@
 """Starts a cluster from its settings, and stops it afterwards."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from sayso.api.catalog.failures import Failures
 from sayso.engines import hardware
 from sayso.errors import ResourceError
 from sayso.formats import open_checkpoint
+from sayso.formats.planner import Checkpoint
 from sayso.settings import Settings
+from sayso_cluster import names
 from sayso_cluster.launch import haproxy, local, preflight
 from sayso_cluster.launch.frozen_proxy import ending_frozen_proxies
-from sayso_cluster.sizing import check_gpus, size
+from sayso_cluster.sizing import check_gpus, check_total_gpus, shared_out, size
 
 
 @dataclass(frozen=True, slots=True)
 class Cluster:
     url: str
     ray: local.LocalRay | None
+    # By model, why it did not load.
+    failed: Mapping[str, str]
 
     def watch(self, warn: Callable[[str], None]) -> NoReturn:
         """Waits until it is interrupted, or until the Ray that was started for it dies."""
         from sayso_cluster.launch.deploy import reporting_restarts
 
         with ExitStack() as stack:
-            stack.enter_context(reporting_restarts(warn, self.ray.logs if self.ray else None))
+            stack.enter_context(reporting_restarts(warn, self.ray.logs if self.ray else None, self.failed))
             if self.ray:
                 stack.enter_context(ending_frozen_proxies(self.url, warn))
             while True:
@@ -37,27 +42,34 @@ class Cluster:
 @contextmanager
 def launch(settings: Settings, report: Callable[[str], None], *, verbose: bool = False) -> Iterator[Cluster]:
     preflight.check_settings(settings)
-    report(f"Checking {settings.model}")
-    checkpoint = open_checkpoint(settings)
-    settings = settings.model_copy(update={"revision": checkpoint.source.revision})
+    failures, checkpoints, models = Failures(settings), {}, {}
+    for name, own in settings.catalog.items():
+        report(f"Checking {own.model}")
+        with failures.of(name):
+            checkpoints[name] = open_checkpoint(own)
 
     with ExitStack() as stack:
         ray = None
         if settings.ray_address:
             report(f"Joining Ray at {settings.ray_address}")
             stack.enter_context(local.join_ray(settings.ray_address, verbose=verbose))
-            settings = _fit_to_cluster(settings)
-        else:
-            settings = preflight.fit_to_machine(settings, checkpoint)
-            if not settings.is_remote:
+        gpus, cores = _free_in_cluster() if settings.ray_address else (hardware.gpu_count(), len(hardware.cores()))
+        for name, own in shared_out(settings, cores).items():
+            if checkpoint := checkpoints.get(name):
+                with failures.of(name):
+                    models[name] = _sized(own, checkpoint)
+        check_total_gpus(models.values(), gpus)
+        if not settings.ray_address:
+            for name in [name for name, own in models.items() if not own.is_remote]:
                 # The download happens once and shows its progress, which it could not do in the replicas.
                 report("Fetching the weights")
-                checkpoint.weights.fetch()
+                with failures.of(name):
+                    checkpoints[name].weights.fetch()
+            models = {name: own for name, own in models.items() if name not in failures.causes}
             report("Starting Ray")
-            cpus = max(len(hardware.cores()), settings.replica_bounds[1] * (settings.cpus_per_replica or 1))
             ray = stack.enter_context(
                 local.start_ray(
-                    cpus=cpus,
+                    cpus=max(cores, sum(map(_cores, models.values()))),
                     gpus=hardware.gpu_count(),
                     haproxy=haproxy.is_wanted(settings),
                     metrics_port=settings.metrics_port,
@@ -66,20 +78,55 @@ def launch(settings: Settings, report: Callable[[str], None], *, verbose: bool =
             )
 
         # Ray may be imported only now that `local` has set its environment.
-        from sayso_cluster.app import build
         from sayso_cluster.launch.deploy import deployed
 
-        stack.enter_context(
-            deployed(build(settings.model_dump()), settings, report, ray.logs if ray else None, verbose)
+        applications = _applications(settings, models)
+        stack.enter_context(deployed(applications, settings, report, ray.logs if ray else None, verbose, failures))
+        yield Cluster(settings.url, ray, failures.causes)
+
+
+def _sized(settings: Settings, checkpoint: Checkpoint) -> Settings:
+    settings = settings.model_copy(update={"revision": checkpoint.source.revision})
+    return _fit_to_cluster(settings) if settings.ray_address else preflight.fit_to_machine(settings, checkpoint)
+
+
+def _cores(settings: Settings) -> int:
+    return settings.replica_bounds[1] * (settings.cpus_per_replica or 1)
+
+
+def _applications(settings: Settings, models: Mapping[str, Settings]) -> dict[str, Any]:
+    from sayso_cluster import app
+
+    if not settings.models:
+        return {names.APPLICATION: app.build(models[settings.name].model_dump())}
+    applications, first_core = {}, 0
+    for name, own in models.items():
+        applications[names.application(name)] = app.assemble_model(
+            app.one_model(own.model_dump()), first_core=first_core
         )
-        yield Cluster(settings.url, ray)
+        first_core += _cores(own)
+    front = settings.model_copy(update={"deadline_seconds": max(own.deadline for own in models.values())})
+    absent = [name for name in settings.models if name not in models]
+    return applications | {names.APPLICATION: app.assemble_gateways(front, absent)}
+
+
+def _free_in_cluster() -> tuple[float, int]:
+    """Returns the free GPUs, and the cores of the largest node."""
+    import ray
+
+    return ray.available_resources().get("GPU", 0), max(_cores_of_nodes())
+
+
+def _cores_of_nodes() -> list[int]:
+    import ray
+
+    return [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
 
 
 def _fit_to_cluster(settings: Settings) -> Settings:
     import ray
 
-    nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-    free = ray.available_resources()
+    nodes, free = _cores_of_nodes(), ray.available_resources()
     settings = size(settings, ray.cluster_resources().get("GPU", 0), max(nodes))
     # Only the first replicas must fit now: the cluster may gain nodes for the others.
     replicas, each = max(1, settings.replica_bounds[0]), settings.cpus_per_replica or 1

@@ -1,23 +1,24 @@
-"""Runs the application on the Ray that this process is connected to, and watches it start."""
+"""Runs the applications on the Ray that this process is connected to, and watches them start."""
 
 import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.schema import ApplicationStatusOverview
 
+from sayso.api.catalog.failures import Failures
 from sayso.errors import EngineError, ResourceError
 from sayso.settings import DRAIN_SECONDS, Settings
-from sayso_cluster.app import ENGINE, GATEWAY
+from sayso_cluster import names
 from sayso_cluster.launch import failures
 
-NAME = "sayso"
 _CLOSE_SECONDS = 10
 _WATCH_SECONDS = 2
 _LOGGING = {"enable_access_log": False}
@@ -25,13 +26,17 @@ _LOGGING = {"enable_access_log": False}
 
 @contextmanager
 def deployed(
-    application: serve.Application,
+    applications: Mapping[str, serve.Application],
     settings: Settings,
     report: Callable[[str], None],
     logs: Path | None,
     verbose: bool,
+    failed: Failures,
 ) -> Iterator[None]:
-    """The block starts once every replica has answered a question. At its end, requests in flight may finish."""
+    """The block starts once every replica has answered a question, except those of the models that join `failed`.
+
+    At its end, requests in flight may finish.
+    """
     if not verbose:
         logging.getLogger("ray.serve").addFilter(lambda record: False)
     if others := list(serve.status().applications):
@@ -46,46 +51,58 @@ def deployed(
             raise ResourceError(
                 f"Cannot serve on {settings.host}, port {settings.port}: {failures.cause(str(error))}"
             ) from error
-        target = serve.RunTarget(application, name=NAME, logging_config=_LOGGING)
-        serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
-        _wait(report, logs)
+        targets = [
+            serve.RunTarget(each, name, "/" if name == names.APPLICATION else None, logging_config=_LOGGING)
+            for name, each in applications.items()
+        ]
+        serve.run_many(targets, wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
+        _wait(applications, report, logs, failed)
         yield
         # In HAProxy mode a handle works only on an event loop.
-        asyncio.run(_drain())
+        asyncio.run(_drain(applications))
     finally:
         # A local Ray is about to be ended whole, which is quicker than stopping half-started replicas.
         if settings.ray_address:
             serve.shutdown()
 
 
-async def _drain() -> None:
+async def _drain(applications: Collection[str]) -> None:
     """Replaces Serve's own drain, which removes the route first. New requests would get a 404, and not retry."""
-    for deployment, method, seconds in ((GATEWAY, "drain", DRAIN_SECONDS), (ENGINE, "close", _CLOSE_SECONDS)):
-        if _has_replicas(deployment):
+    closings = [(application, names.ENGINE, "close", _CLOSE_SECONDS) for application in applications]
+    for application, deployment, method, seconds in [
+        (names.APPLICATION, names.GATEWAY, "drain", DRAIN_SECONDS),
+        *closings,
+    ]:
+        if _has_replicas(application, deployment):
             with suppress(TimeoutError):
-                calls = serve.get_deployment_handle(deployment, NAME).broadcast(method)
+                calls = serve.get_deployment_handle(deployment, application).broadcast(method)
                 await calls.results_async(timeout_s=seconds, return_exceptions=True)
     # The last answers are still on their way through the proxy.
     await asyncio.sleep(0.5)
 
 
-def _has_replicas(deployment: str) -> bool:
-    status = serve.status().applications.get(NAME)
+def _has_replicas(application: str, deployment: str) -> bool:
+    status = serve.status().applications.get(application)
     states = status.deployments[deployment].replica_states if status and deployment in status.deployments else {}
     return any(state == "RUNNING" for state in states)
 
 
-def _wait(report: Callable[[str], None], logs: Path | None) -> None:
-    while (status := serve.status().applications.get(NAME)) is None or not _is_ready(status):
-        if status:
+def _wait(applications: Collection[str], report: Callable[[str], None], logs: Path | None, failed: Failures) -> None:
+    while True:
+        known, states = serve.status().applications, Counter[str]()
+        statuses = {name: known.get(name) for name in applications if names.model_of(name) not in failed.causes}
+        if all(status and _is_ready(status) for status in statuses.values()):
+            return
+        for name, status in statuses.items():
             # Ray's retries would take minutes to fail in the same way.
-            if failure := failures.start_failure(status, logs):
-                raise EngineError(f"A replica did not start. {failure}")
-            if engine := status.deployments.get(ENGINE):
-                states = engine.replica_states
-                ready = sum(count for state, count in states.items() if state == "RUNNING")
-                if states:
-                    report(f"Loading the model: {ready} of {sum(states.values())} replicas ready")
+            if status and (failure := failures.start_failure(status, logs)):
+                with failed.of(model) if (model := names.model_of(name)) else nullcontext():
+                    raise EngineError(f"A replica did not start. {failure}")
+            elif status and (engine := status.deployments.get(names.ENGINE)):
+                states.update(engine.replica_states)
+        if states:
+            ready = sum(count for state, count in states.items() if state == "RUNNING")
+            report(f"Loading the model: {ready} of {states.total()} replicas ready")
         time.sleep(0.25)
 
 
@@ -96,29 +113,31 @@ def _is_ready(status: ApplicationStatusOverview) -> bool:
 
 
 @contextmanager
-def reporting_restarts(warn: Callable[[str], None], logs: Path | None) -> Iterator[None]:
+def reporting_restarts(warn: Callable[[str], None], logs: Path | None, failed: Mapping[str, str]) -> Iterator[None]:
     """Watches from a thread, because asking for Serve's status blocks while Ray is down."""
-    stopped = threading.Event()
-    threading.Thread(target=_report_restarts, args=(warn, logs, stopped), daemon=True).start()
+    stopped, said = threading.Event(), {names.application(model): cause for model, cause in failed.items()}
+    threading.Thread(target=_report_restarts, args=(warn, logs, stopped, said), daemon=True).start()
     try:
         yield
     finally:
         stopped.set()
 
 
-def _report_restarts(warn: Callable[[str], None], logs: Path | None, stopped: threading.Event) -> None:
+def _report_restarts(
+    warn: Callable[[str], None], logs: Path | None, stopped: threading.Event, said: dict[str, str]
+) -> None:
     """Says why a replica cannot start, once for each cause, and when all are ready again."""
-    said = None
     while not stopped.wait(_WATCH_SECONDS):
         try:
-            status = serve.status().applications.get(NAME)
+            statuses = serve.status().applications
         except RayError:
             # Ray is restarting Serve's controller.
             continue
-        if status and _is_ready(status):
-            if said:
-                warn("Every replica is ready again.")
-            said = None
-        elif status and (failure := failures.start_failure(status, logs)) not in (None, said):
-            warn(f"A replica did not start, and Ray will try again. {failure}")
-            said = failure
+        for name, status in statuses.items():
+            whose = f" of {model}" if (model := names.model_of(name)) else ""
+            if _is_ready(status):
+                if said.pop(name, None):
+                    warn(f"Every replica{whose} is ready again.")
+            elif (failure := failures.start_failure(status, logs)) and not said.get(name, "").endswith(failure):
+                warn(f"A replica{whose} did not start, and Ray will try again. {failure}")
+                said[name] = failure

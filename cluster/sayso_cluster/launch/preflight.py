@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from sayso.api import keys
+from sayso.api.catalog import routes
 from sayso.decision_log import lines
 from sayso.engines import hardware
 from sayso.engines.placement import check_memory, place
@@ -21,6 +22,12 @@ def check_settings(settings: Settings) -> None:
     if settings.metrics_port:
         check_metrics_port(settings, settings.metrics_port)
     check_keys(settings)
+    if settings.models:
+        routes.parse(
+            Path(settings.routes_file).expanduser() if settings.routes_file else {},
+            settings.models,
+            settings.default_model,
+        )
     if settings.ray_address:
         check_ray_address(settings.ray_address)
     else:

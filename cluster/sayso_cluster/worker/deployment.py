@@ -2,13 +2,15 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from logging.handlers import MemoryHandler
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ray import serve
 
+from sayso.calibration.source import followed_file
 from sayso.core.decision import Outcome, Provenance, Request, Result
 from sayso.core.health import HealthState
 from sayso.engines.base import Export
@@ -16,6 +18,7 @@ from sayso.errors import SaysoError
 from sayso.metrics import Recorder
 from sayso.scheduler.limits import Limits
 from sayso.settings import Settings
+from sayso.tracing import tracer_for
 from sayso_cluster import exporter
 from sayso_cluster.worker.leases import lease
 from sayso_cluster.worker.sharing import take_share, turn_to_load
@@ -39,11 +42,15 @@ def keeping_log_files() -> Iterator[None]:
 class Worker:
     """In each method, `ticket` is for the router. Errors are returned, because Ray logs raised ones as faults."""
 
-    async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: Settings, fits_file: Path | None, first_core: int) -> None:  # type: ignore[misc]
+        self._first_core = first_core
         context, record = serve.get_replica_context(), exporter.recorder(settings.name)
         rank, limits = context.rank.local_rank if context.rank else 0, Limits.for_server(settings.deadline)
         with keeping_log_files():
             self._replica = await self._load(settings, rank, limits, context.replica_id.unique_id, record)
+        self._replica.tracer = tracer_for(settings.traces_url, "sayso-replica")
+        if fits_file:
+            await self._replica.reloader.start(fits_file, strict=False)
         self._replica.start_gauges()
         self._read_load = self._replica.scheduler.backlog.meter()
 
@@ -55,7 +62,17 @@ class Worker:
             return await Replica.load(mine, limits, name, record)
         async with turn_to_load(settings):
             export = Export(settings.name, through_ray=True)
-            return await Replica.load(take_share(settings, rank), limits, name, record, export)
+            return await Replica.load(take_share(settings, rank, self._first_core), limits, name, record, export)
+
+    async def reconfigure(self, config: Mapping[str, Any]) -> None:
+        """Ray calls this with the deployment's `user_config`, before the first request and after each change."""
+        reloader, setting = self._replica.reloader, config.get("calibration")
+        source = followed_file(setting) or setting
+        if reloader.is_started:
+            # Ray sends the replica no requests until this returns, so the fits are read afterwards.
+            reloader.source = source
+        else:
+            await reloader.start(source, strict=True)
 
     async def decide(self, request: Request, ticket: None = None) -> Result | SaysoError:
         try:

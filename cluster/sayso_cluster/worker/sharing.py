@@ -16,13 +16,16 @@ from sayso.settings import Settings
 _GPU_MEMORY_SHARE = 0.9
 
 
-def take_share(settings: Settings, rank: int) -> Settings:
-    """Confines this process to its part of the machine. Ray only counts cores; it does not assign them."""
+def take_share(settings: Settings, rank: int, first_core: int = 0) -> Settings:
+    """Confines this process to its part of the machine. Ray only counts cores; it does not assign them.
+
+    The cores before `first_core` are those of a catalog's earlier models.
+    """
     gpus = settings.gpus_per_replica or 0
     if not gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         cores, count = hardware.cores(), settings.cpus_per_replica or 1
-        mine = sorted({cores[(rank * count + index) % len(cores)] for index in range(count)})
+        mine = sorted({cores[(first_core + rank * count + index) % len(cores)] for index in range(count)})
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", ",".join(map(str, mine)))
         import torch
 

@@ -48,12 +48,20 @@ workerGroupSpecs:
     rayStartParams: {{ merge (dict "resources" (toJson (dict "sayso_gateway" 1) | quote)) $start | toJson }}
     template:
       {{- include "sayso.pod" (dict "root" . "role" "gateway") | nindent 6 }}
-  - groupName: worker
+  {{- range $name, $own := include "sayso.models" . | fromJson }}
+  {{- $root := dict "Values" $own "Release" $.Release "Chart" $.Chart }}
+  - groupName: {{ $own.group }}
     minReplicas: 0
     maxReplicas: 1000
-    {{- $cpus := mul (include "sayso.cores" .) $v.worker.replicasPerGpu | toString }}
-    {{- $gpus := ternary ($v.settings.tensor_parallel | default 1) 0 $v.worker.gpu | int | toString }}
-    rayStartParams: {{ merge (dict "num-cpus" $cpus "num-gpus" $gpus) $start | toJson }}
+    {{- $cpus := mul (include "sayso.cores" $root) $own.worker.replicasPerGpu | toString }}
+    {{- $gpus := ternary ($own.settings.tensor_parallel | default 1) 0 $own.worker.gpu | int | toString }}
+    {{- $params := dict "num-cpus" $cpus "num-gpus" $gpus }}
+    {{- if $name }}
+    {{- /* The resource keeps each model on its own pods. */}}
+    {{- $_ := set $params "resources" (dict (printf "sayso_%s" $own.group) $own.worker.replicasPerGpu | toJson | quote) }}
+    {{- end }}
+    rayStartParams: {{ merge $params $start | toJson }}
     template:
-      {{- include "sayso.pod" (dict "root" . "role" "worker") | nindent 6 }}
+      {{- include "sayso.pod" (dict "root" $root "role" "worker" "isInCatalog" (ne $name "")) | nindent 6 }}
+  {{- end }}
 {{- end }}

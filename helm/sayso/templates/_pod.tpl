@@ -59,7 +59,7 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
-{{/* A Ray pod's template. Takes `root` and `role`: head, gateway or worker. */}}
+{{/* A Ray pod's template. Takes `root`, `role` (head, gateway or worker) and, for a worker, `isInCatalog`. */}}
 {{- define "sayso.pod" -}}
 {{- $v := .root.Values }}
 {{- $own := get $v .role }}
@@ -75,7 +75,11 @@ imagePullSecrets:
 {{- $resources = merge $resources (dict "requests" (dict "ephemeral-storage" (ternary "10Gi" "5Gi" $onNode))) }}
 {{- end }}
 {{- /* KubeRay would not notice new tolerations, and would give new `args` to the cluster that is serving. */}}
-{{- $args := (include "sayso.serveConfig" .root | fromYaml).applications | first | dig "args" dict }}
+{{- $args := dict }}
+{{- /* A catalog's models change in place, so that changing one restarts no other. */}}
+{{- if not (or $v.models .isInCatalog) }}
+{{- $args = (include "sayso.serveConfig" .root | fromYaml).applications | first | dig "args" dict }}
+{{- end }}
 {{- $digest := list $tolerations (ternary $args dict (eq $v.upgradeStrategy "NewCluster")) | toJson | sha256sum | trunc 16 }}
 {{- $labels := include "sayso.selector" .root | fromYaml | merge (dict "app.kubernetes.io/component" .role) }}
 {{- if eq .role "head" }}{{ $_ := set $labels "app.kubernetes.io/name" "kuberay" }}{{ end }}

@@ -7,7 +7,11 @@
 {{- $name = printf "%s-%s" (trunc 40 $name | trimSuffix "-") (toJson $cluster | sha256sum | trunc 6) }}
 {{- end }}
 {{- $_ := set (first $cluster.workerGroupSpecs) "replicas" (int $v.gateway.count) }}
-{{- $_ = set (last $cluster.workerGroupSpecs) "replicas" (include "sayso.leastWorkers" . | int) }}
+{{- $models := include "sayso.models" . | fromJson }}
+{{- range rest $cluster.workerGroupSpecs }}
+{{- $own := get $models (.groupName | trimPrefix "worker" | trimPrefix "-") }}
+{{- $_ = set . "replicas" (include "sayso.leastWorkers" (dict "Values" $own) | int) }}
+{{- end }}
 apiVersion: ray.io/v1
 kind: RayService
 metadata:

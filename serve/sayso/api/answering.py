@@ -5,23 +5,23 @@ import dataclasses
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 from fastapi import Request, Response
 from pydantic import BaseModel
 
-from sayso.api.backend import Backend
 from sayso.api.body.image_urls import ImageCollector
+from sayso.api.catalog.catalog import Catalog
+from sayso.api.catalog.routes import Route
+from sayso.api.catalog.shadows import Live
 from sayso.api.errors import STATUSES
 from sayso.api.observe import exchange
 from sayso.core import decision
 from sayso.core.answers import Answer, answers
 from sayso.decision_log.writer import DecisionLog, Origin
-from sayso.errors import EngineError, OverloadedError, SaysoError, UnavailableError, UnsupportedRequestError
+from sayso.errors import EngineError, OverloadedError, SaysoError, UnavailableError
 from sayso.settings import Settings
 
-_LONGEST_NAME = 1000
 # The headers of an answer that a page of another origin may read.
 EXPOSED_HEADERS = (
     "x-sayso-replica",
@@ -61,26 +61,25 @@ def cost_headers(results: Sequence[decision.Result]) -> dict[str, str]:
 class Answering:
     """The steps that the dialects share."""
 
-    backend: Backend
+    catalog: Catalog
     settings: Settings
-    name: str
     log: DecisionLog | None = None
 
     def image_collector(self) -> ImageCollector:
         return ImageCollector(self.settings, self.settings.image_hosts)
 
-    def check_model(self, asked: str | None) -> None:
-        if not asked or asked in (self.name, self.settings.model):
-            return
-        # Gateways put their own name or the maker's in front, as in openrouter/~typesafe/jev-latest.
-        aliases, names = self.settings.aliases, (asked, asked.rpartition("/")[2])
-        if len(asked) > _LONGEST_NAME or not any(fnmatchcase(name, alias) for alias in aliases for name in names):
-            known = ", ".join([self.name, *aliases])
-            raise UnsupportedRequestError(f"Unknown model {asked[:200]!r}. This server answers to: {known}.")
+    def choose_route(self, http: Request, asked: str | None) -> Route:
+        """Every request does this before it is decided. It keeps its route even if the routes change meanwhile."""
+        this = exchange(http.scope)
+        this.name, this.route = self.catalog.find(asked, this.key)
+        this.model = this.route.model
+        return this.route
 
     def for_key(self, http: Request, request: decision.Request) -> decision.Request:
-        key = exchange(http.scope).key
-        return dataclasses.replace(request, tenant=key.tenant, low_priority=key.low_priority) if key else request
+        this = exchange(http.scope)
+        if key := this.key:
+            return dataclasses.replace(request, tenant=key.tenant, low_priority=key.low_priority, trace=this.trace)
+        return dataclasses.replace(request, trace=this.trace) if this.trace else request
 
     def _seconds_left(self, http: Request) -> float:
         if (waited := time.monotonic() - exchange(http.scope).since) > self.settings.deadline / 2:
@@ -88,14 +87,19 @@ class Answering:
         return self.settings.deadline - waited
 
     async def decide(self, http: Request, request: decision.Request) -> Answered:
+        this, request = exchange(http.scope), self.for_key(http, request)
+        assert this.name and this.route
+        this.model = this.route.first_model(request)
         try:
             async with asyncio.timeout(self._seconds_left(http)):
-                result = await self.backend.decide(self.for_key(http, request))
+                result = await self.catalog.decide(this.name, this.route, this.model, request)
         except TimeoutError:
             raise OverloadedError(
                 f"The request was not answered within this server's deadline_seconds, {self.settings.deadline:g}. "
                 "Try again, or ask less at once."
             ) from None
+        if this.route.shadow and result.probabilities:
+            self._shadow(http, [Live(0, request, result)])
         return self._answered(http, request, result)
 
     async def decide_many(
@@ -107,13 +111,15 @@ class Answering:
         limited = [None, *(keys.refusal(this.key) if keys else None for _ in requests[1:])]
         requests = [refusal or request for refusal, request in zip(limited, requests, strict=True)]
         asked = [request for request in requests if not isinstance(request, SaysoError)]
-        found = await self.backend.decide_many(asked, self._seconds_left(http)) if asked else []
+        assert this.name and this.route
+        this.model = this.route.first_model(asked[0]) if asked else this.model
+        found = await self.catalog.decide_many(this.name, this.route, asked, self._seconds_left(http)) if asked else []
         # Clients retry these statuses, and the alerts count them.
         faults = [outcome for outcome in found if isinstance(outcome, OverloadedError | UnavailableError | EngineError)]
         if faults and all(isinstance(outcome, SaysoError) for outcome in found):
             raise faults[0]
         outcomes: list[Answered | SaysoError] = []
-        remaining = iter(found)
+        remaining, live = iter(found), []
         for index, request in enumerate(requests):
             if isinstance(request, SaysoError):
                 outcomes.append(request)
@@ -121,14 +127,30 @@ class Answering:
                 outcomes.append(outcome)
             else:
                 outcomes.append(self._answered(http, request, outcome, index))
+                live.append(Live(index, request, outcome))
+        if this.route.shadow and live:
+            self._shadow(http, live)
         this.states = len(requests)
         return outcomes
+
+    def _shadow(self, http: Request, states: list[Live]) -> None:
+        this = exchange(http.scope)
+        assert this.name and this.route and this.route.shadow
+        origin, model = origin_of(http, this.id), this.route.shadow
+
+        def log(live: Live, result: decision.Result) -> None:
+            if self.log:
+                self.log.add(origin, live.index, model, live.request, result, is_shadow=True)
+
+        # The holdings end once the response has been sent.
+        this.holdings.callback(self.catalog.shadows.start, this.name, self.catalog.models[model], states, log)
 
     def _answered(self, http: Request, request: decision.Request, result: decision.Result, index: int = 0) -> Answered:
         this, found = exchange(http.scope), [] if request.warm_only else answers(request, result)
         this.results.append(result)
-        this.answers += found
-        model = result.model or self.name
+        model = result.model or this.model or self.catalog.default
+        for answer in found:
+            this.answers[answer.x_model or model].append(answer)
         if self.log and found:
             self.log.add(origin_of(http, this.id), index, model, request, result)
         return Answered(model, result, found)
@@ -136,7 +158,8 @@ class Answering:
 
 def origin_of(http: Request, request_id: str) -> Origin:
     this = exchange(http.scope)
-    return Origin(request_id, *((this.key.name, this.key.tenant) if this.key else (None, "")), this.client_id)
+    tenant = (this.key.name, this.key.tenant) if this.key else (None, "")
+    return Origin(request_id, *tenant, this.client_id, this.name)
 
 
 def documented(request: type[BaseModel], response: type[BaseModel], error: type[BaseModel]) -> dict[str, Any]:

@@ -17,8 +17,10 @@ from starlette.types import ASGIApp
 from sayso import metrics
 from sayso.api import features, feedback, playground
 from sayso.api.answering import EXPOSED_HEADERS, Answering
-from sayso.api.backend import Backend, Health
+from sayso.api.backend import Backend, Health, Served
 from sayso.api.body.reading import Bodies
+from sayso.api.catalog import listing
+from sayso.api.catalog.catalog import Catalog
 from sayso.api.dialects import decide, openai, systemone, systemone_batch
 from sayso.api.dialects.openai_request import DecisionsRequest
 from sayso.api.errors import ErrorBody, respond
@@ -26,19 +28,27 @@ from sayso.api.keys import Key, Keys, check_features_route
 from sayso.api.observe import exchange, observed
 from sayso.decision_log.writer import DecisionLog
 from sayso.errors import SaysoError
-from sayso.settings import Settings
+from sayso.settings import MAX_IMAGES, Settings
+from sayso.tracing import Tracer
 
 _BEARER = HTTPBearer(auto_error=False)
 
 
 def create_app(
-    backend: Backend,
+    models: Backend | Catalog,
     settings: Settings,
     record: metrics.Recorder = metrics.discard,
     exposition: Callable[[], bytes] | None = None,
     fixed_keys: Sequence[Key] = (),
+    tracer: Tracer | None = None,
 ) -> FastAPI:
     """If given, `exposition` returns the text of /metrics. `fixed_keys` are accepted beside those of the key file."""
+    catalog = (
+        models if isinstance(models, Catalog) else Catalog({settings.name: Served(models, record)}, settings, record)
+    )
+    if settings.models:
+        # Each model has its own limit, which its replicas apply.
+        settings = settings.model_copy(update={"max_images": MAX_IMAGES})
     # The offline variant serves the docs page's scripts itself, so a browser contacts no other host.
     app = FastAPIOffline(
         title="Sayso",
@@ -51,9 +61,10 @@ def create_app(
     has_keys = settings.api_keys_file or fixed_keys
     app.state.keys = keys = Keys(settings.api_keys_file, fixed_keys, strict=False) if has_keys else None
     guards = [_guard(keys)] if keys else []
-    answering = Answering(backend, settings, settings.name, _decision_log(settings, record))
+    answering = Answering(catalog, settings, _decision_log(settings, record))
     for dialect in (systemone, systemone_batch, openai, decide, feedback):
         app.include_router(dialect.routes(answering), dependencies=guards)
+    app.include_router(listing.routes(catalog, settings), dependencies=guards)
     if settings.features_route:
         check_features_route(settings, has_keys=bool(keys))
         app.include_router(features.routes(answering), dependencies=guards)
@@ -67,14 +78,14 @@ def create_app(
 
     @app.get("/health", summary="Say whether a replica can answer", responses={503: {"model": ErrorBody}})
     async def health() -> Health:
-        return await backend.health()
+        return await catalog.health()
 
     for kind in (SaysoError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, respond)
     # These wrap Starlette's last error handler, so that a 500 has an id and CORS headers too.
     build_stack, build_document = app.build_middleware_stack, app.openapi
     app.build_middleware_stack = lambda: observed(  # type: ignore[method-assign]
-        _with_cors(build_stack(), settings.cors_origins), settings, record
+        _with_cors(build_stack(), settings.cors_origins), settings, catalog, tracer
     )
     app.openapi = lambda: _with_request_schemas(build_document())  # type: ignore[method-assign]
     return app
@@ -83,7 +94,7 @@ def create_app(
 def _decision_log(settings: Settings, record: metrics.Recorder) -> DecisionLog | None:
     if not settings.decision_log:
         return None
-    folder, capacity = Path(settings.decision_log).expanduser(), int(settings.decision_log_gib * 2**30)
+    folder, capacity = Path(settings.decision_log).expanduser().absolute(), int(settings.decision_log_gib * 2**30)
     return DecisionLog(folder, capacity, record, with_states=settings.decision_log_states)
 
 

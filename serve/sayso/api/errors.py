@@ -14,6 +14,7 @@ STATUSES: dict[type[errors.SaysoError], tuple[int, str]] = {
     errors.TooLongError: (400, "max_tokens_exceeded"),
     errors.UnsupportedRequestError: (400, "api_usage_error"),
     errors.AuthenticationError: (401, "authentication_error"),
+    errors.ForbiddenError: (403, "permission_error"),
     errors.SlowBodyError: (408, "request_timeout"),
     errors.BodyTooLargeError: (413, "request_too_large"),
     errors.UnknownEncodingError: (415, "unsupported_encoding"),

@@ -9,6 +9,7 @@ from sayso.api.answering import Answering, documented
 from sayso.api.body.reading import read_body, validated
 from sayso.api.dialects.systemone import StateRequest
 from sayso.api.errors import ErrorBody, SchemaErrorBody
+from sayso.errors import UnsupportedRequestError
 
 
 class FeaturesResponse(BaseModel):
@@ -24,7 +25,8 @@ def routes(answering: Answering) -> APIRouter:
     async def features(http: Request) -> Response:
         body, parts = await read_body(http)
         query = await validated(http, StateRequest, body)
-        answering.check_model(query.model)
+        if not answering.choose_route(http, query.model).model:
+            raise UnsupportedRequestError("Features are one model's, so name a model and not a split or a cascade.")
         request = await query.with_images(answering.image_collector(), parts)
         answered = await answering.decide(http, dataclasses.replace(request, wants_features=True))
         response = FeaturesResponse.model_construct(model=answered.model, features=list(answered.result.features))

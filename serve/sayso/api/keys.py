@@ -12,13 +12,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sayso.errors import AuthenticationError, RateLimitError, SettingsError, one_line
-from sayso.settings import Settings
+from sayso.settings import NAME_PATTERN, Settings
 
 VARIABLE = "SAYSO_API_KEYS"
 REREAD_SECONDS = 1.0
 # A file that changed more recently than this may be only half written.
 SETTLE_SECONDS = 0.25
-_OPTIONS = {"tenant": r"[\w.@-]{1,64}", "rate": r"(?=.*[1-9])[0-9]{1,9}(\.[0-9]{1,6})?", "priority": "low|normal"}
+_OPTIONS = {
+    "tenant": r"[\w.@-]{1,64}",
+    "rate": r"(?=.*[1-9])[0-9]{1,9}(\.[0-9]{1,6})?",
+    "priority": "low|normal",
+    "models": f"{NAME_PATTERN}(,{NAME_PATTERN})*",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +36,11 @@ class Key:
     name: str | None
     rate: float | None
     low_priority: bool
+    # The models and routes that it may ask. With none, it may ask them all.
+    models: frozenset[str] = frozenset()
+
+    def may_ask(self, name: str) -> bool:
+        return not self.models or name in self.models
 
 
 def _parse(entry: bytes) -> Key:
@@ -38,12 +48,15 @@ def _parse(entry: bytes) -> Key:
     secret, *words = entry.split()
     options = dict(word.decode("latin-1").partition("=")[::2] for word in words)
     if len(options) < len(words) or not all(re.fullmatch(_OPTIONS.get(k, "(?!)"), v) for k, v in options.items()):
-        raise ValueError("after the key come only tenant=NAME, rate=REQUESTS_A_SECOND and priority=low, each once")
+        raise ValueError(
+            "after the key come only tenant=NAME, rate=REQUESTS_A_SECOND, priority=low and models=NAME,NAME, each once"
+        )
     if secret.decode("latin-1").partition("=")[0] in _OPTIONS:
         raise ValueError("the key comes before its options")
     digest, name, rate = hashlib.sha256(secret).digest(), options.get("tenant"), options.get("rate")
     tenant = hashlib.sha256(b"name " + name.encode() if name else b"key " + digest).hexdigest()[:32]
-    return Key(digest, tenant, name, float(rate) if rate else None, options.get("priority") == "low")
+    models = frozenset(options["models"].split(",") if "models" in options else ())
+    return Key(digest, tenant, name, float(rate) if rate else None, options.get("priority") == "low", models)
 
 
 def _parse_all(entries: Iterable[bytes], where: str) -> tuple[list[Key], list[str]]:
@@ -64,6 +77,8 @@ def from_environment() -> list[Key]:
     keys, problems = _parse_all(re.split(rb"[,\n]", os.environb.get(VARIABLE.encode(), b"")), f"{VARIABLE}, entry")
     if problems or (VARIABLE in os.environ and not keys):
         raise SettingsError(problems[0] if problems else f"{VARIABLE} is set, and has no key.")
+    if any(key.models for key in keys):
+        raise SettingsError(f"A key with models= belongs in api_keys_file, because in {VARIABLE} a comma starts a key.")
     return keys
 
 

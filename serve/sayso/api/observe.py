@@ -6,7 +6,7 @@ import os
 import re
 import secrets
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -14,10 +14,13 @@ from datetime import UTC, datetime
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sayso import metrics
+from sayso.api.catalog.catalog import Catalog
+from sayso.api.catalog.routes import Route
 from sayso.api.keys import Key
 from sayso.core.answers import Answer, NoulAnswer
 from sayso.core.decision import Result
 from sayso.settings import Settings
+from sayso.tracing import Attributes, Tracer
 
 _KEY = "sayso.exchange"
 CLIENT_LEFT = 499
@@ -38,7 +41,14 @@ class Exchange:
     # Only a batch has a number of states. It has a result for each one that was answered.
     states: int | None = None
     results: list[Result] = field(default_factory=list)
-    answers: list[Answer] = field(default_factory=list)
+    # These are by the model that gave them.
+    answers: defaultdict[str, list[Answer]] = field(default_factory=lambda: defaultdict(list))
+    # The model or route that the request named, and what that name stood for then.
+    name: str | None = None
+    route: Route | None = None
+    # The model that was asked first.
+    model: str | None = None
+    trace: str | None = None
     # A System One body came to another dialect's route.
     is_system_one: bool = False
     key: Key | None = None
@@ -57,12 +67,14 @@ def exchange(scope: Scope) -> Exchange:
     return found
 
 
-def observed(app: ASGIApp, settings: Settings, record: metrics.Recorder) -> ASGIApp:
+def observed(app: ASGIApp, settings: Settings, catalog: Catalog, tracer: Tracer | None) -> ASGIApp:
     async def observe(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await app(scope, receive, send)
         scope[_KEY] = this = Exchange(client_id=_client_id(scope))
-        began, is_sent = time.perf_counter(), False
+        began, is_sent, span = time.perf_counter(), False, None
+        if tracer and scope["method"] == "POST":
+            span, this.trace = tracer.begin_request(_header(scope, b"traceparent").decode("latin-1"))
 
         async def send_tagged(message: Message) -> None:
             nonlocal is_sent
@@ -81,7 +93,9 @@ def observed(app: ASGIApp, settings: Settings, record: metrics.Recorder) -> ASGI
             this.holdings.close()
             # This is the route's own path, never one that a client made up.
             route, seconds = getattr(scope.get("route"), "path", "other"), time.perf_counter() - began
-            _record(record, this, route, seconds)
+            _record(catalog, this, route, seconds)
+            if tracer and span:
+                tracer.end_request(span, f"POST {route}", _attributes(this), this.error if this.status >= 500 else None)
             if this.status >= 500 or (settings.log_requests and route not in ("/health", "/metrics")):
                 # Ray may replace sys.stderr with a logger that wraps and holds back each line.
                 with suppress(OSError):
@@ -92,21 +106,40 @@ def observed(app: ASGIApp, settings: Settings, record: metrics.Recorder) -> ASGI
 
 def _client_id(scope: Scope) -> str | None:
     """Anything but a plain id is left out, so that this header cannot carry a client's text into a log."""
-    value = next((value for name, value in scope["headers"] if name == b"x-request-id"), b"")
-    return value.decode() if _PLAIN_ID.fullmatch(value) else None
+    return value.decode() if _PLAIN_ID.fullmatch(value := _header(scope, b"x-request-id")) else None
 
 
-def _record(record: metrics.Recorder, this: Exchange, route: str, seconds: float) -> None:
+def _header(scope: Scope, wanted: bytes) -> bytes:
+    return next((value for name, value in scope["headers"] if name == wanted), b"")
+
+
+def _attributes(this: Exchange) -> Attributes:
+    found = {"sayso.request_id": this.id, "http.response.status_code": this.status, "sayso.asked": this.name}
+    found["sayso.tenant"] = this.key and this.key.name
+    return {name: value for name, value in found.items() if isinstance(value, str | int)}
+
+
+def _record(catalog: Catalog, this: Exchange, route: str, seconds: float) -> None:
+    record = catalog.recorder(this.model)
     record(metrics.REQUESTS, 1, route, str(this.status), this.error or "none")
     if this.status < 400:
         record(metrics.REQUEST_SECONDS, seconds, route)
     if this.states:
         record(metrics.FAILED_STATES, this.failed_states)
-    for kind, count in Counter(answer.type for answer in this.answers).items():
+    for model, answers in this.answers.items():
+        _record_answers(catalog.recorder(model), answers)
+    if this.key and (tenant := this.key.name):
+        for part in (part for result in this.results for part in result.parts or [result]):
+            catalog.recorder(part.model)(metrics.TENANT_TOKENS, part.usage.input_tokens, tenant, "input")
+            catalog.recorder(part.model)(metrics.TENANT_TOKENS, part.usage.computed_tokens, tenant, "computed")
+
+
+def _record_answers(record: metrics.Recorder, answers: list[Answer]) -> None:
+    for kind, count in Counter(answer.type for answer in answers).items():
         record(metrics.QUESTIONS, count, kind)
-    for fit, count in Counter((answer.x_fit or "none").partition(":")[0] for answer in this.answers).items():
+    for fit, count in Counter((answer.x_fit or "none").partition(":")[0] for answer in answers).items():
         record(metrics.FITTED_QUESTIONS, count, fit)
-    for answer in this.answers:
+    for answer in answers:
         confidence = abs(2 * answer.noul - 1) if isinstance(answer, NoulAnswer) else answer.confidence
         record(metrics.CONFIDENCE, confidence, answer.type)
 
@@ -126,6 +159,10 @@ def _line(this: Exchange, route: str, seconds: float) -> str:
         fields["client_request_id"] = this.client_id
     if this.key and this.key.name:
         fields["tenant"] = this.key.name
+    if this.model:
+        fields["model"] = ",".join(this.answers) or this.model
+    if this.name != this.model:
+        fields["model_route"] = this.name
     if this.states:
         fields |= {"states": this.states, "failed_states": this.failed_states}
     if results := this.results:

@@ -94,6 +94,8 @@ class Fit(documents.Record):
     threshold: Threshold | None = documents.optional()
     asked: Asked | None = documents.optional()
     head: Head | None = documents.optional()
+    # For one question: how many of the suite's rows the fit answered with each option. Drift is measured from it.
+    mix: Annotated[dict[str, Annotated[int, Field(ge=1)]], Field(min_length=1)] | None = documents.optional()
 
     @property
     def name(self) -> str:
@@ -107,8 +109,8 @@ class Fit(documents.Record):
         return [0.0, self.bias] if self.bias else self.option_biases
 
     def summary(self) -> dict[str, Any]:
-        """Returns its name and its fields, less the two large ones."""
-        return {"name": self.name, **self.model_dump(exclude={"asked", "head"})}
+        """Returns its name and its fields, less the large ones."""
+        return {"name": self.name, **self.model_dump(exclude={"asked", "head", "mix"})}
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:

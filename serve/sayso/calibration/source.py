@@ -34,6 +34,13 @@ def pin(setting: str) -> str:
     return f"{place if is_bucket(place) else Path(place).expanduser().absolute()}{_HASH}{fits.file_sha256}"
 
 
+def followed_file(setting: str | None) -> Path | None:
+    """Returns the file whose changes a server follows. Text, a bucket's file and a file with a hash never change."""
+    if not setting or _is_text(setting) or is_bucket(setting) or _HASH in setting:
+        return None
+    return Path(setting).expanduser().absolute()
+
+
 def _is_text(setting: str) -> bool:
     return setting.lstrip("\ufeff \r\n").startswith("{")
 

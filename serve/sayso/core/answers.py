@@ -4,23 +4,24 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from sayso.core.decision import Content, Question, Request, Result, Usage, Verdict
 
 
-def _is_absent(value: object) -> bool:
+def is_absent(value: object) -> bool:
     return value is None
 
 
-# Every dialect's answers have these two fields.
-FitName = Annotated[str | None, Field(exclude_if=_is_absent, description="The fit that made this answer, if any did.")]
+# Every dialect's answers have these three fields.
+FitName = Annotated[str | None, Field(exclude_if=is_absent, description="The fit that made this answer, if any did.")]
 Act = Annotated[
     bool | None,
-    Field(exclude_if=_is_absent, description="If that fit has a threshold: whether the model may be trusted alone."),
+    Field(exclude_if=is_absent, description="If that fit has a threshold: whether the model may be trusted alone."),
 ]
+ModelName = Annotated[str | None, Field(exclude_if=is_absent, description="In a cascade: the model that answered.")]
 NO_FIT = Verdict()
 
 
@@ -33,6 +34,7 @@ class NoulAnswer(_Answer):
     noul: float = Field(description="The probability of yes.")
     x_fit: FitName = None
     x_act: Act = None
+    x_model: ModelName = None
 
 
 class ChoiceAnswer(_Answer):
@@ -42,6 +44,7 @@ class ChoiceAnswer(_Answer):
     probabilities: dict[str, float]
     x_fit: FitName = None
     x_act: Act = None
+    x_model: ModelName = None
 
 
 class ScoreAnswer(_Answer):
@@ -52,6 +55,7 @@ class ScoreAnswer(_Answer):
     probabilities: dict[str, float]
     x_fit: FitName = None
     x_act: Act = None
+    x_model: ModelName = None
 
 
 Answer = Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer, Field(discriminator="type")]
@@ -85,20 +89,19 @@ def score_confidence(p: Sequence[float]) -> float:
 
 
 def answer(question: Question, p: Sequence[float], verdict: Verdict = NO_FIT) -> Answer:
-    probabilities, fit, act = dict(zip(question.options, p, strict=True)), verdict.fit, verdict.act
+    probabilities = dict(zip(question.options, p, strict=True))
+    origin: dict[str, Any] = {"x_fit": verdict.fit, "x_act": verdict.act, "x_model": verdict.model}
     if question.kind == "noul":
-        return NoulAnswer(noul=probabilities["true"], x_fit=fit, x_act=act)
+        return NoulAnswer(noul=probabilities["true"], **origin)
     if question.kind == "choice":
         best = max(probabilities, key=probabilities.__getitem__)
-        confidence = choice_confidence(p)
-        return ChoiceAnswer(choice=best, confidence=confidence, probabilities=probabilities, x_fit=fit, x_act=act)
+        return ChoiceAnswer(choice=best, confidence=choice_confidence(p), probabilities=probabilities, **origin)
     return ScoreAnswer(
         score=_clamp(math.fsum(level * value for level, value in enumerate(p)), len(p) - 1),
         confidence=score_confidence(p),
         legend=question.options,
         probabilities=probabilities,
-        x_fit=fit,
-        x_act=act,
+        **origin,
     )
 
 

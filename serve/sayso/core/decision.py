@@ -67,6 +67,24 @@ class Request:
     low_priority: bool = False
     # Another replica has refused it as full. It may use room that is free here, and may not wait for any.
     is_overflow: bool = False
+    # A cascade has sent these questions on, because an earlier model was unsure of them.
+    is_referred: bool = False
+    # If the request is traced: its gateway's span, in the form of a traceparent header.
+    trace: str | None = None
+
+
+def bare_state(request: Request) -> tuple[bytes, list[bytes]]:
+    """Returns the state's text without its images' placeholders, and those images' digests in their order."""
+    text = as_text(request.state)
+    shown = sorted(
+        (i for i in request.images if (i.placeholder or "") in text), key=lambda i: text.find(i.placeholder or "")
+    )
+    # Without a mention anywhere, an asset opens the state. Only the replica looks through the questions for one.
+    shown = shown or list(request.images[:1])
+    for image in shown:
+        # The SDKs make up a new placeholder for the same picture.
+        text = text.replace(image.placeholder, "") if image.placeholder else text
+    return text.encode(), [image.digest for image in shown]
 
 
 @dataclass(frozen=True)
@@ -113,6 +131,8 @@ class Verdict:
 
     fit: str | None = None
     act: bool | None = None
+    # This is set only in a cascade, where one request's answers come from several models.
+    model: str | None = None
 
 
 @dataclass(frozen=True)
@@ -133,6 +153,10 @@ class Result:
     # One for each question, if the replica has any fits.
     verdicts: tuple[Verdict, ...] = ()
     features: Sequence[float] = ()
+    # The hash of the calibration file that was in use.
+    fits_sha256: str | None = None
+    # For a cascade: each model's own result.
+    parts: tuple["Result", ...] = ()
 
     @property
     def estimated_labels(self) -> int:

@@ -36,11 +36,16 @@ class LoggedAnswer(documents.Record):
     act: bool | None
     # The question's text is logged only with the state, because it may quote the state.
     asked: Asked | None = documents.optional()
+    # Only a cascade's answers have this.
+    model: str | None = documents.optional()
 
 
 class DecisionLine(_Line):
     client_request_id: str | None = documents.optional()
     model: str
+    # The name that the request used, if that is a route's.
+    route: str | None = documents.optional()
+    calibration_file_sha256: str | None = documents.optional()
     state_hash: str
     # Images are never logged.
     images: int
@@ -48,13 +53,17 @@ class DecisionLine(_Line):
     state: Content | None = documents.optional()
 
 
+class ShadowLine(DecisionLine):
+    """What a shadow answered. No client saw it, and it never holds the state."""
+
+
 class FeedbackLine(_Line):
     labels: dict[str, Label]
 
 
-LineT = TypeVar("LineT", DecisionLine, FeedbackLine)
+LineT = TypeVar("LineT", DecisionLine, ShadowLine, FeedbackLine)
 # The names of each kind's files begin with these.
-STEMS = {DecisionLine: "decisions", FeedbackLine: "feedback"}
+STEMS = {DecisionLine: "decisions", ShadowLine: "shadows", FeedbackLine: "feedback"}
 
 
 def state_hash(key: bytes, state: Content, images: Sequence[bytes] = ()) -> str:

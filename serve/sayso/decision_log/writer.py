@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ _WRITE_SECONDS = 0.1
 # The tokens and probabilities of the decisions that may wait for a slow disk. Further ones are lost.
 _WAITING_SIZE = 2**23
 _FEEDBACK_SECONDS = 5.0
+_WAITING_FEEDBACK = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,8 @@ class Origin:
     tenant: str | None
     secret_tenant: str = ""
     client_request_id: str | None = None
+    # The model or route that the request named.
+    asked: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +51,7 @@ class _Decided:
     images: list[bytes]
     questions: tuple[Question, ...]
     result: Result
+    is_shadow: bool
 
 
 class DecisionLog:
@@ -58,15 +63,19 @@ class DecisionLog:
         self._waiting_size = 0
         self._writer: asyncio.Task[None] | None = None
         self._is_failing = False
+        self._feedback_room = threading.BoundedSemaphore(_WAITING_FEEDBACK)
 
-    def add(self, origin: Origin, index: int, model: str, request: Request, result: Result) -> None:
+    def add(
+        self, origin: Origin, index: int, model: str, request: Request, result: Result, *, is_shadow: bool = False
+    ) -> None:
         """Returns at once, and never raises."""
         if self._waiting_size > _WAITING_SIZE:
             self._count(1, "the disk is too slow")
             return
         self._waiting_size += result.usage.input_tokens + sum(map(len, result.probabilities))
         images, now = [image.digest for image in request.images], datetime.now(UTC)
-        self._waiting.append(_Decided(now, origin, index, model, request.state, images, request.questions, result))
+        decided = _Decided(now, origin, index, model, request.state, images, request.questions, result, is_shadow)
+        self._waiting.append(decided)
         if not self._writer or self._writer.done():
             self._writer = asyncio.create_task(self._write_waiting())
 
@@ -99,36 +108,50 @@ class DecisionLog:
             # The states of a batch share one tuple of questions.
             if id(decided.questions) not in wordings:
                 wordings[id(decided.questions)] = list(map(wording, decided.questions))
-        texts = [documents.line(self._fields(each, wordings[id(each.questions)], key)) for each in batch]
-        self._files[lines.DecisionLine].append(texts)
+        for kind, is_shadow in ((lines.DecisionLine, False), (lines.ShadowLine, True)):
+            own = [each for each in batch if each.is_shadow == is_shadow]
+            if texts := [documents.line(self._fields(each, wordings[id(each.questions)], key)) for each in own]:
+                self._files[kind].append(texts)
 
     def _fields(self, decided: _Decided, wordings: list[str], key: bytes) -> dict[str, Any]:
         """Returns the fields of a `DecisionLine`, which would take longer to build than to write."""
-        result, answers = decided.result, {}
+        result, answers, with_state = decided.result, {}, self._with_states and not decided.is_shadow
         verdicts = result.verdicts or [NO_FIT] * len(wordings)
         for question, digest, p, verdict in zip(
             decided.questions, wordings, result.probabilities, verdicts, strict=True
         ):
             answers[question.name] = answer = dict[str, Any](type=question.kind, question_sha256=digest)
             answer.update(probabilities=dict(zip(question.options, p, strict=True)), fit=verdict.fit, act=verdict.act)
-            if self._with_states:
+            if verdict.model:
+                answer["model"] = verdict.model
+            if with_state:
                 answer["asked"] = {"instructions": question.instructions, "options": question.options}
         fields = _common_fields(decided.time, decided.origin, decided.index, key)
         if decided.origin.client_request_id:
             fields["client_request_id"] = decided.origin.client_request_id
         fields |= {"model": decided.model, "state_hash": lines.state_hash(key, decided.state, decided.images)}
+        if decided.origin.asked and (result.parts or decided.origin.asked != decided.model):
+            fields["route"] = decided.origin.asked
+        if result.fits_sha256 and not result.parts:
+            fields["calibration_file_sha256"] = result.fits_sha256
         fields |= {"images": len(decided.images), "answers": answers}
-        return fields | {"state": decided.state} if self._with_states else fields
+        return fields | {"state": decided.state} if with_state else fields
 
     async def add_feedback(self, origin: Origin, index: int, labels: dict[str, lines.Label]) -> None:
         """Raises unless the line has been written, so that the client can send it again."""
 
         def write() -> None:
-            fields = _common_fields(datetime.now(UTC), origin, index, lines.make_key(self._folder))
-            self._files[lines.FeedbackLine].append([documents.line(fields | {"labels": labels})])
+            try:
+                fields = _common_fields(datetime.now(UTC), origin, index, lines.make_key(self._folder))
+                self._files[lines.FeedbackLine].append([documents.line(fields | {"labels": labels})])
+            finally:
+                self._feedback_room.release()
 
         try:
-            await asyncio.wait_for(asyncio.wrap_future(self._thread.submit(write)), _FEEDBACK_SECONDS)
+            if not self._feedback_room.acquire(blocking=False):
+                raise TimeoutError
+            # A write that is given up on keeps its place until the disk is back, and a second copy does no harm.
+            await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(self._thread.submit(write))), _FEEDBACK_SECONDS)
         except OSError as error:
             self._count(1, one_line(error) if error.args else "the disk is too slow")
             raise UnavailableError("The feedback could not be written to the decision log. Try again later.") from None

@@ -3,7 +3,6 @@
 import dataclasses
 import importlib
 
-from sayso.calibration.fits import Fits
 from sayso.calibration.source import open_fits
 from sayso.checkpoint import manifest
 from sayso.checkpoint.source import resolve
@@ -34,10 +33,14 @@ def open_checkpoint(settings: ModelSettings) -> Checkpoint:
     checkpoint = dataclasses.replace(
         checkpoint, release_id=release_id, rotations=settings.rotations, has_features=settings.engine != "llama-server"
     )
-    return _with_fits(checkpoint, open_fits(settings.calibration), settings) if settings.calibration else checkpoint
+    return with_fits(checkpoint, settings)
 
 
-def _with_fits(checkpoint: Checkpoint, fits: Fits, settings: ModelSettings) -> Checkpoint:
+def with_fits(checkpoint: Checkpoint, settings: ModelSettings) -> Checkpoint:
+    """Returns the checkpoint with the fits of the setting `calibration`, or refuses them if they are not for it."""
+    if not settings.calibration:
+        return dataclasses.replace(checkpoint, calibration=None)
+    fits = open_fits(settings.calibration)
     weights = checkpoint.weights.hashed() if fits.file.weights_sha256 else checkpoint.weights
     checkpoint = dataclasses.replace(checkpoint, weights=weights, calibration=fits)
     weights_follow = bool(fits.file.weights_sha256) and not weights.sha256 and not settings.is_remote

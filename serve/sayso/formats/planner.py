@@ -23,7 +23,7 @@ from sayso.core.decision import (
 from sayso.core.prompts import Cost, Prompt
 from sayso.core.questions import option_limit
 from sayso.engines.base import Output
-from sayso.errors import InvalidRequestError, Problem, TooLongError, UnsupportedRequestError
+from sayso.errors import NO_LEARNED_FIT, InvalidRequestError, Problem, TooLongError, UnsupportedRequestError
 from sayso.formats.prompts import rotation
 from sayso.formats.prompts.placeholders import Gallery, mark
 from sayso.formats.prompts.tokenizer import PromptTokenizer, check_total
@@ -200,7 +200,7 @@ class Checkpoint:
             raise InvalidRequestError([Problem(loc=place, msg=option_limit(count), type="too_long")])
         if not self.max_options:
             raise UnsupportedRequestError(
-                f"Question {question.name!r} has no learned fit, and a sentence encoder answers only through one. Make "
+                f"Question {question.name!r} {NO_LEARNED_FIT} Make "
                 "one from labelled rows with sayso learn, and serve it with --calibration. If there is one, sayso ask "
                 "--diff shows how this question differs from it."
             )

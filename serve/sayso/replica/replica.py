@@ -6,9 +6,12 @@ import pickle
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Self, TypeVar
 
 from sayso import metrics
+from sayso.calibration.fits import Fits
 from sayso.core.answers import NO_FIT
 from sayso.core.decision import Outcome, Provenance, Readout, Request, Result, Usage, Verdict, Work
 from sayso.core.health import HealthState
@@ -17,15 +20,18 @@ from sayso.engines import load_engine
 from sayso.engines.base import Engine, Export, Job, Output
 from sayso.engines.replies import check_outputs
 from sayso.errors import OUT_OF_TIME, OverloadedError, SaysoError
-from sayso.formats import open_checkpoint
+from sayso.formats import open_checkpoint, with_fits
 from sayso.formats.planner import Checkpoint, Plan, distinct_prompts
+from sayso.reloading import Reloader
 from sayso.replica import probe
+from sayso.replica.quality import Quality
 from sayso.replica.recovery import Recovery
 from sayso.replica.repeats import Repeats
 from sayso.replica.watchdog import Watchdog
 from sayso.scheduler.limits import Limits
 from sayso.scheduler.scheduler import OnStart, Scheduler
 from sayso.settings import ModelSettings
+from sayso.tracing import Tracer
 
 T = TypeVar("T")
 
@@ -54,6 +60,11 @@ class Replica:
         run = Recovery(self._watchdog, record).run
         self.scheduler = Scheduler(engine, run, limits, checkpoint.weights.shares_prefixes)
         self._gauges: asyncio.Task[None] | None = None
+        self._settings, self._quality = settings, Quality(record)
+        self._quality.expect(checkpoint.calibration.file.fits if checkpoint.calibration else ())
+        # A server starts this and sets the tracer. The library does neither.
+        self.reloader = Reloader("fits", self._use_fits, record)
+        self.tracer: Tracer | None = None
 
     @classmethod
     async def load(
@@ -83,11 +94,18 @@ class Replica:
             engine.close()
             raise
 
+    async def _use_fits(self, source: str | Path | None) -> None:
+        """A request keeps the checkpoint that it began with. The caches hold nothing that a fit has touched."""
+        settings = self._settings.model_copy(update={"calibration": source and str(source)})
+        checkpoint = await asyncio.to_thread(with_fits, self.checkpoint, settings)
+        self.checkpoint, self.provenance = checkpoint, await asyncio.to_thread(checkpoint.provenance, self.engine.name)
+        self._quality.expect(checkpoint.calibration.file.fits if checkpoint.calibration else ())
+
     async def decide(self, request: Request) -> Result:
         return await self._decide(request, self.checkpoint)
 
     async def decide_many(self, requests: Sequence[Request], seconds: float | None) -> list[Outcome]:
-        """Answers requests that differ only in their states. It raises only if the questions are at fault.
+        """Answers requests that share their questions, or some of them. It raises only if those are at fault.
 
         Each state joins the queue once the one before it has started. So a batch of any size keeps the engine full,
         and is neither refused for the length of its own queue nor in the way of other requests.
@@ -114,6 +132,18 @@ class Replica:
         return outcomes
 
     async def _decide(self, request: Request, checkpoint: Checkpoint, on_start: OnStart = None) -> Result:
+        if not (self.tracer and request.trace):
+            return await self._work(request, checkpoint, on_start)
+        attributes = {"sayso.model": self._model, "sayso.replica": self._name}
+        record = partial(self.tracer.record_work, request.trace, time.time_ns(), attributes)
+        try:
+            record(result := await self._work(request, checkpoint, on_start))
+        except (SaysoError, asyncio.CancelledError) as error:
+            record(error)
+            raise
+        return result
+
+    async def _work(self, request: Request, checkpoint: Checkpoint, on_start: OnStart) -> Result:
         self._watchdog.raise_if_out()
         began = time.monotonic()
         with self.scheduler.admitting(request):
@@ -122,8 +152,10 @@ class Replica:
             if request.warm_only:
                 result = await self._warm(request, plans, preparation)
             else:
-                result = await self._answer(request, plans, preparation, on_start)
+                result = await self._answer(request, plans, checkpoint.calibration, preparation, on_start)
         metrics.record_work(self._record, result)
+        if result.verdicts:
+            self._quality.add(request, result)
         return result
 
     async def _plan(self, request: Request, checkpoint: Checkpoint) -> list[Plan]:
@@ -134,7 +166,9 @@ class Replica:
         salted = dict(zip(prompts, with_salt(prompts, request.tenant), strict=True))
         return [dataclasses.replace(plan, prompts=[salted[prompt] for prompt in plan.prompts]) for plan in plans]
 
-    async def _answer(self, request: Request, plans: list[Plan], preparation: float, on_start: OnStart) -> Result:
+    async def _answer(
+        self, request: Request, plans: list[Plan], fits: Fits | None, preparation: float, on_start: OnStart
+    ) -> Result:
         began, prompts = time.monotonic(), distinct_prompts(plans)
         repeated = self._repeats.find(prompts)
         new = [prompt for prompt in prompts if prompt not in repeated]
@@ -156,8 +190,9 @@ class Replica:
             self.provenance.format,
             self.provenance.shares_prefixes,
             readouts=tuple(_readout(plan, outputs) for plan in plans) if needs_readouts else (),
-            verdicts=tuple(map(_verdict, plans, probabilities)) if self.checkpoint.calibration else (),
+            verdicts=tuple(map(_verdict, plans, probabilities)) if fits else (),
             features=outputs[prompts[0]].features if request.wants_features else (),
+            fits_sha256=fits.file_sha256 if fits else None,
         )
 
     async def _warm(self, request: Request, plans: list[Plan], preparation: float) -> Result:
@@ -192,11 +227,15 @@ class Replica:
         while True:
             self._record(metrics.MODEL_INFO, 1, self._name, revision, model.format, model.engine)
             self._record(metrics.TOKENS_IN_FLIGHT, read_load().tokens, self._name)
+            self._quality.report()
             await asyncio.sleep(metrics.GAUGE_SECONDS)
 
     def close(self) -> None:
         if self._gauges:
             self._gauges.cancel()
+        if self.tracer:
+            self.tracer.close()
+        self.reloader.close()
         self._watchdog.close()
         self.engine.close()
 

@@ -1,20 +1,20 @@
 """Exports the metrics with prometheus-client, under the names that a cluster's metrics have in Prometheus."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import prometheus_client
 from prometheus_client.metrics_core import Metric as Family
 
-from sayso.metrics import TABLE, Metric
+from sayso.metrics import TABLE, Metric, Recorder
 
 _VLLM = "vllm:"
 _METHODS = {"counter": "inc", "gauge": "set", "histogram": "observe"}
 
 
 class Exporter:
-    def __init__(self, model: str) -> None:
-        self._model = model
+    def __init__(self) -> None:
         self.registry = prometheus_client.CollectorRegistry()
         self._instruments = {metric: self._instrument(metric) for metric in TABLE}
         self.registry.register(self)
@@ -26,8 +26,11 @@ class Exporter:
         kind = prometheus_client.Gauge if metric.kind == "gauge" else prometheus_client.Counter
         return kind(*common, registry=self.registry)
 
-    def record(self, metric: Metric, value: float, /, *labels: str) -> None:
-        series = self._instruments[metric].labels(*labels, self._model)
+    def recorder(self, model: str) -> Recorder:
+        return partial(self._record, model)
+
+    def _record(self, model: str, metric: Metric, value: float, /, *labels: str) -> None:
+        series = self._instruments[metric].labels(*labels, model)
         getattr(series, _METHODS[metric.kind])(value)
 
     def collect(self) -> Iterator[Family]:
@@ -36,6 +39,6 @@ class Exporter:
             if family.name.startswith(_VLLM):
                 renamed = Family(family.name.replace(":", "_"), family.documentation, family.type)
                 for sample in family.samples:
-                    labels = sample.labels | {"model": self._model}
+                    labels = sample.labels | {"model": sample.labels.get("model_name", "")}
                     renamed.add_sample(sample.name.replace(":", "_"), labels, sample.value)
                 yield renamed

@@ -1,11 +1,12 @@
-"""One process that loads the model and answers HTTP."""
+"""One process that loads the models and answers HTTP."""
 
 import asyncio
 import socket
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import prometheus_client
@@ -15,8 +16,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from sayso import metrics
 from sayso.api import keys
 from sayso.api.app import create_app
-from sayso.api.backend import Health
+from sayso.api.backend import Health, Served
+from sayso.api.catalog.catalog import Catalog
+from sayso.api.catalog.failures import Absent, Failures
 from sayso.api.connection import Connection
+from sayso.calibration.source import followed_file
 from sayso.core.decision import Outcome, Provenance, Request, Result
 from sayso.engines.base import Export
 from sayso.errors import EngineError, UnavailableError
@@ -24,9 +28,12 @@ from sayso.replica.replica import Replica
 from sayso.scheduler.limits import Limits
 from sayso.settings import DRAIN_SECONDS, Settings
 from sayso.standalone.exporter import Exporter
+from sayso.tracing import tracer_for
 
 # Longer than the SDKs keep an idle connection.
 _KEEP_ALIVE_SECONDS = 90
+# It is told, by model, why each one that failed did not load.
+OnReady = Callable[[Mapping[str, str]], None]
 
 
 class LocalBackend:
@@ -56,7 +63,7 @@ class LocalBackend:
             raise UnavailableError(str(error)) from None
 
 
-def serve(settings: Settings, listen: Callable[[], socket.socket], on_ready: Callable[[], None]) -> None:
+def serve(settings: Settings, listen: Callable[[], socket.socket], on_ready: OnReady) -> None:
     """Returns after Ctrl-C or SIGTERM, once the requests in flight are answered."""
     # asyncio.run would hold Ctrl-C back until the model has loaded.
     loop = asyncio.new_event_loop()
@@ -70,14 +77,31 @@ def serve(settings: Settings, listen: Callable[[], socket.socket], on_ready: Cal
         loop.close()
 
 
-async def _run(settings: Settings, listen: Callable[[], socket.socket], on_ready: Callable[[], None]) -> None:
-    exporter, limits = Exporter(settings.name), Limits.for_server(settings.deadline)
-    replica = await Replica.load(settings, limits, record=exporter.record, export=Export(settings.name))
+async def _load(name: str, settings: Settings, record: metrics.Recorder, stack: ExitStack) -> LocalBackend:
+    replica = await Replica.load(settings, Limits.for_server(settings.deadline), record=record, export=Export(name))
+    stack.callback(replica.close)
+    replica.tracer = tracer_for(settings.traces_url, "sayso-replica")
     replica.start_gauges()
-    try:
-        backend = LocalBackend(replica, exporter.record)
+    if file := followed_file(settings.calibration):
+        await replica.reloader.start(file, strict=False)
+    return LocalBackend(replica, record)
+
+
+async def _run(settings: Settings, listen: Callable[[], socket.socket], on_ready: OnReady) -> None:
+    exporter, failures, models = Exporter(), Failures(settings), {}
+    with ExitStack() as stack:
+        for name, own in settings.catalog.items():
+            models[name] = Served(Absent(name), record := exporter.recorder(name))
+            with failures.of(name):
+                models[name] = Served(await _load(name, own, record, stack), record)
+        catalog = Catalog(models, settings, record := exporter.recorder(settings.name))
+        stack.callback(catalog.close)
+        if settings.routes_file:
+            await catalog.reloader.start(Path(settings.routes_file).expanduser(), strict=True)
+        if tracer := tracer_for(settings.traces_url, "sayso-gateway"):
+            stack.callback(tracer.close)
         scrape = partial(prometheus_client.generate_latest, exporter.registry)
-        app = create_app(backend, settings, exporter.record, scrape, keys.from_environment())
+        app = create_app(catalog, settings, record, scrape, keys.from_environment(), tracer)
         if settings.metrics_port:
             prometheus_client.start_http_server(settings.metrics_port, "127.0.0.1", exporter.registry)
         config = uvicorn.Config(
@@ -89,12 +113,10 @@ async def _run(settings: Settings, listen: Callable[[], socket.socket], on_ready
             timeout_graceful_shutdown=DRAIN_SECONDS,
         )
         listener = listen()
-        on_ready()
+        on_ready(failures.causes)
         # uvicorn raises the signal again once it has drained.
         with suppress(KeyboardInterrupt):
             await uvicorn.Server(config).serve([listener])
-    finally:
-        replica.close()
 
 
 class _CancellingConnection(Connection):

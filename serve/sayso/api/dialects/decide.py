@@ -10,9 +10,10 @@ from pydantic import BaseModel, ConfigDict, Field
 from sayso.api.answering import Answered, Answering, documented
 from sayso.api.body.image_urls import ImageCollector
 from sayso.api.body.reading import read_query
+from sayso.api.catalog.routes import Route
 from sayso.api.errors import DecideErrorBody
 from sayso.core import decision
-from sayso.core.answers import Act, FitName
+from sayso.core.answers import Act, FitName, ModelName
 from sayso.core.decision import KINDS, MAX_LEARNED_OPTIONS, MAX_OPTIONS, Content, Kind, Question, as_text
 from sayso.core.misspelling import refuse_lookalikes
 from sayso.core.questions import CheckedContent, Text
@@ -23,6 +24,9 @@ _PROTOCOLS = {"jev": "jev27-bare-v1", "bonsai": "jev27-bare-v1"}
 # That protocol's head has labels for this many options.
 _BARE_OPTIONS = 16
 _STATE = 'Text, an object, or a list of parts that are joined in order. A part {"image": URL} is an image.'
+_Model = Annotated[
+    Text | None, Field(description="In a catalog, a model or a route. A server of one model ignores it.")
+]
 
 
 class DecideRequest(BaseModel):
@@ -30,6 +34,7 @@ class DecideRequest(BaseModel):
         json_schema_extra={"examples": [{"kind": "noul", "state": "The jug broke.", "question": "Is it damaged?"}]}
     )
 
+    model: _Model = None
     kind: Kind
     state: CheckedContent = Field("", description=_STATE)
     question: Text
@@ -58,6 +63,7 @@ class DecideRequest(BaseModel):
 
 
 class WarmRequest(BaseModel):
+    model: _Model = None
     state: CheckedContent = Field(description=_STATE)
     kinds: list[Kind] = Field(["noul"], min_length=1, fail_fast=True)
 
@@ -93,6 +99,7 @@ class DecideResponse(BaseModel):
     debug: Debug | None = None
     x_fit: FitName = None
     x_act: Act = None
+    x_model: ModelName = None
 
 
 class Defaults(BaseModel):
@@ -176,6 +183,7 @@ def _write(question: Question, answered: Answered, seconds: float, *, debug: boo
         usage=DecideUsage(prompt_tokens=usage.input_tokens, completion_tokens=1, total_tokens=usage.input_tokens + 1),
         x_fit=answered.answers[0].x_fit,
         x_act=answered.answers[0].x_act,
+        x_model=answered.answers[0].x_model,
     )
     if debug:
         [readout], work = result.readouts, result.work
@@ -192,12 +200,16 @@ def _write(question: Question, answered: Answered, seconds: float, *, debug: boo
 def routes(answering: Answering) -> APIRouter:
     router = APIRouter()
 
+    def choose_route(http: Request, asked: str | None) -> Route:
+        return answering.choose_route(http, asked if answering.settings.models else None)
+
     @router.post(
         "/v1/decide", summary="Answer one question", **documented(DecideRequest, DecideResponse, DecideErrorBody)
     )
     async def decide(http: Request) -> Response:
         began, collector = time.perf_counter(), answering.image_collector()
         query = await read_query(http, DecideRequest)
+        choose_route(http, query.model)
         question, state = _question(query.kind, query.question, query.options), _state(query.state, collector)
         request = decision.Request(state, (question,), images=await collector.read(), with_readouts=query.debug)
         try:
@@ -210,12 +222,13 @@ def routes(answering: Answering) -> APIRouter:
     @router.get(
         "/v1/decide/info", summary="Describe what /v1/decide takes", responses={503: {"model": DecideErrorBody}}
     )
-    async def info() -> Info:
-        served = await answering.backend.provenance()
+    async def info(http: Request, model: str | None = None) -> Info:
+        name = choose_route(http, model).models[0]
+        served = await answering.catalog.models[name].backend.provenance()
         temperature = served.temperature
         return Info(
             protocol=_PROTOCOLS.get(served.format, served.format),
-            model=answering.name,
+            model=name,
             max_options=served.max_options,
             native_choice_options=_BARE_OPTIONS if served.format in _PROTOCOLS else served.max_options,
             temperatures=temperature if isinstance(temperature, dict) else dict.fromkeys(KINDS, temperature),
@@ -229,6 +242,7 @@ def routes(answering: Answering) -> APIRouter:
     async def warm(http: Request) -> Response:
         began, collector = time.perf_counter(), answering.image_collector()
         query = await read_query(http, WarmRequest)
+        choose_route(http, query.model)
         kinds, state = list(dict.fromkeys(query.kinds)), _state(query.state, collector)
         questions = tuple(_question(kind, "?", ["a", "b"] if kind == "choice" else None) for kind in kinds)
         request = decision.Request(state, questions, images=await collector.read(), warm_only=True)

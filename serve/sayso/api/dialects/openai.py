@@ -11,7 +11,7 @@ from sayso.api.dialects import systemone
 from sayso.api.dialects.openai_request import Asked, ChoiceQuestion, DecisionsRequest, ScoreQuestion
 from sayso.api.errors import OpenAIErrorBody
 from sayso.api.observe import exchange
-from sayso.core.answers import Act, Answer, ChoiceAnswer, FitName, NoulAnswer
+from sayso.core.answers import Act, Answer, ChoiceAnswer, FitName, ModelName, NoulAnswer
 from sayso.errors import InvalidRequestError, UnsupportedRequestError
 
 
@@ -21,6 +21,7 @@ class PredicateResult(BaseModel):
     probability: float
     x_fit: FitName = None
     x_act: Act = None
+    x_model: ModelName = None
 
 
 class ChoiceProbability(BaseModel):
@@ -36,6 +37,7 @@ class ChoiceResult(BaseModel):
     probabilities: list[ChoiceProbability]
     x_fit: FitName = None
     x_act: Act = None
+    x_model: ModelName = None
 
 
 class LevelProbability(BaseModel):
@@ -52,6 +54,7 @@ class ScoreResult(BaseModel):
     probabilities: list[LevelProbability]
     x_fit: FitName = None
     x_act: Act = None
+    x_model: ModelName = None
 
 
 class InputTokensDetails(BaseModel):
@@ -79,6 +82,7 @@ class DecisionsResponse(BaseModel):
 
 def _result(asked: Asked, answer: Answer) -> PredicateResult | ChoiceResult | ScoreResult:
     common: dict[str, Any] = {"name": asked.name, "x_fit": answer.x_fit, "x_act": answer.x_act}
+    common["x_model"] = answer.x_model
     if isinstance(answer, NoulAnswer):
         return PredicateResult(**common, probability=answer.noul)
     ps = answer.probabilities.values()
@@ -123,7 +127,7 @@ def routes(answering: Answering) -> APIRouter:
         if parts:
             raise UnsupportedRequestError("This dialect takes images as input_image parts, not in a multipart body.")
         query = await validated(http, DecisionsRequest, body)
-        answering.check_model(query.model)
+        answering.choose_route(http, query.model)
         request = await query.to_request(answering.image_collector())
         try:
             answered = await answering.decide(http, request)

@@ -1,4 +1,4 @@
-"""The System One dialect: `POST /v1/systemone` and `GET /v1/models`."""
+"""The System One dialect: `POST /v1/systemone`."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -50,7 +50,7 @@ class Asset(BaseModel):
 class StateRequest(StateOnly):
     """A state with its images. Unknown fields are ignored."""
 
-    model: Text | None = Field(None, description="The served name or an alias. It may be left out.")
+    model: Text | None = Field(None, description="A model, a route or an alias. It may be left out.")
     prompt_cache_key: Text | None = Field(None, description="Requests with one key go to one replica.")
     assets: dict[Annotated[Text, Field(min_length=1)], Asset] | None = Field(
         None, description="Images, each under the placeholder that stands for it in the state or in a question."
@@ -104,26 +104,6 @@ class SystemOneResponse(BaseModel):
     )
 
 
-class ModelCard(BaseModel):
-    name: str
-    description: str
-    release_date: str
-    x_aliases: list[str] = Field(description="The other names that a request may use. A * stands for any text.")
-    x_provenance: decision.Provenance
-
-
-class OpenAIModel(BaseModel):
-    id: str
-    object: Literal["model"] = "model"
-    owned_by: str = "sayso"
-
-
-class ModelList(BaseModel):
-    models: list[ModelCard]
-    object: Literal["list"] = "list"
-    data: list[OpenAIModel]
-
-
 def response_to(decided: Decision) -> SystemOneResponse:
     return SystemOneResponse.model_construct(
         model=decided.model,
@@ -139,14 +119,14 @@ def write_response(decided: Decision) -> str:
 
 async def respond(answering: Answering, http: Request, body: Any, parts: Mapping[str, bytearray]) -> Response:
     query = await validated(http, SystemOneRequest, body)
-    answering.check_model(query.model)
+    answering.choose_route(http, query.model)
     request = await query.with_images(answering.image_collector(), parts)
     answered = await answering.decide(http, request)
     return answered.response(write_response(decision_of(answered.model, request, answered.result, answered.answers)))
 
 
 def routes(answering: Answering) -> APIRouter:
-    router, name = APIRouter(), answering.name
+    router = APIRouter()
     document = documented(SystemOneRequest, SystemOneResponse, ErrorBody)
     document["responses"][422] = {"model": SchemaErrorBody}
 
@@ -154,18 +134,5 @@ def routes(answering: Answering) -> APIRouter:
     @router.post("/v1/systemone", summary="Answer questions about a state", **document)
     async def system_one(http: Request) -> Response:
         return await respond(answering, http, *await read_body(http))
-
-    @router.get("/v1/models", summary="Describe the served model", responses={503: {"model": ErrorBody}})
-    async def models() -> ModelList:
-        provenance = await answering.backend.provenance()
-        trust = "Calibrated" if provenance.calibrated else "Uncalibrated"
-        card = ModelCard(
-            name=name,
-            description=f"{trust} {provenance.format} checkpoint, served by Sayso on {provenance.engine}.",
-            release_date=provenance.release_date,
-            x_aliases=answering.settings.aliases,
-            x_provenance=provenance,
-        )
-        return ModelList(models=[card], data=[OpenAIModel(id=name)])
 
     return router

@@ -34,7 +34,7 @@ class BatchRequest(BaseModel):
 
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
 
-    model: Text | None = Field(None, description="The served name or an alias. It may be left out.")
+    model: Text | None = Field(None, description="A model, a route or an alias. It may be left out.")
     states: list[_State] = Field(min_length=1, max_length=MAX_STATES, description="Each is text or JSON.")
     questions: Questions
 
@@ -88,7 +88,7 @@ def routes(answering: Answering) -> APIRouter:
     @router.post("/v1/systemone/batch", summary="Answer the same questions about many states", **document)
     async def batch(http: Request) -> Response:
         query = await read_query(http, BatchRequest)
-        answering.check_model(query.model)
+        answering.choose_route(http, query.model)
         _check_size(len(query.states), questions := to_questions(query.questions))
         requests = await off_loop_if_large(
             http, about_each, query.states, answering.for_key(http, decision.Request("", questions))

@@ -84,7 +84,9 @@ class Join:
                     seen.add((decision.state_hash, answer.question_sha256))
                     questions[name] = written
                     self.labels += 1
-                    self.acted, self.referred = self.acted + (answer.act is True), self.referred + (answer.act is False)
+                    # A cascade keeps an answer that has no threshold only from its last model.
+                    is_referred = answer.act is False or (answer.act is None and bool(answer.model))
+                    self.acted, self.referred = self.acted + (answer.act is True), self.referred + is_referred
             if questions:
                 yield documents.line({"state": state, "questions": questions})
         self._leave_out(sum(map(len, feedback.values())), "the log has no such decision of this tenant")

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -64,8 +65,14 @@ def calibrate(
             choice = promise.confirm(_choose_threshold(rows, name, digest, promise), tested.top, tested.right)
             found = found.model_copy(update={"threshold": choice.threshold})
         after = [rescaled(answer, found) for answer in parts["test"]]
+        if digest:
+            found = found.model_copy(update={"mix": _mix([*(rescaled(row, found) for row in rows), *after])})
         fitted.append(Fitted(found, scores.score(parts["test"], precision), scores.score(after, precision), choice))
     return fitted, sorted(learned)
+
+
+def _mix(answers: Sequence[Answer]) -> dict[str, int]:
+    return dict(Counter(max(p, key=p.__getitem__) for answer in answers if (p := answer.probabilities)))
 
 
 def _as_served(outcome: Outcome, run: Run) -> list[Answer]:

@@ -20,7 +20,7 @@ from sayso.core import documents
 from sayso.core.decision import Question, Request, Verdict
 from sayso.core.questions import validate
 from sayso.decider import Decider, read_features
-from sayso.errors import EngineError, RequestError, SaysoError
+from sayso.errors import NO_LEARNED_FIT, EngineError, RequestError, SaysoError
 from sayso.settings import ModelSettings
 from sayso.tools import client
 from sayso.tools.evaluation.bundling import Bundler
@@ -141,27 +141,29 @@ class Server:
         self.bundler = Bundler(session, f"{url}/batch")
         self.pace = Pace(concurrency)
 
-    async def _describe(self) -> tuple[Any, dict[str, Any] | None]:
-        """Returns the model's name and provenance. Only a Sayso that is awake gives them."""
-        with suppress(aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError):
+    async def _card(self) -> dict[str, Any]:
+        """Returns what the server says of the model. One that was asked by an alias is listed first."""
+        with suppress(aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError, AttributeError):
             async with self._session.get(str(self._url.join("models")), allow_redirects=False) as reply:
-                card = json.loads(await reply.read())["models"][0]
-                provenance = dict(card["x_provenance"])
-                return card.get("name"), provenance
-        return None, None
+                cards = json.loads(await reply.read())["models"]
+                return dict(next((card for card in cards if card.get("name") == self._model), cards[0]))
+        return {}
 
     async def identify(self) -> Identity:
-        name, provenance = await self._describe()
-        self._needs_fits = bool(provenance and provenance.get("max_options") == 0)
+        """The probe comes first, because it waits for a server that is still waking."""
         try:
-            response = {"model": name} if self._needs_fits else await self.respond(_PROBE)
+            name = (await self.respond(_PROBE)).get("model")
         except RowError as error:
-            raise SaysoError(str(error)) from None
-        if not provenance:
-            # The probe has waited for a server that was still waking.
-            _, provenance = await self._describe()
+            if NO_LEARNED_FIT not in str(error):
+                raise SaysoError(str(error)) from None
+            self._needs_fits, name = True, None
+        card = await self._card()
+        provenance = found if isinstance(found := card.get("x_provenance"), dict) else None
+        if route := card.get("x_route"):
+            # A split's probe names only one of its models.
+            name = route.get("model") or f"{card['name']} {json.dumps(route)}"
         return Identity(
-            model=str(response.get("model") or self._model),
+            model=str(name or card.get("name") or self._model),
             provenance=provenance,
             tokenizer_revision=(provenance or {}).get("tokenizer_revision"),
             server=str(self._url.copy_with(userinfo=b"")),
@@ -216,7 +218,7 @@ class Server:
     async def _answers_probe(self) -> bool:
         body = documents.line({"model": self._model, **_PROBE, "state": secrets.token_hex(8)})
         status, *_ = await self._send(self._url, body, "answers")
-        return status == (400 if self._needs_fits else 200)
+        return status == 200 or (status == 400 and self._needs_fits)
 
     async def _send(self, url: httpx.URL, body: bytes, field: str) -> tuple[int, str, Any, float]:
         """Returns the status (0 if no reply came), the reason for a failure, the response, and Retry-After."""

@@ -1,7 +1,7 @@
 """A lesson is one question with its labelled rows. This finds a suite's lessons, learns each, and scores the result."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -145,6 +145,7 @@ def learn(lesson: Lesson, features: Features, promise: Promise | None) -> Outcom
         head=learned.head,
     )
     counts, test = numpy.bincount(labels, minlength=len(question.options)), list(lesson.labels["test"].items())
+    fit = fit.model_copy(update={"mix": _mix(fit, question, [*lesson.labels["fit"].items(), *test], features)})
     choice = None
     if promise:
         tested = _grade(fit, question, test, features)
@@ -189,13 +190,25 @@ def _score(fit: Fit, question: Question, rows: Sequence[tuple[int, str]], featur
     return scores.of_graded(graded, len(rows), len(rows) - len(graded.top), _PRECISION)
 
 
-def _grade(fit: Fit, question: Question, rows: Sequence[tuple[int, str]], features: Features) -> Graded:
-    """Grades the head as it is stored, with its rounded weights."""
+def _probabilities(
+    fit: Fit, question: Question, rows: Sequence[tuple[int, str]], features: Features
+) -> Iterator[tuple[Any, heads.Indices]]:
+    """Yields some rows' probabilities at a time, and their labels. The head is as stored, with its rounded weights."""
     assert fit.head
-    (positions, labels), weights, parts = _columns(question, rows, features), fit.head.matrix(), []
+    (positions, labels), weights = _columns(question, rows, features), fit.head.matrix()
     for start in range(0, len(positions), _SCORED_AT_ONCE):
         logits = features.matrix[positions[start : start + _SCORED_AT_ONCE]] @ weights.T + fit.head.intercepts
-        p = softmax(logits / fit.temperature, axis=1)
+        yield softmax(logits / fit.temperature, axis=1), labels[start : start + _SCORED_AT_ONCE]
+
+
+def _grade(fit: Fit, question: Question, rows: Sequence[tuple[int, str]], features: Features) -> Graded:
+    parts = []
+    for p, labels in _probabilities(fit, question, rows, features):
         acts = p.max(axis=1) >= fit.threshold.top if fit.threshold else numpy.full(len(p), numpy.nan)
-        parts.append(scores.grade(p, labels[start : start + _SCORED_AT_ONCE], acts))
+        parts.append(scores.grade(p, labels, acts))
     return Graded.joined(parts)
+
+
+def _mix(fit: Fit, question: Question, rows: Sequence[tuple[int, str]], features: Features) -> dict[str, int]:
+    tops = numpy.concatenate([p.argmax(axis=1) for p, _ in _probabilities(fit, question, rows, features)])
+    return {option: int(count) for option, count in zip(question.options, numpy.bincount(tops), strict=False) if count}

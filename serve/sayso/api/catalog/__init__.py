@@ -1,0 +1,1 @@
+"""The models behind one URL, and the routes that share requests out among them."""

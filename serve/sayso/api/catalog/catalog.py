@@ -1,0 +1,120 @@
+"""Finds the route that a request names, and asks that route's models."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Literal
+
+from sayso import metrics
+from sayso.api.backend import Health, Served
+from sayso.api.catalog import cascade, routes
+from sayso.api.catalog.routes import Route
+from sayso.api.catalog.shadows import Shadows
+from sayso.api.keys import Key
+from sayso.core.decision import Outcome, Provenance, Request, Result
+from sayso.errors import ForbiddenError, OverloadedError, SaysoError, UnavailableError, UnsupportedRequestError
+from sayso.reloading import Reloader
+from sayso.settings import Settings
+
+Status = Literal["ok", "idle", "unavailable"]
+_LONGEST_NAME = 1000
+
+
+class Catalog:
+    """A server without the setting `models` has a catalog of one. `record` is for what belongs to no model."""
+
+    def __init__(self, models: Mapping[str, Served], settings: Settings, record: metrics.Recorder) -> None:
+        self.models, self._settings, self._record = models, settings, record
+        self.default = settings.default_model or next(iter(models))
+        self._plain = {name: Route(model=name) for name in models}
+        # It is replaced whole, and a request keeps the route that it found.
+        self.routes = self._plain
+        self.reloader = Reloader("routes", self._use_routes, record)
+        self.shadows = Shadows(settings.deadline)
+        self._last_heard: dict[str, Provenance] = {}
+
+    async def _use_routes(self, source: Path | Mapping[str, Any]) -> None:
+        self.routes = self._plain | await asyncio.to_thread(routes.parse, source, self.models, self.default)
+
+    def recorder(self, model: str | None) -> metrics.Recorder:
+        return self.models[model].record if model and model in self.models else self._record
+
+    def names_for(self, key: Key | None) -> list[str]:
+        """Returns the models and routes that a key may ask, with the default first."""
+        return [name for name in dict.fromkeys([self.default, *self.routes]) if not key or key.may_ask(name)]
+
+    def find(self, asked: str | None, key: Key | None) -> tuple[str, Route]:
+        name = asked if asked in self.routes else self.default
+        if asked and asked != name and not self._is_alias(asked):
+            known = ", ".join([*self.names_for(key), *self._settings.aliases])
+            raise UnsupportedRequestError(f"Unknown model {asked[:200]!r}. This server answers to: {known}.")
+        if key and not key.may_ask(name):
+            raise ForbiddenError(
+                f"This key may not ask {name}. It may ask: {', '.join(self.names_for(key)) or 'none'}."
+            )
+        return name, self.routes[name]
+
+    def _is_alias(self, asked: str) -> bool:
+        # Gateways put their own name or the maker's in front, as in openrouter/~typesafe/jev-latest.
+        aliases, names = self._settings.aliases, (asked, asked.rpartition("/")[2])
+        matches = (fnmatchcase(name, alias) for alias in aliases for name in names)
+        return asked == self._settings.model or (len(asked) <= _LONGEST_NAME and any(matches))
+
+    async def decide(self, name: str, route: Route, first: str, request: Request) -> Result:
+        if route.cascade and not request.warm_only:
+            return await cascade.decide(name, [self.models[model] for model in route.cascade], request)
+        return await self.models[first].backend.decide(request)
+
+    async def decide_many(self, name: str, route: Route, requests: Sequence[Request], seconds: float) -> list[Outcome]:
+        if route.cascade:
+            return await cascade.decide_many(name, [self.models[m] for m in route.cascade], requests, seconds)
+        if not route.split:
+            return await self.models[route.first_model(requests[0])].backend.decide_many(requests, seconds)
+        models, groups = list(map(route.first_model, requests)), defaultdict(list)
+        for model, request in zip(models, requests, strict=True):
+            groups[model].append(request)
+        tasks = {m: asyncio.create_task(self.models[m].backend.decide_many(groups[m], seconds)) for m in groups}
+        try:
+            found = dict(zip(tasks, map(iter, await asyncio.gather(*tasks.values())), strict=True))
+        finally:
+            for task in tasks.values():
+                task.cancel()
+        return [next(found[model]) for model in models]
+
+    async def health(self) -> Health:
+        """Is ok as soon as one model is, so that a model that has failed takes no traffic from the others."""
+        tasks = [asyncio.create_task(model.backend.health()) for model in self.models.values()]
+        idle, errors = None, list[SaysoError]()
+        try:
+            for finished in asyncio.as_completed(tasks):
+                try:
+                    health = await finished
+                except SaysoError as error:
+                    errors.append(error)
+                    continue
+                if health.status == "ok":
+                    return health
+                idle = health
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        if not idle:
+            raise errors[0]
+        return idle
+
+    async def describe(self, model: str) -> tuple[Status, Provenance | None]:
+        """Starts no replica. The provenance is the last that was heard, if the model cannot be asked now."""
+        backend = self.models[model].backend
+        try:
+            if (status := (await backend.health()).status) == "ok":
+                self._last_heard[model] = await backend.provenance()
+        except (OverloadedError, UnavailableError):
+            return "unavailable", self._last_heard.get(model)
+        return status, self._last_heard.get(model)
+
+    def close(self) -> None:
+        self.reloader.close()
+        self.shadows.close()

@@ -1,0 +1,31 @@
+"""Reads the YAML or JSON files that an operator writes."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from sayso.errors import SettingsError, one_line
+
+
+def read(path: Path, what: str) -> tuple[Any, list[str]]:
+    """Returns the file's value, and the keys that one of its maps has twice. YAML keeps only the last of those."""
+    import yaml
+
+    repeated: list[str] = []
+
+    class Loader(yaml.SafeLoader):
+        def read_int(self, node: yaml.ScalarNode) -> int | str:
+            """YAML 1.1 would read the range 1:4 as 64, a number in base 60."""
+            return str(node.value) if ":" in node.value else int(self.construct_yaml_int(node))
+
+        def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+            node = super().compose_mapping_node(anchor)
+            repeated.extend(key for key, count in Counter(str(key.value) for key, _ in node.value).items() if count > 1)
+            return node
+
+    Loader.add_constructor("tag:yaml.org,2002:int", Loader.read_int)
+    try:
+        return yaml.load(path.read_bytes(), Loader), repeated
+    except Exception as error:
+        # Besides its own errors, PyYAML lets out whatever converting a value has raised.
+        raise SettingsError(f"Cannot read the {what} {path}: {one_line(error)}") from None

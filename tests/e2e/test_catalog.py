@@ -1,0 +1,65 @@
+"""Two real models and a broken one behind one URL, while a fit and a canary change under load."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from tests import catalogs, head_families, makers, releases
+from tests.commands import alive, assert_fails_in_one_line, free_port, sayso, serving
+from tests.helm.chart import eventually
+
+
+@pytest.mark.parametrize("mode", ["--cluster", pytest.param("--no-cluster", marks=pytest.mark.long)])
+def test_each_model_agrees_with_its_oracle_while_its_fit_and_its_share_change(
+    mode, smol, oracle_for, open_checkpoint, tmp_path
+):
+    def write(name, text):
+        (tmp_path / name).write_text(text)
+
+    bart, checkpoint = releases.download(head_families.BART), open_checkpoint(smol)
+    classifier = makers.ZeroShot(bart)
+    following = SimpleNamespace(probabilities=lambda state, question: classifier.answers(state, {"q": question})[0])
+    models = {
+        "current": {"model": str(smol), "calibration": "fits.json"},
+        "next": {"model": str(bart)},
+        "broken": {"model": "./nowhere"},
+    }
+    write("sayso.yaml", json.dumps({"models": models, "engine": "transformers", "routes_file": "routes.yaml"}))
+    write("fits.json", catalogs.fits_text(checkpoint, 2))
+    write("routes.yaml", json.dumps(catalogs.routes(0)))
+
+    with serving("--config", "sayso.yaml", mode, cwd=tmp_path) as server:
+        assert "The model broken did not load" in server.log.read_text()
+        assert "serving current, next at" in server.log.read_text()
+        assert server.ask("A box.", catalogs.QUESTIONS, model="broken").status_code == 503
+        assert server.get("/health").json()["status"] == "ok"
+        cards = {card["name"]: card.get("x_status") for card in server.get("/v1/models").json()["models"]}
+        assert cards == {"current": "ok", "next": "ok", "broken": "unavailable", "live": None, "trial": None}
+        processes = server.named("ServeReplica:")
+        with catalogs.asking(server.post, oracle_for(smol), following) as seen:
+            eventually(lambda: seen[-1:] == [("current", 2)])
+            write("fits.json", catalogs.fits_text(checkpoint, 3))
+            eventually(lambda: seen[-1] == ("current", 3))
+            write("routes.yaml", json.dumps(catalogs.routes(50)))
+            eventually(lambda: ("next", 1) in seen)
+            write("routes.yaml", json.dumps(catalogs.routes(100)))
+            eventually(lambda: seen[-12:] == [("next", 1)] * 12)
+        assert len(alive(processes)) == (3 if mode == "--cluster" else 0)
+
+
+@pytest.mark.long
+def test_a_model_whose_replica_fails_leaves_the_other_serving(llama, copy_of, tmp_path):
+    # The files pass every check that needs no weights.
+    releases.edit_json((damaged := copy_of(llama)) / "config.json", num_hidden_layers=3)
+    models = json.dumps({"good": {"model": str(llama)}, "bad": {"model": str(damaged)}})
+    with serving("--models", models, "--engine", "transformers") as server:
+        assert "The model bad did not load" in server.log.read_text()
+        assert [server.ask("A.", catalogs.QUESTIONS, model=name).status_code for name in ("good", "bad")] == [200, 503]
+
+
+def test_a_catalog_of_which_nothing_loads_stops_with_every_cause():
+    done = sayso(
+        "serve", "--models", json.dumps({name: {"model": f"./{name}"} for name in "ab"}), "--port", free_port()
+    )
+    assert_fails_in_one_line(done, "No model loaded. a: ", " b: ")
