@@ -18,7 +18,7 @@ from sayso.tools.bench.workloads import Shape, generate
 from tests import releases
 from tests.commands import Server, serving
 
-# Such a request takes a paced engine about 35 ms, so at this rate it is busy for half of the time.
+# Requests come at random moments, so at this rate some of them wait for others.
 SHAPE, RATE, PIECE = Shape(2, min_words=100, max_words=100), 14, 42
 CASCADE = {"small": releases.MINILM, "large": "sentence-transformers/all-mpnet-base-v2"}
 MAX_ERROR, BATCH = 0.03, 250
