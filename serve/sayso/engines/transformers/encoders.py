@@ -13,6 +13,7 @@ from sayso.checkpoint import Weights
 from sayso.core.prompts import Prompt
 from sayso.engines.base import Engine, Job, JobResult, Output
 from sayso.engines.placement import Placement, choose_dtype
+from sayso.engines.transformers.model import inference
 from sayso.errors import EngineError, one_line
 from sayso.settings import ModelSettings
 
@@ -70,7 +71,7 @@ class EncoderEngine(Engine):
             if not text.reply.done():
                 text.reply.set_result(vector)
 
-    @torch.inference_mode()
+    @inference()
     def _read(self, prompts: list[Prompt]) -> list[list[float]]:
         lengths = numpy.array([[len(prompt)] for prompt in prompts])
         is_real = numpy.arange(lengths.max()) < lengths
