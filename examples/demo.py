@@ -6,7 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+# A trained NLI classifier of 142 MB.
+MODEL = "MoritzLaurer/deberta-v3-xsmall-zeroshot-v1.1-all-33"
 SAYSO = Path(sys.executable).with_name("sayso")
 TICKET = Path(__file__).with_name("ticket.json")
 
@@ -14,7 +15,7 @@ TICKET = Path(__file__).with_name("ticket.json")
 def main() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-    command = [SAYSO, "serve", MODEL, "--engine", "transformers", "--replicas", "1", "--port", str(port)]
+    command = [SAYSO, "serve", MODEL, "--replicas", "1", "--port", str(port)]
     # In a session of its own, so that Ctrl-C reaches it once, from here.
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as server:
         try:

@@ -45,8 +45,6 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.model)
         is_engines = item.path.parent.name in ("api", "checkpoint", "engines")
         item.add_marker(pytest.mark.xdist_group("engines" if is_engines else "others"))
-    # The demo needs 9 GB, which are free only before the other lane has started vLLM.
-    items.sort(key=lambda item: item.path.name != "test_demo.py")
     if HAS_VLLM:
         return
     if os.environ.get("CI"):

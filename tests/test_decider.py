@@ -86,7 +86,7 @@ async def test_a_state_that_changes_after_the_call_is_read_as_it_was(decider):
     turns = ["The box is wet."]
     expected = await decider.adecide(turns, {"q": Noul()})
     # The Decider's own loop is held up, as it may be under load.
-    decider._loop.call_soon_threadsafe(time.sleep, 0.2)
+    decider._background.loop.call_soon_threadsafe(time.sleep, 0.2)
     call = asyncio.create_task(decider.adecide(turns, {"q": Noul()}))
     await asyncio.sleep(0)
     turns.append("And it is late.")

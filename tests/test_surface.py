@@ -29,9 +29,10 @@ def names():
             yield from (f"name {name}.{field}" for field in value.model_fields)
         elif isinstance(value, type) and issubclass(value, Exception):
             yield from (f"name {name} is {base.__name__}" for base in value.__bases__)
-    for name, member in vars(sayso.Decider).items():
-        if inspect.isfunction(member) and (name == "__init__" or not name.startswith("_")):
-            yield f"name Decider.{name}({', '.join(list(inspect.signature(member).parameters)[1:])})"
+    for owner in (sayso.Decider, sayso.Client):
+        for name, member in inspect.getmembers(owner, inspect.isfunction):
+            if name == "__init__" or not name.startswith("_"):
+                yield f"name {owner.__name__}.{name}({', '.join(list(inspect.signature(member).parameters)[1:])})"
 
 
 def flags(command, path="sayso"):

@@ -1,8 +1,10 @@
 """Typed questions about a state, answered with calibrated probabilities."""
 
+from sayso.client import Client
 from sayso.core.answers import Answer, ChoiceAnswer, Decision, NoulAnswer, ScoreAnswer
 from sayso.core.decision import Provenance, Usage
 from sayso.core.questions import Choice, Noul, Score
+from sayso.core.typed import TypedDecision
 from sayso.decider import Decider
 from sayso.errors import (
     CheckpointError,
@@ -21,6 +23,7 @@ __all__ = [
     "CheckpointError",
     "Choice",
     "ChoiceAnswer",
+    "Client",
     "Decider",
     "Decision",
     "EngineError",
@@ -35,6 +38,7 @@ __all__ = [
     "ScoreAnswer",
     "SettingsError",
     "TooLongError",
+    "TypedDecision",
     "UnsupportedRequestError",
     "Usage",
 ]

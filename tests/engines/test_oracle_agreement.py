@@ -196,7 +196,7 @@ def test_the_parts_of_the_start_that_only_a_gpu_runs_pass_and_use_the_cache(subj
         return generate(request, params, *args, **kwargs)
 
     def run(coroutine):
-        return asyncio.run_coroutine_threadsafe(coroutine, subject.decider._loop).result()
+        return asyncio.run_coroutine_threadsafe(coroutine, subject.decider._background.loop).result()
 
     monkeypatch.setattr(engine._llm, "generate", counting)
     run(engine._compile_label_kernels())

@@ -70,6 +70,8 @@ class Decision:
     usage: Usage
     estimated_options: dict[str, list[str]] = field(default_factory=dict)
     """By question, the options whose probabilities rest on an estimate. Only llama-server can leave any."""
+    request_id: str | None = field(default=None, compare=False)
+    """The id that a server gave the request, for feedback on it. A `Decider` gives none."""
 
 
 def _clamp(value: float, top: float = 1.0) -> float:

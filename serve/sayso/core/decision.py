@@ -37,6 +37,11 @@ class Question:
     # The options keep the request's order. A noul has "false" and then "true"; a score has "0", "1" and so on.
     options: dict[str, Content | None]
 
+    def written(self) -> dict[str, Any]:
+        """Returns the question as a System One client writes it."""
+        criteria = list(self.options.values()) if self.kind == "score" else self.options
+        return {"type": self.kind, "instructions": self.instructions, "criteria": criteria}
+
 
 @dataclass(frozen=True)
 class Image:

@@ -7,11 +7,13 @@ from importlib.resources import files
 from fastapi import APIRouter
 from fastapi.responses import HTMLResponse
 
+# The scripts share one scope, and the last one starts the page.
+_FILES = ("page.html", "page.css", "form.js", "work.js", "request.js", "problems.js", "answers.js", "page.js")
+
 
 def routes() -> APIRouter:
-    page, style, script = (
-        files(__name__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
-    )
+    page, style, *scripts = (files(__name__).joinpath(name).read_text("utf-8") for name in _FILES)
+    script = "\n".join(scripts)
     page = page.replace("<style></style>", f"<style>{style}</style>")
     page = page.replace("<script></script>", f"<script>{script}</script>")
     policy = (

@@ -102,8 +102,7 @@ class Join:
         except ValueError:
             self._leave_out(1, "they are none of their question's options")
             return None
-        criteria = list(question.options.values()) if question.kind == "score" else question.options
-        return {"type": question.kind, "instructions": question.instructions, "criteria": criteria, "label": label}
+        return question.written() | {"label": label}
 
     def _feedback(self) -> dict[_Id, dict[str, Label]]:
         """Returns the tenant's labels. Of two for one question, the later wins, whichever gateway took it."""

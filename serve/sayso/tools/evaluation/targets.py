@@ -32,7 +32,10 @@ TRIES = 3
 # Other servers round their probabilities, to as few as two places.
 _ROUNDING = 0.005
 _FIELDS = {"answers": dict, "features": list}
-_PROBE = {"state": "The lamp is on.", "questions": {"probe": {"type": "noul", "instructions": "Is it on?"}}}
+_PROBE: dict[str, Any] = {
+    "state": "The lamp is on.",
+    "questions": {"probe": {"type": "noul", "instructions": "Is it on?"}},
+}
 
 
 class RowError(SaysoError):
@@ -119,7 +122,7 @@ class LocalModel:
         except (RequestError, EngineError) as error:
             # If this probe fails too, the row is not to blame.
             if isinstance(error, EngineError) and self._decider.provenance.max_options:
-                await self._decider.adecide(secrets.token_hex(8), _PROBE["questions"])  # type: ignore[arg-type]
+                await self._decider.adecide(secrets.token_hex(8), _PROBE["questions"])
             elif isinstance(error, EngineError):
                 await read_features(self._decider, Request(secrets.token_hex(8), ()))
             raise RowError(str(error)) from None

@@ -1,0 +1,119 @@
+"""A pydantic model as questions, and the answers as an instance of it."""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Annotated, Any, Generic, Literal, TypeVar, get_args, get_origin
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+
+from sayso.core.answers import Answer, Decision, NoulAnswer
+from sayso.core.decision import MAX_LEVELS
+from sayso.core.questions import Choice, Noul, Score
+from sayso.errors import InvalidRequestError, Problem, SaysoError
+
+ModelT = TypeVar("ModelT", bound=BaseModel)
+Questions = Mapping[str, Noul | Choice | Score | Mapping[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class TypedDecision(Decision, Generic[ModelT]):
+    """A decision about a pydantic model's fields. `value` has each field's likeliest answer."""
+
+    value: ModelT = field(kw_only=True)
+
+
+@dataclass(frozen=True, slots=True)
+class _Field:
+    question: Noul | Choice | Score
+    # The field's value for each option, in their order.
+    values: list[Any]
+
+
+def questions_of(asked: Questions | type[BaseModel]) -> Questions:
+    if not (isinstance(asked, type) and issubclass(asked, BaseModel)):
+        return asked
+    return {name: each.question for name, each in _fields(asked).items()}
+
+
+def typed(asked: Questions | type[BaseModel], decision: Decision) -> Decision:
+    """Returns a `TypedDecision` if a pydantic model was asked, and otherwise the decision as it is."""
+    if not isinstance(asked, type):
+        return decision
+    values = {name: each.values[_likeliest(decision.answers[name])] for name, each in _fields(asked).items()}
+    try:
+        value = asked.model_validate(values, by_name=True, by_alias=False)
+    except ValidationError as error:
+        causes = "; ".join(f"{'.'.join(map(str, p['loc'])) or 'the whole'}: {p['msg']}" for p in error.errors())
+        raise SaysoError(f"{asked.__name__}'s own validators refuse the answers {values}. {causes}") from error
+    return TypedDecision(
+        **{each.name: getattr(decision, each.name) for each in dataclasses.fields(decision)}, value=value
+    )
+
+
+def typed_or_error(asked: Questions | type[BaseModel], outcome: Decision | SaysoError) -> Decision | SaysoError:
+    try:
+        return outcome if isinstance(outcome, SaysoError) else typed(asked, outcome)
+    except SaysoError as error:
+        return error
+
+
+def _likeliest(answer: Answer) -> int:
+    p = [1 - answer.noul, answer.noul] if isinstance(answer, NoulAnswer) else list(answer.probabilities.values())
+    return p.index(max(p))
+
+
+@lru_cache(256)
+def _fields(model: type[BaseModel]) -> dict[str, _Field]:
+    fields, problems = {}, []
+    for name, info in model.model_fields.items():
+        try:
+            fields[name] = _field(name, info)
+        except ValueError as error:
+            message = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+            problems.append(Problem(loc=[model.__name__, name], msg=message, type="not_a_question"))
+    if problems or not fields:
+        raise InvalidRequestError(problems or [Problem(loc=[model.__name__], msg="It has no fields", type="too_short")])
+    return fields
+
+
+def _field(name: str, info: FieldInfo) -> _Field:
+    # The statement `type Team = ...` wraps its type.
+    kind: Any = getattr(info.annotation, "__value__", info.annotation)
+    # A choice's options say what is asked. A noul or a score without a description has only its name for that.
+    instructions = info.description or name.replace("_", " ")
+    if kind is bool:
+        return _Field(Noul(instructions=instructions), [False, True])
+    if kind is int:
+        levels = _levels(TypeAdapter(Annotated[(int, *info.metadata, None)]).json_schema())
+        return _Field(Score(instructions=instructions, criteria=list(map(str, levels))), list(levels))
+    is_enum = isinstance(kind, enum.EnumType) and not issubclass(kind, enum.Flag)
+    if not is_enum and get_origin(kind) is not Literal:
+        written = kind.__name__ if isinstance(kind, type) else kind
+        raise ValueError(f"{written} cannot be a question. Use a bool, an Enum, a Literal, or an int with both bounds")
+    values = list(kind if is_enum else get_args(kind))
+    if len(options := dict.fromkeys(map(_option_name, values))) < len(values):
+        raise ValueError("Two of its values are written alike, so they cannot be told apart")
+    return _Field(Choice(instructions=info.description, criteria=options), values)
+
+
+def _option_name(value: object) -> str:
+    if isinstance(value, enum.Enum):
+        return value.value if isinstance(value.value, str) else value.name
+    return str(value)
+
+
+def _levels(schema: Mapping[str, Any]) -> range:
+    low = max(schema.get("minimum", -math.inf), schema.get("exclusiveMinimum", -math.inf) + 1)
+    high = min(schema.get("maximum", math.inf), schema.get("exclusiveMaximum", math.inf) - 1)
+    if math.isinf(low) or math.isinf(high):
+        raise ValueError("An int needs both bounds to be a score, as in Field(ge=1, le=5)")
+    step = int(schema.get("multipleOf", 1))
+    levels = range(math.ceil(low / step) * step, math.floor(high) + 1, step)
+    if not 2 <= len(levels[: MAX_LEVELS + 1]) <= MAX_LEVELS:
+        raise ValueError(f"A score has 2 to {MAX_LEVELS} levels, and these bounds are {low} to {high}")
+    return levels

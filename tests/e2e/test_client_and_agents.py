@@ -1,0 +1,107 @@
+"""`Client` beside `Decider`, and `sayso mcp` through the mcp package's own client."""
+
+import dataclasses
+import json
+from contextlib import asynccontextmanager
+
+import mcp
+import pytest
+
+from sayso import Client, Decider, InvalidRequestError, RequestError, SaysoError, TooLongError, UnsupportedRequestError
+from tests import pictures, samples
+from tests.commands import SAYSO, environment, free_port, serving
+from tests.oracle import FLOAT32, assert_agrees, vector
+from tests.test_typed import Ticket
+
+STATE, LONG = {"note": "The box was wet.", "é": [1, None]}, samples.words(40_000, "long")
+
+
+@pytest.fixture(scope="module")
+def server(release_of, llama):
+    models = {"seeing": {"model": str(release_of("pplx"))}, "plain": {"model": str(llama)}}
+    with serving("--models", json.dumps(models), "--no-cluster", SAYSO_API_KEYS="key,slow rate=4") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def both(server, release_of):
+    with Decider(release_of("pplx")) as decider, Client(server.url, key="key") as client:
+        yield decider, client
+
+
+@pytest.mark.parametrize("images", [(), [pictures.shape()], {"wet": pictures.shape()}], ids=["text", "list", "map"])
+async def test_a_client_answers_as_a_decider_does(both, images):
+    local, remote = [await each.adecide(STATE, samples.mixed(), images=images) for each in both]
+    assert list(remote.answers) == list(local.answers) and remote.usage == local.usage and len(remote.request_id) == 32
+    for name, answer in remote.answers.items():
+        assert type(answer) is type(local.answers[name])
+        assert_agrees(answer, vector(local.answers[name]), FLOAT32)
+
+
+def test_a_client_has_a_deciders_typed_values_batches_provenance_and_errors(both):
+    def outcomes(each):
+        found = each.decide_many([LONG, "A box.", 5, *map(str, range(40))], Ticket)
+        return [type(outcome) if isinstance(outcome, SaysoError) else outcome.value for outcome in found]
+
+    local, remote = map(outcomes, both)
+    assert remote == local and (remote[0], remote[2]) == (TooLongError, InvalidRequestError)
+    assert dataclasses.asdict(both[0].provenance) == dataclasses.asdict(both[1].provenance)
+    errors, wide = [], {"type": "choice", "criteria": dict.fromkeys(map(str, range(256)))}
+    for each in both:
+        with pytest.raises(InvalidRequestError) as raised:
+            each.decide_many(["A box."], {"q": wide})
+        errors.append(raised.value.problems)
+    assert errors[0] == errors[1]
+
+
+def test_a_client_picks_a_model_waits_out_a_rate_limit_and_names_what_is_wrong(server, monkeypatch):
+    monkeypatch.setenv("TYPESAFE_API_KEY", "slow")
+    with Client(server.url, model="plain") as client:
+        assert {each.model for each in client.decide_many(list("abcdefgh"), {"q": samples.noul()})} == {"plain"}
+        assert client.provenance.format == "instruct"
+    for arguments, kind, words in (
+        ({"url": server.url, "model": "other", "key": "key"}, UnsupportedRequestError, "Unknown model 'other'"),
+        ({"url": server.url, "key": "wrong"}, RequestError, "not one of this server's"),
+        ({"url": f"127.0.0.1:{free_port()}"}, SaysoError, "Cannot reach"),
+    ):
+        with Client(**arguments) as client, pytest.raises(kind, match=words):
+            client.decide_many(["A box."], {"q": samples.noul()})
+    with pytest.raises(SaysoError, match="This Client is closed"):
+        client.decide("A box.", {"q": samples.noul()})
+
+
+@asynccontextmanager
+async def agent(*flags):
+    command = mcp.StdioServerParameters(
+        command=SAYSO[0], args=["mcp", *map(str, flags)], env=environment(TYPESAFE_API_KEY="key")
+    )
+    async with mcp.Client(command) as client:
+        yield client
+
+
+@pytest.mark.parametrize("way", ["--url", "--model"])
+async def test_an_agent_lists_the_tools_and_gets_the_oracles_answers(server, llama, oracle_for, way):
+    # This state is text, though it looks like JSON.
+    state, questions = '{"wet":true}', {"q": samples.choice(3)}
+    async with agent(*([way, llama] if way == "--model" else [way, server.url, "--url-model", "plain"])) as client:
+        assert [tool.name for tool in (await client.list_tools()).tools] == ["decide", "decide_many", "describe_model"]
+        one = await client.call_tool("decide", {"state": state, "questions": questions})
+        many = await client.call_tool("decide_many", {"states": [state, LONG], "questions": questions})
+        described = await client.call_tool("describe_model", {})
+        wrong = await client.call_tool("decide", {"state": state, "questions": {"q": {"type": "yes"}}})
+        path = await client.call_tool("decide", {"state": state, "questions": questions, "images": ["README.md"]})
+    assert json.loads(one.content[0].text) == one.structured_content
+    assert_agrees(
+        one.structured_content["answers"]["q"], oracle_for(llama).probabilities(state, questions["q"]), FLOAT32
+    )
+    answered, refused = many.structured_content["results"]
+    assert answered == one.structured_content and "maximum context length" in refused["error"]
+    assert described.structured_content["format"] == "instruct"
+    assert wrong.is_error and "use 'noul', 'choice' or 'score'" in wrong.content[0].text
+    assert path.is_error and "data:" in path.content[0].text
+
+
+async def test_an_agent_is_told_why_the_model_did_not_load():
+    async with agent("--model", "./nowhere") as client:
+        result = await client.call_tool("describe_model", {})
+    assert result.is_error and "nowhere" in result.content[0].text

@@ -1,0 +1,123 @@
+"""A pydantic model as the questions."""
+
+import enum
+import subprocess
+import sys
+from typing import Annotated, Literal
+
+import pytest
+from pydantic import BaseModel, ConfigDict, Field, conint, create_model, field_validator
+
+from sayso import Decider, InvalidRequestError, SaysoError, TooLongError
+from sayso.core.typed import questions_of
+from tests import samples
+from tests.commands import ROOT
+from tests.oracle import vector
+
+STATE = "The box was wet."
+
+
+class Team(enum.Enum):
+    BILLING = "billing"
+    SHIPPING = "late parcels"
+
+
+class Ticket(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    refund: bool = Field(description="Is a refund wanted?", alias="wantsRefund")
+    team: Team = Field(description="Who takes it?")
+    size: Literal["small", 2, None]
+    urgency: int = Field(ge=1, lt=6, description="How urgent is it?")
+    is_spam: bool = False
+
+
+QUESTIONS = {
+    "refund": samples.noul("Is a refund wanted?"),
+    "team": {"type": "choice", "instructions": "Who takes it?", "criteria": {"billing": None, "late parcels": None}},
+    "size": {"type": "choice", "criteria": dict.fromkeys(["small", "2", "None"])},
+    "urgency": samples.score("12345"),
+    "is_spam": samples.noul("is spam"),
+}
+
+
+@pytest.fixture(scope="module")
+def decider(llama):
+    with Decider(llama, engine="transformers") as decider:
+        yield decider
+
+
+async def test_each_field_is_asked_as_its_question_and_gets_its_likeliest_value(decider):
+    values = {"team": list(Team), "size": ["small", 2, None], "urgency": [1, 2, 3, 4, 5]}
+    states = [samples.words(5, seed) for seed in range(4)]
+    for state, in_batch in zip(states, decider.decide_many(states, Ticket), strict=True):
+        decision = decider.decide(state, Ticket)
+        assert decision.answers == decider.decide(state, QUESTIONS).answers and type(decision.value) is Ticket
+        for name, answer in decision.answers.items():
+            p = vector(answer)
+            assert getattr(decision.value, name) == values.get(name, [False, True])[p.index(max(p))]
+        assert decision.value == in_batch.value == (await decider.adecide(state, Ticket)).value
+    assert isinstance(decider.decide_many([samples.words(9000, 0)], Ticket)[0], TooLongError)
+
+
+@pytest.mark.parametrize(
+    ("kind", "criteria"),
+    [
+        (conint(gt=-2, le=1), ["-1", "0", "1"]),
+        (Annotated[int, Field(ge=5, le=30, multiple_of=10)], ["10", "20", "30"]),
+        (enum.IntEnum("Level", "low high"), {"low": None, "high": None}),
+        (Literal[Team.BILLING, "other"], {"billing": None, "other": None}),
+    ],
+)
+def test_other_ways_to_write_a_field(kind, criteria):
+    assert questions_of(create_model("Form", field=(kind, ...)))["field"].criteria == criteria
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [
+        (str, "str cannot be a question"),
+        (bool | None, "bool | None cannot be a question"),
+        (list[Team], "cannot be a question"),
+        (Ticket, "Ticket cannot be a question"),
+        (enum.Flag("Rights", "read write"), "Rights cannot be a question"),
+        (Annotated[int, Field(ge=0)], "An int needs both bounds"),
+        (Annotated[int, Field(ge=0, le=10**30)], "A score has 2 to 10 levels"),
+        (Literal[1, "1"], "written alike"),
+        (enum.Enum("Empty", []), "1 to 255 options"),
+    ],
+)
+def test_a_field_that_cannot_be_a_question_is_named(kind, reason):
+    with pytest.raises(InvalidRequestError) as raised:
+        questions_of(create_model("Form", fine=(bool, ...), wrong=(kind, ...)))
+    assert str(raised.value).startswith("Form.wrong: ") and reason in str(raised.value)
+
+
+def test_a_validator_that_refuses_the_answers_fails_only_its_state(decider):
+    class Picky(BaseModel):
+        late: bool
+
+        @field_validator("late")
+        @classmethod
+        def _never(cls, _):
+            raise ValueError("no answer will do")
+
+    [error] = decider.decide_many([STATE], Picky)
+    assert isinstance(error, SaysoError) and "late: Value error, no answer will do" in str(error)
+
+
+@pytest.mark.long
+def test_mypy_knows_the_values_type():
+    program = """
+from pydantic import BaseModel
+from sayso import Client, Decider, Noul
+class Ticket(BaseModel):
+    late: bool
+async def main(asked: Client | Decider) -> None:
+    reveal_type(asked.decide("", Ticket).value)
+    reveal_type((await asked.adecide("", Ticket)).value.late)
+    reveal_type(asked.decide("", {"q": Noul()}))
+"""
+    done = subprocess.run([sys.executable, "-m", "mypy", "-c", program], cwd=ROOT, capture_output=True, text=True)
+    revealed = [line.rpartition('"')[0].rpartition('"')[2].rpartition(".")[2] for line in done.stdout.splitlines()]
+    assert (done.returncode, revealed[:3]) == (0, ["Ticket", "bool", "Decision"]), done.stdout
