@@ -5,22 +5,18 @@ process alone. A replica would then keep its GPU, and its replacement could neve
 """
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 
 import psutil
+
+from sayso_cluster.launch.watching import watching
 
 _PERIOD_SECONDS = 2
 
 
-@contextmanager
-def ending_dead_actors(raylet: psutil.Process) -> Iterator[None]:
-    stopped = threading.Event()
-    threading.Thread(target=_watch, args=(raylet, stopped), daemon=True).start()
-    try:
-        yield
-    finally:
-        stopped.set()
+def ending_dead_actors(raylet: psutil.Process) -> AbstractContextManager[None]:
+    return watching(partial(_watch, raylet))
 
 
 def _watch(raylet: psutil.Process, stopped: threading.Event) -> None:

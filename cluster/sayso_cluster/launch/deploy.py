@@ -6,7 +6,8 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 from ray import serve
@@ -18,6 +19,7 @@ from sayso.errors import EngineError, ResourceError
 from sayso.settings import DRAIN_SECONDS, Settings
 from sayso_cluster import names
 from sayso_cluster.launch import failures
+from sayso_cluster.launch.watching import watching
 
 _CLOSE_SECONDS = 10
 _WATCH_SECONDS = 2
@@ -112,19 +114,16 @@ def _is_ready(status: ApplicationStatusOverview) -> bool:
     return status.status == "RUNNING" and bool(states) and all(state == "RUNNING" for state in states)
 
 
-@contextmanager
-def reporting_restarts(warn: Callable[[str], None], logs: Path | None, failed: Mapping[str, str]) -> Iterator[None]:
+def reporting_restarts(
+    warn: Callable[[str], None], logs: Path | None, failed: Mapping[str, str]
+) -> AbstractContextManager[None]:
     """Watches from a thread, because asking for Serve's status blocks while Ray is down."""
-    stopped, said = threading.Event(), {names.application(model): cause for model, cause in failed.items()}
-    threading.Thread(target=_report_restarts, args=(warn, logs, stopped, said), daemon=True).start()
-    try:
-        yield
-    finally:
-        stopped.set()
+    said = {names.application(model): cause for model, cause in failed.items()}
+    return watching(partial(_report_restarts, warn, logs, said))
 
 
 def _report_restarts(
-    warn: Callable[[str], None], logs: Path | None, stopped: threading.Event, said: dict[str, str]
+    warn: Callable[[str], None], logs: Path | None, said: dict[str, str], stopped: threading.Event
 ) -> None:
     """Says why a replica cannot start, once for each cause, and when all are ready again."""
     while not stopped.wait(_WATCH_SECONDS):

@@ -5,11 +5,14 @@ CPU: a proxy that answers nothing and computes nothing is frozen.
 """
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 
 import httpx
 import psutil
+
+from sayso_cluster.launch.watching import watching
 
 _PERIOD_SECONDS = 0.2
 # A proxy is watched more closely after the first wait, and ended after the second.
@@ -17,15 +20,9 @@ _FIRST_WAIT_SECONDS = 0.3
 _SECOND_WAIT_SECONDS = 0.6
 
 
-@contextmanager
-def ending_frozen_proxies(url: str, warn: Callable[[str], None]) -> Iterator[None]:
+def ending_frozen_proxies(url: str, warn: Callable[[str], None]) -> AbstractContextManager[None]:
     """Watches the process, among this one's descendants, that listens at `url`."""
-    stopped = threading.Event()
-    threading.Thread(target=_watch, args=(httpx.URL(url), warn, stopped), daemon=True).start()
-    try:
-        yield
-    finally:
-        stopped.set()
+    return watching(partial(_watch, httpx.URL(url), warn))
 
 
 def _watch(url: httpx.URL, warn: Callable[[str], None], stopped: threading.Event) -> None:
