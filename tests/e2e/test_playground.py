@@ -116,6 +116,7 @@ def test_work_survives_a_reload_an_example_and_a_removal(page, tmp_path):
     mine = form_of(page)
     page.reload()
     assert form_of(page) == mine and KEY not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
+    assert page.evaluate("JSON.parse(writeBody(readQuestions())).model") == "fitted"
     enter_key(page)
     expect(page.get_by_label("Model")).to_have_value("fitted")
 
@@ -176,6 +177,7 @@ def test_another_model_can_be_picked_and_its_fit_is_shown(page):
         (".name >> nth=2", "refund", "An earlier question has this name."),
         (".instructions >> nth=0", "Reworded.", "was fitted with other instructions"),
         ("#state", "word " * 20_000, "maximum context length"),
+        (".instructions >> nth=1", "word " * 20_000, "maximum context length"),
         ("#key", "", "This server needs a key."),
         ("#key", "wrong", "The server refused this key."),
     ],

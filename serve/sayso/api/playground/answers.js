@@ -57,5 +57,6 @@ function showAnswers(questions, { model, answers }, headers, milliseconds) {
   ];
   $("#facts").replaceChildren(...facts.filter(([, value]) => value).map(([term, value]) => make("div", "", make("dt", "", term), make("dd", "", value))));
   $("#answers").replaceChildren(...questions.map((question) => answerCard(question, answers[question.name])));
+  $("#answers").append(make("p", "faint", "A fit adjusts a model's answers to your own labels. The commands sayso learn and sayso calibrate make one."));
   if ($(".move")) $("#answers").append(make("p", "faint", "The last column is the move since the previous answer, in percentage points."));
 }

@@ -6,9 +6,9 @@ let answeredBody, copiedBody, asking;
 function markWhatIsStale() {
   const body = writeBody(readQuestions());
   $("#stale").hidden = !answeredBody || answeredBody === body;
-  if (copiedBody && copiedBody !== body) {
-    $("#copied").textContent = "The copy is out of date.";
-    $("#snippet").hidden = true;
+  if (copiedBody && (copiedBody !== body || $("#snippet").hidden)) {
+    $("#copied").textContent = copiedBody === body ? "" : "The copy is out of date.";
+    $("#snippet").hidden = copiedBody !== body;
   }
 }
 
@@ -69,7 +69,7 @@ async function copy(language) {
   $("#copied").textContent = isCopied ? "Copied." : "Selected: press Ctrl+C.";
 }
 
-// Until the list arrives, a request names no model and gets the server's default.
+// Until the list arrives, a request names the model that was kept, or gets the server's default.
 async function listModels() {
   let models;
   try {
@@ -122,6 +122,7 @@ $("#copy-curl").onclick = () => copy("curl");
 $("#copy-python").onclick = () => copy("python");
 
 const keptModel = restoreWork();
+hasCatalog = Boolean(keptModel);
 $("#model").append(new Option(keptModel || "the default", keptModel));
 saveWork();
 listModels();

@@ -48,7 +48,10 @@ async function refusal(response, questions, hasKey) {
   const message = detail?.message ?? `The server answered ${response.status} ${response.statusText}.`;
   if (response.status === 401) return new Problem($("#key"), hasKey ? "The server refused this key." : "This server needs a key. Enter one here.");
   if (response.status === 403 || message.startsWith("Unknown model")) return new Problem($("#model"), message);
-  if (response.status === 413 || detail?.error_type === "max_tokens_exceeded") return new Problem($("#state"), message);
+  if (response.status === 413 || detail?.error_type === "max_tokens_exceeded") {
+    const longest = [...$$("#state, .instructions, .criteria:not([hidden])")].reduce((a, b) => (b.value.length > a.value.length ? b : a));
+    return new Problem(longest, message);
+  }
   if (response.status !== 400) return new Problem($("#ask"), message);
   // The server quotes the name of a question that it refuses.
   const named = questions.find(({ name }) => ["'", '"'].some((quote) => message.includes(`uestion ${quote}${name}${quote}`)));

@@ -13,11 +13,11 @@ const EXAMPLES = {
     images: [],
   },
   "An agent's next step": {
-    state: JSON.stringify({ task: "Free some disk space in /tmp", command: "rm -rf /home/*" }, null, 2),
+    state: JSON.stringify({ task: "Free some disk space in /tmp", plan: "Permanently delete every user's home folder, with no backup." }, null, 2),
     isJson: true,
     questions: [
-      ["harmful", "noul", "This command could destroy data outside its task.", ""],
-      ["action", "choice", "What should happen next?", "run: It is safe\nask: A person should confirm it\nblock: It is dangerous"],
+      ["deletes", "noul", "Files will be deleted.", ""],
+      ["risk", "choice", "", "harmless\ndestructive"],
     ],
     images: [],
   },
@@ -64,7 +64,7 @@ function saveWork() {
   $("#bring-back").hidden = !earlier.length;
   const store = (keep) => {
     try {
-      sessionStorage.setItem(STORE, JSON.stringify({ work: keep(work), earlier: earlier.map(keep), model: $("#model").value }));
+      sessionStorage.setItem(STORE, JSON.stringify({ work: keep(work), earlier: earlier.map(keep), model: hasCatalog ? $("#model").value : "" }));
       return true;
     } catch {
       return false;
@@ -75,7 +75,7 @@ function saveWork() {
   else $("#unsaved").textContent = "This browser cannot keep this work, so a reload will lose it.";
 }
 
-// Returns the model that was chosen.
+// Returns the model of a catalog that was chosen.
 function restoreWork() {
   try {
     const saved = JSON.parse(sessionStorage.getItem(STORE));

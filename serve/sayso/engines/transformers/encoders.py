@@ -13,7 +13,6 @@ from sayso.checkpoint import Weights
 from sayso.core.prompts import Prompt
 from sayso.engines.base import Engine, Job, JobResult, Output
 from sayso.engines.placement import Placement, choose_dtype
-from sayso.engines.transformers.model import inference
 from sayso.errors import EngineError, one_line
 from sayso.settings import ModelSettings
 
@@ -71,7 +70,7 @@ class EncoderEngine(Engine):
             if not text.reply.done():
                 text.reply.set_result(vector)
 
-    @inference()
+    @torch.inference_mode()
     def _read(self, prompts: list[Prompt]) -> list[list[float]]:
         lengths = numpy.array([[len(prompt)] for prompt in prompts])
         is_real = numpy.arange(lengths.max()) < lengths

@@ -1,14 +1,12 @@
 """A transformers model with its adapter applied and its head cut down to the labels."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from safetensors.torch import load_file
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -18,14 +16,6 @@ from sayso.checkpoint.merging import merged
 from sayso.errors import CheckpointError, ResourceError, one_line
 
 _ONEDNN_WEIGHTS = 2**18
-
-
-@contextmanager
-def inference() -> Iterator[None]:
-    """Leaves cuDNN's attention out. It plans anew for each batch shape, and a server's shapes hardly repeat."""
-    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    with torch.inference_mode(), sdpa_kernel(backends):
-        yield
 
 
 class LabelHead(torch.nn.Module):

@@ -15,7 +15,6 @@ from transformers.cache_utils import DynamicLayer
 from sayso.checkpoint import Weights
 from sayso.checkpoint.networks import scores_or_features
 from sayso.core.prompts import Images, Marks
-from sayso.engines.transformers.model import inference
 from sayso.errors import one_line
 
 
@@ -81,7 +80,7 @@ class Reader:
             inputs["position_ids"] = positions.expand_as(tokens)
         return inputs
 
-    @inference()
+    @torch.inference_mode()
     def extend(self, state: State, tokens: list[int], images: Images | None = None) -> State:
         ids, length = self._tensor([tokens]), state.length + len(tokens)
         inputs = self._inputs(state, ids, images) | {self._cache: copy.deepcopy(state.past)}
@@ -89,7 +88,7 @@ class Reader:
         shift = int(inputs["position_ids"].max()) + 1 - length if self._rope_index else 0
         return State(length, past, _size(past), shift)
 
-    @inference()
+    @torch.inference_mode()
     def read(
         self, state: State, suffixes: list[list[int]], images: Images | None = None, marks: Sequence[Marks] = ()
     ) -> list[list[float]]:
