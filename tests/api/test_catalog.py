@@ -104,7 +104,7 @@ async def server(llama, jade_llama, open_checkpoint, tracer, tmp_path, monkeypat
     server.small.tracer = tracer
     await server.small.reloader.start(Path("fits.json"), strict=True)
     served = {name: Served(backend, server.recorder(name)) for name, backend in server.backends.items()}
-    catalog = Catalog(served, settings, server.recorder("none"))
+    server.catalog = catalog = Catalog(served, settings, server.recorder("none"))
     await catalog.reloader.start(Path("routes.yaml"), strict=True)
     transport = httpx.ASGITransport(create_app(catalog, settings, tracer=tracer))
     async with httpx.AsyncClient(transport=transport, base_url="http://sayso") as server.client:
@@ -259,6 +259,34 @@ async def test_a_request_in_flight_keeps_its_fits_and_its_route(server):
         await asyncio.sleep(0.01)
     gate.set()
     assert await waiting == before and (await server.ask("steps")).json()["model"] == "large"
+
+
+async def test_a_server_that_is_stopping_finishes_a_cascade_and_refuses_new_requests(server):
+    run, started, gate = server.small.scheduler.run, asyncio.Event(), asyncio.Event()
+
+    async def held(*arguments):
+        started.set()
+        await gate.wait()
+        return await run(*arguments)
+
+    server.small.scheduler.run = held
+    waiting = asyncio.create_task(server.answers("steps"))
+    await started.wait()
+    draining = asyncio.create_task(server.catalog.drain())
+    await asyncio.sleep(0)
+    for late in (await server.ask("large"), await server.client.get("/health")):
+        assert (late.status_code, late.json()["detail"]["message"]) == (503, "The server is stopping.")
+    assert not draining.done()
+    gate.set()
+    assert (await waiting)["unsure"]["x_model"] == "large"
+    await draining
+
+
+async def test_a_cascade_warms_only_its_first_model_that_takes_the_state(server):
+    for state, model in ((STATE, "small"), (samples.words(400, 0), "large")):
+        before = server.sums.copy()
+        assert (await server.post("/v1/warm", model="steps", state=state)).status_code == 200
+        assert {key[1] for key in server.sums if "tokens" in key[0] and server.sums[key] > before[key]} == {model}
 
 
 async def test_broken_routes_keep_the_old_ones(server, caplog):

@@ -34,15 +34,13 @@ class Gateway:
         absent: Sequence[str] = (),
     ) -> None:
         self._settings, self._keys, self._process = settings, keys, psutil.Process()
-        self._replicas: list[Replicas] = []
         models = {}
         for name in settings.models or [settings.name]:
             models[name] = Served(Absent(name), record := exporter.recorder(name))
             if name not in absent:
                 # The model's application may be deployed after the gateways'.
                 handle = engine or serve.get_deployment_handle(names.ENGINE, names.application(name), False)
-                self._replicas.append(self.replicas_class(handle, settings.engine, record))
-                models[name] = Served(self._replicas[-1], record)
+                models[name] = Served(self.replicas_class(handle, settings.engine, record), record)
         self._record = exporter.recorder(settings.name)
         self._catalog = Catalog(models, settings, self._record)
         self._tracer = tracer_for(settings.traces_url, "sayso-gateway")
@@ -70,7 +68,6 @@ class Gateway:
 
     async def drain(self) -> None:
         """Refuses new requests, and returns once those in flight are answered."""
-        self._catalog.close()
-        await asyncio.gather(*(replicas.drain() for replicas in self._replicas))
+        await self._catalog.drain()
         if self._tracer:
             await asyncio.to_thread(self._tracer.close)

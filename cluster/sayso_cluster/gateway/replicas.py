@@ -30,15 +30,12 @@ class Replicas:
             for name in ("decide", "decide_many", "describe", "health")
         }
         self._dispatcher = Dispatcher(self._deployment, self._send, record)
-        self._is_stopping = False
         self._provenance: Provenance | None = None
 
     async def decide(self, request: Request) -> Result:
-        self._refuse_if_stopping()
         return await self._dispatcher.decide(request)
 
     async def decide_many(self, requests: Sequence[Request], seconds: float) -> list[Outcome]:
-        self._refuse_if_stopping()
         return await batches.decide_many(self._dispatcher, requests, seconds)
 
     async def provenance(self) -> Provenance:
@@ -64,7 +61,6 @@ class Replicas:
 
     async def _wants_replicas(self) -> bool:
         """Only Serve's controller can tell a model that has scaled to zero from one whose replicas have died."""
-        self._refuse_if_stopping()
         try:
             status = await asyncio.wait_for(asyncio.to_thread(serve.status), HEALTH_SECONDS)
             engine = status.applications[self._deployment.app_name].deployments[self._deployment.name]
@@ -73,23 +69,12 @@ class Replicas:
         return engine.status not in ("HEALTHY", "DOWNSCALING") or any(s != "STOPPING" for s in engine.replica_states)
 
     async def _describe(self) -> Provenance:
-        self._refuse_if_stopping()
         try:
             provenance: Provenance = (await asyncio.wait_for(self._dispatcher.call("describe"), HEALTH_SECONDS))[0]
         except (TimeoutError, EngineError):
             raise UnavailableError(NO_REPLICA) from None
         self._provenance, self._dispatcher.shares_prefixes = provenance, provenance.shares_prefixes
         return provenance
-
-    async def drain(self) -> None:
-        """Refuses new requests, and returns once those in flight are answered."""
-        self._is_stopping = True
-        while self._dispatcher.tickets:
-            await asyncio.sleep(0.05)
-
-    def _refuse_if_stopping(self) -> None:
-        if self._is_stopping:
-            raise UnavailableError("The server is stopping.")
 
     async def _send(self, ticket: Ticket, method: str, *arguments: object) -> Any:
         """Makes the Ray call, and turns Ray's errors into Sayso's."""

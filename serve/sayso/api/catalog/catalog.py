@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
@@ -34,6 +35,7 @@ class Catalog:
         self.reloader = Reloader("routes", self._use_routes, record)
         self.shadows = Shadows(settings.deadline)
         self._last_heard: dict[str, Provenance] = {}
+        self._in_flight, self._is_stopping = 0, False
 
     async def _use_routes(self, source: Path | Mapping[str, Any]) -> None:
         self.routes = self._plain | await asyncio.to_thread(routes.parse, source, self.models, self.default)
@@ -63,15 +65,20 @@ class Catalog:
         return asked == self._settings.model or (len(asked) <= _LONGEST_NAME and any(matches))
 
     async def decide(self, name: str, route: Route, first: str, request: Request) -> Result:
-        if route.cascade and not request.warm_only:
-            return await cascade.decide(name, [self.models[model] for model in route.cascade], request)
-        return await self.models[first].backend.decide(request)
+        with self._admitted():
+            if route.cascade:
+                return await cascade.decide(name, [self.models[model] for model in route.cascade], request)
+            return await self.models[first].backend.decide(request)
 
     async def decide_many(self, name: str, route: Route, requests: Sequence[Request], seconds: float) -> list[Outcome]:
-        if route.cascade:
-            return await cascade.decide_many(name, [self.models[m] for m in route.cascade], requests, seconds)
-        if not route.split:
+        with self._admitted():
+            if route.cascade:
+                return await cascade.decide_many(name, [self.models[m] for m in route.cascade], requests, seconds)
+            if route.split:
+                return await self._split(route, requests, seconds)
             return await self.models[route.first_model(requests[0])].backend.decide_many(requests, seconds)
+
+    async def _split(self, route: Route, requests: Sequence[Request], seconds: float) -> list[Outcome]:
         models, groups = list(map(route.first_model, requests)), defaultdict(list)
         for model, request in zip(models, requests, strict=True):
             groups[model].append(request)
@@ -85,6 +92,7 @@ class Catalog:
 
     async def health(self) -> Health:
         """Is ok as soon as one model is, so that a model that has failed takes no traffic from the others."""
+        self._refuse_if_stopping()
         tasks = [asyncio.create_task(model.backend.health()) for model in self.models.values()]
         idle, errors = None, list[SaysoError]()
         try:
@@ -114,6 +122,26 @@ class Catalog:
         except (OverloadedError, UnavailableError):
             return "unavailable", self._last_heard.get(model)
         return status, self._last_heard.get(model)
+
+    def _refuse_if_stopping(self) -> None:
+        if self._is_stopping:
+            raise UnavailableError("The server is stopping.")
+
+    @contextmanager
+    def _admitted(self) -> Iterator[None]:
+        self._refuse_if_stopping()
+        self._in_flight += 1
+        try:
+            yield
+        finally:
+            self._in_flight -= 1
+
+    async def drain(self) -> None:
+        """Refuses new requests, and returns once those in flight are answered, by however many models."""
+        self._is_stopping = True
+        while self._in_flight:
+            await asyncio.sleep(0.05)
+        self.close()
 
     def close(self) -> None:
         self.reloader.close()
