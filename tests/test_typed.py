@@ -6,7 +6,8 @@ import sys
 from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, ConfigDict, Field, conint, create_model, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, conint, create_model, field_validator
+from typing_extensions import TypeAliasType
 
 from sayso import Decider, InvalidRequestError, SaysoError, TooLongError
 from sayso.core.typed import questions_of
@@ -15,6 +16,10 @@ from tests.commands import ROOT
 from tests.oracle import vector
 
 STATE = "The box was wet."
+
+
+class Early(BaseModel):
+    team: "Team"
 
 
 class Team(enum.Enum):
@@ -65,6 +70,8 @@ async def test_each_field_is_asked_as_its_question_and_gets_its_likeliest_value(
     [
         (conint(gt=-2, le=1), ["-1", "0", "1"]),
         (Annotated[int, Field(ge=5, le=30, multiple_of=10)], ["10", "20", "30"]),
+        (Annotated[int, AfterValidator(abs), Field(ge=1, le=2)], ["1", "2"]),
+        (TypeAliasType("Stars", Annotated[int, Field(ge=1, le=2)]), ["1", "2"]),
         (enum.IntEnum("Level", "low high"), {"low": None, "high": None}),
         (Literal[Team.BILLING, "other"], {"billing": None, "other": None}),
     ],
@@ -91,6 +98,10 @@ def test_a_field_that_cannot_be_a_question_is_named(kind, reason):
     with pytest.raises(InvalidRequestError) as raised:
         questions_of(create_model("Form", fine=(bool, ...), wrong=(kind, ...)))
     assert str(raised.value).startswith("Form.wrong: ") and reason in str(raised.value)
+
+
+def test_a_fields_type_may_be_defined_after_its_model():
+    assert list(questions_of(Early)["team"].criteria) == ["billing", "late parcels"]
 
 
 def test_a_validator_that_refuses_the_answers_fails_only_its_state(decider):

@@ -68,9 +68,6 @@ def learn(
         for lesson in found:
             steps(f"Fitting {lesson.question.name}")
             outcomes.append(lessons.learn(lesson, rows, promise))
-    notes = fit_file.add(output, identity.model, identity.provenance or {}, [each.fit for each in outcomes])
-    if as_json:
-        print_json([_as_json(each) for each in outcomes])
     for lesson, outcome in zip(found, outcomes, strict=True):
         if not as_json:
             _show(lesson, outcome, promise)
@@ -78,10 +75,13 @@ def learn(
     if rows.failures:
         [(reason, _)] = Counter(rows.failures.values()).most_common(1)
         echo(f"{len(rows.failures):,} rows could not be read. The commonest reason is this: {reason}", err=True)
-    for note in notes:
+    learned, doubted = [each.fit for each in outcomes], [each.fit for each in outcomes if each.objection]
+    for note in fit_file.add(output, identity.model, identity.provenance or {}, learned, doubted):
         echo(note, err=True)
-    if not as_json:
-        fits.conclude(output, is_recommended=not any(each.objection for each in outcomes))
+    if as_json:
+        print_json([_as_json(each) for each in outcomes])
+    else:
+        fits.conclude(output, is_recommended=not doubted)
 
 
 def _as_json(each: "Outcome") -> dict[str, object]:

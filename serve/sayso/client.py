@@ -4,8 +4,10 @@ import asyncio
 import atexit
 import base64
 import json
+import math
 import os
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlencode
 
 from pydantic import TypeAdapter
 
@@ -25,6 +27,7 @@ from sayso.errors import (
     SettingsError,
     TooLongError,
     UnavailableError,
+    UnsupportedRequestError,
 )
 from sayso.settings import MAX_IMAGES
 
@@ -40,7 +43,7 @@ class Client(Asking):
     """Asks the Sayso server at `url`.
 
     `model` picks one of a catalog's models or routes. `key` defaults to the variable TYPESAFE_API_KEY.
-    `deadline_seconds` limits each request, with its retries.
+    `deadline_seconds` limits each request, with its retries, and None sets no limit.
     """
 
     def __init__(
@@ -49,17 +52,17 @@ class Client(Asking):
         *,
         model: str | None = None,
         key: str | None = None,
-        deadline_seconds: float = 600,
+        deadline_seconds: float | None = 600,
     ) -> None:
         from sayso.tools import client
 
-        if not deadline_seconds > 0:
+        if deadline_seconds is not None and not deadline_seconds > 0:
             raise SettingsError("deadline_seconds should be above 0.")
         self._url, self._model, self._deadline = client.endpoint(url), model, deadline_seconds
         self._answers: TypeAdapter[dict[str, Answer]] = TypeAdapter(dict[str, Answer])
 
         async def connect() -> "aiohttp.ClientSession":
-            return client.session(self._url, deadline_seconds, key or os.environ.get(client.KEY_VARIABLE))
+            return client.session(self._url, None, key or os.environ.get(client.KEY_VARIABLE))
 
         self._background = BackgroundLoop("Client")
         self._session = self._background.first(connect)
@@ -68,11 +71,12 @@ class Client(Asking):
     @property
     def provenance(self) -> Provenance:
         """It is asked anew each time, because a server's model or fits may change."""
-        listed, _ = self._background.run(lambda: self._send("GET", "models", None))
-        cards = {card["name"]: card for card in listed["models"]}
-        card = cards.get(self._model) or listed["models"][0]
+        route = f"models?{urlencode({'model': self._model or ''})}"
+        card = self._background.run(lambda: self._send("GET", route, None))[0]["models"][0]
         if not card.get("x_provenance"):
-            raise UnavailableError(f"{card['name']} has no provenance. {card['description']}")
+            if "x_route" in card and not card["x_route"].get("model"):
+                raise UnsupportedRequestError(f"{card['name']}: {card['description']} Only a model has a provenance.")
+            raise UnavailableError(f"{card['name']}: {card['description']}")
         return TypeAdapter(Provenance).validate_python(card["x_provenance"])
 
     async def _decide(self, request: Request, images: Images) -> Decision:
@@ -122,7 +126,7 @@ class Client(Asking):
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type((OverloadedError, UnavailableError, RateLimitError)),
             wait=tenacity.wait_exponential(_FIRST_PAUSE, _LONGEST_PAUSE) + tenacity.wait_random(0, _FIRST_PAUSE),
-            stop=tenacity.stop_after_attempt(_TRIES) | tenacity.stop_before_delay(self._deadline),
+            stop=tenacity.stop_after_attempt(_TRIES) | tenacity.stop_before_delay(self._deadline or math.inf),
             reraise=True,
         )
         try:

@@ -15,6 +15,8 @@ LOOK_SECONDS = 0.5
 # A refused source is tried again this often, in case its bucket or its disk was only away.
 RETRY_SECONDS = 30.0
 
+_LOG = logging.getLogger("sayso")
+
 
 class Reloader:
     """`source` is what `apply` takes, and may be set at any time. If it is a `Path`, that file is watched too."""
@@ -49,22 +51,19 @@ class Reloader:
             is_due = self._refusal and time.monotonic() - self._tried_at > RETRY_SECONDS
             if seen == earlier and (seen != self._tried or is_due):
                 await self._try(seen)
+                if not self._refusal:
+                    _LOG.warning("The new %s are now in use.", self._kind)
 
     async def _try(self, version: tuple[object, object]) -> None:
-        self._tried, self._tried_at, log = version, time.monotonic(), logging.getLogger("sayso")
+        self._tried, self._tried_at = version, time.monotonic()
         try:
             await self._apply(version[0])
         except Exception as error:
             if one_line(error) != self._refusal:
-                message, is_bug = (
-                    "The new %s are refused, and the old ones stay in use. %s",
-                    not isinstance(error, SaysoError),
-                )
-                log.warning(message, self._kind, error, exc_info=is_bug)
+                message = "The new %s are refused, and the old ones stay in use. %s"
+                _LOG.warning(message, self._kind, error, exc_info=not isinstance(error, SaysoError))
             self._refusal = one_line(error)
         else:
-            if self._refusal:
-                log.warning("The new %s are now in use.", self._kind)
             self._refusal = None
 
     def close(self) -> None:

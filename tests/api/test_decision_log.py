@@ -183,7 +183,7 @@ async def test_a_disk_that_hangs_delays_no_request_and_holds_a_bounded_number_of
 
 
 def test_files_rotate_and_the_oldest_of_every_gateway_are_deleted(tmp_path):
-    (other := tmp_path / "notes.jsonl").write_text("The operator's own.")
+    (other := tmp_path / "feedback-from-customers.jsonl").write_text("The operator's own.")
     ended, running = (Files(tmp_path, "decisions", capacity=16_000) for _ in range(2))
     ended.append([b"old\n"])
     for number in range(100):

@@ -66,6 +66,10 @@ def test_a_client_picks_a_model_waits_out_a_rate_limit_and_names_what_is_wrong(s
     ):
         with Client(**arguments) as client, pytest.raises(kind, match=words):
             client.decide_many(["A box."], {"q": samples.noul()})
+    with Client(server.url, model="jev-latest", key="key", deadline_seconds=None) as client:
+        assert client.provenance.format != "instruct"
+    with Client(server.url, model="plai", key="key") as client, pytest.raises(RequestError, match="Unknown model"):
+        _ = client.provenance
     with pytest.raises(SaysoError, match="This Client is closed"):
         client.decide("A box.", {"q": samples.noul()})
 
@@ -86,7 +90,7 @@ async def test_an_agent_lists_the_tools_and_gets_the_oracles_answers(server, lla
     async with agent(*([way, llama] if way == "--model" else [way, server.url, "--url-model", "plain"])) as client:
         assert [tool.name for tool in (await client.list_tools()).tools] == ["decide", "decide_many", "describe_model"]
         one = await client.call_tool("decide", {"state": state, "questions": questions})
-        many = await client.call_tool("decide_many", {"states": [state, LONG], "questions": questions})
+        many = await client.call_tool("decide_many", {"states": [state, LONG, None], "questions": questions})
         described = await client.call_tool("describe_model", {})
         wrong = await client.call_tool("decide", {"state": state, "questions": {"q": {"type": "yes"}}})
         path = await client.call_tool("decide", {"state": state, "questions": questions, "images": ["README.md"]})
@@ -94,9 +98,9 @@ async def test_an_agent_lists_the_tools_and_gets_the_oracles_answers(server, lla
     assert_agrees(
         one.structured_content["answers"]["q"], oracle_for(llama).probabilities(state, questions["q"]), FLOAT32
     )
-    answered, refused = many.structured_content["results"]
+    answered, refused, null = many.structured_content["results"]
     assert answered == one.structured_content and "maximum context length" in refused["error"]
-    assert described.structured_content["format"] == "instruct"
+    assert list(null) == ["error"] and described.structured_content["format"] == "instruct"
     assert wrong.is_error and "use 'noul', 'choice' or 'score'" in wrong.content[0].text
     assert path.is_error and "data:" in path.content[0].text
 

@@ -25,6 +25,6 @@ def test_the_tutorial_goes_from_a_spreadsheet_to_a_corrected_answer(minilm, tmp_
             assert done.returncode == 0, done.stderr
             printed += done.stdout
     assert re.search(r"intent +report_fraud ", printed) and "by the fit learned:intent, and" in printed
-    assert 'sayso_fit_answers_total{act="true"' in printed
+    assert all(f'sayso_fit_answers_total{{act="{act}"' in printed for act in ("true", "false"))
     assert float(re.search(r"sayso_fit_drift\S+ (.+)", printed)[1]) < 0.05
     assert [case.labels for case in open_suite(tmp_path / "tutorial/corrected").cases()] == [{"intent": "report_fraud"}]

@@ -113,6 +113,10 @@ def test_copies_of_a_state_count_once_so_labels_that_can_only_be_memorised_are_n
     [found] = json.loads(invoke(f"learn copies --model {minilm} --max-error 0.05 --json"))
     assert (found["fit"]["rows"], found["test"]["rows"]) == (60, 60)
     assert not found["recommended"] and "threshold" not in found["fit"]
+    before = Path("calibration.json").read_text()
+    with pytest.raises(DataError, match=r"is not recommended, so calibration\.json keeps its old one"):
+        invoke(f"learn copies --model {minilm}")
+    assert Path("calibration.json").read_text() == before
 
 
 def test_a_rare_wording_among_logged_requests_is_named_and_the_common_one_is_learned(folder, minilm):

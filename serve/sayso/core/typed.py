@@ -3,12 +3,12 @@
 import dataclasses
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Annotated, Any, Generic, Literal, TypeVar, get_args, get_origin
+from typing import Any, Generic, Literal, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from sayso.core.answers import Answer, Decision, NoulAnswer
@@ -69,6 +69,8 @@ def _likeliest(answer: Answer) -> int:
 
 @lru_cache(256)
 def _fields(model: type[BaseModel]) -> dict[str, _Field]:
+    # A field may name a type that was defined after the model.
+    model.model_rebuild(raise_errors=False)
     fields, problems = {}, []
     for name, info in model.model_fields.items():
         try:
@@ -83,13 +85,18 @@ def _fields(model: type[BaseModel]) -> dict[str, _Field]:
 
 def _field(name: str, info: FieldInfo) -> _Field:
     # The statement `type Team = ...` wraps its type.
-    kind: Any = getattr(info.annotation, "__value__", info.annotation)
+    kind: Any = info.annotation
+    constraints, description = info.metadata, info.description
+    while hasattr(kind, "__value__"):
+        inner = FieldInfo.from_annotation(kind.__value__)
+        kind, description = inner.annotation, description or inner.description
+        constraints = [*constraints, *inner.metadata]
     # A choice's options say what is asked. A noul or a score without a description has only its name for that.
-    instructions = info.description or name.replace("_", " ")
+    instructions = description or name.replace("_", " ")
     if kind is bool:
         return _Field(Noul(instructions=instructions), [False, True])
     if kind is int:
-        levels = _levels(TypeAdapter(Annotated[(int, *info.metadata, None)]).json_schema())
+        levels = _levels(constraints)
         return _Field(Score(instructions=instructions, criteria=list(map(str, levels))), list(levels))
     is_enum = isinstance(kind, enum.EnumType) and not issubclass(kind, enum.Flag)
     if not is_enum and get_origin(kind) is not Literal:
@@ -98,7 +105,7 @@ def _field(name: str, info: FieldInfo) -> _Field:
     values = list(kind if is_enum else get_args(kind))
     if len(options := dict.fromkeys(map(_option_name, values))) < len(values):
         raise ValueError("Two of its values are written alike, so they cannot be told apart")
-    return _Field(Choice(instructions=info.description, criteria=options), values)
+    return _Field(Choice(instructions=description, criteria=options), values)
 
 
 def _option_name(value: object) -> str:
@@ -107,12 +114,15 @@ def _option_name(value: object) -> str:
     return str(value)
 
 
-def _levels(schema: Mapping[str, Any]) -> range:
-    low = max(schema.get("minimum", -math.inf), schema.get("exclusiveMinimum", -math.inf) + 1)
-    high = min(schema.get("maximum", math.inf), schema.get("exclusiveMaximum", math.inf) - 1)
+def _levels(constraints: Sequence[object]) -> range:
+    def given(name: str) -> list[float]:
+        return [value for each in constraints if (value := getattr(each, name, None)) is not None]
+
+    low = max([-math.inf, *given("ge"), *(bound + 1 for bound in given("gt"))])
+    high = min([math.inf, *given("le"), *(bound - 1 for bound in given("lt"))])
     if math.isinf(low) or math.isinf(high):
         raise ValueError("An int needs both bounds to be a score, as in Field(ge=1, le=5)")
-    step = int(schema.get("multipleOf", 1))
+    step = math.lcm(*map(int, given("multiple_of")))
     levels = range(math.ceil(low / step) * step, math.floor(high) + 1, step)
     if not 2 <= len(levels[: MAX_LEVELS + 1]) <= MAX_LEVELS:
         raise ValueError(f"A score has 2 to {MAX_LEVELS} levels, and these bounds are {low} to {high}")

@@ -11,6 +11,8 @@ from sayso.decision_log.lines import STEMS, private
 _FILE_BYTES = 2**26
 # A small log has smaller files, so that deleting one loses only a small part of it.
 _FEWEST_FILES = 16
+# The time and the random part of a file's name. A file without them is somebody else's, and is never deleted.
+_STAMP = "????????T??????.??????-????????"
 
 
 class Files:
@@ -47,7 +49,7 @@ class Files:
     def _make_room(self) -> None:
         """The files of gateways that have ended count too, since nobody else would delete them."""
         found = []
-        for path in (path for stem in STEMS.values() for path in self._folder.glob(f"{stem}-*.jsonl")):
+        for path in (path for stem in STEMS.values() for path in self._folder.glob(f"{stem}-{_STAMP}.jsonl")):
             with suppress(FileNotFoundError):
                 found.append((path.stat().st_mtime, path.stat().st_size, path))
         total = self._file_bytes

@@ -38,18 +38,18 @@ def endpoint(url: str) -> httpx.URL:
     return route
 
 
-def options(url: httpx.URL, timeout: float, key: str | None) -> dict[str, Any]:
+def options(url: httpx.URL, timeout: float | None, key: str | None) -> dict[str, Any]:
     """Returns the arguments for an HTTP client of `url`."""
     headers = {"content-type": "application/json"}
     if key := (key or "").strip():
         if not (key.isascii() and key.isprintable()):
-            raise SaysoError(f"{KEY_VARIABLE} should be one line of ASCII.")
+            raise SaysoError(f"A key, such as the one in {KEY_VARIABLE}, should be one line of ASCII.")
         headers["authorization"] = f"Bearer {key}"
     # A proxy named in the environment cannot reach this machine's loopback.
     return {"timeout": timeout, "trust_env": not is_loopback(url.host), "headers": headers}
 
 
-def session(url: httpx.URL, timeout: float, key: str | None) -> "aiohttp.ClientSession":
+def session(url: httpx.URL, timeout: float | None, key: str | None) -> "aiohttp.ClientSession":
     """Returns a client for many requests at once. httpx's pool would take more time than a fast server does."""
     import aiohttp
 

@@ -13,6 +13,7 @@ from mcp.server.lowlevel import Server
 from pydantic import BaseModel, Field
 
 from sayso.api.dialects.systemone import response_to
+from sayso.api.dialects.systemone_batch import UncheckedState
 from sayso.asking import Asking
 from sayso.core.questions import Query, Questions, validate
 from sayso.errors import SaysoError, UnsupportedRequestError
@@ -34,7 +35,7 @@ class Decide(Query):
 
 
 class DecideMany(BaseModel):
-    states: list[str | dict[str, Any] | list[Any]] = Field(min_length=1, max_length=MAX_STATES)
+    states: list[UncheckedState] = Field(min_length=1, max_length=MAX_STATES)
     questions: Questions
 
 

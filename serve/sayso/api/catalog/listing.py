@@ -69,8 +69,10 @@ def routes(catalog: Catalog, settings: Settings) -> APIRouter:
     router = APIRouter()
 
     @router.get("/v1/models", summary="Describe the served models and routes", responses={503: {"model": ErrorBody}})
-    async def models(http: Request) -> ModelList:
-        names = catalog.names_for(exchange(http.scope).key)
+    async def models(http: Request, model: str | None = None) -> ModelList:
+        """With `model`, only what a request with that `model` would reach is listed."""
+        key = exchange(http.scope).key
+        names = catalog.names_for(key) if model is None else [catalog.find(model, key)[0]]
         if settings.models:
             cards = await _catalog_cards(catalog, names, settings.aliases)
         else:

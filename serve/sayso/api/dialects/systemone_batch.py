@@ -22,7 +22,7 @@ MAX_ANSWERS = 16_384
 MAX_ECHOED_CHARACTERS = 2**25
 _PROBABILITY_CHARACTERS = 24
 # A state is checked later, so that a bad one fails alone.
-_State = Annotated[Any, WithJsonSchema({"type": ["string", "object", "array"]})]
+UncheckedState = Annotated[Any, WithJsonSchema({"type": ["string", "object", "array"]})]
 _EXAMPLE: dict[str, Any] = {
     "states": ["Order 4417 arrived broken. Please send my money back.", "Thank you, it came on time."],
     "questions": {"refund": {"type": "noul", "instructions": "Does the customer want a refund?"}},
@@ -35,7 +35,7 @@ class BatchRequest(BaseModel):
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
 
     model: Text | None = Field(None, description="A model, a route or an alias. It may be left out.")
-    states: list[_State] = Field(min_length=1, max_length=MAX_STATES, description="Each is text or JSON.")
+    states: list[UncheckedState] = Field(min_length=1, max_length=MAX_STATES, description="Each is text or JSON.")
     questions: Questions
 
     _lookalikes = refuse_lookalikes(images=("image_url", "image_urls"), assets=(), videos=(), audio=(), instructions=())

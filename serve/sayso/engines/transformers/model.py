@@ -97,6 +97,10 @@ def _load(from_pretrained: Callable[..., Any], backbone: Backbone, dtype: str, d
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
         raise CheckpointError(f"{source.name}: {len(missing)} weights are missing, such as {missing[0]}.")
     _use_onednn(model, dtype, device)
+    if device == "cuda":
+        # cuDNN's attention plans anew for each batch shape, and a server's shapes hardly repeat.
+        # torch has this switch only for the whole process.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     return model
 
 

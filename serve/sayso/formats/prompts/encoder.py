@@ -28,7 +28,7 @@ class Encoder:
         self._reference = reference
         self._fast: fastokens.Tokenizer | None = None
         # fastokens reads no such vocabulary, and only encoders of short texts have one, so nothing is logged.
-        if type(reference.model).__name__ == "WordPiece":
+        if type(reference.model).__name__ in ("WordPiece", "Unigram"):
             return
         # fastokens has no error class of its own, and takes only some kinds of tokenizer.
         try:

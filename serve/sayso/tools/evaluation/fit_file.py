@@ -24,14 +24,24 @@ def is_same_model(file: Calibration, provenance: Mapping[str, Any]) -> bool:
     return has_prompts and file.has_weights(provenance.get("model_id", ""), provenance.get("weights_sha256"))
 
 
-def add(path: Path, model: str, provenance: Mapping[str, Any], fits: Sequence[Fit]) -> list[str]:
-    """Writes the file, and says what became of its earlier fits. A new fit replaces its question's old one."""
+def add(
+    path: Path, model: str, provenance: Mapping[str, Any], fits: Sequence[Fit], not_recommended: Sequence[Fit] = ()
+) -> list[str]:
+    """Writes the file, and says what became of its earlier fits. A new fit replaces its question's old one.
+
+    One that is not recommended replaces none, because a server may be following the file.
+    """
     earlier, kept, notes = read_earlier(path), [], []
     for old in earlier.fits if earlier else ():
         if not (new := next((fit for fit in fits if _replaces(fit, old)), None)):
             kept.append(old)
         elif old.head and not new.head:
             raise DataError(f"{path} has a learned fit for {old.question!r}, which would be lost. Use another file.")
+        elif new in not_recommended:
+            raise DataError(
+                f"The new fit for {new.question!r} is not recommended, so {path} keeps its old one and is unchanged. "
+                "To have the new one, name another file with -o."
+            )
         else:
             notes.append(f"The file's earlier fit {old.name} is replaced.{_losses(new, old)}")
     if earlier and kept and not is_same_model(earlier, provenance):
