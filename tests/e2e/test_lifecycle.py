@@ -181,3 +181,18 @@ def test_serve_joins_a_running_ray_and_leaves_it_running(llama):
         assert server.process.returncode == 0
         assert_fails_in_one_line(sayso("serve", *joining, "--replicas", 3, **auth), "Too few CPUs")
         assert head.poll() is None
+
+
+def test_a_call_to_ray_after_the_shutdown_starts_no_new_ray():
+    program = """
+from unittest import mock
+from sayso_cluster.launch import local
+local._prepare(loopback=True)
+import ray
+with mock.patch.object(ray, "init") as init:
+    try:
+        ray.get_actor("any")
+    except ray.exceptions.RaySystemError:
+        print(init.call_count)
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "0\n"

@@ -39,6 +39,8 @@ class LocalRay:
 def _prepare(*, loopback: bool) -> None:
     """Sets the variables that Ray reads when it is imported."""
     environment = {"RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1"}
+    # Otherwise a call that one of Serve's threads makes during the shutdown starts a new Ray, with Ray's defaults.
+    environment["RAY_ENABLE_AUTO_CONNECT"] = "0"
     if loopback:
         # Despite its name, this keeps the node's address at 127.0.0.1 on every system.
         environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
