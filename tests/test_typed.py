@@ -118,7 +118,7 @@ def test_a_validator_that_refuses_the_answers_fails_only_its_state(decider):
 
 
 @pytest.mark.long
-def test_mypy_knows_the_values_type():
+def test_mypy_knows_the_values_type(tmp_path):
     program = """
 from pydantic import BaseModel
 from sayso import Client, Decider, Noul
@@ -129,6 +129,7 @@ async def main(asked: Client | Decider) -> None:
     reveal_type((await asked.adecide("", Ticket)).value.late)
     reveal_type(asked.decide("", {"q": Noul()}))
 """
-    done = subprocess.run([sys.executable, "-m", "mypy", "-c", program], cwd=ROOT, capture_output=True, text=True)
+    (file := tmp_path / "program.py").write_text(program)
+    done = subprocess.run([sys.executable, "-m", "mypy", file], cwd=ROOT, capture_output=True, text=True)
     revealed = [line.rpartition('"')[0].rpartition('"')[2].rpartition(".")[2] for line in done.stdout.splitlines()]
     assert (done.returncode, revealed[:3]) == (0, ["Ticket", "bool", "Decision"]), done.stdout

@@ -4,6 +4,7 @@ No kernel runs. A process has one platform for life, so these functions need a p
 """
 
 import functools
+import os
 import sys
 from unittest import mock
 
@@ -17,6 +18,8 @@ BLOCK = 832
 
 
 def install():
+    # An earlier test of vLLM on the CPU leaves this in the parent process, and it turns the graphs off.
+    os.environ.pop("TORCH_COMPILE_DISABLE", None)
     import torch
 
     vllm_args.set_environment("cuda")

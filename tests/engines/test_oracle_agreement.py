@@ -209,4 +209,5 @@ def test_the_parts_of_the_start_that_only_a_gpu_runs_pass_and_use_the_cache(subj
         run(engine._check_cache(checkpoint.weights, checkpoint.writer.tokenizer, "cuda"))
     block, unit = engine.block_size, engine.snapshot_unit or engine.block_size
     hits = {cached_tokens for _, cached_tokens in (call.args for call in note.call_args_list)}
-    assert hits == {0, max(block - unit, unit), block, block + unit, 6 * block}
+    # A state that grows across a block's end takes one step, so it leaves no snapshot at that end.
+    assert hits == {0, max(block - unit, unit), block + unit, 6 * block, 6 * block + unit}
