@@ -57,8 +57,11 @@ def one_model(args: Mapping[str, Any]) -> Settings:
     if not ray.is_initialized():
         return size(settings, hardware.gpu_count(), len(hardware.cores()))
     # A replica's cores must all be on one node.
-    cores = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
-    return size(settings, ray.cluster_resources().get("GPU", 0), cores)
+    return size(settings, ray.cluster_resources().get("GPU", 0), max(cores_of_nodes()))
+
+
+def cores_of_nodes() -> list[int]:
+    return [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
 
 
 def assemble(

@@ -114,19 +114,17 @@ def _free_in_cluster() -> tuple[float, int]:
     """Returns the free GPUs, and the cores of the largest node."""
     import ray
 
-    return ray.available_resources().get("GPU", 0), max(_cores_of_nodes())
+    from sayso_cluster.app import cores_of_nodes
 
-
-def _cores_of_nodes() -> list[int]:
-    import ray
-
-    return [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    return ray.available_resources().get("GPU", 0), max(cores_of_nodes())
 
 
 def _fit_to_cluster(settings: Settings) -> Settings:
     import ray
 
-    nodes, free = _cores_of_nodes(), ray.available_resources()
+    from sayso_cluster.app import cores_of_nodes
+
+    nodes, free = cores_of_nodes(), ray.available_resources()
     settings = size(settings, ray.cluster_resources().get("GPU", 0), max(nodes))
     # Only the first replicas must fit now: the cluster may gain nodes for the others.
     replicas, each = max(1, settings.replica_bounds[0]), settings.cpus_per_replica or 1
