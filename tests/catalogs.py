@@ -6,10 +6,18 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+from sayso import metrics
 from sayso.calibration.file import Threshold
 from tests import samples
 from tests.learning.parts import file_for, fit_for
 from tests.oracle import FLOAT32, agrees, vector
+
+# A server has these only with fits, routes, tenants or a decision log. The tests of those features check them.
+OPTIONAL_METRICS = {
+    *(metrics.FIT_ANSWERS, metrics.FIT_CONFIDENCE, metrics.FIT_DRIFT, metrics.CHANGE_REFUSED),
+    *(metrics.SHADOWED_STATES, metrics.SHADOW_ANSWERS, metrics.PASSED_OVER),
+    *(metrics.TENANT_TOKENS, metrics.DECISION_LOG_LINES),
+}
 
 QUESTIONS = {"late": samples.noul(), "topic": samples.choice(3)}
 STATES = [samples.words(4 + seed, seed) for seed in range(6)]

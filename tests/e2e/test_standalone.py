@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sayso import metrics
 from tests import samples
+from tests.catalogs import OPTIONAL_METRICS
 from tests.commands import serving
 from tests.e2e import checks
 from tests.helm.chart import eventually
@@ -48,7 +49,7 @@ def test_its_metrics_have_the_clusters_names_and_need_the_key(server):
     server.post("/v1/systemone/batch", states=["Counted.", 7], questions={"q": samples.noul()})
     assert scrape()[metrics.FAILED_STATES.name] == 1
     absent = {metric for metric in metrics.TABLE if metric.name + "_bucket" * bool(metric.buckets) not in scrape()}
-    assert absent == {metrics.ENGINE_FAULTS, metrics.REPLICAS_WANTED, metrics.REPLICAS_MAX}
+    assert absent == {metrics.ENGINE_FAULTS, metrics.REPLICAS_WANTED, metrics.REPLICAS_MAX} | OPTIONAL_METRICS
     assert httpx.get(f"{server.url}/metrics", trust_env=False).status_code == 401
 
 

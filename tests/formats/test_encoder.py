@@ -43,15 +43,16 @@ def test_a_chat_model_s_frames_pass_the_comparison(smol):
     assert ChatTokenizer(resolve(str(smol)), "Be brief.", exact=True)._encoder.is_fast
 
 
-def test_a_tokenizer_of_another_kind_is_read_by_its_own_library_and_the_log_says_so(caplog):
+def test_a_tokenizer_of_another_kind_is_read_by_its_own_library_without_a_warning(caplog):
     reference = as_text(unigram(None)[0])
     encoder = Encoder(reference, NO_FRAME)
-    assert not encoder.is_fast and "fastokens cannot be used" in caplog.text
+    assert not encoder.is_fast and not caplog.text
     assert encoder(["a wet box"]) == [reference.encode("a wet box", add_special_tokens=False).ids]
 
 
-def test_a_fast_tokenizer_that_differs_on_one_character_is_not_used(smol, monkeypatch):
+def test_a_fast_tokenizer_that_differs_on_one_character_is_not_used_and_the_log_says_so(smol, monkeypatch, caplog):
     reference = as_text(Tokenizer.from_file(str(smol / "tokenizer.json")))
     wrong = SimpleNamespace(encode=lambda text, **_: reference.encode(text.replace("é", "e")))
     monkeypatch.setattr(fastokens, "Tokenizer", SimpleNamespace(from_json_str=lambda _: wrong))
     assert Encoder(reference, NO_FRAME)(["café"]) == [reference.encode("café").ids]
+    assert "fastokens cannot be used" in caplog.text

@@ -16,6 +16,7 @@ import yaml
 
 from sayso import metrics
 from tests import samples
+from tests.catalogs import OPTIONAL_METRICS
 from tests.commands import ROOT, environment, free_port, listening
 from tests.e2e import checks
 from tests.helm.chart import EXAMPLES, eventually, pods, render, variables
@@ -134,12 +135,7 @@ def test_every_metric_of_the_table_the_panels_and_the_alerts_exists(prometheus, 
     names = set(re.findall(r"([\w:]+)\{", " ".join([*rules, *QUERIES.values()])))
     # These count faults, which other tests cause.
     table = set(metrics.TABLE) - {metrics.ENGINE_FAULTS, metrics.ESTIMATED_LABELS, metrics.FAILED_STATES}
-    table -= {metrics.DECISION_LOG_LINES, metrics.PASSED_OVER}
-    # test_deployed_catalog.py has these.
-    of_catalogs = {
-        m for m in table if m.name.startswith(("sayso_fit_", "sayso_shadow", "sayso_tenant", "sayso_change"))
-    }
-    table, names = table - of_catalogs, names - {metric.name for metric in of_catalogs}
+    table, names = table - OPTIONAL_METRICS, names - {metric.name for metric in OPTIONAL_METRICS}
     names |= {metric.name + ("_bucket" if metric.buckets else "") for metric in table}
     for name in sorted(names):
         eventually(lambda name=name: prometheus(f'{name}{{job="sayso", model="tiny"}}'), name.__str__, seconds=30)

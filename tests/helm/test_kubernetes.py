@@ -137,10 +137,12 @@ def test_a_release_installs_upgrades_rolls_back_and_uninstalls(kubernetes, value
         kubernetes.finish_deletions(namespace, service)
         [only] = kubernetes.api.get(kubernetes.path(namespace, service)).json()["items"]
         config = yaml.safe_load(only["spec"]["serveConfigV2"])
-        return config["applications"][0]["deployments"][1]["autoscaling_config"]["max_replicas"]
+        deployments = (each for application in config["applications"] for each in application["deployments"])
+        return max(each["autoscaling_config"]["max_replicas"] for each in deployments if each["name"] == "engine")
 
     before = most()
-    kubernetes.helm("upgrade", *release, "--set", "replicas.max=20,image.tag=next")
+    whose = "models.large." if values == CATALOG else ""
+    kubernetes.helm("upgrade", *release, "--set", f"{whose}replicas.max=20,image.tag=next")
     assert most() == 20
     kubernetes.helm("rollback", "sayso", "-n", namespace)
     assert most() == before

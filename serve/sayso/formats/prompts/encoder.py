@@ -27,7 +27,7 @@ class Encoder:
     def __init__(self, reference: Tokenizer, frames: Sequence[tuple[str, str]]) -> None:
         self._reference = reference
         self._fast: fastokens.Tokenizer | None = None
-        # fastokens reads no such vocabulary, and only encoders of short texts have one, so nothing is logged.
+        # fastokens reads neither kind of vocabulary. They are mostly those of small encoders, so nothing is logged.
         if type(reference.model).__name__ in ("WordPiece", "Unigram"):
             return
         # fastokens has no error class of its own, and takes only some kinds of tokenizer.
