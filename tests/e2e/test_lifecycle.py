@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import httpx
 import psutil
 import pytest
 
+from sayso_cluster.launch import folders
 from tests import samples
 from tests.commands import SAYSO, alive, assert_fails_in_one_line, environment, free_port, sayso, serving
 from tests.oracle import FLOAT32, assert_agrees, vector
@@ -196,3 +198,14 @@ with mock.patch.object(ray, "init") as init:
         print(init.call_count)
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "0\n"
+
+
+def test_a_servers_own_haproxy_ends_with_its_folder_and_another_stays(tmp_path):
+    (haproxy := tmp_path / "haproxy").symlink_to(shutil.which("sh"))
+    with folders.private_folder() as folder:
+        ours, other = (
+            subprocess.Popen([haproxy, "-c", "read -r _", place / "haproxy.cfg"], stdin=subprocess.PIPE)
+            for place in (folder, tmp_path)
+        )
+    with ours, other:
+        assert (ours.wait(30), other.poll(), folder.exists()) == (-signal.SIGKILL, None, False)

@@ -6,6 +6,7 @@ A running server holds a lock on a file in each of its folders. The system drops
 import fcntl
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -21,8 +22,8 @@ def private_folder() -> Iterator[Path]:
     """Makes a folder for Ray's token. It is removed when this process ends, even if it is killed."""
     _remove_unused(Path(tempfile.gettempdir()).glob("sayso-*"), keep=0)
     folder = Path(tempfile.mkdtemp(prefix="sayso-"))
-    # The shell waits for the end of a pipe that only this process holds. In a session of its own, it outlives Ctrl-C.
-    command = ["sh", "-c", 'read -r _; rm -rf -- "$0"', str(folder)]
+    # In a session of its own, this program outlives Ctrl-C.
+    command = [sys.executable, "-P", str(Path(__file__).with_name("clean_up.py")), str(folder)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True), _in_use(folder):
         yield folder
 
