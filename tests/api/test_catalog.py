@@ -61,6 +61,18 @@ class Server:
 
         return record
 
+    def hold(self):
+        """Holds up the small model. Returns an event that is set when it is asked, and one that lets it go on."""
+        run, started, gate = self.small.scheduler.run, asyncio.Event(), asyncio.Event()
+
+        async def held(*arguments):
+            started.set()
+            await gate.wait()
+            return await run(*arguments)
+
+        self.small.scheduler.run = held
+        return started, gate
+
     async def post(self, path, key="all", headers=None, **body):
         return await self.client.post(path, json=body, headers={"authorization": f"Bearer {key}"} | (headers or {}))
 
@@ -243,14 +255,8 @@ async def test_new_fits_are_used_and_broken_ones_or_another_models_keep_the_old(
 
 
 async def test_a_request_in_flight_keeps_its_fits_and_its_route(server):
-    run, started, gate = server.small.scheduler.run, asyncio.Event(), asyncio.Event()
-
-    async def held(*arguments):
-        started.set()
-        await gate.wait()
-        return await run(*arguments)
-
-    before, server.small.scheduler.run = await server.batch("steps"), held
+    before = await server.batch("steps")
+    started, gate = server.hold()
     waiting = asyncio.create_task(server.batch("steps"))
     await started.wait()
     await server.small.reloader.start(None, strict=True)
@@ -262,20 +268,14 @@ async def test_a_request_in_flight_keeps_its_fits_and_its_route(server):
 
 
 async def test_a_server_that_is_stopping_finishes_a_cascade_and_refuses_new_requests(server):
-    run, started, gate = server.small.scheduler.run, asyncio.Event(), asyncio.Event()
-
-    async def held(*arguments):
-        started.set()
-        await gate.wait()
-        return await run(*arguments)
-
-    server.small.scheduler.run = held
+    started, gate = server.hold()
     waiting = asyncio.create_task(server.answers("steps"))
     await started.wait()
     draining = asyncio.create_task(server.catalog.drain())
     await asyncio.sleep(0)
-    for late in (await server.ask("large"), await server.client.get("/health")):
-        assert (late.status_code, late.json()["detail"]["message"]) == (503, "The server is stopping.")
+    paths, key = ("/health", "/v1/models", "/v1/decide/info"), {"authorization": "Bearer all"}
+    for late in [await server.ask("large"), *[await server.client.get(path, headers=key) for path in paths]]:
+        assert late.status_code == 503 and "The server is stopping." in late.text
     assert not draining.done()
     gate.set()
     assert (await waiting)["unsure"]["x_model"] == "large"

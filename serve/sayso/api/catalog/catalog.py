@@ -116,12 +116,19 @@ class Catalog:
     async def describe(self, model: str) -> tuple[Status, Provenance | None]:
         """Starts no replica. The provenance is the last that was heard, if the model cannot be asked now."""
         backend = self.models[model].backend
-        try:
-            if (status := (await backend.health()).status) == "ok":
-                self._last_heard[model] = await backend.provenance()
-        except (OverloadedError, UnavailableError):
-            return "unavailable", self._last_heard.get(model)
+        status: Status
+        with self._admitted():
+            try:
+                if (status := (await backend.health()).status) == "ok":
+                    self._last_heard[model] = await backend.provenance()
+            except (OverloadedError, UnavailableError):
+                status = "unavailable"
         return status, self._last_heard.get(model)
+
+    async def provenance(self, model: str) -> Provenance:
+        """Unlike `describe`, this may start a replica, if the model has yet to be heard from."""
+        with self._admitted():
+            return await self.models[model].backend.provenance()
 
     def _refuse_if_stopping(self) -> None:
         if self._is_stopping:

@@ -76,7 +76,7 @@ def routes(catalog: Catalog, settings: Settings) -> APIRouter:
         if settings.models:
             cards = await _catalog_cards(catalog, names, settings.aliases)
         else:
-            cards = [_card(name, await catalog.models[name].backend.provenance(), settings.aliases) for name in names]
+            cards = [_card(name, await catalog.provenance(name), settings.aliases) for name in names]
         return ModelList(models=cards, data=[OpenAIModel(id=name) for name in names])
 
     return router

@@ -224,7 +224,7 @@ def routes(answering: Answering) -> APIRouter:
     )
     async def info(http: Request, model: str | None = None) -> Info:
         name = choose_route(http, model).models[0]
-        served = await answering.catalog.models[name].backend.provenance()
+        served = await answering.catalog.provenance(name)
         temperature = served.temperature
         return Info(
             protocol=_PROTOCOLS.get(served.format, served.format),
