@@ -14,9 +14,9 @@ import sayso_cli as cli
 from sayso import metrics
 from sayso.api import keys
 from sayso.api.answering import EXPOSED_HEADERS, Answered
-from sayso.api.app import create_app
 from sayso.core.decision import Readout, Result, Usage, Work
 from sayso.settings import Settings
+from tests.api.conftest import app_for
 from tests.helm.chart import CHART
 
 
@@ -70,7 +70,7 @@ def surface():
     yield from flags(typer.main.get_command(cli.app))
     yield from (f"setting {name}" for name in Settings.model_fields)
     yield f"variable {keys.VARIABLE}"
-    document = create_app(None, Settings(model="m", features_route=True), fixed_keys=[None]).openapi()
+    document = app_for(None, Settings(model="m", features_route=True), fixed_keys=[None]).openapi()
     yield from (f"route {method.upper()} {path}" for path, methods in document["paths"].items() for method in methods)
     yield from values(json.loads((CHART / "values.schema.json").read_text()))
     yield from (" ".join(["metric", metric.name, metric.kind, *metric.labels]) for metric in metrics.TABLE)

@@ -4,7 +4,8 @@ import asyncio
 import atexit
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, Self, overload
 
@@ -15,8 +16,8 @@ from sayso.core.answers import Decision
 from sayso.core.decision import Content, Provenance, Request
 from sayso.core.image_sources import ImageSource
 from sayso.core.questions import Query, about_each, validate
-from sayso.core.typed import ModelT, Questions, TypedDecision, questions_of, typed, typed_or_error
-from sayso.errors import InvalidRequestError, Problem, SaysoError
+from sayso.core.typed import ModelT, QuestionMap, TypedDecision, questions_of, typed, typed_or_error
+from sayso.errors import InvalidRequestError, OverloadedError, Problem, SaysoError
 
 Images = Sequence[ImageSource] | Mapping[str, ImageSource]
 
@@ -25,6 +26,7 @@ class Asking(ABC):
     """It serves any number of threads and event loops. The abstract methods run on its own loop."""
 
     _background: BackgroundLoop
+    _deadline: float | None
 
     @property
     @abstractmethod
@@ -39,11 +41,19 @@ class Asking(ABC):
     @abstractmethod
     async def _release(self) -> None: ...
 
+    @asynccontextmanager
+    async def _within_deadline(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self._deadline):
+                yield
+        except TimeoutError:
+            raise OverloadedError(f"There was no answer within deadline_seconds, {self._deadline:g}.") from None
+
     @overload
     def decide(self, state: Content, questions: type[ModelT], *, images: Images = ()) -> TypedDecision[ModelT]: ...
     @overload
-    def decide(self, state: Content, questions: Questions, *, images: Images = ()) -> Decision: ...
-    def decide(self, state: Content, questions: Questions | type[BaseModel], *, images: Images = ()) -> Decision:
+    def decide(self, state: Content, questions: QuestionMap, *, images: Images = ()) -> Decision: ...
+    def decide(self, state: Content, questions: QuestionMap | type[BaseModel], *, images: Images = ()) -> Decision:
         """Answers every question, or raises. Questions are `Noul`, `Choice`, `Score` or their JSON, by name.
 
         With a pydantic model in their place, each field is a question, and the decision's `value` is an instance.
@@ -59,8 +69,10 @@ class Asking(ABC):
         self, state: Content, questions: type[ModelT], *, images: Images = ()
     ) -> TypedDecision[ModelT]: ...
     @overload
-    async def adecide(self, state: Content, questions: Questions, *, images: Images = ()) -> Decision: ...
-    async def adecide(self, state: Content, questions: Questions | type[BaseModel], *, images: Images = ()) -> Decision:
+    async def adecide(self, state: Content, questions: QuestionMap, *, images: Images = ()) -> Decision: ...
+    async def adecide(
+        self, state: Content, questions: QuestionMap | type[BaseModel], *, images: Images = ()
+    ) -> Decision:
         """`decide` for asyncio. Concurrent calls are batched; cancelling one drops its work."""
         work = partial(self._decide, _request(state, questions), copy.copy(images))
         return typed(questions, await self._background.arun(work))
@@ -70,8 +82,8 @@ class Asking(ABC):
         self, states: Iterable[Content], questions: type[ModelT]
     ) -> list[TypedDecision[ModelT] | SaysoError]: ...
     @overload
-    def decide_many(self, states: Iterable[Content], questions: Questions) -> list[Decision | SaysoError]: ...
-    def decide_many(self, states: Iterable[Content], questions: Questions | type[BaseModel]) -> list[Any]:
+    def decide_many(self, states: Iterable[Content], questions: QuestionMap) -> list[Decision | SaysoError]: ...
+    def decide_many(self, states: Iterable[Content], questions: QuestionMap | type[BaseModel]) -> list[Any]:
         """Answers the same questions about each state, in order. A state that fails has its error in its place.
 
         It raises only if the questions are at fault. A Decider's `deadline_seconds` is for the whole call.
@@ -97,12 +109,12 @@ class Asking(ABC):
         await asyncio.to_thread(self.close)
 
 
-def _request(state: Content, questions: Questions | type[BaseModel]) -> Request:
+def _request(state: Content, questions: QuestionMap | type[BaseModel]) -> Request:
     # Another thread reads the request later, and meanwhile the caller may change its state, so it is copied.
     return copy.deepcopy(validate(Query, {"state": state, "questions": questions_of(questions)}).to_request())
 
 
-def _requests(states: Iterable[Content], questions: Questions | type[BaseModel]) -> list[Request | SaysoError]:
+def _requests(states: Iterable[Content], questions: QuestionMap | type[BaseModel]) -> list[Request | SaysoError]:
     # A set has no order, and a data frame would give the names of its columns.
     is_no_list = isinstance(states, str | bytes | Mapping | set | frozenset) or hasattr(states, "columns")
     if is_no_list or not isinstance(states, Iterable):

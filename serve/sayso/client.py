@@ -37,6 +37,8 @@ if TYPE_CHECKING:
 _AT_ONCE = 32
 # With these, a request is sent for about half a minute before a busy or absent server becomes an error.
 _TRIES, _FIRST_PAUSE, _LONGEST_PAUSE = 9, 0.25, 8.0
+_ANSWERS = TypeAdapter(dict[str, Answer])
+_PROVENANCE = TypeAdapter(Provenance)
 
 
 class Client(Asking):
@@ -59,7 +61,6 @@ class Client(Asking):
         if deadline_seconds is not None and not deadline_seconds > 0:
             raise SettingsError("deadline_seconds should be above 0.")
         self._url, self._model, self._deadline = client.endpoint(url), model, deadline_seconds
-        self._answers: TypeAdapter[dict[str, Answer]] = TypeAdapter(dict[str, Answer])
 
         async def connect() -> "aiohttp.ClientSession":
             return client.session(self._url, None, key or os.environ.get(client.KEY_VARIABLE))
@@ -77,7 +78,7 @@ class Client(Asking):
             if "x_route" in card and not card["x_route"].get("model"):
                 raise UnsupportedRequestError(f"{card['name']}: {card['description']} Only a model has a provenance.")
             raise UnavailableError(f"{card['name']}: {card['description']}")
-        return TypeAdapter(Provenance).validate_python(card["x_provenance"])
+        return _PROVENANCE.validate_python(card["x_provenance"])
 
     async def _decide(self, request: Request, images: Images) -> Decision:
         body: dict[str, Any] = {"model": self._model, "state": request.state}
@@ -92,7 +93,7 @@ class Client(Asking):
         try:
             counts = (int(headers[f"x-sayso-{name}-tokens"]) for name in ("computed", "cached"))
             usage = Usage(reply["usage"]["input_tokens"], reply["usage"]["output_tokens"], *counts)
-            answers = self._answers.validate_python({name: reply["answers"][name] for name in body["questions"]})
+            answers = _ANSWERS.validate_python({name: reply["answers"][name] for name in body["questions"]})
             estimated = reply.get("x_estimated_options", {})
             return Decision(reply["model"], answers, usage, estimated, headers["x-typesafe-request-id"])
         except (LookupError, TypeError, ValueError):
@@ -129,11 +130,8 @@ class Client(Asking):
             stop=tenacity.stop_after_attempt(_TRIES) | tenacity.stop_before_delay(self._deadline or math.inf),
             reraise=True,
         )
-        try:
-            async with asyncio.timeout(self._deadline):
-                return await retrying(self._send_once, method, route, body)
-        except TimeoutError:
-            raise OverloadedError(f"There was no answer within deadline_seconds, {self._deadline:g}.") from None
+        async with self._within_deadline():
+            return await retrying(self._send_once, method, route, body)
 
     async def _send_once(self, method: str, route: str, body: bytes | None) -> tuple[Any, Any]:
         import aiohttp

@@ -13,7 +13,7 @@ from sayso.background import BackgroundLoop
 from sayso.core.answers import Decision, answers, decision_of
 from sayso.core.decision import Provenance, Request, Result
 from sayso.core.image_sources import read_sources
-from sayso.errors import OverloadedError, SaysoError
+from sayso.errors import SaysoError
 from sayso.settings import DeciderSettings
 
 
@@ -55,11 +55,8 @@ class Decider(Asking):
         return self._decision(request, await self._result(request))
 
     async def _result(self, request: Request) -> Result:
-        try:
-            async with asyncio.timeout(self._deadline):
-                return await self._replica.decide(request)
-        except TimeoutError:
-            raise OverloadedError(f"There was no answer within deadline_seconds, {self._deadline:g}.") from None
+        async with self._within_deadline():
+            return await self._replica.decide(request)
 
     async def _release(self) -> None:
         self._replica.close()

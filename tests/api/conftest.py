@@ -1,8 +1,10 @@
 import httpx
 import pytest
 
+from sayso import metrics
 from sayso.api.app import create_app
-from sayso.api.backend import Health
+from sayso.api.backend import Health, Served
+from sayso.api.catalog.catalog import Catalog
 from sayso.replica.replica import Replica
 from sayso.scheduler.limits import Limits
 from sayso.settings import Settings
@@ -31,6 +33,10 @@ class Local:
         return Health(status="ok", backend=(await self.provenance()).engine)
 
 
+def app_for(backend, settings, record=metrics.discard, **more):
+    return create_app(Catalog({settings.name: Served(backend, record)}, settings, record), settings, record, **more)
+
+
 @pytest.fixture
 async def backend(checkpoint):
     from sayso.engines.transformers.engine import TransformersEngine
@@ -48,7 +54,7 @@ def settings():
 
 @pytest.fixture
 async def client(backend, settings):
-    app = create_app(backend, Settings(model="example/jade", **settings))
+    app = app_for(backend, Settings(model="example/jade", **settings))
     transport = httpx.ASGITransport(app, raise_app_exceptions=False)
     async with httpx.AsyncClient(transport=transport, base_url="http://sayso") as client:
         yield client

@@ -5,11 +5,11 @@ import httpx
 import pytest
 
 from sayso.api import keys
-from sayso.api.app import create_app
 from sayso.api.dialects.systemone_batch import MAX_STATES
 from sayso.errors import EngineError, OverloadedError, UnavailableError
 from sayso.settings import Settings
 from tests import samples
+from tests.api.conftest import app_for
 from tests.oracle import FLOAT32, assert_agrees
 
 NOUL = {"q": samples.noul()}
@@ -82,7 +82,7 @@ async def test_a_batch_of_which_the_server_answers_nothing_gets_the_status_that_
 
 async def test_each_state_counts_against_the_keys_rate_and_is_cached_for_its_tenant_alone(backend, monkeypatch):
     monkeypatch.setenv(keys.VARIABLE, "slow rate=0.01, three rate=3")
-    app = create_app(backend, Settings(model="m"), fixed_keys=keys.from_environment())
+    app = app_for(backend, Settings(model="m"), fixed_keys=keys.from_environment())
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://sayso") as client:
         assert (await post(client, ["a"])).status_code == 401
         client.headers["authorization"] = "Bearer three"

@@ -12,13 +12,13 @@ import httpx
 import pytest
 
 from sayso import SettingsError, metrics
-from sayso.api.app import create_app
 from sayso.decision_log import lines, writer
 from sayso.decision_log.files import Files
 from sayso.errors import DataError
 from sayso.settings import Settings
 from sayso.tools.evaluation.suite import open_suite
 from tests import samples
+from tests.api.conftest import app_for
 from tests.evaluation.parts import TEAM, invoke
 from tests.oracle import vector
 from tests.scripted import until
@@ -35,7 +35,7 @@ class Gateway:
         self.counts = {"written": 0, "lost": 0}
         settings = Settings(model="example/jade", decision_log="log", api_keys_file="keys", **settings)
         self.client = httpx.AsyncClient(
-            transport=httpx.ASGITransport(create_app(backend, settings, self._record)), base_url="http://sayso"
+            transport=httpx.ASGITransport(app_for(backend, settings, self._record)), base_url="http://sayso"
         )
 
     def _record(self, metric, value, *labels):

@@ -11,13 +11,12 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance, status_code_conformance
 from starlette.testclient import TestClient
 
-from sayso.api.app import create_app
 from sayso.api.body.reading import zstd
 from sayso.replica.replica import Replica
 from sayso.scheduler.limits import Limits
 from sayso.settings import Settings
 from tests import samples
-from tests.api.conftest import Local
+from tests.api.conftest import Local, app_for
 from tests.scripted import ScriptedEngine
 
 pytestmark = pytest.mark.timeout(300)
@@ -46,7 +45,7 @@ ODD = [
 @pytest.fixture(scope="module")
 def app(open_checkpoint, llama):
     served = Settings(model="example/tiny", aliases=["*"], log_requests=False)
-    return create_app(Local(Replica(open_checkpoint(llama), ScriptedEngine(), served, Limits())), served)
+    return app_for(Local(Replica(open_checkpoint(llama), ScriptedEngine(), served, Limits())), served)
 
 
 @pytest.fixture(scope="module")

@@ -6,11 +6,11 @@ import pytest
 
 from sayso import SettingsError
 from sayso.api import keys
-from sayso.api.app import create_app
 from sayso.errors import RateLimitError
 from sayso.settings import Settings
 from sayso_cluster.launch.preflight import check_keys
 from tests import samples
+from tests.api.conftest import app_for
 
 BODY = {"state": "A box.", "questions": {"q": samples.noul()}}
 
@@ -25,7 +25,7 @@ def file(tmp_path):
 async def client(backend, file, monkeypatch):
     monkeypatch.setattr(keys, "REREAD_SECONDS", 0)
     monkeypatch.setattr(keys, "SETTLE_SECONDS", 0)
-    app = create_app(backend, Settings(model="example/jade", api_keys_file=str(file)))
+    app = app_for(backend, Settings(model="example/jade", api_keys_file=str(file)))
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://sayso") as client:
         yield client
 

@@ -6,9 +6,9 @@ import httpx
 import pytest
 
 from sayso import EngineError, metrics
-from sayso.api.app import create_app
 from sayso.settings import Settings
 from tests import samples
+from tests.api.conftest import app_for
 
 TEXT = "private-words"
 BODY = {"state": TEXT, "questions": {TEXT: samples.noul(TEXT), "b": samples.noul(), "c": samples.choice(3)}}
@@ -26,7 +26,7 @@ def connect(backend, recorded):
         recorded.append((metric, value, *labels))
 
     def connect(**settings):
-        app = create_app(backend, Settings(model="example/jade", **settings), record)
+        app = app_for(backend, Settings(model="example/jade", **settings), record)
         return httpx.AsyncClient(
             transport=httpx.ASGITransport(app, raise_app_exceptions=False), base_url="http://sayso"
         )

@@ -17,7 +17,7 @@ from starlette.types import ASGIApp
 from sayso import metrics
 from sayso.api import features, feedback, playground
 from sayso.api.answering import EXPOSED_HEADERS, Answering
-from sayso.api.backend import Backend, Health, Served
+from sayso.api.backend import Health
 from sayso.api.body.reading import Bodies
 from sayso.api.catalog import listing
 from sayso.api.catalog.catalog import Catalog
@@ -35,7 +35,7 @@ _BEARER = HTTPBearer(auto_error=False)
 
 
 def create_app(
-    models: Backend | Catalog,
+    catalog: Catalog,
     settings: Settings,
     record: metrics.Recorder = metrics.discard,
     exposition: Callable[[], bytes] | None = None,
@@ -43,9 +43,6 @@ def create_app(
     tracer: Tracer | None = None,
 ) -> FastAPI:
     """If given, `exposition` returns the text of /metrics. `fixed_keys` are accepted beside those of the key file."""
-    catalog = (
-        models if isinstance(models, Catalog) else Catalog({settings.name: Served(models, record)}, settings, record)
-    )
     if settings.models:
         # Each model has its own limit, which its replicas apply.
         settings = settings.model_copy(update={"max_images": MAX_IMAGES})

@@ -14,6 +14,7 @@ from pydantic import (
     PlainValidator,
     ValidationError,
     ValidationInfo,
+    WithJsonSchema,
     field_validator,
 )
 from pydantic_core import PydanticCustomError
@@ -75,6 +76,8 @@ def _content(value: object) -> Content:
 
 
 CheckedContent = Annotated[Content, PlainValidator(_content, json_schema_input_type=Content)]
+# One of many states is checked later, so that a bad one fails alone.
+UncheckedState = Annotated[Any, WithJsonSchema({"type": ["string", "object", "array"]})]
 Text = Annotated[str, AfterValidator(_unicode)]
 
 

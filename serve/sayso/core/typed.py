@@ -17,7 +17,7 @@ from sayso.core.questions import Choice, Noul, Score
 from sayso.errors import InvalidRequestError, Problem, SaysoError
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
-Questions = Mapping[str, Noul | Choice | Score | Mapping[str, Any]]
+QuestionMap = Mapping[str, Noul | Choice | Score | Mapping[str, Any]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,13 +34,13 @@ class _Field:
     values: list[Any]
 
 
-def questions_of(asked: Questions | type[BaseModel]) -> Questions:
+def questions_of(asked: QuestionMap | type[BaseModel]) -> QuestionMap:
     if not (isinstance(asked, type) and issubclass(asked, BaseModel)):
         return asked
     return {name: each.question for name, each in _fields(asked).items()}
 
 
-def typed(asked: Questions | type[BaseModel], decision: Decision) -> Decision:
+def typed(asked: QuestionMap | type[BaseModel], decision: Decision) -> Decision:
     """Returns a `TypedDecision` if a pydantic model was asked, and otherwise the decision as it is."""
     if not isinstance(asked, type):
         return decision
@@ -55,7 +55,7 @@ def typed(asked: Questions | type[BaseModel], decision: Decision) -> Decision:
     )
 
 
-def typed_or_error(asked: Questions | type[BaseModel], outcome: Decision | SaysoError) -> Decision | SaysoError:
+def typed_or_error(asked: QuestionMap | type[BaseModel], outcome: Decision | SaysoError) -> Decision | SaysoError:
     try:
         return outcome if isinstance(outcome, SaysoError) else typed(asked, outcome)
     except SaysoError as error:

@@ -13,9 +13,8 @@ from mcp.server.lowlevel import Server
 from pydantic import BaseModel, Field
 
 from sayso.api.dialects.systemone import response_to
-from sayso.api.dialects.systemone_batch import UncheckedState
 from sayso.asking import Asking
-from sayso.core.questions import Query, Questions, validate
+from sayso.core.questions import Query, Questions, UncheckedState, validate
 from sayso.errors import SaysoError, UnsupportedRequestError
 
 MAX_STATES = 256

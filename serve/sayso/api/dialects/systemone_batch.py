@@ -1,9 +1,9 @@
 """`POST /v1/systemone/batch`: the same questions about many states."""
 
-from typing import Annotated, Any
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
+from pydantic import BaseModel, ConfigDict, Field
 
 from sayso.api.answering import Answered, Answering, cost_headers, documented
 from sayso.api.body.reading import off_loop_if_large, read_query
@@ -13,7 +13,7 @@ from sayso.core import decision
 from sayso.core.answers import decision_of
 from sayso.core.decision import as_text
 from sayso.core.misspelling import refuse_lookalikes
-from sayso.core.questions import Questions, Text, about_each, to_questions
+from sayso.core.questions import Questions, Text, UncheckedState, about_each, to_questions
 from sayso.errors import SaysoError, UnsupportedRequestError
 
 MAX_STATES = 1024
@@ -21,8 +21,6 @@ MAX_ANSWERS = 16_384
 # Each answer repeats its options' names, and a score's levels. So a small request could ask for a huge response.
 MAX_ECHOED_CHARACTERS = 2**25
 _PROBABILITY_CHARACTERS = 24
-# A state is checked later, so that a bad one fails alone.
-UncheckedState = Annotated[Any, WithJsonSchema({"type": ["string", "object", "array"]})]
 _EXAMPLE: dict[str, Any] = {
     "states": ["Order 4417 arrived broken. Please send my money back.", "Thank you, it came on time."],
     "questions": {"refund": {"type": "noul", "instructions": "Does the customer want a refund?"}},
