@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 import signal
 import socket
@@ -84,6 +85,11 @@ class Server:
 
     def get(self, path):
         return httpx.get(self.url + path, headers=self.headers, timeout=60, trust_env=False)
+
+    def logs(self):
+        """Returns the server's own output, and then the files of a cluster's log folder."""
+        folders = re.findall("Logs are in (.+)", self.log.read_text())
+        return [self.log, *(path for folder in folders for path in Path(folder).rglob("*") if path.is_file())]
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)

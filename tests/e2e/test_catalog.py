@@ -45,6 +45,11 @@ def test_each_model_agrees_with_its_oracle_while_its_fit_and_its_share_change(
             eventually(lambda: ("next", 1) in seen)
             write("routes.yaml", json.dumps(catalogs.routes(100)))
             eventually(lambda: seen[-12:] == [("next", 1)] * 12)
+        # A gateway warns of the routes, and a replica of the fits.
+        write("routes.yaml", "{")
+        write("fits.json", "{")
+        for warning in (b"The new routes are refused", b"The new fits are refused"):
+            eventually(lambda warning=warning: any(warning in path.read_bytes() for path in server.logs()), seconds=30)
         assert len(alive(processes)) == (3 if mode == "--cluster" else 0)
 
 

@@ -221,10 +221,8 @@ def test_a_connection_that_never_finishes_its_headers_is_closed(server):
 def test_no_log_holds_a_state(server):
     for questions in ({"q": samples.noul()}, {"q": samples.noul("long " * 9000)}, {}):
         server.ask("my-card-is-4417", questions)
-    output = server.log.read_text()
-    logs = [p for p in Path(output.partition("Logs are in ")[2].splitlines()[0]).rglob("*") if p.is_file()]
-    assert logs
-    assert not [path for path in [server.log, *logs] if b"my-card-is-4417" in path.read_bytes()]
+    assert len(logs := server.logs()) > 1
+    assert not [path for path in logs if b"my-card-is-4417" in path.read_bytes()]
 
 
 def test_the_cluster_contacted_nothing_but_loopback(server, trace):

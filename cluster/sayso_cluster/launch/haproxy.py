@@ -80,6 +80,8 @@ def local_environment(private: Path) -> dict[str, str]:
             "RAY_SERVE_HAPROXY_MAXCONN": os.environ.get("RAY_SERVE_HAPROXY_MAXCONN", str(_connections())),
             "RAY_SERVE_HAPROXY_METRICS_PORT": str(metrics.getsockname()[1]),
             "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(fallback.getsockname()[1]),
+            # Otherwise this mode holds back what a gateway or a replica warns of, until it has a thousand lines.
+            "RAY_SERVE_LOG_TO_STDERR": "1",
             # The default of 30 s gives an outside load balancer time to notice a stop. There is none.
             "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
             # A new HAProxy uses a gateway after one good check, and not two.
