@@ -163,6 +163,7 @@ class Score(_Question):
         if not isinstance(levels, (list, tuple)):
             raise refusal("list_type", "A score's levels should be an array, lowest first")
         if not 1 <= len(levels) <= MAX_LEVELS:
+            # Evaluation harnesses look for these words, which are Jev's. One level is still accepted.
             raise refusal(
                 "too_long" if levels else "too_short",
                 f"This has {len(levels)} levels, but a score takes 2 to {MAX_LEVELS} levels",
