@@ -54,6 +54,9 @@ REFUSED = {
     "the name as a title only": ("Text\nid,body\n1,a\n2,b\n", "line 1 .* or line 2 .*no column named 'text'"),
     "the name in a title of two cells": ("Type,Text\nid,text\n1,a\n", "line 1 .* or line 2"),
     "the name in a narrower title": ("Type,Text\nnote,text,kind\nx,a,chat\n", "line 1 .* or line 2"),
+    "the name after a comma in one column": ("text\nI prefer a call, text\nthanks, bye\n", "line 1 .* or line 2"),
+    "that row without a space, below others": ("text\nplain one\ncall,text\nthanks,bye\n", "line 1 .* or line 3"),
+    "that row at the end": ("text\nplain one\ncall,text\n", "line 1 .* or line 3"),
     "a row that is the same as the header": ("text\nIt broke.\ntext\nThanks.\n", "line 3: .*--header-line 1"),
 }
 

@@ -101,7 +101,7 @@ def find(head: Sequence[Reading], needed: Sequence[str], optional: Sequence[str]
         raise NoHeaderError(lacking(needed, likeliest.filled if likeliest else []))
     header = candidates[0]
     if header.width == 1:
-        header = _below_title(head, header, candidates, needed) or header
+        header = _below_title(head, header, candidates, needed, wanted) or header
     if len(header.names & wanted) == 1:
         _check_is_no_row(head, header, needed)
     for other in candidates:
@@ -124,12 +124,15 @@ def _fits_rows(head: Sequence[Reading], header: Reading) -> bool:
 
 
 def _below_title(
-    head: Sequence[Reading], first: Reading, candidates: Sequence[Reading], needed: Sequence[str]
+    head: Sequence[Reading], first: Reading, candidates: Sequence[Reading], needed: Sequence[str], wanted: set[str]
 ) -> Reading | None:
     """Returns the wider header below a line of one cell, or None if that line heads a table of one column."""
     for other in candidates:
         if other.width > 1 and (_fits_rows(head, other) or not (other.is_prose or _below(head, other))):
-            if other.is_like_header or not other.is_prose:
+            # With only one of the names, it may be a row of one column, and the lines above it may be rows too.
+            between = (r for r in head if first.line < r.line < other.line and r.delimiter == other.delimiter)
+            may_be_row = other.is_prose or any(reading.filled for reading in between)
+            if len(other.names & wanted) > 1 or not may_be_row:
                 return other
             raise _doubt(first, other)
     for other in head:
