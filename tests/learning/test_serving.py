@@ -116,6 +116,9 @@ def test_replicas_get_a_small_file_as_text_and_a_large_one_by_its_hash(text, ope
     path.write_text(small)
     with pytest.raises(SettingsError, match="has changed"):
         source.open_fits(pinned)
+    for wrong in (f"{pinned}  fits.json", f"{path}#sha256="):
+        with pytest.raises(SettingsError, match="64 hexadecimal digits"):
+            source.open_fits(wrong)
     assert source.pin("/only/on/the/workers.json") == "/only/on/the/workers.json"
 
 

@@ -1,6 +1,7 @@
 """The `calibration` setting: a file's text, its path or its URL in a bucket. The last two may end in its hash."""
 
 import hashlib
+import re
 from pathlib import Path
 
 from sayso.calibration.file import Calibration
@@ -46,8 +47,10 @@ def _is_text(setting: str) -> bool:
 
 
 def _open(setting: str) -> tuple[Fits, bytes]:
-    place, _, expected = ("its text", "", "") if _is_text(setting) else setting.partition(_HASH)
+    place, has_hash, expected = ("its text", "", "") if _is_text(setting) else setting.partition(_HASH)
     try:
+        if has_hash and not re.fullmatch("[0-9a-fA-F]{64}", expected):
+            raise DataError(f"{_HASH} should be followed by 64 hexadecimal digits, and not by {expected[:200]!r}.")
         content = setting.encode() if _is_text(setting) else _read(place)
         if len(content) > MAX_BYTES:
             raise DataError(f"{place} is over the limit of {MAX_BYTES // 2**20} MiB.")
