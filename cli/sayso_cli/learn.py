@@ -75,8 +75,7 @@ def learn(
     if rows.failures:
         [(reason, _)] = Counter(rows.failures.values()).most_common(1)
         echo(f"{len(rows.failures):,} rows could not be read. The commonest reason is this: {reason}", err=True)
-    learned = [each.fit for each in outcomes]
-    doubted = [lesson.question.name for lesson, outcome in zip(found, outcomes, strict=True) if outcome.objection]
+    learned, doubted = [each.fit for each in outcomes], [each.fit for each in outcomes if each.objection]
     for note in fit_file.add(output, identity.model, identity.provenance or {}, learned, doubted):
         echo(note, err=True)
     if as_json:

@@ -11,9 +11,10 @@ import pytest
 
 from sayso import Decider
 from sayso.errors import DataError
+from sayso.tools.evaluation import fit_file
 from tests import samples
 from tests.evaluation.parts import invoke, lines
-from tests.learning.parts import QUESTIONS, ROWS, TOPICS
+from tests.learning.parts import QUESTIONS, ROWS, TOPICS, fit_for
 
 
 def learn(model, more="", stream="stdout"):
@@ -117,6 +118,18 @@ def test_copies_of_a_state_count_once_so_labels_that_can_only_be_memorised_are_n
     with pytest.raises(DataError, match=r"is not recommended, so calibration\.json keeps its old one"):
         invoke(f"learn copies --model {minilm}")
     assert Path("calibration.json").read_text() == before
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_two_wordings_under_one_name_the_old_fits_own_decides_whether_it_is_replaced(tmp_path, order):
+    old, same = (fit_for("q", samples.noul("Bills?"), temperature=temperature) for temperature in (2, 3))
+    path, served = tmp_path / "fits.json", {"model_id": "m", "prompt_sha256": "p", "rotations": 1}
+    new = [same, other := fit_for("q", samples.noul("Boxes?"))][::order]
+    fit_file.add(path, "m", served, [old])
+    with pytest.raises(DataError, match="is not recommended"):
+        fit_file.add(path, "m", served, new, [same])
+    assert fit_file.add(path, "m", served, new, [other]) == ["The file's earlier fit question:q is replaced."]
+    assert fit_file.read_earlier(path).fits == new
 
 
 def test_a_rare_wording_among_logged_requests_is_named_and_the_common_one_is_learned(folder, minilm):

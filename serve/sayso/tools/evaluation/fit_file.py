@@ -1,6 +1,6 @@
 """Adds new fits to the calibration file that a command writes, so that one file can serve every question."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,19 +25,21 @@ def is_same_model(file: Calibration, provenance: Mapping[str, Any]) -> bool:
 
 
 def add(
-    path: Path, model: str, provenance: Mapping[str, Any], fits: Sequence[Fit], not_recommended: Collection[str] = ()
+    path: Path, model: str, provenance: Mapping[str, Any], fits: Sequence[Fit], not_recommended: Sequence[Fit] = ()
 ) -> list[str]:
     """Writes the file, and says what became of its earlier fits. A new fit replaces its question's old one.
 
-    The fit for a question in `not_recommended` replaces none, because a server may be following the file.
+    One that is not recommended replaces none, because a server may be following the file.
     """
     earlier, kept, notes = read_earlier(path), [], []
     for old in earlier.fits if earlier else ():
-        if not (new := next((fit for fit in fits if _replaces(fit, old)), None)):
+        # Logged requests may hold several wordings under one name. The old fit's own wording comes first.
+        rivals = sorted(fits, key=lambda fit: fit.question_sha256 != old.question_sha256)
+        if not (new := next((fit for fit in rivals if _replaces(fit, old)), None)):
             kept.append(old)
         elif old.head and not new.head:
             raise DataError(f"{path} has a learned fit for {old.question!r}, which would be lost. Use another file.")
-        elif new.question in not_recommended:
+        elif new in not_recommended:
             raise DataError(
                 f"The new fit for {new.question!r} is not recommended, so {path} keeps its old one and is unchanged. "
                 "To have the new one, name another file with -o."
