@@ -274,8 +274,10 @@ async def test_a_server_that_is_stopping_finishes_a_cascade_and_refuses_new_requ
     draining = asyncio.create_task(server.catalog.drain())
     await asyncio.sleep(0)
     paths, key = ("/health", "/v1/models", "/v1/decide/info"), {"authorization": "Bearer all"}
-    for late in [await server.ask("large"), *[await server.client.get(path, headers=key) for path in paths]]:
-        assert late.status_code == 503 and "The server is stopping." in late.text
+    health, models, info = [await server.client.get(path, headers=key) for path in paths]
+    for late in (await server.ask("large"), health, models):
+        assert (late.status_code, late.json()["detail"]["message"]) == (503, "The server is stopping.")
+    assert (info.status_code, info.json()["detail"]) == (503, "The server is stopping.")
     assert not draining.done()
     gate.set()
     assert (await waiting)["unsure"]["x_model"] == "large"
