@@ -100,6 +100,94 @@ def test_a_field_that_cannot_be_a_question_is_named(kind, reason):
     assert str(raised.value).startswith("Form.wrong: ") and reason in str(raised.value)
 
 
+class Rating(enum.StrEnum):
+    """How good was it?"""
+
+    GOOD = "good"
+    """They would come again.
+
+    Or they say so."""
+    FAIR = "fair"
+    BAD: str = "bad"
+    """They complain."""
+
+
+class Documented(enum.Enum):
+    def __new__(cls, value, doc):
+        member = object.__new__(cls)
+        member._value_, member.__doc__ = value, doc
+        return member
+
+    LATE = "late", "It came after its day."
+    LOST = "lost", None
+
+
+GoodOrBad = Literal["good", "bad"]
+RATINGS = {"good": "They would come again.\n\nOr they say so.", "fair": None, "bad": "They complain."}
+
+
+def asked(**kinds):
+    return questions_of(create_model("Form", **{name: (kind, ...) for name, kind in kinds.items()}))
+
+
+@pytest.mark.parametrize(
+    ("food", "table_service", "instructions"),
+    [
+        (GoodOrBad, GoodOrBad, ["food", "table service"]),
+        (GoodOrBad, Literal["bad", "good"], ["food", "table service"]),
+        (GoodOrBad, Literal["good", "bad", "unknown"], ["food", "table service"]),
+        (Rating, Rating, ["food: How good was it?", "table service: How good was it?"]),
+        (*[Annotated[bool, Field(description="Fine?")]] * 2, ["food: Fine?", "table service: Fine?"]),
+        (*[Annotated[int, Field(ge=1, le=5, description="Stars?")]] * 2, ["food: Stars?", "table service: Stars?"]),
+        (Literal["Yes", "No"], Literal[1, 2, 3, None], ["food", "table service"]),
+        # These were always told apart, and fits that users have made depend on their wording.
+        (GoodOrBad, Annotated[GoodOrBad, Field(description="Polite?")], [None, "Polite?"]),
+        (Literal["fish", "other"], Literal["waiter", "other"], [None, None]),
+        (GoodOrBad, Literal["good"], [None, None]),
+        (Team, enum.StrEnum("Plain", "fast slow"), [None, None]),
+        (bool, bool, ["food", "table service"]),
+    ],
+)
+def test_a_fields_name_is_added_only_where_its_question_would_not_say_what_is_asked(food, table_service, instructions):
+    assert [each.instructions for each in asked(food=food, table_service=table_service).values()] == instructions
+
+
+@pytest.mark.parametrize("kind", [Literal[True, False], Literal[False, True]])
+def test_a_literal_of_both_booleans_is_asked_and_answered_as_a_bool(decider, kind):
+    literal, plain = (decider.decide(STATE, create_model("Form", is_wet=(each, ...))) for each in (kind, bool))
+    assert literal.answers == plain.answers and literal.value.is_wet is plain.value.is_wet
+
+
+@pytest.mark.parametrize(
+    ("kind", "instructions", "criteria"),
+    [
+        (Rating, "How good was it?", RATINGS),
+        (Annotated[Rating, Field(description="Was it tasty?")], "Was it tasty?", RATINGS),
+        (Literal[Rating.BAD, "other"], None, {"bad": "They complain.", "other": None}),
+        (Documented, None, {"late": "It came after its day.", "lost": None}),
+        (Literal[1, 0], "field", {"1": None, "0": None}),
+    ],
+)
+def test_an_enums_docstrings_are_its_instructions_and_its_options_descriptions(kind, instructions, criteria):
+    question = asked(field=kind)["field"]
+    assert (question.instructions, question.criteria) == (instructions, criteria)
+
+
+def test_the_docstrings_of_a_nested_enum_are_read_however_they_are_indented():
+    class Size(enum.Enum):
+        SMALL = 1
+        """It fits
+a letter box."""
+
+    assert asked(size=Size)["size"].criteria == {"SMALL": "It fits\na letter box."}
+
+
+def test_only_an_enum_whose_module_has_no_source_is_warned_of(caplog):
+    asked(called=enum.Enum("Called", "a b"), typed_in=enum.Enum("TypedIn", "c d", module="a_notebook"))
+    [warning] = caplog.messages
+    assert "TypedIn" in warning
+
+
 def test_a_fields_type_may_be_defined_after_its_model():
     assert list(questions_of(Early)["team"].criteria) == ["billing", "late parcels"]
 

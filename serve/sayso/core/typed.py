@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -13,11 +14,14 @@ from pydantic.fields import FieldInfo
 
 from sayso.core.answers import Answer, Decision, NoulAnswer
 from sayso.core.decision import MAX_LEVELS
+from sayso.core.enum_docs import member_docstring, own_docstring
 from sayso.core.questions import Choice, Noul, Score
 from sayso.errors import InvalidRequestError, Problem, SaysoError
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 QuestionMap = Mapping[str, Noul | Choice | Score | Mapping[str, Any]]
+# Options like these could answer any question.
+_BARE_OPTION = re.compile(r"yes|no|true|false|none|[-+]?[\d.]+", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +84,28 @@ def _fields(model: type[BaseModel]) -> dict[str, _Field]:
             problems.append(Problem(loc=[model.__name__, name], msg=message, type="not_a_question"))
     if problems or not fields:
         raise InvalidRequestError(problems or [Problem(loc=[model.__name__], msg="It has no fields", type="too_short")])
-    return fields
+    return {
+        name: _named(name, each) if any(_are_alike(each, other) for other in fields.values()) else each
+        for name, each in fields.items()
+    }
+
+
+def _are_alike(one: _Field, other: _Field) -> bool:
+    """Says whether two fields differ only in their names, which most models are not shown."""
+    a, b = one.question, other.question
+    if one is other or a.instructions != b.instructions:
+        return False
+    if not (isinstance(a, Choice) and isinstance(b, Choice)):
+        return a == b
+    fewer, more = sorted((a.criteria.items(), b.criteria.items()), key=len)
+    # Without instructions, a further option such as "unknown" does not say what else is asked.
+    return fewer == more or (not a.instructions and len(fewer) > 1 and fewer <= more)
+
+
+def _named(name: str, unnamed: _Field) -> _Field:
+    words, question = name.replace("_", " "), unnamed.question
+    instructions = words if question.instructions in (None, "", words) else f"{words}: {question.instructions}"
+    return _Field(question.model_copy(update={"instructions": instructions}), unnamed.values)
 
 
 def _field(name: str, info: FieldInfo) -> _Field:
@@ -91,9 +116,9 @@ def _field(name: str, info: FieldInfo) -> _Field:
         inner = FieldInfo.from_annotation(kind.__value__)
         kind, description = inner.annotation, description or inner.description
         constraints = [*constraints, *inner.metadata]
-    # A choice's options say what is asked. A noul or a score without a description has only its name for that.
+    # Most choices' options say what is asked. Any other question without a description has only its name for that.
     instructions = description or name.replace("_", " ")
-    if kind is bool:
+    if kind is bool or (get_origin(kind) is Literal and list(map(type, get_args(kind))) == [bool, bool]):
         return _Field(Noul(instructions=instructions), [False, True])
     if kind is int:
         levels = _levels(constraints)
@@ -103,8 +128,13 @@ def _field(name: str, info: FieldInfo) -> _Field:
         written = kind.__name__ if isinstance(kind, type) else kind
         raise ValueError(f"{written} cannot be a question. Use a bool, an Enum, a Literal, or an int with both bounds")
     values = list(kind if is_enum else get_args(kind))
-    if len(options := dict.fromkeys(map(_option_name, values))) < len(values):
+    options = {_option_name(each): member_docstring(each) if isinstance(each, enum.Enum) else None for each in values}
+    if len(options) < len(values):
         raise ValueError("Two of its values are written alike, so they cannot be told apart")
+    if is_enum and not description:
+        description = own_docstring(kind) or description
+    if not description and not any(options.values()) and all(map(_BARE_OPTION.fullmatch, options)):
+        description = instructions
     return _Field(Choice(instructions=description, criteria=options), values)
 
 
