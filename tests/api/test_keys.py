@@ -57,7 +57,7 @@ async def test_a_key_is_checked_before_the_body_is_read_and_health_needs_none(cl
 
 
 async def test_keys_change_without_a_restart_and_an_emptied_file_admits_nobody(client, file):
-    file.write_text("third")
+    file.write_text("third\n")
     assert [await status(client, f"Bearer {key}") for key in ("first", "third")] == [401, 200]
     file.unlink()
     assert await status(client, "Bearer third") == 200
@@ -121,7 +121,7 @@ async def test_a_key_over_its_rate_gets_a_429_and_others_do_not(client, file):
 
 
 async def test_no_cache_shows_one_tenant_anothers_state_and_a_tenants_keys_share(client, file):
-    file.write_text("first\nsecond\nold tenant=acme\nnew tenant=acme")
+    file.write_text("first\nsecond\nold tenant=acme\nnew tenant=acme\n")
 
     async def computed(key, question):
         body = {"state": samples.words(300, 0), "questions": {"q": question}}

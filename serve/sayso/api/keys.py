@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from sayso.api.key_lines import KeyLines, entry_of
 from sayso.errors import AuthenticationError, RateLimitError, SettingsError, one_line
 from sayso.settings import NAME_PATTERN, Settings
 
@@ -63,7 +64,7 @@ def _parse_all(entries: Iterable[bytes], where: str) -> tuple[list[Key], list[st
     keys: dict[bytes, Key] = {}
     problems = []
     for number, entry in enumerate(entries, 1):
-        if entry := re.sub(rb"(^|\s)#.*", b"", entry).strip():
+        if entry := entry_of(entry):
             try:
                 key = _parse(entry)
                 if keys.setdefault(key.digest, key) != key:
@@ -97,7 +98,8 @@ class Keys:
         """With `strict`, a broken line is an error. Without, its key is left out, as in a running server."""
         self._path, self._fixed = Path(path).expanduser() if path else None, fixed
         self._text: bytes | None = None
-        self._keys = list(fixed)
+        self._inode: int | None = None
+        self._lines, self._keys = KeyLines(), list(fixed)
         # For each tenant and rate, the time at which its bucket will be full again.
         self._full_at: dict[tuple[str, float], float] = {}
         try:
@@ -141,7 +143,7 @@ class Keys:
         try:
             if self._path and abs(time.time() - self._path.stat().st_mtime) >= SETTLE_SECONDS:
                 for problem in self._read():
-                    log.warning("A key is left out. %s", problem)
+                    log.warning("A line of the keys' file is refused. %s", problem)
         except OSError as error:
             if self._text is not None:
                 log.warning("The keys' file cannot be read, so its keys stay as they were (%s).", one_line(error))
@@ -149,8 +151,15 @@ class Keys:
 
     def _read(self) -> list[str]:
         self._read_at = time.monotonic()
-        if not self._path or (text := self._path.read_bytes()) == self._text:
+        if not self._path:
             return []
-        keys, problems = _parse_all(text.removeprefix(b"\xef\xbb\xbf").splitlines(), f"{self._path}, line")
+        with self._path.open("rb") as file:
+            text, earlier_inode, self._inode = file.read(), self._inode, os.fstat(file.fileno()).st_ino
+        if text == self._text:
+            return []
+        entries, refusal = self._lines.update(text, in_place=self._inode == earlier_inode)
+        keys, problems = _parse_all(entries, f"{self._path}, line")
+        if refusal:
+            problems.append(f"{self._path}, {refusal}. If it is whole, end it with a newline.")
         self._text, self._keys = text, [*self._fixed, *keys]
         return problems
