@@ -22,7 +22,7 @@ ORIGIN = "http://127.0.0.1:4000"
 
 @pytest.fixture(scope="module")
 def server(release_of, tmp_path_factory):
-    (keys := tmp_path_factory.mktemp("keys") / "keys").write_text(KEY)
+    (keys := tmp_path_factory.mktemp("keys") / "keys").write_text(f"other-key tenant=acme\n{KEY}")
     with serving(
         release_of("pplx"), "--no-cluster", "--api-keys-file", keys, "--cors-origins", ORIGIN, PYTHONPROFILEIMPORTTIME=1
     ) as server:
@@ -51,6 +51,14 @@ def test_its_metrics_have_the_clusters_names_and_need_the_key(server):
     absent = {metric for metric in metrics.TABLE if metric.name + "_bucket" * bool(metric.buckets) not in scrape()}
     assert absent == {metrics.ENGINE_FAULTS, metrics.REPLICAS_WANTED, metrics.REPLICAS_MAX} | OPTIONAL_METRICS
     assert httpx.get(f"{server.url}/metrics", trust_env=False).status_code == 401
+
+
+def test_its_metrics_show_a_key_no_other_tenants_usage(server):
+    other = {"authorization": "Bearer other-key"}
+    body = {"state": "A box.", "questions": {"q": samples.noul()}}
+    assert httpx.post(f"{server.url}/v1/systemone", json=body, headers=other, trust_env=False).status_code == 200
+    assert 'tenant="acme"' in httpx.get(f"{server.url}/metrics", headers=other, trust_env=False).text
+    assert "acme" not in server.get("/metrics").text
 
 
 def test_a_browser_needs_no_key_for_its_preflight_and_can_read_a_401(server):

@@ -38,11 +38,11 @@ def create_app(
     catalog: Catalog,
     settings: Settings,
     record: metrics.Recorder = metrics.discard,
-    exposition: Callable[[], bytes] | None = None,
+    exposition: Callable[[Key | None], bytes] | None = None,
     fixed_keys: Sequence[Key] = (),
     tracer: Tracer | None = None,
 ) -> FastAPI:
-    """If given, `exposition` returns the text of /metrics. `fixed_keys` are accepted beside those of the key file."""
+    """If given, `exposition` returns a key's text of /metrics. `fixed_keys` are accepted beside the key file's."""
     if settings.models:
         # Each model has its own limit, which its replicas apply.
         settings = settings.model_copy(update={"max_images": MAX_IMAGES})
@@ -70,8 +70,8 @@ def create_app(
     if exposition:
 
         @app.get("/metrics", include_in_schema=False, dependencies=guards)
-        async def scrape() -> PlainTextResponse:
-            return PlainTextResponse(exposition(), media_type="text/plain; version=0.0.4")
+        async def scrape(http: Request) -> PlainTextResponse:
+            return PlainTextResponse(exposition(exchange(http.scope).key), media_type="text/plain; version=0.0.4")
 
     @app.get("/health", summary="Say whether a replica can answer", responses={503: {"model": ErrorBody}})
     async def health() -> Health:

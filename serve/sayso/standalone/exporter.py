@@ -1,16 +1,43 @@
 """Exports the metrics with prometheus-client, under the names that a cluster's metrics have in Prometheus."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import prometheus_client
 from prometheus_client.metrics_core import Metric as Family
+from prometheus_client.samples import Sample
 
-from sayso.metrics import TABLE, Metric, Recorder
+from sayso.api.keys import Key
+from sayso.metrics import REQUEST_SECONDS, REQUESTS, TABLE, Metric, Recorder
 
 _VLLM = "vllm:"
 _METHODS = {"counter": "inc", "gauge": "set", "histogram": "observe"}
+# In these, the label `route` is a URL's path. In the others, it is a route of the catalog.
+_BY_PATH = (REQUESTS.name.removesuffix("_total"), REQUEST_SECONDS.name)
+
+
+@dataclass(frozen=True, slots=True)
+class _KeysView:
+    """The series that a key may see: none of another tenant, and none of a model or route that it may not ask."""
+
+    registry: prometheus_client.CollectorRegistry
+    key: Key
+
+    def collect(self) -> Iterator[Family]:
+        for family in self.registry.collect():
+            family.samples = [sample for sample in family.samples if self._may_see(sample)]
+            yield family
+
+    def _may_see(self, sample: Sample) -> bool:
+        if "tenant" in sample.labels:
+            return sample.labels["tenant"] == self.key.name
+        if "route" in sample.labels and not (
+            sample.name.startswith(_BY_PATH) or self.key.may_ask(sample.labels["route"])
+        ):
+            return False
+        return self.key.may_ask(sample.labels["model"])
 
 
 class Exporter:
@@ -25,6 +52,9 @@ class Exporter:
             return prometheus_client.Histogram(*common, buckets=metric.buckets, registry=self.registry)
         kind = prometheus_client.Gauge if metric.kind == "gauge" else prometheus_client.Counter
         return kind(*common, registry=self.registry)
+
+    def exposition(self, key: Key | None) -> bytes:
+        return prometheus_client.generate_latest(_KeysView(self.registry, key) if key else self.registry)
 
     def recorder(self, model: str) -> Recorder:
         return partial(self._record, model)

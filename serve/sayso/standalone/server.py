@@ -100,8 +100,7 @@ async def _run(settings: Settings, listen: Callable[[], socket.socket], on_ready
             await catalog.reloader.start(Path(settings.routes_file).expanduser(), strict=True)
         if tracer := tracer_for(settings.traces_url, "sayso-gateway"):
             stack.callback(tracer.close)
-        scrape = partial(prometheus_client.generate_latest, exporter.registry)
-        app = create_app(catalog, settings, record, scrape, keys.from_environment(), tracer)
+        app = create_app(catalog, settings, record, exporter.exposition, keys.from_environment(), tracer)
         if settings.metrics_port:
             prometheus_client.start_http_server(settings.metrics_port, "127.0.0.1", exporter.registry)
         config = uvicorn.Config(
