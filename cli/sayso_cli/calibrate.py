@@ -1,6 +1,8 @@
 """`sayso calibrate`."""
 
 import dataclasses
+import functools
+import operator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -41,12 +43,8 @@ def calibrate(
     fit_file.read_earlier(output)
     opened = [open_run(folder) for folder in runs]
     fitted, learned = fitting.calibrate(opened, per == "question" or bool(promise), precision, promise)
-    target = opened[0].header.target
-    notes = fit_file.add(output, target.model, target.provenance or {}, [each.fit for each in fitted])
     for name in learned:
         echo(f"{name} is left out, because a learned fit answered it. sayso learn fits it again.", err=True)
-    if as_json:
-        print_json([_as_json(each) for each in fitted])
     for each in fitted:
         name = each.fit.question or f"every {each.fit.type}"
         if not as_json:
@@ -55,10 +53,14 @@ def calibrate(
             echo(f"For {name}, the model's probabilities say little about the labels.", err=True)
         if not each.is_recommended:
             echo(f"For {name}, the fit is worse on the test part than none.", err=True)
-    for note in notes:
+    target, mode = opened[0].header.target, functools.reduce(operator.and_, (run.mode for run in opened))
+    found, doubted = [each.fit for each in fitted], [each.fit for each in fitted if not each.is_recommended]
+    for note in fit_file.add(output, target.model, target.provenance or {}, found, doubted, mode):
         echo(note, err=True)
-    if not as_json:
-        fits.conclude(output, is_recommended=all(each.is_recommended for each in fitted))
+    if as_json:
+        print_json([_as_json(each) for each in fitted])
+    else:
+        fits.conclude(output, is_recommended=not doubted)
 
 
 def _as_json(each: "Fitted") -> dict[str, object]:

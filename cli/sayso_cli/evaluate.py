@@ -65,8 +65,8 @@ def run(
     opened = open_suite(suite)
     done = options.run(lambda target, progress: evaluate(opened, target, output, progress))
     scored = summary.Summary.of(done, precision, promise)
-    documents.write(output / SCORES, [documents.pretty(dataclasses.asdict(scored))])
-    documents.write(output / REPORT, [report.page(done, scored)])
+    documents.write(output / SCORES, [documents.pretty(dataclasses.asdict(scored))], done.mode)
+    documents.write(output / REPORT, [report.page(done, scored)], done.mode)
     if as_json:
         print_json(dataclasses.asdict(scored))
     else:

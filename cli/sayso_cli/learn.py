@@ -76,7 +76,7 @@ def learn(
         [(reason, _)] = Counter(rows.failures.values()).most_common(1)
         echo(f"{len(rows.failures):,} rows could not be read. The commonest reason is this: {reason}", err=True)
     learned, doubted = [each.fit for each in outcomes], [each.fit for each in outcomes if each.objection]
-    for note in fit_file.add(output, identity.model, identity.provenance or {}, learned, doubted):
+    for note in fit_file.add(output, identity.model, identity.provenance or {}, learned, doubted, opened.mode):
         echo(note, err=True)
     if as_json:
         print_json([_as_json(each) for each in outcomes])

@@ -103,7 +103,10 @@ TABLE = (
         "sayso_change_refused", "gauge", ("of",), "1 while new fits or routes are refused, and the old ones are in use."
     ),
     DECISION_LOG_LINES := Metric(
-        "sayso_decision_log_lines_total", "counter", ("outcome",), "Lines of the decision log, written or lost."
+        "sayso_decision_log_lines_total",
+        "counter",
+        ("outcome",),
+        "Lines of the decision log: written, lost, or deleted to make room.",
     ),
     ROUTED := Metric(
         "sayso_routed_total", "counter", ("to",), "Requests answered at their state's home, spilled, or placed by_load."

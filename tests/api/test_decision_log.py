@@ -3,8 +3,10 @@
 import asyncio
 import csv
 import json
+import random
 import resource
 import threading
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -32,7 +34,7 @@ class Gateway:
     """An app with a log in ./log, and the keys a and b of two named tenants, and c of none."""
 
     def __init__(self, backend, **settings):
-        self.counts = {"written": 0, "lost": 0}
+        self.counts = Counter()
         settings = Settings(model="example/jade", decision_log="log", api_keys_file="keys", **settings)
         self.client = httpx.AsyncClient(
             transport=httpx.ASGITransport(app_for(backend, settings, self._record)), base_url="http://sayso"
@@ -55,7 +57,7 @@ class Gateway:
 
     async def counted(self, total):
         async with asyncio.timeout(30):
-            while sum(self.counts.values()) < total:
+            while self.counts["written"] + self.counts["lost"] < total:
                 await asyncio.sleep(0.02)
 
 
@@ -80,13 +82,14 @@ async def test_a_decision_is_recorded_with_its_probabilities_and_without_its_tex
     await gateway.ask(SECRET, "c"), await gateway.ask("another")
     await gateway.post("/v1/warm", state=SECRET), await gateway.post("/v1/systemone", state=SECRET)
     await gateway.counted(3)
-    first, same, other = decisions()
+    first, same, other = sorted(decisions(), key=lambda line: line.time)
     assert (first.request_id, first.client_request_id) == (response.headers["x-typesafe-request-id"], "r-7")
     assert (first.tenant, same.tenant[:4], first.model) == ("acme", "key-", "example/jade")
     assert first.state_hash == same.state_hash != other.state_hash
     assert first.state_hash != lines.state_hash(b"another key", SECRET)
     for name, answer in response.json()["answers"].items():
         assert list(first.answers[name].probabilities.values()) == pytest.approx(vector(answer))
+    assert not Path("log").stat().st_mode & 0o007
     for path in Path("log").iterdir():
         assert SECRET not in path.read_text() and not path.stat().st_mode & 0o007
 
@@ -184,13 +187,76 @@ async def test_a_disk_that_hangs_delays_no_request_and_holds_a_bounded_number_of
 
 def test_files_rotate_and_the_oldest_of_every_gateway_are_deleted(tmp_path):
     (other := tmp_path / "feedback-from-customers.jsonl").write_text("The operator's own.")
-    ended, running = (Files(tmp_path, "decisions", capacity=16_000) for _ in range(2))
-    ended.append([b"old\n"])
+    deleted = []
+    ended, running = (Files(tmp_path, 16_000, deleted.append) for _ in range(2))
+    ended.append("decisions", None, [b"old\n"])
     for number in range(100):
-        running.append([b"%499d\n" % number])
+        running.append("decisions", None, [b"%499d\n" % number])
     kept = b"".join(path.read_bytes() for path in sorted(tmp_path.glob("decisions-*"))).split()
     assert 28 <= len(kept) <= 32 and kept == [b"%d" % number for number in range(100 - len(kept), 100)]
-    assert other.exists()
+    assert other.exists() and sum(deleted) == 101 - len(kept)
+
+
+async def test_a_tenant_that_floods_the_log_deletes_only_its_own_lines_and_each_is_logged_and_counted(backend, caplog):
+    gateway = Gateway(backend, decision_log_gib=0.001, decision_log_states=True)
+    own = await gateway.ask("Acme's ticket.")
+    await gateway.ask("Of a key without a name.", "c"), await gateway.tell(own), await gateway.counted(3)
+    for _ in range(48):
+        assert (await gateway.tell("0" * 32, {"team": "x" * 262_000}, "b")).status_code == 200
+    await gateway.ask("Acme's next ticket."), await gateway.counted(52)
+    assert len(decisions()) == 3 and "1 of 1 rows" in invoke("suite build log --tenant acme -o suite")
+    left = sum(line.tenant == "bolt" for line in lines.read(Path("log"), lines.FeedbackLine))
+    assert gateway.counts["deleted"] == caplog.text.count("-bolt.jsonl is deleted") == 48 - left
+    assert sum(path.stat().st_size for path in Path("log").iterdir()) < 0.001 * 2**30
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_whoever_writes_every_tenant_keeps_its_latest_lines_up_to_an_equal_share(tmp_path, seed):
+    draw, tenants, capacity = random.Random(seed), ["a", "a-b", "A", None], 64_000
+    gateways, written = [Files(tmp_path / "log", capacity, lambda _: None) for _ in range(2)], Counter()
+
+    def kept():
+        return Counter(b"".join(path.read_bytes() for path in Path("log").glob("*")).decode().split())
+
+    for _ in range(30):
+        tenant, before = draw.choice(tenants), kept()
+        for _ in range(count := draw.choice([1, 10, 150])):
+            draw.choice(gateways).append(draw.choice(["decisions", "feedback"]), tenant, [b"%499a\n" % tenant])
+        written[name := repr(tenant)] += count
+        after = kept()
+        assert (before - after).keys() <= {name}
+        assert 500 * after[name] >= min(500 * written[name], 0.7 * capacity / len(tenants))
+        assert 500 * after.total() < capacity * (1 + 1 / 2 + 1 / 3 + 1 / 4)
+
+
+async def test_a_tenant_that_outruns_the_disk_loses_only_its_own_lines(backend, monkeypatch):
+    monkeypatch.setattr(writer, "_WAITING_SIZE", 500)
+    gateway, is_back, append = Gateway(backend), threading.Event(), Files.append
+    monkeypatch.setattr(Files, "append", lambda *arguments: is_back.wait() and append(*arguments))
+    try:
+        await gateway.ask("The disk hangs on this one.", "b"), await asyncio.sleep(0.15)
+        await gateway.post("/v1/systemone/batch", "b", states=["A box."] * 10, questions=QUESTIONS)
+        own = await gateway.ask("Acme's ticket.")
+    finally:
+        is_back.set()
+    await gateway.counted(12)
+    assert gateway.counts["lost"] and own in [line.request_id for line in decisions()]
+
+
+def nested(depth):
+    return json.loads("[" * depth + '"x"' + "]" * depth)
+
+
+async def test_the_deepest_request_that_is_accepted_is_read_from_the_log_and_from_its_suite(backend):
+    gateway = Gateway(backend, decision_log_states=True)
+    question = {"type": "choice", "instructions": nested(61), "criteria": {"a": nested(60), "b": None}}
+    deep = await gateway.post("/v1/systemone", "b", state=nested(63), questions={"q": question})
+    await gateway.tell(deep.headers["x-typesafe-request-id"], {"q": "a"}, "b")
+    await gateway.tell(await gateway.ask("Acme's ticket.")), await gateway.counted(4)
+    for tenant in ("acme", "bolt"):
+        assert not invoke(f"suite build log --tenant {tenant} -o {tenant}", "stderr")
+    [case] = cases("bolt").values()
+    assert case.request == {"state": nested(63), "questions": {"q": question}}
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,17 @@ def test_a_fit_that_makes_the_test_part_worse_is_not_recommended(folder, llama):
     printed = invoke("calibrate run --per question")
     assert "not recommended" in printed and "Serve with" not in printed
 
+    # The same question has a good fit from other rows, and a server may be following its file.
+    rows = [f"ticket {n},{'billing' if n % 10 else 'other'}" for n in range(60)]
+    Path("steady.csv").write_text("\n".join(["text,label", *rows]))
+    invoke("suite build steady.csv --question team.json -o steady")
+    invoke(f"eval steady --model {llama} -o good")
+    assert "Serve with" in invoke("calibrate good --per question -o served.json")
+    before = Path("served.json").read_bytes()
+    with pytest.raises(DataError, match=r"is not recommended, so served\.json keeps its old one"):
+        invoke("calibrate run --per question -o served.json")
+    assert Path("served.json").read_bytes() == before
+
 
 def test_a_run_of_another_server_cannot_be_calibrated(suite, server):
     invoke(f"eval suite --url {server.url}")

@@ -33,6 +33,24 @@ def test_a_line_that_is_still_being_written_is_passed_over_and_a_later_version_i
         invoke(f"suite build {log} -o {tmp_path}/other")
 
 
+@pytest.mark.parametrize("stem", ["decisions", "feedback"])
+@pytest.mark.parametrize("damage", [b'{"format_version": 1, "ti', b"\0\0\0\0", b"\xff{", b"{}", b"[]", b"[" * 9999])
+def test_a_damaged_line_is_skipped_named_and_counted(tmp_path, stem, damage):
+    path = max(shutil.copytree(STORED / "log", tmp_path / "log").glob(f"{stem}-*"))
+    path.write_bytes(b"\n".join([damage, b"", damage, path.read_bytes()]))
+    notes = invoke(f"suite build {tmp_path}/log -o {tmp_path}/suite", "stderr")
+    assert "skipped: 2." in notes and f"{path}, line 1:" in notes and f"{path}, line 3:" in notes
+    assert open_suite(tmp_path / "suite").size == 1
+
+
+def test_a_decision_that_no_suite_can_hold_stops_no_other(tmp_path):
+    path = max(shutil.copytree(STORED / "log", tmp_path / "log").glob("decisions-*"))
+    path.write_bytes(path.read_bytes().replace("Très".encode(), b"\\ud800"))
+    more = f"--states {STORED}/tickets.csv --question {STORED}/questions.json"
+    assert "no valid System One request: 3" in invoke(f"suite build {path.parent} {more} -o {tmp_path}/suite", "stderr")
+    assert open_suite(tmp_path / "suite").size == 2
+
+
 def test_labels_for_referred_answers_alone_get_a_warning(tmp_path):
     for path in shutil.copytree(STORED / "log", tmp_path / "log").glob("decisions-*"):
         path.write_bytes(path.read_bytes().replace(b'"act": null', b'"act": false'))

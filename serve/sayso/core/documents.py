@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from sayso.core import strict_json
 from sayso.errors import DataError, InvalidRequestError
+
+# The permissions of a file that only its owner and its group can read.
+PRIVATE = 0o640
+# A state or a question may nest as deep as the limit allows, and Sayso's files put up to five levels around it.
+_WRAPPING = 8
 
 
 def optional() -> Any:
@@ -60,7 +66,7 @@ class Document(Record):
 
 def parse(text: bytes, where: object, first_line: int = 1) -> Any:
     try:
-        return strict_json.parse(text.rstrip(b"\r\n"), first_line)
+        return strict_json.parse(text.rstrip(b"\r\n"), first_line, _WRAPPING)
     except InvalidRequestError as error:
         raise DataError(f"{where}: {error.problems[0]['msg']}.") from None
 
@@ -93,12 +99,37 @@ def named(path: Path) -> Iterator[None]:
         raise DataError(f"{path}: {error.strerror or error}.") from None
 
 
-def write(path: Path, parts: Iterable[bytes]) -> None:
+def mode_from(*sources: Path) -> int:
+    """Returns the permissions of a file that is made from these. They shut out whoever cannot read one of them."""
+    mode = 0o666
+    for source in sources:
+        with named(source):
+            found = source.stat().st_mode
+        if not found & stat.S_IRGRP:
+            mode &= ~stat.S_IRWXG
+        if not found & stat.S_IROTH:
+            mode &= ~stat.S_IRWXO
+    return mode
+
+
+def create(path: Path, mode: int) -> None:
+    """Makes an empty file if there is none, and leaves it with no permissions beyond `mode`."""
+    with named(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with named(path):
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT, mode))
+        if (found := path.stat().st_mode) & 0o666 & ~mode:
+            path.chmod(found & mode)
+
+
+def write(path: Path, parts: Iterable[bytes], mode: int = PRIVATE) -> None:
+    """A file that is replaced gains no reader, whatever `mode` says."""
     with named(path):
         if not path.parent.exists():
             path.parent.mkdir(parents=True)
         draft = path.parent / f".{path.name}.{os.getpid()}"
         try:
+            draft.touch(mode & mode_from(path) if path.exists() else mode)
             with draft.open("wb") as file:
                 file.writelines(parts)
                 file.flush()

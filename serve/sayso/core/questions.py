@@ -46,10 +46,10 @@ def _unicode(text: str) -> str:
     return text
 
 
-def nesting(value: object) -> int:
-    """Returns how deep objects and arrays nest, counted no further than one past the limit."""
+def nesting(value: object, most: int = MAX_NESTING) -> int:
+    """Returns how deep objects and arrays nest, counted no further than one past `most`."""
     depth, level = 0, [value]
-    while depth <= MAX_NESTING:
+    while depth <= most:
         # Each counts once, so that a Python object that contains itself cannot multiply.
         containers = {id(v): v for v in level if isinstance(v, (dict, list, tuple))}
         if not containers:

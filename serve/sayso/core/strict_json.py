@@ -12,7 +12,8 @@ def invalid(kind: str, message: str) -> InvalidRequestError:
     return InvalidRequestError([Problem(loc=[], msg=message, type=kind)])
 
 
-def parse(body: bytes | bytearray, first_line: int = 1) -> Any:
+def parse(body: bytes | bytearray, first_line: int = 1, wrapping: int = 0) -> Any:
+    """`wrapping` is how many levels a file of Sayso's may put around what a user wrote."""
     try:
         value = json.loads(body, object_pairs_hook=_object, parse_constant=_constant)
     except json.JSONDecodeError as error:
@@ -24,7 +25,8 @@ def parse(body: bytes | bytearray, first_line: int = 1) -> Any:
         raise invalid("json_invalid", "A number has too many digits") from None
     except RecursionError:
         raise invalid("too_deep", TOO_DEEP) from None
-    if body.count(b"[") + body.count(b"{") > MAX_NESTING and nesting(value) > MAX_NESTING:
+    most = MAX_NESTING + wrapping
+    if body.count(b"[") + body.count(b"{") > most and nesting(value, most) > most:
         raise invalid("too_deep", TOO_DEEP)
     return value
 

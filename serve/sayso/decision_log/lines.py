@@ -1,9 +1,10 @@
 """The lines of a decision log, and the keyed hash that stands for a state in them."""
 
 import hmac
+import logging
 import os
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -17,6 +18,7 @@ from sayso.errors import DataError
 
 KEY_FILE = "hash.key"
 Label = StrictBool | StrictInt | str
+_LOG = logging.getLogger("sayso")
 
 
 class _Line(documents.Record):
@@ -82,7 +84,7 @@ def read_key(path: Path) -> bytes:
 def make_key(folder: Path) -> bytes:
     """Returns the folder's key. Of several gateways that find none, the first one's becomes everyone's."""
     if not (path := folder / KEY_FILE).exists():
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         draft = folder / f".{KEY_FILE}.{secrets.token_hex(8)}"
         try:
             with open(draft, "x", opener=private) as file:
@@ -94,24 +96,43 @@ def make_key(folder: Path) -> bytes:
     return read_key(path)
 
 
+def make_folder(folder: Path) -> None:
+    """A new folder is closed to other users, because its files' names say who the tenants are."""
+    folder.mkdir(0o770, parents=True, exist_ok=True)
+
+
 def private(path: str, flags: int) -> int:
     """Opens a file that, if it is new, only its owner and its group can read."""
-    return os.open(path, flags, 0o640)
+    return os.open(path, flags, documents.PRIVATE)
 
 
-def read(folder: Path, kind: type[LineT]) -> Iterator[LineT]:
-    """Yields the lines of one kind, from the folder and from those inside it. A server may be writing there."""
+def read(folder: Path, kind: type[LineT], on_damage: Callable[[str], None] = _LOG.warning) -> Iterator[LineT]:
+    """Yields the lines of one kind, from the folder and from those inside it. A server may be writing there.
+
+    A damaged line is skipped, and `on_damage` is told where it is and what is wrong with it.
+    """
     for path in sorted(folder.rglob(f"{STEMS[kind]}-*.jsonl")):
         # A gateway may have deleted an old file since it was listed.
         with documents.named(path), suppress(FileNotFoundError), path.open("rb") as file:
             for number, text in enumerate(file, 1):
                 # A line without its end is still being written, or was cut off by a full disk.
-                if text.endswith(b"\n"):
-                    yield _parse(text, kind, f"{path}, line {number}")
+                if text.endswith(b"\n") and text.strip():
+                    try:
+                        yield _parse(text, kind, f"{path}, line {number}", number)
+                    except _LaterVersionError:
+                        raise
+                    except DataError as error:
+                        on_damage(str(error))
 
 
-def _parse(text: bytes, kind: type[LineT], where: str) -> LineT:
-    value = documents.parse(text, where)
-    if isinstance(value, dict) and (version := value.get("format_version")) != 1:
-        raise DataError(f"{where} has the unknown format version {version!r:.40}. This release reads version 1.")
+class _LaterVersionError(DataError):
+    """Such a line is not damaged, and skipping it would leave out all that a later release wrote."""
+
+
+def _parse(text: bytes, kind: type[LineT], where: str, number: int) -> LineT:
+    value = documents.parse(text, where, number)
+    if isinstance(value, dict) and type(version := value.get("format_version")) is int and version > 1:
+        raise _LaterVersionError(
+            f"{where} has the unknown format version {version!r:.40}. This release reads version 1."
+        )
     return kind.of(value, where)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from sayso.decision_log.files import Files
 from sayso.errors import UnavailableError, one_line
 
 _WRITE_SECONDS = 0.1
-# The tokens and probabilities of the decisions that may wait for a slow disk. Further ones are lost.
+# The tokens and probabilities of the decisions that may wait for a slow disk. The tenants share them equally.
 _WAITING_SIZE = 2**23
 _FEEDBACK_SECONDS = 5.0
 _WAITING_FEEDBACK = 256
@@ -57,10 +58,12 @@ class _Decided:
 class DecisionLog:
     def __init__(self, folder: Path, capacity: int, record: metrics.Recorder, *, with_states: bool) -> None:
         self._folder, self._record, self._with_states = folder, record, with_states
-        self._files = {kind: Files(folder, stem, capacity) for kind, stem in lines.STEMS.items()}
+        # The thread leaves its counts of deleted lines here, because a recorder works only on the event loop.
+        self._deleted = deque[int]()
+        self._files = Files(folder, capacity, self._deleted.append)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="sayso-decision-log")
         self._waiting: list[_Decided] = []
-        self._waiting_size = 0
+        self._waiting_sizes = Counter[str]()
         self._writer: asyncio.Task[None] | None = None
         self._is_failing = False
         self._feedback_room = threading.BoundedSemaphore(_WAITING_FEEDBACK)
@@ -69,10 +72,10 @@ class DecisionLog:
         self, origin: Origin, index: int, model: str, request: Request, result: Result, *, is_shadow: bool = False
     ) -> None:
         """Returns at once, and never raises."""
-        if self._waiting_size > _WAITING_SIZE:
+        if self._waiting_sizes[origin.secret_tenant] * len(self._waiting_sizes) > _WAITING_SIZE:
             self._count(1, "the disk is too slow")
             return
-        self._waiting_size += result.usage.input_tokens + sum(map(len, result.probabilities))
+        self._waiting_sizes[origin.secret_tenant] += result.usage.input_tokens + sum(map(len, result.probabilities))
         images, now = [image.digest for image in request.images], datetime.now(UTC)
         decided = _Decided(now, origin, index, model, request.state, images, request.questions, result, is_shadow)
         self._waiting.append(decided)
@@ -83,10 +86,11 @@ class DecisionLog:
         try:
             while self._waiting:
                 await asyncio.sleep(_WRITE_SECONDS)
-                batch, self._waiting, self._waiting_size = self._waiting, [], 0
+                batch, self._waiting, self._waiting_sizes = self._waiting, [], Counter()
                 try:
-                    await asyncio.shield(asyncio.wrap_future(self._thread.submit(self._write_decisions, batch)))
-                    self._count(len(batch))
+                    writing = asyncio.wrap_future(self._thread.submit(self._write_decisions, batch))
+                    for count, problem in await asyncio.shield(writing):
+                        self._count(count, problem)
                 except OSError as error:
                     self._count(len(batch), one_line(error))
         except asyncio.CancelledError:
@@ -96,22 +100,33 @@ class DecisionLog:
 
     def _count(self, count: int, problem: str | None = None) -> None:
         self._record(metrics.DECISION_LOG_LINES, count, "lost" if problem else "written")
+        while self._deleted:
+            self._record(metrics.DECISION_LOG_LINES, self._deleted.popleft(), "deleted")
         if problem and not self._is_failing:
             logging.getLogger("sayso").warning("The decision log is losing lines: %s", problem)
         self._is_failing = bool(problem)
 
-    def _write_decisions(self, batch: Sequence[_Decided]) -> None:
+    def _write_decisions(self, batch: Sequence[_Decided]) -> list[tuple[int, str | None]]:
+        """Returns, for each file, the number of its lines and the problem if they are lost."""
         if not batch:
-            return
+            return []
         key, wordings = lines.make_key(self._folder), dict[int, list[str]]()
+        texts = defaultdict[tuple[str, str | None], list[bytes]](list)
         for decided in batch:
             # The states of a batch share one tuple of questions.
             if id(decided.questions) not in wordings:
                 wordings[id(decided.questions)] = list(map(wording, decided.questions))
-        for kind, is_shadow in ((lines.DecisionLine, False), (lines.ShadowLine, True)):
-            own = [each for each in batch if each.is_shadow == is_shadow]
-            if texts := [documents.line(self._fields(each, wordings[id(each.questions)], key)) for each in own]:
-                self._files[kind].append(texts)
+            fields = self._fields(decided, wordings[id(decided.questions)], key)
+            stem = lines.STEMS[lines.ShadowLine if decided.is_shadow else lines.DecisionLine]
+            texts[stem, fields["tenant"]].append(documents.line(fields))
+        outcomes: list[tuple[int, str | None]] = []
+        for (stem, tenant), own in texts.items():
+            try:
+                self._files.append(stem, tenant, own)
+                outcomes.append((len(own), None))
+            except OSError as error:
+                outcomes.append((len(own), one_line(error)))
+        return outcomes
 
     def _fields(self, decided: _Decided, wordings: list[str], key: bytes) -> dict[str, Any]:
         """Returns the fields of a `DecisionLine`, which would take longer to build than to write."""
@@ -143,7 +158,8 @@ class DecisionLog:
         def write() -> None:
             try:
                 fields = _common_fields(datetime.now(UTC), origin, index, lines.make_key(self._folder))
-                self._files[lines.FeedbackLine].append([documents.line(fields | {"labels": labels})])
+                text = documents.line(fields | {"labels": labels})
+                self._files.append(lines.STEMS[lines.FeedbackLine], fields["tenant"], [text])
             finally:
                 self._feedback_room.release()
 

@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from sayso.calibration.file import wording
-from sayso.core import documents
+from sayso.core import documents, strict_json
 from sayso.core.decision import Content, Question
+from sayso.core.questions import Query, validate
 from sayso.decision_log import lines
 from sayso.decision_log.lines import DecisionLine, FeedbackLine, Label
-from sayso.errors import DataError
+from sayso.errors import DataError, InvalidRequestError
 from sayso.tools.evaluation import cells
 from sayso.tools.evaluation.tables import Table, Wanted
 
 # A suite's folder keeps the joined rows under this name, as its source.
 SOURCE = "labelled-requests.jsonl"
+_DAMAGED_SHOWN = 20
 # A decision is known by its request's id, and its state's position in that request.
 _Id = tuple[str, int]
 
@@ -41,6 +43,9 @@ class Join:
     # Of the labels that were used, those whose answer had a threshold and was acted on, and was not.
     acted: int = 0
     referred: int = 0
+    # The number of lines that could not be read, and what is wrong with the first few.
+    damaged: int = 0
+    damages: list[str] = field(default_factory=list)
 
     def write(self, output: Path) -> Path:
         """Writes the labelled requests into a suite's folder, and returns that file."""
@@ -56,7 +61,8 @@ class Join:
             draft.unlink(missing_ok=True)
 
     def notes(self) -> list[str]:
-        notes = [f"Labels left out because {reason}: {count:,}." for reason, count in self.left_out.most_common()]
+        notes = [f"Damaged lines that were skipped: {self.damaged:,}.", *self.damages] if self.damaged else []
+        notes += [f"Labels left out because {reason}: {count:,}." for reason, count in self.left_out.most_common()]
         if self.referred and not self.acted:
             notes.append(
                 "No label is for an answer that was acted on. Rows that were referred are the hard ones, so scores and "
@@ -83,13 +89,28 @@ class Join:
                 elif written := self._labelled(asked, labels[name]):
                     seen.add((decision.state_hash, answer.question_sha256))
                     questions[name] = written
+            if questions and (text := self._request(state, questions)):
+                for answer in (decision.answers[name] for name in questions):
                     self.labels += 1
                     # A cascade keeps an answer that has no threshold only from its last model.
                     is_referred = answer.act is False or (answer.act is None and bool(answer.model))
                     self.acted, self.referred = self.acted + (answer.act is True), self.referred + is_referred
-            if questions:
-                yield documents.line({"state": state, "questions": questions})
+                yield text
         self._leave_out(sum(map(len, feedback.values())), "the log has no such decision of this tenant")
+
+    def _request(self, state: Content, questions: dict[str, Any]) -> bytes | None:
+        """Returns the line, unless the suite would refuse it and so all the others with it."""
+        try:
+            validate(Query, strict_json.parse(text := documents.line({"state": state, "questions": questions})))
+        except (ValueError, InvalidRequestError):
+            self._leave_out(len(questions), "their decision is no valid System One request")
+            return None
+        return text
+
+    def _skip(self, damage: str) -> None:
+        self.damaged += 1
+        if len(self.damages) < _DAMAGED_SHOWN:
+            self.damages.append(damage)
 
     def _leave_out(self, count: int, reason: str) -> None:
         if count:
@@ -106,10 +127,11 @@ class Join:
 
     def _feedback(self) -> dict[_Id, dict[str, Label]]:
         """Returns the tenant's labels. Of two for one question, the later wins, whichever gateway took it."""
-        found = list(lines.read(self.folder, FeedbackLine))
+        found = list(lines.read(self.folder, FeedbackLine, self._skip))
         tenants = sorted({line.tenant or "" for line in found})
         if not found:
-            raise DataError(f"{self.folder} has no feedback. It should be a server's decision_log folder.")
+            advice = " ".join(self.notes()) or "It should be a server's decision_log folder."
+            raise DataError(f"{self.folder} has no feedback. {advice}")
         if self.tenant is None and len(tenants) == 1:
             self.tenant = tenants[0]
         if self.tenant not in tenants:
@@ -124,7 +146,7 @@ class Join:
 
     def _decisions(self, feedback: dict[_Id, dict[str, Label]]) -> Iterator[tuple[DecisionLine, dict[str, Label]]]:
         """Yields the tenant's decisions that have labels, and takes those out of `feedback`."""
-        for decision in lines.read(self.folder, DecisionLine):
+        for decision in lines.read(self.folder, DecisionLine, self._skip):
             if (decision.tenant or "") != self.tenant:
                 continue
             if (labels := feedback.pop((decision.request_id, decision.index), None)) and decision.images:

@@ -11,10 +11,9 @@ from sayso.errors import DataError
 
 
 @contextmanager
-def appending(path: Path) -> Iterator[BinaryIO]:
+def appending(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """Opens a file for appending, and locks it against other commands."""
-    with documents.named(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
+    documents.create(path, mode)
     with documents.named(path), path.open("ab") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -68,6 +68,11 @@ class Run:
     header: Header
     outcomes: list[Outcome]
 
+    @property
+    def mode(self) -> int:
+        """The permissions of a file that is made from this run."""
+        return documents.mode_from(self.folder / HEADER, self.folder / ROWS)
+
 
 def open_run(folder: Path) -> Run:
     if not (folder / HEADER).exists():
@@ -115,7 +120,7 @@ async def evaluate(suite: Suite, target: Target, folder: Path, progress: Progres
     """Asks the rows that the folder has no answer to."""
     identity, version = await target.identify(), {"format_version": Header.LATEST_VERSION}
     header = Header.of({"suite_sha256": suite.manifest.suite_sha256, "rows": suite.size, "target": identity}, folder)
-    with journal.appending(folder / ROWS) as file:
+    with journal.appending(folder / ROWS, suite.mode) as file:
         if (folder / HEADER).exists():
             old = Header.read(folder / HEADER)
             keys = [
@@ -131,7 +136,7 @@ async def evaluate(suite: Suite, target: Target, folder: Path, progress: Progres
         header = header.model_copy(update=version)
         outcomes, length = _read(folder / ROWS, header)
         file.truncate(length)
-        documents.write(folder / HEADER, [header.text()])
+        documents.write(folder / HEADER, [header.text()], suite.mode)
         done = {index for index, outcome in outcomes.items() if not outcome.error}
         tick = progress(suite.size, len(done))
 
@@ -146,9 +151,9 @@ async def evaluate(suite: Suite, target: Target, folder: Path, progress: Progres
         if (await target.identify()).key() != identity.key():
             file.truncate(length)
             raise DataError("The server's model changed during the run, so this attempt's rows are dropped.")
-        documents.write(folder / ROWS, (outcomes[case.index].line(header) for case in suite.cases()))
+        documents.write(folder / ROWS, (outcomes[case.index].line(header) for case in suite.cases()), suite.mode)
         finished = header.model_copy(update={"finished": True, "questions": _common_questions(suite)})
-        documents.write(folder / HEADER, [finished.text()])
+        documents.write(folder / HEADER, [finished.text()], suite.mode)
     return open_run(folder)
 
 

@@ -85,6 +85,11 @@ class Suite:
     def size(self) -> int:
         return self.manifest.fit_rows + self.manifest.test_rows
 
+    @property
+    def mode(self) -> int:
+        """The permissions of a file that is made from this suite."""
+        return documents.mode_from(self.folder / ROWS)
+
     def cases(self) -> Iterator[Case]:
         """Questions are checked and hashed only when they differ from those of the line before."""
         path, last = self.folder / ROWS, None

@@ -33,7 +33,7 @@ async def read(suite: Suite, target: Target, identity: Identity, path: Path, pro
     """Asks for the states that the file lacks. A state's key is a hash of it and of the model, so no text is kept."""
     model, errors = identity.key(with_fits=False), dict[str, str]()
     keys = [documents.digest([model, case.without_questions()]) for case in suite.cases()]
-    with _database(path) as database:
+    with _database(path, suite.mode) as database:
         missing = set(keys) - {key for (key,) in database.execute("SELECT key FROM features")}
         [[last_row]] = database.execute("SELECT ifnull(max(rowid), 0) FROM features")
         tick, saved_at = progress(len(set(keys)), len(set(keys)) - len(missing)), time.monotonic()
@@ -84,10 +84,10 @@ def _matrix(database: sqlite3.Connection, keys: Sequence[str]) -> Matrix:
 
 
 @contextmanager
-def _database(path: Path) -> Iterator[sqlite3.Connection]:
+def _database(path: Path, mode: int) -> Iterator[sqlite3.Connection]:
     """Whatever was written is kept, also if the command is stopped."""
-    with documents.named(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
+    # SQLite gives its journal the same permissions.
+    documents.create(path, mode)
     try:
         with closing(sqlite3.connect(path)) as database:
             database.execute("CREATE TABLE IF NOT EXISTS features (key TEXT PRIMARY KEY, vector BLOB)")
