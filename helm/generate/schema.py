@@ -123,6 +123,6 @@ def build(chart: Path) -> Schema:
 
     root = describe((), yaml.safe_load((chart / "values.yaml").read_text()))
     root["properties"] |= {"models": _models(root["properties"]), "routes": _ROUTES}
-    # Helm passes this to a chart that is another's dependency.
-    root["properties"]["global"] = {"type": "object"}
+    # A chart that is another's dependency gets these. A default for `enabled` would override the parent's `tags`.
+    root["properties"] |= {"global": {"type": "object"}, "enabled": {"type": "boolean"}}
     return {"$schema": "http://json-schema.org/draft-07/schema#", **root}

@@ -1,6 +1,7 @@
 # docs/operations.md explains these; examples/ has four starting points.
 
-# The name of every object, and the metrics' job label. Default: the release's name. At most 47 characters.
+# The name of every object, and the metrics' job label. At most 47 characters. Default: the release's name, or as
+# another chart's dependency RELEASE-sayso or RELEASE-ALIAS.
 nameOverride: ""
 
 image:
@@ -33,7 +34,7 @@ routes: {}
 # The model settings of docs/settings.md, and served_name, aliases, deadline_seconds, image_hosts, cors_origins,
 # playground, log_requests, features_route, decision_log_states, decision_log_gib and traces_url. For example:
 #   tensor_parallel: 2
-#   engine_args: {quantization: fp8}
+#   engine_args: {quantization: fp8_per_tensor}
 settings: {}
 
 # Changing these restarts no replica.

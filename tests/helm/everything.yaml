@@ -8,7 +8,7 @@ settings:
   allow_untrained_types: false
   repeat_cache_mib: 0
   aliases: []
-  engine_args: {max_num_batched_tokens: 2000000, enable_prefix_caching: false, quantization: fp8}
+  engine_args: {max_num_batched_tokens: 2000000, enable_prefix_caching: false, quantization: fp8_per_tensor}
 replicas: {min: 0, max: 3, targetTokens: 2000000, scaleUpSeconds: 0.5}
 worker:
   runtimeClassName: nvidia

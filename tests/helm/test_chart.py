@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import tomllib
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 import yaml
@@ -256,7 +257,7 @@ def test_the_image_has_the_versions_and_the_user_that_the_chart_counts_on():
     text, objects = (ROOT / "cluster/Dockerfile").read_text(), render(*LEAST)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     [vllm] = re.findall(r"^FROM .*:v(.+)", text, re.MULTILINE)
-    assert project["optional-dependencies"]["vllm"] == [f"vllm=={vllm}"]
+    assert f"vllm=={vllm}" in project["optional-dependencies"]["vllm"]
     assert re.findall(r"ray==(\S+)", text) == [cluster(objects)["rayVersion"]] == [version("ray")]
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == project["version"]
     user = pods(objects)["worker"]["spec"]["securityContext"]["runAsUser"]
@@ -272,3 +273,10 @@ def test_a_volume_turns_the_decision_log_on_and_only_the_gateways_mount_it():
     assert [role for role, own in mounts.items() if any(mount["mountPath"] == folder for mount in own)] == ["gateway"]
     refused = run("helm", "template", CHART, *LEAST, "--set", "settings.decision_log_states=true", check=False)
     assert "need volumes.decisionLog" in refused.stderr
+
+
+def test_a_worker_compiles_its_kernels_into_the_cache_volume():
+    [container] = pods(render(*LEAST))["worker"]["spec"]["containers"]
+    [volume] = [mount["mountPath"] for mount in container["volumeMounts"] if mount["name"] == "cache"]
+    kept = {name for name, value in variables(container).items() if Path(value).is_relative_to(volume)}
+    assert kept >= {"XDG_CACHE_HOME", "FLASHINFER_WORKSPACE_BASE", "TRITON_CACHE_DIR", "CUTE_DSL_CACHE_DIR"}

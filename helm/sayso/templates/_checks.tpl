@@ -2,7 +2,11 @@
 {{- define "sayso.check" -}}
 {{- $v := .Values }}
 {{- $name := include "sayso.name" . }}
-{{- $from := ternary "nameOverride" "The release's name" (ne $v.nameOverride "") }}
+{{- $from := ternary "The release's name" "The release's name with the chart's" .Chart.IsRoot }}
+{{- if $v.nameOverride }}{{ $from = "nameOverride" }}{{ end }}
+{{- if and .Chart.IsRoot (hasKey $v "enabled") (not $v.enabled) }}
+{{- fail "enabled is false, which only a parent chart's `condition` acts on. Leave it out, or do not install the chart." }}
+{{- end }}
 {{- if gt (len $name) 47 }}
 {{- fail (printf "%s, %s, has %d characters, and KubeRay takes 47. Set a shorter nameOverride." $from $name (len $name)) }}
 {{- end }}

@@ -1,5 +1,12 @@
+{{/* A dependency shares its release with its parent's objects, and perhaps with itself under another alias. */}}
+{{- define "sayso.instance" -}}
+{{- if .Chart.IsRoot }}{{ .Release.Name }}
+{{- else }}{{ printf "%s-%s" .Release.Name (kebabcase .Chart.Name) | trunc 63 | trimSuffix "-" }}
+{{- end }}
+{{- end }}
+
 {{- define "sayso.name" -}}
-{{ .Values.nameOverride | default .Release.Name }}
+{{ .Values.nameOverride | default (include "sayso.instance" .) }}
 {{- end }}
 
 {{- define "sayso.image" -}}
@@ -13,13 +20,13 @@ http://{{ include "sayso.name" . }}.{{ .Release.Namespace }}.svc:{{ .Values.serv
 {{/* Pods carry no chart version: a changed pod makes KubeRay build a new cluster. */}}
 {{- define "sayso.selector" -}}
 app.kubernetes.io/name: sayso
-app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/instance: {{ include "sayso.instance" . | quote }}
 {{- end }}
 
 {{/* Selects the head too, which must keep KubeRay's own name, or KubeRay's Service for it would select nothing. */}}
 {{- define "sayso.everyPod" -}}
 matchLabels:
-  app.kubernetes.io/instance: {{ .Release.Name | quote }}
+  app.kubernetes.io/instance: {{ include "sayso.instance" . | quote }}
 matchExpressions:
   - {key: app.kubernetes.io/name, operator: In, values: [sayso, kuberay]}
 {{- end }}

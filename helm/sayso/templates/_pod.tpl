@@ -41,7 +41,11 @@ imagePullSecrets:
 {{- /* An evicted pod's replica gets as long to finish as one that is scaled away. */}}
 {{- if ne .role "head" }}{{ $_ := set $env "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" "75" }}{{ end }}
 {{- if eq .role "worker" }}
-{{- $_ := merge $env (dict "XDG_CACHE_HOME" "/cache" "TRITON_CACHE_DIR" "/cache/triton") }}
+{{- $_ := merge $env (dict "XDG_CACHE_HOME" "/cache" "FLASHINFER_WORKSPACE_BASE" "/cache/flashinfer") }}
+{{- /* The hub and vLLM follow XDG_CACHE_HOME. Like FlashInfer, these compilers of kernels do not. */}}
+{{- range list "TRITON" "CUTE_DSL" "HUMMING" "QUACK" "TILELANG" "TVM_FFI" }}
+{{- $_ := set $env (printf "%s_CACHE_DIR" .) (printf "/cache/%s" (lower .)) }}
+{{- end }}
 {{- /* A pod sees all of its node's cores and owns none of them. */}}
 {{- if not $v.worker.gpu }}{{ $_ = set $env "VLLM_CPU_OMP_THREADS_BIND" "nobind" }}{{ end }}
 {{- end }}
