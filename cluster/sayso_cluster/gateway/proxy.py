@@ -1,26 +1,54 @@
 """What Sayso changes in Ray's HTTP servers, which have no setting for it.
 
 Ray calls the function that RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH names before it opens each server's port.
+Importing this module checks that every patch applies, so the image's build and a local start fail if one does not.
 """
 
 import json
-import re
 import socket
 from collections.abc import Awaitable, Callable
 
-from ray.serve._private import http_util
+from ray.serve._private import haproxy, haproxy_templates, http_util
 from ray.serve._private.proxy import HTTPProxy
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
-from uvicorn.config import HTTP_PROTOCOLS
+from uvicorn.config import HTTP_PROTOCOLS, Config
+
+from sayso.api.connection import Connection
+from sayso.patching import require_names, substitute
 
 # A new proxy opens its port before it knows any route. Ray would answer 404 then, which no client retries.
 _STARTING = json.dumps({"detail": {"error_type": "unavailable_error", "message": "The server is starting."}})
 _route: Callable[[HTTPProxy, Scope, Receive, Send], Awaitable[None]] = HTTPProxy.__call__
 
 
+def _local_template(template: str) -> str:
+    # This does what `_route_once_started` does.
+    rule = f"return status 503 content-type application/json string '{_STARTING}' hdr retry-after 1"
+    # The gateways take a host's name for its IPv4 address, and so must HAProxy. Ray turns :: into *, which is IPv4.
+    host = "{{ 'ipv6' if ':' in config.http_options.host else 'ipv4' }}@{{ config.http_options.host }}"
+    changes = {
+        "return status 404 .*": rule,
+        "bind {{ config.frontend_host }}": f"bind {host}",
+        # The gateways listen only on the server's host. Ray looks for them on 127.0.0.1 whatever that is.
+        r"{{ \S*server\.host }}": r"{% if config.frontend_host == '*' %}\g<0>{% else %}" + host + "{% endif %}",
+        # This line stays. RAY_SERVE_HAPROXY_BALANCE_ALGORITHM adds the time limit for headers through it.
+        "balance {{ config.balance_algorithm }}": r"\g<0>",
+    }
+    for pattern, replacement in changes.items():
+        template = substitute("ray", template, pattern, replacement)
+    return template
+
+
+_LOCAL_TEMPLATE = _local_template(haproxy_templates.HAPROXY_CONFIG_TEMPLATE)
+require_names(haproxy.HAProxyApi, "HAPROXY_CONFIG_TEMPLATE")
+require_names(http_util.start_asgi_http_server, "set_socket_reuse_port", "uvicorn")
+require_names(HTTPProxy, "__call__", "proxy_router")
+require_names(Config, "HTTP_PROTOCOLS")
+
+
 def prepare() -> None:
-    HTTP_PROTOCOLS["auto"] = "sayso.api.connection:Connection"
+    HTTP_PROTOCOLS["auto"] = f"{Connection.__module__}:{Connection.__name__}"
     HTTPProxy.__call__ = _route_once_started  # type: ignore[method-assign]
 
 
@@ -33,18 +61,7 @@ def prepare_local() -> None:
 
 def prepare_local_haproxy() -> None:
     """Changes HAProxy's configuration. Ray has no callback there, so every process runs this."""
-    from ray.serve._private import haproxy, haproxy_templates
-
-    # This does what `_route_once_started` does.
-    rule = f"return status 503 content-type application/json string '{_STARTING}' hdr retry-after 1"
-    template = re.sub("return status 404 .*", rule, haproxy_templates.HAPROXY_CONFIG_TEMPLATE)
-    # The gateways take a host's name for its IPv4 address, and so must HAProxy. Ray turns :: into *, which is IPv4.
-    host = "{{ 'ipv6' if ':' in config.http_options.host else 'ipv4' }}@{{ config.http_options.host }}"
-    template = template.replace("bind {{ config.frontend_host }}", f"bind {host}")
-    # The gateways listen only on the server's host. Ray looks for them on 127.0.0.1 whatever that is.
-    server = r"{% if config.frontend_host == '*' %}\g<0>{% else %}" + host + "{% endif %}"
-    template = re.sub(r"{{ \S*server\.host }}", server, template)
-    haproxy.HAPROXY_CONFIG_TEMPLATE = template  # type: ignore[attr-defined]
+    haproxy.HAPROXY_CONFIG_TEMPLATE = _LOCAL_TEMPLATE  # type: ignore[attr-defined]
 
 
 async def _route_once_started(self: HTTPProxy, scope: Scope, receive: Receive, send: Send) -> None:

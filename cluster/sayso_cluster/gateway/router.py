@@ -4,10 +4,13 @@ import time
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
+from sayso.patching import require_names
 from sayso_cluster.gateway.roster import offer
 
 # A replica that Ray cannot reach, or that is full, holds a request this long before any other may take it.
 PATIENCE_SECONDS = 2.0
+
+require_names(RequestRouter, "should_backoff", "update_replicas", "on_request_routed")
 
 
 class StateRouter(RequestRouter):

@@ -103,10 +103,13 @@ def start_ray(
             os.environ.update(local_environment(private))
         import ray
 
+        # This checks its patches here. A failure in one of Ray's workers would only make Ray start another.
+        from sayso_cluster.gateway import proxy
+
         home = str(Path.home())
         runtime_env: dict[str, Any] = {"env_vars": {"HOME": home}}
         if haproxy:
-            runtime_env["worker_process_setup_hook"] = "sayso_cluster.gateway.proxy.prepare_local_haproxy"
+            runtime_env["worker_process_setup_hook"] = f"{proxy.__name__}.prepare_local_haproxy"
         try:
             os.environ["HOME"] = str(private)
             try:

@@ -5,7 +5,13 @@ import asyncio
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from sayso.patching import require_names
 from sayso.settings import HEADER_SECONDS
+
+# What `Connection` and its subclass override or use. Inside the parser's calls, a missing name would become a 400.
+require_names(HttpToolsProtocol, "on_headers_complete", "on_message_complete", "send_400_response")
+require_names(HttpToolsProtocol, "_unset_keepalive_if_required", "response_complete", "resume_reading")
+require_names(HttpToolsProtocol, "app", "cycle", "flow", "headers", "loop", "parser", "pipeline", "transport", "url")
 
 
 class Connection(HttpToolsProtocol):
