@@ -15,13 +15,13 @@ UV = shutil.which("uv", path=f"{ROOT / '.tools/bin'}{os.pathsep}{os.environ['PAT
 
 pytestmark = pytest.mark.skipif(not UV, reason="uv is not installed; `make test` installs it")
 
-# The API's tests and the transformers engine's. The others use the remaining libraries, and take seconds.
+# The API's tests and the transformers engine's. The others reach the remaining libraries.
 AT_EACH_END = [
     "tests/api",
     *(f"tests/engines/test_{name}.py" for name in ("architectures", "families", "makers", "oracle_agreement")),
     *(f"tests/evaluation/test_{name}.py" for name in ("calibration", "stored", "tables")),
     *(f"tests/test_{name}.py" for name in ("images", "settings", "surface", "typed")),
-    *("tests/checkpoint/test_hub.py", "tests/formats/test_tokenizer.py", "tests/learning/test_heads.py"),
+    *("tests/checkpoint/test_hub.py", "tests/formats", "tests/learning/test_heads.py"),
 ]
 
 

@@ -16,7 +16,7 @@ from sayso.core.decision import MAX_OPTIONS, Kind
 from sayso.errors import SettingsError, one_line
 from sayso.formats import release
 from sayso.formats.planner import Checkpoint
-from sayso.formats.prompts.chat import TEMPLATE_DATE
+from sayso.formats.prompts.chat import render_chat
 from sayso.formats.prompts.decider_prompt import CUT, LETTERS, DeciderWriter
 from sayso.formats.prompts.tokenizer import PromptTokenizer, load_tokenizer
 from sayso.settings import ModelSettings
@@ -81,10 +81,8 @@ def _is_chat(config: release.Config) -> bool:
 def _chat_frame(source: Source, original: Any, tokenizer: PromptTokenizer) -> tuple[list[int], list[int]]:
     """Returns the chat template's tokens before and after one user's turn, with thinking off."""
     slot = secrets.token_hex(16)
-    options = {"add_generation_prompt": True, "enable_thinking": False, "strftime_now": TEMPLATE_DATE.strftime}
     try:
-        text = original.apply_chat_template([{"role": "user", "content": slot}], tokenize=False, **options)
-        before, after = text.split(slot)
+        before, after = render_chat(original, [{"role": "user", "content": slot}]).split(slot)
     except Exception as error:
         raise source.refuse("chat template", f"cannot be rendered for the chat layout ({one_line(error)})") from None
     after += next((closing for opening, closing in _THINKING.items() if after.endswith(opening)), "")

@@ -24,7 +24,7 @@ from sayso.core.prompts import Marks, Prefix, Prompt
 from sayso.errors import SaysoError, TooLongError, UnsupportedRequestError, one_line
 from sayso.formats import release
 from sayso.formats.planner import SPECIMEN, Checkpoint, Plan
-from sayso.formats.prompts.chat import TEMPLATE_DATE
+from sayso.formats.prompts.chat import render_chat
 from sayso.formats.prompts.placeholders import Gallery
 from sayso.formats.prompts.tokenizer import PromptTokenizer, check_total, load_tokenizer
 from sayso.settings import ModelSettings
@@ -124,12 +124,9 @@ class _Template:
         asked = [self._fields(question) for question in questions]
         variables: dict[str, Any] = {"state": state, "question": asked[0], "questions": asked} if self._is_own else {}
         message = {"role": "user", "content": "" if self._is_own else _standard_message(state, asked[0])}
-        variables |= {"enable_thinking": False, "strftime_now": TEMPLATE_DATE.strftime}
         variables |= self._protected if protected else self._plain
         try:
-            return str(
-                self._original.apply_chat_template([message], tokenize=False, add_generation_prompt=True, **variables)
-            )
+            return render_chat(self._original, [message], **variables)
         except Exception as error:
             raise UnsupportedRequestError(f"The model's template fails on this request: {one_line(error)}") from None
 

@@ -22,10 +22,24 @@ CUT = Cut("State:\n", "\n\nQuestion", ":\n")
 QUESTION_FIRST_CUT = Cut("Question:\n", "\n\nState", ":\n")
 # Without it, a chat model would reply to the state itself.
 QUESTION_FIRST_ENDING = "\n\nNow answer the question about this state."
-# Some templates print today's date, which would make replicas disagree.
-TEMPLATE_DATE = date(2026, 1, 1)
+# Some templates print today's date, which would make replicas disagree. transformers passes them no function of ours,
+# so a macro stands in for its own.
+_DATE = {f"%{code}": date(2026, 1, 1).strftime(f"%{code}") for code in "aAbBcCdDeFgGhHIjmMnprRStTuUVwWxXyYzZ%"}
+_DATE |= {f"%-{code[1]}": text.lstrip("0 ") or "0" for code, text in _DATE.items()}
+_FIXED_DATE = (
+    "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
+    "{% for code, text in " + repr(_DATE) + ".items() %}{% set date.text = date.text.replace(code, text) %}{% endfor %}"
+    "{{ date.text }}{% endmacro %}\n"
+)
 _PROCESSOR_TEMPLATE = "chat_template.json"
 _STATE, _QUESTION = "A probe.", "Is it one?"
+
+
+def render_chat(original: Any, messages: list[dict[str, Any]], chat_template: str | None = None, **more: Any) -> str:
+    """Returns the text of a chat up to the model's answer, with thinking off. `more` are the template's variables."""
+    template = _FIXED_DATE + original.get_chat_template(chat_template)
+    options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
+    return str(original.apply_chat_template(messages, chat_template=template, **options, **more))
 
 
 class ChatTokenizer(PromptTokenizer):
@@ -94,13 +108,7 @@ class ChatTokenizer(PromptTokenizer):
         for system_content, user_content in forms:
             messages = [{"role": "system", "content": system_content}] if system_content else []
             try:
-                text: str = self._original.apply_chat_template(
-                    [*messages, {"role": "user", "content": user_content}],
-                    tokenize=False,
-                    add_generation_prompt=True,
-                    enable_thinking=False,
-                    strftime_now=TEMPLATE_DATE.strftime,
-                )
+                text = render_chat(self._original, [*messages, {"role": "user", "content": user_content}])
             except Exception as error:
                 reasons.append(one_line(error))
                 continue
