@@ -104,6 +104,17 @@ async def test_decide_refuses_with_a_400_and_a_string(post, fields, reason):
     assert response.status_code == 400 and reason in response.json()["detail"]
 
 
+@pytest.mark.parametrize(("model", "status"), [("gpt-2", 400), ("example/jade", 200), ("jev-latest", 200), ("", 200)])
+async def test_decide_warm_and_info_know_the_same_models_as_the_other_routes(client, post, model, status):
+    for response in (
+        await post("decide", model=model, kind="noul", question="Wet?"),
+        await post("warm", model=model, state=STATE),
+        await client.get("/v1/decide/info", params={"model": model}),
+    ):
+        assert response.status_code == status
+        assert status == 200 or response.json()["detail"].startswith("Unknown model 'gpt-2'")
+
+
 async def test_decide_takes_what_its_info_says_and_the_defaults_of_jevs_other_fields(client, post):
     info = (await client.get("/v1/decide/info")).json()
     assert (info["protocol"], info["model"], info["native_choice_options"]) == ("jev27-bare-v1", "example/jade", 16)

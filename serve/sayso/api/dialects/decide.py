@@ -10,7 +10,6 @@ from pydantic import BaseModel, ConfigDict, Field
 from sayso.api.answering import Answered, Answering, documented
 from sayso.api.body.image_urls import ImageCollector
 from sayso.api.body.reading import read_query
-from sayso.api.catalog.routes import Route
 from sayso.api.errors import DecideErrorBody
 from sayso.core import decision
 from sayso.core.answers import Act, FitName, ModelName
@@ -24,9 +23,7 @@ _PROTOCOLS = {"jev": "jev27-bare-v1", "bonsai": "jev27-bare-v1"}
 # That protocol's head has labels for this many options.
 _BARE_OPTIONS = 16
 _STATE = 'Text, an object, or a list of parts that are joined in order. A part {"image": URL} is an image.'
-_Model = Annotated[
-    Text | None, Field(description="In a catalog, a model or a route. A server of one model ignores it.")
-]
+_Model = Annotated[Text | None, Field(description="A model, a route or an alias. It may be left out.")]
 
 
 class DecideRequest(BaseModel):
@@ -200,16 +197,13 @@ def _write(question: Question, answered: Answered, seconds: float, *, debug: boo
 def routes(answering: Answering) -> APIRouter:
     router = APIRouter()
 
-    def choose_route(http: Request, asked: str | None) -> Route:
-        return answering.choose_route(http, asked if answering.settings.models else None)
-
     @router.post(
         "/v1/decide", summary="Answer one question", **documented(DecideRequest, DecideResponse, DecideErrorBody)
     )
     async def decide(http: Request) -> Response:
         began, collector = time.perf_counter(), answering.image_collector()
         query = await read_query(http, DecideRequest)
-        choose_route(http, query.model)
+        answering.choose_route(http, query.model)
         question, state = _question(query.kind, query.question, query.options), _state(query.state, collector)
         request = decision.Request(state, (question,), images=await collector.read(), with_readouts=query.debug)
         try:
@@ -223,7 +217,7 @@ def routes(answering: Answering) -> APIRouter:
         "/v1/decide/info", summary="Describe what /v1/decide takes", responses={503: {"model": DecideErrorBody}}
     )
     async def info(http: Request, model: str | None = None) -> Info:
-        name = choose_route(http, model).models[0]
+        name = answering.choose_route(http, model).models[0]
         served = await answering.catalog.provenance(name)
         temperature = served.temperature
         return Info(
@@ -242,7 +236,7 @@ def routes(answering: Answering) -> APIRouter:
     async def warm(http: Request) -> Response:
         began, collector = time.perf_counter(), answering.image_collector()
         query = await read_query(http, WarmRequest)
-        choose_route(http, query.model)
+        answering.choose_route(http, query.model)
         kinds, state = list(dict.fromkeys(query.kinds)), _state(query.state, collector)
         questions = tuple(_question(kind, "?", ["a", "b"] if kind == "choice" else None) for kind in kinds)
         request = decision.Request(state, questions, images=await collector.read(), warm_only=True)
