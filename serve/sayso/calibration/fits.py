@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy
 
 from sayso.calibration.file import Calibration, Fit, Matrix, among, joint_context, wording
-from sayso.core.decision import MAX_OPTIONS, Question, Verdict
+from sayso.core.decision import MAX_OPTIONS, Question, Verdict, is_made_up
 from sayso.errors import UnsupportedRequestError
 
 T = TypeVar("T")
@@ -44,7 +44,8 @@ class Match:
 
     def verdict(self, probabilities: Sequence[float]) -> Verdict:
         threshold = self.fit.threshold
-        return Verdict(self.fit.name, max(probabilities) >= threshold.top if threshold else None)
+        act = max(probabilities) >= threshold.top if threshold else None
+        return Verdict(self.fit.name, act, question_sha256=self.fit.question_sha256)
 
 
 class Fits:
@@ -53,7 +54,7 @@ class Fits:
     def __init__(self, file: Calibration, file_sha256: str) -> None:
         self.file, self.file_sha256 = file, file_sha256
         self._matrices = [fit.head.matrix() if fit.head else None for fit in file.fits]
-        self._names = {fit.question for fit in file.fits if fit.question_sha256}
+        self._names = {fit.question for fit in file.fits if fit.question and not is_made_up(fit.question, fit.type)}
         # These three give a fit's position in the file. The first of several alike wins.
         self._by_wording: dict[str, int] = {}
         self._by_sorted_text: dict[str, int] = {}
@@ -92,8 +93,9 @@ class Fits:
             )
         if at is None and self._by_sorted_text and (at := self._by_sorted_text.get(sorted_text(question))) is not None:
             return self._reordered(at, question)
+        is_reworded = at is None and question.name in self._names and not is_made_up(question.name, question.kind)
         # A choice that is too wide to be asked without a fit is refused for that, later.
-        if at is None and question.name in self._names and len(question.options) <= MAX_OPTIONS:
+        if is_reworded and len(question.options) <= MAX_OPTIONS:
             if context:
                 raise UnsupportedRequestError(
                     f"Question {question.name!r} was fitted in another request, and this model's answers depend on all "

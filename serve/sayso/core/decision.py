@@ -4,6 +4,7 @@ They pass between gateway and replica, and have no slots because frozen slots pi
 """
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -27,6 +28,14 @@ MAX_QUESTION_CHARACTERS = 4 * MAX_TOKENS
 def as_text(content: Content) -> str:
     """Returns text as it is, and anything else as JSON, the way the checkpoints were trained to read it."""
     return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+
+
+def is_made_up(name: str, kind: Kind) -> bool:
+    """Says whether a dialect gives this name to questions that have none. Many different questions share such a name.
+
+    JEV's dialect names a question after its kind, and OpenAI's after its position.
+    """
+    return name == kind or bool(re.fullmatch(r"questions\[\d+\]", name))
 
 
 @dataclass(frozen=True)
@@ -138,6 +147,8 @@ class Verdict:
     act: bool | None = None
     # This is set only in a cascade, where one request's answers come from several models.
     model: str | None = None
+    # The fit's own hash, which tells apart fits that have one name.
+    question_sha256: str | None = None
 
 
 @dataclass(frozen=True)

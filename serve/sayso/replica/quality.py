@@ -13,6 +13,8 @@ from sayso.core.decision import Request, Result
 LATEST_ANSWERS = 1000
 FEWEST_ANSWERS = 200
 _ACTS = {True: "true", False: "false", None: "none"}
+# A fit's name and its question's hash. Fits for different questions may have one name.
+_FitId = tuple[str, str | None]
 
 
 def drift(expected: Mapping[str, int], seen: Mapping[str, int]) -> float:
@@ -32,14 +34,14 @@ def drift(expected: Mapping[str, int], seen: Mapping[str, int]) -> float:
 class Quality:
     def __init__(self, record: metrics.Recorder) -> None:
         self._record, self._label = record, metrics.BoundedLabels()
-        self._mixes: Mapping[str, Mapping[str, int]] = {}
-        self._latest: dict[str, deque[str]] = {}
+        self._mixes: Mapping[_FitId, Mapping[str, int]] = {}
+        self._latest: dict[_FitId, deque[str]] = {}
 
     def expect(self, fits: Sequence[Fit]) -> None:
         """Takes the fits that are now served. One whose mix has changed starts its count anew."""
-        mixes = {fit.name: fit.mix for fit in fits if fit.mix}
-        for name in [name for name in self._latest if mixes.get(name) != self._mixes[name]]:
-            del self._latest[name]
+        mixes = {(fit.name, fit.question_sha256): fit.mix for fit in fits if fit.mix}
+        for name, digest in [key for key in self._latest if mixes.get(key) != self._mixes[key]]:
+            del self._latest[name, digest]
             self._record(metrics.FIT_DRIFT, 0, name)
         self._mixes = mixes
 
@@ -52,11 +54,15 @@ class Quality:
             confidence = score_confidence(p) if question.kind == "score" else choice_confidence(p)
             self._record(metrics.FIT_CONFIDENCE, confidence, label)
             # A cascade sends on only the hard states, whose mix is not the traffic's.
-            if label in self._mixes and not request.is_referred:
+            if (key := (label, verdict.question_sha256)) in self._mixes and not request.is_referred:
                 top = list(question.options)[p.index(max(p))]
-                self._latest.setdefault(label, deque(maxlen=LATEST_ANSWERS)).append(top)
+                self._latest.setdefault(key, deque(maxlen=LATEST_ANSWERS)).append(top)
 
     def report(self) -> None:
-        for name, latest in self._latest.items():
+        """Of several fits with one name, the one that has drifted most is reported."""
+        worst: dict[str, float] = {}
+        for (name, digest), latest in self._latest.items():
             if len(latest) >= FEWEST_ANSWERS:
-                self._record(metrics.FIT_DRIFT, drift(self._mixes[name], Counter(latest)), name)
+                worst[name] = max(worst.get(name, 0.0), drift(self._mixes[name, digest], Counter(latest)))
+        for name, share in worst.items():
+            self._record(metrics.FIT_DRIFT, share, name)
