@@ -166,6 +166,20 @@ async def test_a_split_sends_a_state_the_same_way_alone_and_in_a_batch(server):
     assert (await server.post("/v1/features", model="half", state=STATE)).status_code == 400
 
 
+async def test_a_model_that_refuses_a_splits_questions_fails_only_its_own_states(server):
+    async def batch(words):
+        questions = {"q": samples.noul(samples.words(words, 0))}
+        return questions, await server.post("/v1/systemone/batch", model="half", states=STATES, questions=questions)
+
+    questions, response = await batch(400)
+    assert response.status_code == 200
+    alone = [await server.ask("half", state, questions) for state in STATES]
+    assert {each.status_code for each in alone} == {200, 400}
+    for result, each in zip(response.json()["results"], alone, strict=True):
+        assert result == each.json() if each.is_success else result["error"]["error_type"] == "max_tokens_exceeded"
+    assert (await batch(9000))[1].status_code == 400
+
+
 async def test_a_cascade_sends_on_only_what_may_not_be_acted_on_and_names_each_answers_model(server):
     response = await server.ask("steps")
     small, referred = await server.ask("small"), {name: QUESTIONS[name] for name in ("unsure", "unfitted")}

@@ -15,7 +15,14 @@ from sayso.api.catalog.routes import Route
 from sayso.api.catalog.shadows import Shadows
 from sayso.api.keys import Key
 from sayso.core.decision import Outcome, Provenance, Request, Result
-from sayso.errors import ForbiddenError, OverloadedError, SaysoError, UnavailableError, UnsupportedRequestError
+from sayso.errors import (
+    ForbiddenError,
+    OverloadedError,
+    RequestError,
+    SaysoError,
+    UnavailableError,
+    UnsupportedRequestError,
+)
 from sayso.reloading import Reloader
 from sayso.settings import Settings
 
@@ -82,12 +89,24 @@ class Catalog:
         models, groups = list(map(route.first_model, requests)), defaultdict(list)
         for model, request in zip(models, requests, strict=True):
             groups[model].append(request)
-        tasks = {m: asyncio.create_task(self.models[m].backend.decide_many(groups[m], seconds)) for m in groups}
+        refusals: dict[str, RequestError] = {}
+
+        async def ask(model: str) -> list[Outcome]:
+            try:
+                return await self.models[model].backend.decide_many(groups[model], seconds)
+            except RequestError as error:
+                refusals[model] = error
+                return [error] * len(groups[model])
+
+        tasks = {model: asyncio.create_task(ask(model)) for model in groups}
         try:
             found = dict(zip(tasks, map(iter, await asyncio.gather(*tasks.values())), strict=True))
         finally:
             for task in tasks.values():
                 task.cancel()
+        # Only if no model takes the questions are they the whole batch's fault.
+        if len(refusals) == len(groups):
+            raise refusals[models[0]]
         return [next(found[model]) for model in models]
 
     async def health(self) -> Health:
