@@ -109,6 +109,13 @@ class Asking(ABC):
         await asyncio.to_thread(self.close)
 
 
+async def adecide_many(
+    asking: Asking, states: Iterable[Content], questions: QuestionMap
+) -> list[Decision | SaysoError]:
+    """`decide_many` for asyncio, where cancelling it drops its work. It is for `sayso mcp`, and is not public."""
+    return await asking._background.arun(partial(asking._decide_many, _requests(states, questions)))
+
+
 def _request(state: Content, questions: QuestionMap | type[BaseModel]) -> Request:
     # Another thread reads the request later, and meanwhile the caller may change its state, so it is copied.
     return copy.deepcopy(validate(Query, {"state": state, "questions": questions_of(questions)}).to_request())

@@ -13,11 +13,14 @@ from mcp.server.lowlevel import Server
 from pydantic import BaseModel, Field
 
 from sayso.api.dialects.systemone import response_to
-from sayso.asking import Asking
+from sayso.asking import Asking, adecide_many
+from sayso.core import strict_json
 from sayso.core.questions import Query, Questions, UncheckedState, validate
-from sayso.errors import SaysoError, UnsupportedRequestError
+from sayso.errors import InvalidRequestError, Problem, SaysoError, UnsupportedRequestError
 
 MAX_STATES = 256
+# A state is not among these, because text that looks like JSON is still text.
+_STRUCTURED = ("questions", "states", "images")
 _QUESTIONS = (
     "questions maps a name of your choice to a question. "
     '{"type": "noul", "instructions": "..."} is a yes/no question, and gives the probability of yes. '
@@ -47,7 +50,7 @@ async def _decide(asking: Asking, query: Decide) -> dict[str, Any]:
 
 
 async def _decide_many(asking: Asking, query: DecideMany) -> dict[str, Any]:
-    outcomes = await asyncio.to_thread(asking.decide_many, query.states, query.questions)
+    outcomes = await adecide_many(asking, query.states, query.questions)
     return {
         "results": [{"error": str(o)} if isinstance(o, SaysoError) else response_to(o).model_dump() for o in outcomes]
     }
@@ -85,6 +88,20 @@ _TOOLS = {
 }
 
 
+def _decoded(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Agents may send an object or an array as JSON text, and null or no text for an argument that they leave out."""
+    decoded = dict(arguments)
+    for name in _STRUCTURED:
+        if isinstance(text := arguments.get(name), str):
+            try:
+                decoded[name] = strict_json.parse(text.encode(errors="surrogatepass")) if text else None
+            except InvalidRequestError as error:
+                raise InvalidRequestError(
+                    [Problem(loc=[name], msg=each["msg"], type=each["type"]) for each in error.problems]
+                ) from None
+    return {name: value for name, value in decoded.items() if value is not None}
+
+
 def server_for(ready: Callable[[], Awaitable[Asking]]) -> Server[Any]:
     """`ready` waits for the model. The tools are listed meanwhile, because a client's handshake would not wait."""
 
@@ -102,7 +119,7 @@ def server_for(ready: Callable[[], Awaitable[Asking]]) -> Server[Any]:
         try:
             if not (tool := _TOOLS.get(call.name)):
                 raise UnsupportedRequestError(f"Unknown tool. The tools are {', '.join(_TOOLS)}.")
-            arguments = validate(tool.arguments, call.arguments or {}, extra="forbid")
+            arguments = validate(tool.arguments, _decoded(call.arguments or {}), extra="forbid")
             found = await tool.run(await ready(), arguments)
         except SaysoError as error:
             return types.CallToolResult(content=[types.TextContent(text=str(error))], is_error=True)
