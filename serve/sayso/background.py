@@ -1,6 +1,7 @@
 """An event loop on a thread of its own. Engines and sessions belong to one loop, and callers come from any or none."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError, Future
@@ -13,15 +14,29 @@ Work = Callable[[], Coroutine[Any, Any, T]]
 
 
 class BackgroundLoop:
-    """`owner` is the class that its messages name."""
+    """A forked process inherits no thread. There the loop starts anew if it `survives_fork`, or else refuses work."""
 
-    def __init__(self, owner: str) -> None:
-        self._owner, self.loop = owner, asyncio.new_event_loop()
-        self._lock, self._is_closed = threading.Lock(), False
-        self._thread = threading.Thread(target=self._run_loop, name="sayso", daemon=True)
+    def __init__(self, owner: object, *, survives_fork: bool) -> None:
+        self._owner: object = owner
+        self._name, self._survives_fork, self._is_closed = type(owner).__name__, survives_fork, False
+        self._locks: dict[int, threading.Lock] = {}
+        self._start()
+
+    @property
+    def _lock(self) -> threading.Lock:
+        """Each process has its own, because a lock that was held during a fork stays held in the child."""
+        return self._locks.setdefault(os.getpid(), threading.Lock())
+
+    def _start(self) -> None:
+        self._pid, self.loop = os.getpid(), asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._run_loop, args=[self._owner], name="sayso", daemon=True)
         self._thread.start()
 
-    def _run_loop(self) -> None:
+    def _run_loop(self, owner: object) -> None:
+        """The thread keeps `owner` alive in a fork too, which never unwinds the threads of its parent.
+
+        If the fork finalized what the owner holds, it would disturb the parent's connections and engine.
+        """
         self.loop.run_forever()
         self.loop.close()
 
@@ -51,23 +66,31 @@ class BackgroundLoop:
             raise self._closed_early() from None
 
     def _closed_early(self) -> SaysoError:
-        return SaysoError(f"This {self._owner} was closed before it answered.")
+        return SaysoError(f"This {self._name} was closed before it answered.")
 
     def _submit(self, work: Work[T]) -> Future[T]:
         with self._lock:
             if self._is_closed:
-                raise SaysoError(f"This {self._owner} is closed.")
+                raise SaysoError(f"This {self._name} is closed.")
+            if self._pid != os.getpid():
+                if not self._survives_fork:
+                    raise SaysoError(
+                        f"This {self._name} cannot answer in a process that was forked from the one that made it. Use "
+                        "multiprocessing's spawn method and make one in each process, or ask a server with a Client."
+                    )
+                self._start()
             return asyncio.run_coroutine_threadsafe(work(), self.loop)
 
     def close(self, last: Work[None]) -> None:
         """Cancels all work, runs `last` and ends the thread. A second call does nothing."""
         with self._lock:
-            if self._is_closed:
-                return
-            self._is_closed = True
+            is_running, self._is_closed = not self._is_closed and self._pid == os.getpid(), True
+        if not is_running:
+            return
         asyncio.run_coroutine_threadsafe(_stop(last), self.loop).result()
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()
+        self._owner = None
 
 
 async def _stop(last: Work[None]) -> None:

@@ -6,6 +6,7 @@ import base64
 import json
 import math
 import os
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
@@ -23,6 +24,7 @@ from sayso.errors import (
     OverloadedError,
     Problem,
     RateLimitError,
+    RequestError,
     SaysoError,
     SettingsError,
     TooLongError,
@@ -61,24 +63,38 @@ class Client(Asking):
         if deadline_seconds is not None and not deadline_seconds > 0:
             raise SettingsError("deadline_seconds should be above 0.")
         self._url, self._model, self._deadline = client.endpoint(url), model, deadline_seconds
-
-        async def connect() -> "aiohttp.ClientSession":
-            return client.session(self._url, None, key or os.environ.get(client.KEY_VARIABLE))
-
-        self._background = BackgroundLoop("Client")
-        self._session = self._background.first(connect)
+        self._connect = partial(client.session, self._url, None, key or os.environ.get(client.KEY_VARIABLE))
+        self._sessions: dict[asyncio.AbstractEventLoop, aiohttp.ClientSession] = {}
+        self._background = BackgroundLoop(self, survives_fork=True)
+        self._background.first(self._session)
         atexit.register(self.close)
+
+    async def _session(self) -> "aiohttp.ClientSession":
+        """A forked process has a loop of its own, and must not use its parent's connections."""
+        if (loop := asyncio.get_running_loop()) not in self._sessions:
+            self._sessions[loop] = self._connect()
+        return self._sessions[loop]
 
     @property
     def provenance(self) -> Provenance:
         """It is asked anew each time, because a server's model or fits may change."""
-        route = f"models?{urlencode({'model': self._model or ''})}"
-        card = self._background.run(lambda: self._send("GET", route, None))[0]["models"][0]
+        card = self._background.run(self._card)
         if not card.get("x_provenance"):
             if "x_route" in card and not card["x_route"].get("model"):
                 raise UnsupportedRequestError(f"{card['name']}: {card['description']} Only a model has a provenance.")
             raise UnavailableError(f"{card['name']}: {card['description']}")
         return _PROVENANCE.validate_python(card["x_provenance"])
+
+    async def _card(self) -> Any:
+        reply, _ = await self._send("GET", f"models?{urlencode({'model': self._model or ''})}", None)
+        return reply["models"][0]
+
+    async def _is_split(self) -> bool:
+        try:
+            return "split" in (await self._card()).get("x_route", {})
+        except SaysoError:
+            # The caller has a refusal to report, which says more than this error.
+            return False
 
     async def _decide(self, request: Request, images: Images) -> Decision:
         body: dict[str, Any] = {"model": self._model, "state": request.state}
@@ -102,12 +118,18 @@ class Client(Asking):
     async def _decide_many(self, requests: list[Request | SaysoError]) -> list[Decision | SaysoError]:
         """The first state goes alone. If the questions, the key or the server are at fault, the rest are not sent."""
         outcomes: dict[int, Decision | SaysoError] = {}
+        refusal: RequestError | None = None
         waiting = ((at, request) for at, request in enumerate(requests) if isinstance(request, Request))
         for at, request in waiting:
             try:
                 outcomes[at] = await self._decide(request, ())
             except (TooLongError, EngineError) as error:
                 outcomes[at] = error
+            except (InvalidRequestError, UnsupportedRequestError) as error:
+                # A split's other models may take the questions that this state's model has refused.
+                if not await self._is_split():
+                    raise
+                outcomes[at] = refusal = error
             break
 
         async def work() -> None:
@@ -118,6 +140,8 @@ class Client(Asking):
                     outcomes[at] = error
 
         await asyncio.gather(*(work() for _ in range(_AT_ONCE)))
+        if refusal and all(isinstance(outcome, RequestError) for outcome in outcomes.values()):
+            raise refusal
         return [each if isinstance(each, SaysoError) else outcomes[at] for at, each in enumerate(requests)]
 
     async def _send(self, method: str, route: str, body: bytes | None) -> tuple[Any, Any]:
@@ -140,7 +164,7 @@ class Client(Asking):
 
         try:
             url = str(self._url.join(route))
-            async with self._session.request(method, url, data=body, allow_redirects=False) as reply:
+            async with (await self._session()).request(method, url, data=body, allow_redirects=False) as reply:
                 text = await reply.text(errors="replace")
         except aiohttp.ClientError as error:
             # A connection that broke may be a gateway's restart. One that was refused is most often a wrong URL.
@@ -157,7 +181,7 @@ class Client(Asking):
         raise error_of_server
 
     async def _release(self) -> None:
-        await self._session.close()
+        await (await self._session()).close()
 
 
 def _error(detail: Any) -> SaysoError:

@@ -22,7 +22,7 @@ class Decider(Asking):
 
     `model` is a hub name, a folder or an s3:// URL. `settings` are the model settings of docs/settings.md, such as
     `engine`, `revision` and `dtype`. A call has no deadline unless `deadline_seconds` is given.
-    One Decider serves any number of threads and event loops.
+    One Decider serves any number of threads and event loops, but not a forked process.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
@@ -31,7 +31,7 @@ class Decider(Asking):
 
         parsed = DeciderSettings.parse({"model": os.fspath(model), **settings})
         self._deadline = parsed.deadline_seconds
-        self._background = BackgroundLoop("Decider")
+        self._background = BackgroundLoop(self, survives_fork=False)
         self._replica = self._background.first(partial(Replica.load, parsed, Limits()))
         atexit.register(self.close)
 

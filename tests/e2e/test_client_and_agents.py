@@ -17,9 +17,12 @@ STATE, LONG = {"note": "The box was wet.", "é": [1, None]}, samples.words(40_00
 
 
 @pytest.fixture(scope="module")
-def server(release_of, llama):
+def server(release_of, llama, jade_llama, tmp_path_factory):
     models = {"seeing": {"model": str(release_of("pplx"))}, "plain": {"model": str(llama)}}
-    with serving("--models", json.dumps(models), "--no-cluster", SAYSO_API_KEYS="key,slow rate=4") as server:
+    models["picky"] = {"model": str(jade_llama), "allow_untrained_types": False}
+    (routes := tmp_path_factory.mktemp("routes") / "routes.yaml").write_text("half: {split: {picky: 1, plain: 1}}")
+    flags = "--models", json.dumps(models), "--routes-file", routes, "--no-cluster"
+    with serving(*flags, SAYSO_API_KEYS="key,slow rate=4") as server:
         yield server
 
 
@@ -72,6 +75,17 @@ def test_a_client_picks_a_model_waits_out_a_rate_limit_and_names_what_is_wrong(s
         _ = client.provenance
     with pytest.raises(SaysoError, match="This Client is closed"):
         client.decide("A box.", {"q": samples.noul()})
+
+
+def test_on_a_split_a_client_raises_only_if_every_state_is_refused(server):
+    questions, states = {"q": samples.score()}, list("abcdefgh")
+    with Client(server.url, model="half", key="key") as client:
+        models = [each.model for each in client.decide_many(states, {"q": samples.choice(2)})]
+        refused, answered = (states[models.index(name)] for name in ("picky", "plain"))
+        error, decision = client.decide_many([refused, answered], questions)
+        assert isinstance(error, UnsupportedRequestError) and decision.model == "plain"
+        with pytest.raises(UnsupportedRequestError, match="not trained on"):
+            client.decide_many([refused, refused], questions)
 
 
 @asynccontextmanager

@@ -21,3 +21,19 @@ time.sleep(600)
         replica.kill()
     assert len(children) == 2
     eventually(lambda: not alive(children), lambda: alive(children))
+
+
+def test_closing_does_not_wait_for_a_fork_of_the_replica():
+    program = """
+import os, signal
+from sayso.engines.vllm.reaper import Reaper
+reaper, (reading, writing) = Reaper([]), os.pipe()
+if not os.fork():
+    # The fork lives as long as its parent.
+    os.close(writing)
+    os.read(reading, 1)
+    os._exit(0)
+signal.alarm(30)
+reaper.close()
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

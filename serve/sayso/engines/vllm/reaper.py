@@ -1,5 +1,6 @@
 """Ends an engine's processes when the one that started them is killed. They would keep their GPU for ever."""
 
+import os
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -15,6 +16,8 @@ class Reaper:
         command = [sys.executable, "-P", __file__, *(str(process.pid) for process in processes)]
         # In a session of its own, where a terminal's Ctrl-C does not end it early.
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        assert self._process.stdin
+        os.register_at_fork(after_in_child=self._process.stdin.close)
 
     def close(self) -> None:
         """Kills any of the engine's processes that are still running."""
