@@ -27,6 +27,7 @@ def batch(
     encoding: rows.Encoding = None,
     sheet: rows.Sheet = None,
     header_line: rows.HeaderLine = None,
+    quoting: rows.Quoting = None,
     url: Url = None,
     model: Model = None,
     url_model: rows.UrlModel = "jev-latest",
@@ -39,7 +40,7 @@ def batch(
     from sayso.tools.evaluation import batch, cells
     from sayso.tools.evaluation.tables import Table
 
-    table, questions = Table(file, encoding, sheet, header_line), cells.read_questions(question)
+    table, questions = Table(file, encoding, sheet, header_line, quoting), cells.read_questions(question)
     job = batch.plan(table, questions, text or ["text"], ids or [], output, keep_all=keep_columns)
     failed = options.run(lambda target, progress: batch.decide(job, target, progress))
     echo(f"Wrote {output}: {job.size:,} rows, of which {failed:,} failed.")

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _LOG_SECONDS = 10
 
-RowsFile = Annotated[Path, typer.Argument(help="CSV, TSV, .xlsx, JSON Lines, a JSON array or Parquet; gzip too.")]
+RowsFile = Annotated[Path, typer.Argument(help="CSV, TSV, .xlsx, JSON Lines, JSON or Parquet; gzip too.")]
 Text = Annotated[
     list[str] | None,
     typer.Option(help="The column that is the state. Repeat it for an object of several.", show_default="text"),
@@ -36,6 +36,14 @@ Sheet = Annotated[
 HeaderLine = Annotated[
     int | None,
     typer.Option(help="The line that names the columns, counted from 1.", show_default="found", min=1, max=2**31),
+]
+Quoting = Annotated[
+    bool | None,
+    typer.Option(
+        "--quoting/--no-quoting",
+        help="Whether quotes enclose cells. Without quoting, they are text and each line is a row.",
+        show_default="in CSV they do; in TSV it is found",
+    ),
 ]
 Precision = Annotated[float, typer.Option(help="The accuracy that coverage is measured at.", min=0, max=1)]
 UrlModel = Annotated[str, typer.Option(help="The model that requests to the server name.")]

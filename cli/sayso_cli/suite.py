@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from sayso.errors import SettingsError
-from sayso_cli.rows import Encoding, HeaderLine, Sheet, Text
+from sayso_cli.rows import Encoding, HeaderLine, Quoting, Sheet, Text
 from sayso_cli.terminal import echo
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Freeze and verify a suite of your own rows.")
@@ -19,9 +19,7 @@ _LABELS_SHOWN = 12
 def build(
     data: Annotated[
         Path,
-        typer.Argument(
-            help="CSV, TSV, .xlsx, JSON Lines, a JSON array or Parquet; gzip too. Or a decision log's folder."
-        ),
+        typer.Argument(help="CSV, TSV, .xlsx, JSON Lines, JSON or Parquet; gzip too. Or a decision log's folder."),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The suite's folder.", metavar="DIR")],
     question: Annotated[
@@ -51,6 +49,7 @@ def build(
     encoding: Encoding = None,
     sheet: Sheet = None,
     header_line: HeaderLine = None,
+    quoting: Quoting = None,
     tenant: Annotated[
         str | None, typer.Option(help="For a decision log: whose feedback to use.", show_default="the only one")
     ] = None,
@@ -61,19 +60,19 @@ def build(
 ) -> None:
     """Freeze labelled rows and their questions, logged requests, or a decision log's feedback as a suite."""
     from sayso.core import documents
-    from sayso.tools.evaluation import building, cells, feedback
+    from sayso.tools.evaluation import building, cells, feedback, labels
     from sayso.tools.evaluation.header import fold
     from sayso.tools.evaluation.tables import Table
 
     if split and fit_share is not None:
         raise SettingsError("Give --split or --fit-share, not both.")
-    labelled, unlisted = None, []
+    labelled, unlisted, notes = None, [], labels.Notes()
     if data.is_dir():
         if (
             label
             or split
             or bool(states) != bool(question)
-            or (not states and (text or encoding or sheet or header_line))
+            or (not states and (text or encoding or sheet or header_line or quoting is not None))
         ):
             raise SettingsError(
                 f"{data} is a folder, and so is read as a decision log. Give --states and --question together, or "
@@ -82,7 +81,7 @@ def build(
         own = None
         if states and question:
             asked_before = cells.typed(cells.read_questions(question))
-            own = feedback.States(Table(states, encoding, sheet, header_line), text or ["text"], asked_before)
+            own = feedback.States(Table(states, encoding, sheet, header_line, quoting), text or ["text"], asked_before)
         join = feedback.Join(data, tenant, own)
         table, question, text = Table(join.write(output)), None, None
         for note in join.notes():
@@ -90,7 +89,7 @@ def build(
     elif tenant or states:
         raise SettingsError(f"--tenant and --states are for a decision log's folder, and {data} is not a folder.")
     else:
-        table = Table(data, encoding, sheet, header_line)
+        table = Table(data, encoding, sheet, header_line, quoting)
     if question or label:
         asked = cells.read_unchecked(question) if question else {name: _choice_about(name) for name in label or ()}
         # A choice without options gets a stand-in, so that a mistake in the file is found before any row is read.
@@ -100,18 +99,18 @@ def build(
         if {fold(column) for column in columns.values()} & set(map(fold, text or ["text"])):
             raise SettingsError("The label's column is among the state's, so the model would read the answer.")
         if unlisted:
-            found = building.options_from_labels(table, {name: columns[name] for name in unlisted})
+            others = [*(text or ["text"]), *filter(None, [split])]
+            found = labels.options(table, columns, unlisted, others, notes)
             questions = cells.checked(_with_options(questions, found), data)
         labelled = building.Labelled(questions, text or ["text"], columns, split)
     elif text or split:
         raise SettingsError("--text and --split need --question or --label.")
-    built, ignored = building.build(table, labelled, output, seed, rows, 0.5 if fit_share is None else fit_share)
+    built = building.build(table, labelled, output, seed, rows, 0.5 if fit_share is None else fit_share, notes)
     if labelled and unlisted:
         documents.write(output / QUESTIONS, [documents.pretty(labelled.questions)])
         echo(f"The options are taken from the labels. Clients must send the questions in {output / QUESTIONS}.")
-    if ignored:
-        keys = ", ".join(map(repr, ignored))
-        echo(f"These keys have no effect: {keys}. A right answer goes in its question, as label.", err=True)
+    for note in notes.lines():
+        echo(note, err=True)
     manifest = built.manifest
     parts = f"{manifest.fit_rows:,} to fit and {manifest.test_rows:,} to test"
     echo(f"Wrote {output}: {built.size:,} of {manifest.source.rows:,} rows, {parts}.")
@@ -119,9 +118,9 @@ def build(
     for case in built.cases():
         for name, value in case.labels.items():
             found_labels[name][value] += 1
-    for name, labels in list(found_labels.items())[:_LABELS_SHOWN]:
-        counts = ", ".join(f"{label} ({count:,})" for label, count in labels.most_common(_LABELS_SHOWN))
-        more = f", and {len(labels) - _LABELS_SHOWN} more" if len(labels) > _LABELS_SHOWN else ""
+    for name, counted in list(found_labels.items())[:_LABELS_SHOWN]:
+        counts = ", ".join(f"{label} ({count:,})" for label, count in counted.most_common(_LABELS_SHOWN))
+        more = f", and {len(counted) - _LABELS_SHOWN} more" if len(counted) > _LABELS_SHOWN else ""
         echo(f"Labels{f' of {name}' if len(found_labels) > 1 else ''}: {counts}{more}.")
 
 

@@ -56,6 +56,48 @@ def test_no_cell_of_a_csv_is_a_formula(folder, batch):
     assert rows[0]["'=q"] == "'=cmd()"
 
 
+def written_ids(folder, batch, ids):
+    (folder / "in.jsonl").write_text("\n".join(json.dumps({"id": name, "text": "x"}) for name in ids))
+    batch("in.jsonl -o out.csv")
+    return [row["id"] for row in table(folder / "out.csv")]
+
+
+def test_ordinary_text_inside_a_cell_of_a_csv_stays_as_it_was(folder, batch):
+    ids = [
+        "Steps:\n- open\n- click (twice)!",
+        "Steps:\r\n  - open\r\n  + close",
+        "Hi\n@ann, see this\n-- \nBo\n+44 20 7946 0000",
+        "Title\n=====\n=> next",
+        "low; -5 degrees\t+3",
+        "It calls f(x); - then stops",
+    ]
+    assert written_ids(folder, batch, ids) == ids
+
+
+def test_what_could_run_after_a_cell_is_split_is_still_escaped(folder, batch):
+    escaped = [
+        "a\n'=A1",
+        "a\r'- HYPERLINK(A1)\n- open",
+        "a\n'-2+3+cmd|' /C calc'!A0",
+        "a;'@SUM(A1)",
+        "a;'+\tcmd|x!A0",
+        "a\n' \"==SUM(A1)",
+        "a\n'-1&",
+    ]
+    ids = [text.replace("'", "", 1) for text in escaped]
+    assert written_ids(folder, batch, ids) == escaped
+
+
+def test_columns_that_repeat_a_name_are_numbered_and_all_kept(folder, batch):
+    (folder / "in.csv").write_text("Summary,Labels,Labels,Labels.1,Labels,id,id\nRefund,a,b,c,d,1,2\nLate,a,,,,3,4\n")
+    batch("in.csv --text Summary --keep-columns -o out.csv")
+    first, second = (list(row.items())[:7] for row in table(folder / "out.csv"))
+    assert [name for name, _ in first] == ["Summary", "Labels", "Labels.2", "Labels.1", "Labels.3", "id", "id.1"]
+    assert [cell for _, cell in first + second] == ["Refund", *"abcd12", "Late", "a", "", "", "", "3", "4"]
+    with pytest.raises(DataError, match="two columns are named 'Labels'"):
+        batch("in.csv --text Labels -o other.csv")
+
+
 @pytest.mark.parametrize("name", ["out.csv", "out.jsonl", "out.parquet"])
 def test_a_batch_that_is_killed_and_resumed_is_the_same_as_an_unbroken_one(folder, server, batch, name):
     batch(f"rows.csv -o whole-{name}")

@@ -95,7 +95,8 @@ async def decide(job: Job, target: Target, progress: Progress) -> int:
     identity, questions, table = await target.identify(), cells.typed(job.questions), job.table
     if any(fit.get("threshold") for fit in identity.fits):
         job = dataclasses.replace(job, output=output_for(job.path, questions, job.kept, with_act=True))
-    work = [table.digest(), table.encoding, table.sheet, table.header_line, job.questions, job.text, job.output.columns]
+    read_as = [table.encoding, table.sheet, table.header_line, table.quoting]
+    work = [table.digest(), *read_as, job.questions, job.text, job.output.columns]
     start = SavedProgress(job_sha256=documents.digest([*work, identity.key()]))
     partial, progress_path = (job.path.with_name(f"{job.path.name}.{suffix}") for suffix in ("partial", "progress"))
 

@@ -18,6 +18,13 @@ from sayso.errors import DataError
 from sayso.tools.evaluation.scores import likeliest
 from sayso.tools.evaluation.tables import Table
 
+# Where a cell could start with a formula's sign, if a line is split at semicolons or tabs.
+_SIGN = re.compile(r'(?<=[;\t\r\n])(?=[ "]*([-=+@])(.?))')
+# A formula acts through a function, or through a link to a program or a file.
+_ACTION = re.compile(r"\w\(|\|(?=[^|]*!)|[]']!")
+# After one of these at a cell's end, a formula would go on into the next cell.
+_OPERATORS = tuple("-+*/&^=<>(")
+
 
 @dataclass(frozen=True, slots=True)
 class Decided:
@@ -145,6 +152,23 @@ def _escape_formula(cell: Any) -> str | float:
     text = cell if isinstance(cell, str) else "" if cell is None else json.dumps(cell, ensure_ascii=False)
     if re.fullmatch(r"-[0-9]+(\.[0-9]+)?", text):
         return text
-    text = re.sub(r'(?<=[;\t\n\r])(?=[ "]*[-=+@])', "'", text)
     start = unicodedata.normalize("NFKC", text).lstrip()[:1]
-    return f"'{text}" if start in tuple("=+-@") or text[:1] in ("\t", "\r") else text
+    text = f"'{text}" if start in tuple("=+-@") or text[:1] in ("\t", "\r") else text
+    return re.sub(r"[;\t\r\n][^\r\n]*", _escape_line, text)
+
+
+def _escape_line(found: re.Match[str]) -> str:
+    """Excel where lists have semicolons misses a cell's quotes, and so starts a new cell at each of its lines.
+
+    There only what could run is escaped, so that a list's dashes or a mention stay as they were written.
+    """
+    line = found[0]
+    last_action = max((action.start() for action in _ACTION.finditer(line)), default=-1)
+    if found.end() == len(found.string) and line.rstrip().endswith(_OPERATORS):
+        last_action = len(line)
+
+    def escape(sign: re.Match[str]) -> str:
+        is_formula = sign[1] == "=" and sign[2] not in ("", "=", ">")
+        return "'" if is_formula or sign.start() <= last_action else ""
+
+    return _SIGN.sub(escape, line)

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow
 from pyarrow.parquet import ParquetWriter
 
+from sayso.tools.evaluation import parquet_reader
 from sayso.tools.evaluation.tables import Table, Wanted
 
 # A group of rows is held in memory, and ends at the first of these.
@@ -25,7 +26,8 @@ def convert(lines: Path, path: Path, columns: Mapping[str, str | None], table: T
         types = _types(lines, columns) | {name: source.schema_arrow.field(own).type for name, own in copied.items()}
         batches = source.iter_batches(256, columns=list(set(copied.values()))) if copied else iter(())
         ahead = pyarrow.table({own: pyarrow.array([], types[name]) for name, own in copied.items()})
-        with ParquetWriter(path, schema := pyarrow.schema(types)) as writer:
+        schema = _described(pyarrow.schema(types), source.schema_arrow, copied) if source else pyarrow.schema(types)
+        with ParquetWriter(path, schema) as writer:
             for rows in _groups(lines):
                 while copied and len(ahead) < len(rows):
                     batch = next(batches)
@@ -37,6 +39,17 @@ def convert(lines: Path, path: Path, columns: Mapping[str, str | None], table: T
                 ]
                 writer.write_table(pyarrow.table(arrays, schema=schema))
                 ahead = ahead[len(rows) :]
+
+
+def _described(schema: Any, source: Any, copied: Mapping[str, str]) -> Any:
+    """Adds what gives the copied columns' numbers their meaning, such as the names of a ClassLabel."""
+    fields = [
+        source.field(copied[field.name]).with_name(field.name) if field.name in copied else field for field in schema
+    ]
+    described = parquet_reader.features(source)
+    features = {name: described[own] for name, own in copied.items() if own in described}
+    metadata = {parquet_reader.FEATURES_KEY: json.dumps({"info": {"features": features}})}
+    return pyarrow.schema(fields, metadata if features else None)
 
 
 def _groups(lines: Path) -> Iterator[list[list[Any]]]:

@@ -4,19 +4,18 @@ import hashlib
 import heapq
 import json
 import sqlite3
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sayso.api.dialects.systemone import SystemOneRequest
 from sayso.core import documents
-from sayso.core.decision import MAX_LEARNED_OPTIONS, MAX_OPTIONS
+from sayso.core.decision import MAX_OPTIONS
 from sayso.core.questions import StateOnly, validate
 from sayso.errors import DataError, InvalidRequestError
-from sayso.tools.evaluation import cells
+from sayso.tools.evaluation import cells, labels
 from sayso.tools.evaluation.header import fold
 from sayso.tools.evaluation.suite import MANIFEST, ROWS, Manifest, Part, Source, Suite, part_at, rank
 from sayso.tools.evaluation.tables import Row, Table, Wanted
@@ -25,6 +24,7 @@ from sayso.tools.evaluation.tables import Row, Table, Wanted
 _IMAGE_FIELDS = ("assets", "images")
 _QUESTION_FIELDS = ("type", "instructions", "criteria")
 _IGNORED_SHOWN = 12
+_DISAGREEMENTS_SHOWN = 5
 # A fit is validated on its own rows, so validation rows are fitted on too.
 _PARTS: dict[str, Part] = {
     **dict.fromkeys(("fit", "train", "training", "val", "valid", "validation", "dev"), "fit"),
@@ -50,49 +50,52 @@ class Labelled:
         return 2 if others or self.split or len(first.options) > MAX_OPTIONS else 1
 
 
-def options_from_labels(table: Table, columns: Mapping[str, str]) -> dict[str, dict[str, None]]:
-    """Returns the sorted options of each question, from its column. Each is spelt as most rows spell it."""
-    spellings: dict[str, dict[str, Counter[str]]] = {name: defaultdict(Counter) for name in columns}
-    for row in table.rows(Wanted(list(columns.values()))):
-        if row.problem:
-            raise table.refuse(row.problem, row.place)
-        for name, column in columns.items():
-            if text := cells.label_text(row.cells[column]).strip():
-                spellings[name][cells.plain(text)][text] += 1
-            if len(spellings[name]) > MAX_LEARNED_OPTIONS:
-                raise table.refuse(f"{column!r} has over {MAX_LEARNED_OPTIONS:,} labels, which is a choice's limit")
-    if empty := [columns[name] for name, found in spellings.items() if not found]:
-        raise table.refuse(f"no row has a label in {empty[0]!r}")
-    return {
-        name: dict.fromkeys(counts.most_common(1)[0][0] for _, counts in sorted(found.items()))
-        for name, found in spellings.items()
-    }
+class _Read(NamedTuple):
+    """A row that has been checked."""
+
+    place: str
+    # None unless a column gives it.
+    part: Part | None
+    # Its request and its labels.
+    case: dict[str, Any]
 
 
 def build(
-    table: Table, labelled: Labelled | None, folder: Path, seed: int, most: int | None, fit_share: float
-) -> tuple[Suite, list[str]]:
-    """Writes a suite, and returns it with the first few keys of logged requests that were ignored.
+    table: Table,
+    labelled: Labelled | None,
+    folder: Path,
+    seed: int,
+    most: int | None,
+    fit_share: float,
+    notes: labels.Notes,
+) -> Suite:
+    """Writes a suite, and adds to `notes` what the user should know about its rows.
 
     Without `labelled`, the table holds logged requests. Every row is checked, chosen or not.
     """
     total = 0
-    ignored: dict[str, None] = {}
 
     def ranked() -> Iterator[tuple[bytes, int, Part | None, bytes]]:
         nonlocal total
-        for index, (part, fields) in enumerate(_labelled(table, labelled) if labelled else _logged(table, ignored)):
+        for index, row in enumerate(_labelled(table, labelled, notes) if labelled else _logged(table, notes)):
             total += 1
-            yield rank(seed, index), index, part, fields
+            try:
+                fields = documents.line(row.case)
+            except ValueError as error:
+                raise table.refuse(str(error), row.place) from None
+            database.executemany("INSERT INTO given VALUES (?, ?, ?)", _given(row))
+            yield rank(seed, index), index, row.part, fields
 
     # With no name, SQLite makes a temporary file, and sorts there what memory could not hold.
     with closing(sqlite3.connect("")) as database:
         try:
             database.execute("CREATE TABLE chosen (rank, place, part, fields)")
+            database.execute("CREATE TABLE given (asked, label, place)")
             chosen = heapq.nsmallest(most, ranked()) if most else ranked()
             size = database.executemany("INSERT INTO chosen VALUES (?, ?, ?, ?)", chosen).rowcount
             if not total:
-                raise table.refuse("it has no rows")
+                raise table.refuse(" ".join(["it has no rows.", *notes.lines()]))
+            notes.others += _disagreements(database)
             database.execute("CREATE INDEX by_rank ON chosen (rank)")
             fit_rows = round(size * fit_share)
             if labelled and labelled.split:
@@ -108,11 +111,36 @@ def build(
                 test_rows=size - fit_rows,
                 suite_sha256="",
             )
-            return _write(database, folder, manifest, labelled), list(ignored)
+            return _write(database, folder, manifest, labelled)
         except sqlite3.OperationalError as error:
             raise DataError(
                 f"The rows cannot be sorted in a temporary file: {error}. TMPDIR names its folder."
             ) from None
+
+
+def _given(row: _Read) -> Iterator[tuple[bytes, str, str]]:
+    """Yields each of a row's labels, after a hash of its state and question."""
+    request = row.case["request"]
+    for name, label in row.case["labels"].items():
+        asked = repr(request | {"questions": (name, request.get("questions", {}).get(name))})
+        yield hashlib.blake2b(asked.encode(), digest_size=16).digest(), label, row.place
+
+
+def _disagreements(database: sqlite3.Connection) -> list[str]:
+    """People do disagree, and a fit should know how often. So such rows are named, and stay in the suite."""
+    found = database.execute(
+        "SELECT asked, count(*) OVER () FROM given GROUP BY asked HAVING min(label) < max(label) "
+        "ORDER BY min(rowid) LIMIT ?",
+        [_DISAGREEMENTS_SHOWN],
+    ).fetchall()
+    notes = [f"Texts that have different labels in different rows: {found[0][1]:,}. All are kept."] if found else []
+    for asked, _ in found:
+        rows = database.execute(
+            "SELECT place, label, min(rowid) AS first FROM given WHERE asked = ? GROUP BY label ORDER BY first LIMIT 2",
+            [asked],
+        )
+        notes.append(f"One text is {' and '.join(f'{label[:80]!r} in {place}' for place, label, _ in rows)}.")
+    return notes
 
 
 def _write(database: sqlite3.Connection, folder: Path, manifest: Manifest, labelled: Labelled | None) -> Suite:
@@ -137,45 +165,48 @@ def _write(database: sqlite3.Connection, folder: Path, manifest: Manifest, label
     return Suite(folder, manifest)
 
 
-def _labelled(table: Table, labelled: Labelled) -> Iterator[tuple[Part | None, bytes]]:
-    """Yields each row's part, if a column gives it, and its state and labels as JSON."""
-    readers = {question.name: cells.label_reader(question) for question in cells.typed(labelled.questions)}
-    for row in table.rows(Wanted([*labelled.text, *labelled.labels.values(), *filter(None, [labelled.split])])):
+def _labelled(table: Table, labelled: Labelled, notes: labels.Notes) -> Iterator[_Read]:
+    readers = {question.name: labels.reader(question, notes) for question in cells.typed(labelled.questions)}
+    for row in labels.rows(
+        table, list(labelled.labels.values()), [*labelled.text, *filter(None, [labelled.split])], notes
+    ):
         column = None
         try:
             validate(StateOnly, request := {"state": cells.state(row, labelled.text)})
-            part, labels = _part(row.cells[labelled.split]) if labelled.split else None, {}
+            part, found = _part(row.cells[labelled.split]) if labelled.split else None, {}
             for name, read in readers.items():
                 # Of several questions, a row may leave some unlabelled.
-                if cells.label_text(cell := row.cells[column := labelled.labels[name]]).strip() or len(readers) == 1:
-                    labels[name] = read(cell)
-            if not labels:
+                if not labels.is_empty(cell := row.cells[column := labelled.labels[name]]) or len(readers) == 1:
+                    found[name] = read(cell)
+            if not found:
                 raise table.refuse("every label is empty", row.place)
-            text = documents.line({"request": request, "labels": labels})
         except (ValueError, InvalidRequestError) as error:
             place = f"{row.place}, column {column!r}" if column and len(readers) > 1 else row.place
             raise table.refuse(str(error), place) from None
-        yield part, text
+        yield _Read(row.place, part, {"request": request, "labels": found})
 
 
 def _part(cell: Any) -> Part:
-    if (name := fold(cells.label_text(cell))) not in _PARTS:
+    if (name := fold(cells.cell_text(cell))) not in _PARTS:
         raise ValueError(f"the part {name[:80]!r} is none of {', '.join(_PARTS)}")
     return _PARTS[name]
 
 
-def _logged(table: Table, ignored: dict[str, None]) -> Iterator[tuple[None, bytes]]:
-    """Yields each request and its labels as JSON."""
+def _logged(table: Table, notes: labels.Notes) -> Iterator[_Read]:
     has_labels = None
+    ignored: dict[str, None] = {}
     for row in table.rows(Wanted(whole=True)):
         try:
-            text = documents.line(case := _logged_case(row, ignored))
+            case = _logged_case(row, ignored)
             has_labels = bool(case["labels"]) if has_labels is None else has_labels
             if len(case["labels"]) != (len(case["request"]["questions"]) if has_labels else 0):
                 raise ValueError("some questions have a label and some have none. Give one to all or to none")
         except (ValueError, InvalidRequestError) as error:
             raise table.refuse(str(error), row.place) from None
-        yield None, text
+        yield _Read(row.place, None, case)
+    if ignored:
+        keys = ", ".join(map(repr, ignored))
+        notes.others.append(f"These keys have no effect: {keys}. A right answer goes in its question, as label.")
 
 
 def _logged_case(row: Row, ignored: dict[str, None]) -> dict[str, Any]:
@@ -186,13 +217,13 @@ def _logged_case(row: Row, ignored: dict[str, None]) -> dict[str, Any]:
         )
     request = {name: row.whole[name] for name in ("state", "questions", *_IMAGE_FIELDS) if name in row.whole}
     unknown = {key: value for key, value in row.whole.items() if key not in SystemOneRequest.model_fields}
-    labels, keys = {}, list(unknown)
+    found, keys = {}, list(unknown)
     for question in validate(SystemOneRequest, unknown | request).to_request().questions:
         written = request["questions"][question.name]
         if (label := written.pop("label", None)) is not None:
-            labels[question.name] = cells.label_reader(question)(label)
+            found[question.name] = cells.label_reader(question)(label)
         keys += [key for key in written if key not in _QUESTION_FIELDS]
     for key in keys:
         if len(ignored) < _IGNORED_SHOWN:
             ignored[key[:30]] = None
-    return {"request": request, "labels": labels}
+    return {"request": request, "labels": found}

@@ -1,5 +1,6 @@
 """Reads a question file, and turns a row's cells into a state and a label."""
 
+import ast
 import json
 import re
 from collections import defaultdict
@@ -16,6 +17,12 @@ from sayso.tools.evaluation.tables import Row
 
 # The fields of a request that a question file may have beside its questions. None of them changes a question.
 _REQUEST_FIELDS = ("questions", "state", "model", "prompt_cache_key")
+# A list in a text cell, as JSON, Python or NumPy writes it, and as Label Studio wraps it.
+_ITEM = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|-?\d++(?:\.\d*+)?""")
+_LIST = re.compile(rf"""(?:\{{["']choices["']: ?)?(\[\s*+(?:(?:{_ITEM.pattern})[,\s]*+)*+\])\}}?""")
+# Signs that set labels apart, as in C++, A- or 1.5, are not among these.
+_OPENING, _CLOSING = "\"'‘“«([¿¡ ", "\"'’”»)].,;:!?。、 "  # noqa: RUF001
+_BETWEEN_LETTERS = re.compile(r"(?<=[^\W\d_])[-–_./,:;'’ ]+(?=[^\W\d_])")  # noqa: RUF001
 _TRUTHS = {
     **dict.fromkeys(("yes", "y", "true", "t", "1"), True),
     **dict.fromkeys(("no", "n", "false", "f", "0"), False),
@@ -84,14 +91,18 @@ def label_reader(question: Question) -> Callable[[Any], str]:
         keys = [{word for word, truth in _TRUTHS.items() if truth == _TRUTHS[plain(text)]} for text in texts]
     by_text: dict[str, list[str]] = defaultdict(list)
     by_key: dict[str, list[str]] = defaultdict(list)
+    by_words: dict[str, list[str]] = defaultdict(list)
     for name, text, spellings in zip(names, texts, keys, strict=True):
         by_text[text].append(name)
+        if question.kind == "choice":
+            by_words[unpunctuated(text)].append(name)
         for key in spellings:
             by_key[key].append(name)
 
     def read(cell: Any) -> str:
-        text = label_text(cell)
-        found = by_text.get(text) or by_key.get(plain(text), [])
+        # An option may itself look like a list.
+        text = written if (written := cell_text(cell)) in by_text else label_text(cell)
+        found = by_text.get(text) or by_key.get(plain(text)) or by_words.get(unpunctuated(text), [])
         if len(found) == 1:
             return found[0]
         if not plain(text):
@@ -105,8 +116,39 @@ def label_reader(question: Question) -> Callable[[Any], str]:
     return read
 
 
-def label_text(cell: Any) -> str:
+def cell_text(cell: Any) -> str:
     return cell if isinstance(cell, str) else "" if cell is None else json.dumps(cell)
+
+
+def as_list(cell: Any) -> list[Any] | None:
+    """Returns the items of a cell that holds a list, also if it was saved as text."""
+    match cell:
+        case list(items) | {"choices": list(items)}:
+            return items
+        case str() if found := _LIST.fullmatch(cell.strip()):
+            try:
+                return [json.loads(i) if i[0] == '"' else ast.literal_eval(i) for i in _ITEM.findall(found[1])]
+            except (ValueError, SyntaxError):
+                return None
+    return None
+
+
+def label_text(cell: Any) -> str:
+    """Returns a cell's one label, which may stand in a list. Raises `ValueError` if it holds anything more."""
+    if (items := as_list(cell)) is not None:
+        labels = [text for item in items if (text := label_text(item))]
+        # Several people may have given the same word. Equal numbers are more likely a vector, such as [0, 0].
+        if len(set(labels) if all(isinstance(item, str) for item in items) else labels) > 1:
+            raise ValueError(f"it has several labels, {cell_text(cell)[:80]}, and a question has one right answer")
+        return labels[0] if labels else ""
+    if isinstance(cell, dict) or (isinstance(cell, str) and re.match(r"""\[?\{["'].*["']: ?""", cell[:200])):
+        raise ValueError(f"the label is an object, {cell_text(cell)[:80]}. It should be an option's name")
+    return cell_text(cell)
+
+
+def unpunctuated(text: str) -> str:
+    """Returns what labels share that differ only in punctuation, such as "card lost" and "Card-lost."."""
+    return _BETWEEN_LETTERS.sub("", plain(text).lstrip(_OPENING).rstrip(_CLOSING)) or plain(text)
 
 
 def plain(text: str) -> str:

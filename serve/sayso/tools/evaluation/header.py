@@ -63,18 +63,18 @@ class NoHeaderError(UnreadableError):
     """No line has the columns."""
 
 
-def readings(lines: Iterable[str], skipped: int = 0) -> list[Reading]:
+def readings(lines: Iterable[str], skipped: int, *, quoting: bool) -> list[Reading]:
     """Reads a text file's first `lines` with every delimiter. They follow `skipped` others."""
     head = [line[:_LONGEST_LINE] for line in lines]
-    found = (reading for delimiter in DELIMITERS for reading in _read(head, delimiter, skipped))
+    found = (reading for delimiter in DELIMITERS for reading in _read(head, delimiter, skipped, quoting))
     return sorted(found, key=lambda reading: (reading.line, -len(reading.cells)))
 
 
-def _read(head: list[str], delimiter: str, skipped: int) -> Iterator[Reading]:
+def _read(head: list[str], delimiter: str, skipped: int, quoting: bool) -> Iterator[Reading]:
     start = 0
     while True:
         try:
-            for line, cells in readers.delimited(head, delimiter, start):
+            for line, cells in readers.delimited(head, delimiter, start, quoting=quoting):
                 is_prose = 0 < head[line - 1].count(delimiter) == head[line - 1].count(f"{delimiter} ")
                 yield Reading(skipped + line, cells, delimiter, is_prose)
             return

@@ -9,6 +9,7 @@ import json
 import warnings
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -24,9 +25,7 @@ from sayso.errors import InvalidRequestError, one_line
 MAX_ROW_CHARACTERS = 2**25
 # A workbook keeps its cells' texts in one table, which is read whole.
 MAX_WORKBOOK_TEXT_BYTES = 2**30
-_PARQUET_ROWS = 256
 _CHUNK_CHARACTERS = 2**16
-_TOO_LONG = f"a row has over {MAX_ROW_CHARACTERS:,} characters"
 
 # The number of a record's first line, counted from 1, and its cells.
 Record = tuple[int, list[str]]
@@ -39,9 +38,14 @@ class UnreadableError(Exception):
         self.reason, self.place = reason, place
 
 
+class TooLongError(UnreadableError):
+    def __init__(self, place: str) -> None:
+        super().__init__(f"a row has over {MAX_ROW_CHARACTERS:,} characters", place)
+
+
 class BrokenQuotesError(UnreadableError):
     def __init__(self, sign: str, line: int) -> None:
-        advice = "Quote the whole cell, and double each quote inside it"
+        advice = "Quote the whole cell, and double each quote inside it. If all quotes are text, give --no-quoting"
         super().__init__(f"its quotes are broken ({sign}). {advice}", f"line {line}")
         self.line = line
 
@@ -87,16 +91,17 @@ def opening(text: TextIO) -> str:
 def lines(text: TextIO) -> Iterator[str]:
     for number, line in enumerate(_pieces(text, MAX_ROW_CHARACTERS + 1), 1):
         if len(line) > MAX_ROW_CHARACTERS:
-            raise UnreadableError(_TOO_LONG, f"line {number}")
+            raise TooLongError(f"line {number}")
         # Files that were joined have a BOM at each one's start.
         yield line.removeprefix("\ufeff")
 
 
-def delimited(text: Iterable[str], delimiter: str, skipped: int) -> Iterator[Record]:
-    """Yields the records that start after the first `skipped` lines."""
+def delimited(text: Iterable[str], delimiter: str, skipped: int, *, quoting: bool = True) -> Iterator[Record]:
+    """Yields the records that start after the first `skipped` lines. Without `quoting`, a quote is text."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     rest = itertools.islice(text, skipped, None)
-    reader = csv.reader(rest, delimiter=delimiter, strict=True, skipinitialspace=delimiter != "\t")
+    quote = '"' if quoting else None
+    reader = csv.reader(rest, delimiter=delimiter, quotechar=quote, strict=True, skipinitialspace=delimiter != "\t")
     line = skipped + 1
     try:
         for cells in reader:
@@ -104,6 +109,19 @@ def delimited(text: Iterable[str], delimiter: str, skipped: int) -> Iterator[Rec
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise BrokenQuotesError(str(error), line) from None
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """Numbers the columns that repeat a name, as pandas does: Labels, Labels.1, Labels.2."""
+    taken, repeats, found = set(names), Counter[str](), []
+    for name in names:
+        own = name
+        while repeats[name] and (own := f"{name}.{repeats[name]}") in taken:
+            repeats[name] += 1
+        repeats[name] += 1
+        taken.add(own)
+        found.append(own)
+    return found
 
 
 def json_lines(text: TextIO) -> Iterator[tuple[str, Any]]:
@@ -133,7 +151,7 @@ def json_array(text: TextIO) -> Iterator[tuple[str, Any]]:
             parser.send(piece.encode())
             pending = 0 if found else pending + len(piece)
             if pending > MAX_ROW_CHARACTERS:
-                raise UnreadableError(_TOO_LONG, f"row {count + 1}")
+                raise TooLongError(f"row {count + 1}")
             for value in found:
                 count += 1
                 yield f"row {count}", value
@@ -215,33 +233,3 @@ def _as_workbook() -> Iterator[None]:
         yield
     except (zipfile.BadZipFile, zlib.error, OSError, LookupError, SyntaxError, TypeError, ValueError) as error:
         raise UnreadableError(f"it cannot be read as an .xlsx workbook ({one_line(error)})") from None
-
-
-@contextmanager
-def parquet(file: IO[bytes]) -> Iterator[Any]:
-    import pyarrow
-    from pyarrow.parquet import ParquetFile
-
-    try:
-        with ParquetFile(file, buffer_size=2**20, pre_buffer=False) as opened:
-            yield opened
-    except (pyarrow.ArrowException, ValueError, OverflowError) as error:
-        raise UnreadableError(f"it cannot be read as Parquet ({one_line(error)})") from None
-
-
-def parquet_rows(file: Any, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """Dates, decimals and bytes become text, and NaN an empty cell."""
-    import pyarrow
-
-    for batch in file.iter_batches(_PARQUET_ROWS, columns=columns):
-        plain = [
-            column.cast("string") if pyarrow.types.is_temporal(column.type) else column for column in batch.columns
-        ]
-        rows = pyarrow.record_batch(plain, names=batch.schema.names).to_pylist()
-        text = json.dumps(rows, default=_as_text)
-        yield from json.loads(text, parse_constant=lambda name: None if name == "NaN" else name)
-
-
-def _as_text(value: object) -> str:
-    """Bytes that are not UTF-8 stay marked, so that they can be passed through, and are refused as a state."""
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)

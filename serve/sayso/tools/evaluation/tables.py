@@ -11,7 +11,7 @@ from typing import IO, Any, TextIO
 
 from sayso.core import documents
 from sayso.errors import DataError, InvalidRequestError
-from sayso.tools.evaluation import header, readers
+from sayso.tools.evaluation import header, json_tables, parquet_reader, quoting, readers
 from sayso.tools.evaluation.header import LINES_READ, NoHeaderError, Reading, fold
 from sayso.tools.evaluation.readers import Record, UnreadableError
 
@@ -40,19 +40,19 @@ class Wanted:
     needed: Sequence[str] = ()
     optional: Sequence[str] = ()
     whole: bool = False
+    # Columns that other tools add. They are read if they are there, and are never a reason to refuse a file.
+    marks: Sequence[str] = ()
 
     def find(self, names: Sequence[str], place: str | None) -> dict[str, int]:
         """Returns each column's position among `names`. The exact spelling wins over another case."""
         columns = {}
-        for name in (*self.needed, *self.optional):
+        for name in (*self.needed, *self.optional, *self.marks):
             found = [at for at, cell in enumerate(names) if cell == name]
             found = found or [at for at, cell in enumerate(names) if fold(cell) == fold(name)]
-            if len(found) > 1:
-                raise UnreadableError(f"two columns are named {name!r}", place)
+            if len(found) > 1 and (name in self.needed or (name in self.optional and not self.whole)):
+                raise UnreadableError(f"two columns are named {name!r}. Rename one of them", place)
             if found:
                 columns[name] = found[0]
-        if self.whole and len(set(names)) < len(names):
-            raise UnreadableError(f"two columns are named {Counter(names).most_common(1)[0][0]!r}", place)
         return columns
 
 
@@ -60,9 +60,16 @@ class Table:
     """A file of rows. It may be read several times, and must stay as it was when this was made."""
 
     def __init__(
-        self, path: Path, encoding: str | None = None, sheet: str | None = None, header_line: int | None = None
+        self,
+        path: Path,
+        encoding: str | None = None,
+        sheet: str | None = None,
+        header_line: int | None = None,
+        quoting: bool | None = None,
     ) -> None:
         self.path, self.encoding, self.sheet, self.header_line = path, encoding, sheet, header_line
+        # Whether quotes enclose cells. With None they do in CSV, and a TSV file shows whether they do.
+        self.quoting = quoting
         with documents.named(path):
             self._version = _version(path)
         if not (path.is_file() or path.is_dir()):
@@ -88,11 +95,12 @@ class Table:
         """Yields every row that is not empty."""
         with self._open() as (file, start):
             if start == _PARQUET:
-                self._check_unused("Parquet", sheet=self.sheet, header_line=self.header_line)
+                self._check_unused("Parquet", sheet=self.sheet, header_line=self.header_line, quoting=self.quoting)
                 yield from _parquet_rows(file, wanted)
             elif start == _OLD_EXCEL:
                 raise UnreadableError("this is an .xls workbook, or one with a password. Save it as .xlsx or CSV")
             elif start == _ZIP:
+                self._check_unused("a workbook", quoting=self.quoting)
                 yield from self._workbook_rows(file, wanted)
             else:
                 self._check_unused("a text file", sheet=self.sheet)
@@ -103,7 +111,7 @@ class Table:
         """Yields pyarrow's reader of the file, or None if it has another format."""
         with self._open() as (file, start):
             if start == _PARQUET:
-                with readers.parquet(file) as opened:
+                with parquet_reader.opened(file) as opened:
                     yield opened
             else:
                 yield None
@@ -133,16 +141,24 @@ class Table:
             raise UnreadableError("the file is empty")
         is_array = opening in ("[{", "[]") or (opening[0] == "[" and suffix == ".json")
         is_table = self.header_line and "json" not in suffix
-        if not is_table and (is_array or opening[0] == "{" or suffix in (".jsonl", ".ndjson")):
-            self._check_unused("JSON", header_line=self.header_line)
-            if next(readers.lines(text)).strip() == "{":
-                raise UnreadableError("this is one JSON object. The rows should be an array, or one object to a line")
-            return _object_rows((readers.json_array if is_array else readers.json_lines)(text), wanted)
+        is_named_lines = suffix in (".jsonl", ".ndjson")
+        if not is_table and (is_array or opening[0] == "{" or is_named_lines):
+            self._check_unused("JSON", header_line=self.header_line, quoting=self.quoting)
+            if is_array:
+                return _object_rows(readers.json_array(text), wanted)
+            return _object_rows(json_tables.objects(text, wanted.needed, is_named_lines=is_named_lines), wanted)
         skipped = (self.header_line or 1) - 1
-        head = header.readings(itertools.islice(readers.lines(text), skipped, skipped + LINES_READ), skipped)
-        found = self._header(head, wanted)
+        head, is_quoted = (
+            itertools.islice(readers.lines(text), skipped, skipped + LINES_READ),
+            self.quoting is not False,
+        )
+        found = self._header(header.readings(head, skipped, quoting=is_quoted), wanted)
         delimiter = found.delimiter if found.delimiter and len(found.cells) > 1 else _NO_DELIMITER
-        records = readers.delimited(readers.lines(text), delimiter, found.line - 1)
+        if self.quoting is None and (delimiter == "\t" or (delimiter == _NO_DELIMITER and suffix != ".csv")):
+            is_quoted = quoting.is_quoted(text, found, delimiter)
+        elif self.quoting is None:
+            quoting.check_csv(text, found, delimiter)
+        records = readers.delimited(readers.lines(text), delimiter, found.line - 1, quoting=is_quoted)
         return self._record_rows(itertools.islice(records, 1, None), found, wanted)
 
     def _workbook_rows(self, file: IO[bytes], wanted: Wanted) -> Iterator[Row]:
@@ -184,18 +200,20 @@ class Table:
         width = found.width
         names = [name or f"column {at}" for at, name in enumerate(found.cells[:width], 1)]
         columns = wanted.find(names, f"line {found.line}")
-        first, last = columns[wanted.needed[0]], max(columns.values())
+        asked = [at for name, at in columns.items() if name not in wanted.marks]
+        first, last, names = columns[wanted.needed[0]], max(asked), readers.distinct(names)
+        may_swallow_rows = found.delimiter == "\t" and self.quoting is None
         for line, cells in records:
             if not any(cells):
                 continue
-            if found.delimiter == "\t" and any(0 < c.count("\n") * (width - 1) <= c.count("\t") for c in cells):
-                raise readers.BrokenQuotesError("a cell seems to hold whole rows", line)
+            if may_swallow_rows and any(0 < c.count("\n") * (width - 1) <= c.count("\t") for c in cells):
+                raise quoting.doubt(line)
             if first < len(cells) and fold(cells[first][:200]) in found.names and self._is_header(line, cells, found):
                 continue
             if found.delimiter is None:
                 # In a sheet no cell can slip into another's column, so one without a name above it does no harm.
                 cells += [""] * (width - len(cells))
-                used = cells if wanted.whole else [cells[at] for at in columns.values()]
+                used = cells if wanted.whole else [cells[at] for at in asked]
                 problem = _UNCOMPUTED if any(isinstance(cell, readers.Formula) for cell in used) else None
             else:
                 is_ragged = any(cells[width:]) or not last < len(cells) <= len(found.cells)
@@ -242,11 +260,13 @@ def _object_rows(objects: Iterable[tuple[str, Any]], wanted: Wanted) -> Iterator
 
 
 def _parquet_rows(file: IO[bytes], wanted: Wanted) -> Iterator[Row]:
-    with readers.parquet(file) as opened:
+    with parquet_reader.opened(file) as opened:
         names = opened.schema_arrow.names
+        if wanted.whole and len(set(names)) < len(names):
+            raise UnreadableError(f"two columns are named {Counter(names).most_common(1)[0][0]!r}. Rename one of them")
         columns = wanted.find(names, None)
         if not columns.keys() >= set(wanted.needed):
             raise UnreadableError(header.lacking(wanted.needed, names))
         read = names if wanted.whole else [names[at] for at in set(columns.values())]
-        for number, row in enumerate(readers.parquet_rows(opened, read), 1):
+        for number, row in enumerate(parquet_reader.rows(opened, read), 1):
             yield Row(f"row {number}", {name: row[names[at]] for name, at in columns.items()}, None, row)
