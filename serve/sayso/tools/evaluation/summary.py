@@ -39,7 +39,10 @@ class QuestionSummary:
         top = choice.threshold.top if choice.threshold else None
         scored = scores.score(answers, precision)
         names = {answer.fit for answer in answers}
-        served = next((fit.get("threshold") for fit in run.header.target.fits if fit["name"] in names), None)
+        fits = [fit for fit in run.header.target.fits if fit["name"] in names]
+        # Fits for different questions may have one name.
+        own = [fit for fit in fits if fit.get("question_sha256") == answers[0].question_sha256]
+        served = next((fit.get("threshold") for fit in own or fits), None)
         options = scores.by_option(answers)
         return cls(answers[0].question, part, scored, options, top, choice.share, choice.reason, served)
 
