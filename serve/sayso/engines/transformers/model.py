@@ -87,7 +87,8 @@ def load_module(build: Callable[[], torch.nn.Module], tensors: dict[str, Any], d
 def _load(from_pretrained: Callable[..., Any], backbone: Backbone, dtype: str, device: str) -> Any:
     source = backbone.source
     try:
-        model, report = from_pretrained(dtype=dtype, output_loading_info=True)
+        # Newer releases of transformers would otherwise download kernels, which are code, from the hub.
+        model, report = from_pretrained(dtype=dtype, output_loading_info=True, use_kernels=False)
         model = model.requires_grad_(False).eval().to(device)
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise ResourceError(f"Too little memory for {source.name} in {dtype} on the {device}.") from error
