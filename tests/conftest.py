@@ -27,7 +27,7 @@ settings.load_profile("seeded")
 
 HAS_VLLM = any(importlib.metadata.distributions(name="vllm"))
 # Every fixture that downloads or builds a model stands on one of these.
-MODEL_FIXTURES = {"smol", "smolvlm", "minilm", "llama", "hybrid", "jade_real_layout", "release_of"}
+MODEL_FIXTURES = {"smol", "smolvlm", "minilm", "llama", "hybrid", "jade_real_layout", "jade_large_logits", "release_of"}
 NO_VLLM = "the tests on real vLLM are skipped; `make test` sets it up only on x86-64 Linux with a C++ compiler"
 
 
@@ -121,6 +121,11 @@ def jade_real_layout(tmp_path_factory):
     """As the real JADE probably is: a small rank in the decoder and 256 in the head, over the multimodal layout."""
     base = releases.tiny_hybrid(tmp_path_factory.mktemp("multimodal"), multimodal=True)
     return releases.jade(tmp_path_factory.mktemp("jade-real-layout"), base, head_rank=256)
+
+
+@pytest.fixture(scope="session")
+def jade_large_logits(tmp_path_factory):
+    return releases.jade_with_large_logits(tmp_path_factory.mktemp("large-logits"))
 
 
 @pytest.fixture(scope="session")

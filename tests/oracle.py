@@ -42,7 +42,7 @@ def user_message(state, question, codes):
 
 
 class Oracle:
-    def __init__(self, folder, *, question_first=False):
+    def __init__(self, folder, *, question_first=False, device="cpu"):
         self.question_first = question_first
         config_file = Path(folder) / "decision_config.json"
         self.is_jade = config_file.exists()
@@ -55,6 +55,7 @@ class Oracle:
             from peft import PeftModel
 
             self.model = PeftModel.from_pretrained(self.model, Path(folder) / "vllm-adapter").eval()
+        self.model.to(device)
         self._known = {}
 
     def prompt(self, state, question):
@@ -79,10 +80,15 @@ class Oracle:
         return self.tokenizer.encode(whole, add_special_tokens=False), words
 
     @torch.inference_mode()
+    def logits(self, tokens):
+        ids = torch.tensor([tokens], device=self.model.device)
+        return self.model(input_ids=ids, use_cache=False, logits_to_keep=1).logits[0, -1].cpu()
+
+    @torch.inference_mode()
     def probabilities(self, state, question):
         tokens, words = self.prompt(state, question)
         if (key := tuple(tokens)) not in self._known:
-            logits = self.model(input_ids=torch.tensor([tokens]), use_cache=False, logits_to_keep=1).logits[0, -1]
+            logits = self.logits(tokens)
             labels = self.tokenizer.convert_tokens_to_ids(words)
             self._known[key] = (logits[labels].double() / self.temperature).softmax(-1).tolist()
         return self._known[key]
@@ -92,7 +98,7 @@ class Oracle:
         """What a learned fit reads: the centred logits of the codes, and for a chat model of No too."""
         tokens, _ = self.prompt(state, {"type": "noul", "instructions": "What is it about?"})
         tokens += self.tokenizer.encode('In one word: "', add_special_tokens=False)
-        logits = self.model(input_ids=torch.tensor([tokens]), use_cache=False, logits_to_keep=1).logits[0, -1]
+        logits = self.logits(tokens)
         chosen = logits[self.tokenizer.convert_tokens_to_ids([*self.codes, *([] if self.is_jade else ["No"])])].double()
         return (chosen - chosen.mean()).numpy()
 

@@ -3,16 +3,19 @@
 import hashlib
 import itertools
 import json
+import os
 import shutil
 import string
 from pathlib import Path
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+# If it is set, it names the folder of a tokenizer that every release gets in place of SmolLM2's.
+TOKENIZER_VARIABLE = "SAYSO_TEST_TOKENIZER"
 TEMPERATURE = 0.288644
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 RECURRENT = ["in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"]
-# By their names in Qwen's config. They follow SmolLM2's own vocabulary.
+# By their names in Qwen's config. They follow the tokenizer's own vocabulary.
 VISION_TOKENS = {
     "vision_start": "<|vision_start|>",
     "vision_end": "<|vision_end|>",
@@ -51,12 +54,16 @@ def download(name=SMOL):
     return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "merges.txt"]))
 
 
+def tokenizer_folder():
+    return Path(os.environ.get(TOKENIZER_VARIABLE) or download())
+
+
 def save(model, folder, **options):
     import torch
 
     model.to(torch.bfloat16).save_pretrained(folder, **options)
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(download() / name, folder / name)
+        shutil.copyfile(tokenizer_folder() / name, folder / name)
     return folder
 
 
@@ -85,6 +92,7 @@ def hybrid_model(*, multimodal=False, **changes):
     """`multimodal` gives the layout of the real bases, with the text model under `model.language_model`."""
     import torch
     import transformers
+    from tokenizers import Tokenizer
 
     torch.manual_seed(0)
     text = HYBRID | changes
@@ -96,9 +104,11 @@ def hybrid_model(*, multimodal=False, **changes):
             "num_heads": 2,
             "out_hidden_size": text["hidden_size"],
         }
-        ids = {f"{name}_token_id": 49152 + index for index, name in enumerate(VISION_TOKENS)}
+        tokenizer = Tokenizer.from_file(str(tokenizer_folder() / "tokenizer.json"))
+        tokenizer.add_special_tokens(list(VISION_TOKENS.values()))
+        ids = {f"{name}_token_id": tokenizer.token_to_id(token) for name, token in VISION_TOKENS.items()}
         tied = text.get("tie_word_embeddings", False)
-        text |= {"vocab_size": 49216}
+        text |= {"vocab_size": changes.get("vocab_size", 49216)}
         config = transformers.Qwen3_5Config(text_config=text, vision_config=vision, tie_word_embeddings=tied, **ids)
         model = transformers.Qwen3_5ForConditionalGeneration(config)
     else:
@@ -157,6 +167,36 @@ def jade(folder, base, *, rank=8, head_rank=None, update_scale=1, name=None, rev
     }
     (folder / "decision_config.json").write_text(json.dumps(config))
     return seal(folder)
+
+
+def jade_with_large_logits(folder, *, rank=8, head_rank=None, **options):
+    """Every logit is about 40, as a trained model's are, and there bfloat16 has steps of 0.25. The base lies beside it.
+
+    The hidden state's first number is the same for every token and no layer writes to it. The last norm scales it up.
+    """
+    import torch
+
+    model = hybrid_model(**options)
+    decoder, head = model.get_decoder(), model.get_output_embeddings()
+    writers = ("o_proj", "out_proj", "down_proj")
+    with torch.no_grad():
+        decoder.embed_tokens.weight[:, 0] = head.weight[:, 0] = 2**-4
+        for name, layer in decoder.named_modules():
+            if name.endswith(writers):
+                layer.weight[0] = 0
+        hidden = decoder(torch.arange(100, 164)[None], use_cache=False).last_hidden_state[0, -1]
+        decoder.norm.weight[0] = 40 / (hidden[0] * head.weight[0, 0])
+    release = jade(folder / "jade", save(model, folder / "base"), rank=rank, head_rank=head_rank)
+
+    def spare_the_first_number(tensors):
+        for name, tensor in tensors.items():
+            if name.endswith(tuple(f"{writer}.lora_B.weight" for writer in writers)):
+                tensor[0] = 0
+            elif name.endswith("lm_head.lora_A.weight"):
+                tensor[:, 0] = 0
+        return tensors
+
+    return edit_adapter(release, spare_the_first_number)
 
 
 def seal(folder):

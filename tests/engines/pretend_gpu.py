@@ -5,8 +5,11 @@ No kernel runs. A process has one platform for life, so these functions need a p
 
 import functools
 import os
+import pkgutil
 import sys
 from unittest import mock
+
+import pytest
 
 from sayso.engines.vllm import vllm_args
 from sayso.engines.vllm.engine import _arguments
@@ -37,16 +40,16 @@ def install():
 
 
 @functools.cache
-def _config(folder, merge=None):
+def config_of(folder, merge=None, **engine_args):
     from vllm.usage.usage_lib import UsageContext
 
-    settings = ModelSettings(model=str(folder), merge_adapter=merge)
+    settings = ModelSettings(model=str(folder), merge_adapter=merge, engine_args=engine_args)
     return _arguments(open_checkpoint(settings).weights, settings, "cuda").create_engine_config(UsageContext.LLM_CLASS)
 
 
 def describe(folder, merge=None):
     """What vLLM makes of the arguments that Sayso gives it for this release."""
-    config = _config(folder, merge)
+    config = config_of(folder, merge)
     graphs = config.compilation_config
     return {
         "architecture": config.model_config.architecture,
@@ -54,14 +57,16 @@ def describe(folder, merge=None):
         "graphs_without_compiling": graphs.use_breakable_cudagraph,
         "our_scheduler": config.scheduler_config.get_scheduler_cls() is vllm_scheduler.scheduler,
         "prefix_caching": config.cache_config.enable_prefix_caching,
+        "head": str(config.model_config.head_dtype),
+        "unit": config.cache_config.prefix_match_unit,
         "rank": config.lora_config and config.lora_config.max_lora_rank,
     }
 
 
-def readout_base():
-    from sayso.engines.vllm.plugins.readout_model import SaysoReadout
-
-    return SaysoReadout.__base__.__module__
+def model_classes(folder):
+    """The modules of the class that vLLM would run this release in, and of its bases."""
+    model = config_of(folder).model_config
+    return [base.__module__ for base in model.registry.resolve_model_cls(model.architectures, model)[0].__mro__]
 
 
 def schedule(folder, waves, cancel=None):
@@ -70,21 +75,12 @@ def schedule(folder, waves, cancel=None):
     Returns the steps of the last wave. Each maps a prompt's number to the range of its tokens that the step computes.
     The prompt with the number `cancel` is cancelled after the first step.
     """
-    from vllm import SamplingParams
-    from vllm.utils.hashing import sha256
-    from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
     from vllm.v1.outputs import ModelRunnerOutput
-    from vllm.v1.request import Request, RequestStatus
+    from vllm.v1.request import RequestStatus
 
-    scheduler = _scheduler(_config(folder))
-    init_none_hash(sha256)
-    hasher = get_request_block_hasher(scheduler.hash_block_size, sha256)
+    scheduler = scheduler_of(config_of(folder))
     for wave in waves:
-        requests, steps = {}, []
-        for name, (tokens, keep) in enumerate(wave):
-            params = SamplingParams(max_tokens=1, extra_args={vllm_scheduler.KEEP: keep})
-            requests[str(name)] = Request(str(name), tokens, params, None, block_hasher=hasher)
-            scheduler.add_request(requests[str(name)])
+        requests, steps = {str(name): add(scheduler, str(name), *prompt) for name, prompt in enumerate(wave)}, []
         while scheduler.get_num_unfinished_requests():
             step = scheduler.schedule()
             counts, copies = step.num_scheduled_tokens, step.kv_cache_block_copies or ()
@@ -97,24 +93,56 @@ def schedule(folder, waves, cancel=None):
     return steps
 
 
-def _scheduler(config):
-    """Over the cache that a worker would report: one group of attention, and one whose kernels take checkpoints."""
+def add(scheduler, name, tokens, keep):
+    from vllm import SamplingParams
+    from vllm.utils.hashing import sha256
+    from vllm.v1.core.kv_cache_utils import get_request_block_hasher
+    from vllm.v1.request import Request
+
+    params = SamplingParams(max_tokens=1, extra_args={vllm_scheduler.KEEP: keep})
+    hasher = get_request_block_hasher(scheduler.hash_block_size, sha256)
+    scheduler.add_request(request := Request(name, tokens, params, None, block_hasher=hasher))
+    return request
+
+
+def start_without(folder, owner, name):
+    """Builds the scheduler over a vLLM in which one class, or each of its instances, lacks a name."""
+    kind = pkgutil.resolve_name(owner)
+    init = kind.__init__
+
+    def without(self, *args, **kwargs):
+        init(self, *args, **kwargs)
+        delattr(self, name)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(kind, name) if name in vars(kind) else patch.setattr(kind, "__init__", without)
+        scheduler_of(config_of(folder))
+
+
+def scheduler_of(config, block=BLOCK, blocks=200, checkpoints=True):
+    """Over the cache that a worker would report: two recurrent groups and one of attention.
+
+    `checkpoints` says whether the recurrent kernels can leave a snapshot in the middle of a step.
+    """
     import torch
-    from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
+    from vllm.utils.hashing import sha256
+    from vllm.v1.core.kv_cache_utils import init_none_hash, resolve_kv_cache_block_sizes
     from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
     from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, MambaSpec
     from vllm.v1.structured_output import StructuredOutputManager
 
+    init_none_hash(sha256)
     cache = config.cache_config
-    cache.block_size, cache.mamba_block_size, cache.num_gpu_blocks = BLOCK, BLOCK, 200
-    attention = FullAttentionManager.layer_config(AttentionSpec(BLOCK, num_kv_heads=1, head_size=128, dtype=torch.half))
+    cache.block_size, cache.mamba_block_size, cache.num_gpu_blocks = block, block, blocks
+    attention = FullAttentionManager.layer_config(AttentionSpec(block, num_kv_heads=1, head_size=128, dtype=torch.half))
     recurrent = MambaManager.layer_config(
-        MambaSpec(BLOCK, shapes=((1, 1),), dtypes=(torch.float32,)),
+        MambaSpec(block, shapes=((1, 1),), dtypes=(torch.float32,)),
         enable_prefix_caching=True,
-        num_prefill_checkpoint_blocks=1,
-        prefill_checkpoint_alignment=64,
+        num_prefill_checkpoint_blocks=int(checkpoints),
+        prefill_checkpoint_alignment=64 if checkpoints else None,
     )
-    groups = [KVCacheGroup.from_layers({"attention": attention}), KVCacheGroup.from_layers({"recurrent": recurrent})]
+    layers = {"recurrent": recurrent, "more recurrent": recurrent, "attention": attention}
+    groups = [KVCacheGroup.from_layers({name: layer}) for name, layer in layers.items()]
     layout = KVCacheConfig(cache.num_gpu_blocks, [], groups, cache.prefix_cache_retention_interval)
     block, unit = resolve_kv_cache_block_sizes(layout, config)
     return config.scheduler_config.get_scheduler_cls()(

@@ -9,7 +9,7 @@ from sayso import Decider, SettingsError
 from sayso.checkpoint import merging
 from sayso.settings import ModelSettings
 from tests import releases, samples
-from tests.oracle import BFLOAT16, FLOAT32, assert_agrees
+from tests.oracle import BFLOAT16, FLOAT32, agrees, assert_agrees
 
 VLLM = [pytest.mark.vllm, pytest.mark.long]
 
@@ -40,8 +40,9 @@ def test_a_weight_is_rounded_once_however_it_is_cut_into_blocks(monkeypatch):
     [
         ("transformers", "jade_llama", False, FLOAT32),
         pytest.param("vllm", "jade_tied", True, BFLOAT16, marks=VLLM),
-        pytest.param("vllm", "jade_hybrid", False, BFLOAT16, marks=pytest.mark.vllm),
-        ("transformers", "jade_hybrid", True, BFLOAT16),
+        pytest.param("vllm", "jade_large_logits", False, BFLOAT16, marks=pytest.mark.vllm),
+        pytest.param("vllm", "jade_large_logits", True, BFLOAT16, marks=VLLM),
+        ("transformers", "jade_large_logits", True, BFLOAT16),
     ],
 )
 def test_either_way_matches_the_oracle(request, oracle_for, engine, release, merge, bounds):
@@ -50,6 +51,15 @@ def test_either_way_matches_the_oracle(request, oracle_for, engine, release, mer
     with Decider(folder, engine=engine, dtype=dtype, merge_adapter=merge) as decider:
         answer = decider.decide("The box was wet.", {"q": question}).answers["q"]
     assert_agrees(answer, oracle_for(folder).probabilities("The box was wet.", question), bounds)
+
+
+def test_rounding_large_logits_to_bfloat16_would_break_that_bound(oracle_for, jade_large_logits):
+    oracle, question = oracle_for(jade_large_logits), samples.choice(17)
+    tokens, codes = oracle.prompt("The box was wet.", question)
+    logits = oracle.logits(tokens)[oracle.tokenizer.convert_tokens_to_ids(codes)]
+    rounded = (logits.bfloat16().double() / oracle.temperature).softmax(-1).tolist()
+    assert logits.min() > 30
+    assert not agrees(rounded, oracle.probabilities("The box was wet.", question), BFLOAT16)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A vLLM that would give wrong answers does not start, and the settings that its message names help."""
 
+import re
 from importlib import metadata
 from unittest import mock
 
@@ -21,10 +22,11 @@ def test_the_tests_run_the_release_that_users_install():
     assert vllm.__version__ == vllm_on_cpu.VERSION
 
 
-def test_an_older_vllm_is_refused_before_it_starts(llama, monkeypatch):
+@pytest.mark.parametrize("installed", ["0.32.0", "0.35.0rc1", "0.35.1", "0.36.0+cpu"])
+def test_a_vllm_that_has_not_been_tested_is_refused_before_it_starts(llama, monkeypatch, installed):
     version = metadata.version
-    monkeypatch.setattr(metadata, "version", lambda name: "0.32.0" if name == "vllm" else version(name))
-    with pytest.raises(ResourceError, match=r"vLLM 0\.32\.0 is installed.*vllm extra"):
+    monkeypatch.setattr(metadata, "version", lambda name: installed if name == "vllm" else version(name))
+    with pytest.raises(ResourceError, match=f"vLLM {re.escape(installed)} is installed.*vllm extra"):
         Decider(llama, engine="vllm")
 
 

@@ -14,7 +14,8 @@ from sayso.settings import ModelSettings
 
 GIB = 2**30
 DEFAULT_CACHE_GIB = 2.0
-OLDEST_VLLM = Version("0.35")
+# Sayso changes private parts of vLLM's scheduler, so it runs only the release that its tests run.
+TESTED_VLLM = "0.35.0"
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,8 +60,8 @@ def _vllm_version() -> str:
         version = importlib.metadata.version("vllm")
     except importlib.metadata.PackageNotFoundError:
         raise ResourceError(f"vLLM is not installed. {remedy}") from None
-    if Version(version).release < OLDEST_VLLM.release:
-        raise ResourceError(f"vLLM {version} is installed, and the vllm engine needs {OLDEST_VLLM}. {remedy}")
+    if Version(version).public != TESTED_VLLM:
+        raise ResourceError(f"vLLM {version} is installed, and the vllm engine runs only {TESTED_VLLM}. {remedy}")
     return version
 
 

@@ -47,6 +47,10 @@ class VllmHttpEngine(BlockCacheEngine):
         super().__init__(vllm_args.MAX_LABELS, unit_size, block_size, int(cache["num_gpu_blocks"]))
         self._server, self._model, self._vocabulary = server, model, weights.backbone.vocabulary
         self._has_warned = False
+        if unit_size and unit_size < block_size:
+            logging.getLogger("sayso").warning(
+                "The vLLM server has --prefix-match-unit, which can crash it on a GPU. Start it without that flag."
+            )
 
     @classmethod
     async def connect(

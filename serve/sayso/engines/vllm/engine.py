@@ -104,6 +104,8 @@ class VllmEngine(BlockCacheEngine):
                 await engine._attach_scorer()
             elif weights.causal and device == "cuda":
                 await engine._compile_label_kernels()
+            elif weights.causal:
+                await engine._llm.collective_rpc("sayso_convert_head_once")
             await engine._check_cache(weights, vocabulary, device)
         except BaseException:
             engine.close()

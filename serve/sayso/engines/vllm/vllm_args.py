@@ -1,15 +1,18 @@
 """The arguments and the environment that vLLM starts with."""
 
+import logging
 import os
 from typing import Any
 
+from safetensors import safe_open
+
 from sayso.checkpoint import Weights
-from sayso.checkpoint.backbone import HEAD
+from sayso.checkpoint.backbone import CONFIG, HEAD, Backbone
 from sayso.checkpoint.merging import should_merge
 from sayso.engines.hardware import cores
 from sayso.engines.placement import Placement, cache_bytes, choose_dtype
 from sayso.engines.vllm import adapter as vllm_adapter
-from sayso.engines.vllm import readout as vllm_readout
+from sayso.engines.vllm import model_classes
 from sayso.engines.vllm.plugins import scheduler as vllm_scheduler
 from sayso.errors import CheckpointError, SettingsError
 from sayso.settings import ModelSettings
@@ -18,6 +21,10 @@ from sayso.settings import ModelSettings
 MAX_LABELS = 128
 # A step of up to so many tokens replays CUDA graphs. On most GPUs vLLM stops at 512, which is less than most states.
 _GRAPH_TOKENS = 2048
+# Full graphs serve only decoding. With them, a hybrid model does not start unless the cache has a block for each of
+# max_num_seqs.
+GRAPHS = {"cudagraph_mode": "PIECEWISE", "max_prefill_cudagraph_capture_tokens": _GRAPH_TOKENS}
+_SPECULATION = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 # The key in vLLM's `additional_config` for the files of a text model whose vision encoder is kept apart.
 TEXT_FILES = "sayso_text_files"
@@ -27,7 +34,10 @@ MARKS, TAIL = "sayso_marks", "sayso_tail"
 
 def set_environment(device: str) -> None:
     """Keeps vLLM on loopback and off standard output. Call it before importing vLLM."""
-    os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    os.environ.update(environment(device, dict(os.environ)))
+
+
+def environment(device: str, present: dict[str, str]) -> dict[str, str]:
     defaults = {
         # One replica never spans machines.
         "VLLM_HOST_IP": "127.0.0.1",
@@ -40,8 +50,7 @@ def set_environment(device: str) -> None:
     if device == "cpu":
         defaults["TORCH_COMPILE_DISABLE"] = "1"
         defaults["VLLM_CPU_OMP_THREADS_BIND"] = ",".join(map(str, cores()))
-    for name, value in defaults.items():
-        os.environ.setdefault(name, value)
+    return defaults | present | {"VLLM_NO_USAGE_STATS": "1"}
 
 
 def cache_args(device: str, *, hybrid: bool) -> dict[str, int]:
@@ -75,12 +84,9 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
         # It would only warm the encoder up, on the largest image that there can be.
         tuning["skip_mm_profiling"] = True
     else:
-        # Full graphs serve only decoding. With them, a hybrid model does not start unless the cache has a block for
-        # each of max_num_seqs.
-        graphs = {"cudagraph_mode": "PIECEWISE", "max_prefill_cudagraph_capture_tokens": _GRAPH_TOKENS}
-        tuning["compilation_config"] = graphs
+        tuning["compilation_config"] = GRAPHS
         if isinstance(users := given.get("compilation_config"), dict):
-            given["compilation_config"] = graphs | users
+            given["compilation_config"] = GRAPHS | users
     lora = None if should_merge(weights, settings) else weights.adapter
     if lora and (HEAD in lora.layers or weights.head):
         # vLLM would otherwise leave out the adapter's lm_head, which is the decision head.
@@ -109,16 +115,16 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
     if weights.backbone.multimodal:
         fixed["language_model_only"] = not processor
     if weights.scorer:
-        fixed |= _scorer_args(weights)
+        fixed |= model_classes.scorer_args(weights)
     elif weights.backbone.bare:
-        fixed |= vllm_readout.engine_args(weights)
+        fixed |= model_classes.readout_args(weights)
     if weights.backbone.vision_file:
         # vLLM reads the folder of the vision encoder, which has the whole model's config.
         *text_files, _ = map(str, weights.backbone.files())
         fixed |= {"model": str(weights.backbone.config_file.parent), "tokenizer": fixed["model"]}
         fixed |= {"load_format": "safetensors", "additional_config": {TEXT_FILES: text_files}}
         fixed["hf_overrides"] = {"architectures": [weights.backbone.architecture]}
-    if weights.adapter or weights.scorer or weights.backbone.vision_file:
+    if weights.adapter or weights.scorer or weights.backbone.vision_file or device == "cpu":
         fixed["worker_extension_cls"] = "sayso.engines.vllm.plugins.worker.Extension"
     if weights.adapter and not lora:
         fixed |= vllm_adapter.merging_args(weights, weights.adapter)
@@ -131,12 +137,35 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
             f"engine_args cannot set {', '.join(taken)}. Sayso sets that itself, from the checkpoint and "
             "from the settings dtype, context_limit, max_images, image_args and tensor_parallel."
         )
-    return tuning | given | fixed
+    arguments = tuning | given | fixed
+    if hybrid and not _runs_our_scheduler(arguments):
+        # With a unit, vLLM's own scheduler can copy a block in the step that fills it, and its CUDA worker then dies.
+        del arguments["prefix_match_unit"]
+        if given.get("prefix_match_unit"):
+            logging.getLogger("sayso").warning("prefix_match_unit is left out: only Sayso's scheduler makes it safe.")
+    if weights.causal and not weights.scorer and not _has_quantized_head(weights.backbone):
+        arguments["hf_overrides"] = _with_float32_head(arguments.get("hf_overrides") or {}, weights.backbone)
+    return arguments
 
 
-def _scorer_args(weights: Weights) -> dict[str, Any]:
-    """The model runs as a pooling model, and plugins/pooler.py then takes the place of its pooler."""
-    arguments: dict[str, Any] = {"runner": "pooling", "convert": "embed"}
-    if weights.backbone.bare:
-        arguments["hf_overrides"] = {"architectures": [weights.backbone.architecture]}
-    return arguments if weights.shares_prefixes else arguments | {"enable_prefix_caching": False}
+def _runs_our_scheduler(arguments: dict[str, Any]) -> bool:
+    is_plain = arguments["enable_prefix_caching"] and not any(map(arguments.get, _SPECULATION))
+    return bool(is_plain) and vllm_scheduler.is_ours(arguments["scheduler_cls"])
+
+
+def _with_float32_head(overrides: dict[str, Any], backbone: Backbone) -> dict[str, Any]:
+    """In bfloat16, logits between 32 and 64 are multiples of 0.25, and probabilities would come in coarse steps."""
+    head = {"head_dtype": overrides.get("head_dtype", "float32")}
+    if backbone.multimodal and "text_config" in backbone.source.read_json(CONFIG):
+        # Some multimodal classes build their text model from this part of the config alone.
+        return overrides | head | {"text_config": head | overrides.get("text_config", {})}
+    return overrides | head
+
+
+def _has_quantized_head(backbone: Backbone) -> bool:
+    """Such a head has scales beside its weights, and vLLM can run it only in the model's own type."""
+    for file in backbone.files() if backbone.quantized else ():
+        with safe_open(file, "pt") as tensors:
+            if any(f"{HEAD}." in name and "scale" in name for name in tensors.keys()):  # noqa: SIM118
+                return True
+    return False

@@ -14,6 +14,7 @@ question's tokens, and a token that comes from the cache has none.
 import inspect
 import pkgutil
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 NAME = f"{__name__}.scheduler"
@@ -24,17 +25,25 @@ RUNNING_SHARE = 1 / 3
 FEWEST_RUNNING = 8
 # A state of so many blocks is also kept at its last whole one, in case it comes back with another ending.
 SECOND_SNAPSHOT_BLOCKS = 4
+# The argument of vLLM's allocate_slots for the tokens that a starting prompt has found in the cache.
+_FOUND = "num_new_computed_tokens"
+
+
+def is_ours(scheduler_cls: object) -> bool:
+    return isinstance(scheduler_cls, str) and inspect.unwrap(pkgutil.resolve_name(scheduler_cls)) is scheduler
 
 
 def is_active(config: Any) -> bool:
     """Says whether vLLM runs with our changes under this config. Speculation would move the snapshots."""
-    name = config.scheduler_config.scheduler_cls
-    is_ours = isinstance(name, str) and inspect.unwrap(pkgutil.resolve_name(name)) is scheduler
-    return is_ours and config.cache_config.enable_prefix_caching and not config.speculative_config
+    is_plain = config.cache_config.enable_prefix_caching and not config.speculative_config
+    return bool(is_plain) and is_ours(config.scheduler_config.scheduler_cls)
 
 
 def scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
-    """vLLM calls this in place of a scheduler class. It returns vLLM's usual scheduler, with our changes."""
+    """vLLM calls this in place of a scheduler class. It returns vLLM's usual scheduler, with our changes.
+
+    Each change reads the names that it uses before the first step, so a vLLM that lacks one does not start.
+    """
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
     from vllm.v1.core.sched.scheduler import Scheduler
 
@@ -107,6 +116,8 @@ def _compute_each_snapshot_once(built: Any, snapshot_of: Callable[[Any], int]) -
 
     manager, is_ready = built.kv_cache_manager, built._handle_blocked_waiting_request
     allocate_slots, new_step_starts = manager.allocate_slots, manager.new_step_starts
+    if _FOUND not in inspect.signature(allocate_slots).parameters:
+        raise AttributeError(f"vLLM's allocate_slots has no argument named {_FOUND}.")
     # By the snapshot's hash, the request that computes it.
     computing: dict[bytes, Any] = {}
 
@@ -116,7 +127,7 @@ def _compute_each_snapshot_once(built: Any, snapshot_of: Callable[[Any], int]) -
 
     def allocate(request: Any, *args: Any, **kwargs: Any) -> Any:
         blocks = allocate_slots(request, *args, **kwargs)
-        start = request.num_computed_tokens + kwargs.get("num_new_computed_tokens", 0)
+        start = request.num_computed_tokens + kwargs.get(_FOUND, 0)
         if blocks is not None and start < snapshot_of(request) and (key := hash_of(request)):
             computing[key] = request
         return blocks
@@ -138,8 +149,14 @@ def _share_snapshots_without_delay(manager: Any) -> None:
     All of a step's copies are made at once and before the model runs, so the others can copy from the original.
     That is also needed for right answers: no block may be copied in the same step in which a copy fills it.
     """
+    from vllm.v1.core.single_type_kv_cache_manager import MambaManager
+
     allocate_slots, take_copies = manager.allocate_slots, manager.take_kv_cache_block_copies
-    groups = [group for group in manager.coordinator.single_type_managers if hasattr(group, "cached_blocks_this_step")]
+    groups = [group for group in manager.coordinator.single_type_managers if isinstance(group, MambaManager)]
+    if not groups:
+        raise AttributeError("vLLM has no MambaManager for this hybrid model's recurrent layers.")
+    for group in groups:
+        attrgetter("cached_blocks_this_step", "_pending_cow_copies")(group)
 
     def allocate(request: Any, *args: Any, **kwargs: Any) -> Any:
         earlier = [len(group._pending_cow_copies) for group in groups]

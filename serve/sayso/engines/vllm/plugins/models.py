@@ -1,4 +1,4 @@
-"""Runs inside vLLM: a bare Qwen3.5 whose language head is the readout."""
+"""Runs inside vLLM: its Qwen3.5, taught to load the files of a readout checkpoint and of Clef."""
 
 import itertools
 import json
@@ -16,7 +16,15 @@ from vllm.models.qwen3_5 import Qwen3_5ForConditionalGeneration
 _HEAD = "lm_head.weight"
 
 
+class SaysoClef(Qwen3_5ForConditionalGeneration):  # type: ignore[misc]
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Any:
+        # When the weights have no index, vLLM lists the file of Clef's own head among them.
+        return super().load_weights((name, weight) for name, weight in weights if name.startswith("model."))
+
+
 class SaysoReadout(Qwen3_5ForConditionalGeneration):  # type: ignore[misc]
+    """A bare backbone whose language head is the readout."""
+
     hf_to_vllm_mapper = WeightsMapper(
         orig_to_new_prefix={
             "language_model.": "language_model.model.",
