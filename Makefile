@@ -1,4 +1,4 @@
-# Each target sets up what it needs. The machine needs only Python 3.11 or newer, and make.
+# Each target but gpu-check sets up what it needs. The machine needs only Python 3.11 or newer, and make.
 PYTHON ?= python3
 UV_VERSION := 0.13.15
 UV := .tools/bin/uv
@@ -22,7 +22,7 @@ SLOW += tests/test_surface.py tests/cluster/test_worker.py tests/api/test_fuzz.p
 # These start many processes.
 SLOW += tests/evaluation/test_batch.py tests/evaluation/test_run.py
 
-.PHONY: demo programs test-fast test test-all test-cluster bench soak lint format generate constraints
+.PHONY: demo programs test-fast test test-all test-cluster bench gpu-check gpu-check-setup soak lint format generate constraints
 
 demo: .venv/.sayso
 	$(BIN)/python examples/demo.py
@@ -49,6 +49,13 @@ test-cluster:
 
 bench: $(BENCH)/.tests $(ORACLES) $(if $(HAS_GPU),,$(CPU_VLLM))
 	$(BENCH)/bin/python -m benchmarks $(ARGS)
+
+# It installs nothing, so that it runs with no network. Without the environment of gpu-check-setup, it uses $(PYTHON).
+gpu-check:
+	$(or $(wildcard $(BENCH)/bin/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+
+gpu-check-setup: $(BENCH)/.tests $(ORACLES) $(if $(HAS_GPU),,$(CPU_VLLM))
+	$(BENCH)/bin/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct tokenizer.json tokenizer_config.json
 
 soak: .venv/.tests $(CPU_VLLM)
 	$(BIN)/python -m tests.soak $(ARGS)

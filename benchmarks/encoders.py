@@ -23,6 +23,7 @@ from tests import head_families, makers, releases
 from tests.commands import ROOT
 
 IN_FLIGHT = 32
+SPEEDS = ("a lone request", "its time in ms", f"{IN_FLIGHT} in flight", "requests a second")
 TEAMS = ["billing", "shipping", "sales"]
 TEAM = {"type": "choice", "criteria": dict.fromkeys(TEAMS)}
 LAYA_QUESTIONS = {
@@ -37,20 +38,18 @@ Sides = tuple[Callable[[str], Awaitable[object]], list[Callable[[list[str]], obj
 
 
 @contextmanager
-def _laya(device: str) -> Iterator[Sides]:
-    with tempfile.TemporaryDirectory() as folder:
-        agent = makers.module("laya").load(str(head_families.laya(Path(folder))), device=device)
-        whole = partial(agent.predict_batch, questions=LAYA_QUESTIONS)
-        with Decider(folder, repeat_cache_mib=0) as decider:
-            ours = partial(decider.adecide, questions=LAYA_QUESTIONS)
-            yield ours, [whole, partial(whole, batch_size=8, sort_by_length=True)]
+def laya(folder: Path, device: str) -> Iterator[Sides]:
+    whole = partial(makers.module("laya").load(str(folder), device=device).predict_batch, questions=LAYA_QUESTIONS)
+    with Decider(folder, repeat_cache_mib=0) as decider:
+        ours = partial(decider.adecide, questions=LAYA_QUESTIONS)
+        yield ours, [whole, partial(whole, batch_size=8, sort_by_length=True)]
 
 
 @contextmanager
-def _nli(device: str) -> Iterator[Sides]:
+def nli(folder: Path, device: str) -> Iterator[Sides]:
     from transformers import pipeline
 
-    with Decider(folder := releases.download(head_families.BART), repeat_cache_mib=0) as decider:
+    with Decider(folder, repeat_cache_mib=0) as decider:
         classify = pipeline("zero-shot-classification", model=str(folder), device=device)
 
         def theirs(states: list[str]) -> object:
@@ -60,19 +59,24 @@ def _nli(device: str) -> Iterator[Sides]:
 
 
 @contextmanager
-def _sentence_encoder(device: str) -> Iterator[Sides]:
+def sentence_encoder(folder: Path, device: str) -> Iterator[Sides]:
     sys.path.append(str(ROOT / ".cache/scikit-learn"))
     from sentence_transformers import SentenceTransformer
 
-    with Decider(folder := releases.download(releases.MINILM), repeat_cache_mib=0) as decider:
+    with Decider(folder, repeat_cache_mib=0) as decider:
         model = SentenceTransformer(str(folder), device=device)
         yield lambda state: read_features(decider, Request(state, ())), [model.encode]
 
 
-MODELS = {"Laya on ModernBERT-base": _laya, "bart-large-mnli": _nli, "all-MiniLM-L6-v2": _sentence_encoder}
+# By name, what puts a model into a folder or finds it, and what opens its two sides.
+MODELS = {
+    "Laya on ModernBERT-base": (head_families.laya, laya),
+    "bart-large-mnli": (lambda _: releases.download(head_families.BART), nli),
+    "all-MiniLM-L6-v2": (lambda _: releases.download(releases.MINILM), sentence_encoder),
+}
 
 
-def _compare(sides: Sides, in_flight: int, count: int) -> ratios.Ratio:
+def _compare(sides: Sides, in_flight: int, count: int, pace: ratios.Pace) -> ratios.Ratio:
     """Returns the ratio to the fastest of the makers' ways. They get `in_flight` states in each call."""
     ask, calls = sides
 
@@ -102,18 +106,22 @@ def _compare(sides: Sides, in_flight: int, count: int) -> ratios.Ratio:
         ways = [ours, *(partial(theirs, call) for call in (calls if in_flight > 1 else calls[:1]))]
         for way in ways:
             way(0)
-        return min(ratios.compare(*ways), key=lambda ratio: ratio.value)
+        return min(ratios.compare(*ways, pace=pace), key=lambda ratio: ratio.value)
+
+
+def speeds(sides: Sides, scale: int, pace: ratios.Pace = ratios.THOROUGH) -> list[str]:
+    """Returns a cell for each of `SPEEDS`."""
+    lone, busy = _compare(sides, 1, 4 * scale, pace), _compare(sides, IN_FLIGHT, IN_FLIGHT * scale, pace)
+    return [str(lone), f"{1000 / lone.ours:.1f}", str(busy), f"{busy.ours:,.1f}"]
 
 
 def speed(setup: Setup) -> str:
     device, hardware = ("cuda", "GPU") if setup.gpus else ("cpu", "CPU")
-    headings = ("model", "a lone request", "its time in ms", f"{IN_FLIGHT} in flight", "requests a second")
-    rows = page.Rows("encoders", headings, [f"{name}, {each}" for each in ("CPU", "GPU") for name in MODELS])
-    for name, sides_of in MODELS.items():
+    rows = page.Rows("encoders", ("model", *SPEEDS), [f"{name}, {each}" for each in ("CPU", "GPU") for name in MODELS])
+    for name, (build, sides_of) in MODELS.items():
         log(name)
-        with sides_of(device) as sides:
-            lone, busy = _compare(sides, 1, 4 * setup.scale), _compare(sides, IN_FLIGHT, IN_FLIGHT * setup.scale)
-        cells = [str(lone), f"{1000 / lone.ours:.1f}", str(busy), f"{busy.ours:,.1f}"]
+        with tempfile.TemporaryDirectory() as folder, sides_of(build(Path(folder)), device) as sides:
+            cells = speeds(sides, setup.scale)
         rows.add(f"{name}, {hardware}", cells, setup.describe(method=f"states of 5 to 60 words; {ratios.METHOD}"))
     return str(rows)
 

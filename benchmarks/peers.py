@@ -10,7 +10,6 @@ from benchmarks.ratios import Ratio
 from benchmarks.setup import Setup, log
 from benchmarks.systems import System
 from benchmarks.turns import Turns
-from sayso.engines.vllm.vllm_args import cache_args
 from sayso.settings import Settings
 from sayso.tools.bench.workloads import Shape, generate
 from sayso_cluster.launch import haproxy
@@ -87,10 +86,10 @@ def _race(name: str, ours: Asking, peers: Mapping[str, Asking]) -> dict[str, Rat
     return against
 
 
-def _limit(setup: Setup, offline: System, seed: str) -> float:
+def prefill_rate(setup: Setup, offline: System, seed: str, at_least: float = ratios.RUN_SECONDS / 2) -> float:
     """Returns the tokens a second that the bare engine prefills. Four such prompts fill a batch on a CPU."""
     shape, tokens, seconds = Shape(1, min_words=920, max_words=920), 0, 0.0
-    while seconds < ratios.RUN_SECONDS / 2:
+    while seconds < at_least:
         items = list(generate("unique", shape, f"{seed} {tokens}", 4 * setup.scale))
         run = offline(items, len(items))
         tokens, seconds = tokens + run.computed_tokens, seconds + run.engine_seconds
@@ -102,9 +101,9 @@ def _state_first(setup: Setup, case: Case, sayso: System, peers: Mapping[str, Sy
     ways = {
         name: Asking(setup, case, peer) for name, peer in peers.items() if case.workload != "wide" or peer(trial, 1)
     }
-    before = _limit(setup, peers[OFFLINE], f"before {case.name}")
+    before = prefill_rate(setup, peers[OFFLINE], f"before {case.name}")
     tables.add_speeds(case.name, ours, _race(case.name, ours, ways))
-    limit, floor = (before + _limit(setup, peers[OFFLINE], f"after {case.name}")) / 2, ours.mean("floor_tokens")
+    limit, floor = (before + prefill_rate(setup, peers[OFFLINE], f"after {case.name}")) / 2, ours.mean("floor_tokens")
     work = [
         *(f"{way.mean('computed_tokens') / floor:.2f}" for way in (ours, ways[OFFLINE])),
         f"{max(run.worst_excess for run in ours.runs):.0f}" if case.has_new_states else "",
@@ -137,7 +136,7 @@ def _question_first(setup: Setup, sayso: System, peers: Mapping[str, System], ta
 
 def _compare(setup: Setup, kind: str) -> str:
     model, turns, tables = setup.model(kind), Turns(setup, setup.engine_cores), _Tables(setup, kind)
-    tuning = cache_args("cuda" if setup.gpus else "cpu", hybrid=kind == "hybrid")
+    tuning = systems.fastest_safe_arguments(setup, hybrid=kind == "hybrid")
     workloads = setup.workloads or WORKLOADS
     log(f"starting four systems on the {kind} model")
     with (

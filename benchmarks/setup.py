@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from sayso.checkpoint.backbone import read_backbone
 from sayso.checkpoint.source import resolve
 from sayso.engines import hardware
+from sayso.engines.vllm import vllm_args
 from tests import releases
 from tests.commands import ROOT
 
@@ -23,9 +25,12 @@ _FIELDS = (
     *("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"),
     *("head_dim", "linear_num_key_heads", "linear_num_value_heads"),
 )
-# The first has Qwen3.5-27B's layers. All have its ratio of recurrent state to attention cache, which is what
-# sets vLLM's block size.
 _SIZES = {
+    # These two are Qwen3.5's published shapes.
+    "0.8B": (24, 1024, 3584, 8, 2, 256, 16, 16),
+    "4B": (32, 2560, 9216, 16, 4, 256, 16, 32),
+    # The next has Qwen3.5-27B's layers. From here on, all have its ratio of recurrent state to attention cache,
+    # which is what sets vLLM's block size.
     "large": (8, 5120, 17408, 24, 4, 256, 16, 48),
     "medium": (4, 640, 2176, 6, 1, 128, 2, 6),
     "small": (4, 128, 256, 2, 1, 64, 1, 3),
@@ -89,15 +94,17 @@ class Setup:
             _build(kind, Path(tempfile.mkdtemp(dir=folder.parent)), self.size).rename(folder)
         return folder
 
+    @property
+    def machine(self) -> str:
+        import torch
+
+        found = re.search(r"model name\s*: (.+)", _cpu_info())
+        gpus = f"{self.gpus} x {torch.cuda.get_device_name()}" if self.gpus else "no GPU"
+        return f"{len(hardware.cores())} cores of {found[1] if found else platform.machine()}, {gpus}"
+
     def describe(self, kind: str | None = None, method: str = "") -> str:
         """One line for the page: the model, the hardware and the versions."""
-        found = re.search(r"model name\s*: (.+)", _cpu_info())
-        machine = f"{len(hardware.cores())} cores of {found[1] if found else platform.machine()}, no GPU"
-        if self.gpus:
-            import torch
-
-            machine = machine.replace("no GPU", f"{self.gpus} x {torch.cuda.get_device_name()}")
-        parts = [machine, f"Ray {version('ray')}"]
+        parts = [self.machine, f"Ray {version('ray')}"]
         if kind:
             parts += [self.vllm, self.named[kind] or f"the {self.size} {kind} model"]
         return f"*{'; '.join(parts)}; {method or f'medians of {self.repeats} runs'}.*"
@@ -108,30 +115,27 @@ def _cpu_info() -> str:
     return info.read_text() if info.exists() else ""
 
 
+def hybrid_shape(size: str) -> dict[str, Any]:
+    layer = dict(zip(_FIELDS, _SIZES[size], strict=True))
+    # A quarter of a head rotates, in pairs, shared out over three axes.
+    sections = [(layer["head_dim"] // 8 + extra) // 3 for extra in (2, 1, 0)]
+    rope = releases.HYBRID["rope_parameters"] | {"mrope_section": sections}
+    return layer | {"rope_parameters": rope, "mamba_ssm_dtype": "float32"}
+
+
 def _build(kind: str, folder: Path, size: str) -> Path:
     import torch
     from transformers import Qwen3Config, Qwen3ForCausalLM
 
-    layer = dict(zip(_FIELDS, _SIZES[size], strict=True))
-    if kind == "attention":
-        torch.manual_seed(0)
-        layer = {name: value for name, value in layer.items() if not name.startswith("linear")}
-        config = Qwen3Config(vocab_size=releases.HYBRID["vocab_size"], max_position_embeddings=8192, **layer)
-        return releases.save(Qwen3ForCausalLM(config), folder)
-    # A quarter of a head rotates, in pairs, shared out over three axes.
-    sections = [(layer["head_dim"] // 8 + extra) // 3 for extra in (2, 1, 0)]
-    layer["rope_parameters"] = releases.HYBRID["rope_parameters"] | {"mrope_section": sections}
-    layer["mamba_ssm_dtype"] = "float32"
-    # vLLM's own /v1/systemone takes Qwen3.5 only in this layout.
-    return releases.tiny_hybrid(folder, multimodal=True, **layer)
+    if kind == "hybrid":
+        # vLLM's own /v1/systemone takes Qwen3.5 only in this layout.
+        return releases.tiny_hybrid(folder, multimodal=True, **hybrid_shape(size))
+    torch.manual_seed(0)
+    layer = {name: value for name, value in zip(_FIELDS, _SIZES[size], strict=True) if not name.startswith("linear")}
+    config = Qwen3Config(vocab_size=releases.HYBRID["vocab_size"], max_position_embeddings=8192, **layer)
+    return releases.save(Qwen3ForCausalLM(config), folder)
 
 
 def vllm_environment(setup: Setup) -> dict[str, str]:
     """What Sayso gives its own vLLM, for a peer: the same cores, and nothing but loopback."""
-    from unittest import mock
-
-    from sayso.engines.vllm.vllm_args import set_environment
-
-    with mock.patch.dict(os.environ, setup.engine_environment):
-        set_environment("cuda" if setup.gpus else "cpu")
-        return dict(os.environ)
+    return vllm_args.environment("cuda" if setup.gpus else "cpu", dict(os.environ) | setup.engine_environment)

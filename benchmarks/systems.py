@@ -12,15 +12,18 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
+import httpx
+
 from benchmarks import steps
-from benchmarks.setup import CONTEXT_LIMIT, Setup, vllm_environment
+from benchmarks.setup import CONTEXT_LIMIT, Setup, log, vllm_environment
 from benchmarks.whole import WholePrompts
 from sayso.core.questions import Query, validate
 from sayso.engines.placement import DEFAULT_CACHE_GIB, GIB
-from sayso.engines.vllm.vllm_args import MAX_LABELS
+from sayso.engines.vllm.vllm_args import GRAPHS, MAX_LABELS, cache_args
 from sayso.tools.bench.load import Target, closed_loop
 from sayso.tools.bench.runs import measure_ruler
 from sayso.tools.bench.workloads import Item
@@ -108,20 +111,47 @@ def _peer_arguments(setup: Setup) -> dict[str, Any]:
     )
 
 
+def fastest_safe_arguments(setup: Setup, *, hybrid: bool) -> dict[str, Any]:
+    """What a careful user could give vLLM. On a GPU that leaves out `prefix_match_unit`, which can crash it there."""
+    if not setup.gpus:
+        return cache_args("cpu", hybrid=hybrid)
+    return {"compilation_config": GRAPHS, "max_num_batched_tokens": 16_384}
+
+
+def _flag(name: str, value: Any) -> str:
+    name = name.replace("_", "-")
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    return f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"
+
+
 @contextmanager
-def vllm_server(setup: Setup, model: Path, **more: Any) -> Iterator[System]:
-    arguments = _peer_arguments(setup) | more | {"model": model, "served_model_name": MODEL_NAME, "host": "127.0.0.1"}
-    flags = [f"--{name.replace('_', '-')}" + ("" if v is True else f"={v}") for name, v in arguments.items()]
-    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--disable-uvicorn-access-log", *flags]
-    with listening(command, "Application startup complete", **vllm_environment(setup)) as server:
+def vllm_server(setup: Setup, model: Path, *, in_rust: bool = False, **more: Any) -> Iterator[System]:
+    arguments = _peer_arguments(setup) | more | {"served_model_name": MODEL_NAME, "host": "127.0.0.1"}
+    arguments |= {} if in_rust else {"disable_uvicorn_access_log": True}
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *starmap(_flag, arguments.items())]
+    environment = vllm_environment(setup) | {"VLLM_USE_RUST_FRONTEND": str(int(in_rust))}
+    with listening(command, "", **environment) as server:
+        while not _is_healthy(server):
+            if server.process.poll() is not None:
+                log(server.log.read_text())
+                raise SystemExit("vLLM's server did not start.")
+            time.sleep(0.5)
         yield over_http(server, may_refuse=True)
 
 
+def _is_healthy(server: Server) -> bool:
+    try:
+        return server.get("/health").is_success
+    except httpx.TransportError:
+        return False
+
+
 @contextmanager
-def vllm_offline(setup: Setup, model: Path) -> Iterator[System]:
+def vllm_offline(setup: Setup, model: Path, **more: Any) -> Iterator[System]:
     # In a process of its own, because vLLM changes the environment and keeps its memory.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        process.submit(_Offline.start, model, _peer_arguments(setup), vllm_environment(setup)).result()
+        process.submit(_Offline.start, model, _peer_arguments(setup) | more, vllm_environment(setup)).result()
         try:
             yield lambda *arguments, **options: process.submit(_Offline.run, *arguments, **options).result()
         finally:

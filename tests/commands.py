@@ -19,7 +19,7 @@ import psutil
 import pytest
 
 ROOT = Path(__file__).parent.parent
-SAYSO = [str(Path(sys.executable).with_name("sayso"))]
+SAYSO = [shutil.which("sayso", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")]
 # These lie above Ray's own ports, and below those that the system hands out. One of those could be given to another
 # socket between a test's choosing it and its server's start. Each process starts at another place among them.
 _FIRST_PORT, _LAST_PORT = 20_000, 32_768

@@ -25,7 +25,7 @@ def add_processor(folder):
     """Qwen3.5's, over SmolLM2's tokenizer."""
     import transformers
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(releases.download())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(releases.tokenizer_folder())
     tokenizer.add_tokens(list(releases.VISION_TOKENS.values()), special_tokens=True)
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.chat_template = QWEN_TEMPLATE
@@ -71,11 +71,13 @@ def bonsai(folder):
     return folder
 
 
-def readout(folder, *, layers, sealed, **config):
+def readout(folder, *, layers, sealed, shape=(), **config):
     """Only where attention comes before the last layer does it matter whether it is causal."""
     import torch
 
-    model = releases.hybrid_model(multimodal=True, num_hidden_layers=layers, tie_word_embeddings=sealed)
+    model = releases.hybrid_model(
+        multimodal=True, **{"num_hidden_layers": layers, "tie_word_embeddings": sealed, **dict(shape)}
+    )
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             # As initialised, attention adds too little for its direction to show through bfloat16.
@@ -83,15 +85,15 @@ def readout(folder, *, layers, sealed, **config):
                 parameter *= 4
     releases.save(model.model, folder)
     tokenizer = add_processor(folder)
-    save_tensors(folder / "readout.safetensors", weight=(255, 256))
+    save_tensors(folder / "readout.safetensors", weight=(255, model.config.text_config.hidden_size))
     codes = releases.single_token_codes(tokenizer)
     ids = tokenizer.convert_tokens_to_ids(codes)
     write_json(folder / "decision_config.json", format_version=1, codes=codes, token_ids=ids, **config)
     return releases.seal(folder) if sealed else folder
 
 
-def decider(folder):
-    releases.tiny_hybrid(folder, tie_word_embeddings=True)
+def decider(folder, shape=()):
+    releases.tiny_hybrid(folder, tie_word_embeddings=True, **dict(shape))
     temperatures = {"temperature": 0.7, "temperature_by_type": {"noul": 0.5, "score": 0.3}}
     flags = {"isolated_levels": True, "neutralize_none": False, "schema_first": False}
     write_json(folder / "decider_config.json", max_options=255, max_state_tokens=32768, **temperatures, **flags)

@@ -34,16 +34,15 @@ def bert_nli(folder):
     return folder
 
 
-def laya(folder, encoder=None, **config):
+def laya(folder, encoder=None, tokenizer=None, **config):
     """The makers' own model class, by default over ModernBERT-base's real weights."""
     import torch
     import transformers
     from safetensors.torch import save_file
 
-    real = releases.download(MODERNBERT)
     torch.manual_seed(0)
     if encoder is None:
-        inner = transformers.AutoModel.from_pretrained(real)
+        inner = transformers.AutoModel.from_pretrained(releases.download(MODERNBERT))
     else:
         inner = transformers.ModernBertModel(transformers.ModernBertConfig(**encoder))
     model = makers.module("laya.common").DecisionModel(inner)
@@ -53,7 +52,9 @@ def laya(folder, encoder=None, **config):
             parameter.copy_(parameter.flip(0))
         model.scorer[3].weight *= 20
     inner.config.save_pretrained(folder / "encoder")
-    transformers.AutoTokenizer.from_pretrained(real).save_pretrained(folder / "tokenizer")
+    (tokenizer or transformers.AutoTokenizer.from_pretrained(releases.download(MODERNBERT))).save_pretrained(
+        folder / "tokenizer"
+    )
     save_file(model.state_dict(), folder / "model.safetensors")
     write_json(folder / "rl_agent_config.json", **LAYA | config)
     return folder
@@ -66,13 +67,13 @@ def small_laya(folder):
     return laya(folder, sizes | {"initializer_range": 0.1}, **limits)
 
 
-def kev(folder, *, hybrid=True, whole=False):
+def kev(folder, *, hybrid=True, whole=False, shape=()):
     """Its base lies in `base`. A hybrid one has the multimodal layout, as Qwen3.5's bases do."""
     import torch
     import transformers
 
     if hybrid:
-        model = releases.hybrid_model(multimodal=True, tie_word_embeddings=True)
+        model = releases.hybrid_model(multimodal=True, tie_word_embeddings=True, **dict(shape))
     else:
         torch.manual_seed(0)
         sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "head_dim": 64}
@@ -87,18 +88,29 @@ def kev(folder, *, hybrid=True, whole=False):
     else:
         releases.write_adapter(text, folder, 16)
     torch.manual_seed(3)
-    head = {name: 2 * tensor for name, tensor in makers.kev("model").PointerHead(256).state_dict().items()}
+    head = {
+        name: 2 * tensor
+        for name, tensor in makers.kev("model").PointerHead(text.config.hidden_size).state_dict().items()
+    }
     fields = {"weights": "full", "weights_dtype": "bf16"} if whole else {"lora": 16}
     torch.save({"base": str(base), "head": head, "temperature": 1.3, **fields}, folder / "head.pt")
     return folder
 
 
-def clef(folder):
+def clef(folder, shape=()):
     import torch
     from safetensors.torch import save_file
 
-    families.add_processor(releases.save(releases.hybrid_model(multimodal=True), folder, max_shard_size="30MB"))
-    sizes = {"hidden_size": 256, "width": 64, "routing_layers": 2, "layers": 2, "heads": 4, "feedforward": 96}
+    model = releases.hybrid_model(multimodal=True, **dict(shape))
+    families.add_processor(releases.save(model, folder, max_shard_size="30MB"))
+    sizes = {
+        "hidden_size": model.config.text_config.hidden_size,
+        "width": 64,
+        "routing_layers": 2,
+        "layers": 2,
+        "heads": 4,
+        "feedforward": 96,
+    }
     torch.manual_seed(3)
     head = makers.clef().JointSchemaHead(**sizes)
     with torch.no_grad():
