@@ -107,7 +107,7 @@ def build(
         raise SettingsError("--text and --split need --question or --label.")
     built = building.build(table, labelled, output, seed, rows, 0.5 if fit_share is None else fit_share, notes)
     if labelled and unlisted:
-        documents.write(output / QUESTIONS, [documents.pretty(labelled.questions)])
+        documents.write(output / QUESTIONS, [documents.pretty(labelled.questions)], built.mode)
         echo(f"The options are taken from the labels. Clients must send the questions in {output / QUESTIONS}.")
     for note in notes.lines():
         echo(note, err=True)

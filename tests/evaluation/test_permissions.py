@@ -53,3 +53,12 @@ def test_a_run_follows_its_suite_and_a_file_that_is_written_again_gains_no_reade
     (suite / "suite.jsonl").chmod(0o644)
     invoke(f"eval suite --url {server.url}")
     assert set(modes("run").values()) == {0o600}
+
+
+@pytest.mark.parametrize("mode", [0o644, 0o640, 0o600])
+def test_a_suite_and_a_batchs_output_are_as_private_as_their_file_of_rows(folder, server, mode):
+    Path("rows.csv").chmod(mode)
+    invoke("suite build rows.csv --label label -o made/suite")
+    for name in ("out.csv", "out.parquet"):
+        invoke(f"batch rows.csv --question team.json --url {server.url} -o made/{name}")
+    assert set(modes("made").values()) == {mode}

@@ -111,7 +111,7 @@ async def decide(job: Job, target: Target, progress: Progress) -> int:
         except (ValueError, RowError) as error:
             return Decided(number, kept, error=f"{row.place}: {error}")
 
-    with journal.appending(partial) as file:
+    with journal.appending(partial, documents.mode_from(table.path)) as file:
         if progress_path.exists():
             saved = SavedProgress.read(progress_path)
             if saved.job_sha256 not in (start.job_sha256, documents.digest([*work, identity.key(with_weights=False)])):

@@ -127,6 +127,7 @@ class _Parquet(_Flat, Output):
         from sayso.tools.evaluation.batch_parquet import convert
 
         draft = unfinished.with_suffix(".draft")
+        documents.create(draft, documents.mode_from(unfinished))
         convert(unfinished, draft, dict.fromkeys(self.columns) | dict(self._own), table, self._kept)
         return draft
 

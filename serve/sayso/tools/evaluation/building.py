@@ -111,7 +111,7 @@ def build(
                 test_rows=size - fit_rows,
                 suite_sha256="",
             )
-            return _write(database, folder, manifest, labelled)
+            return _write(database, folder, manifest, labelled, documents.mode_from(table.path))
         except sqlite3.OperationalError as error:
             raise DataError(
                 f"The rows cannot be sorted in a temporary file: {error}. TMPDIR names its folder."
@@ -143,7 +143,9 @@ def _disagreements(database: sqlite3.Connection) -> list[str]:
     return notes
 
 
-def _write(database: sqlite3.Connection, folder: Path, manifest: Manifest, labelled: Labelled | None) -> Suite:
+def _write(
+    database: sqlite3.Connection, folder: Path, manifest: Manifest, labelled: Labelled | None, mode: int
+) -> Suite:
     def lines() -> Iterator[bytes]:
         rows = database.execute("SELECT place, part, fields FROM chosen ORDER BY rank")
         for position, (index, part, fields) in enumerate(rows):
@@ -160,8 +162,8 @@ def _write(database: sqlite3.Connection, folder: Path, manifest: Manifest, label
         if (folder / name).exists() and documents.file_digest(folder / name) != expected:
             raise DataError(f"{folder} holds another {name}, and a suite is frozen. Delete it, or name another folder.")
     # The manifest comes last: without it, there is no suite.
-    documents.write(folder / ROWS, lines())
-    documents.write(folder / MANIFEST, [manifest.text()])
+    documents.write(folder / ROWS, lines(), mode)
+    documents.write(folder / MANIFEST, [manifest.text()], mode)
     return Suite(folder, manifest)
 
 
