@@ -18,7 +18,7 @@ async def test_too_many_questions_are_a_422(ask):
 @pytest.mark.parametrize(
     ("state", "question", "count", "reason"),
     [
-        ("wet box " * 3_750_000, "Is it?", 1, "at least"),
+        ("wet box " * 3_750_000, "Is it?", 1, "needs about"),
         ("A box.", "x" * 4096, MAX_QUESTION_CHARACTERS // 4096 + 1, "characters in all"),
     ],
     ids=["a 30 MB state", "megabytes of questions"],

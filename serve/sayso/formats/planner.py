@@ -26,7 +26,7 @@ from sayso.engines.base import Output
 from sayso.errors import NO_LEARNED_FIT, InvalidRequestError, Problem, TooLongError, UnsupportedRequestError
 from sayso.formats.prompts import rotation
 from sayso.formats.prompts.placeholders import Gallery, mark
-from sayso.formats.prompts.tokenizer import PromptTokenizer, check_total
+from sayso.formats.prompts.tokenizer import QUICK_CHARACTERS, OverTotalError, PromptTokenizer, check_total
 
 # Calibration files hold a hash of this request's prompts, so changing it would invalidate them all.
 SPECIMEN = Request(
@@ -43,6 +43,8 @@ SPECIMEN = Request(
 FEATURE_QUESTION = Question("features", "noul", "What is it about?", {"false": None, "true": None})
 _FEATURE_ANSWER = 'In one word: "'
 _FEATURE_LABELS = 256
+# The tokens of a request that is too large to write are estimated from this many of its questions.
+_SAMPLED_QUESTIONS = 8
 NO_FEATURES = "The llama-server engine may leave labels out, so it cannot give the features that a learned fit reads."
 
 
@@ -144,22 +146,59 @@ class Checkpoint:
         if with_features:
             request = dataclasses.replace(request, questions=(*request.questions, FEATURE_QUESTION))
         images.check_count(len(request.images), self.max_images)
-        state = len(as_text(request.state))
+        state, tokenizer = as_text(request.state), self.writer.tokenizer
         shifts = [rotation.shifts(question, self.rotations) for question in request.questions]
         characters = list(map(_characters, request.questions))
         _check_characters(request.questions, characters, shifts)
         for question, (asked, options) in zip(request.questions, characters, strict=True):
             # Some formats give each option a prompt of its own.
-            own = asked + max(options)
+            length = len(state) + asked + max(options)
             # This check comes before tokenizing, so that megabytes of text are refused at once.
-            self._check_fits(question, self.writer.tokenizer.fewest_tokens(state + own), "at least ")
-        plans = self._write(request, shifts)
-        if with_features:
-            plans[-1] = Plan([self._feature_prompt(plans[-1].prompts[0])], Scale(1.0))
-        for question, plan in zip(request.questions, plans, strict=True):
-            self._check_fits(question, max(map(len, plan.prompts)), with_images=bool(request.images))
-        check_total(Cost.of(distinct_prompts(plans), self.weights.shares_prefixes).tokens())
+            if length > QUICK_CHARACTERS and (fewest := tokenizer.fewest_tokens(length)) > self.weights.context_limit:
+                self._check_fits(question, max(fewest, self._estimate_prompt(state, question)), "about ")
+        try:
+            plans = self._write(request, shifts)
+            if with_features:
+                plans[-1] = Plan([self._feature_prompt(plans[-1].prompts[0])], Scale(1.0))
+            for question, plan in zip(request.questions, plans, strict=True):
+                self._check_fits(question, max(map(len, plan.prompts)), with_images=bool(request.images))
+            check_total(Cost.of(distinct_prompts(plans), self.weights.shares_prefixes).tokens())
+        except OverTotalError as error:
+            total = max(error.counted, self._estimate_total(request))
+            if self.answers_jointly:
+                self._check_fits(request.questions[0], total, "about ")
+            raise TooLongError(
+                f"The request needs about {total} tokens in all, and the limit is {error.limit}. "
+                "Send fewer questions or options."
+            ) from None
         return plans
+
+    def _estimate_prompt(self, state: str, question: Question) -> int:
+        instructions, options = _texts(question)
+        return sum(map(self.writer.tokenizer.estimate_tokens, (state, instructions, max(options, key=len))))
+
+    def _estimate_total(self, request: Request) -> int:
+        """Writes a few questions, from the short ones to the long ones, and scales their tokens up to all of them.
+
+        It raises if one of their prompts does not fit, since that is the first thing to mend.
+        """
+        ranked = sorted(request.questions, key=lambda question: len(as_text(question.written())))
+        count = min(len(ranked), _SAMPLED_QUESTIONS)
+        shares_state = self.answers_jointly or (self.weights.shares_prefixes and self.prompt_layout == "state-first")
+        shared = own = 0
+        for question in (ranked[(2 * at + 1) * len(ranked) // (2 * count)] for at in range(count)):
+            alone = dataclasses.replace(request, questions=(question,))
+            try:
+                [plan] = self._write(alone, [rotation.shifts(question, self.rotations)])
+            except OverTotalError as error:
+                self._check_fits(question, self._estimate_prompt(as_text(request.state), question), "about ")
+                own += error.counted
+                continue
+            if not self.answers_jointly:
+                self._check_fits(question, max(map(len, plan.prompts)), with_images=bool(request.images))
+            cost = Cost.of(plan.prompts, shares_state)
+            shared, own = cost.tokens() - cost.own_tokens, own + cost.own_tokens
+        return shared + own * len(ranked) // count
 
     def _feature_prompt(self, asked: Prompt) -> Prompt:
         if not self.has_features:
@@ -317,5 +356,10 @@ def _check_characters(
 
 def _characters(question: Question) -> tuple[int, list[int]]:
     """Returns the length of a question's instructions, and of each of its options."""
-    options = [len(name) + len(as_text(description or "")) for name, description in question.options.items()]
-    return len(as_text(question.instructions or "")), options
+    instructions, options = _texts(question)
+    return len(instructions), list(map(len, options))
+
+
+def _texts(question: Question) -> tuple[str, list[str]]:
+    options = [name + as_text(description or "") for name, description in question.options.items()]
+    return as_text(question.instructions or ""), options

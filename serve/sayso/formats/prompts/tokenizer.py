@@ -29,8 +29,10 @@ _BYTES_PER_TOKEN = 6
 _SLICE_CHARACTERS = 4096
 # A cut between two slices can add a few tokens, so only this share of the count is certain.
 _CERTAIN_SHARE = 0.9
-# Texts are tokenized in batches of about this many characters, so that an oversized request is refused early.
-_BATCH_CHARACTERS = 2**16
+# This much text is tokenized quickly. So it is always counted exactly, and a request is read in batches of this size.
+QUICK_CHARACTERS = 2**16
+# The tokens of a longer text are estimated from samples that are spread evenly over it.
+_SAMPLES, _SAMPLE_CHARACTERS = 48, 256
 
 # A prompt, as the prefix that it shares and a suffix of its own.
 Part = tuple[Prefix, list[int]]
@@ -86,7 +88,8 @@ class PromptTokenizer:
         }
         self._controls = frozenset(controls) - {original.unk_token_id}
         self._text = _reading_as_text(self._whole, controls)
-        self._longest_token = max(map(len, self._whole.get_vocab()))
+        vocabulary = self._whole.get_vocab()
+        self.size, self._longest_token = len(vocabulary), max(map(len, vocabulary))
 
         # The template's own control tokens are tokenized here, once. Between the last one before the
         # message and the first one after it lies text, which is tokenized together with the message.
@@ -176,7 +179,7 @@ class PromptTokenizer:
 
     def _check_fits(self, text: str) -> None:
         """Refuses text that is far too long, after reading little more of it than the context holds."""
-        plausible = _BYTES_PER_TOKEN * max(self.context_limit, _SLICE_CHARACTERS)
+        plausible = max(_BYTES_PER_TOKEN * self.context_limit, QUICK_CHARACTERS)
         if len(text[:plausible].encode()) < plausible:
             return
         counted = 0
@@ -184,9 +187,17 @@ class PromptTokenizer:
             counted += len(self._encoder([text[start : start + _SLICE_CHARACTERS]])[0])
             if (least := int(_CERTAIN_SHARE * counted)) > self.context_limit:
                 raise TooLongError(
-                    f"The state or a question needs at least {least} tokens, but this model's maximum context "
-                    f"length is {self.context_limit}. Shorten it."
+                    f"The state or a question needs about {max(least, self.estimate_tokens(text))} tokens, but this "
+                    f"model's maximum context length is {self.context_limit}. Shorten it."
                 )
+
+    def estimate_tokens(self, text: str) -> int:
+        """Returns about how many tokens a text has, in a time that does not grow with its length."""
+        if len(text) <= _SAMPLES * _SAMPLE_CHARACTERS:
+            return len(self._encoder([text])[0])
+        starts = (len(text) * at // _SAMPLES for at in range(_SAMPLES))
+        samples = self._encoder([text[start : start + _SAMPLE_CHARACTERS] for start in starts])
+        return sum(map(len, samples)) * len(text) // (_SAMPLES * _SAMPLE_CHARACTERS)
 
     def _opened(self, ids: list[int]) -> list[int]:
         return self._opening + ids[1:] if self._opening else ids
@@ -241,16 +252,21 @@ def _batches(texts: list[str]) -> Iterator[list[str]]:
     start = characters = 0
     for end, text in enumerate(texts, 1):
         characters += len(text)
-        if characters >= _BATCH_CHARACTERS or end == len(texts):
+        if characters >= QUICK_CHARACTERS or end == len(texts):
             yield texts[start:end]
             start, characters = end, 0
 
 
+class OverTotalError(Exception):
+    """Stops the writing of a request's prompts. The planner then works out what to tell the user."""
+
+    def __init__(self, counted: int) -> None:
+        self.counted, self.limit = counted, MAX_TOKENS
+
+
 def check_total(tokens: int) -> None:
     if tokens > MAX_TOKENS:
-        raise TooLongError(
-            f"The request needs at least {tokens} tokens in all, and the limit is {MAX_TOKENS}. Ask fewer questions."
-        )
+        raise OverTotalError(tokens)
 
 
 def prepend_images(images: Images, parts: Sequence[Part], replaced: Sequence[int] = ()) -> list[Part]:
@@ -277,6 +293,12 @@ def load_tokenizer(source: Source) -> Any:
         raise source.refuse("tokenizer.json", f"the tokenizer cannot be loaded ({one_line(error)})") from error
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise source.refuse("tokenizer.json", "the file is missing")
+    # Given no vocabulary, transformers builds a tokenizer that has little but its special tokens.
+    if tokenizer.vocab_size <= 2 * len(tokenizer.all_special_ids):
+        names = sorted(set(tokenizer.vocab_files_names.values()) - {"tokenizer.json"})
+        raise source.refuse(
+            "tokenizer.json", f"the model has no vocabulary. Add this file, or {' and '.join(names) or 'its like'}"
+        )
     return tokenizer
 
 
