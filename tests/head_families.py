@@ -34,6 +34,14 @@ def bert_nli(folder):
     return folder
 
 
+def with_only_vocab_txt(folder):
+    """Older BERT checkpoints were saved so."""
+    vocabulary = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
+    (folder / "vocab.txt").write_text("".join(f"{word}\n" for word in sorted(vocabulary, key=vocabulary.get)))
+    (folder / "tokenizer.json").unlink()
+    return folder
+
+
 def laya(folder, encoder=None, tokenizer=None, **config):
     """The makers' own model class, by default over ModernBERT-base's real weights."""
     import torch

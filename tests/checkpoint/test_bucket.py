@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,6 +18,7 @@ from sayso.errors import CheckpointError, SettingsError
 from tests import samples
 from tests.bucket import BUCKET, running_bucket
 from tests.commands import assert_fails_in_one_line, free_port, sayso
+from tests.head_families import with_only_vocab_txt
 from tests.learning.parts import file_for, fit_for, wide
 from tests.oracle import FLOAT32, assert_agrees
 
@@ -60,6 +62,16 @@ def test_an_adapter_and_its_base_from_a_bucket_give_the_oracle_s_answer(bucket, 
     assert_agrees(
         decision.answers["q"], oracle_for(jade_llama).probabilities("The box was wet.", samples.choice(5)), FLOAT32
     )
+
+
+def test_vocab_txt_is_fetched_only_in_place_of_tokenizer_json(bucket, release_of, open_checkpoint, copy_of):
+    folder = with_only_vocab_txt(copy_of(release_of("nli-bert")))
+    alone = open_checkpoint(bucket.upload(folder, "vocab/alone"))
+    shutil.copy(release_of("nli-bert") / "tokenizer.json", folder)
+    both = open_checkpoint(bucket.upload(folder, "vocab/both"))
+    assert alone.provenance("transformers").prompt_sha256 == both.provenance("transformers").prompt_sha256
+    # A cache that lacks the file must still be enough without a connection.
+    assert not (both.source.folder / "vocab.txt").exists()
 
 
 def test_weights_wait_until_they_are_needed_and_a_cached_revision_needs_no_server(

@@ -9,6 +9,7 @@ import pytest
 
 from tests import releases, samples
 from tests.commands import assert_fails_in_one_line, environment, sayso
+from tests.head_families import with_only_vocab_txt
 from tests.hub import running_hub
 
 OLD, NEW, BASE, NEWER_BASE = (character * 40 for character in "abcd")
@@ -99,6 +100,12 @@ def test_a_hub_name_may_go_on_with_a_folder_and_only_that_folder_is_fetched(hub,
     assert "other/model.safetensors" in fetched and all(file.startswith("other/") for file in fetched)
     assert_fails_in_one_line(sayso("inspect", "example/laya/third", **hub.env), "no model in a folder named third")
     assert_fails_in_one_line(sayso("inspect", "runs/first/step-5", **hub.env), "runs/first/step-5 was not found")
+
+
+def test_a_model_with_only_vocab_txt_reads_words_as_with_tokenizer_json(hub, release_of, open_checkpoint, copy_of):
+    hub.publish("example/nli", OLD, with_only_vocab_txt(copy_of(release_of("nli-bert"))))
+    shown = json.loads(sayso("inspect", "example/nli", "--json", **hub.env).stdout)
+    assert shown["prompt_sha256"] == open_checkpoint(release_of("nli-bert")).provenance("transformers").prompt_sha256
 
 
 def test_kev_and_its_base_come_from_the_hub(hub, release_of, tmp_path):

@@ -17,7 +17,9 @@ from sayso.settings import is_bucket
 
 # Enough to detect the format and to build prompts; weights come later, if at all.
 _DESCRIPTIVE_FILES = ["*.json", "*.jinja", "merges.txt", "*.model", "readout.safetensors"]
-_DESCRIPTIVE_FILES += ["head.pt", "head.safetensors", "helper/shim.py"]
+_DESCRIPTIVE_FILES += ["head.pt", "head.safetensors", "helper/shim.py", "prompt.py"]
+# The other files that transformers builds a tokenizer from, where there is no tokenizer.json.
+_VOCABULARIES = ["*vocab*.txt", "*merges.txt", "*dict.txt", "*.codes", "*.spm", "*.tokenizer", "*tokenizer.model.*"]
 # A hub name may go on with a folder inside the repository.
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
@@ -41,10 +43,18 @@ class Source:
 
     def fetch(self, files: Iterable[str]) -> None:
         """Downloads those of `files` that the hub or the bucket has and the cache lacks."""
-        missing = [glob.escape(name) for name in files if not (self.folder / name).is_file()]
-        if self.revision and missing:
+        self._download([glob.escape(name) for name in files if not (self.folder / name).is_file()])
+
+    def with_vocabulary(self) -> Self:
+        """Downloads what stands in for a missing tokenizer.json. Without it, transformers makes an empty tokenizer."""
+        if not (self.folder / "tokenizer.json").is_file():
+            self._download(_VOCABULARIES)
+        return self
+
+    def _download(self, patterns: list[str]) -> None:
+        if self.revision and patterns:
             download = bucket.download if is_bucket(self.name) else _download_from_hub
-            download(self.name, self.revision, missing)
+            download(self.name, self.revision, patterns)
 
     def has(self, name: str) -> bool:
         """For a hub model, this is false until the file has been fetched."""
@@ -60,6 +70,9 @@ class Source:
         if not isinstance(value, dict):
             raise self.refuse(name, "should hold a JSON object")
         return value
+
+    def optional_json(self, name: str) -> dict[str, Any]:
+        return self.read_json(name) if (self.folder / name).is_file() else {}
 
     def date(self, name: str) -> str:
         """Returns the day on which a file was written here. Checkpoints record no date of their own."""
@@ -91,7 +104,7 @@ def resolve(name: str, revision: str | None = None) -> Source:
         if revision and not is_commit(revision):
             raise CheckpointError(f"{name} is in a bucket, so its revision is the 40 digits that sayso inspect prints.")
         folder = bucket.download(name.rstrip("/"), revision, _DESCRIPTIVE_FILES)
-        return Source(name.rstrip("/"), folder.name, folder)
+        return Source(name.rstrip("/"), folder.name, folder).with_vocabulary()
     path = Path(name).expanduser()
     if path.is_dir():
         if revision:
@@ -104,7 +117,7 @@ def resolve(name: str, revision: str | None = None) -> Source:
     snapshot, inner = _download_from_hub(name, revision, _DESCRIPTIVE_FILES), _split(name)[1]
     if not (snapshot / inner).is_dir():
         raise CheckpointError(f"Model {_split(name)[0]} has no model in a folder named {inner.rstrip('/')}.")
-    return Source(name, snapshot.name, snapshot / inner)
+    return Source(name, snapshot.name, snapshot / inner).with_vocabulary()
 
 
 def _split(name: str) -> tuple[str, str]:

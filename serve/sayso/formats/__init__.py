@@ -19,6 +19,13 @@ def open_checkpoint(settings: ModelSettings) -> Checkpoint:
     family = importlib.import_module(f"{__name__}.families.{family_of(source)}")
     release_id = manifest.verify(source)
     checkpoint: Checkpoint = family.read(source, settings)
+    # Embeddings are padded by a few percent at most, so a tokenizer that lacks half of them is damaged or another's.
+    if 2 * (tokens := checkpoint.writer.tokenizer.size) < (embeddings := checkpoint.weights.backbone.vocabulary):
+        raise source.refuse(
+            "tokenizer.json",
+            f"the tokenizer has {tokens} tokens, and the model has embeddings for {embeddings}, so text would be "
+            "misread. Add the tokenizer's files that the model was trained with",
+        )
     if checkpoint.weights.encoder and settings.engine not in ("auto", "transformers"):
         raise SettingsError(f"{source.name} is an encoder, which only the transformers engine runs.")
     if checkpoint.weights.scorer and settings.is_remote:
