@@ -3,12 +3,15 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from sayso import CheckpointError, Decider, SettingsError
 from tests import families, samples, templates
+from tests.commands import ROOT, environment
 from tests.evaluation.parts import invoke
 from tests.releases import edit_json
 
@@ -89,6 +92,19 @@ def test_kevs_pickle_runs_no_code(copy, open_checkpoint, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_an_nli_model_that_a_cross_encoder_has_saved_answers_as_the_original(release_of, tmp_path):
+    def answers(folder, state):
+        with Decider(folder) as decider:
+            return decider.decide(state, samples.mixed()).answers
+
+    code = "import sys, sentence_transformers as st; st.CrossEncoder(sys.argv[1]).save_pretrained(sys.argv[2])"
+    command = [sys.executable, "-c", code, original := release_of("nli-bert"), tmp_path]
+    subprocess.run(command, env=environment(PYTHONPATH=ROOT / ".cache/scikit-learn"), check=True)
+    assert answers(tmp_path, "A wet box.") == answers(original, "A wet box.")
+    edit_json(tmp_path / "config_sentence_transformers.json", prompts={"ask": "query: "}, default_prompt_name="ask")
+    assert answers(tmp_path, "A wet box.") == answers(original, "query: A wet box.")
+
+
 def test_a_head_that_does_not_match_its_config_is_refused(release_of, tmp_path):
     edit_json((clef := shutil.copytree(release_of("clef"), tmp_path / "a")) / "joint_head_config.json", layers=1)
     edit_json(
@@ -110,6 +126,20 @@ def test_a_head_that_does_not_match_its_config_is_refused(release_of, tmp_path):
         ("joint_head.safetensors", {}, "Clef"),
         ("config.json", {"auto_map": {"AutoModel": "modeling_d1.D1Model"}}, "d1"),
         ("config.json", {"architectures": ["JevForDecision"]}, "transformers has saved"),
+        ("config.json", {"knowline_config": {}}, "KnowLine"),
+        ("config.json", {"modeling_overrides": {"n_slots": 8}}, "slot"),
+        ("config.json", {"baseten_modeling_overrides": {"n_slots": 8}}, "slot"),
+        ("config.json", {"architectures": ["Qwen3_5ForSlotDecision"]}, "slot"),
+        ("config.json", {"architectures": ["Gemma4ForSlotDecision"]}, "slot"),
+        ("config.json", {"architectures": ["NemotronForDecision"]}, "Nemotron Decision"),
+        ("config.json", {"architectures": ["KananaVDecideModel"]}, "Kanana"),
+        ("config.json", {"architectures": ["DiffusionGemmaForBlockDiffusion"]}, "DiffusionGemma"),
+        ("config.json", {"architectures": ["ClefFlashForJointSchema"]}, "Clef"),
+        ("config.json", {"architectures": ["ClefOmniForJointSchema"]}, "Clef"),
+        ("config.json", {"joint_head_config": {"width": 64}}, "Clef"),
+        ("config.json", {"architectures": ["D3ForSequenceClassification"]}, "d3"),
+        ("config.json", {"decision_config": {"format_version": 1}}, "d3"),
+        ("config.json", {"architectures": ["NewDeciderModel"]}, "unknown kind"),
     ],
 )
 @pytest.mark.parametrize("is_adapter", [False, True])
@@ -119,6 +149,26 @@ def test_a_decision_model_that_cannot_be_served_is_named(
     (path := (folder := copy_of(release_of("lora") if is_adapter else llama)) / file).parent.mkdir(exist_ok=True)
     (edit_json if path.exists() else families.write_json)(path, **fields)
     with pytest.raises(CheckpointError, match=f"{file}: this marks .*{named}"):
+        open_checkpoint(folder)
+
+
+def test_a_marker_that_is_null_marks_nothing(llama, copy_of, open_checkpoint):
+    edit_json((folder := copy_of(llama)) / "config.json", knowline_config=None, modeling_overrides=None)
+    assert open_checkpoint(folder).format == "instruct"
+
+
+def test_d1_is_told_from_its_base_by_the_prompt_that_it_ships(llama, copy_of, open_checkpoint):
+    ((folder := copy_of(llama)) / "prompt.py").touch()
+    assert open_checkpoint(folder).format == "instruct"
+    edit_json(folder / "config.json", model_type="lfm2_vl")
+    with pytest.raises(CheckpointError, match=r"prompt\.py: this marks d1"):
+        open_checkpoint(folder)
+
+
+def test_nemotron_decision_is_named_though_it_has_a_template(llama, open_checkpoint, tmp_path):
+    folder = templates.release(tmp_path, llama, templates.ONE_EACH)
+    edit_json(folder / "config.json", architectures=["NemotronForDecision"])
+    with pytest.raises(CheckpointError, match="Nemotron Decision"):
         open_checkpoint(folder)
 
 

@@ -2,29 +2,32 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
 
 from sayso.checkpoint.backbone import CONFIG
 from sayso.checkpoint.source import Source
+from sayso.formats.sentence_transformers import MODULES, read_modules
 
 CHAT = "instruct"
 _TEMPLATE_FIELDS = {"labels", "temperature", "noul_options", "sanitize_control_tokens", "adapter", "chat_template"}
 BONSAI_FIELDS = {"head_bias", "per_kind_temperature", "verbalizer_ids", "ranges"}
 
 
-def _json(source: Source, file: str) -> dict[str, Any]:
-    return source.read_json(file) if (source.folder / file).is_file() else {}
-
-
 def _is_in_transformers_format(source: Source) -> bool:
     """Bonsai has a file of the same name, with other fields."""
-    fields = _json(source, "decision.json").keys()
+    fields = source.optional_json("decision.json").keys()
     has_template = (source.folder / "decision_template.jinja").is_file()
     return bool(has_template or fields & _TEMPLATE_FIELDS) and not fields & BONSAI_FIELDS
 
 
-def _architecture(source: Source) -> str:
-    return str(_json(source, CONFIG).get("architectures"))
+def _is_classifier(source: Source) -> bool:
+    return "ForSequenceClassification" in str(source.optional_json(CONFIG).get("architectures"))
+
+
+def _is_sentence_encoder(source: Source) -> bool:
+    """sentence-transformers writes modules.json for a CrossEncoder too, which is a classifier with no other module."""
+    if not (source.folder / MODULES).exists():
+        return False
+    return not (_is_classifier(source) and read_modules(source) == [("Transformer", "")])
 
 
 # Each family's module in families/, and the file or the test that marks it. The first that matches reads the
@@ -39,9 +42,9 @@ _FAMILIES: dict[str, str | Callable[[Source], bool]] = {
     "clef": "joint_head_config.json",
     "template": _is_in_transformers_format,
     "bonsai": "decision.json",
-    "sentence_encoder": "modules.json",
+    "sentence_encoder": _is_sentence_encoder,
     "lora": "adapter_config.json",
-    "nli": lambda source: "ForSequenceClassification" in _architecture(source),
+    "nli": _is_classifier,
 }
 # These files mark decision models that Sayso cannot run. Most would load as one of the families, and answer wrongly.
 _OTHER_MODELS = {
@@ -62,8 +65,15 @@ _OTHER_NAMES = {"OneJev-": "OneJev", "Intern-Decision": "Intern-Decision", r"\bD
 _OTHER_CONFIGS = {
     r"\.D1\w*Model": "d1",
     "'model_type': 'decision2'": "Decision 2",
-    "'modeling_overrides'": "a slot decision model",
+    "'knowline_config': (?!None)": "KnowLine",
+    "'(baseten_)?modeling_overrides': (?!None)|ForSlotDecision'": "a slot decision model",
+    "'NemotronForDecision'": "Nemotron Decision",
+    "'KananaVDecideModel'": "Kanana-2-v-decide",
+    "'DiffusionGemmaForBlockDiffusion'": "DiffusionGemma",
+    "ForJointSchema'|'joint_head_config': {": "a Clef checkpoint without joint_head_config.json",
+    "'D3ForSequenceClassification'|'decision_config': {": "a d3 checkpoint without readout.safetensors",
     "ForDecision'": "a decision head that transformers has saved in its own layout",
+    r"'architectures': \[[^]]*Deci(de|sion)": "a decision model of an unknown kind",
 }
 # These families run any language model, so a part of another checkpoint would go unnoticed beside them.
 _GENERAL = (CHAT, "lora", "template")
@@ -85,14 +95,18 @@ def family_of(source: Source) -> str:
     def refuse(where: str, what: str) -> Exception:
         return source.refuse(where, f"this marks {what}, which Sayso cannot run")
 
-    family, config = next((name for name, marker in _FAMILIES.items() if has(marker)), CHAT), _json(source, CONFIG)
-    is_gemma = "gemma" in str(config.get("model_type") or _json(source, "adapter/adapter_config.json")).lower()
-    if has("judge_config.json") and (is_gemma or _json(source, "judge_config.json").get("softcap")):
+    family = next((name for name, marker in _FAMILIES.items() if has(marker)), CHAT)
+    config = source.optional_json(CONFIG)
+    is_gemma = "gemma" in str(config.get("model_type") or source.optional_json("adapter/adapter_config.json")).lower()
+    if has("judge_config.json") and (is_gemma or source.optional_json("judge_config.json").get("softcap")):
         raise refuse("judge_config.json", "GEV, the JEV on Gemma")
     for file, what in (_OTHER_MODELS | (_FRAGMENTS if family in _GENERAL else {})).items():
         if has(file):
             raise refuse(file, what)
-    for pattern, what in _OTHER_CONFIGS.items() if family in _GENERAL else ():
+    # d1 has the config of LFM2-VL, which is a chat model, and ships the prompt that it was trained with.
+    if str(config.get("model_type")).startswith("lfm") and has("prompt.py"):
+        raise refuse("prompt.py", "d1")
+    for pattern, what in _OTHER_CONFIGS.items() if family in (*_GENERAL, "nli", "sentence_encoder") else ():
         if re.search(pattern, str(config)):
             raise refuse(CONFIG, what)
     for pattern, what in _OTHER_NAMES.items() if family == CHAT else ():

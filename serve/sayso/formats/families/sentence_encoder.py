@@ -12,21 +12,18 @@ from sayso.checkpoint import Weights
 from sayso.checkpoint.backbone import CONFIG, Backbone, read_encoder
 from sayso.checkpoint.networks import Encode
 from sayso.checkpoint.source import Source
-from sayso.core import documents
 from sayso.core.decision import KINDS, Request, as_text
 from sayso.core.prompts import Marks, Prefix, Prompt
 from sayso.engines.transformers.encoders import mean_of_tokens
 from sayso.engines.transformers.model import load
-from sayso.errors import DataError
 from sayso.formats import release
 from sayso.formats.planner import Checkpoint, Plan
 from sayso.formats.prompts.placeholders import Gallery
 from sayso.formats.prompts.tokenizer import PromptTokenizer, load_tokenizer
+from sayso.formats.sentence_transformers import MODULES, default_prompt, read_modules
 from sayso.settings import ModelSettings
 
-MODULES = "modules.json"
 _LENGTHS = "sentence_bert_config.json"
-_PROMPTS = "config_sentence_transformers.json"
 _MODES = ("mean", "cls", "max", "lasttoken")
 # Older releases of sentence-transformers write a flag for each mode, and not the mode's name.
 _FLAGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls", "pooling_mode_max_tokens": "max"}
@@ -83,9 +80,8 @@ class _Pooling:
 def read(source: Source, settings: ModelSettings) -> Checkpoint:
     release.refuse_base(source, settings)
     pooling_file, normalizes = _modules(source)
-    pooling, lengths = release.Config(source, pooling_file), _optional(source, _LENGTHS)
-    prompts = _optional(source, _PROMPTS)
-    if opening := (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name"), ""):
+    pooling, lengths = release.Config(source, pooling_file), source.optional_json(_LENGTHS)
+    if opening := default_prompt(source):
         pooling.require({"include_prompt": (None, True)})
 
     backbone, original = read_encoder(source), load_tokenizer(source)
@@ -112,17 +108,10 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
     )
 
 
-def _optional(source: Source, file: str) -> dict[str, Any]:
-    return source.read_json(file) if (source.folder / file).is_file() else {}
-
-
 def _modules(source: Source) -> tuple[str, bool]:
     """Returns the name of the pooling's config, and whether the pooled vector is scaled to a length of 1."""
-    try:
-        modules = documents.parse((source.folder / MODULES).read_bytes(), MODULES)
-        kinds, paths = [module["type"].rpartition(".")[2] for module in modules], [module["path"] for module in modules]
-    except (OSError, DataError, LookupError, TypeError, AttributeError):
-        raise source.refuse(MODULES, "should be a JSON array of modules, each with a type and a path") from None
+    modules = read_modules(source)
+    kinds, paths = [kind for kind, _ in modules], [path for _, path in modules]
     if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]) or paths[0]:
         raise source.refuse(
             MODULES,
