@@ -34,7 +34,9 @@ class ZeroShot:
         self.pipeline = pipeline("zero-shot-classification", model=str(folder), device="cpu")
 
     def _arguments(self, question):
-        from tests.oracle import text
+        def text(value):
+            parts = value.values() if isinstance(value, dict) else value
+            return value if isinstance(value, str) else ", ".join(text(part) for part in parts if part)
 
         asked, criteria = question.get("instructions"), question.get("criteria") or {}
         if question["type"] == "noul":

@@ -1,8 +1,6 @@
 """Other people's clients, unchanged, against a real cluster."""
 
 import json
-import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,8 +12,8 @@ from pydantic import BaseModel, Field
 from sayso.tools.bench import runs
 from sayso_cli.bench import bench
 from tests import samples
-from tests.commands import ROOT, assert_fails_in_one_line, environment, sayso, serving
-from tests.e2e import checks
+from tests.commands import ROOT, assert_fails_in_one_line, sayso, serving
+from tests.e2e import checks, javascript
 from tests.oracle import FLOAT32, agrees, assert_agrees
 
 NAME = "example/tiny"
@@ -67,22 +65,9 @@ def test_the_python_sdk(server, check, monkeypatch):
             client.system_one(state="wet box " * 10_000, questions=QUESTIONS)
 
 
-@pytest.mark.skipif(not shutil.which("npm") and not os.environ.get("CI"), reason="Node.js is not installed")
+@javascript.needs_node
 def test_the_javascript_sdk(server, check, tmp_path):
-    folder = shutil.copytree(Path(__file__).with_name("js"), tmp_path / "js")
-    subprocess.run(
-        ["npm", "install", "--silent", "--no-audit", "--no-fund", "--ignore-scripts"], cwd=folder, check=True
-    )
-    done = subprocess.run(
-        ["node", "ask.js"],
-        cwd=folder,
-        env=environment(TYPESAFE_BASE_URL=server.url, TYPESAFE_API_KEY="any"),
-        input=json.dumps({"state": STATE, "questions": QUESTIONS}),
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    printed = json.loads(done.stdout)
+    printed = javascript.ask(javascript.install(tmp_path), server, STATE, QUESTIONS)
     check(printed["response"]["answers"])
     assert NAME in json.dumps(printed["models"])
 

@@ -12,18 +12,18 @@ from sayso.checkpoint import Weights
 from sayso.checkpoint.backbone import CONFIG, Backbone, read_encoder
 from sayso.checkpoint.networks import Encode
 from sayso.checkpoint.source import Source
-from sayso.core.decision import KINDS, MAX_OPTIONS, Content, Question, Request, as_text
+from sayso.core.decision import KINDS, MAX_OPTIONS, Question, Request, as_text
 from sayso.core.prompts import Marks, Prefix, Prompt
 from sayso.engines.transformers.encoders import mean_of_tokens
 from sayso.engines.transformers.model import load
 from sayso.formats import release
 from sayso.formats.planner import Checkpoint, Plan
+from sayso.formats.prompts import hypotheses
 from sayso.formats.prompts.placeholders import Gallery
 from sayso.formats.prompts.tokenizer import PromptTokenizer, check_total, load_tokenizer
+from sayso.formats.sentence_transformers import default_prompt
 from sayso.settings import ModelSettings
 
-# The default of transformers' zero-shot-classification pipeline.
-_TEMPLATE = "This example is {}."
 # The order of the two scores that the classifier gives for a prompt.
 _AGAINST, _ENTAILED = 0, 1
 
@@ -52,6 +52,7 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
             between=tokens[premise[-1] + 1 : hypothesis[0]],
             after=tokens[hypothesis[-1] + 1 :],
             typed_tokens=sum(types) - len(hypothesis),
+            opening=default_prompt(source),
         ),
         temperature=1.0,
         calibrated=False,
@@ -84,12 +85,14 @@ class _Writer:
     between: list[int]
     after: list[int]
     typed_tokens: int
+    # A CrossEncoder's default prompt.
+    opening: str
 
     def write(self, request: Request, gallery: Gallery | None) -> list[Plan]:
-        [state] = self.tokenizer.encode_user_text([as_text(request.state)])
+        [state] = self.tokenizer.encode_user_text([self.opening + as_text(request.state)])
         premise, plans, total = Prefix(self.before + state), [], 0
         for question in request.questions:
-            texts, columns = _noul(question) if question.kind == "noul" else _choice(question)
+            texts, columns = _hypotheses(question)
             prompts = [
                 Prompt(premise, self.between + ids + self.after, marks=(-len(ids) - self.typed_tokens,))
                 for ids in self.tokenizer.encode_user_text(texts)
@@ -99,37 +102,19 @@ class _Writer:
         return plans
 
 
-def _text(content: Content | None) -> str:
-    return as_text(content) if content else ""
-
-
-def _choice(question: Question) -> tuple[list[str], tuple[int, ...]]:
+def _competing(texts: list[str]) -> tuple[list[str], tuple[int, ...]]:
     """Returns the hypotheses, and the columns of the scores that compete."""
-    template, opening = _TEMPLATE, ""
-    if isinstance(question.instructions, str) and "{}" in question.instructions:
-        template = question.instructions
-    elif question.instructions:
-        opening = f"{as_text(question.instructions)} "
-    options = (
-        as_text(meaning or "") if question.kind == "score" else f"{name}: {_text(meaning)}" if meaning else name
-        for name, meaning in question.options.items()
-    )
-    return _competing([opening + template.replace("{}", option, 1) for option in options])
+    return texts, tuple(2 * at + _ENTAILED for at in range(len(texts)))
 
 
-def _competing(hypotheses: list[str]) -> tuple[list[str], tuple[int, ...]]:
-    return hypotheses, tuple(2 * at + _ENTAILED for at in range(len(hypotheses)))
-
-
-def _noul(question: Question) -> tuple[list[str], tuple[int, ...]]:
-    """The instructions are a claim, which the state entails or contradicts. A description of no is a rival claim."""
-    claim = " ".join(filter(None, map(_text, (question.instructions, question.options["true"]))))
-    rival = _text(question.options["false"])
+def _hypotheses(question: Question) -> tuple[list[str], tuple[int, ...]]:
+    if question.kind != "noul":
+        return _competing(hypotheses.of_options(question))
+    # The state entails a claim or contradicts it. A description of no is a rival claim.
+    claim, rival = hypotheses.of_noul(question)
     if claim and rival:
         return _competing([rival, claim])
-    if rival:
-        return [rival], (_ENTAILED, _AGAINST)
-    return [claim or _TEMPLATE.format("true")], (_AGAINST, _ENTAILED)
+    return ([claim], (_AGAINST, _ENTAILED)) if claim else ([rival], (_ENTAILED, _AGAINST))
 
 
 @dataclass(frozen=True, slots=True)
