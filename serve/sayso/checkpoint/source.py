@@ -48,7 +48,8 @@ class Source:
     def with_vocabulary(self) -> Self:
         """Downloads what stands in for a missing tokenizer.json. Without it, transformers makes an empty tokenizer."""
         if not (self.folder / "tokenizer.json").is_file():
-            self._download(_VOCABULARIES)
+            # The hub warns if no pattern matches, so those of the files that are here already go along.
+            self._download(_DESCRIPTIVE_FILES + _VOCABULARIES)
         return self
 
     def _download(self, patterns: list[str]) -> None:
