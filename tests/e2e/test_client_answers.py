@@ -1,10 +1,10 @@
 """Each client in docs/clients.md gets the right answers from the README's model, with its real weights."""
 
 import json
-from typing import Literal
+from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, WithJsonSchema
 
 from examples.demo import MODEL
 from tests import releases
@@ -159,6 +159,18 @@ async def test_pydantic_ai(output, instructions):
     for state, right in RIGHT.items():
         found = (await agent.run(state)).output.model_dump()
         assert tuple(found.get("ticket", found).values()) == right
+
+
+async def test_pydantic_ai_with_a_description_of_yes_and_of_no():
+    from pydantic_ai import Agent
+
+    sides = [{"const": True, "description": REFUND}, {"const": False, "description": "It is about something else."}]
+
+    class Ticket(BaseModel):
+        refund: Annotated[bool, WithJsonSchema({"anyOf": sides})] = Field(description="Is a refund wanted?")
+
+    for state, (refund, _, _) in RIGHT.items():
+        assert (await Agent("system-one:jev-latest", output_type=Ticket).run(state)).output.refund == refund
 
 
 async def test_pydantic_ai_fills_a_list_with_the_options_that_apply():

@@ -15,6 +15,8 @@ FRAMING = {"goal": "Triage.", "background": "Be brief.", "context": ["Order: A p
         ({"field": "order.damaged_goods", **FRAMING}, None, "This example is order damaged goods."),
         ({"field": "is_spam", **FRAMING}, None, "This example is spam."),
         ({"field": "spam", **FRAMING}, "It is an advert.", "It is an advert."),
+        ({"field": "spam", "question": "Is it spam?"}, "It is an advert.", "It is an advert."),
+        ({"field": "spam", "question": "Is it spam?"}, "Clearly", "Is it spam? Clearly"),
         ({"field": "tags", "question": "What is it?", "option": "spam"}, None, "What is it? This example is spam."),
         ({"field": "tags", "option": "spam", **FRAMING}, None, "tags. This example is spam."),
         ({"question": "It is about {}.", "option": "spam"}, None, "It is about spam."),

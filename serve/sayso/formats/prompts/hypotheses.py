@@ -11,6 +11,8 @@ _TEMPLATE = "This example is {}."
 # pydantic-ai sends these beside a question. They are no part of its claim, and a small model that finds the claim
 # repeated in them says yes to every state.
 _FRAMING = ("goal", "background", "context", "premise")
+# A description of yes with this many words is a claim by itself.
+_SENTENCE_WORDS = 3
 # Such a key holds what an answer does not cover. In a hypothesis, that would count in the answer's favour.
 _EXCLUSION = re.compile(r"(?:^|[\W_])(?:not|never)(?:$|[\W_])|^not(?-i:[A-Z])|^(?:exclu|except|unless|counter)", re.I)
 
@@ -34,6 +36,9 @@ def of_noul(question: Question) -> tuple[str, str]:
         asked = _offered(asked or field, option)
     elif field and not (asked or yes):
         asked = _offered("", field.removeprefix("is ").removesuffix("."))
+    elif not isinstance(question.instructions, str) and len(yes.split()) >= _SENTENCE_WORDS:
+        # Such a description repeats the question. Strings keep both, because their fits were made so.
+        asked = ""
     claim = " ".join(filter(None, (asked, yes)))
     return claim if claim or no else _offered("", "true"), no
 
