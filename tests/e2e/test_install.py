@@ -65,7 +65,8 @@ def test_an_installed_sayso_serves(uv, llama, oracle_for, tmp_path, way):
 
 def assert_tests_pass(uv, folder, tests, resolving, extras=""):
     """Runs `tests` on the versions that uv chooses for pyproject.toml, given the flags in `resolving`."""
-    uv("pip", "compile", "--python", "venv", ROOT / "pyproject.toml", *resolving, "--output-file", "pins.txt")
+    output = ["--no-strip-extras", "--no-annotate", "--output-file", "pins.txt"]
+    uv("pip", "compile", "--python", "venv", ROOT / "pyproject.toml", *resolving, *output)
     # As overrides, these versions hold even if a test's tool asks for others.
     overrides = ["--override", "pins.txt", "--override", ROOT / "requirements/test-overrides.txt"]
     uv("pip", "install", "--python", "venv", "-e", f"{ROOT}{extras}", "-r", ROOT / "requirements/test.txt", *overrides)
