@@ -197,10 +197,10 @@ class _Writer:
 
     def write(self, request: Request, gallery: Gallery | None) -> list[Plan]:
         groups = [request.questions] if self.template.is_joint else [(question,) for question in request.questions]
-        if len(groups) * len(as_text(request.state)) > _MAX_RENDERED_CHARACTERS:
+        if (characters := len(groups) * len(as_text(request.state))) > _MAX_RENDERED_CHARACTERS:
             raise TooLongError(
-                f"This model's template writes the state for each question, and {_MAX_RENDERED_CHARACTERS} characters "
-                "in all are the limit, far over its maximum context length. Ask fewer questions."
+                f"This model's template writes the state for each question, which makes {characters} characters. The "
+                f"limit is {_MAX_RENDERED_CHARACTERS}, far over its maximum context length. Ask fewer questions."
             )
         openings: dict[str, _Opening] = {}
         plans, total = [], 0

@@ -8,6 +8,7 @@ from sayso.calibration.file import Calibration, Fit
 from sayso.calibration.fits import sorted_text
 from sayso.calibration.source import MAX_BYTES
 from sayso.core import documents
+from sayso.core.decision import is_made_up
 from sayso.errors import DataError
 
 MODEL_FIELDS = ("model_id", "weights_sha256", "prompt_sha256", "rotations")
@@ -92,4 +93,5 @@ def _losses(new: Fit, old: Fit) -> str:
 def _replaces(new: Fit, old: Fit) -> bool:
     if new.question is None or old.question is None:
         return (new.type, new.question) == (old.type, old.question)
-    return new.question == old.question or new.question_sha256 == old.question_sha256
+    is_chosen = not (is_made_up(new.question, new.type) or is_made_up(old.question, old.type))
+    return (is_chosen and new.question == old.question) or new.question_sha256 == old.question_sha256

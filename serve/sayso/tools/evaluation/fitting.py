@@ -12,6 +12,7 @@ from scipy.special import log_softmax
 
 from sayso.calibration.file import Fit, among, joint_context
 from sayso.calibration.scale import Scale
+from sayso.core.decision import is_made_up
 from sayso.errors import DataError
 from sayso.tools.evaluation import scores
 from sayso.tools.evaluation.fit_file import MODEL_FIELDS
@@ -45,9 +46,10 @@ def calibrate(
     """Returns the fits, and the names of the questions that were left out because a learned fit answered them."""
     _check_runs(runs)
     groups: dict[tuple[str | None, ...], dict[str, list[Answer]]] = {}
-    learned = {a.question for run in runs for a in scores.answers_of(run.outcomes) if str(a.fit).startswith("learned:")}
+    answers = (answer for run in runs for answer in scores.answers_of(run.outcomes))
+    learned = {_identity(answer) for answer in answers if str(answer.fit).startswith("learned:")}
     for run, outcome in ((each, outcome) for each in runs for outcome in each.outcomes):
-        for answer in (a for a in _as_served(outcome, run) if a.label is not None and a.question not in learned):
+        for answer in (a for a in _as_served(outcome, run) if a.label is not None and _identity(a) not in learned):
             key = (answer.type, answer.question, answer.question_sha256) if per_question else (answer.type, None, None)
             groups.setdefault(key, {"fit": [], "test": []})[outcome.part].append(_unfitted(answer, run))
     if not groups and learned:
@@ -68,7 +70,12 @@ def calibrate(
         if digest:
             found = found.model_copy(update={"mix": _mix([*(rescaled(row, found) for row in rows), *after])})
         fitted.append(Fitted(found, scores.score(parts["test"], precision), scores.score(after, precision), choice))
-    return fitted, sorted(learned)
+    return fitted, sorted({name for name, _ in learned})
+
+
+def _identity(answer: Answer) -> tuple[str, str | None]:
+    """A name that a dialect made up says nothing of which question was asked."""
+    return answer.question, answer.question_sha256 if is_made_up(answer.question, answer.type) else None
 
 
 def _mix(answers: Sequence[Answer]) -> dict[str, int]:
