@@ -17,7 +17,7 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-[PIN] = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["vllm"]
+PIN, *_ = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["vllm"]
 VERSION = PIN.removeprefix("vllm==")
 RELEASE = Path(sys.prefix, "vllm-release")
 PACKAGES = Path(sysconfig.get_path("purelib"))
