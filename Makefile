@@ -17,10 +17,10 @@ ORACLES := .cache/scikit-learn/.installed .cache/oracles/.installed
 MARKS := not long
 
 # These need a model, Ray or other programs, even to be collected.
-SLOW := tests/checkpoint tests/formats tests/e2e tests/engines tests/helm
-SLOW += tests/test_surface.py tests/cluster/test_worker.py tests/api/test_fuzz.py
+SLOW := tests/runtime/checkpoint tests/runtime/formats tests/e2e tests/runtime/engines tests/helm
+SLOW += tests/test_surface.py tests/cluster/test_worker.py tests/server/test_fuzz.py
 # These start many processes.
-SLOW += tests/evaluation/test_batch.py tests/evaluation/test_run.py
+SLOW += tests/data/test_batch.py tests/data/test_run.py
 
 .PHONY: demo programs test-fast test test-all test-cluster bench gpu-check gpu-check-setup soak lint format generate constraints
 

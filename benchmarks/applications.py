@@ -8,7 +8,7 @@ from ray import serve
 
 from sayso.core.decision import Request, Result
 from sayso.errors import SaysoError
-from sayso.settings import Settings
+from sayso.operation.settings import Settings
 from sayso_cluster import names
 from sayso_cluster.app import REQUESTS_PER_GATEWAY, REQUESTS_PER_REPLICA, assemble, assemble_gateways, assemble_model
 from sayso_cluster.gateway.deployment import Gateway

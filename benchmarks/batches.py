@@ -10,8 +10,8 @@ from benchmarks.overhead import SETTINGS
 from benchmarks.setup import Setup, log
 from benchmarks.whole import WholePrompts
 from sayso import Decider, Decision
+from sayso.bench.workloads import Shape, generate
 from sayso.core.questions import Query, validate
-from sayso.tools.bench.workloads import Shape, generate
 from tests import releases
 
 QUESTIONS = {"refund": {"type": "noul", "instructions": "Does the customer want a refund?"}}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from benchmarks.setup import Setup
 from benchmarks.systems import Run, System
-from sayso.tools.bench.workloads import WORDS, Item, Shape, generate
+from sayso.bench.workloads import WORDS, Item, Shape, generate
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,9 +12,9 @@ from benchmarks import page, ratios, systems
 from benchmarks.instant import PACED_TOKENS_A_SECOND
 from benchmarks.learning import FOLDER, build_suite, rows_of, run
 from benchmarks.setup import Setup, log
-from sayso.decision_log import lines
-from sayso.tools.bench.load import Target, open_loop
-from sayso.tools.bench.workloads import Shape, generate
+from sayso.bench.load import Target, open_loop
+from sayso.bench.workloads import Shape, generate
+from sayso.server.decision_log import lines
 from tests import releases
 from tests.commands import Server, serving
 

@@ -16,9 +16,9 @@ from benchmarks import page, ratios
 from benchmarks.learning import rows_of
 from benchmarks.setup import Setup, log
 from sayso import Decider
+from sayso.bench.workloads import WORDS
 from sayso.core.decision import Request
-from sayso.decider import read_features
-from sayso.tools.bench.workloads import WORDS
+from sayso.runtime.decider import read_features
 from tests import head_families, makers, releases
 from tests.commands import ROOT
 

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-from sayso.core.prompts import Prompt
-from sayso.engines.completions import CompletionEngine, Reply
-from sayso.formats import open_checkpoint
-from sayso.replica.replica import Replica
-from sayso.scheduler.limits import Limits
-from sayso.settings import ModelSettings
+from sayso.operation.settings import ModelSettings
+from sayso.runtime.engines.completions import CompletionEngine, Reply
+from sayso.runtime.formats import open_checkpoint
+from sayso.runtime.prompts import Prompt
+from sayso.runtime.replica.replica import Replica
+from sayso.runtime.scheduler.limits import Limits
 
 _CACHE_TOKENS = 1_000_000
 PACED_TOKENS_A_SECOND = 6000

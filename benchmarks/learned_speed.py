@@ -13,11 +13,11 @@ from pathlib import Path
 from benchmarks import learning, page, ratios
 from benchmarks.setup import Setup, log
 from sayso import Decider, Decision
-from sayso.formats import open_checkpoint
-from sayso.settings import ModelSettings
+from sayso.operation.settings import ModelSettings
+from sayso.runtime.formats import open_checkpoint
 from tests import releases, samples
 from tests.commands import ROOT, SAYSO, environment
-from tests.learning.parts import file_for, fit_for
+from tests.fitting.parts import file_for, fit_for
 
 STATES, NOULS, STATE_TOKENS = 16, 100, 500
 MANY_ROWS = 100_000

@@ -17,13 +17,13 @@ from benchmarks import page
 from benchmarks.setup import Setup, log
 from sayso import Decider
 from sayso.core.decision import Request
-from sayso.formats import open_checkpoint
-from sayso.settings import ModelSettings
-from sayso.tools.evaluation import scores
-from sayso.tools.evaluation.suite import Suite, open_suite
-from sayso.tools.evaluation.targets import LocalModel
-from sayso.tools.evaluation.thresholds import Choice, Promise
-from sayso.tools.learning import features, heads
+from sayso.data import features
+from sayso.data.suites.suite import Suite, open_suite
+from sayso.data.targets import LocalModel
+from sayso.fitting import heads, scores
+from sayso.fitting.thresholds import Choice, Promise
+from sayso.operation.settings import ModelSettings
+from sayso.runtime.formats import open_checkpoint
 from tests import releases
 from tests.commands import ROOT, sayso
 

@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks import page, systems
 from benchmarks.setup import Setup, log
-from sayso.api.body.reading import MAX_HELD
+from sayso.server.body.reading import MAX_HELD
 from tests.commands import SAYSO, Server, alive, serving
 
 BODIES = 30

@@ -12,7 +12,7 @@ from benchmarks import page, ratios, systems
 from benchmarks.setup import Setup, log
 from benchmarks.turns import Turns
 from sayso import Decider
-from sayso.tools.bench.workloads import Item, Shape, generate
+from sayso.bench.workloads import Item, Shape, generate
 from tests import releases, samples
 from tests.oracle import Oracle, vector
 

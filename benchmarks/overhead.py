@@ -8,8 +8,8 @@ from statistics import median
 
 from benchmarks import page, ratios, systems
 from benchmarks.setup import Setup, log
-from sayso.tools.bench.load import Target, closed_loop
-from sayso.tools.bench.workloads import Shape, generate
+from sayso.bench.load import Target, closed_loop
+from sayso.bench.workloads import Shape, generate
 from tests import releases
 from tests.commands import Server
 

@@ -16,10 +16,10 @@ import psutil
 from benchmarks import page, systems
 from benchmarks.instant import PACED_TOKENS_A_SECOND
 from benchmarks.setup import Setup, log
-from sayso.tools.bench.load import Sample, Target, closed_loop, open_loop
-from sayso.tools.bench.workloads import Item, Shape, generate
-from sayso.tools.evaluation import batch, targets
-from sayso.tools.evaluation.tables import Table
+from sayso.bench.load import Sample, Target, closed_loop, open_loop
+from sayso.bench.workloads import Item, Shape, generate
+from sayso.data import batch, targets
+from sayso.data.tables.table import Table
 from tests.commands import Server, alive
 
 DEADLINE = 8

@@ -10,8 +10,8 @@ from benchmarks.ratios import Ratio
 from benchmarks.setup import Setup, log
 from benchmarks.systems import System
 from benchmarks.turns import Turns
-from sayso.settings import Settings
-from sayso.tools.bench.workloads import Shape, generate
+from sayso.bench.workloads import Shape, generate
+from sayso.operation.settings import Settings
 from sayso_cluster.launch import haproxy
 
 CASES = (

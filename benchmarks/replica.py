@@ -11,11 +11,11 @@ from benchmarks.instant import InstantEngine, replica_on
 from benchmarks.setup import Setup, log
 from benchmarks.whole import WholePrompts
 from sayso import Decider
+from sayso.bench.workloads import Item, Shape, generate
 from sayso.core.decision import Request
 from sayso.core.questions import Query, validate
-from sayso.scheduler.limits import Limits
-from sayso.settings import ModelSettings
-from sayso.tools.bench.workloads import Item, Shape, generate
+from sayso.operation.settings import ModelSettings
+from sayso.runtime.scheduler.limits import Limits
 from tests import releases
 
 

@@ -12,10 +12,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from sayso.checkpoint.backbone import read_backbone
-from sayso.checkpoint.source import resolve
-from sayso.engines import hardware
-from sayso.engines.vllm import vllm_args
+from sayso.runtime.checkpoint.backbone import read_backbone
+from sayso.runtime.checkpoint.source import resolve
+from sayso.runtime.engines import hardware
+from sayso.runtime.engines.vllm import vllm_args
 from tests import releases
 from tests.commands import ROOT
 

@@ -11,8 +11,8 @@ import statistics
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 
+from sayso.bench.workloads import Shape, generate, word_count
 from sayso.core.decision import Question, Request
-from sayso.tools.bench.workloads import Shape, generate, word_count
 from sayso_cluster.gateway.affinity import Affinity, affinity
 from sayso_cluster.gateway.ledger import Ledger, Ticket
 

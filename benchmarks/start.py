@@ -9,12 +9,12 @@ from unittest import mock
 from benchmarks import page
 from benchmarks.setup import CONTEXT_LIMIT, Setup, log
 from sayso import Decider
-from sayso.engines.vllm import cache_check
-from sayso.formats import open_checkpoint
-from sayso.settings import ModelSettings
+from sayso.operation.settings import ModelSettings
+from sayso.runtime.engines.vllm import cache_check
+from sayso.runtime.formats import open_checkpoint
 from tests import releases
 
-_FAULTY = "tests.engines.faulty_scheduler"
+_FAULTY = "tests.runtime.engines.faulty_scheduler"
 _SCHEDULERS = {
     "Sayso's scheduler": {},
     "a wrong snapshot at a state's end": {"scheduler_cls": f"{_FAULTY}.wrong_at_a_states_end"},

@@ -4,7 +4,7 @@ import os
 from functools import partial, wraps
 from typing import Any
 
-from sayso.engines.vllm.plugins.scheduler import scheduler
+from sayso.runtime.engines.vllm.plugins.scheduler import scheduler
 
 # The variable that names the file.
 FILE = "SAYSO_BENCH_STEPS"

@@ -21,12 +21,12 @@ import httpx
 from benchmarks import steps
 from benchmarks.setup import CONTEXT_LIMIT, Setup, log, vllm_environment
 from benchmarks.whole import WholePrompts
+from sayso.bench.load import Target, closed_loop
+from sayso.bench.runs import measure_ruler
+from sayso.bench.workloads import Item
 from sayso.core.questions import Query, validate
-from sayso.engines.placement import DEFAULT_CACHE_GIB, GIB
-from sayso.engines.vllm.vllm_args import GRAPHS, MAX_LABELS, cache_args
-from sayso.tools.bench.load import Target, closed_loop
-from sayso.tools.bench.runs import measure_ruler
-from sayso.tools.bench.workloads import Item
+from sayso.runtime.engines.placement import DEFAULT_CACHE_GIB, GIB
+from sayso.runtime.engines.vllm.vllm_args import GRAPHS, MAX_LABELS, cache_args
 from tests.commands import ROOT, Server, listening, serving
 
 MODEL_NAME = "bench"

@@ -10,8 +10,8 @@ import psutil
 
 from benchmarks.setup import Setup
 from benchmarks.systems import Run, System
-from sayso.engines import hardware
-from sayso.tools.bench.workloads import Shape, generate
+from sayso.bench.workloads import Shape, generate
+from sayso.runtime.engines import hardware
 
 SETTLING_SECONDS = 1
 

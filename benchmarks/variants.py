@@ -5,9 +5,9 @@ import signal
 import sys
 from contextlib import suppress
 
-from sayso.api.catalog.failures import Failures
-from sayso.engines import hardware
-from sayso.settings import Settings
+from sayso.operation.settings import Settings
+from sayso.runtime.engines import hardware
+from sayso.server.catalog.failures import Failures
 from sayso_cluster.launch import haproxy
 from sayso_cluster.launch.local import start_ray
 from sayso_cluster.sizing import size

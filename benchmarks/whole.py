@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from sayso.core.decision import Request, as_text
-from sayso.formats import open_checkpoint
-from sayso.formats.families import instruct
-from sayso.settings import ModelSettings
+from sayso.operation.settings import ModelSettings
+from sayso.runtime.formats import open_checkpoint
+from sayso.runtime.formats.families import instruct
 
 
 class WholePrompts:

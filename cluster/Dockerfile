@@ -15,7 +15,7 @@ COPY cluster /opt/sayso/cluster
 COPY cli /opt/sayso/cli
 # The base's own uv keeps its builds of vLLM and PyTorch, and its overrides. Ray is the version that the chart names.
 RUN uv pip install --no-cache --python "$(command -v python3)" '/opt/sayso[vllm]' ray==2.61.0 \
-    && python3 -c 'import sayso.replica.replica, sayso_cluster.app, sayso_cluster.gateway.proxy'
+    && python3 -c 'import sayso.runtime.replica.replica, sayso_cluster.app, sayso_cluster.gateway.proxy'
 
 # Unless it finds this file in its home, Ray asks cloud metadata addresses where it runs, even with usage reports off.
 RUN useradd --uid 10001 --user-group --create-home sayso \

@@ -6,10 +6,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from sayso import metrics
-from sayso.calibration.file import Threshold
+from sayso.operation import metrics
+from sayso.runtime.calibration.file import Threshold
 from tests import samples
-from tests.learning.parts import file_for, fit_for
+from tests.fitting.parts import file_for, fit_for
 from tests.oracle import FLOAT32, agrees, vector
 
 # A server has these only with fits, routes, tenants or a decision log. The tests of those features check them.

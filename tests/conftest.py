@@ -11,7 +11,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import families, head_families, makers, releases
+from tests import families, head_families, makers, releases, tickets
 from tests.commands import ROOT, program
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -43,7 +43,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if MODEL_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.model)
-        is_engines = item.path.parent.name in ("api", "checkpoint", "engines")
+        is_engines = item.path.parent.name in ("server", "checkpoint", "engines")
         item.add_marker(pytest.mark.xdist_group("engines" if is_engines else "others"))
     if HAS_VLLM:
         return
@@ -172,8 +172,8 @@ def copy_of(tmp_path):
 
 @pytest.fixture(scope="session")
 def open_checkpoint():
-    from sayso import formats
-    from sayso.settings import ModelSettings
+    from sayso.operation.settings import ModelSettings
+    from sayso.runtime import formats
 
     return lambda folder, **more: formats.open_checkpoint(ModelSettings(model=str(folder), **more))
 
@@ -206,3 +206,24 @@ def browser():
     with sync_playwright() as playwright:
         quiet = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
         yield playwright.chromium.launch(executable_path=program("chromium"), args=quiet)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """The working folder, with rows.csv and team.json."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "200")
+    tickets.write_sample(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def suite(folder):
+    tickets.invoke("suite build rows.csv --question team.json -o suite")
+    return folder / "suite"
+
+
+@pytest.fixture
+def server():
+    with tickets.answering() as server:
+        yield server

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from sayso.engines.completions import CompletionEngine, Reply
+from sayso.runtime.engines.completions import CompletionEngine, Reply
 
 
 class ScriptedEngine(CompletionEngine):

@@ -28,6 +28,6 @@ assert settings() == (environment, [], *others), settings()[1:]
 
 
 def test_importing_sayso_changes_no_setting_of_the_process_and_loads_no_engine():
-    modules = ["sayso", "sayso.replica.replica", "sayso.api.app", "sayso.tools.evaluation.batch", "sayso_cli"]
+    modules = ["sayso", "sayso.runtime.replica.replica", "sayso.server.app", "sayso.data.batch", "sayso_cli"]
     done = subprocess.run([sys.executable, "-c", PROGRAM, *modules], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

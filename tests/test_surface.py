@@ -11,13 +11,13 @@ from pydantic import BaseModel
 
 import sayso
 import sayso_cli as cli
-from sayso import metrics
-from sayso.api import keys
-from sayso.api.answering import EXPOSED_HEADERS, Answered
 from sayso.core.decision import Readout, Result, Usage, Work
-from sayso.settings import Settings
-from tests.api.conftest import app_for
+from sayso.operation import metrics
+from sayso.operation.settings import Settings
+from sayso.server import keys
+from sayso.server.handler import EXPOSED_HEADERS, Answered
 from tests.helm.chart import CHART
+from tests.server.conftest import app_for
 
 
 def names():

@@ -18,8 +18,8 @@ import numpy
 from benchmarks.gpu_check import models
 from benchmarks.gpu_check.check import FAILED, Check, run_apart
 from sayso import Decider, Decision
-from sayso.engines import hardware
-from sayso.engines.placement import GIB
+from sayso.runtime.engines import hardware
+from sayso.runtime.engines.placement import GIB
 from tests import makers, samples
 from tests.commands import ROOT
 from tests.family_oracles import MakersDecider, Readout

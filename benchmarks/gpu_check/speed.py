@@ -16,9 +16,9 @@ from benchmarks.gpu_check import models
 from benchmarks.gpu_check.check import Check, run_apart
 from benchmarks.setup import CONTEXT_LIMIT
 from benchmarks.systems import System
-from sayso.engines import hardware
-from sayso.engines.placement import GIB
-from sayso.tools.bench.workloads import Shape, generate
+from sayso.bench.workloads import Shape, generate
+from sayso.runtime.engines import hardware
+from sayso.runtime.engines.placement import GIB
 from tests.commands import serving
 
 HEADINGS = ("model", "workload", "what", "result")

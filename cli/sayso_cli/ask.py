@@ -14,7 +14,7 @@ from sayso.core.answers import Answer, ChoiceAnswer, NoulAnswer
 from sayso.core.decision import as_text
 from sayso.core.questions import Query, validate
 from sayso.errors import RequestError, SaysoError, SettingsError
-from sayso.settings import ModelSettings
+from sayso.operation.settings import ModelSettings
 from sayso_cli import fits
 from sayso_cli.flags import DEFAULT_URL, AsJson, Model, Timeout, Url, local_model, with_flags
 from sayso_cli.terminal import Steps, console, echo, print_json, printable
@@ -38,8 +38,8 @@ def ask(
     **flags: Any,
 ) -> None:
     """Answer one request, from a server or from a model loaded on the spot."""
-    from sayso.api.dialects.systemone import SystemOneResponse
     from sayso.core.strict_json import parse
+    from sayso.server.dialects.systemone import SystemOneResponse
 
     settings = local_model(url, model, flags)
     body = parse(_read(file))
@@ -86,8 +86,8 @@ def _read(file: str) -> bytes:
 def _ask_model(body: Any, settings: ModelSettings) -> str:
     import asyncio
 
-    from sayso.decider import Decider
-    from sayso.tools.evaluation.targets import LocalModel, read_images
+    from sayso.data.targets import LocalModel, read_images
+    from sayso.runtime.decider import Decider
 
     # The request is checked before the model loads, so that a mistake in it is reported at once.
     asyncio.run(read_images(body, settings))
@@ -101,7 +101,7 @@ def _ask_model(body: Any, settings: ModelSettings) -> str:
 def _ask_server(body: Any, url: str, timeout: float) -> str:
     import httpx
 
-    from sayso.tools import client
+    from sayso.client import transport as client
 
     endpoint = client.endpoint(url)
     options = client.options(endpoint, timeout, os.environ.get(client.KEY_VARIABLE))

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from sayso.errors import SaysoError
-from sayso.settings import ModelSettings
+from sayso.operation.settings import ModelSettings
 from sayso_cli import rows
 from sayso_cli.flags import Model, Timeout, Url, local_model, with_flags
 from sayso_cli.terminal import echo
@@ -37,8 +37,9 @@ def batch(
 ) -> None:
     """Decide every row of a file, or those that an earlier attempt left."""
     options = rows.TargetOptions(url, local_model(url, model, flags), url_model, timeout, concurrency)
-    from sayso.tools.evaluation import batch, cells
-    from sayso.tools.evaluation.tables import Table
+    from sayso.data import batch
+    from sayso.data.tables import cells
+    from sayso.data.tables.table import Table
 
     table, questions = Table(file, encoding, sheet, header_line, quoting), cells.read_questions(question)
     job = batch.plan(table, questions, text or ["text"], ids or [], output, keep_all=keep_columns)

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.progress import Progress
 
+from sayso.bench.workloads import WORKLOADS, Shape
 from sayso.errors import SaysoError, SettingsError
-from sayso.tools.bench.workloads import WORKLOADS, Shape
 from sayso_cli.flags import DEFAULT_URL, AsJson, Timeout
 from sayso_cli.terminal import print_json, print_table, printable, progress_bars
 
 if TYPE_CHECKING:
-    from sayso.tools.bench.report import Report
-    from sayso.tools.bench.runs import Plan
+    from sayso.bench.report import Report
+    from sayso.bench.runs import Plan
 
 DEFAULT_CONCURRENCY = 16
 _SHAPE = Shape()
@@ -66,9 +66,9 @@ def bench(
     min_words = min_words or min(_SHAPE.min_words, max(1, max_words // 10))
     if min_words > max_words:
         raise SettingsError(f"--min-words is {min_words}, which is above --max-words, {max_words}.")
-    from sayso.tools.bench.load import Target
-    from sayso.tools.bench.runs import Benchmark, Plan, search
-    from sayso.tools.client import KEY_VARIABLE
+    from sayso.bench.load import Target
+    from sayso.bench.runs import Benchmark, Plan, search
+    from sayso.client.transport import KEY_VARIABLE
 
     shape = Shape(questions, states, min_words, max_words)
     plan = Plan(workload, shape, requests, secrets.randbelow(10**9) if seed is None else seed)

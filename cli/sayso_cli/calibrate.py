@@ -15,8 +15,8 @@ from sayso_cli.rows import Precision
 from sayso_cli.terminal import echo, print_json, print_table
 
 if TYPE_CHECKING:
-    from sayso.tools.evaluation.fitting import Fitted
-    from sayso.tools.evaluation.thresholds import Promise
+    from sayso.fitting.fitting import Fitted
+    from sayso.fitting.thresholds import Promise
 
 
 def calibrate(
@@ -35,8 +35,8 @@ def calibrate(
     as_json: AsJson = False,
 ) -> None:
     """Fit temperatures on the fit part, score them on the test part, and write a calibration file."""
-    from sayso.tools.evaluation import fit_file, fitting
-    from sayso.tools.evaluation.run import open_run
+    from sayso.data.run import open_run
+    from sayso.fitting import fit_file, fitting
 
     if (promise := fits.promise(max_error, risk)) and per == "type":
         raise SettingsError("--max-error makes a promise about one question, so it cannot go with --per type.")
@@ -74,7 +74,7 @@ def _as_json(each: "Fitted") -> dict[str, object]:
 
 
 def _show(name: str, each: "Fitted", promise: "Promise | None") -> None:
-    from sayso.tools.evaluation import summary
+    from sayso.fitting import summary
 
     fit = each.fit
     bias = f", bias {fit.bias:+.3g}" if fit.type == "noul" else ""

@@ -8,14 +8,14 @@ import typer
 from typer.core import TyperGroup
 
 from sayso.errors import SaysoError, SettingsError
-from sayso.settings import ModelSettings
+from sayso.operation.settings import ModelSettings
 from sayso_cli import fits
 from sayso_cli.flags import AsJson, Model, Timeout, Url, local_model, with_flags
 from sayso_cli.rows import Concurrency, Precision, TargetOptions, UrlModel
 from sayso_cli.terminal import echo, print_json, print_table
 
 if TYPE_CHECKING:
-    from sayso.tools.evaluation.comparison import Comparison
+    from sayso.fitting.comparison import Comparison
 
 REPORT, SCORES = "report.html", "scores.json"
 _QUESTIONS_SHOWN = 12
@@ -57,9 +57,9 @@ def run(
     """Ask a suite's rows, or those that an earlier attempt left, and score the answers."""
     options = TargetOptions(url, local_model(url, model, flags), url_model, timeout, concurrency)
     from sayso.core import documents
-    from sayso.tools.evaluation import report, summary
-    from sayso.tools.evaluation.run import evaluate
-    from sayso.tools.evaluation.suite import open_suite
+    from sayso.data.run import evaluate
+    from sayso.data.suites.suite import open_suite
+    from sayso.fitting import report, summary
 
     promise = fits.promise(summary.error_at(precision) if max_error is None else max_error, risk)
     opened = open_suite(suite)
@@ -110,8 +110,8 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Set two runs of one suite side by side."""
-    from sayso.tools.evaluation import comparison
-    from sayso.tools.evaluation.run import open_run
+    from sayso.data.run import open_run
+    from sayso.fitting import comparison
 
     found = comparison.compare(open_run(a), open_run(b), part, threshold)
     if not found.measures and (max_accuracy_drop is not None or (fail_on_regression and max_flips is None)):

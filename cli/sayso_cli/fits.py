@@ -14,7 +14,7 @@ from sayso.errors import SettingsError, UnsupportedRequestError
 from sayso_cli.terminal import echo
 
 if TYPE_CHECKING:
-    from sayso.tools.evaluation.thresholds import Choice, Promise
+    from sayso.fitting.thresholds import Choice, Promise
 
 Output = Annotated[
     Path, typer.Option("--output", "-o", help="The file to write. Its other fits are kept.", metavar="FILE")
@@ -27,8 +27,8 @@ Risk = Annotated[float | None, typer.Option(help="The chance that this promise f
 
 
 def promise(max_error: float | None, risk: float | None) -> "Promise | None":
-    from sayso.tools.evaluation.summary import DEFAULT_RISK
-    from sayso.tools.evaluation.thresholds import Promise
+    from sayso.fitting.summary import DEFAULT_RISK
+    from sayso.fitting.thresholds import Promise
 
     if max_error is None and risk is not None:
         raise SettingsError("--risk needs --max-error.")
@@ -36,7 +36,7 @@ def promise(max_error: float | None, risk: float | None) -> "Promise | None":
 
 
 def show_threshold(choice: "Choice | None", promised: "Promise | None") -> None:
-    from sayso.tools.evaluation.summary import rounded_up
+    from sayso.fitting.summary import rounded_up
 
     if not choice:
         return
@@ -73,8 +73,8 @@ def conclude(output: Path, *, is_recommended: bool) -> None:
 
 def show_differences(questions: Sequence[Question], path: Path) -> None:
     """Names each question's fit. For one without its own, it shows the lines that differ from the nearest."""
-    from sayso.calibration.file import Calibration, among, wording
-    from sayso.calibration.fits import Fits, sorted_text
+    from sayso.runtime.calibration.file import Calibration, among, wording
+    from sayso.runtime.calibration.fits import Fits, sorted_text
 
     fits = Fits(Calibration.read(path), file_sha256="")
     fitted = [fit.asked.question(fit.question or "", fit.type) for fit in fits.file.fits if fit.asked]

@@ -11,7 +11,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 from sayso.errors import SettingsError
-from sayso.settings import REPEATED, ModelSettings
+from sayso.operation.settings import REPEATED, ModelSettings
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 

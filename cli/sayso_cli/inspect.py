@@ -5,7 +5,7 @@ from typing import Any
 
 from sayso.core.decision import MAX_OPTIONS, Provenance
 from sayso.errors import SettingsError
-from sayso.settings import Settings, is_bucket
+from sayso.operation.settings import Settings, is_bucket
 from sayso_cli.flags import AsJson, ConfigFile, ModelName, given, with_flags
 from sayso_cli.terminal import echo, print_json
 
@@ -35,9 +35,9 @@ def inspect(
     settings = Settings.gather(given(Settings, model=model, **flags), config)
     if settings.models:
         raise SettingsError("This command takes one model, and the settings list a catalog. Name the model alone.")
-    from sayso.engines.placement import choose_engine, weights_bytes
-    from sayso.formats import open_checkpoint
-    from sayso.formats.prompts.bare import BareWriter
+    from sayso.runtime.engines.placement import choose_engine, weights_bytes
+    from sayso.runtime.formats import open_checkpoint
+    from sayso.runtime.formats.prompts.bare import BareWriter
 
     checkpoint = open_checkpoint(settings)
     backbone = checkpoint.weights.backbone

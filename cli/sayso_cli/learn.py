@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sayso.errors import DataError
-from sayso.settings import ModelSettings
+from sayso.operation.settings import ModelSettings
 from sayso_cli import fits
 from sayso_cli.flags import AsJson, Model, Timeout, Url, local_model, with_flags
 from sayso_cli.rows import Concurrency, TargetOptions, UrlModel
 from sayso_cli.terminal import Steps, echo, print_json, print_table
 
 if TYPE_CHECKING:
-    from sayso.tools.evaluation.run import Progress
-    from sayso.tools.evaluation.targets import Identity, Target
-    from sayso.tools.evaluation.thresholds import Promise
-    from sayso.tools.learning.features import Features
-    from sayso.tools.learning.lessons import Lesson, Outcome
+    from sayso.data.features import Features
+    from sayso.data.run import Progress
+    from sayso.data.targets import Identity, Target
+    from sayso.fitting.lessons import Lesson, Outcome
+    from sayso.fitting.thresholds import Promise
 
 _NAMES_SHOWN = 30
 
@@ -41,9 +41,9 @@ def learn(
 ) -> None:
     """Learn each of a suite's questions from the fit part's labels, and score it on the test part."""
     options = TargetOptions(url, local_model(url, model, flags), url_model, timeout, concurrency)
-    from sayso.tools.evaluation import fit_file
-    from sayso.tools.evaluation.suite import open_suite
-    from sayso.tools.learning import features, lessons
+    from sayso.data import features
+    from sayso.data.suites.suite import open_suite
+    from sayso.fitting import fit_file, lessons
 
     promise, earlier = fits.promise(max_error, risk), fit_file.read_earlier(output)
     found, too_rare = lessons.find(opened := open_suite(suite))
@@ -98,7 +98,7 @@ def _as_json(each: "Outcome") -> dict[str, object]:
 
 
 def _show(lesson: "Lesson", each: "Outcome", promise: "Promise | None") -> None:
-    from sayso.tools.evaluation import summary
+    from sayso.fitting import summary
 
     fit = each.fit
     chosen = f"penalty {each.penalty:.4g}, whitening {each.whitening:g} and temperature {fit.temperature:.3g}"

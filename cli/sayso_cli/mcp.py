@@ -11,9 +11,9 @@ from typing import Annotated, Any
 import typer
 
 from sayso import Client, Decider
-from sayso.asking import Asking
+from sayso.client.base import Asking
 from sayso.errors import SaysoError, SettingsError
-from sayso.settings import ModelSettings
+from sayso.operation.settings import ModelSettings
 from sayso_cli.flags import DEFAULT_URL, Model, Timeout, Url, local_model, with_flags
 from sayso_cli.terminal import echo
 
@@ -41,7 +41,7 @@ def mcp(
 async def _serve(open_it: Callable[[], Asking]) -> None:
     from mcp.server.stdio import stdio_server
 
-    from sayso.tools.mcp_server import server_for
+    from sayso.server.mcp_server import server_for
 
     opened: Future[Asking] = Future()
 

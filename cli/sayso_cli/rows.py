@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from sayso.errors import SaysoError
-from sayso.settings import ModelSettings
+from sayso.operation.settings import ModelSettings
 from sayso_cli.flags import DEFAULT_URL
 from sayso_cli.terminal import Steps, progress_bars
 
 if TYPE_CHECKING:
-    from sayso.tools.evaluation import run
-    from sayso.tools.evaluation.targets import Target
+    from sayso.data import run
+    from sayso.data.targets import Target
 
 T = TypeVar("T")
 _LOG_SECONDS = 10
@@ -65,9 +65,9 @@ class TargetOptions:
 
     def run(self, work: Callable[["Target", "run.Progress"], Coroutine[Any, Any, T]]) -> T:
         """Opens the target, and runs `work` on it with a progress bar."""
-        from sayso.decider import Decider
-        from sayso.tools.client import KEY_VARIABLE
-        from sayso.tools.evaluation import targets
+        from sayso.client.transport import KEY_VARIABLE
+        from sayso.data import targets
+        from sayso.runtime.decider import Decider
 
         async def ask_server() -> T:
             url, key = self.url or DEFAULT_URL, os.environ.get(KEY_VARIABLE)

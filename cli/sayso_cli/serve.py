@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sayso.settings import Settings
+from sayso.operation.settings import Settings
 from sayso_cli.flags import ConfigFile, ModelName, given, with_flags
 from sayso_cli.terminal import Steps, echo
 
@@ -45,7 +45,7 @@ def _announce(settings: Settings, failed: Mapping[str, str]) -> None:
 def _serve_standalone(settings: Settings) -> None:
     with suppress(KeyboardInterrupt), ExitStack() as loading:
         loading.enter_context(Steps())(f"Loading {settings.model or ', '.join(settings.models)}")
-        from sayso.standalone import server
+        from sayso.server.standalone import server
         from sayso_cluster.launch import preflight
 
         def on_ready(failed: Mapping[str, str]) -> None:

@@ -60,9 +60,10 @@ def build(
 ) -> None:
     """Freeze labelled rows and their questions, logged requests, or a decision log's feedback as a suite."""
     from sayso.core import documents
-    from sayso.tools.evaluation import building, cells, feedback, labels
-    from sayso.tools.evaluation.header import fold
-    from sayso.tools.evaluation.tables import Table
+    from sayso.data.suites import building, feedback, labels
+    from sayso.data.tables import cells
+    from sayso.data.tables.header import fold
+    from sayso.data.tables.table import Table
 
     if split and fit_share is not None:
         raise SettingsError("Give --split or --fit-share, not both.")
@@ -161,7 +162,7 @@ def verify(
     ] = None,
 ) -> None:
     """Check that a suite and its source are as they were frozen."""
-    from sayso.tools.evaluation import suite
+    from sayso.data.suites import suite
 
     opened = suite.open_suite(folder)
     checked = suite.verify_source(opened, source)

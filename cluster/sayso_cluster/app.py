@@ -8,13 +8,13 @@ import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from sayso.api import keys
-from sayso.api.catalog import routes
-from sayso.calibration.source import followed_file, pin
-from sayso.checkpoint.source import is_commit, resolve
-from sayso.engines import hardware
 from sayso.errors import SettingsError
-from sayso.settings import DRAIN_SECONDS, Settings, is_bucket
+from sayso.operation.settings import DRAIN_SECONDS, Settings, is_bucket
+from sayso.runtime.calibration.source import followed_file, pin
+from sayso.runtime.checkpoint.source import is_commit, resolve
+from sayso.runtime.engines import hardware
+from sayso.server import keys
+from sayso.server.catalog import routes
 from sayso_cluster import autoscaling
 from sayso_cluster.gateway.deployment import Gateway
 from sayso_cluster.names import ENGINE, GATEWAY

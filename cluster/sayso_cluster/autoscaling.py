@@ -5,9 +5,9 @@ from typing import Any
 
 from ray.serve.config import AutoscalingContext
 
-from sayso import metrics
-from sayso.scheduler.meters import Load
-from sayso.settings import Settings
+from sayso.operation import metrics
+from sayso.operation.settings import Settings
+from sayso.runtime.scheduler.meters import Load
 from sayso_cluster import exporter, scaling
 
 # Ray restarts every replica when a policy's arguments change, and none when target_ongoing_requests does.

@@ -7,7 +7,7 @@ from functools import cache
 
 from ray.util import metrics as ray_metrics
 
-from sayso.metrics import Metric, Recorder
+from sayso.operation.metrics import Metric, Recorder
 
 _BATCH_SECONDS = 0.1
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from sayso.scheduler.meters import Load
+from sayso.runtime.scheduler.meters import Load
 
 # A queue keeps growing while a replica loads, so one step adds at most this many, or doubles the count.
 STEP = 4

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from sayso.errors import ResourceError, SettingsError
-from sayso.settings import Settings
+from sayso.operation.settings import Settings
 
 
 def size(settings: Settings, gpus: float, cores: float) -> Settings:

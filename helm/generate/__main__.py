@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 from helm.generate import dashboards, schema
-from sayso import metrics
+from sayso.operation import metrics
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "helm" / "sayso"

@@ -5,8 +5,8 @@ from typing import Any
 
 import yaml
 
-from sayso.api.catalog.routes import MAX_ROUTES
-from sayso.settings import MAX_MODELS, NAME_PATTERN, ModelSettings, Settings
+from sayso.operation.settings import MAX_MODELS, NAME_PATTERN, ModelSettings, Settings
+from sayso.server.catalog.routes import MAX_ROUTES
 
 Schema = dict[str, Any]
 

@@ -1,11 +1,10 @@
 """Typed questions about a state, answered with calibrated probabilities."""
 
-from sayso.client import Client
+from sayso.client.client import Client
 from sayso.core.answers import Answer, ChoiceAnswer, Decision, NoulAnswer, ScoreAnswer
 from sayso.core.decision import Provenance, Usage
 from sayso.core.questions import Choice, Noul, Score
 from sayso.core.typed import TypedDecision
-from sayso.decider import Decider
 from sayso.errors import (
     CheckpointError,
     EngineError,
@@ -17,6 +16,7 @@ from sayso.errors import (
     TooLongError,
     UnsupportedRequestError,
 )
+from sayso.runtime.decider import Decider
 
 __all__ = [
     "Answer",

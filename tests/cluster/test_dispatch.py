@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from sayso import metrics
 from sayso.core.decision import Question, Request, Result, Usage, Work
 from sayso.errors import EngineCrashError, EngineError, OverloadedError, UnanswerableError, UnavailableError
+from sayso.operation import metrics
 from sayso_cluster.gateway import batches, crashes, roster
 from sayso_cluster.gateway.affinity import affinity, order
 from sayso_cluster.gateway.dispatch import PLACEMENT_SECONDS, Dispatcher, ReplicaDiedError

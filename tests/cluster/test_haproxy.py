@@ -6,7 +6,7 @@ import tempfile
 import pytest
 
 from sayso.errors import ResourceError
-from sayso.settings import Settings
+from sayso.operation.settings import Settings
 from sayso_cluster.launch import haproxy
 
 

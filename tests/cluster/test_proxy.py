@@ -11,7 +11,7 @@ from tests.commands import environment
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*found in sys.modules")
 
-PROXY, CONNECTION = "sayso_cluster.gateway.proxy", "sayso.api.connection"
+PROXY, CONNECTION = "sayso_cluster.gateway.proxy", "sayso.server.connection"
 PROTOCOL = "uvicorn.protocols.http.httptools_impl.HttpToolsProtocol"
 
 

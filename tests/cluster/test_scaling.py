@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from sayso.scheduler import meters
-from sayso.scheduler.meters import Backlog, Load
+from sayso.runtime.scheduler import meters
+from sayso.runtime.scheduler.meters import Backlog, Load
 from sayso_cluster import scaling
 
 TARGET = 4096

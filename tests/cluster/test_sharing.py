@@ -3,7 +3,7 @@ import tempfile
 
 import pytest
 
-from sayso.settings import Settings
+from sayso.operation.settings import Settings
 from sayso_cluster.worker.sharing import turn_to_load
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from sayso import ResourceError, SettingsError
-from sayso.settings import Settings
+from sayso.operation.settings import Settings
 from sayso_cluster.sizing import check_gpus, size
 
 

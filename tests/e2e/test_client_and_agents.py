@@ -10,8 +10,8 @@ import pytest
 from sayso import Client, Decider, InvalidRequestError, RequestError, SaysoError, TooLongError, UnsupportedRequestError
 from tests import pictures, samples
 from tests.commands import SAYSO, environment, free_port, serving
+from tests.core.test_typed import Ticket
 from tests.oracle import FLOAT32, assert_agrees, vector
-from tests.test_typed import Ticket
 
 STATE, LONG = {"note": "The box was wet.", "é": [1, None]}, samples.words(40_000, "long")
 

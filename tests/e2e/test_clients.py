@@ -9,7 +9,7 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel, Field
 
-from sayso.tools.bench import runs
+from sayso.bench import runs
 from sayso_cli.bench import bench
 from tests import samples
 from tests.commands import ROOT, assert_fails_in_one_line, sayso, serving

@@ -2,8 +2,8 @@
 
 import pytest
 
-from sayso.decision_log import lines
-from sayso.tools.evaluation.suite import open_suite
+from sayso.data.suites.suite import open_suite
+from sayso.server.decision_log import lines
 from tests import samples
 from tests.commands import assert_fails_in_one_line, free_port, sayso, serving
 

@@ -22,7 +22,7 @@ NAMES = ["nli-bert", "laya-small", "kev", "clef", "decider-images", "lora", "tem
 )
 def test_a_server_gives_the_makers_answers(release_of, llama, tmp_path, name, flags):
     if name == "template":
-        # Its oracle needs a process of its own, and tests/engines holds the library to that.
+        # Its oracle needs a process of its own, and tests/runtime/engines holds the library to that.
         with Decider(folder := templates.release(tmp_path, llama, templates.JOINT), engine="transformers") as decider:
             expected = list(map(vector, decider.decide("A wet box.", QUESTIONS).answers.values()))
     else:

@@ -17,11 +17,11 @@ pytestmark = pytest.mark.skipif(not UV, reason="uv is not installed; `make test`
 
 # The API's tests and the transformers engine's. The others reach the remaining libraries.
 AT_EACH_END = [
-    "tests/api",
-    *(f"tests/engines/test_{name}.py" for name in ("architectures", "families", "makers", "oracle_agreement")),
-    *(f"tests/evaluation/test_{name}.py" for name in ("calibration", "stored", "tables")),
+    "tests/server",
+    *(f"tests/runtime/engines/test_{name}.py" for name in ("architectures", "families", "makers", "oracle_agreement")),
+    *(f"tests/data/test_{name}.py" for name in ("calibration", "stored", "tables")),
     *(f"tests/test_{name}.py" for name in ("images", "settings", "surface", "typed")),
-    *("tests/checkpoint/test_hub.py", "tests/formats", "tests/learning/test_heads.py"),
+    *("tests/runtime/checkpoint/test_hub.py", "tests/runtime/formats", "tests/fitting/learning/test_heads.py"),
 ]
 
 
@@ -86,7 +86,7 @@ def test_the_tests_pass_at_each_end_of_the_versions_allowed(uv, tmp_path, resolu
 @pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="vLLM and the GPU kernels are for Linux")
 def test_the_gpu_kernels_come_with_vllm_and_leave_a_hybrid_model_on_the_cpu_alone(uv, tmp_path):
-    tests = ["tests/engines/test_oracle_agreement.py", "-k", "every_type or grows"]
+    tests = ["tests/runtime/engines/test_oracle_agreement.py", "-k", "every_type or grows"]
     assert_tests_pass(uv, tmp_path, tests, ["--extra", "vllm", "--resolution", "lowest-direct"], "[gpu]")
     # If this import failed, transformers would take its slow code.
     subprocess.run([tmp_path / "venv/bin/python", "-c", "import fla.ops.gated_delta_rule"], check=True)

@@ -12,8 +12,8 @@ import pytest
 from sayso import Decider
 from tests import samples
 from tests.commands import assert_fails_in_one_line, environment, program, sayso, serving
-from tests.evaluation.parts import invoke
-from tests.learning.parts import QUESTIONS, file_for, fit_for, wide, write_suite
+from tests.fitting.parts import QUESTIONS, file_for, fit_for, wide, write_suite
+from tests.tickets import invoke
 
 KEY = "a-key"
 STATE = "My card was charged twice. This is an emergency!"

@@ -8,10 +8,10 @@ import sys
 import pytest
 from playwright.sync_api import expect
 
-from sayso.calibration.file import Threshold
+from sayso.runtime.calibration.file import Threshold
 from tests import pictures, samples
 from tests.commands import program, serving
-from tests.learning.parts import file_for, fit_for
+from tests.fitting.parts import file_for, fit_for
 
 KEY = "a-key"
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>$(echo 'run') \\ é"

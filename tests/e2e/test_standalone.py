@@ -8,7 +8,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from sayso import metrics
+from sayso.operation import metrics
 from tests import samples
 from tests.catalogs import OPTIONAL_METRICS
 from tests.commands import serving

@@ -7,7 +7,7 @@ import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
-from sayso.tools.evaluation.suite import open_suite
+from sayso.data.suites.suite import open_suite
 from tests.commands import ROOT, SAYSO, environment, serving
 
 

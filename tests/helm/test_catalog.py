@@ -2,12 +2,12 @@
 
 import pytest
 
-from sayso.api.catalog import routes
-from sayso.settings import Settings
+from sayso.operation.settings import Settings
+from sayso.server.catalog import routes
 from tests.commands import ROOT
 from tests.helm.chart import CATALOG, CHART, LEAST, cluster, render, run, serve_config
 
-FITS = ROOT / "tests/evaluation/stored-v1/calibration.json"
+FITS = ROOT / "tests/stored/v1/calibration.json"
 
 
 def rendered(*flags):

@@ -12,8 +12,8 @@ import pytest
 import yaml
 
 from helm.generate.__main__ import files
-from sayso.calibration.source import open_fits
-from sayso.settings import Settings
+from sayso.operation.settings import Settings
+from sayso.runtime.calibration.source import open_fits
 from sayso_cluster.launch import haproxy
 from sayso_cluster.sizing import size
 from tests.commands import ROOT
@@ -88,7 +88,7 @@ def test_ray_s_autoscaler_finds_one_group_for_each_deployment_and_fills_its_pods
 
 
 def test_a_calibration_file_reaches_the_application_whole():
-    path = ROOT / "tests/evaluation/stored-v1/calibration.json"
+    path = ROOT / "tests/stored/v1/calibration.json"
     [application] = serve_config(render(*LEAST, "--set-file", f"model.calibration={path}"))["applications"]
     assert open_fits(Settings.parse(application["args"]).calibration).file_sha256 == open_fits(str(path)).file_sha256
 

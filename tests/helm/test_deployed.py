@@ -14,7 +14,7 @@ import httpx
 import pytest
 import yaml
 
-from sayso import metrics
+from sayso.operation import metrics
 from tests import samples
 from tests.catalogs import OPTIONAL_METRICS
 from tests.commands import ROOT, environment, free_port, listening

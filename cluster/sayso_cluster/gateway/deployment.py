@@ -10,13 +10,13 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from sayso.api.app import create_app
-from sayso.api.backend import Served
-from sayso.api.catalog.catalog import Catalog
-from sayso.api.catalog.failures import Absent
-from sayso.api.keys import Key
-from sayso.settings import Settings
-from sayso.tracing import tracer_for
+from sayso.operation.settings import Settings
+from sayso.operation.tracing import tracer_for
+from sayso.server.app import create_app
+from sayso.server.backend import Served
+from sayso.server.catalog.catalog import Catalog
+from sayso.server.catalog.failures import Absent
+from sayso.server.keys import Key
 from sayso_cluster import exporter, names, scaling
 from sayso_cluster.gateway.replicas import Replicas
 

@@ -8,10 +8,10 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from sayso import metrics
 from sayso.core.decision import Outcome, Request, Result
-from sayso.core.health import HealthState
 from sayso.errors import EngineCrashError, EngineError, OverloadedError, UnanswerableError, UnavailableError
+from sayso.operation import metrics
+from sayso.runtime.health import HealthState
 from sayso_cluster.gateway.affinity import Affinity, affinity, estimate_tokens
 from sayso_cluster.gateway.crashes import Crashes
 from sayso_cluster.gateway.ledger import Ledger, Ticket

@@ -14,8 +14,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 from uvicorn.config import HTTP_PROTOCOLS, Config
 
-from sayso.api.connection import Connection
-from sayso.patching import require_names, substitute
+from sayso.operation.patching import require_names, substitute
+from sayso.server.connection import Connection
 
 # A new proxy opens its port before it knows any route. Ray would answer 404 then, which no client retries.
 _STARTING = json.dumps({"detail": {"error_type": "unavailable_error", "message": "The server is starting."}})

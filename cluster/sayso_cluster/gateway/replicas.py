@@ -9,10 +9,10 @@ from ray.exceptions import RayActorError, RayError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from sayso.api.backend import Health
 from sayso.core.decision import Outcome, Provenance, Request, Result
 from sayso.errors import EngineError, OverloadedError, SaysoError, UnavailableError
-from sayso.metrics import Recorder
+from sayso.operation.metrics import Recorder
+from sayso.server.backend import Health
 from sayso_cluster.gateway import batches
 from sayso_cluster.gateway.dispatch import ALL_FULL, NO_REPLICA, Dispatcher, ReplicaDiedError
 from sayso_cluster.gateway.ledger import Ticket

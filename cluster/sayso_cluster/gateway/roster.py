@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Hashable
 
 from cachetools import LRUCache
 
-from sayso.core.health import HealthState
+from sayso.runtime.health import HealthState
 
 # A replica that has answered nothing for this long is asked for its state, and has this long to reply.
 QUIET_SECONDS = 1.0

@@ -4,7 +4,7 @@ import time
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
-from sayso.patching import require_names
+from sayso.operation.patching import require_names
 from sayso_cluster.gateway.roster import offer
 
 # A replica that Ray cannot reach, or that is full, holds a request this long before any other may take it.

@@ -6,12 +6,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from sayso.api.catalog.failures import Failures
-from sayso.engines import hardware
 from sayso.errors import ResourceError
-from sayso.formats import open_checkpoint
-from sayso.formats.planner import Checkpoint
-from sayso.settings import Settings
+from sayso.operation.settings import Settings
+from sayso.runtime.engines import hardware
+from sayso.runtime.formats import open_checkpoint
+from sayso.runtime.formats.planner import Checkpoint
+from sayso.server.catalog.failures import Failures
 from sayso_cluster import names
 from sayso_cluster.launch import haproxy, local, preflight
 from sayso_cluster.launch.frozen_proxy import ending_frozen_proxies

@@ -14,9 +14,9 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.schema import ApplicationStatusOverview
 
-from sayso.api.catalog.failures import Failures
 from sayso.errors import EngineError, ResourceError
-from sayso.settings import DRAIN_SECONDS, Settings
+from sayso.operation.settings import DRAIN_SECONDS, Settings
+from sayso.server.catalog.failures import Failures
 from sayso_cluster import names
 from sayso_cluster.launch import failures
 from sayso_cluster.launch.watching import watching

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from sayso.errors import ResourceError, SettingsError
-from sayso.settings import HEADER_SECONDS, Settings
+from sayso.operation.settings import HEADER_SECONDS, Settings
 
 # Every process of the cluster needs these before it imports Ray.
 ENVIRONMENT = {

@@ -12,8 +12,8 @@ from typing import Any
 
 import psutil
 
+from sayso.client.transport import is_loopback
 from sayso.errors import ResourceError, one_line
-from sayso.tools.client import is_loopback
 from sayso_cluster.launch import folders
 from sayso_cluster.launch.dead_actors import ending_dead_actors
 from sayso_cluster.launch.haproxy import local_environment

@@ -4,15 +4,15 @@ import socket
 import tempfile
 from pathlib import Path
 
-from sayso.api import keys
-from sayso.api.catalog import routes
-from sayso.decision_log import lines
-from sayso.engines import hardware
-from sayso.engines.placement import check_memory, place
+from sayso.client.transport import is_loopback
 from sayso.errors import ResourceError, SettingsError
-from sayso.formats.planner import Checkpoint
-from sayso.settings import Settings
-from sayso.tools.client import is_loopback
+from sayso.operation.settings import Settings
+from sayso.runtime.engines import hardware
+from sayso.runtime.engines.placement import check_memory, place
+from sayso.runtime.formats.planner import Checkpoint
+from sayso.server import keys
+from sayso.server.catalog import routes
+from sayso.server.decision_log import lines
 from sayso_cluster.launch import haproxy
 from sayso_cluster.sizing import check_gpus, size
 

@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Any
 
 from ray import serve
 
-from sayso.calibration.source import followed_file
 from sayso.core.decision import Outcome, Provenance, Request, Result
-from sayso.core.health import HealthState
-from sayso.engines.base import Export
 from sayso.errors import SaysoError
-from sayso.metrics import Recorder
-from sayso.scheduler.limits import Limits
-from sayso.settings import Settings
-from sayso.tracing import tracer_for
+from sayso.operation.metrics import Recorder
+from sayso.operation.settings import Settings
+from sayso.operation.tracing import tracer_for
+from sayso.runtime.calibration.source import followed_file
+from sayso.runtime.engines.base import Export
+from sayso.runtime.health import HealthState
+from sayso.runtime.scheduler.limits import Limits
 from sayso_cluster import exporter
 from sayso_cluster.worker.leases import lease
 from sayso_cluster.worker.sharing import take_share, turn_to_load
 
 if TYPE_CHECKING:
-    from sayso.replica.replica import Replica
+    from sayso.runtime.replica.replica import Replica
 
 
 @contextmanager
@@ -55,7 +55,7 @@ class Worker:
         self._read_load = self._replica.scheduler.backlog.meter()
 
     async def _load(self, settings: Settings, rank: int, limits: Limits, name: str, record: Recorder) -> "Replica":
-        from sayso.replica.replica import Replica
+        from sayso.runtime.replica.replica import Replica
 
         if settings.is_remote:
             mine = settings.model_copy(update={"engine_url": [await lease(settings.engine_url)]})

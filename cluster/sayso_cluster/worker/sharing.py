@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from sayso.engines import hardware
-from sayso.engines.placement import choose_engine
-from sayso.settings import Settings
+from sayso.operation.settings import Settings
+from sayso.runtime.engines import hardware
+from sayso.runtime.engines.placement import choose_engine
 
 # The share of a GPU's memory that its replicas divide. The rest is left for their CUDA contexts.
 _GPU_MEMORY_SHARE = 0.9

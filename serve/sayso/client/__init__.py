@@ -1,0 +1,1 @@
+"""Asks a running server, and holds what a `Client` and a `Decider` share."""

@@ -1,0 +1,1 @@
+"""Users' rows on their way in and out, and the jobs that ask a model about them."""

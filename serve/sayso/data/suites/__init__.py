@@ -1,0 +1,1 @@
+"""Labelled rows, split into a fit part and a test part."""

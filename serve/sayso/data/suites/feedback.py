@@ -1,0 +1,187 @@
+"""Joins one tenant's feedback to its logged decisions and their states, and gives them as labelled requests."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sayso.core import documents, strict_json
+from sayso.core.decision import Content, Question
+from sayso.core.questions import Query, validate
+from sayso.data.tables import cells
+from sayso.data.tables.table import Table, Wanted
+from sayso.errors import DataError, InvalidRequestError
+from sayso.runtime.calibration.file import wording
+from sayso.server.decision_log import lines
+from sayso.server.decision_log.lines import DecisionLine, FeedbackLine, Label
+
+# A suite's folder keeps the joined rows under this name, as its source.
+SOURCE = "labelled-requests.jsonl"
+_DAMAGED_SHOWN = 20
+# A decision is known by its request's id, and its state's position in that request.
+_Id = tuple[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class States:
+    """The user's own file of states, and the questions, for a log that holds neither."""
+
+    table: Table
+    columns: Sequence[str]
+    questions: Sequence[Question]
+
+
+@dataclass(slots=True)
+class Join:
+    folder: Path
+    tenant: str | None
+    states: States | None
+    # By reason, the labels that could not be used. A server takes feedback unchecked, so one bad label stops nothing.
+    left_out: Counter[str] = field(default_factory=Counter)
+    labels: int = 0
+    # Of the labels that were used, those whose answer had a threshold and was acted on, and was not.
+    acted: int = 0
+    referred: int = 0
+    # The number of lines that could not be read, and what is wrong with the first few.
+    damaged: int = 0
+    damages: list[str] = field(default_factory=list)
+
+    def write(self, output: Path) -> Path:
+        """Writes the labelled requests into a suite's folder, and returns that file."""
+        path, draft = output / SOURCE, output / f".{SOURCE}"
+        try:
+            documents.write(draft, self._requests())
+            if not self.labels:
+                raise DataError(f"{self.folder}: no label can be used. {' '.join(self.notes())}".strip())
+            if path.exists() and documents.file_digest(path) != documents.file_digest(draft):
+                raise DataError(f"{output} holds other rows, and a suite is frozen. Delete it, or name another folder.")
+            return draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def notes(self) -> list[str]:
+        notes = [f"Damaged lines that were skipped: {self.damaged:,}.", *self.damages] if self.damaged else []
+        notes += [f"Labels left out because {reason}: {count:,}." for reason, count in self.left_out.most_common()]
+        if self.referred and not self.acted:
+            notes.append(
+                "No label is for an answer that was acted on. Rows that were referred are the hard ones, so scores and "
+                "thresholds from them alone are biased. Label a random sample of the others too."
+            )
+        return notes
+
+    def _requests(self) -> Iterator[bytes]:
+        feedback = self._feedback()
+        known = {wording(question): question for question in self.states.questions} if self.states else {}
+        seen: set[tuple[str, str]] = set()
+        for decision, labels, state in self._with_states(self._decisions(feedback)):
+            questions = {}
+            self._leave_out(len(labels.keys() - decision.answers.keys()), "their request had no such question")
+            for name, answer in decision.answers.items():
+                if name not in labels:
+                    continue
+                asked = answer.asked.question(name, answer.type) if answer.asked else known.get(answer.question_sha256)
+                if not asked:
+                    self._leave_out(1, "--question has no question of the same wording")
+                elif (decision.state_hash, answer.question_sha256) in seen:
+                    # Copies would fall into both parts, and make a fit look better than it is.
+                    self._leave_out(1, "an earlier request had the same state and question")
+                elif written := self._labelled(asked, labels[name]):
+                    seen.add((decision.state_hash, answer.question_sha256))
+                    questions[name] = written
+            if questions and (text := self._request(state, questions)):
+                for answer in (decision.answers[name] for name in questions):
+                    self.labels += 1
+                    # A cascade keeps an answer that has no threshold only from its last model.
+                    is_referred = answer.act is False or (answer.act is None and bool(answer.model))
+                    self.acted, self.referred = self.acted + (answer.act is True), self.referred + is_referred
+                yield text
+        self._leave_out(sum(map(len, feedback.values())), "the log has no such decision of this tenant")
+
+    def _request(self, state: Content, questions: dict[str, Any]) -> bytes | None:
+        """Returns the line, unless the suite would refuse it and so all the others with it."""
+        try:
+            validate(Query, strict_json.parse(text := documents.line({"state": state, "questions": questions})))
+        except (ValueError, InvalidRequestError):
+            self._leave_out(len(questions), "their decision is no valid System One request")
+            return None
+        return text
+
+    def _skip(self, damage: str) -> None:
+        self.damaged += 1
+        if len(self.damages) < _DAMAGED_SHOWN:
+            self.damages.append(damage)
+
+    def _leave_out(self, count: int, reason: str) -> None:
+        if count:
+            self.left_out[reason] += count
+
+    def _labelled(self, question: Question, label: Label) -> dict[str, Any] | None:
+        """Returns the question as a client writes it, with its label."""
+        try:
+            cells.label_reader(question)(label)
+        except ValueError:
+            self._leave_out(1, "they are none of their question's options")
+            return None
+        return question.written() | {"label": label}
+
+    def _feedback(self) -> dict[_Id, dict[str, Label]]:
+        """Returns the tenant's labels. Of two for one question, the later wins, whichever gateway took it."""
+        found = list(lines.read(self.folder, FeedbackLine, self._skip))
+        tenants = sorted({line.tenant or "" for line in found})
+        if not found:
+            advice = " ".join(self.notes()) or "It should be a server's decision_log folder."
+            raise DataError(f"{self.folder} has no feedback. {advice}")
+        if self.tenant is None and len(tenants) == 1:
+            self.tenant = tenants[0]
+        if self.tenant not in tenants:
+            raise DataError(
+                f"Name one of the tenants that gave feedback with --tenant: {', '.join(map(repr, tenants))}."
+            )
+        labels: dict[_Id, dict[str, Label]] = defaultdict(dict)
+        for line in sorted(found, key=lambda line: line.time):
+            if (line.tenant or "") == self.tenant:
+                labels[line.request_id, line.index] |= line.labels
+        return labels
+
+    def _decisions(self, feedback: dict[_Id, dict[str, Label]]) -> Iterator[tuple[DecisionLine, dict[str, Label]]]:
+        """Yields the tenant's decisions that have labels, and takes those out of `feedback`."""
+        for decision in lines.read(self.folder, DecisionLine, self._skip):
+            if (decision.tenant or "") != self.tenant:
+                continue
+            if (labels := feedback.pop((decision.request_id, decision.index), None)) and decision.images:
+                self._leave_out(len(labels), "their request had images, which are not logged")
+            elif labels:
+                yield decision, labels
+
+    def _with_states(
+        self, decisions: Iterator[tuple[DecisionLine, dict[str, Label]]]
+    ) -> Iterator[tuple[DecisionLine, dict[str, Label], Content]]:
+        waiting: dict[str, list[tuple[DecisionLine, dict[str, Label]]]] = defaultdict(list)
+        for decision, labels in decisions:
+            if decision.state is None:
+                waiting[decision.state_hash].append((decision, labels))
+            else:
+                yield decision, labels, decision.state
+        if self.states and waiting:
+            keys = self._keys()
+            for state in self._own_states(self.states):
+                for key in keys:
+                    yield from ((*each, state) for each in waiting.pop(lines.state_hash(key, state), ()))
+        reason = "--states does not have their state" if self.states else "their state is not logged; give --states"
+        self._leave_out(sum(len(labels) for each in waiting.values() for _, labels in each), reason)
+
+    def _keys(self) -> set[bytes]:
+        """Gateways that share no volume have a folder and a key each."""
+        with documents.named(self.folder):
+            keys = set(map(lines.read_key, self.folder.rglob(lines.KEY_FILE)))
+        if not keys:
+            raise DataError(f"{self.folder} has no {lines.KEY_FILE}, which is needed to find the states in --states.")
+        return keys
+
+    def _own_states(self, states: States) -> Iterator[Content]:
+        for row in states.table.rows(Wanted(list(states.columns))):
+            try:
+                yield cells.state(row, states.columns)
+            except ValueError as error:
+                raise states.table.refuse(str(error), row.place) from None

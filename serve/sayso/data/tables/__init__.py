@@ -1,0 +1,1 @@
+"""Reads a table as people and their tools save it."""

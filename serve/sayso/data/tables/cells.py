@@ -1,0 +1,156 @@
+"""Reads a question file, and turns a row's cells into a state and a label."""
+
+import ast
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from sayso.core import documents
+from sayso.core.decision import Content, Question, as_text
+from sayso.core.questions import Query, validate
+from sayso.data.tables.header import fold
+from sayso.data.tables.table import Row
+from sayso.errors import DataError, InvalidRequestError
+
+# The fields of a request that a question file may have beside its questions. None of them changes a question.
+_REQUEST_FIELDS = ("questions", "state", "model", "prompt_cache_key")
+# A list in a text cell, as JSON, Python or NumPy writes it, and as Label Studio wraps it.
+_ITEM = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|-?\d++(?:\.\d*+)?""")
+_LIST = re.compile(rf"""(?:\{{["']choices["']: ?)?(\[\s*+(?:(?:{_ITEM.pattern})[,\s]*+)*+\])\}}?""")
+# Signs that set labels apart, as in C++, A- or 1.5, are not among these.
+_OPENING, _CLOSING = "\"'‘“«([¿¡ ", "\"'’”»)].,;:!?。、 "  # noqa: RUF001
+_BETWEEN_LETTERS = re.compile(r"(?<=[^\W\d_])[-–_./,:;'’ ]+(?=[^\W\d_])")  # noqa: RUF001
+_TRUTHS = {
+    **dict.fromkeys(("yes", "y", "true", "t", "1"), True),
+    **dict.fromkeys(("no", "n", "false", "f", "0"), False),
+}
+
+
+def read_questions(path: Path) -> dict[str, Any]:
+    return checked(read_unchecked(path), path)
+
+
+def read_unchecked(path: Path) -> Any:
+    """Returns questions by name. The file holds a request, a map of questions, or one question named after it."""
+    with documents.named(path):
+        value = documents.parse(path.read_bytes(), path)
+    if isinstance(value, dict) and isinstance(value.get("questions"), dict) and not _is_question(value["questions"]):
+        if unknown := next((key for key in value if key not in _REQUEST_FIELDS), None):
+            raise DataError(f"{path}: the key {unknown[:80]!r} has no meaning in a question file.")
+        value = value["questions"]
+    elif isinstance(value, dict) and (_is_question(value) or not any(map(_is_question, value.values()))):
+        value = value if all(isinstance(each, dict) for each in value.values()) else {path.stem: value}
+    return value
+
+
+def checked(questions: Any, path: Path) -> dict[str, Any]:
+    """Returns the questions as a suite stores them. An error names `path`."""
+    try:
+        query = validate(Query, {"state": "", "questions": questions}, extra="forbid")
+    except InvalidRequestError as error:
+        raise DataError(f"{path}: {error}.") from None
+    return {
+        name: question.model_dump(exclude_defaults=True) | {"type": question.type}
+        for name, question in query.questions.items()
+    }
+
+
+def _is_question(value: object) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("type"), str)
+
+
+def typed(questions: dict[str, Any]) -> tuple[Question, ...]:
+    return validate(Query, {"state": "", "questions": questions}).to_request().questions
+
+
+def state(row: Row, columns: Sequence[str]) -> Content:
+    """Returns one column's cell, or an object of several. Raises `ValueError` if the row has no state."""
+    if row.problem:
+        raise ValueError(row.problem)
+    cells = {name: cell.strip() if isinstance(cell := row.cells[name], str) else cell for name in columns}
+    if all(cell in (None, "") for cell in cells.values()):
+        raise ValueError(f"{' and '.join(map(repr, columns))} {'are' if len(columns) > 1 else 'is'} empty")
+    value = cells if len(columns) > 1 else cells[columns[0]]
+    return value if isinstance(value, str | dict | list) else json.dumps(value)
+
+
+def label_reader(question: Question) -> Callable[[Any], str]:
+    """Returns a function from a cell to the option that it names. It raises `ValueError` rather than guess."""
+    names = list(question.options)
+    texts = [as_text(level or "") for level in question.options.values()] if question.kind == "score" else names
+    # If a score's levels start with numbers, such as "1 star", 1 cannot also mean the second of them.
+    by_position = question.kind == "score" and not any(plain(text)[:1].isdecimal() for text in texts)
+    keys = [{plain(text)} for text in texts]
+    if question.kind == "score":
+        for name, text, spellings in zip(names, texts, keys, strict=True):
+            spellings.update([name] if by_position else re.findall(r"^\d+\b(?![.,]\d)", plain(text)))
+    if {_TRUTHS.get(plain(text)) for text in texts} == {True, False} and question.kind != "score":
+        keys = [{word for word, truth in _TRUTHS.items() if truth == _TRUTHS[plain(text)]} for text in texts]
+    by_text: dict[str, list[str]] = defaultdict(list)
+    by_key: dict[str, list[str]] = defaultdict(list)
+    by_words: dict[str, list[str]] = defaultdict(list)
+    for name, text, spellings in zip(names, texts, keys, strict=True):
+        by_text[text].append(name)
+        if question.kind == "choice":
+            by_words[unpunctuated(text)].append(name)
+        for key in spellings:
+            by_key[key].append(name)
+
+    def read(cell: Any) -> str:
+        # An option may itself look like a list.
+        text = written if (written := cell_text(cell)) in by_text else label_text(cell)
+        found = by_text.get(text) or by_key.get(plain(text)) or by_words.get(unpunctuated(text), [])
+        if len(found) == 1:
+            return found[0]
+        if not plain(text):
+            raise ValueError("the label is empty")
+        known = ", ".join(repr(text[:30]) for text in texts[:12]) + (", ..." if len(texts) > 12 else "")
+        known = "yes, no, true, false, 1, 0" if question.kind == "noul" else known
+        if by_position:
+            known += f", or a level's number from 0 to {len(names) - 1}"
+        raise ValueError(f"the label {text[:80]!r} is {'more than one' if found else 'none'} of {known}")
+
+    return read
+
+
+def cell_text(cell: Any) -> str:
+    return cell if isinstance(cell, str) else "" if cell is None else json.dumps(cell)
+
+
+def as_list(cell: Any) -> list[Any] | None:
+    """Returns the items of a cell that holds a list, also if it was saved as text."""
+    match cell:
+        case list(items) | {"choices": list(items)}:
+            return items
+        case str() if found := _LIST.fullmatch(cell.strip()):
+            try:
+                return [json.loads(i) if i[0] == '"' else ast.literal_eval(i) for i in _ITEM.findall(found[1])]
+            except (ValueError, SyntaxError):
+                return None
+    return None
+
+
+def label_text(cell: Any) -> str:
+    """Returns a cell's one label, which may stand in a list. Raises `ValueError` if it holds anything more."""
+    if (items := as_list(cell)) is not None:
+        labels = [text for item in items if (text := label_text(item))]
+        # Several people may have given the same word. Equal numbers are more likely a vector, such as [0, 0].
+        if len(set(labels) if all(isinstance(item, str) for item in items) else labels) > 1:
+            raise ValueError(f"it has several labels, {cell_text(cell)[:80]}, and a question has one right answer")
+        return labels[0] if labels else ""
+    if isinstance(cell, dict) or (isinstance(cell, str) and re.match(r"""\[?\{["'].*["']: ?""", cell[:200])):
+        raise ValueError(f"the label is an object, {cell_text(cell)[:80]}. It should be an option's name")
+    return cell_text(cell)
+
+
+def unpunctuated(text: str) -> str:
+    """Returns what labels share that differ only in punctuation, such as "card lost" and "Card-lost."."""
+    return _BETWEEN_LETTERS.sub("", plain(text).lstrip(_OPENING).rstrip(_CLOSING)) or plain(text)
+
+
+def plain(text: str) -> str:
+    """Returns what all spellings of a label share. pandas writes a column of integers that has a gap as 1.0."""
+    return re.sub(r"^(\d+)\.0$", r"\1", fold(text))

@@ -1,0 +1,79 @@
+"""Tells whether a file's quotes enclose cells, as a spreadsheet writes them, or are text, as a script does."""
+
+import itertools
+import re
+from collections import deque
+from collections.abc import Iterator
+from typing import TextIO
+
+from sayso.data.tables import readers
+from sayso.data.tables.header import Reading
+from sayso.data.tables.readers import UnreadableError
+
+# A cell's start as a spreadsheet writes it. The group is its closing quote, if that is on the same line.
+_QUOTED = re.compile(r'"(?:[^"]++|"")*+("?)')
+
+
+def is_quoted(text: TextIO, header: Reading, delimiter: str) -> bool:
+    """Reads the whole TSV file, because a row far down may be the only sign. Raises if rows depend on a guess."""
+    if not _may_be_plain(text, header, delimiter):
+        return True
+    has_stray_quote, left_open = False, None
+    # The columns with a cell that has no need of its quotes, and those with words that are not in quotes.
+    needless: set[int] = set()
+    bare: set[int] = set()
+    for number, line in _lines(text, header):
+        for at, cell in enumerate(line.rstrip("\n").split(delimiter)):
+            if not (quoted := _QUOTED.fullmatch(cell)):
+                has_stray_quote = has_stray_quote or '"' in cell
+                bare.update([at] if " " in cell else [])
+            elif not quoted[1]:
+                left_open = left_open or number
+            elif '"' in (inside := cell[1:-1]):
+                return True
+            elif inside and inside == inside.strip() and not re.search("[,;'\t]", inside):
+                needless.add(at)
+    if not left_open:
+        return not (has_stray_quote or needless & bare)
+    try:
+        deque(readers.delimited(readers.lines(text), delimiter, header.line), maxlen=0)
+    except readers.BrokenQuotesError:
+        return False
+    raise doubt(left_open)
+
+
+def check_csv(text: TextIO, header: Reading, delimiter: str) -> None:
+    """CSV is quoted by definition. But if every line could be a row, a cell that joins rows is likely a mistake."""
+    if header.width > 1 and _may_be_plain(text, header, delimiter):
+        for line, cells in readers.delimited(readers.lines(text), delimiter, header.line):
+            # In prose, a comma has a space or a line's end after it.
+            if any(
+                "\n" in cell and re.search(rf"{re.escape(delimiter)}[^\s\d]|\D{re.escape(delimiter)}\S", cell)
+                for cell in cells
+            ):
+                raise doubt(line)
+
+
+def _lines(text: TextIO, header: Reading) -> Iterator[tuple[int, str]]:
+    return itertools.islice(enumerate(readers.lines(text), 1), header.line - 1, None)
+
+
+def _may_be_plain(text: TextIO, header: Reading, delimiter: str) -> bool:
+    """Says whether a cell below the header starts with a quote, while each line has the cells of one row."""
+    has_quote = False
+    for number, line in _lines(text, header):
+        if line.strip() and not header.width <= line.count(delimiter) + 1 <= len(header.cells):
+            return False
+        if line.startswith('"') or f'{delimiter}"' in line:
+            if number == header.line:
+                return False
+            has_quote = True
+    return has_quote
+
+
+def doubt(line: int) -> UnreadableError:
+    return UnreadableError(
+        "its quotes are broken, or they join several lines into one cell. Give --no-quoting if each line is a row "
+        "and quotes are text, or --quoting if they enclose cells",
+        f"line {line}",
+    )

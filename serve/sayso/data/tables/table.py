@@ -1,0 +1,272 @@
+"""A user's file as rows, with its columns found by their names."""
+
+import itertools
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, TextIO
+
+from sayso.core import documents
+from sayso.data.tables import header, json_tables, parquet_reader, quoting, readers
+from sayso.data.tables.header import LINES_READ, NoHeaderError, Reading, fold
+from sayso.data.tables.readers import Record, UnreadableError
+from sayso.errors import DataError, InvalidRequestError
+
+# For a file with one column, whose commas are text.
+_NO_DELIMITER = "\x1f"
+_UNCOMPUTED = "a formula has no saved value. Open the workbook in a spreadsheet, and save it"
+_PARQUET, _ZIP, _OLD_EXCEL = b"PAR1", b"PK\3\4", b"\xd0\xcf\x11\xe0"
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    # Such as "line 7".
+    place: str
+    # The columns that were asked for, under those names, however the file spells them.
+    cells: dict[str, Any] = field(default_factory=dict)
+    # Why this row cannot be used. The rows after it can.
+    problem: str | None = None
+    # If it was asked for: every column, under the file's own names.
+    whole: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    """The columns to find. The file must have those that are `needed`."""
+
+    needed: Sequence[str] = ()
+    optional: Sequence[str] = ()
+    whole: bool = False
+    # Columns that other tools add. They are read if they are there, and are never a reason to refuse a file.
+    marks: Sequence[str] = ()
+
+    def find(self, names: Sequence[str], place: str | None) -> dict[str, int]:
+        """Returns each column's position among `names`. The exact spelling wins over another case."""
+        columns = {}
+        for name in (*self.needed, *self.optional, *self.marks):
+            found = [at for at, cell in enumerate(names) if cell == name]
+            found = found or [at for at, cell in enumerate(names) if fold(cell) == fold(name)]
+            if len(found) > 1 and (name in self.needed or (name in self.optional and not self.whole)):
+                raise UnreadableError(f"two columns are named {name!r}. Rename one of them", place)
+            if found:
+                columns[name] = found[0]
+        return columns
+
+
+class Table:
+    """A file of rows. It may be read several times, and must stay as it was when this was made."""
+
+    def __init__(
+        self,
+        path: Path,
+        encoding: str | None = None,
+        sheet: str | None = None,
+        header_line: int | None = None,
+        quoting: bool | None = None,
+    ) -> None:
+        self.path, self.encoding, self.sheet, self.header_line = path, encoding, sheet, header_line
+        # Whether quotes enclose cells. With None they do in CSV, and a TSV file shows whether they do.
+        self.quoting = quoting
+        with documents.named(path):
+            self._version = _version(path)
+        if not (path.is_file() or path.is_dir()):
+            raise self.refuse("it is read more than once, so it should be a file and not a pipe")
+
+    def refuse(self, reason: str, place: str | None = None) -> DataError:
+        return DataError(f"{self.path}{f', {place}' if place else ''}: {reason.rstrip('.')}.")
+
+    def check_unchanged(self) -> None:
+        try:
+            is_unchanged = _version(self.path) == self._version
+        except FileNotFoundError:
+            is_unchanged = False
+        if not is_unchanged:
+            raise self.refuse("it has changed since this command started. Work on a copy that nothing writes to")
+
+    def digest(self) -> str:
+        digest = documents.file_digest(self.path)
+        self.check_unchanged()
+        return digest
+
+    def rows(self, wanted: Wanted) -> Iterator[Row]:
+        """Yields every row that is not empty."""
+        with self._open() as (file, start):
+            if start == _PARQUET:
+                self._check_unused("Parquet", sheet=self.sheet, header_line=self.header_line, quoting=self.quoting)
+                yield from _parquet_rows(file, wanted)
+            elif start == _OLD_EXCEL:
+                raise UnreadableError("this is an .xls workbook, or one with a password. Save it as .xlsx or CSV")
+            elif start == _ZIP:
+                self._check_unused("a workbook", quoting=self.quoting)
+                yield from self._workbook_rows(file, wanted)
+            else:
+                self._check_unused("a text file", sheet=self.sheet)
+                yield from self._text_rows(readers.open_text(file, start, self.encoding), wanted)
+
+    @contextmanager
+    def as_parquet(self) -> Iterator[Any]:
+        """Yields pyarrow's reader of the file, or None if it has another format."""
+        with self._open() as (file, start):
+            if start == _PARQUET:
+                with parquet_reader.opened(file) as opened:
+                    yield opened
+            else:
+                yield None
+
+    @contextmanager
+    def _open(self) -> Iterator[tuple[IO[bytes], bytes]]:
+        try:
+            with documents.named(self.path), readers.open_bytes(self.path) as file:
+                start = file.read(4)
+                file.seek(0)
+                yield file, start
+        except UnreadableError as error:
+            # A file that is being written looks broken.
+            self.check_unchanged()
+            raise self.refuse(error.reason, error.place) from None
+        self.check_unchanged()
+
+    @staticmethod
+    def _check_unused(kind: str, **options: object) -> None:
+        for name, value in options.items():
+            if value is not None:
+                raise UnreadableError(f"this is {kind}, for which --{name.replace('_', '-')} has no meaning")
+
+    def _text_rows(self, text: TextIO, wanted: Wanted) -> Iterator[Row]:
+        opening, suffix = readers.opening(text), Path(self.path.name.lower().removesuffix(".gz")).suffix
+        if not opening:
+            raise UnreadableError("the file is empty")
+        is_array = opening in ("[{", "[]") or (opening[0] == "[" and suffix == ".json")
+        is_table = self.header_line and "json" not in suffix
+        is_named_lines = suffix in (".jsonl", ".ndjson")
+        if not is_table and (is_array or opening[0] == "{" or is_named_lines):
+            self._check_unused("JSON", header_line=self.header_line, quoting=self.quoting)
+            if is_array:
+                return _object_rows(readers.json_array(text), wanted)
+            return _object_rows(json_tables.objects(text, wanted.needed, is_named_lines=is_named_lines), wanted)
+        skipped = (self.header_line or 1) - 1
+        head, is_quoted = (
+            itertools.islice(readers.lines(text), skipped, skipped + LINES_READ),
+            self.quoting is not False,
+        )
+        found = self._header(header.readings(head, skipped, quoting=is_quoted), wanted)
+        delimiter = found.delimiter if found.delimiter and len(found.cells) > 1 else _NO_DELIMITER
+        if self.quoting is None and (delimiter == "\t" or (delimiter == _NO_DELIMITER and suffix != ".csv")):
+            is_quoted = quoting.is_quoted(text, found, delimiter)
+        elif self.quoting is None:
+            quoting.check_csv(text, found, delimiter)
+        records = readers.delimited(readers.lines(text), delimiter, found.line - 1, quoting=is_quoted)
+        return self._record_rows(itertools.islice(records, 1, None), found, wanted)
+
+    def _workbook_rows(self, file: IO[bytes], wanted: Wanted) -> Iterator[Row]:
+        with readers.workbook(file) as sheets:
+            titles = ", ".join(repr(sheet.title) for sheet in sheets)
+            if self.sheet is None:
+                sheets = [sheet for sheet in sheets if sheet.values.sheet_state == "visible"]
+            else:
+                sheets = [sheet for sheet in sheets if fold(sheet.title) == fold(self.sheet)]
+            if not sheets:
+                raise UnreadableError(f"there is no such sheet; it has {titles}. Name one with --sheet")
+            headers, errors, skipped = {}, [], (self.header_line or 1) - 1
+            others = f". The sheets are {titles}, and --sheet names one" if len(sheets) > 1 else ""
+            for sheet in sheets:
+                head = itertools.islice(readers.sheet_records(sheet), skipped, skipped + LINES_READ)
+                try:
+                    headers[sheet] = self._header([Reading(*record) for record in head], wanted)
+                except NoHeaderError as error:
+                    errors.append(UnreadableError(error.reason + others, f"sheet {sheet.title!r}"))
+                except UnreadableError as error:
+                    raise UnreadableError(error.reason + others, f"sheet {sheet.title!r}") from None
+            if not headers:
+                raise errors[0]
+            if len(headers) > 1:
+                titles = ", ".join(repr(sheet.title) for sheet in headers)
+                raise UnreadableError(f"several sheets have the columns: {titles}. Name one with --sheet")
+            [(sheet, found)] = headers.items()
+            records = itertools.islice(readers.sheet_records(sheet), found.line, None)
+            yield from self._record_rows(records, found, wanted)
+
+    def _header(self, head: Sequence[Reading], wanted: Wanted) -> Reading:
+        if not wanted.needed:
+            raise UnreadableError("logged requests are JSON. For a table of rows, give --question or --label")
+        if self.header_line:
+            return header.named(head, self.header_line, wanted.needed)
+        return header.find(head, wanted.needed, wanted.optional)
+
+    def _record_rows(self, records: Iterable[Record], found: Reading, wanted: Wanted) -> Iterator[Row]:
+        width = found.width
+        names = [name or f"column {at}" for at, name in enumerate(found.cells[:width], 1)]
+        columns = wanted.find(names, f"line {found.line}")
+        asked = [at for name, at in columns.items() if name not in wanted.marks]
+        first, last, names = columns[wanted.needed[0]], max(asked), readers.distinct(names)
+        may_swallow_rows = found.delimiter == "\t" and self.quoting is None
+        for line, cells in records:
+            if not any(cells):
+                continue
+            if may_swallow_rows and any(0 < c.count("\n") * (width - 1) <= c.count("\t") for c in cells):
+                raise quoting.doubt(line)
+            if first < len(cells) and fold(cells[first][:200]) in found.names and self._is_header(line, cells, found):
+                continue
+            if found.delimiter is None:
+                # In a sheet no cell can slip into another's column, so one without a name above it does no harm.
+                cells += [""] * (width - len(cells))
+                used = cells if wanted.whole else [cells[at] for at in asked]
+                problem = _UNCOMPUTED if any(isinstance(cell, readers.Formula) for cell in used) else None
+            else:
+                is_ragged = any(cells[width:]) or not last < len(cells) <= len(found.cells)
+                problem = f"it has {len(cells)} cells, and the header has {width}" if is_ragged else None
+            picked = {name: cells[at] for name, at in columns.items() if at < len(cells)}
+            yield Row(f"line {line}", picked, problem, _whole(names, cells) if wanted.whole else {})
+
+    def _is_header(self, line: int, cells: list[str], found: Reading) -> bool:
+        """Says whether a row is the header again, as in files that were joined."""
+        again, first = ([fold(cell) for cell in each if cell] for each in (cells, found.cells))
+        if sorted(again) != sorted(first) or (len(first) == 1 and self.header_line):
+            return False
+        if len(first) == 1:
+            advice = f"Delete the line if it is the header, or give --header-line {found.line} if it is a row"
+            raise UnreadableError(f"this is the same as the header in line {found.line}. {advice}", f"line {line}")
+        if again != first:
+            raise UnreadableError("this is the header again, with its columns in another order", f"line {line}")
+        return True
+
+
+def _version(path: Path) -> tuple[int, ...]:
+    stat = os.stat(path)  # noqa: PTH116 - It is called for every row, and this is the faster way.
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def _whole(names: list[str], cells: list[str]) -> dict[str, str | None]:
+    unnamed = {f"column {at}": cell for at, cell in enumerate(cells[len(names) :], len(names) + 1) if cell}
+    return dict(itertools.zip_longest(names, cells[: len(names)])) | unnamed
+
+
+def _object_rows(objects: Iterable[tuple[str, Any]], wanted: Wanted) -> Iterator[Row]:
+    keys: list[str] | None = None
+    for place, value in objects:
+        if isinstance(value, InvalidRequestError):
+            yield Row(place, problem=value.problems[0]["msg"])
+        elif not isinstance(value, dict):
+            yield Row(place, problem="a row should be a JSON object")
+        else:
+            if keys != list(value):
+                keys = list(value)
+                columns = wanted.find(keys, place)
+                problem = None if columns.keys() >= set(wanted.needed) else header.lacking(wanted.needed, keys)
+            yield Row(place, {name: value[keys[at]] for name, at in columns.items()}, problem, value)
+
+
+def _parquet_rows(file: IO[bytes], wanted: Wanted) -> Iterator[Row]:
+    with parquet_reader.opened(file) as opened:
+        names = opened.schema_arrow.names
+        if wanted.whole and len(set(names)) < len(names):
+            raise UnreadableError(f"two columns are named {Counter(names).most_common(1)[0][0]!r}. Rename one of them")
+        columns = wanted.find(names, None)
+        if not columns.keys() >= set(wanted.needed):
+            raise UnreadableError(header.lacking(wanted.needed, names))
+        read = names if wanted.whole else [names[at] for at in set(columns.values())]
+        for number, row in enumerate(parquet_reader.rows(opened, read), 1):
+            yield Row(f"row {number}", {name: row[names[at]] for name, at in columns.items()}, None, row)

@@ -1,0 +1,1 @@
+"""Fits a model's answers to labels, and scores them."""

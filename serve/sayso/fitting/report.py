@@ -1,0 +1,69 @@
+"""A run as one HTML page that loads nothing and runs no script."""
+
+import base64
+import io
+from importlib.resources import files
+
+import jinja2
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from sayso.data.run import Run
+from sayso.fitting import scores
+from sayso.fitting.scores import Graded
+from sayso.fitting.summary import Summary, by_question, table
+
+_INK, _GUIDE = "#2457c5", "#8a8f98"
+
+
+def page(run: Run, summary: Summary) -> bytes:
+    graded = Graded.of(scores.answers_of(run.outcomes))
+    template: jinja2.Template = jinja2.Template(
+        files(__package__).joinpath("report.html").read_text("utf-8"), autoescape=True
+    )
+    return template.render(
+        summary=summary,
+        target=run.header.target,
+        table=table(summary.parts),
+        by_question=by_question(summary.questions),
+        plots=len(graded.top) and (_reliability(graded), _coverage(graded, summary)),
+    ).encode(errors="backslashreplace")
+
+
+def _reliability(graded: Graded) -> str:
+    axes, bins = _axes("top probability", "accuracy"), scores.reliability(graded)
+    intervals = [scores.wilson(round(b.accuracy * b.rows), b.rows) for b in bins]
+    tops = [b.top for b in bins]
+    axes.plot([0, 1], [0, 1], "--", color=_GUIDE, linewidth=1)
+    axes.vlines(tops, [low for low, _ in intervals], [high for _, high in intervals], color=_INK, alpha=0.35)
+    axes.plot(tops, [b.accuracy for b in bins], "o-", color=_INK, clip_on=False)
+    for b in bins:
+        axes.annotate(f"{b.rows:,}", (b.top, b.accuracy), (5, -12), textcoords="offset points", fontsize=8)
+    return _data_url(axes)
+
+
+def _coverage(graded: Graded, summary: Summary) -> str:
+    axes, (_, covered, accuracies) = _axes("coverage", "accuracy"), scores.coverage_curve(graded)
+    axes.axhline(summary.precision, linestyle="--", color=_GUIDE, linewidth=1)
+    axes.plot(covered / summary.parts["all"].rows, accuracies, color=_INK, marker="o", markevery=[-1], clip_on=False)
+    return _data_url(axes)
+
+
+def _axes(across: str, up: str) -> Axes:
+    axes = Figure((4.4, 4), layout="constrained").subplots()
+    axes.set(xlim=(0, 1), ylim=(0, 1), xlabel=across, ylabel=up)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    return axes
+
+
+def _data_url(axes: Axes) -> str:
+    assert isinstance(axes.figure, Figure)
+    # A fixed salt and no date make a run always give the same bytes.
+    with matplotlib.rc_context({"svg.hashsalt": "sayso"}):
+        axes.figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"

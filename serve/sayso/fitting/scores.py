@@ -1,0 +1,179 @@
+"""Measures how good answers are. The *top probability* is that of an answer's likeliest option."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy
+from numpy.typing import NDArray
+from scipy.stats import binomtest
+
+from sayso.data.run import Answer, Outcome
+
+BINS = 10
+# As in scikit-learn, so that a probability of 0 has a finite loss.
+EPSILON = float(numpy.finfo(float).eps)
+
+Column = NDArray[numpy.float64]
+
+
+def answers_of(outcomes: Iterable[Outcome], part: str = "all") -> list[Answer]:
+    return [answer for outcome in outcomes if part in ("all", outcome.part) for answer in outcome.answers]
+
+
+def likeliest(probabilities: dict[str, float]) -> str:
+    return max(probabilities, key=probabilities.__getitem__)
+
+
+@dataclass(frozen=True, slots=True)
+class Graded:
+    """A column for each measure of the answers that have both a label and probabilities."""
+
+    top: Column
+    right: Column
+    log_loss: Column
+    brier: Column
+    # This is `x_act`, or NaN for an answer without it.
+    acts: Column
+
+    @classmethod
+    def of(cls, answers: Iterable[Answer]) -> Self:
+        graded = (answer for answer in answers if answer.label is not None and answer.probabilities)
+        parts = []
+        for _, group in itertools.groupby(graded, lambda answer: len(answer.probabilities or ())):
+            rows = [(answer.probabilities or {}, answer) for answer in group]
+            labels = numpy.array([list(p).index(answer.label or "") for p, answer in rows])
+            acts = numpy.array([answer.act for _, answer in rows], dtype=float)
+            parts.append(grade(numpy.array([list(p.values()) for p, _ in rows]), labels, acts))
+        return cls.joined(parts)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Column]) -> Self:
+        """Each part is from `grade`."""
+        return cls(*numpy.concatenate([numpy.empty((5, 0)), *parts], axis=1))
+
+
+def grade(p: Column, labels: NDArray[numpy.intp], acts: Column) -> Column:
+    """Returns the columns of `Graded`, for rows of probabilities and the position of each row's label among them."""
+    given = p[numpy.arange(len(p)), labels]
+    squares = (p**2).sum(axis=1) - given**2 + (1 - given) ** 2
+    # With two options, the usual Brier score counts only one of them.
+    brier = squares / 2 if p.shape[1] == 2 else squares
+    loss = -numpy.log(given.clip(EPSILON, 1 - EPSILON))
+    return numpy.array([p.max(axis=1), p.argmax(axis=1) == labels, loss, brier, acts], dtype=float)
+
+
+@dataclass(frozen=True, slots=True)
+class Bin:
+    top: float
+    accuracy: float
+    rows: int
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    rows: int
+    failed: int
+    # A row that failed counts as wrong, and as not covered. The other measures are over the rest.
+    accuracy: float | None = None
+    accuracy_interval: tuple[float, float] | None = None
+    log_loss: float | None = None
+    brier_score: float | None = None
+    calibration_error: float | None = None
+    # These two are chosen on the rows that they are scored on, so they flatter. They are kept only for `scores.json`.
+    coverage: float | None = None
+    threshold: float | None = None
+    # If the answers have `x_act`: the share of the rows where it is true, and the share of those that are wrong.
+    acts_on: float | None = None
+    wrong_when_acting: float | None = None
+
+    def is_worse_than(self, other: "Scores") -> bool:
+        return (self.log_loss or 0) > (other.log_loss or 0)
+
+
+@dataclass(frozen=True, slots=True)
+class OptionScores:
+    option: str
+    # The rows that have it as their label.
+    rows: int
+    # Precision is None if no answer chose it, and recall if no row has it.
+    precision: float | None
+    recall: float | None
+
+
+def score(answers: Sequence[Answer], precision: float) -> Scores:
+    """If some of the answers have labels, only those count."""
+    answers = [answer for answer in answers if answer.label is not None] or answers
+    failed = sum(answer.probabilities is None for answer in answers)
+    return of_graded(Graded.of(answers), len(answers), failed, precision)
+
+
+def of_graded(graded: Graded, count: int, failed: int, precision: float) -> Scores:
+    if not len(graded.top):
+        return Scores(count, failed)
+    thresholds, covered, accuracies = coverage_curve(graded)
+    enough, acting = numpy.flatnonzero(accuracies >= precision), graded.acts == 1
+    return Scores(
+        count,
+        failed,
+        float(graded.right.sum() / count),
+        wilson(int(graded.right.sum()), count),
+        float(graded.log_loss.mean()),
+        float(graded.brier.mean()),
+        calibration_error(graded.top, graded.right),
+        float(covered[enough[-1]] / count) if len(enough) else 0.0,
+        float(thresholds[enough[-1]]) if len(enough) else None,
+        None if numpy.isnan(graded.acts).all() else float(acting.sum() / count),
+        float(1 - graded.right[acting].mean()) if acting.any() else None,
+    )
+
+
+def by_option(answers: Sequence[Answer]) -> list[OptionScores]:
+    """The answers are to one question. A row that failed lowers its label's recall."""
+    pairs = [(answer.label, likeliest(answer.probabilities) if answer.probabilities else None) for answer in answers]
+    labelled, chosen = map(Counter, zip(*pairs, strict=True))
+    right = Counter(label for label, given in pairs if label == given)
+    return [
+        OptionScores(
+            option,
+            labelled[option],
+            right[option] / chosen[option] if chosen[option] else None,
+            right[option] / labelled[option] if labelled[option] else None,
+        )
+        for option in next((answer.probabilities for answer in answers if answer.probabilities), ())
+    ]
+
+
+def wilson(right: int, count: int) -> tuple[float, float]:
+    low, high = binomtest(right, count).proportion_ci(method="wilson")
+    return float(low), float(high)
+
+
+def _bins(top: Column) -> NDArray[numpy.intp]:
+    return numpy.searchsorted(numpy.linspace(0, 1, BINS + 1)[1:-1], top)
+
+
+def calibration_error(top: Column, right: Column) -> float:
+    """Returns the mean gap between top probability and accuracy over the bins, weighted by their rows."""
+    return float(numpy.abs(numpy.bincount(_bins(top), top - right)).sum() / len(top))
+
+
+def reliability(graded: Graded) -> list[Bin]:
+    bins = _bins(graded.top)
+    masks = (bins == at for at in numpy.unique(bins))
+    return [Bin(float(graded.top[m].mean()), float(graded.right[m].mean()), int(m.sum())) for m in masks]
+
+
+def coverage_curve(graded: Graded) -> tuple[Column, Column, Column]:
+    """Returns the distinct top probabilities, highest first, with the rows that reach each and their accuracy."""
+    negated, group = numpy.unique(-graded.top, return_inverse=True)
+    covered = numpy.bincount(group).cumsum().astype(float)
+    return -negated, covered, numpy.bincount(group, graded.right).cumsum() / covered
+
+
+def confusions(answers: Iterable[Answer]) -> Counter[tuple[str, str]]:
+    """Counts the wrong answers by (label, answer)."""
+    pairs = ((a.label, likeliest(a.probabilities)) for a in answers if a.label is not None and a.probabilities)
+    return Counter((label, given) for label, given in pairs if label != given)

@@ -1,0 +1,1 @@
+"""One loaded model: its files, its prompts, its engine and its fits."""

@@ -1,0 +1,132 @@
+"""A transformers model with its adapter applied and its head cut down to the labels."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch.nn.functional import linear
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+from sayso.errors import CheckpointError, ResourceError, one_line
+from sayso.runtime.checkpoint import Weights
+from sayso.runtime.checkpoint.backbone import HEAD, Backbone, in_multimodal_model
+from sayso.runtime.checkpoint.merging import merged
+
+_ONEDNN_WEIGHTS = 2**18
+
+
+class LabelHead(torch.nn.Module):
+    """The head's rows for the labels, in float32. The model's own scaling or capping still follows it."""
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        super().__init__()
+        self.weight = weight
+        self.bias = bias
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return linear(hidden.float(), self.weight, self.bias)
+
+
+def load_model(weights: Weights, dtype: str, device: str, *, merge: bool) -> Any:
+    """Returns a model whose logits have a column for each label. Under a scorer, they are its hidden states."""
+    backbone = weights.backbone
+    is_whole = bool(weights.processor) or (backbone.bare and backbone.multimodal) or not backbone.separable
+    # A tied head is neither missed nor filled in, and it is replaced below.
+    tied: dict[str, Any] = {"tie_word_embeddings": True} if backbone.bare else {}
+    if backbone.vision_file:
+        tensors = {in_multimodal_model(k): tensor for file in backbone.files() for k, tensor in load_file(file).items()}
+        model = load_from_tensors(backbone, tensors, dtype, device)
+    else:
+        model = load(AutoModelForImageTextToText if is_whole else AutoModelForCausalLM, backbone, dtype, device, **tied)
+
+    rows = list(weights.labels)
+    full = model.get_output_embeddings()
+    head = LabelHead(full.weight[rows].float(), None if full.bias is None else full.bias[rows].float())
+    if weights.head:
+        head.weight = weights.head.rows().to(device)
+    if adapter := weights.adapter:
+        language = torch.nn.ModuleDict({"model": model.get_decoder()}) if backbone.multimodal else model
+        for name in adapter.layers:
+            a, b = (matrix.to(device) for matrix in adapter.matrices_of(name))
+            if name == HEAD:
+                head.weight += b[rows] @ a
+            else:
+                _adapt(language.get_submodule(name), a, b, getattr(torch, dtype), merge=merge)
+    model.set_output_embeddings(torch.nn.Identity() if weights.scorer else head)
+    return model
+
+
+def load_from_tensors(backbone: Backbone, tensors: dict[str, torch.Tensor], dtype: str, device: str) -> Any:
+    """Loads a model whose files are not laid out as transformers expects."""
+    config = transformers.AutoConfig.from_pretrained(backbone.config_file.parent, trust_remote_code=False)
+    loader = getattr(transformers, backbone.architecture)
+    return _load(partial(loader.from_pretrained, None, config=config, state_dict=tensors), backbone, dtype, device)
+
+
+def load(loader: Any, backbone: Backbone, dtype: str, device: str, **more: Any) -> Any:
+    options = {"use_safetensors": True, "trust_remote_code": False, **more}
+    return _load(partial(loader.from_pretrained, backbone.source.folder, **options), backbone, dtype, device)
+
+
+def shapes_of(build: Callable[[], torch.nn.Module]) -> dict[str, tuple[int, ...]]:
+    with torch.device("meta"):
+        return {name: tuple(tensor.shape) for name, tensor in build().state_dict().items()}
+
+
+def load_module(build: Callable[[], torch.nn.Module], tensors: dict[str, Any], device: str) -> Any:
+    """Returns a family's own head in float32, with `tensors` as its weights."""
+    with torch.device("meta"):
+        module = build()
+    module.load_state_dict(tensors, assign=True)
+    return module.requires_grad_(False).eval().to(device, torch.float32)
+
+
+def _load(from_pretrained: Callable[..., Any], backbone: Backbone, dtype: str, device: str) -> Any:
+    source = backbone.source
+    try:
+        # Newer releases of transformers would otherwise download kernels, which are code, from the hub.
+        model, report = from_pretrained(dtype=dtype, output_loading_info=True, use_kernels=False)
+        model = model.requires_grad_(False).eval().to(device)
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise ResourceError(f"Too little memory for {source.name} in {dtype} on the {device}.") from error
+    except Exception as error:
+        raise CheckpointError(f"{source.name}: the weights cannot be loaded: {one_line(error)}") from error
+    # transformers would fill them with random numbers. Nothing reads the output of an encoder's own pooler.
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
+        raise CheckpointError(f"{source.name}: {len(missing)} weights are missing, such as {missing[0]}.")
+    _use_onednn(model, dtype, device)
+    if device == "cuda":
+        # cuDNN's attention plans anew for each batch shape, and a server's shapes hardly repeat.
+        # torch has this switch only for the whole process.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    return model
+
+
+def _use_onednn(model: Any, dtype: str, device: str) -> None:
+    """On x86, torch gives float32 products to MKL, which on AMD's processors is half as fast as oneDNN."""
+
+    def forward(layer: torch.nn.Linear, hidden: torch.Tensor) -> Any:
+        return torch.ops.mkldnn._linear_pointwise(hidden, layer.weight, layer.bias, "none", [], "")
+
+    is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    if (device, dtype) == ("cpu", "float32") and is_amd and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        for layer in model.modules():
+            # A small layer would not repay the kernel that is compiled for each new length.
+            if type(layer) is torch.nn.Linear and layer.weight.numel() >= _ONEDNN_WEIGHTS:
+                layer.forward = partial(forward, layer)  # type: ignore[method-assign]
+
+
+def _adapt(module: Any, a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype, *, merge: bool) -> None:
+    if merge:
+        module.weight.data = merged(module.weight, a, b, dtype)
+    else:
+        module.register_forward_hook(partial(_add_update, a.to(dtype), b.to(dtype)))
+
+
+def _add_update(
+    a: torch.Tensor, b: torch.Tensor, _: torch.nn.Module, inputs: tuple[torch.Tensor], output: torch.Tensor
+) -> torch.Tensor:
+    return output + linear(linear(inputs[0], a), b)

@@ -1,0 +1,259 @@
+"""The production engine: vLLM's `AsyncLLM`, with prefix caching."""
+
+import dataclasses
+import gc
+import itertools
+import logging
+import pickle
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from sayso.errors import CheckpointError, EngineCrashError, EngineError, SaysoError, SettingsError, one_line
+from sayso.operation.settings import ModelSettings
+from sayso.runtime.checkpoint import Weights, merging
+from sayso.runtime.checkpoint.adapter import Adapter
+from sayso.runtime.engines.base import Export, Vocabulary
+from sayso.runtime.engines.completions import Reply
+from sayso.runtime.engines.vllm import adapter as vllm_adapter
+from sayso.runtime.engines.vllm import cache_check, vllm_args
+from sayso.runtime.engines.vllm.block_cache import BlockCacheEngine
+from sayso.runtime.engines.vllm.image_inputs import ImageInputs
+from sayso.runtime.engines.vllm.plugins import scheduler as vllm_scheduler
+from sayso.runtime.engines.vllm.reaper import Reaper
+from sayso.runtime.prompts import Prefix, Prompt
+
+_ADAPTER_ID = 1
+# On a GPU, Triton compiles two kernels for each new power of two of labels, and the request waits for that. So labels
+# are padded to one of these counts, and each count is asked once at the start.
+_LABEL_COUNTS = (8, 32, vllm_args.MAX_LABELS)
+_PLAIN_CACHES = ("auto", "float16", "bfloat16")
+_WITHOUT_OUR_SCHEDULER = 'To turn off what Sayso changes in that cache, put "scheduler_cls": null in engine_args.'
+_WITHOUT_THE_CACHE = 'To turn the cache off, put "enable_prefix_caching": false in engine_args.'
+
+
+class VllmEngine(BlockCacheEngine):
+    name = "vllm"
+
+    def __init__(self, llm: Any, weights: Weights) -> None:
+        from vllm.lora.request import LoRARequest
+
+        self._llm = llm
+        self._reaper = Reaper(_processes(llm))
+        lora = weights.adapter if llm.vllm_config.lora_config else None
+        self._adapter = LoRARequest("decision", _ADAPTER_ID, str(lora.folder)) if lora else None
+        self._images = ImageInputs(llm)
+        self._causal = weights.causal
+        self._labels, self._scorer = weights.labels, weights.scorer
+        # Which pooling task a scorer's requests name depends on the class that vLLM has chosen.
+        self._task = ""
+        self._request_ids = itertools.count()
+        max_labels = vllm_args.MAX_LABELS if weights.causal else len(weights.labels)
+        cache, unit = llm.vllm_config.cache_config, None
+        if llm.vllm_config.model_config.is_hybrid and cache.enable_prefix_caching:
+            unit = cache.prefix_match_unit or cache.block_size
+        uses_custom_scheduler = bool(unit) and vllm_scheduler.is_active(llm.vllm_config)
+        super().__init__(max_labels, unit, cache.block_size, cache.num_gpu_blocks, uses_custom_scheduler)
+
+    @classmethod
+    async def start(
+        cls,
+        weights: Weights,
+        vocabulary: Vocabulary,
+        settings: ModelSettings,
+        device: str,
+        export: Export | None = None,
+    ) -> Self:
+        merging.check(weights, settings)
+        vllm_args.set_environment(device)
+        # vLLM reads an adapter's files once, and keeps it.
+        with tempfile.TemporaryDirectory(prefix="sayso-adapter-") as folder:
+            if weights.adapter and weights.adapter.needs_renaming and not merging.should_merge(weights, settings):
+                adapter = vllm_adapter.rewrite(weights, weights.adapter, Path(folder))
+                weights = dataclasses.replace(weights, adapter=adapter)
+            return await cls._start(weights, vocabulary, settings, device, export)
+
+    @classmethod
+    async def _start(
+        cls, weights: Weights, vocabulary: Vocabulary, settings: ModelSettings, device: str, export: Export | None
+    ) -> Self:
+        from vllm.usage.usage_lib import UsageContext
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        try:
+            arguments = _arguments(weights, settings, device)
+            # The offline class's batch sizes suit prefill; AsyncLLM's own default is 2,048 tokens.
+            options: dict[str, Any] = {"usage_context": UsageContext.LLM_CLASS}
+            if export:
+                arguments.served_model_name = export.model
+                options["stat_loggers"] = [_stat_logger(export)]
+            engine = cls(AsyncLLM.from_engine_args(arguments, **options), weights)
+        except SaysoError:
+            raise
+        except Exception as error:
+            raise EngineError(f"vLLM did not start: {one_line(error)}") from error
+        try:
+            if weights.adapter and engine._adapter:
+                await engine._load_adapter(weights.adapter)
+            elif weights.adapter and not all(await engine._llm.collective_rpc("sayso_has_merged")):
+                raise EngineError("vLLM loaded the base model without its adapter. Set merge_adapter to false.")
+            if weights.scorer:
+                await engine._attach_scorer()
+            elif weights.causal and device == "cuda":
+                await engine._compile_label_kernels()
+            elif weights.causal:
+                await engine._llm.collective_rpc("sayso_convert_head_once")
+            await engine._check_cache(weights, vocabulary, device)
+        except BaseException:
+            engine.close()
+            raise
+        return engine
+
+    async def _load_adapter(self, adapter: Adapter) -> None:
+        try:
+            await self._llm.add_lora(self._adapter)
+            unapplied = (await self._llm.collective_rpc("sayso_unapplied_layers", args=(_ADAPTER_ID,)))[0]
+        except Exception as error:
+            raise EngineError(f"vLLM did not load the adapter: {one_line(error)}") from error
+        if unapplied:
+            raise CheckpointError(
+                f"{adapter.folder}: vLLM would silently drop {len(unapplied)} of the adapter's layers, such as "
+                f"{unapplied[0]}. Leave lora_target_modules and enable_lora_embedding_modules out of engine_args."
+            )
+
+    async def _attach_scorer(self) -> None:
+        try:
+            await self._llm.collective_rpc("sayso_attach_scorer", args=(pickle.dumps(self._scorer),))
+        except Exception as error:
+            raise EngineError(f"vLLM did not load the model's head: {one_line(error)}") from error
+        self._task = next(task for task in await self._llm.get_supported_tasks() if task.startswith("token_"))
+
+    async def _compile_label_kernels(self) -> None:
+        label = self._labels[0]
+        for count in _LABEL_COUNTS:
+            await self.complete(Prompt(Prefix([label]), [label], (label,)), [label] * count)
+
+    async def _check_cache(self, weights: Weights, vocabulary: Vocabulary, device: str) -> None:
+        config, is_fast = self._llm.vllm_config, device == "cuda"
+        # Sayso changes only a hybrid model's cache, and on a CPU, checking another model would slow its start.
+        if not config.cache_config.enable_prefix_caching or not (self.snapshot_unit or is_fast):
+            return
+        is_quantized = config.model_config.quantization or config.cache_config.cache_dtype not in _PLAIN_CACHES
+        precision = "quantized" if is_quantized else str(config.model_config.dtype).removeprefix("torch.")
+        remedy = _WITHOUT_OUR_SCHEDULER if config.scheduler_config.scheduler_cls else _WITHOUT_THE_CACHE
+        await cache_check.check(
+            self,
+            weights,
+            vocabulary,
+            block=self.block_size,
+            is_fast=is_fast,
+            precision=precision,
+            remedy=remedy,
+        )
+
+    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: int = 0) -> Reply:
+        from vllm.inputs import tokens_input
+
+        await self.check()
+        try:
+            images, salt = prompt.prefix.images, prompt.prefix.salt
+            request = await self._images.input(images, prompt.tokens, salt) if images else tokens_input(prompt.tokens)
+            if salt:
+                request["cache_salt"] = salt
+            if not self._causal:
+                return await self._classify(request, labels)
+            # A prompt that could not be split does not say where its state ends, so all of it is kept.
+            keep = keep if prompt.prefix.tokens else len(prompt) - 1
+            reply = await (
+                self._score(request, prompt, keep) if self._scorer else self._generate(request, labels, keep)
+            )
+        except Exception as error:
+            raise (EngineCrashError if self._llm.errored else EngineError)(f"vLLM failed: {one_line(error)}") from error
+        self.record_request(prompt, reply.cached_tokens, keep=keep)
+        return reply
+
+    async def _generate(self, request: Any, labels: Sequence[int], keep: int) -> Reply:
+        from vllm import SamplingParams
+
+        count = next(count for count in _LABEL_COUNTS if count >= len(labels))
+        params = SamplingParams(
+            temperature=0,
+            max_tokens=1,
+            detokenize=False,
+            logprob_token_ids=[*labels, *[labels[-1]] * (count - len(labels))],
+            skip_clone=True,
+            extra_args={vllm_scheduler.KEEP: keep},
+        )
+        outputs = self._llm.generate(request, params, str(next(self._request_ids)), lora_request=self._adapter)
+        output = [output async for output in outputs][-1]
+        logprobs = {label: entry.logprob for label, entry in output.outputs[0].logprobs[0].items()}
+        return Reply(logprobs, output.num_cached_tokens or 0)
+
+    async def _score(self, request: Any, prompt: Prompt, keep: int) -> Reply:
+        from vllm import PoolingParams
+
+        assert self._scorer
+        tail = len(prompt) if self._scorer.reads_state else len(prompt.suffix)
+        asked = {
+            # Only a hybrid model has to choose which states are worth keeping.
+            vllm_scheduler.KEEP: keep if self.snapshot_unit else len(prompt.prefix.tokens),
+            vllm_args.MARKS: prompt.marks,
+            vllm_args.TAIL: tail if prompt.marks else 1,
+        }
+        params = PoolingParams(task=self._task, skip_reading_prefix_cache=False, extra_kwargs=asked)
+        outputs = self._llm.encode(request, params, str(next(self._request_ids)), lora_request=self._adapter)
+        output = [output async for output in outputs][-1]
+        return Reply({}, output.num_cached_tokens or 0, values=output.outputs.data.tolist())
+
+    async def _classify(self, request: Any, labels: Sequence[int]) -> Reply:
+        from vllm import PoolingParams
+
+        params = PoolingParams(task="classify", use_activation=False)
+        outputs = self._llm.encode(request, params, str(next(self._request_ids)))
+        logits = [output async for output in outputs][-1].outputs.data
+        logprobs = dict(zip(self._labels, logits.double().log_softmax(-1).tolist(), strict=True))
+        return Reply({label: logprobs[label] for label in labels}, 0)
+
+    async def check(self) -> None:
+        if self._llm.errored:
+            raise EngineError("vLLM's engine process has died.")
+
+    def close(self) -> None:
+        self._llm.shutdown()
+        self._reaper.close()
+        # AsyncLLM's finalizer prints a traceback if it is left until the interpreter exits.
+        del self._llm, self._images
+        gc.collect()
+
+
+def _processes(llm: Any) -> list[psutil.Process]:
+    """Returns the engine's core processes and their workers."""
+    cores = [psutil.Process(core.pid) for core in llm.engine_core.resources.engine_manager.processes]
+    return [process for core in cores for process in (core, *core.children(recursive=True))]
+
+
+def _stat_logger(export: Export) -> Any:
+    if export.through_ray:
+        from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
+
+        return RayPrometheusStatLogger
+    from vllm.v1.metrics.loggers import PrometheusStatLogger
+
+    return PrometheusStatLogger
+
+
+def _arguments(weights: Weights, settings: ModelSettings, device: str) -> Any:
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    known = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+    if unknown := sorted(settings.engine_args.keys() - known):
+        raise SettingsError(f"engine_args: vLLM has no argument named {', '.join(unknown)}.")
+    arguments = AsyncEngineArgs(**vllm_args.engine_args(weights, settings, device, hybrid=False))
+    if settings.dtype == "auto" and arguments.dtype == "float16" and weights.backbone.dtype != "float16":
+        logging.getLogger("sayso").warning("This GPU has no bfloat16, so the model runs in float16.")
+    if arguments.create_model_config().is_hybrid:
+        return AsyncEngineArgs(**vllm_args.engine_args(weights, settings, device, hybrid=True))
+    return arguments

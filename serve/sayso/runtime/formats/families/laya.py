@@ -1,0 +1,218 @@
+"""Laya: an encoder reads a question, its options and the state, and a head scores the mask before each option."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from sayso.core.decision import MAX_OPTIONS, Content, Kind, Question, Request, as_text
+from sayso.errors import TooLongError
+from sayso.operation.settings import ModelSettings
+from sayso.runtime.calibration.scale import Scale
+from sayso.runtime.checkpoint import Weights
+from sayso.runtime.checkpoint.backbone import Backbone, read_encoder
+from sayso.runtime.checkpoint.networks import Encode
+from sayso.runtime.checkpoint.source import Source
+from sayso.runtime.engines.transformers.encoders import mean_of_tokens
+from sayso.runtime.engines.transformers.model import load_from_tensors, load_module, shapes_of
+from sayso.runtime.formats import release
+from sayso.runtime.formats.planner import FEATURE_QUESTION, Checkpoint, Plan
+from sayso.runtime.formats.prompts.placeholders import Gallery
+from sayso.runtime.formats.prompts.tokenizer import PromptTokenizer, check_total, load_tokenizer
+from sayso.runtime.prompts import Marks, Prefix, Prompt
+
+CONFIG = "rl_agent_config.json"
+# In the order of the head's type embeddings and of the config's temperatures.
+_KINDS: tuple[Kind, ...] = ("choice", "score", "noul")
+# By their names in the config, the most options that each group of temperatures is for.
+_BUCKETS = {"2": 2, "3-5": 5, "6-10": 10, "11+": MAX_OPTIONS}
+_LOWEST_TEMPERATURE, _HIGHEST_TEMPERATURE = 0.5, 5.0
+_OPTION_TOKENS = 48
+_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
+_NOUL_DEFAULTS = {"false": "no, the statement does not hold", "true": "yes, the statement holds"}
+# The makers' package refuses a question without instructions.
+_DEFAULT_INSTRUCTIONS = {"choice": "Which option fits?", "score": "Which level fits?", "noul": "Is the answer yes?"}
+
+
+def read(source: Source, settings: ModelSettings) -> Checkpoint:
+    release.refuse_base(source, settings)
+    config = release.Config(source, CONFIG)
+    config.require({"option_layout": (None, "sequential"), "head_layers": range(65), "amp_dtype": (None, *_DTYPES)})
+    temperatures, layers = _temperatures(config), int(config.get("head_layers"))
+    backbone = dataclasses.replace(read_encoder(source.inside("encoder")), source=source, config_folder="encoder")
+    original = load_tokenizer(source.inside("tokenizer"))
+    if None in (special := (original.cls_token_id, original.sep_token_id, original.mask_token_id)):
+        raise source.refuse("tokenizer/tokenizer_config.json", "should name a cls_token, a sep_token and a mask_token")
+    # The setting may raise the limit as far as the encoder's own, as the makers' argument may.
+    limit = release.context_limit(
+        backbone, settings, None if settings.context_limit else config.count("max_len") or 512
+    )
+    head_size = sum(map(math.prod, shapes_of(partial(_Head, backbone.hidden_size, layers)).values()))
+    dtype = _DTYPES[config.get("amp_dtype") or "fp16"]
+    backbone = dataclasses.replace(backbone, parameters=backbone.parameters + head_size, dtype=dtype)
+    tokenizer = PromptTokenizer(original, tags_are_text=True)
+    return Checkpoint(
+        format="laya",
+        source=source,
+        release_date=source.date(CONFIG),
+        weights=Weights(backbone, None, (), limit, causal=False, encoder=_Network(layers)),
+        writer=_Writer(tokenizer, *special, original.mask_token, config.count("head_max_len") or 192, temperatures),
+        temperature=temperatures,
+        calibrated=set(temperatures.values()) != {1.0},
+        # An option takes at least two tokens, and the heading at least eight.
+        max_options=max(2, min(MAX_OPTIONS, (limit - 8) // 2)),
+    )
+
+
+def _temperatures(config: release.Config) -> dict[str, float]:
+    """Returns one for each type, and for each of the keys such as `choice:3-5` that the config has."""
+    by_type, by_options = config.get("temperature", [1.0] * 3), config.get("temperature_by_options", {})
+    if not isinstance(by_type, list) or len(by_type) != len(_KINDS) or not all(map(release.is_number, by_type)):
+        raise config.refuse("temperature should be three finite numbers, for choice, score and noul")
+    if not isinstance(by_options, dict) or not all(map(release.is_number, by_options.values())):
+        raise config.refuse("temperature_by_options should map keys such as choice:3-5 to finite numbers")
+    found = dict(zip(_KINDS, by_type, strict=True)) | by_options
+    return {key: min(max(float(value), _LOWEST_TEMPERATURE), _HIGHEST_TEMPERATURE) for key, value in found.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class _Writer:
+    """A prompt's marks are its question's type, and then the position of each option's mask."""
+
+    tokenizer: PromptTokenizer
+    cls: int
+    sep: int
+    mask: int
+    mask_text: str
+    # The tokens that a question and its options share.
+    question_tokens: int
+    temperatures: dict[str, float]
+
+    def write(self, request: Request, gallery: Gallery | None) -> list[Plan]:
+        [state] = self._encode([as_text(request.state)])
+        plans, total, nothing = [], 0, Prefix([])
+        for question in request.questions:
+            asked = as_text(question.instructions or _DEFAULT_INSTRUCTIONS[question.kind])
+            texts = (f" {_option(question.kind, *option)}" for option in question.options.items())
+            heading, *options = self._encode([f"{question.kind} question: {asked}", *texts])
+            self._check_budgets(question, heading, options, state)
+            tokens, masks = [self.cls, *heading, self.sep], []
+            for option in options:
+                masks.append(len(tokens))
+                tokens += [self.mask, *option]
+            tokens += [self.sep, *state, self.sep]
+            check_total(total := total + len(tokens))
+            prompt = Prompt(nothing, tokens, marks=(_KINDS.index(question.kind), *(at - len(tokens) for at in masks)))
+            bucket = next(name for name, most in _BUCKETS.items() if len(options) <= most)
+            temperature = self.temperatures.get(f"{question.kind}:{bucket}", self.temperatures[question.kind])
+            plans.append(Plan([prompt], Scale(temperature), columns=tuple(range(len(options)))))
+        return plans
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        return self.tokenizer.encode_user_text([text.replace(self.mask_text, " ") for text in texts])
+
+    def _check_budgets(
+        self, question: Question, heading: list[int], options: list[list[int]], state: list[int]
+    ) -> None:
+        """Refuses exactly what the makers' package would cut."""
+        # Each option has a mask, and the options should leave the heading 16 tokens.
+        taken, for_options = sum(map(len, options)) + len(options), self.question_tokens - 16
+        each = max(4, for_options // len(options)) - 1 if taken > for_options else _OPTION_TOKENS
+        name, longest = max(zip(question.options, map(len, options), strict=True), key=lambda option: option[1])
+        if longest > _OPTION_TOKENS:
+            problem = f"its option {name[:80]!r} has {longest} tokens, and {_OPTION_TOKENS} fit. Shorten it"
+        elif longest > each:
+            problem = (
+                f"its {len(options)} options have {taken} tokens, and {for_options} fit. Send fewer or shorter ones, "
+                f"or keep each within {each} tokens"
+            )
+        elif len(heading) > (room := max(8, self.question_tokens - taken)):
+            problem = f"its instructions have {len(heading)} tokens, and {room} fit beside its options. Shorten them"
+        elif (room := self.tokenizer.context_limit - len(heading) - taken - 4) < 0:
+            problem = f"it has {-room} tokens too many, even without a state. Send fewer options"
+        elif len(state) > room:
+            problem = f"the state has {len(state)} tokens, and {room} fit. Shorten it"
+        else:
+            return
+        who = "The request" if question is FEATURE_QUESTION else f"Question {question.name!r}"
+        raise TooLongError(f"{who} is over this model's maximum context length: {problem}.")
+
+
+def _option(kind: Kind, name: str, description: Content | None) -> str:
+    text = "" if description is None else as_text(description)
+    if kind == "choice":
+        return f"{name}: {text}" if text else name
+    return f"level {name}: {text}" if kind == "score" else f"{name}: {text or _NOUL_DEFAULTS[name]}"
+
+
+class _Head(nn.Module):
+    """Its parts have the names of the checkpoint's tensors."""
+
+    def __init__(self, width: int, layers: int) -> None:
+        super().__init__()
+        self.type_emb = nn.Embedding(len(_KINDS), width)
+        shape = (width, max(1, width // 64), 4 * width)
+        stack = [nn.TransformerEncoderLayer(*shape, batch_first=True, norm_first=True) for _ in range(layers)]
+        self.head: Any = nn.ModuleDict({"layers": nn.ModuleList(stack)})
+        self.scorer = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, 1))
+
+    def forward(self, hidden: torch.Tensor, is_real: torch.Tensor, marks: Sequence[Marks]) -> list[torch.Tensor]:
+        # Shorter rows are filled with a position whose score is then dropped.
+        width = max(map(len, marks))
+        table = torch.tensor(
+            [[*(own or (0,)), *[-1] * (width - max(len(own), 1))] for own in marks], device=hidden.device
+        )
+        masks = (is_real.sum(1, keepdim=True) + table[:, 1:])[..., None]
+        hidden, is_padding = hidden + self.type_emb(table[:, :1]), ~is_real
+        for layer in self.head["layers"][:-1]:
+            hidden = layer(hidden, src_key_padding_mask=is_padding)
+        at_masks = hidden.take_along_dim(masks, 1)
+        # Only the masks are read after the last layer, so it computes no other position.
+        for layer in self.head["layers"][-1:]:
+            keys = layer.norm1(hidden)
+            at_masks += layer.self_attn(keys.take_along_dim(masks, 1), keys, keys, is_padding, need_weights=False)[0]
+            at_masks += layer.linear2(layer.linear1(layer.norm2(at_masks)).relu())
+        scores = self.scorer(at_masks)[..., 0].float()
+        return [row[: len(own[1:])] for row, own in zip(scores, marks, strict=True)]
+
+
+@dataclass(frozen=True, slots=True)
+class _Network:
+    head_layers: int
+
+    @property
+    def reading(self) -> list[Any]:
+        return [self.head_layers]
+
+    def load(self, backbone: Backbone, dtype: str, device: str) -> Encode:
+        tensors = release.read_tensors(backbone.source, backbone.files())
+        inner = {
+            name.removeprefix("encoder."): tensors.pop(name) for name in list(tensors) if name.startswith("encoder.")
+        }
+        encoder = load_from_tensors(backbone, inner, dtype, device)
+        # The makers' second head, which says whether to act, and their buffer of temperatures change no probability.
+        own = {name: tensor for name, tensor in tensors.items() if not name.startswith(("act_head.", "temperature"))}
+        build = partial(_Head, backbone.hidden_size, self.head_layers)
+        release.check_tensors(backbone.source, backbone.files()[0].name, own, shapes_of(build))
+        head = load_module(build, own, device)
+        # As in the makers' package, only the products are taken in 16 bits. The sums between layers grow large.
+        for layer in (*encoder.modules(), *head.modules()):
+            if isinstance(layer, nn.Linear | nn.MultiheadAttention):
+                layer.to(getattr(torch, dtype))
+            elif isinstance(layer, nn.Embedding | nn.LayerNorm):
+                layer.float()
+
+        def encode(tokens: torch.Tensor, is_real: torch.Tensor, marks: Sequence[Marks]) -> list[torch.Tensor]:
+            with nullcontext() if dtype == "float32" else torch.autocast(device, getattr(torch, dtype)):
+                hidden = encoder(input_ids=tokens, attention_mask=is_real.long()).last_hidden_state
+                scores = head(hidden, is_real, marks) if any(marks) else []
+            features = hidden if all(marks) else mean_of_tokens(hidden, is_real)
+            return [scores[row] if own else features[row] for row, own in enumerate(marks)]
+
+        return encode

@@ -1,0 +1,146 @@
+"""A classifier for natural language inference. The state is the premise, and each option makes a hypothesis."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from sayso.core.decision import KINDS, MAX_OPTIONS, Question, Request, as_text
+from sayso.operation.settings import ModelSettings
+from sayso.runtime.calibration.scale import Scale
+from sayso.runtime.checkpoint import Weights
+from sayso.runtime.checkpoint.backbone import CONFIG, Backbone, read_encoder
+from sayso.runtime.checkpoint.networks import Encode
+from sayso.runtime.checkpoint.source import Source
+from sayso.runtime.engines.transformers.encoders import mean_of_tokens
+from sayso.runtime.engines.transformers.model import load
+from sayso.runtime.formats import release
+from sayso.runtime.formats.planner import Checkpoint, Plan
+from sayso.runtime.formats.prompts import hypotheses
+from sayso.runtime.formats.prompts.placeholders import Gallery
+from sayso.runtime.formats.prompts.tokenizer import PromptTokenizer, check_total, load_tokenizer
+from sayso.runtime.formats.sentence_transformers import default_prompt
+from sayso.runtime.prompts import Marks, Prefix, Prompt
+
+# The order of the two scores that the classifier gives for a prompt.
+_AGAINST, _ENTAILED = 0, 1
+
+
+def read(source: Source, settings: ModelSettings) -> Checkpoint:
+    release.refuse_base(source, settings)
+    config = release.Config(source, CONFIG)
+    classes, backbone = _classes(config), read_encoder(source, classifier=True)
+    original = load_tokenizer(source)
+    if original.padding_side != "right" or config.get("pad_token_id", original.pad_token_id) is None:
+        raise source.refuse("tokenizer_config.json", "the model should have a padding token, and pad on the right")
+    pair = original("a", "a", return_special_tokens_mask=True)
+    premise, hypothesis = ([at for at, each in enumerate(pair.sequence_ids()) if each == part] for part in (0, 1))
+    tokens, types = pair["input_ids"], pair.get("token_type_ids") or []
+    if types != sorted(types) or any(types[: premise[-1] + 1]) or max(types, default=0) > 1:
+        raise source.refuse("tokenizer.json", "should give the premise the token type 0, and the hypothesis 0 or 1")
+    limit = release.context_limit(backbone, settings, original.model_max_length)
+    return Checkpoint(
+        format="nli",
+        source=source,
+        release_date=source.date(CONFIG),
+        weights=Weights(backbone, None, (), limit, causal=False, encoder=_Classifier(*classes, any(types))),
+        writer=_Writer(
+            tokenizer=PromptTokenizer(original, tags_are_text=True),
+            before=tokens[: premise[0]],
+            between=tokens[premise[-1] + 1 : hypothesis[0]],
+            after=tokens[hypothesis[-1] + 1 :],
+            typed_tokens=sum(types) - len(hypothesis),
+            opening=default_prompt(source),
+        ),
+        temperature=1.0,
+        calibrated=False,
+        max_options=MAX_OPTIONS,
+        untrained_types=KINDS,
+    )
+
+
+def _classes(config: release.Config) -> tuple[int, int]:
+    """Returns the class that speaks against a hypothesis, and the class for entailment."""
+    named = config.get("label2id") or {name: at for at, name in (config.get("id2label") or {}).items()}
+    ids = {str(name).lower(): int(at) for name, at in named.items()}
+    entailed = [at for name, at in ids.items() if name.startswith("entail")]
+    against = [at for name, at in ids.items() if name.startswith("contra") or (len(ids) == 2 and at not in entailed)]
+    if len(entailed) != 1 or len(against) != 1:
+        raise config.refuse(
+            f"label2id has {', '.join(list(ids)[:5]) or 'no names'}. Of classifiers, Sayso serves only those for "
+            "natural language inference, which have the class entailment, and contradiction or one other"
+        )
+    return against[0], entailed[0]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Writer:
+    """Writes a prompt for each hypothesis. Its one mark is where the tokens of the second type begin."""
+
+    tokenizer: PromptTokenizer
+    # The tokenizer's own tokens around a pair of texts, and how many of them have the second type.
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    typed_tokens: int
+    # A CrossEncoder's default prompt.
+    opening: str
+
+    def write(self, request: Request, gallery: Gallery | None) -> list[Plan]:
+        [state] = self.tokenizer.encode_user_text([self.opening + as_text(request.state)])
+        premise, plans, total = Prefix(self.before + state), [], 0
+        for question in request.questions:
+            texts, columns = _hypotheses(question)
+            prompts = [
+                Prompt(premise, self.between + ids + self.after, marks=(-len(ids) - self.typed_tokens,))
+                for ids in self.tokenizer.encode_user_text(texts)
+            ]
+            check_total(total := total + sum(map(len, prompts)))
+            plans.append(Plan(prompts, Scale(1.0), columns=columns))
+        return plans
+
+
+def _competing(texts: list[str]) -> tuple[list[str], tuple[int, ...]]:
+    """Returns the hypotheses, and the columns of the scores that compete."""
+    return texts, tuple(2 * at + _ENTAILED for at in range(len(texts)))
+
+
+def _hypotheses(question: Question) -> tuple[list[str], tuple[int, ...]]:
+    if question.kind != "noul":
+        return _competing(hypotheses.of_options(question))
+    # The state entails a claim or contradicts it. A description of no is a rival claim.
+    claim, rival = hypotheses.of_noul(question)
+    if claim and rival:
+        return _competing([rival, claim])
+    return ([claim], (_AGAINST, _ENTAILED)) if claim else ([rival], (_ENTAILED, _AGAINST))
+
+
+@dataclass(frozen=True, slots=True)
+class _Classifier:
+    against: int
+    entailed: int
+    has_token_types: bool
+
+    @property
+    def reading(self) -> list[Any]:
+        return [self.against, self.entailed]
+
+    def load(self, backbone: Backbone, dtype: str, device: str) -> Encode:
+        model = load(AutoModelForSequenceClassification, backbone, dtype, device)
+        model.config.use_cache, model.config.pad_token_id = False, backbone.padding
+
+        def encode(tokens: torch.Tensor, is_real: torch.Tensor, marks: Sequence[Marks]) -> list[torch.Tensor]:
+            inputs = {"input_ids": tokens, "attention_mask": is_real.long()}
+            if self.has_token_types:
+                second = is_real.sum(1, keepdim=True) + tokens.new_tensor([own or (0,) for own in marks])
+                inputs["token_type_ids"] = (is_real & (torch.arange(tokens.shape[1], device=device) >= second)).long()
+            # Only the base model returns the hidden states, which a row without marks needs.
+            hidden: list[torch.Tensor] = []
+            with model.base_model.register_forward_hook(lambda _, __, output: hidden.append(output[0])):
+                scores = model(**inputs).logits[:, [self.against, self.entailed]].float()
+            features = scores if all(marks) else mean_of_tokens(hidden[0], is_real)
+            return [scores[row] if own else features[row] for row, own in enumerate(marks)]
+
+        return encode

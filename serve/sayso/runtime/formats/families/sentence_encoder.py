@@ -1,0 +1,129 @@
+"""A sentence-transformers model. It has no words to answer with, so only a learned fit can answer from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoModel
+
+from sayso.core.decision import KINDS, Request, as_text
+from sayso.operation.settings import ModelSettings
+from sayso.runtime.calibration.scale import Scale
+from sayso.runtime.checkpoint import Weights
+from sayso.runtime.checkpoint.backbone import CONFIG, Backbone, read_encoder
+from sayso.runtime.checkpoint.networks import Encode
+from sayso.runtime.checkpoint.source import Source
+from sayso.runtime.engines.transformers.encoders import mean_of_tokens
+from sayso.runtime.engines.transformers.model import load
+from sayso.runtime.formats import release
+from sayso.runtime.formats.planner import Checkpoint, Plan
+from sayso.runtime.formats.prompts.placeholders import Gallery
+from sayso.runtime.formats.prompts.tokenizer import PromptTokenizer, load_tokenizer
+from sayso.runtime.formats.sentence_transformers import MODULES, default_prompt, read_modules
+from sayso.runtime.prompts import Marks, Prefix, Prompt
+
+_LENGTHS = "sentence_bert_config.json"
+_MODES = ("mean", "cls", "max", "lasttoken")
+# Older releases of sentence-transformers write a flag for each mode, and not the mode's name.
+_FLAGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls", "pooling_mode_max_tokens": "max"}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Writer:
+    """Writes the state alone, whatever the question."""
+
+    tokenizer: PromptTokenizer
+    # The tokenizer's own tokens around a text, such as [CLS] and [SEP].
+    before: list[int]
+    after: list[int]
+    # The repository's default prompt, such as "query: ".
+    opening: str
+    lower_case: bool
+
+    def write(self, request: Request, gallery: Gallery | None) -> list[Plan]:
+        text = self.opening + as_text(request.state)
+        [tokens] = self.tokenizer.encode_user_text([text.lower() if self.lower_case else text])
+        return [Plan([Prompt(Prefix([]), self.before + tokens + self.after, ())], Scale(1.0))] * len(request.questions)
+
+
+@dataclass(frozen=True, slots=True)
+class _Pooling:
+    """How the tokens' hidden states become one vector."""
+
+    mode: str
+    normalizes: bool
+
+    @property
+    def reading(self) -> list[Any]:
+        return [self.mode, self.normalizes]
+
+    def load(self, backbone: Backbone, dtype: str, device: str) -> Encode:
+        model = load(AutoModel, backbone, dtype, device)
+
+        def encode(tokens: torch.Tensor, is_real: torch.Tensor, marks: Sequence[Marks]) -> list[torch.Tensor]:
+            hidden = model(input_ids=tokens, attention_mask=is_real.long()).last_hidden_state.float()
+            match self.mode:
+                case "mean":
+                    pooled = mean_of_tokens(hidden, is_real)
+                case "max":
+                    pooled = hidden.masked_fill(~is_real[..., None], -torch.inf).amax(1)
+                case "cls":
+                    pooled = hidden[:, 0]
+                case _:
+                    pooled = hidden[range(len(hidden)), is_real.sum(1) - 1]
+            return list(torch.nn.functional.normalize(pooled) if self.normalizes else pooled)
+
+        return encode
+
+
+def read(source: Source, settings: ModelSettings) -> Checkpoint:
+    release.refuse_base(source, settings)
+    pooling_file, normalizes = _modules(source)
+    pooling, lengths = release.Config(source, pooling_file), source.optional_json(_LENGTHS)
+    if opening := default_prompt(source):
+        pooling.require({"include_prompt": (None, True)})
+
+    backbone, original = read_encoder(source), load_tokenizer(source)
+    trained_limit = release.Config(source, _LENGTHS).count("max_seq_length") if lengths else None
+    limit = release.context_limit(backbone, settings, trained_limit or original.model_max_length)
+    specimen = original("a", return_special_tokens_mask=True)
+    tokens, is_special = specimen["input_ids"], specimen["special_tokens_mask"]
+    return Checkpoint(
+        format="sentence-encoder",
+        source=source,
+        release_date=source.date(CONFIG),
+        weights=Weights(backbone, None, (), limit, causal=False, encoder=_Pooling(_mode(pooling), normalizes)),
+        writer=_Writer(
+            tokenizer=PromptTokenizer(original),
+            before=tokens[: is_special.index(0)],
+            after=tokens[len(tokens) - is_special[::-1].index(0) :],
+            opening=opening,
+            lower_case=bool(lengths.get("do_lower_case")),
+        ),
+        temperature=1.0,
+        calibrated=False,
+        max_options=0,
+        untrained_types=KINDS,
+    )
+
+
+def _modules(source: Source) -> tuple[str, bool]:
+    """Returns the name of the pooling's config, and whether the pooled vector is scaled to a length of 1."""
+    modules = read_modules(source)
+    kinds, paths = [kind for kind, _ in modules], [path for _, path in modules]
+    if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]) or paths[0]:
+        raise source.refuse(
+            MODULES,
+            f"has {', '.join(kinds)}. Sayso runs a Transformer in the top folder, then Pooling, and perhaps Normalize",
+        )
+    return f"{paths[1]}/{CONFIG}", "Normalize" in kinds
+
+
+def _mode(config: release.Config) -> str:
+    flags = [key for key, value in config.values.items() if key.startswith("pooling_mode_") and value]
+    named = config.get("pooling_mode") or [_FLAGS.get(flag, flag.removeprefix("pooling_mode_")) for flag in flags]
+    modes = named if isinstance(named, list) else [named]
+    if len(modes) != 1 or modes[0] not in _MODES:
+        raise config.refuse(f"pools by {modes}, and Sayso runs one of {', '.join(_MODES)}")
+    return str(modes[0])

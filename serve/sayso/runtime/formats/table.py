@@ -1,0 +1,115 @@
+"""The table of families, and which of them a checkpoint belongs to. Only its small files are read to tell."""
+
+import re
+from collections.abc import Callable
+
+from sayso.runtime.checkpoint.backbone import CONFIG
+from sayso.runtime.checkpoint.source import Source
+from sayso.runtime.formats.sentence_transformers import MODULES, read_modules
+
+CHAT = "instruct"
+_TEMPLATE_FIELDS = {"labels", "temperature", "noul_options", "sanitize_control_tokens", "adapter", "chat_template"}
+BONSAI_FIELDS = {"head_bias", "per_kind_temperature", "verbalizer_ids", "ranges"}
+
+
+def _is_in_transformers_format(source: Source) -> bool:
+    """Bonsai has a file of the same name, with other fields."""
+    fields = source.optional_json("decision.json").keys()
+    has_template = (source.folder / "decision_template.jinja").is_file()
+    return bool(has_template or fields & _TEMPLATE_FIELDS) and not fields & BONSAI_FIELDS
+
+
+def _is_classifier(source: Source) -> bool:
+    return "ForSequenceClassification" in str(source.optional_json(CONFIG).get("architectures"))
+
+
+def _is_sentence_encoder(source: Source) -> bool:
+    """sentence-transformers writes modules.json for a CrossEncoder too, which is a classifier with no other module."""
+    if not (source.folder / MODULES).exists():
+        return False
+    return not (_is_classifier(source) and read_modules(source) == [("Transformer", "")])
+
+
+# Each family's module in families/, and the file or the test that marks it. The first that matches reads the
+# checkpoint, with its `read(source, settings)`.
+_FAMILIES: dict[str, str | Callable[[Source], bool]] = {
+    "jade": "vllm-adapter",
+    "readout": "readout.safetensors",
+    "jev": "adapter_vllm",
+    "decider": "decider_config.json",
+    "laya": "rl_agent_config.json",
+    "kev": "head.pt",
+    "clef": "joint_head_config.json",
+    "template": _is_in_transformers_format,
+    "bonsai": "decision.json",
+    "sentence_encoder": _is_sentence_encoder,
+    "lora": "adapter_config.json",
+    "nli": _is_classifier,
+}
+# These files mark decision models that Sayso cannot run. Most would load as one of the families, and answer wrongly.
+_OTHER_MODELS = {
+    "joint_config.json": "a joint decision checkpoint",
+    "vllm_readout.json": "a JEV v1.1 checkpoint",
+    "lev_release.json": "Lev",
+    "schema_config.json": "Nimble",
+    "helper/shim.py": "OpenJev",
+    "open_jev_config.json": "Open-Jev",
+    "jevk5_config.json": "JevK5",
+    "julia_config.json": "Julia",
+    "vega_config.json": "Vega",
+    "marker_calibration.json": "Von",
+    "calibrator.json": "RLCD",
+}
+# These have no file of their own. Each pattern is sought in the model's name and in its config.
+_OTHER_NAMES = {"OneJev-": "OneJev", "Intern-Decision": "Intern-Decision", r"\bDecision-[12]\.0": "Decision 1 or 2"}
+_OTHER_CONFIGS = {
+    r"\.D1\w*Model": "d1",
+    "'model_type': 'decision2'": "Decision 2",
+    "'knowline_config': (?!None)": "KnowLine",
+    "'(baseten_)?modeling_overrides': (?!None)|ForSlotDecision'": "a slot decision model",
+    "'NemotronForDecision'": "Nemotron Decision",
+    "'KananaVDecideModel'": "Kanana-2-v-decide",
+    "'DiffusionGemmaForBlockDiffusion'": "DiffusionGemma",
+    "ForJointSchema'|'joint_head_config': {": "a Clef checkpoint without joint_head_config.json",
+    "'D3ForSequenceClassification'|'decision_config': {": "a d3 checkpoint without readout.safetensors",
+    "ForDecision'": "a decision head that transformers has saved in its own layout",
+    r"'architectures': \[[^]]*Deci(de|sion)": "a decision model of an unknown kind",
+}
+# These families run any language model, so a part of another checkpoint would go unnoticed beside them.
+_GENERAL = (CHAT, "lora", "template")
+_FRAGMENTS = {
+    "decision_config.json": "a decision checkpoint with neither vllm-adapter nor readout.safetensors",
+    "judge_config.json": "a JEV checkpoint without adapter_vllm",
+    "peft": "a Bonsai checkpoint without decision.json",
+    "head.safetensors": "a checkpoint with a trained head, and without the file that describes it",
+    "joint_head.safetensors": "a Clef checkpoint without joint_head_config.json",
+}
+
+
+def family_of(source: Source) -> str:
+    """Returns the name of the module that reads the checkpoint, or refuses one that none of them can."""
+
+    def has(marker: str | Callable[[Source], bool]) -> bool:
+        return marker(source) if callable(marker) else (source.folder / marker).exists()
+
+    def refuse(where: str, what: str) -> Exception:
+        return source.refuse(where, f"this marks {what}, which Sayso cannot run")
+
+    family = next((name for name, marker in _FAMILIES.items() if has(marker)), CHAT)
+    config = source.optional_json(CONFIG)
+    is_gemma = "gemma" in str(config.get("model_type") or source.optional_json("adapter/adapter_config.json")).lower()
+    if has("judge_config.json") and (is_gemma or source.optional_json("judge_config.json").get("softcap")):
+        raise refuse("judge_config.json", "GEV, the JEV on Gemma")
+    for file, what in (_OTHER_MODELS | (_FRAGMENTS if family in _GENERAL else {})).items():
+        if has(file):
+            raise refuse(file, what)
+    # d1 has the config of LFM2-VL, which is a chat model, and ships the prompt that it was trained with.
+    if str(config.get("model_type")).startswith("lfm") and has("prompt.py"):
+        raise refuse("prompt.py", "d1")
+    for pattern, what in _OTHER_CONFIGS.items() if family in (*_GENERAL, "nli", "sentence_encoder") else ():
+        if re.search(pattern, str(config)):
+            raise refuse(CONFIG, what)
+    for pattern, what in _OTHER_NAMES.items() if family == CHAT else ():
+        if re.search(pattern, source.name.rpartition("/")[2]):
+            raise refuse("its name", what)
+    return family

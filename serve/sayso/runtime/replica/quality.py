@@ -1,0 +1,68 @@
+"""What each fit decides in production: how often it may be acted on, how sure it is, and how its answers drift."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+
+from sayso.core.answers import choice_confidence, score_confidence
+from sayso.core.decision import Request, Result
+from sayso.operation import metrics
+from sayso.runtime.calibration.file import Fit
+
+# The drift is that of a fit's latest answers on this replica. With too few of them there is none.
+LATEST_ANSWERS = 1000
+FEWEST_ANSWERS = 200
+_ACTS = {True: "true", False: "false", None: "none"}
+# A fit's name and its question's hash. Fits for different questions may have one name.
+_FitId = tuple[str, str | None]
+
+
+def drift(expected: Mapping[str, int], seen: Mapping[str, int]) -> float:
+    """Returns the share of answers that have moved to other options, less the share that chance alone would move.
+
+    The first is the total variation distance. The second is its mean for two samples of these sizes from one mix.
+    """
+    m, n, distance, chance = sum(expected.values()), sum(seen.values()), 0.0, 0.0
+    for option in expected.keys() | seen.keys():
+        before, now = expected.get(option, 0), seen.get(option, 0)
+        share = (before + now) / (m + n)
+        distance += abs(before / m - now / n) / 2
+        chance += math.sqrt(2 / math.pi * share * (1 - share) * (1 / m + 1 / n)) / 2
+    return max(0.0, distance - chance)
+
+
+class Quality:
+    def __init__(self, record: metrics.Recorder) -> None:
+        self._record, self._label = record, metrics.BoundedLabels()
+        self._mixes: Mapping[_FitId, Mapping[str, int]] = {}
+        self._latest: dict[_FitId, deque[str]] = {}
+
+    def expect(self, fits: Sequence[Fit]) -> None:
+        """Takes the fits that are now served. One whose mix has changed starts its count anew."""
+        mixes = {(fit.name, fit.question_sha256): fit.mix for fit in fits if fit.mix}
+        for name, digest in [key for key in self._latest if mixes.get(key) != self._mixes[key]]:
+            del self._latest[name, digest]
+            self._record(metrics.FIT_DRIFT, 0, name)
+        self._mixes = mixes
+
+    def add(self, request: Request, result: Result) -> None:
+        for question, p, verdict in zip(request.questions, result.probabilities, result.verdicts, strict=True):
+            if not verdict.fit:
+                continue
+            label = self._label(verdict.fit)
+            self._record(metrics.FIT_ANSWERS, 1, label, _ACTS[verdict.act])
+            confidence = score_confidence(p) if question.kind == "score" else choice_confidence(p)
+            self._record(metrics.FIT_CONFIDENCE, confidence, label)
+            # A cascade sends on only the hard states, whose mix is not the traffic's.
+            if (key := (label, verdict.question_sha256)) in self._mixes and not request.is_referred:
+                top = list(question.options)[p.index(max(p))]
+                self._latest.setdefault(key, deque(maxlen=LATEST_ANSWERS)).append(top)
+
+    def report(self) -> None:
+        """Of several fits with one name, the one that has drifted most is reported."""
+        worst: dict[str, float] = {}
+        for (name, digest), latest in self._latest.items():
+            if len(latest) >= FEWEST_ANSWERS:
+                worst[name] = max(worst.get(name, 0.0), drift(self._mixes[name, digest], Counter(latest)))
+        for name, share in worst.items():
+            self._record(metrics.FIT_DRIFT, share, name)

@@ -1,0 +1,43 @@
+"""Answers an exact repeat without the engine. Routing sends a state back to its replica, so no store is shared."""
+
+import hashlib
+from array import array
+from collections.abc import Mapping, Sequence
+
+from cachetools import LRUCache
+
+from sayso.runtime.engines.base import Output
+from sayso.runtime.prompts import Prompt
+
+# What Python spends on an entry besides its numbers.
+_ENTRY_BYTES = 400
+
+
+class Repeats:
+    """Keeps the latest prompts' logprobs, scores or features, from before calibration, in at most `capacity` bytes."""
+
+    def __init__(self, capacity: int) -> None:
+        self._entries: LRUCache[bytes, Sequence[float]] = LRUCache(capacity, getsizeof=_size)
+
+    def find(self, prompts: Sequence[Prompt]) -> dict[Prompt, Output]:
+        found = ((prompt, self._entries.get(_key(prompt))) for prompt in prompts)
+        return {
+            prompt: Output(numbers, chunks=0) if prompt.labels else Output((), chunks=0, values=numbers)
+            for prompt, numbers in found
+            if numbers
+        }
+
+    def add(self, outputs: Mapping[Prompt, Output]) -> None:
+        for prompt, output in outputs.items():
+            numbers = output.logprobs if prompt.labels else output.values
+            if not output.estimated and _size(numbers) <= self._entries.maxsize:
+                self._entries[_key(prompt)] = array("d", numbers)
+
+
+def _size(numbers: Sequence[float]) -> int:
+    return _ENTRY_BYTES + 8 * len(numbers)
+
+
+def _key(prompt: Prompt) -> bytes:
+    rest = array("I", [len(prompt.suffix), len(prompt.labels), *prompt.suffix, *prompt.labels]).tobytes()
+    return hashlib.blake2b(prompt.prefix.key + rest + repr(prompt.marks).encode(), digest_size=16).digest()

@@ -1,0 +1,122 @@
+"""The app: the dialects' routes, health, keys, errors and the OpenAPI document."""
+
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import Depends, FastAPI, Request
+from fastapi.responses import PlainTextResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
+
+from sayso.errors import SaysoError
+from sayso.operation import metrics
+from sayso.operation.settings import MAX_IMAGES, Settings
+from sayso.operation.tracing import Tracer
+from sayso.server import features, feedback, playground
+from sayso.server.backend import Health
+from sayso.server.body.reading import Bodies
+from sayso.server.catalog import listing
+from sayso.server.catalog.catalog import Catalog
+from sayso.server.decision_log.writer import DecisionLog
+from sayso.server.dialects import decide, openai, systemone, systemone_batch
+from sayso.server.dialects.openai_request import DecisionsRequest
+from sayso.server.errors import ErrorBody, respond
+from sayso.server.handler import EXPOSED_HEADERS, Answering
+from sayso.server.keys import Key, Keys, check_features_route
+from sayso.server.observe import exchange, observed
+
+_BEARER = HTTPBearer(auto_error=False)
+
+
+def create_app(
+    catalog: Catalog,
+    settings: Settings,
+    record: metrics.Recorder = metrics.discard,
+    exposition: Callable[[Key | None], bytes] | None = None,
+    fixed_keys: Sequence[Key] = (),
+    tracer: Tracer | None = None,
+) -> FastAPI:
+    """If given, `exposition` returns a key's text of /metrics. `fixed_keys` are accepted beside the key file's."""
+    if settings.models:
+        # Each model has its own limit, which its replicas apply.
+        settings = settings.model_copy(update={"max_images": MAX_IMAGES})
+    # The offline variant serves the docs page's scripts itself, so a browser contacts no other host.
+    app = FastAPIOffline(
+        title="Sayso",
+        version=version("sayso"),
+        summary="Typed questions about a state, answered with probabilities.",
+        redoc_url=None,
+        swagger_ui_parameters={"validatorUrl": None},
+    )
+    app.state.bodies = Bodies()
+    has_keys = settings.api_keys_file or fixed_keys
+    app.state.keys = keys = Keys(settings.api_keys_file, fixed_keys, strict=False) if has_keys else None
+    guards = [_guard(keys)] if keys else []
+    answering = Answering(catalog, settings, _decision_log(settings, record))
+    for dialect in (systemone, systemone_batch, openai, decide, feedback):
+        app.include_router(dialect.routes(answering), dependencies=guards)
+    app.include_router(listing.routes(catalog, settings), dependencies=guards)
+    if settings.features_route:
+        check_features_route(settings, has_keys=bool(keys))
+        app.include_router(features.routes(answering), dependencies=guards)
+    if settings.playground:
+        app.include_router(playground.routes())
+    if exposition:
+
+        @app.get("/metrics", include_in_schema=False, dependencies=guards)
+        async def scrape(http: Request) -> PlainTextResponse:
+            return PlainTextResponse(exposition(exchange(http.scope).key), media_type="text/plain; version=0.0.4")
+
+    @app.get("/health", summary="Say whether a replica can answer", responses={503: {"model": ErrorBody}})
+    async def health() -> Health:
+        return await catalog.health()
+
+    for kind in (SaysoError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, respond)
+    # These wrap Starlette's last error handler, so that a 500 has an id and CORS headers too.
+    build_stack, build_document = app.build_middleware_stack, app.openapi
+    app.build_middleware_stack = lambda: observed(  # type: ignore[method-assign]
+        _with_cors(build_stack(), settings.cors_origins), settings, catalog, tracer
+    )
+    app.openapi = lambda: _with_request_schemas(build_document())  # type: ignore[method-assign]
+    return app
+
+
+def _decision_log(settings: Settings, record: metrics.Recorder) -> DecisionLog | None:
+    if not settings.decision_log:
+        return None
+    folder, capacity = Path(settings.decision_log).expanduser().absolute(), int(settings.decision_log_gib * 2**30)
+    return DecisionLog(folder, capacity, record, with_states=settings.decision_log_states)
+
+
+def _with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
+    if not origins:
+        return app
+    return CORSMiddleware(
+        app, origins, ("GET", "POST"), allow_headers=["*"], expose_headers=EXPOSED_HEADERS, allow_private_network=True
+    )
+
+
+def _guard(keys: Keys) -> Any:
+    """Routes read their bodies themselves, so this runs before any of a body is read."""
+
+    async def check(http: Request, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]) -> None:
+        exchange(http.scope).key = key = keys.check(bearer.credentials if bearer else None)
+        if http.method == "POST":
+            keys.spend(key)
+
+    return Depends(check)
+
+
+def _with_request_schemas(document: dict[str, Any]) -> dict[str, Any]:
+    system_one = systemone.SystemOneRequest, systemone.StateRequest, systemone_batch.BatchRequest
+    for request in (*system_one, DecisionsRequest, decide.DecideRequest, decide.WarmRequest, feedback.FeedbackRequest):
+        schema = request.model_json_schema(ref_template="#/components/schemas/{model}")
+        document["components"]["schemas"] |= {**schema.pop("$defs", {}), schema["title"]: schema}
+    return document

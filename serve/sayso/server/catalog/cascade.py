@@ -1,0 +1,108 @@
+"""A cascade asks its models in turn. Each gets the questions whose answers so far may not be acted on.
+
+An answer without a threshold may not be acted on. A model that refuses a request, say as too long, is passed over.
+"""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from typing import TypeVar
+
+from sayso.core.answers import NO_FIT
+from sayso.core.decision import Outcome, Readout, Request, Result, Usage, Verdict, Work
+from sayso.errors import RequestError, SaysoError, TooLongError
+from sayso.operation import metrics
+from sayso.server.backend import Served
+
+T = TypeVar("T")
+_NO_READOUT = Readout([], [], 1.0, (), ())
+
+
+async def decide(name: str, models: Sequence[Served], request: Request) -> Result:
+    result = None
+    for model in models:
+        if rest := _referred(request, result):
+            try:
+                result = _merged(name, result, await model.backend.decide(rest))
+            except RequestError as error:
+                if model is models[-1]:
+                    raise
+                _pass_over(name, model, error)
+    assert result
+    return result
+
+
+async def decide_many(
+    name: str, models: Sequence[Served], requests: Sequence[Request], seconds: float
+) -> list[Outcome]:
+    ends_at, results, errors = time.monotonic() + seconds, dict[int, Result](), dict[int, SaysoError]()
+    for model in models:
+        rests = {at: _referred(each, results.get(at)) for at, each in enumerate(requests) if at not in errors}
+        if not (asked := {at: rest for at, rest in rests.items() if rest}):
+            break
+        try:
+            found = await model.backend.decide_many(list(asked.values()), ends_at - time.monotonic())
+        except RequestError as error:
+            # Only if no model takes the questions are they the whole batch's fault.
+            if model is models[-1] and not results:
+                raise
+            found = [error] * len(asked)
+        for at, outcome in zip(asked, found, strict=True):
+            if isinstance(outcome, Result):
+                results[at] = _merged(name, results.get(at), outcome)
+            elif isinstance(outcome, RequestError) and model is not models[-1]:
+                _pass_over(name, model, outcome)
+            else:
+                errors[at] = outcome
+    return [errors.get(at) or results[at] for at in range(len(requests))]
+
+
+def _pass_over(name: str, model: Served, error: RequestError) -> None:
+    model.record(metrics.PASSED_OVER, 1, name, "too_long" if isinstance(error, TooLongError) else "unsupported")
+
+
+def _referred(request: Request, result: Result | None) -> Request | None:
+    """Returns the request for the next model, if any question is left for it."""
+    if not result:
+        return request
+    questions = tuple(request.questions[at] for at in _positions(result))
+    return dataclasses.replace(request, questions=questions, is_referred=True) if questions else None
+
+
+def _merged(name: str, earlier: Result | None, later: Result) -> Result:
+    """`later` answers what `_referred` returned for `earlier`."""
+    if not earlier:
+        return dataclasses.replace(later, model=name, verdicts=_verdicts(later), parts=(later,))
+    positions, count = _positions(earlier), len(earlier.probabilities)
+
+    def overlaid(old: Sequence[T], new: Sequence[T]) -> tuple[T, ...]:
+        by_position = dict(zip(positions, new, strict=True))
+        return tuple(by_position.get(at, item) for at, item in enumerate(old))
+
+    readouts = overlaid(earlier.readouts or [_NO_READOUT] * count, later.readouts or [_NO_READOUT] * len(positions))
+    a, b = earlier.usage, later.usage
+    return Result(
+        overlaid(earlier.probabilities, later.probabilities),
+        Usage(
+            a.input_tokens + b.input_tokens,
+            count,
+            a.computed_tokens + b.computed_tokens,
+            a.cached_tokens + b.cached_tokens,
+        ),
+        Work(*map(sum, zip(dataclasses.astuple(earlier.work), dataclasses.astuple(later.work), strict=True))),
+        f"{earlier.replica},{later.replica}",
+        name,
+        later.format,
+        readouts=readouts if earlier.readouts or later.readouts else (),
+        verdicts=overlaid(earlier.verdicts, _verdicts(later)),
+        parts=(*earlier.parts, later),
+    )
+
+
+def _positions(result: Result) -> list[int]:
+    return [at for at, verdict in enumerate(result.verdicts) if not verdict.act]
+
+
+def _verdicts(result: Result) -> tuple[Verdict, ...]:
+    verdicts = result.verdicts or [NO_FIT] * len(result.probabilities)
+    return tuple(Verdict(verdict.fit, verdict.act, result.model) for verdict in verdicts)

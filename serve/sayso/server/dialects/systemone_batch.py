@@ -1,0 +1,103 @@
+"""`POST /v1/systemone/batch`: the same questions about many states."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, ConfigDict, Field
+
+from sayso.core import decision
+from sayso.core.answers import decision_of
+from sayso.core.decision import as_text
+from sayso.core.misspelling import refuse_lookalikes
+from sayso.core.questions import Questions, Text, UncheckedState, about_each, to_questions
+from sayso.errors import SaysoError, UnsupportedRequestError
+from sayso.server.body.reading import off_loop_if_large, read_query
+from sayso.server.dialects.systemone import SystemOneResponse, TokenUsage, response_to
+from sayso.server.errors import ErrorBody, SchemaErrorBody, classify
+from sayso.server.handler import Answered, Answering, cost_headers, documented
+
+MAX_STATES = 1024
+MAX_ANSWERS = 16_384
+# Each answer repeats its options' names, and a score's levels. So a small request could ask for a huge response.
+MAX_ECHOED_CHARACTERS = 2**25
+_PROBABILITY_CHARACTERS = 24
+_EXAMPLE: dict[str, Any] = {
+    "states": ["Order 4417 arrived broken. Please send my money back.", "Thank you, it came on time."],
+    "questions": {"refund": {"type": "noul", "instructions": "Does the customer want a refund?"}},
+}
+
+
+class BatchRequest(BaseModel):
+    """Unknown fields are ignored."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
+
+    model: Text | None = Field(None, description="A model, a route or an alias. It may be left out.")
+    states: list[UncheckedState] = Field(min_length=1, max_length=MAX_STATES, description="Each is text or JSON.")
+    questions: Questions
+
+    _lookalikes = refuse_lookalikes(images=("image_url", "image_urls"), assets=(), videos=(), audio=(), instructions=())
+
+
+class StateError(BaseModel):
+    status: int = Field(description="The HTTP status that this state would have got in a request of its own.")
+    error_type: str
+    message: str
+
+
+class FailedState(BaseModel):
+    error: StateError
+
+
+class BatchResponse(BaseModel):
+    results: list[SystemOneResponse | FailedState] = Field(description="One for each state, in their order.")
+    total_usage: TokenUsage = Field(description="The sums over the states that were answered.")
+
+
+def _check_size(states: int, questions: tuple[decision.Question, ...]) -> None:
+    if (answers := states * len(questions)) > MAX_ANSWERS:
+        raise UnsupportedRequestError(
+            f"The batch asks for {answers:,} answers, and the limit is {MAX_ANSWERS:,}. Send fewer states at once."
+        )
+    echoed = states * sum(
+        _PROBABILITY_CHARACTERS + len(as_text(description or "") if question.kind == "score" else name)
+        for question in questions
+        for name, description in question.options.items()
+    )
+    if echoed > MAX_ECHOED_CHARACTERS:
+        raise UnsupportedRequestError(
+            f"The batch's answers would take {echoed:,} characters, and the limit is {MAX_ECHOED_CHARACTERS:,}. "
+            "Send fewer states at once."
+        )
+
+
+def _entry(request: decision.Request | SaysoError, outcome: Answered | SaysoError) -> SystemOneResponse | FailedState:
+    if isinstance(outcome, SaysoError):
+        status, error_type, message = classify(outcome)
+        return FailedState(error=StateError(status=status, error_type=error_type, message=message))
+    assert not isinstance(request, SaysoError)
+    return response_to(decision_of(outcome.model, request, outcome.result, outcome.answers))
+
+
+def routes(answering: Answering) -> APIRouter:
+    router, document = APIRouter(), documented(BatchRequest, BatchResponse, ErrorBody)
+    document["responses"][422] = {"model": SchemaErrorBody}
+
+    @router.post("/v1/systemone/batch", summary="Answer the same questions about many states", **document)
+    async def batch(http: Request) -> Response:
+        query = await read_query(http, BatchRequest)
+        answering.choose_route(http, query.model)
+        _check_size(len(query.states), questions := to_questions(query.questions))
+        requests = await off_loop_if_large(
+            http, about_each, query.states, answering.for_key(http, decision.Request("", questions))
+        )
+        outcomes = await answering.decide_many(http, requests)
+        results = [outcome.result for outcome in outcomes if isinstance(outcome, Answered)]
+        total = TokenUsage(
+            input_tokens=sum(result.usage.input_tokens for result in results),
+            output_tokens=sum(result.usage.output_tokens for result in results),
+        )
+        body = BatchResponse.model_construct(results=list(map(_entry, requests, outcomes)), total_usage=total)
+        return Response(body.model_dump_json(), headers=cost_headers(results), media_type="application/json")
+
+    return router

@@ -1,0 +1,35 @@
+"""`POST /v1/features`: what `sayso learn` reads from a server. It is served only if the operator turns it on."""
+
+import dataclasses
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
+
+from sayso.errors import UnsupportedRequestError
+from sayso.server.body.reading import read_body, validated
+from sayso.server.dialects.systemone import StateRequest
+from sayso.server.errors import ErrorBody, SchemaErrorBody
+from sayso.server.handler import Answering, documented
+
+
+class FeaturesResponse(BaseModel):
+    model: str
+    features: list[float] = Field(description="What a learned fit reads of this state.")
+
+
+def routes(answering: Answering) -> APIRouter:
+    router, document = APIRouter(), documented(StateRequest, FeaturesResponse, ErrorBody)
+    document["responses"][422] = {"model": SchemaErrorBody}
+
+    @router.post("/v1/features", summary="Read a state's features, to learn from", **document)
+    async def features(http: Request) -> Response:
+        body, parts = await read_body(http)
+        query = await validated(http, StateRequest, body)
+        if not answering.choose_route(http, query.model).model:
+            raise UnsupportedRequestError("Features are one model's, so name a model and not a split or a cascade.")
+        request = await query.with_images(answering.image_collector(), parts)
+        answered = await answering.decide(http, dataclasses.replace(request, wants_features=True))
+        response = FeaturesResponse.model_construct(model=answered.model, features=list(answered.result.features))
+        return answered.response(response.model_dump_json())
+
+    return router

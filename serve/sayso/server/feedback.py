@@ -1,0 +1,54 @@
+"""`POST /v1/feedback`: the right labels for a request that was answered earlier, by any gateway."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
+
+from sayso.core.decision import MAX_QUESTIONS
+from sayso.core.misspelling import refuse_lookalikes
+from sayso.core.questions import FEW_ENOUGH, Text
+from sayso.errors import UnsupportedRequestError
+from sayso.server.body.reading import read_query
+from sayso.server.dialects.systemone_batch import MAX_STATES
+from sayso.server.errors import ErrorBody, SchemaErrorBody
+from sayso.server.handler import Answering, documented, origin_of
+
+MAX_CHARACTERS = 2**18
+_EXAMPLE: dict[str, Any] = {"request_id": "9f0c" * 8, "labels": {"refund": True, "team": "billing", "urgency": 1}}
+
+
+class FeedbackRequest(BaseModel):
+    """Unknown fields are ignored."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
+
+    request_id: str = Field(pattern="^[0-9a-f]{32}$", description="The response's x-typesafe-request-id.")
+    index: StrictInt = Field(0, ge=0, lt=MAX_STATES, description="For a batch, the state's position from 0.")
+    labels: Annotated[dict[Text, StrictBool | StrictInt | Text], Field(min_length=1), FEW_ENOUGH] = Field(
+        description="By question: true or false, an option's name, or a level's text or number.",
+        json_schema_extra={"maxProperties": MAX_QUESTIONS},
+    )
+
+    _lookalikes = refuse_lookalikes(index=("state_index", "position", "row"))
+
+
+class FeedbackResponse(BaseModel):
+    recorded: int = Field(description="The number of labels.")
+
+
+def routes(answering: Answering) -> APIRouter:
+    router, document = APIRouter(), documented(FeedbackRequest, FeedbackResponse, ErrorBody)
+    document["responses"][422] = {"model": SchemaErrorBody}
+
+    @router.post("/v1/feedback", summary="Record the right labels for an earlier request", **document)
+    async def feedback(http: Request) -> FeedbackResponse:
+        query = await read_query(http, FeedbackRequest)
+        if not answering.log:
+            raise UnsupportedRequestError("This server keeps no feedback, because its setting decision_log is off.")
+        if (size := sum(len(name) + len(str(label)) for name, label in query.labels.items())) > MAX_CHARACTERS:
+            raise UnsupportedRequestError(f"The labels have {size:,} characters, and the limit is {MAX_CHARACTERS:,}.")
+        await answering.log.add_feedback(origin_of(http, query.request_id), query.index, query.labels)
+        return FeedbackResponse(recorded=len(query.labels))
+
+    return router

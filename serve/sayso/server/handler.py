@@ -1,0 +1,172 @@
+"""What every dialect does between reading its request and writing its response."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import Request, Response
+from pydantic import BaseModel
+
+from sayso.core import decision
+from sayso.core.answers import Answer, answers
+from sayso.errors import EngineError, OverloadedError, SaysoError, UnavailableError
+from sayso.operation.settings import Settings
+from sayso.server.body.image_urls import ImageCollector
+from sayso.server.catalog.catalog import Catalog
+from sayso.server.catalog.routes import Route
+from sayso.server.catalog.shadows import Live
+from sayso.server.decision_log.writer import DecisionLog, Origin
+from sayso.server.errors import STATUSES
+from sayso.server.observe import exchange
+
+# The headers of an answer that a page of another origin may read.
+EXPOSED_HEADERS = (
+    "x-sayso-replica",
+    "x-sayso-computed-tokens",
+    "x-sayso-cached-tokens",
+    "x-sayso-estimated-labels",
+    "x-typesafe-request-id",
+    "retry-after",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Answered:
+    """A request's answers, before a dialect gives them its own shape."""
+
+    model: str
+    result: decision.Result
+    # In the order of the questions.
+    answers: list[Answer]
+
+    def response(self, text: str) -> Response:
+        return Response(text, headers=cost_headers([self.result]), media_type="application/json")
+
+
+def cost_headers(results: Sequence[decision.Result]) -> dict[str, str]:
+    headers = {
+        "x-sayso-replica": ",".join(sorted({result.replica for result in results})),
+        "x-sayso-computed-tokens": str(sum(result.usage.computed_tokens for result in results)),
+        "x-sayso-cached-tokens": str(sum(result.usage.cached_tokens for result in results)),
+    }
+    if estimated := sum(result.estimated_labels for result in results):
+        headers["x-sayso-estimated-labels"] = str(estimated)
+    return headers
+
+
+@dataclass(frozen=True, slots=True)
+class Answering:
+    """The steps that the dialects share."""
+
+    catalog: Catalog
+    settings: Settings
+    log: DecisionLog | None = None
+
+    def image_collector(self) -> ImageCollector:
+        return ImageCollector(self.settings, self.settings.image_hosts)
+
+    def choose_route(self, http: Request, asked: str | None) -> Route:
+        """Every request does this before it is decided. It keeps its route even if the routes change meanwhile."""
+        this = exchange(http.scope)
+        this.name, this.route = self.catalog.find(asked, this.key)
+        this.model = this.route.model
+        return this.route
+
+    def for_key(self, http: Request, request: decision.Request) -> decision.Request:
+        this = exchange(http.scope)
+        if key := this.key:
+            return dataclasses.replace(request, tenant=key.tenant, low_priority=key.low_priority, trace=this.trace)
+        return dataclasses.replace(request, trace=this.trace) if this.trace else request
+
+    def _seconds_left(self, http: Request) -> float:
+        if (waited := time.monotonic() - exchange(http.scope).since) > self.settings.deadline / 2:
+            raise OverloadedError("Reading the request took over half of its deadline. Try again shortly.")
+        return self.settings.deadline - waited
+
+    async def decide(self, http: Request, request: decision.Request) -> Answered:
+        this, request = exchange(http.scope), self.for_key(http, request)
+        assert this.name and this.route
+        this.model = this.route.first_model(request)
+        try:
+            async with asyncio.timeout(self._seconds_left(http)):
+                result = await self.catalog.decide(this.name, this.route, this.model, request)
+        except TimeoutError:
+            raise OverloadedError(
+                f"The request was not answered within this server's deadline_seconds, {self.settings.deadline:g}. "
+                "Try again, or ask less at once."
+            ) from None
+        if this.route.shadow and result.probabilities:
+            self._shadow(http, [Live(0, request, result)])
+        return self._answered(http, request, result)
+
+    async def decide_many(
+        self, http: Request, requests: Sequence[decision.Request | SaysoError]
+    ) -> list[Answered | SaysoError]:
+        """Answers requests that differ only in their states. An error stays in its place."""
+        this, keys = exchange(http.scope), http.app.state.keys
+        # The first state was paid for when the key was checked.
+        limited = [None, *(keys.refusal(this.key) if keys else None for _ in requests[1:])]
+        requests = [refusal or request for refusal, request in zip(limited, requests, strict=True)]
+        asked = [request for request in requests if not isinstance(request, SaysoError)]
+        assert this.name and this.route
+        this.model = this.route.first_model(asked[0]) if asked else this.model
+        found = await self.catalog.decide_many(this.name, this.route, asked, self._seconds_left(http)) if asked else []
+        # Clients retry these statuses, and the alerts count them.
+        faults = [outcome for outcome in found if isinstance(outcome, OverloadedError | UnavailableError | EngineError)]
+        if faults and all(isinstance(outcome, SaysoError) for outcome in found):
+            raise faults[0]
+        outcomes: list[Answered | SaysoError] = []
+        remaining, live = iter(found), []
+        for index, request in enumerate(requests):
+            if isinstance(request, SaysoError):
+                outcomes.append(request)
+            elif isinstance(outcome := next(remaining), SaysoError):
+                outcomes.append(outcome)
+            else:
+                outcomes.append(self._answered(http, request, outcome, index))
+                live.append(Live(index, request, outcome))
+        if this.route.shadow and live:
+            self._shadow(http, live)
+        this.states = len(requests)
+        return outcomes
+
+    def _shadow(self, http: Request, states: list[Live]) -> None:
+        this = exchange(http.scope)
+        assert this.name and this.route and this.route.shadow
+        origin, model = origin_of(http, this.id), this.route.shadow
+
+        def log(live: Live, result: decision.Result) -> None:
+            if self.log:
+                self.log.add(origin, live.index, model, live.request, result, is_shadow=True)
+
+        # The holdings end once the response has been sent.
+        this.holdings.callback(self.catalog.shadows.start, this.name, self.catalog.models[model], states, log)
+
+    def _answered(self, http: Request, request: decision.Request, result: decision.Result, index: int = 0) -> Answered:
+        this, found = exchange(http.scope), [] if request.warm_only else answers(request, result)
+        this.results.append(result)
+        model = result.model or this.model or self.catalog.default
+        for answer in found:
+            this.answers[answer.x_model or model].append(answer)
+        if self.log and found:
+            self.log.add(origin_of(http, this.id), index, model, request, result)
+        return Answered(model, result, found)
+
+
+def origin_of(http: Request, request_id: str) -> Origin:
+    this = exchange(http.scope)
+    tenant = (this.key.name, this.key.tenant) if this.key else (None, "")
+    return Origin(request_id, *tenant, this.client_id, this.name)
+
+
+def documented(request: type[BaseModel], response: type[BaseModel], error: type[BaseModel]) -> dict[str, Any]:
+    """Returns a route's OpenAPI arguments. FastAPI cannot infer them, because each route reads its own body."""
+    schema = {"$ref": f"#/components/schemas/{request.__name__}"}
+    return {
+        "response_model": response,
+        "responses": {status: {"model": error} for status, _ in STATUSES.values()},
+        "openapi_extra": {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}},
+    }

@@ -1,1 +1,0 @@
-"""Clients of a server: load tests, evaluation and batches."""

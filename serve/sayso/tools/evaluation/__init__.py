@@ -1,1 +1,0 @@
-"""Users' own rows: suites, runs, scores, fitting and batches."""

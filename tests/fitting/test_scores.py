@@ -1,0 +1,102 @@
+"""The measures against scikit-learn's and SciPy's, and the fits against what made the data."""
+
+import numpy
+import pytest
+from scipy import special, stats
+
+from sayso.data.run import Answer, Header, Outcome, Run
+from sayso.data.targets import Identity
+from sayso.fitting import comparison, fitting, scores
+from tests.commands import ROOT
+
+
+def synthetic(count, width, temperature=1.0, bias=0.0, seed=0):
+    """Labels, and probabilities that the given temperature and bias would make true."""
+    draw = numpy.random.default_rng(seed)
+    logits = draw.normal(0, 1.5, (count, width))
+    labels = (logits + draw.gumbel(size=logits.shape)).argmax(axis=1)
+    logits[:, -1] -= bias
+    return labels, special.softmax(logits * temperature, axis=1)
+
+
+def answers(labels, p):
+    kind, options = ("noul", ["false", "true"]) if p.shape[1] == 2 else ("choice", list(map(str, range(p.shape[1]))))
+    common = {"question": "q", "question_sha256": "", "type": kind}
+    return [
+        Answer(**common, label=options[label], probabilities=dict(zip(options, row, strict=True)))
+        for label, row in zip(labels, p, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("width", [2, 7])
+def test_the_measures_are_scikit_learns_and_scipys(sklearn, width):
+    labels, p = synthetic(500, width, 2)
+    p[0], labels[0] = numpy.eye(width)[0], 1
+    found, metrics = scores.score(answers(labels, p), 0.8), sklearn.metrics
+    right, top = p.argmax(axis=1) == labels, p.max(axis=1)
+    assert found.accuracy == pytest.approx(metrics.accuracy_score(labels, p.argmax(axis=1)))
+    assert found.accuracy_interval == pytest.approx(stats.binomtest(right.sum(), 500).proportion_ci(method="wilson"))
+    assert found.log_loss == pytest.approx(metrics.log_loss(labels, p))
+    assert found.brier_score == pytest.approx(metrics.brier_score_loss(labels, p))
+
+    accuracies, tops = sklearn.calibration.calibration_curve(right, top, n_bins=10)
+    counts = numpy.histogram(top, 10, (0, 1))[0]
+    assert found.calibration_error == pytest.approx(numpy.average(abs(accuracies - tops), weights=counts[counts > 0]))
+    bins = scores.reliability(scores.Graded.of(answers(labels, p)))
+    assert [b.accuracy for b in bins] == pytest.approx(accuracies)
+
+    precisions, _, thresholds = metrics.precision_recall_curve(right, top)
+    assert found.threshold == thresholds[precisions[:-1] >= 0.8].min()
+    assert found.coverage == pytest.approx((top >= found.threshold).mean())
+
+    expected = metrics.precision_recall_fscore_support(labels, p.argmax(axis=1))
+    by_option = numpy.array([(o.precision, o.recall, o.rows) for o in scores.by_option(answers(labels, p))])
+    assert pytest.approx(numpy.array(expected)[[0, 1, 3]]) == by_option.T
+
+    matrix = metrics.confusion_matrix(labels, p.argmax(axis=1))
+    assert sorted(scores.confusions(answers(labels, p)).values()) == sorted(
+        count for (label, given), count in numpy.ndenumerate(matrix) if count and label != given
+    )
+
+
+def test_a_failed_row_counts_as_wrong_and_as_not_covered():
+    given = answers([0, 0, 0], numpy.array([[0.9, 0.1]] * 3))
+    found = scores.score([*given, given[0].model_copy(update={"probabilities": None})], 0.9)
+    assert (found.rows, found.failed, found.accuracy, found.coverage) == (4, 1, 0.75, 0.75)
+
+
+def test_a_row_without_a_label_does_not_count_beside_labelled_ones():
+    [given] = answers([0], numpy.array([[0.9, 0.1]]))
+    found = scores.score([given, given.model_copy(update={"label": None})], 0.9)
+    assert (found.rows, found.accuracy) == (1, 1)
+
+
+def test_a_paired_interval_is_scipys():
+    def run(labels, p):
+        target = Identity(model="m", provenance=None, tokenizer_revision=None, server=None)
+        outcomes = [Outcome(index=at, part="test", answers=[a]) for at, a in enumerate(answers(labels, p))]
+        return Run(ROOT, Header(suite_sha256="", rows=len(p), target=target), outcomes)
+
+    (labels, p), (_, q) = synthetic(300, 4), synthetic(300, 4, 3)
+    found = comparison.compare(run(labels, p), run(labels, q), "all", 0.9)
+    losses = [-numpy.log(side[range(300), labels]) for side in (q, p)]
+    assert found.measures["log_loss"].interval == pytest.approx(stats.ttest_rel(*losses).confidence_interval())
+    assert (found.agreement, found.flips) == (1, ((p.max(axis=1) >= 0.9) != (q.max(axis=1) >= 0.9)).sum())
+    assert [reason.split(" went")[0] for reason in found.regressions()] == ["log loss", "brier score"]
+
+
+@pytest.mark.parametrize(("width", "temperature", "bias"), [(10, 3, 0), (10, 0.4, 0), (2, 2.5, -1.2), (2, 0.5, 0.7)])
+def test_fitting_recovers_a_known_temperature_and_bias(width, temperature, bias):
+    found = fitting.fit(answers(*synthetic(10_000, width, temperature, bias)))
+    assert found == (pytest.approx(temperature, rel=0.05), pytest.approx([bias] * (width == 2), abs=0.08))
+
+
+def test_fitting_one_question_recovers_a_liking_for_one_option():
+    temperature, biases = fitting.fit(answers(*synthetic(10_000, 4, 2, -1.5)), per_option=True)
+    assert temperature == pytest.approx(2, rel=0.05)
+    assert numpy.subtract(biases, biases[0]) == pytest.approx([0, 0, 0, -1.5], abs=0.12)
+
+
+def test_rows_that_are_all_right_do_not_make_every_answer_certain():
+    temperature, _ = fitting.fit(answers([0] * 30, numpy.array([[0.6, 0.3, 0.1]] * 30)))
+    assert 0.9 < special.softmax(numpy.log([0.6, 0.3, 0.1]) / temperature)[0] < 0.99

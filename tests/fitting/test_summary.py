@@ -1,0 +1,18 @@
+"""What a run's summary says of each question."""
+
+import json
+from pathlib import Path
+
+from sayso.runtime.calibration.file import Threshold
+from tests.fitting.parts import file_for, fit_for
+from tests.tickets import TEAM, invoke
+
+
+def test_of_two_fits_with_one_name_a_question_is_shown_its_own_threshold(suite, llama, open_checkpoint):
+    other, own = (
+        fit_for("choice", question, threshold=Threshold(top=top, max_error=0.1, risk=0.1))
+        for question, top in ((TEAM | {"instructions": "Who caused this?"}, 0.9), (TEAM, 0.6))
+    )
+    Path("fits.json").write_text(file_for(open_checkpoint(llama), other, own))
+    scored = json.loads(invoke(f"eval suite --model {llama} --engine transformers --calibration fits.json --json"))
+    assert [question["served_threshold"]["top"] for question in scored["questions"]] == [0.6]
