@@ -12,7 +12,7 @@ from benchmarks import page, ratios, systems
 from benchmarks.instant import PACED_TOKENS_A_SECOND
 from benchmarks.learning import FOLDER, build_suite, rows_of, run
 from benchmarks.setup import Setup, log
-from sayso.bench.load import Target, open_loop
+from sayso.bench.load import ServerUnderLoad, open_loop
 from sayso.bench.workloads import Shape, generate
 from sayso.server.decision_log import lines
 from tests import releases
@@ -28,7 +28,7 @@ def _latency(server: Server, piece: int) -> tuple[int, float]:
     """Counts each request of a turn at that turn's median. Both servers get the same arrivals."""
 
     async def load() -> float:
-        async with Target(server.url, "asked", None, 60) as target:
+        async with ServerUnderLoad(server.url, "asked", None, 60) as target:
             samples = await open_loop(
                 target, generate("unique", SHAPE, str(piece), PIECE), RATE, str(piece), lambda: None
             )

@@ -8,7 +8,7 @@ from statistics import median
 
 from benchmarks import page, ratios, systems
 from benchmarks.setup import Setup, log
-from sayso.bench.load import Target, closed_loop
+from sayso.bench.load import ServerUnderLoad, closed_loop
 from sayso.bench.workloads import Shape, generate
 from tests import releases
 from tests.commands import Server
@@ -29,7 +29,7 @@ def _load(server: Server, seed: str, count: int, concurrency: int) -> tuple[list
 
     async def run() -> tuple[list[float], float]:
         items = list(generate("unique", SHAPE, seed, count))
-        async with Target(server.url, systems.MODEL_NAME, None, 60) as target:
+        async with ServerUnderLoad(server.url, systems.MODEL_NAME, None, 60) as target:
             began = time.perf_counter()
             samples = await closed_loop(target, items, concurrency, lambda: None)
             rate = count / (time.perf_counter() - began)

@@ -16,7 +16,7 @@ import psutil
 from benchmarks import page, systems
 from benchmarks.instant import PACED_TOKENS_A_SECOND
 from benchmarks.setup import Setup, log
-from sayso.bench.load import Sample, Target, closed_loop, open_loop
+from sayso.bench.load import Sample, ServerUnderLoad, closed_loop, open_loop
 from sayso.bench.workloads import Item, Shape, generate
 from sayso.data import batch, targets
 from sayso.data.tables.table import Table
@@ -43,8 +43,8 @@ def _items(seed: str, count: float) -> Iterator[Item]:
     return iter(generate("unique", SHAPE, seed, round(count)))
 
 
-def _target(server: Server, key: str = LIVE) -> Target:
-    return Target(server.url, systems.MODEL_NAME, key, 60)
+def _target(server: Server, key: str = LIVE) -> ServerUnderLoad:
+    return ServerUnderLoad(server.url, systems.MODEL_NAME, key, 60)
 
 
 async def _capacity(server: Server, items: list[Item]) -> float:
@@ -116,7 +116,9 @@ async def _beside_backfill(server: Server, capacity: float) -> str:
         async with _target(server, key or OTHER) as target:
             items = _items(f"backfill {name}", 100_000 if key else 0)
 
-            async def work(target: Target = target, items: Iterator[Item] = items, done: list[None] = done) -> None:
+            async def work(
+                target: ServerUnderLoad = target, items: Iterator[Item] = items, done: list[None] = done
+            ) -> None:
                 for item in items:
                     if (await target.send(item)).error:
                         await asyncio.sleep(1)

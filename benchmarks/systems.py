@@ -21,7 +21,7 @@ import httpx
 from benchmarks import steps
 from benchmarks.setup import CONTEXT_LIMIT, Setup, log, vllm_environment
 from benchmarks.whole import WholePrompts
-from sayso.bench.load import Target, closed_loop
+from sayso.bench.load import ServerUnderLoad, closed_loop
 from sayso.bench.runs import measure_ruler
 from sayso.bench.workloads import Item
 from sayso.core.questions import Query, validate
@@ -54,7 +54,7 @@ System = Callable[[list[Item], int], Run | None]
 
 def over_http(server: Server, *, may_refuse: bool = False) -> System:
     async def run(items: list[Item], concurrency: int) -> Run | None:
-        async with Target(server.url, MODEL_NAME, None, 3600) as target:
+        async with ServerUnderLoad(server.url, MODEL_NAME, None, 3600) as target:
             if not rulers:
                 rulers.append(await measure_ruler(target))
             began = time.perf_counter()

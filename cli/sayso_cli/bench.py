@@ -17,7 +17,7 @@ from sayso_cli.terminal import print_json, print_table, printable, progress_bars
 
 if TYPE_CHECKING:
     from sayso.bench.report import Report
-    from sayso.bench.runs import Plan
+    from sayso.bench.runs import Workload
 
 DEFAULT_CONCURRENCY = 16
 _SHAPE = Shape()
@@ -66,15 +66,15 @@ def bench(
     min_words = min_words or min(_SHAPE.min_words, max(1, max_words // 10))
     if min_words > max_words:
         raise SettingsError(f"--min-words is {min_words}, which is above --max-words, {max_words}.")
-    from sayso.bench.load import Target
-    from sayso.bench.runs import Benchmark, Plan, search
+    from sayso.bench.load import ServerUnderLoad
+    from sayso.bench.runs import Benchmark, Workload, search
     from sayso.client.transport import KEY_VARIABLE
 
     shape = Shape(questions, states, min_words, max_words)
-    plan = Plan(workload, shape, requests, secrets.randbelow(10**9) if seed is None else seed)
+    plan = Workload(workload, shape, requests, secrets.randbelow(10**9) if seed is None else seed)
     in_flight = concurrency or DEFAULT_CONCURRENCY
     bars = progress_bars()
-    target = Target(url, model, os.environ.get(KEY_VARIABLE), timeout)
+    target = ServerUnderLoad(url, model, os.environ.get(KEY_VARIABLE), timeout)
     benchmark = Benchmark(target, plan, lambda stage, total: _begin(bars, stage, total))
     reports = benchmark.reports
 
@@ -117,7 +117,7 @@ def _failures(report: "Report") -> str:
     return printable(failed) if counts else ""
 
 
-def _print(plan: "Plan", reports: list["Report"], best: float | None, as_json: bool) -> None:
+def _print(plan: "Workload", reports: list["Report"], best: float | None, as_json: bool) -> None:
     if as_json:
         runs = [dataclasses.asdict(report) for report in reports]
         print_json({**dataclasses.asdict(plan), "highest_rate": best, "runs": runs})

@@ -73,7 +73,7 @@ def conclude(output: Path, *, is_recommended: bool) -> None:
 
 def show_differences(questions: Sequence[Question], path: Path) -> None:
     """Names each question's fit. For one without its own, it shows the lines that differ from the nearest."""
-    from sayso.runtime.calibration.file import Calibration, among, wording
+    from sayso.runtime.calibration.file import Calibration, joint_question_hash, question_hash
     from sayso.runtime.calibration.fits import Fits, sorted_text
 
     fits = Fits(Calibration.read(path), file_sha256="")
@@ -83,7 +83,7 @@ def show_differences(questions: Sequence[Question], path: Path) -> None:
     hashes = {fit.question_sha256 for fit in fits.file.fits}
     for question in questions:
         try:
-            is_joint = among(question.name, wording(question), context) in hashes
+            is_joint = joint_question_hash(question.name, question_hash(question), context) in hashes
             match = fits.match(question, context if is_joint else None)
             echo(f"{question.name}: " + (f"its fit is {match.fit.name}." if match else "it has no fit."))
         except UnsupportedRequestError:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from sayso.data.features import Features
     from sayso.data.run import Progress
     from sayso.data.targets import Identity, Target
-    from sayso.fitting.lessons import Lesson, Outcome
+    from sayso.fitting.lessons import Outcome, TrainingSet
     from sayso.fitting.thresholds import Promise
 
 _NAMES_SHOWN = 30
@@ -97,7 +97,7 @@ def _as_json(each: "Outcome") -> dict[str, object]:
     }
 
 
-def _show(lesson: "Lesson", each: "Outcome", promise: "Promise | None") -> None:
+def _show(lesson: "TrainingSet", each: "Outcome", promise: "Promise | None") -> None:
     from sayso.fitting import summary
 
     fit = each.fit
@@ -114,7 +114,7 @@ def _show(lesson: "Lesson", each: "Outcome", promise: "Promise | None") -> None:
     fits.show_threshold(each.choice, promise)
 
 
-def _warn(lesson: "Lesson", each: "Outcome") -> None:
+def _warn(lesson: "TrainingSet", each: "Outcome") -> None:
     name = lesson.question.name
     if each.options_without_rows:
         options = _listed(each.options_without_rows)

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from sayso import Client, Decider
-from sayso.client.base import Asking
+from sayso.client.base import BaseDecider
 from sayso.errors import SaysoError, SettingsError
 from sayso.operation.settings import ModelSettings
 from sayso_cli.flags import DEFAULT_URL, Model, Timeout, Url, local_model, with_flags
@@ -27,7 +27,7 @@ def mcp(
     **flags: Any,
 ) -> None:
     """Serve the decision tools to an agent, over MCP on standard input and output."""
-    open_it: Callable[[], Asking]
+    open_it: Callable[[], BaseDecider]
     if settings := local_model(url, model, flags):
         if url_model:
             raise SettingsError("--url-model is for a server, so it cannot go with --model.")
@@ -38,12 +38,12 @@ def mcp(
         asyncio.run(_serve(open_it))
 
 
-async def _serve(open_it: Callable[[], Asking]) -> None:
+async def _serve(open_it: Callable[[], BaseDecider]) -> None:
     from mcp.server.stdio import stdio_server
 
     from sayso.server.mcp_server import server_for
 
-    opened: Future[Asking] = Future()
+    opened: Future[BaseDecider] = Future()
 
     def load() -> None:
         try:

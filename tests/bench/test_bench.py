@@ -12,9 +12,9 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from sayso import SaysoError
-from sayso.bench.load import Sample, Target, closed_loop, open_loop
+from sayso.bench.load import Sample, ServerUnderLoad, closed_loop, open_loop
 from sayso.bench.report import Ruler, summarise
-from sayso.bench.runs import Benchmark, Plan, search
+from sayso.bench.runs import Benchmark, Workload, search
 from sayso.bench.workloads import WORKLOADS, Shape, generate, word_count
 
 SHAPE = Shape(states=4, min_words=50, max_words=400)
@@ -112,7 +112,7 @@ async def test_an_open_loop_does_not_wait_for_answers_and_a_closed_one_does(is_o
         return web.json_response({"answers": (await request.json())["questions"]})
 
     items = generate("unique", SHAPE, "a", 12)
-    async with await serve(handler) as server, Target(str(server.make_url("")), "m", None, 30) as target:
+    async with await serve(handler) as server, ServerUnderLoad(str(server.make_url("")), "m", None, 30) as target:
         run = (
             open_loop(target, items, 500, "a", lambda: None) if is_open else closed_loop(target, items, 3, lambda: None)
         )
@@ -132,6 +132,6 @@ async def test_a_server_that_cannot_answer_ends_the_warm_up_with_the_reason(stat
     async def handler(_):
         return web.Response(status=status, text=text)
 
-    async with await serve(handler) as server, Target(str(server.make_url("")), "m", None, 30) as target:
+    async with await serve(handler) as server, ServerUnderLoad(str(server.make_url("")), "m", None, 30) as target:
         with pytest.raises(SaysoError, match=reason):
-            await Benchmark(target, Plan("unique", SHAPE, 1, 0), lambda *_: lambda: None).warm_up(1, 1)
+            await Benchmark(target, Workload("unique", SHAPE, 1, 0), lambda *_: lambda: None).warm_up(1, 1)

@@ -7,7 +7,7 @@ import random
 import numpy
 
 from sayso.data.tables import cells
-from sayso.runtime.calibration.file import Asked, Calibration, Fit, Head, wording
+from sayso.runtime.calibration.file import Asked, Calibration, Fit, Head, question_hash
 from tests.tickets import invoke
 
 TOPICS = {
@@ -43,7 +43,7 @@ def fit_for(name, question, features=0, **more):
         weights = numpy.random.default_rng(list(name.encode())).normal(0, 0.3, (len(typed.options), features))
         more["head"] = Head.rounded(weights, numpy.zeros(len(weights)), numpy.zeros(features))
     asked = Asked(instructions=typed.instructions, options=typed.options)
-    fields = {"question": name, "question_sha256": wording(typed), "temperature": 2, "rows": 20, "asked": asked}
+    fields = {"question": name, "question_sha256": question_hash(typed), "temperature": 2, "rows": 20, "asked": asked}
     return Fit(type=typed.kind, **fields | more)
 
 

@@ -32,7 +32,7 @@ class Sample:
     replica: str | None = None
 
 
-class Target:
+class ServerUnderLoad:
     """A server under load."""
 
     def __init__(self, url: str, model: str, key: str | None, timeout: float) -> None:
@@ -79,7 +79,7 @@ class Target:
 
 
 async def closed_loop(
-    target: Target, items: Iterable[Item], concurrency: int, tick: Callable[[], None]
+    target: ServerUnderLoad, items: Iterable[Item], concurrency: int, tick: Callable[[], None]
 ) -> list[Sample]:
     """Keeps `concurrency` requests in flight."""
     waiting, samples = iter(items), []
@@ -94,7 +94,7 @@ async def closed_loop(
 
 
 async def open_loop(
-    target: Target, items: Iterable[Item], rate: float, seed: str, tick: Callable[[], None]
+    target: ServerUnderLoad, items: Iterable[Item], rate: float, seed: str, tick: Callable[[], None]
 ) -> list[Sample]:
     """Sends `rate` requests a second, at random moments, whether or not earlier ones are answered."""
     arrivals, due = random.Random(seed), time.perf_counter()

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from sayso.bench.load import Sample, Target, closed_loop, open_loop
+from sayso.bench.load import Sample, ServerUnderLoad, closed_loop, open_loop
 from sayso.bench.report import Report, Ruler, summarise
 from sayso.bench.workloads import Item, Shape, generate
 from sayso.client import transport as client
@@ -30,14 +30,14 @@ _LONGEST_RUN_SECONDS = 60
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class Workload:
     workload: str
     shape: Shape
     requests: int
     seed: int
 
 
-async def _send_with_retries(target: Target, item: Item) -> Sample:
+async def _send_with_retries(target: ServerUnderLoad, item: Item) -> Sample:
     for pause in _PAUSES_SECONDS:
         if (sample := await target.send(item)).error not in set(map(str, client.BUSY)):
             return sample
@@ -45,7 +45,7 @@ async def _send_with_retries(target: Target, item: Item) -> Sample:
     return await target.send(item)
 
 
-async def measure_ruler(target: Target) -> Ruler | None:
+async def measure_ruler(target: ServerUnderLoad) -> Ruler | None:
     """Learns how words become tokens on a server, from two requests of known length."""
     lengths = []
     for words in _RULER_WORDS:
@@ -68,7 +68,7 @@ async def measure_ruler(target: Target) -> Ruler | None:
 class Benchmark:
     """Runs a plan against one server, and keeps a report of each run that has ended."""
 
-    def __init__(self, target: Target, plan: Plan, progress: Progress) -> None:
+    def __init__(self, target: ServerUnderLoad, plan: Workload, progress: Progress) -> None:
         self._target = target
         self._plan = plan
         self._progress = progress

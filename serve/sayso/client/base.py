@@ -22,7 +22,7 @@ from sayso.errors import InvalidRequestError, OverloadedError, Problem, SaysoErr
 Images = Sequence[ImageSource] | Mapping[str, ImageSource]
 
 
-class Asking(ABC):
+class BaseDecider(ABC):
     """It serves any number of threads and event loops. The abstract methods run on its own loop."""
 
     _background: BackgroundLoop
@@ -110,7 +110,7 @@ class Asking(ABC):
 
 
 async def adecide_many(
-    asking: Asking, states: Iterable[Content], questions: QuestionMap
+    asking: BaseDecider, states: Iterable[Content], questions: QuestionMap
 ) -> list[Decision | SaysoError]:
     """`decide_many` for asyncio, where cancelling it drops its work. It is for `sayso mcp`, and is not public."""
     return await asking._background.arun(partial(asking._decide_many, _requests(states, questions)))

@@ -13,7 +13,7 @@ from urllib.parse import urlencode
 from pydantic import TypeAdapter
 
 from sayso.client.background import BackgroundLoop
-from sayso.client.base import Asking, Images
+from sayso.client.base import BaseDecider, Images
 from sayso.core import documents
 from sayso.core.answers import Answer, Decision
 from sayso.core.decision import Provenance, Request, Usage
@@ -43,7 +43,7 @@ _ANSWERS = TypeAdapter(dict[str, Answer])
 _PROVENANCE = TypeAdapter(Provenance)
 
 
-class Client(Asking):
+class Client(BaseDecider):
     """Asks the Sayso server at `url`.
 
     `model` picks one of a catalog's models or routes. `key` defaults to the variable TYPESAFE_API_KEY.

@@ -17,7 +17,7 @@ from sayso.fitting import scores
 from sayso.fitting.fit_file import MODEL_FIELDS
 from sayso.fitting.scores import Column, Graded, Scores
 from sayso.fitting.thresholds import Choice, Promise
-from sayso.runtime.calibration.file import Fit, among, joint_context
+from sayso.runtime.calibration.file import Fit, joint_context, joint_question_hash
 from sayso.runtime.calibration.scale import Scale
 
 MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 100.0
@@ -88,7 +88,10 @@ def _as_served(outcome: Outcome, run: Run) -> list[Answer]:
         return outcome.answers
     shown = [answer for answer in outcome.answers if not str(answer.fit).startswith("learned:")]
     context = joint_context((answer.question, answer.question_sha256) for answer in shown)
-    return [a.model_copy(update={"question_sha256": among(a.question, a.question_sha256, context)}) for a in shown]
+    return [
+        a.model_copy(update={"question_sha256": joint_question_hash(a.question, a.question_sha256, context)})
+        for a in shown
+    ]
 
 
 def check_rows(name: str | None, labels: Sequence[object]) -> None:

@@ -29,7 +29,7 @@ _PRECISION = 0.9
 
 
 @dataclass(slots=True)
-class Lesson:
+class TrainingSet:
     question: Question
     question_sha256: str
     # For the fit and the test part: each row's label, by the row's position in the suite.
@@ -69,16 +69,16 @@ class Outcome:
         return None
 
 
-def find(suite: Suite) -> tuple[list[Lesson], list[Lesson]]:
+def find(suite: Suite) -> tuple[list[TrainingSet], list[TrainingSet]]:
     """Returns the lessons that have enough rows, and the others. It refuses a suite that cannot be learned from."""
-    lessons: dict[str, Lesson] = {}
+    lessons: dict[str, TrainingSet] = {}
     states: list[str] = []
     for at, case in enumerate(suite.cases()):
         states.append(documents.digest(case.without_questions()))
         for question, digest in zip(case.questions, case.wordings, strict=True):
             if (label := case.labels.get(question.name)) is None:
                 continue
-            lesson = lessons.get(digest) or lessons.setdefault(digest, Lesson(question, digest))
+            lesson = lessons.get(digest) or lessons.setdefault(digest, TrainingSet(question, digest))
             if at in lesson.labels[case.part]:
                 raise DataError(
                     f"The questions {lesson.question.name!r} and {question.name!r} have the same wording, and a fit is "
@@ -97,7 +97,7 @@ def find(suite: Suite) -> tuple[list[Lesson], list[Lesson]]:
     return enough, [each for each in lessons.values() if len(each.labels["fit"]) < FEWEST_ROWS]
 
 
-def _drop_copies(lesson: Lesson, states: Sequence[str]) -> None:
+def _drop_copies(lesson: TrainingSet, states: Sequence[str]) -> None:
     """Keeps a state's first row, and the fit part goes first. A head that is scored on a copy has seen the answer."""
     seen = set()
     for labels in lesson.labels.values():
@@ -108,19 +108,21 @@ def _drop_copies(lesson: Lesson, states: Sequence[str]) -> None:
             seen.add(states[row])
 
 
-async def ask_sample(suite: Suite, lessons: Sequence[Lesson], target: Target, size: int, progress: Progress) -> None:
+async def ask_sample(
+    suite: Suite, lessons: Sequence[TrainingSet], target: Target, size: int, progress: Progress
+) -> None:
     """Asks each question of its first test rows. A suite's order is random."""
     wanted = [(lesson, set(itertools.islice(lesson.labels["test"], size))) for lesson in lessons]
     if not (count := sum(len(rows) for _, rows in wanted)):
         return
     tick = progress(count, 0)
 
-    async def ask_one(row: tuple[Lesson, Case]) -> tuple[Lesson, Answer, str | None]:
+    async def ask_one(row: tuple[TrainingSet, Case]) -> tuple[TrainingSet, Answer, str | None]:
         lesson, case = row
         outcome = await ask(target, case.with_one_question(case.wordings.index(lesson.question_sha256)))
         return lesson, outcome.answers[0], outcome.error
 
-    def keep(found: tuple[Lesson, Answer, str | None]) -> None:
+    def keep(found: tuple[TrainingSet, Answer, str | None]) -> None:
         lesson, answer, error = found
         lesson.sample.append(answer)
         lesson.sample_error = lesson.sample_error or error
@@ -130,7 +132,7 @@ async def ask_sample(suite: Suite, lessons: Sequence[Lesson], target: Target, si
     await pacing.in_order(itertools.islice(asked, count), ask_one, keep, target.pace)
 
 
-def learn(lesson: Lesson, features: Features, promise: Promise | None) -> Outcome:
+def learn(lesson: TrainingSet, features: Features, promise: Promise | None) -> Outcome:
     question = lesson.question
     rows, labels = _columns(question, list(lesson.labels["fit"].items()), features)
     check_rows(question.name, labels.tolist())

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from sayso.client.background import BackgroundLoop
-from sayso.client.base import Asking, Images
+from sayso.client.base import BaseDecider, Images
 from sayso.core.answers import Decision, answers, decision_of
 from sayso.core.decision import Provenance, Request, Result
 from sayso.core.image_sources import read_sources
@@ -17,7 +17,7 @@ from sayso.errors import SaysoError
 from sayso.operation.settings import DeciderSettings
 
 
-class Decider(Asking):
+class Decider(BaseDecider):
     """Loads a checkpoint and answers questions about states.
 
     `model` is a hub name, a folder or an s3:// URL. `settings` are the model settings of docs/settings.md, such as

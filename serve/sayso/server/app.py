@@ -27,7 +27,7 @@ from sayso.server.decision_log.writer import DecisionLog
 from sayso.server.dialects import decide, openai, systemone, systemone_batch
 from sayso.server.dialects.openai_request import DecisionsRequest
 from sayso.server.errors import ErrorBody, respond
-from sayso.server.handler import EXPOSED_HEADERS, Answering
+from sayso.server.handler import EXPOSED_HEADERS, RequestHandler
 from sayso.server.keys import Key, Keys, check_features_route
 from sayso.server.observe import exchange, observed
 
@@ -58,13 +58,13 @@ def create_app(
     has_keys = settings.api_keys_file or fixed_keys
     app.state.keys = keys = Keys(settings.api_keys_file, fixed_keys, strict=False) if has_keys else None
     guards = [_guard(keys)] if keys else []
-    answering = Answering(catalog, settings, _decision_log(settings, record))
+    handler = RequestHandler(catalog, settings, _decision_log(settings, record))
     for dialect in (systemone, systemone_batch, openai, decide, feedback):
-        app.include_router(dialect.routes(answering), dependencies=guards)
+        app.include_router(dialect.routes(handler), dependencies=guards)
     app.include_router(listing.routes(catalog, settings), dependencies=guards)
     if settings.features_route:
         check_features_route(settings, has_keys=bool(keys))
-        app.include_router(features.routes(answering), dependencies=guards)
+        app.include_router(features.routes(handler), dependencies=guards)
     if settings.playground:
         app.include_router(playground.routes())
     if exposition:

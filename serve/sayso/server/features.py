@@ -9,7 +9,7 @@ from sayso.errors import UnsupportedRequestError
 from sayso.server.body.reading import read_body, validated
 from sayso.server.dialects.systemone import StateRequest
 from sayso.server.errors import ErrorBody, SchemaErrorBody
-from sayso.server.handler import Answering, documented
+from sayso.server.handler import RequestHandler, documented
 
 
 class FeaturesResponse(BaseModel):
@@ -17,7 +17,7 @@ class FeaturesResponse(BaseModel):
     features: list[float] = Field(description="What a learned fit reads of this state.")
 
 
-def routes(answering: Answering) -> APIRouter:
+def routes(handler: RequestHandler) -> APIRouter:
     router, document = APIRouter(), documented(StateRequest, FeaturesResponse, ErrorBody)
     document["responses"][422] = {"model": SchemaErrorBody}
 
@@ -25,10 +25,10 @@ def routes(answering: Answering) -> APIRouter:
     async def features(http: Request) -> Response:
         body, parts = await read_body(http)
         query = await validated(http, StateRequest, body)
-        if not answering.choose_route(http, query.model).model:
+        if not handler.choose_route(http, query.model).model:
             raise UnsupportedRequestError("Features are one model's, so name a model and not a split or a cascade.")
-        request = await query.with_images(answering.image_collector(), parts)
-        answered = await answering.decide(http, dataclasses.replace(request, wants_features=True))
+        request = await query.with_images(handler.image_collector(), parts)
+        answered = await handler.decide(http, dataclasses.replace(request, wants_features=True))
         response = FeaturesResponse.model_construct(model=answered.model, features=list(answered.result.features))
         return answered.response(response.model_dump_json())
 

@@ -12,7 +12,7 @@ from sayso.errors import UnsupportedRequestError
 from sayso.server.body.reading import read_query
 from sayso.server.dialects.systemone_batch import MAX_STATES
 from sayso.server.errors import ErrorBody, SchemaErrorBody
-from sayso.server.handler import Answering, documented, origin_of
+from sayso.server.handler import RequestHandler, documented, origin_of
 
 MAX_CHARACTERS = 2**18
 _EXAMPLE: dict[str, Any] = {"request_id": "9f0c" * 8, "labels": {"refund": True, "team": "billing", "urgency": 1}}
@@ -37,18 +37,18 @@ class FeedbackResponse(BaseModel):
     recorded: int = Field(description="The number of labels.")
 
 
-def routes(answering: Answering) -> APIRouter:
+def routes(handler: RequestHandler) -> APIRouter:
     router, document = APIRouter(), documented(FeedbackRequest, FeedbackResponse, ErrorBody)
     document["responses"][422] = {"model": SchemaErrorBody}
 
     @router.post("/v1/feedback", summary="Record the right labels for an earlier request", **document)
     async def feedback(http: Request) -> FeedbackResponse:
         query = await read_query(http, FeedbackRequest)
-        if not answering.log:
+        if not handler.log:
             raise UnsupportedRequestError("This server keeps no feedback, because its setting decision_log is off.")
         if (size := sum(len(name) + len(str(label)) for name, label in query.labels.items())) > MAX_CHARACTERS:
             raise UnsupportedRequestError(f"The labels have {size:,} characters, and the limit is {MAX_CHARACTERS:,}.")
-        await answering.log.add_feedback(origin_of(http, query.request_id), query.index, query.labels)
+        await handler.log.add_feedback(origin_of(http, query.request_id), query.index, query.labels)
         return FeedbackResponse(recorded=len(query.labels))
 
     return router

@@ -58,7 +58,7 @@ def cost_headers(results: Sequence[decision.Result]) -> dict[str, str]:
 
 
 @dataclass(frozen=True, slots=True)
-class Answering:
+class RequestHandler:
     """The steps that the dialects share."""
 
     catalog: Catalog

@@ -12,7 +12,7 @@ from mcp import types
 from mcp.server.lowlevel import Server
 from pydantic import BaseModel, Field
 
-from sayso.client.base import Asking, adecide_many
+from sayso.client.base import BaseDecider, adecide_many
 from sayso.core import strict_json
 from sayso.core.questions import Query, Questions, UncheckedState, validate
 from sayso.errors import InvalidRequestError, Problem, SaysoError, UnsupportedRequestError
@@ -45,25 +45,25 @@ class NoArguments(BaseModel):
     pass
 
 
-async def _decide(asking: Asking, query: Decide) -> dict[str, Any]:
+async def _decide(asking: BaseDecider, query: Decide) -> dict[str, Any]:
     return response_to(await asking.adecide(query.state, query.questions, images=query.images)).model_dump()
 
 
-async def _decide_many(asking: Asking, query: DecideMany) -> dict[str, Any]:
+async def _decide_many(asking: BaseDecider, query: DecideMany) -> dict[str, Any]:
     outcomes = await adecide_many(asking, query.states, query.questions)
     return {
         "results": [{"error": str(o)} if isinstance(o, SaysoError) else response_to(o).model_dump() for o in outcomes]
     }
 
 
-async def _describe(asking: Asking, _: NoArguments) -> dict[str, Any]:
+async def _describe(asking: BaseDecider, _: NoArguments) -> dict[str, Any]:
     return dataclasses.asdict(await asyncio.to_thread(lambda: asking.provenance))
 
 
 @dataclass(frozen=True, slots=True)
 class _Tool:
     arguments: type[BaseModel]
-    run: Callable[[Asking, Any], Awaitable[dict[str, Any]]]
+    run: Callable[[BaseDecider, Any], Awaitable[dict[str, Any]]]
     description: str
 
 
@@ -102,7 +102,7 @@ def _decoded(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in decoded.items() if value is not None}
 
 
-def server_for(ready: Callable[[], Awaitable[Asking]]) -> Server[Any]:
+def server_for(ready: Callable[[], Awaitable[BaseDecider]]) -> Server[Any]:
     """`ready` waits for the model. The tools are listed meanwhile, because a client's handshake would not wait."""
 
     async def list_tools(*_: object) -> types.ListToolsResult:

@@ -12,7 +12,7 @@ from sayso.core.questions import Query, validate
 from sayso.data.tables import cells
 from sayso.data.tables.table import Table, Wanted
 from sayso.errors import DataError, InvalidRequestError
-from sayso.runtime.calibration.file import wording
+from sayso.runtime.calibration.file import question_hash
 from sayso.server.decision_log import lines
 from sayso.server.decision_log.lines import DecisionLine, FeedbackLine, Label
 
@@ -72,7 +72,7 @@ class Join:
 
     def _requests(self) -> Iterator[bytes]:
         feedback = self._feedback()
-        known = {wording(question): question for question in self.states.questions} if self.states else {}
+        known = {question_hash(question): question for question in self.states.questions} if self.states else {}
         seen: set[tuple[str, str]] = set()
         for decision, labels, state in self._with_states(self._decisions(feedback)):
             questions = {}

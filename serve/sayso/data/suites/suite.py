@@ -15,7 +15,7 @@ from sayso.core.decision import Question
 from sayso.core.misspelling import STORED
 from sayso.core.questions import Query, StateOnly, validate
 from sayso.errors import DataError, InvalidRequestError
-from sayso.runtime.calibration.file import wording
+from sayso.runtime.calibration.file import question_hash
 
 MANIFEST = "manifest.json"
 ROWS = "suite.jsonl"
@@ -112,7 +112,7 @@ class Suite:
             validate(StateOnly, request)
             return Case(line.index, line.part, request, line.labels, last.questions, last.wordings)
         questions = validate(Query, request, context=STORED).to_request().questions
-        return Case(line.index, line.part, request, line.labels, questions, tuple(map(wording, questions)))
+        return Case(line.index, line.part, request, line.labels, questions, tuple(map(question_hash, questions)))
 
 
 def rank(seed: int, index: int) -> bytes:

@@ -17,12 +17,12 @@ Matrix = NDArray[numpy.float32]
 _STORED_FLOAT = numpy.dtype("<f2")
 
 
-def wording(question: Question) -> str:
+def question_hash(question: Question) -> str:
     """Returns a hash of all that the model sees of a question."""
     return documents.digest([question.kind, question.instructions, question.options])
 
 
-def among(name: str, wording_sha256: str, context: str) -> str:
+def joint_question_hash(name: str, wording_sha256: str, context: str) -> str:
     """Returns a question's hash on a model that answers jointly. `context` is from `joint_context`."""
     return documents.digest([name, wording_sha256, context])
 
@@ -120,7 +120,7 @@ class Fit(documents.Record):
             raise ValueError("option_biases are for one choice or score")
         if self.threshold and self.question is None:
             raise ValueError("a threshold is for one question")
-        if self.asked and wording(self.asked.question("", self.type)) != self.question_sha256:
+        if self.asked and question_hash(self.asked.question("", self.type)) != self.question_sha256:
             raise ValueError("asked is not the question that was fitted")
         if self.head and (self.biases or not self.asked or len(self.asked.options) != len(self.head.intercepts)):
             raise ValueError("a head needs its question, a row for each option, and no biases")

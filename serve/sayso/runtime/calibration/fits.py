@@ -10,7 +10,7 @@ import numpy
 
 from sayso.core.decision import MAX_OPTIONS, Question, Verdict, is_made_up
 from sayso.errors import UnsupportedRequestError
-from sayso.runtime.calibration.file import Calibration, Fit, Matrix, among, joint_context, wording
+from sayso.runtime.calibration.file import Calibration, Fit, Matrix, joint_context, joint_question_hash, question_hash
 
 T = TypeVar("T")
 
@@ -79,7 +79,7 @@ class Fits:
 
     def joint_context(self, questions: Sequence[Question]) -> str:
         """A learned question is not shown to the model, so it is neither bound to the others nor one of them."""
-        return joint_context((each.name, wording(each)) for each in questions if not self._learned(each))
+        return joint_context((each.name, question_hash(each)) for each in questions if not self._learned(each))
 
     def _learned(self, question: Question) -> Match | None:
         at = self._by_sorted_text.get(sorted_text(question)) if self._by_sorted_text else None
@@ -89,7 +89,9 @@ class Fits:
         at = None
         if self._by_wording:
             at = self._by_wording.get(
-                among(question.name, wording(question), context) if context else wording(question)
+                joint_question_hash(question.name, question_hash(question), context)
+                if context
+                else question_hash(question)
             )
         if at is None and self._by_sorted_text and (at := self._by_sorted_text.get(sorted_text(question))) is not None:
             return self._reordered(at, question)

@@ -10,7 +10,7 @@ from sayso.runtime.checkpoint import adapter as lora
 from sayso.runtime.checkpoint import manifest
 from sayso.runtime.checkpoint.adapter import Adapter
 from sayso.runtime.checkpoint.backbone import Backbone
-from sayso.runtime.checkpoint.head import Head
+from sayso.runtime.checkpoint.head import HeadFile
 from sayso.runtime.checkpoint.networks import Encoder, Scorer
 from sayso.runtime.checkpoint.processor import Processor
 
@@ -24,7 +24,7 @@ class Weights:
     # Every token that can be an answer. A model with an encoder or a scorer has none.
     labels: tuple[int, ...]
     context_limit: int
-    head: Head | None = None
+    head: HeadFile | None = None
     # This is None if the model is served without images.
     processor: Processor | None = None
     # In a non-causal model the attention layers see the whole prompt, so no two prompts share any work.

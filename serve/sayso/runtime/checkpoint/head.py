@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, slots=True)
-class Head:
+class HeadFile:
     file: Path
 
     def rows(self) -> "torch.Tensor":
@@ -24,10 +24,10 @@ class Head:
         return rows
 
 
-def read_head(source: Source, name: str, labels: tuple[int, ...], backbone: Backbone, *, with_bias: bool) -> Head:
+def read_head(source: Source, name: str, labels: tuple[int, ...], backbone: Backbone, *, with_bias: bool) -> HeadFile:
     """`with_bias` allows a bias beside the rows, for a format that applies it from another file."""
     source.fetch([name])
-    head = Head(source.folder / name)
+    head = HeadFile(source.folder / name)
     try:
         with safe_open(head.file, "pt") as tensors:
             others = set(tensors.keys()) - {"weight", *(["bias"] if with_bias else [])}

@@ -16,7 +16,7 @@ from sayso.core.answers import NO_FIT
 from sayso.core.decision import Content, Question, Request, Result
 from sayso.errors import UnavailableError, one_line
 from sayso.operation import metrics
-from sayso.runtime.calibration.file import wording
+from sayso.runtime.calibration.file import question_hash
 from sayso.server.decision_log import lines
 from sayso.server.decision_log.files import Files
 
@@ -115,7 +115,7 @@ class DecisionLog:
         for decided in batch:
             # The states of a batch share one tuple of questions.
             if id(decided.questions) not in wordings:
-                wordings[id(decided.questions)] = list(map(wording, decided.questions))
+                wordings[id(decided.questions)] = list(map(question_hash, decided.questions))
             fields = self._fields(decided, wordings[id(decided.questions)], key)
             stem = lines.STEMS[lines.ShadowLine if decided.is_shadow else lines.DecisionLine]
             texts[stem, fields["tenant"]].append(documents.line(fields))

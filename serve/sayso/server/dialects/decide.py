@@ -16,7 +16,7 @@ from sayso.errors import InvalidRequestError, UnsupportedRequestError
 from sayso.server.body.image_urls import ImageCollector
 from sayso.server.body.reading import read_query
 from sayso.server.errors import DecideErrorBody
-from sayso.server.handler import Answered, Answering, documented
+from sayso.server.handler import Answered, RequestHandler, documented
 
 _FIXED_OPTIONS = {"noul": ["false", "true"], "score": list("012345")}
 _PROTOCOLS = {"jev": "jev27-bare-v1", "bonsai": "jev27-bare-v1"}
@@ -194,20 +194,20 @@ def _write(question: Question, answered: Answered, seconds: float, *, debug: boo
     return response.model_dump_json(exclude_none=True)
 
 
-def routes(answering: Answering) -> APIRouter:
+def routes(handler: RequestHandler) -> APIRouter:
     router = APIRouter()
 
     @router.post(
         "/v1/decide", summary="Answer one question", **documented(DecideRequest, DecideResponse, DecideErrorBody)
     )
     async def decide(http: Request) -> Response:
-        began, collector = time.perf_counter(), answering.image_collector()
+        began, collector = time.perf_counter(), handler.image_collector()
         query = await read_query(http, DecideRequest)
-        answering.choose_route(http, query.model)
+        handler.choose_route(http, query.model)
         question, state = _question(query.kind, query.question, query.options), _state(query.state, collector)
         request = decision.Request(state, (question,), images=await collector.read(), with_readouts=query.debug)
         try:
-            answered = await answering.decide(http, request)
+            answered = await handler.decide(http, request)
         except InvalidRequestError:
             # A replica raises this only for a choice that is too wide, and names the place as System One does.
             raise _wrong_count(len(question.options)) from None
@@ -217,8 +217,8 @@ def routes(answering: Answering) -> APIRouter:
         "/v1/decide/info", summary="Describe what /v1/decide takes", responses={503: {"model": DecideErrorBody}}
     )
     async def info(http: Request, model: str | None = None) -> Info:
-        name = answering.choose_route(http, model).models[0]
-        served = await answering.catalog.provenance(name)
+        name = handler.choose_route(http, model).models[0]
+        served = await handler.catalog.provenance(name)
         temperature = served.temperature
         return Info(
             protocol=_PROTOCOLS.get(served.format, served.format),
@@ -234,13 +234,13 @@ def routes(answering: Answering) -> APIRouter:
         **documented(WarmRequest, WarmResponse, DecideErrorBody),
     )
     async def warm(http: Request) -> Response:
-        began, collector = time.perf_counter(), answering.image_collector()
+        began, collector = time.perf_counter(), handler.image_collector()
         query = await read_query(http, WarmRequest)
-        answering.choose_route(http, query.model)
+        handler.choose_route(http, query.model)
         kinds, state = list(dict.fromkeys(query.kinds)), _state(query.state, collector)
         questions = tuple(_question(kind, "?", ["a", "b"] if kind == "choice" else None) for kind in kinds)
         request = decision.Request(state, questions, images=await collector.read(), warm_only=True)
-        answered = await answering.decide(http, request)
+        answered = await handler.decide(http, request)
         counts = zip(kinds, answered.result.warmed, strict=True)
         warmed = {kind: Warmed(n_tokens=tokens, n_cached=cached) for kind, (tokens, cached) in counts}
         return answered.response(

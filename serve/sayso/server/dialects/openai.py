@@ -11,7 +11,7 @@ from sayso.server.body.reading import read_body, validated
 from sayso.server.dialects import systemone
 from sayso.server.dialects.openai_request import Asked, ChoiceQuestion, DecisionsRequest, ScoreQuestion
 from sayso.server.errors import OpenAIErrorBody
-from sayso.server.handler import Answered, Answering, documented
+from sayso.server.handler import Answered, RequestHandler, documented
 from sayso.server.observe import exchange
 
 
@@ -108,7 +108,7 @@ def _write(query: DecisionsRequest, answered: Answered) -> str:
     return DecisionsResponse(model=answered.model, answers=results, usage=usage).model_dump_json()
 
 
-def routes(answering: Answering) -> APIRouter:
+def routes(handler: RequestHandler) -> APIRouter:
     router = APIRouter()
 
     @router.post(
@@ -123,14 +123,14 @@ def routes(answering: Answering) -> APIRouter:
                 raise UnsupportedRequestError("Give input, or for System One state, but not both.")
             # Perplexity's clients send a System One body to this route.
             exchange(http.scope).is_system_one = True
-            return await systemone.respond(answering, http, body, parts)
+            return await systemone.respond(handler, http, body, parts)
         if parts:
             raise UnsupportedRequestError("This dialect takes images as input_image parts, not in a multipart body.")
         query = await validated(http, DecisionsRequest, body)
-        answering.choose_route(http, query.model)
-        request = await query.to_request(answering.image_collector())
+        handler.choose_route(http, query.model)
+        request = await query.to_request(handler.image_collector())
         try:
-            answered = await answering.decide(http, request)
+            answered = await handler.decide(http, request)
         except InvalidRequestError as error:
             # A replica raises this only for a choice that is too wide, and names the place as System One does.
             [problem], names = error.problems, [question.name for question in request.questions]

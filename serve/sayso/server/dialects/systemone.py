@@ -17,7 +17,7 @@ from sayso.errors import UnsupportedRequestError
 from sayso.server.body.image_urls import ImageCollector
 from sayso.server.body.reading import read_body, validated
 from sayso.server.errors import ErrorBody, SchemaErrorBody
-from sayso.server.handler import Answering, documented
+from sayso.server.handler import RequestHandler, documented
 
 _EXAMPLE: dict[str, Any] = {
     "state": "Order 4417 arrived broken. Please send my money back.",
@@ -117,15 +117,15 @@ def write_response(decided: Decision) -> str:
     return response_to(decided).model_dump_json()
 
 
-async def respond(answering: Answering, http: Request, body: Any, parts: Mapping[str, bytearray]) -> Response:
+async def respond(handler: RequestHandler, http: Request, body: Any, parts: Mapping[str, bytearray]) -> Response:
     query = await validated(http, SystemOneRequest, body)
-    answering.choose_route(http, query.model)
-    request = await query.with_images(answering.image_collector(), parts)
-    answered = await answering.decide(http, request)
+    handler.choose_route(http, query.model)
+    request = await query.with_images(handler.image_collector(), parts)
+    answered = await handler.decide(http, request)
     return answered.response(write_response(decision_of(answered.model, request, answered.result, answered.answers)))
 
 
-def routes(answering: Answering) -> APIRouter:
+def routes(handler: RequestHandler) -> APIRouter:
     router = APIRouter()
     document = documented(SystemOneRequest, SystemOneResponse, ErrorBody)
     document["responses"][422] = {"model": SchemaErrorBody}
@@ -133,6 +133,6 @@ def routes(answering: Answering) -> APIRouter:
     @router.post("/api/alpha/decisions", summary="The same as /v1/systemone, at OpenRouter's path", **document)
     @router.post("/v1/systemone", summary="Answer questions about a state", **document)
     async def system_one(http: Request) -> Response:
-        return await respond(answering, http, *await read_body(http))
+        return await respond(handler, http, *await read_body(http))
 
     return router

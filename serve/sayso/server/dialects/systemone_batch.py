@@ -14,7 +14,7 @@ from sayso.errors import SaysoError, UnsupportedRequestError
 from sayso.server.body.reading import off_loop_if_large, read_query
 from sayso.server.dialects.systemone import SystemOneResponse, TokenUsage, response_to
 from sayso.server.errors import ErrorBody, SchemaErrorBody, classify
-from sayso.server.handler import Answered, Answering, cost_headers, documented
+from sayso.server.handler import Answered, RequestHandler, cost_headers, documented
 
 MAX_STATES = 1024
 MAX_ANSWERS = 16_384
@@ -79,19 +79,19 @@ def _entry(request: decision.Request | SaysoError, outcome: Answered | SaysoErro
     return response_to(decision_of(outcome.model, request, outcome.result, outcome.answers))
 
 
-def routes(answering: Answering) -> APIRouter:
+def routes(handler: RequestHandler) -> APIRouter:
     router, document = APIRouter(), documented(BatchRequest, BatchResponse, ErrorBody)
     document["responses"][422] = {"model": SchemaErrorBody}
 
     @router.post("/v1/systemone/batch", summary="Answer the same questions about many states", **document)
     async def batch(http: Request) -> Response:
         query = await read_query(http, BatchRequest)
-        answering.choose_route(http, query.model)
+        handler.choose_route(http, query.model)
         _check_size(len(query.states), questions := to_questions(query.questions))
         requests = await off_loop_if_large(
-            http, about_each, query.states, answering.for_key(http, decision.Request("", questions))
+            http, about_each, query.states, handler.for_key(http, decision.Request("", questions))
         )
-        outcomes = await answering.decide_many(http, requests)
+        outcomes = await handler.decide_many(http, requests)
         results = [outcome.result for outcome in outcomes if isinstance(outcome, Answered)]
         total = TokenUsage(
             input_tokens=sum(result.usage.input_tokens for result in results),

@@ -12,7 +12,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from sayso.runtime.checkpoint.adapter import Adapter, LoraLayer
 from sayso.runtime.checkpoint.backbone import HEAD, in_multimodal_model
-from sayso.runtime.checkpoint.head import Head
+from sayso.runtime.checkpoint.head import HeadFile
 from sayso.runtime.checkpoint.merging import merged
 from sayso.runtime.engines.vllm.adapter import MERGE
 from sayso.runtime.engines.vllm.vllm_args import TEXT_FILES
@@ -71,7 +71,7 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         head = adapted(HEAD, head)
         if file := self._merge["head"]:
             head = head.to(dtype, copy=True)
-            head[self._merge["labels"]] = Head(Path(file)).rows().to(head)
+            head[self._merge["labels"]] = HeadFile(Path(file)).rows().to(head)
         yield head_name, head
         if unused:
             raise ValueError(f"The base model's files have no weights for {min(unused)}. Set merge_adapter to false.")
