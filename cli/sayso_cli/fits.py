@@ -74,9 +74,9 @@ def conclude(output: Path, *, is_recommended: bool) -> None:
 def show_differences(questions: Sequence[Question], path: Path) -> None:
     """Names each question's fit. For one without its own, it shows the lines that differ from the nearest."""
     from sayso.runtime.calibration.file import Calibration, joint_question_hash, question_hash
-    from sayso.runtime.calibration.fits import Fits, sorted_text
+    from sayso.runtime.calibration.fits import ServedFits, sorted_text
 
-    fits = Fits(Calibration.read(path), file_sha256="")
+    fits = ServedFits(Calibration.read(path), file_sha256="")
     fitted = [fit.asked.question(fit.question or "", fit.type) for fit in fits.file.fits if fit.asked]
     # The file does not say whether its model answers jointly, but only then can a hash match in this way.
     context = fits.joint_context(questions)

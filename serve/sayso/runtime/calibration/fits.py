@@ -48,7 +48,7 @@ class Match:
         return Verdict(self.fit.name, act, question_sha256=self.fit.question_sha256)
 
 
-class Fits:
+class ServedFits:
     """A calibration file in use. Fits are matched by wording, because some dialects give a question no name."""
 
     def __init__(self, file: Calibration, file_sha256: str) -> None:

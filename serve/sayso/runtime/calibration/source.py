@@ -8,7 +8,7 @@ from sayso.core import documents
 from sayso.errors import DataError, SettingsError
 from sayso.operation.settings import is_bucket
 from sayso.runtime.calibration.file import Calibration
-from sayso.runtime.calibration.fits import Fits
+from sayso.runtime.calibration.fits import ServedFits
 from sayso.runtime.checkpoint import bucket
 
 MAX_BYTES = 2**28
@@ -17,7 +17,7 @@ _HASH = "#sha256="
 _INLINE_BYTES = 2**20
 
 
-def open_fits(setting: str) -> Fits:
+def open_fits(setting: str) -> ServedFits:
     return _open(setting)[0]
 
 
@@ -46,7 +46,7 @@ def _is_text(setting: str) -> bool:
     return setting.lstrip("\ufeff \r\n").startswith("{")
 
 
-def _open(setting: str) -> tuple[Fits, bytes]:
+def _open(setting: str) -> tuple[ServedFits, bytes]:
     place, has_hash, expected = ("its text", "", "") if _is_text(setting) else setting.partition(_HASH)
     try:
         if has_hash and not re.fullmatch("[0-9a-fA-F]{64}", expected):
@@ -57,7 +57,7 @@ def _open(setting: str) -> tuple[Fits, bytes]:
         digest = hashlib.sha256(content).hexdigest()
         if expected and expected.lower() != digest:
             raise DataError(f"{place} has changed: its SHA-256 is {digest}, and should be {expected}.")
-        return Fits(Calibration.parse(content, place), digest), content
+        return ServedFits(Calibration.parse(content, place), digest), content
     except DataError as error:
         raise SettingsError(f"Setting calibration: {error}") from None
 

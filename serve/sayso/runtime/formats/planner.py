@@ -18,7 +18,7 @@ from sayso.core.decision import (
 )
 from sayso.core.questions import option_limit
 from sayso.errors import NO_LEARNED_FIT, InvalidRequestError, Problem, TooLongError, UnsupportedRequestError
-from sayso.runtime.calibration.fits import Fits, Match
+from sayso.runtime.calibration.fits import Match, ServedFits
 from sayso.runtime.calibration.scale import Scale, log_softmax
 from sayso.runtime.checkpoint import Weights
 from sayso.runtime.checkpoint.source import Source
@@ -100,7 +100,7 @@ class Checkpoint:
     release_id: str | None = None
     rotations: int = 1
     has_features: bool = True
-    calibration: Fits | None = None
+    calibration: ServedFits | None = None
 
     def __post_init__(self) -> None:
         self.writer.tokenizer.context_limit = self.weights.context_limit

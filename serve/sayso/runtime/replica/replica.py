@@ -17,7 +17,7 @@ from sayso.operation import metrics
 from sayso.operation.reloading import Reloader
 from sayso.operation.settings import ModelSettings
 from sayso.operation.tracing import Tracer
-from sayso.runtime.calibration.fits import Fits
+from sayso.runtime.calibration.fits import ServedFits
 from sayso.runtime.engines import load_engine
 from sayso.runtime.engines.base import Engine, Export, Job, Output
 from sayso.runtime.engines.replies import check_outputs
@@ -167,7 +167,7 @@ class Replica:
         return [dataclasses.replace(plan, prompts=[salted[prompt] for prompt in plan.prompts]) for plan in plans]
 
     async def _answer(
-        self, request: Request, plans: list[Plan], fits: Fits | None, preparation: float, on_start: OnStart
+        self, request: Request, plans: list[Plan], fits: ServedFits | None, preparation: float, on_start: OnStart
     ) -> Result:
         began, prompts = time.monotonic(), distinct_prompts(plans)
         repeated = self._repeats.find(prompts)
