@@ -1,10 +1,10 @@
-"""Reads Parquet's typed columns as the values that a person would have written in JSON."""
+"""Reads typed columns, from Parquet or a frame, as the values that a person would have written in JSON."""
 
 import datetime
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
 from typing import IO, Any, Self
@@ -14,7 +14,7 @@ from sayso.errors import one_line
 
 # Hugging Face's `datasets` describes the columns under this key of the file's metadata.
 FEATURES_KEY = b"huggingface"
-_BATCH_ROWS = 256
+BATCH_ROWS = 256
 _DIGITS_OF_UNIT = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 _NUMPY_UNIT_OF_PERIOD = {"A": "Y", "Y": "Y", "M": "M", "D": "D", "h": "h", "min": "m", "s": "s"}
 
@@ -54,9 +54,9 @@ def features(schema: Any) -> dict[str, Any]:
     return {}
 
 
-def rows(parquet: Any, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
-    described = features(parquet.schema_arrow)
-    for batch in parquet.iter_batches(_BATCH_ROWS, columns=columns):
+def rows(schema: Any, batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    described = features(schema)
+    for batch in batches:
         yield from _records(batch.schema, batch.columns, described)
 
 

@@ -1,13 +1,15 @@
-"""A user's file as rows, with its columns found by their names."""
+"""A user's file or data frame as rows, with its columns found by their names."""
 
 import itertools
 import os
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import IO, Any, TextIO
+from typing import IO, Any, TextIO, cast
 
 from sayso.core import documents
 from sayso.data.tables import header, json_tables, parquet_reader, quoting, readers
@@ -56,7 +58,65 @@ class Wanted:
         return columns
 
 
-class Table:
+class BaseTable(ABC):
+    """Base class of Table and Frame. `name` is what messages call it."""
+
+    name: str
+
+    @abstractmethod
+    def rows(self, wanted: Wanted) -> Iterator[Row]:
+        """Yields the rows, from the first. Raises `DataError` if they cannot be read."""
+
+    @property
+    @abstractmethod
+    def mode(self) -> int:
+        """The permissions of a file that is made from these rows."""
+
+    def check_unchanged(self) -> None:  # noqa: B027 - Only a file can be changed by another program.
+        """Raises `DataError` if the rows are no longer those that were opened."""
+
+    def refuse(self, reason: str, place: str | None = None) -> DataError:
+        return DataError(f"{self.name}{f', {place}' if place else ''}: {reason.rstrip('.')}.")
+
+
+class Frame(BaseTable):
+    """A pandas, Polars or Arrow table. Its cells are read as they would be from the same table saved as Parquet."""
+
+    # A frame has no permissions to pass on, so the user's umask decides.
+    mode = 0o666
+
+    def __init__(self, frame: object, name: str = "The frame") -> None:
+        import narwhals
+
+        self.name = name
+        try:
+            self.frame: narwhals.DataFrame[Any] = narwhals.from_native(cast("Any", frame), eager_only=True)
+        except TypeError:
+            kind = type(frame).__name__
+            raise self.refuse(f"this is a {kind}. Give a pandas or Polars DataFrame, or an Arrow Table") from None
+        except narwhals.exceptions.DuplicateError as error:
+            raise self.refuse(f"two columns have one name ({' '.join(str(error).split())}). Rename one") from None
+
+    def rows(self, wanted: Wanted) -> Iterator[Row]:
+        import pyarrow
+
+        frame = self.frame.rename({name: str(name) for name in self.frame.columns})
+
+        def batches(columns: list[str]) -> Any:
+            # A column that is not asked for may hold objects that Arrow has no type for.
+            unused = [name for name in frame.columns if name not in columns]
+            return frame.drop(unused).to_arrow().select(columns).to_batches(parquet_reader.BATCH_ROWS)
+
+        try:
+            yield from _typed_rows(frame.head(0).to_arrow().schema, batches, wanted)
+        except UnreadableError as error:
+            raise self.refuse(error.reason, error.place) from None
+        except (pyarrow.ArrowException, ValueError, OverflowError) as error:
+            reason = "; ".join(map(str, error.args))[-300:]
+            raise self.refuse(f"a column cannot be read ({reason}). Give its cells one type, such as str") from None
+
+
+class Table(BaseTable):
     """A file of rows. It may be read several times, and must stay as it was when this was made."""
 
     def __init__(
@@ -67,6 +127,7 @@ class Table:
         header_line: int | None = None,
         quoting: bool | None = None,
     ) -> None:
+        self.name = str(path)
         self.path, self.encoding, self.sheet, self.header_line = path, encoding, sheet, header_line
         # Whether quotes enclose cells. With None they do in CSV, and a TSV file shows whether they do.
         self.quoting = quoting
@@ -75,8 +136,9 @@ class Table:
         if not (path.is_file() or path.is_dir()):
             raise self.refuse("it is read more than once, so it should be a file and not a pipe")
 
-    def refuse(self, reason: str, place: str | None = None) -> DataError:
-        return DataError(f"{self.path}{f', {place}' if place else ''}: {reason.rstrip('.')}.")
+    @property
+    def mode(self) -> int:
+        return documents.mode_from(self.path)
 
     def check_unchanged(self) -> None:
         try:
@@ -96,7 +158,9 @@ class Table:
         with self._open() as (file, start):
             if start == _PARQUET:
                 self._check_unused("Parquet", sheet=self.sheet, header_line=self.header_line, quoting=self.quoting)
-                yield from _parquet_rows(file, wanted)
+                with parquet_reader.opened(file) as opened:
+                    batches = partial(opened.iter_batches, parquet_reader.BATCH_ROWS, None)
+                    yield from _typed_rows(opened.schema_arrow, batches, wanted)
             elif start == _OLD_EXCEL:
                 raise UnreadableError("this is an .xls workbook, or one with a password. Save it as .xlsx or CSV")
             elif start == _ZIP:
@@ -259,14 +323,14 @@ def _object_rows(objects: Iterable[tuple[str, Any]], wanted: Wanted) -> Iterator
             yield Row(place, {name: value[keys[at]] for name, at in columns.items()}, problem, value)
 
 
-def _parquet_rows(file: IO[bytes], wanted: Wanted) -> Iterator[Row]:
-    with parquet_reader.opened(file) as opened:
-        names = opened.schema_arrow.names
-        if wanted.whole and len(set(names)) < len(names):
-            raise UnreadableError(f"two columns are named {Counter(names).most_common(1)[0][0]!r}. Rename one of them")
-        columns = wanted.find(names, None)
-        if not columns.keys() >= set(wanted.needed):
-            raise UnreadableError(header.lacking(wanted.needed, names))
-        read = names if wanted.whole else [names[at] for at in set(columns.values())]
-        for number, row in enumerate(parquet_reader.rows(opened, read), 1):
-            yield Row(f"row {number}", {name: row[names[at]] for name, at in columns.items()}, None, row)
+def _typed_rows(schema: Any, batches: Callable[[list[str]], Iterable[Any]], wanted: Wanted) -> Iterator[Row]:
+    """Reads a table that has an Arrow `schema`. `batches` returns the record batches of some of its columns."""
+    names = schema.names
+    if wanted.whole and len(set(names)) < len(names):
+        raise UnreadableError(f"two columns are named {Counter(names).most_common(1)[0][0]!r}. Rename one of them")
+    columns = wanted.find(names, None)
+    if not columns.keys() >= set(wanted.needed):
+        raise UnreadableError(header.lacking(wanted.needed, names))
+    read = names if wanted.whole else [names[at] for at in set(columns.values())]
+    for number, row in enumerate(parquet_reader.rows(schema, batches(read)), 1):
+        yield Row(f"row {number}", {name: row[names[at]] for name, at in columns.items()}, None, row)
