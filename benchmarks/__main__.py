@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and writes each one's figures into the docs."""
+"""Runs the benchmarks, and writes each one's figures into docs/benchmarks.md."""
 
 import argparse
 import time
@@ -16,7 +16,6 @@ from benchmarks import (
     overload,
     page,
     peers,
-    replica,
     routing,
     start,
 )
@@ -36,7 +35,6 @@ PARTS = {
     "merging-error": merging.error,
     "overload": overload.measure,
     "limits": limits.measure,
-    "replica": replica.measure,
     "start-check": start.measure,
     "learned-speed": learned_speed.answering,
 }

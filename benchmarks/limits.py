@@ -1,4 +1,4 @@
-"""What large inputs cost: a gateway's memory, the time to refuse a state, and the memory for a large file."""
+"""What large inputs cost: a gateway's memory, and the memory for a large file."""
 
 import asyncio
 import csv
@@ -20,15 +20,6 @@ from tests.commands import SAYSO, Server, alive, serving
 BODIES = 30
 BODY_BYTES = 30_000_000
 QUESTIONS = {"q": {"type": "noul", "instructions": "Is it late?"}}
-SCRIPTS = {
-    "Chinese": "包裹迟到了而且盒子是湿的请退款",
-    "Thai": "พัสดุมาช้าและกล่องเปียก",
-    "Hindi": "पार्सल देर से आया ",
-    "emoji": "📦💧😡🧾",
-    "English": "The parcel came late. ",
-    "one letter": "a",
-}
-STATE_CHARACTERS = 650_000
 FILE_ROWS = (100_000, 1_000_000)
 
 
@@ -70,19 +61,6 @@ def _flood(name: str, server: Server) -> list[tuple[str, ...]]:
         rows.append((f"{name}; {kind}", f"{growth} MiB", f"{growth * 2**20 / MAX_HELD:.2f}", replies))
         log(f"  {rows[-1]}")
     return rows
-
-
-def _refusals(server: Server) -> str:
-    rows = []
-    for script, text in SCRIPTS.items():
-        times = []
-        for characters in (STATE_CHARACTERS // 10, STATE_CHARACTERS, 10 * STATE_CHARACTERS):
-            state, began = (text * characters)[:characters], time.perf_counter()
-            status = server.ask(state, QUESTIONS).status_code
-            times.append(f"{time.perf_counter() - began:.2f} s" if status == 400 else "it fits")
-        rows.append((script, *times))
-    sizes = (f"{STATE_CHARACTERS * share // 10:,}" for share in (1, 10, 100))
-    return page.table(("the time to refuse a state of so many characters", *sizes), rows)
 
 
 def _write_rows(path: Path, count: int) -> None:
@@ -130,7 +108,6 @@ def measure(setup: Setup) -> str:
     for name, haproxy in (("Ray's proxy", False), ("HAProxy", True)):
         with systems.variant("instant", model, replicas=1, haproxy=haproxy) as server:
             server.ask("A box.", QUESTIONS)
-            refusals = _refusals(server)
             floods += _flood(name, server)
     with serving(model, "--no-cluster", "--engine", "transformers") as server:
         floods += _flood("`--no-cluster`", server)
@@ -140,5 +117,5 @@ def measure(setup: Setup) -> str:
         "÷ its budget",
         "replies",
     )
-    method = setup.describe(method="the small hybrid model's tokenizer and context; one run")
-    return "\n\n".join([page.table(headings, floods), refusals, _files(), method])
+    method = setup.describe(method="one run")
+    return "\n\n".join([page.table(headings, floods), _files(), method])

@@ -35,8 +35,8 @@ def speed(setup: Setup) -> str:
     with tempfile.TemporaryDirectory() as folder:
         adapted = releases.jade(Path(folder), base, rank=RANK)
         with (
-            turns.start(systems.sayso(setup, adapted, "hybrid")) as merged,
-            turns.start(systems.sayso(setup, base, "hybrid")) as alone,
+            turns.start(systems.sayso(setup, adapted)) as merged,
+            turns.start(systems.sayso(setup, base)) as alone,
         ):
             [ratio] = ratios.compare(partial(way, merged), partial(way, alone))
     table = page.speed(f"a merged adapter of rank {RANK}", "its base model alone", ratio)

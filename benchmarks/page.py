@@ -1,27 +1,44 @@
-"""The generated parts of the docs."""
+"""The measured parts of docs/benchmarks.md.
+
+A caption reads `*On MACHINE: METHOD.*`. The page describes each machine once, and its captions name it by a letter.
+"""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from string import ascii_uppercase
 
 from benchmarks.ratios import Ratio
 from tests.commands import ROOT
 
-DOCS = ROOT / "docs"
+PAGE = ROOT / "docs" / "benchmarks.md"
 _MARKS = "ᵃᵇᶜᵈᵉᶠᵍʰⁱʲ"
+_MACHINE = re.compile(r"(?<=\*On ).+?(?=: )")
 
 
-def _find(name: str) -> tuple[Path, re.Match[str]]:
-    section = re.compile(rf"<!-- {name} -->\n(.*?)<!-- end -->", re.DOTALL)
-    found = [(path, match) for path in DOCS.glob("*.md") if (match := section.search(path.read_text()))]
-    if len(found) != 1:
-        raise SystemExit(f"One page in {DOCS} should have a section marked <!-- {name} -->.")
-    return found[0]
+def _section(text: str, name: str) -> re.Match[str]:
+    if not (found := re.search(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", text, re.DOTALL)):
+        raise SystemExit(f"{PAGE} should have a section marked <!-- {name} -->.")
+    return found
+
+
+def _replace(text: str, name: str, figures: str) -> str:
+    found = _section(text, name)
+    return f"{text[: found.start()]}{figures}\n{text[found.end() :]}"
+
+
+def _read() -> str:
+    """Returns the page with the whole description of a machine in each caption."""
+    text = PAGE.read_text()
+    machines = dict(re.findall(r"^- \*\*Machine (\w):\*\* (.+)\.$", _section(text, "machines")[0], re.MULTILINE))
+    return _MACHINE.sub(lambda name: machines[name[0].removeprefix("machine ")], text)
 
 
 def write(name: str, figures: str) -> None:
-    path, match = _find(name)
-    path.write_text(f"{match.string[: match.start(1)]}{figures}\n{match.string[match.end(1) :]}")
+    text = _replace(_read(), name, figures)
+    letters = dict(zip(dict.fromkeys(_MACHINE.findall(text)), ascii_uppercase, strict=False))
+    machines = "\n".join(f"- **Machine {letter}:** {machine}." for machine, letter in letters.items())
+    text = _MACHINE.sub(lambda machine: f"machine {letters[machine[0]]}", text)
+    PAGE.write_text(_replace(text, "machines", machines))
 
 
 class Rows:
@@ -35,7 +52,7 @@ class Rows:
         self._headings, self._order = headings, order
         self.cells: dict[str, list[str]] = {}
         self._captions: dict[str, str] = {}
-        text = _find(section)[1][1]
+        text = _section(_read(), section)[0]
         if text.startswith(table(headings, [])):
             captions = dict(re.findall(rf"^([{_MARKS}]?) ?(\*.+\*)$", text, re.MULTILINE))
             for name, mark, cells in re.findall(rf"^\| (.+?) ?([{_MARKS}]?) \| (.*) \|$", text, re.MULTILINE)[1:]:
@@ -62,28 +79,4 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def speed(ours: str, theirs: str, ratio: Ratio) -> str:
-    return table(("this", "against", "speed", "requests"), [(ours, theirs, ratio, f"{ratio.requests:,}")])
-
-
-def bars(name: str, title: str, groups: Sequence[str], series: Mapping[str, Sequence[float | None]]) -> str:
-    """Draws ratios as bars beside the page, and returns the line that shows them."""
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 3.2), layout="constrained")
-    axes, width = figure.subplots(), 0.8 / len(series)
-    for index, (label, values) in enumerate(series.items()):
-        known = {at + (index + 0.5) * width - 0.4: value for at, value in enumerate(values) if value is not None}
-        axes.bar_label(axes.bar(list(known), list(known.values()), width, label=label), fmt="%.1f", fontsize=7)
-    axes.axhline(1, color="grey", linewidth=0.8)
-    axes.set_xticks(range(len(groups)), [group.replace(", ", ",\n") for group in groups], fontsize=8)
-    axes.set_title(title, fontsize=10)
-    axes.margins(y=0.12)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, fontsize=8)
-    path = DOCS / "plots" / f"{name}.svg"
-    path.parent.mkdir(exist_ok=True)
-    # The same figures give the same bytes.
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": name}):
-        figure.savefig(path, metadata={"Date": None, "Creator": None})
-    return f"![{title}](plots/{path.name})"
+    return table(("this", "against", "speed"), [(ours, theirs, ratio)])

@@ -25,58 +25,25 @@ CASES = (
     Case("wide", 3),
     Case("rubric", 16),
 )
-OFFLINE, SERVER, TUNED = "offline vLLM", "vLLM's server", "that server, tuned"
+OFFLINE, SERVER, TUNED = "offline vLLM", "untuned server", "tuned server"
 QUESTION_FIRST = "question-first"
 WORKLOADS = (*dict.fromkeys(case.workload for case in CASES), QUESTION_FIRST)
-_QUESTION_FIRST_ROW = f"rubric, {QUESTION_FIRST}"
-_TITLES = {"hybrid": "a hybrid model", "attention": "an attention-only model"}
-_PEERS = (OFFLINE, SERVER, TUNED)
-_SPEEDS = ("questions/s", *_PEERS, "requests")
-_WORK = ("work ratio", "offline vLLM's", "worst excess", "steps for each request", "share of the limit")
-_REFUSES = "it refuses"
+_PEERS = (TUNED, SERVER, OFFLINE)
+_HEADINGS = ("workload, questions", "questions/s", *_PEERS, "work ratio", "offline vLLM's")
+_REFUSES = "refused"
 
 
 def _label(name: str) -> str:
     return re.sub(r"^\w+", r"`\g<0>`", name)
 
 
-class _Tables:
-    """One model's tables. Each row is written as soon as it is measured, because all of them take hours."""
+def rows_of(kind: str) -> page.Rows:
+    return page.Rows(f"peers-{kind}", _HEADINGS, [_label(case.name) for case in CASES])
 
-    def __init__(self, setup: Setup, kind: str) -> None:
-        mode = "HAProxy mode" if haproxy.is_wanted(Settings(model=kind)) else "Ray's proxy"
-        self._kind, self._caption = kind, setup.describe(kind, f"{mode}; {ratios.METHOD}")
-        order = [*(_label(case.name) for case in CASES), _label(_QUESTION_FIRST_ROW)]
-        self._speeds = page.Rows(f"peers-{kind}", ("workload, questions", *_SPEEDS), order)
-        self._work = page.Rows(f"work-{kind}", ("workload, questions", *_WORK), order)
 
-    def add_speeds(self, name: str, ours: Asking, against: Mapping[str, Ratio]) -> None:
-        """A peer that refuses the requests is not in `against`."""
-        items = ours.case.items(ours.setup, 0)
-        rate = sum(len(item.questions) for item in items) / len(items) / ours.mean("seconds")
-        requests = min(ratio.requests for ratio in against.values())
-        cells = [f"{rate:.1f}", *(str(against.get(peer, _REFUSES)) for peer in _PEERS), f"{requests:,}"]
-        self._speeds.add(_label(name), cells, self._caption)
-        page.write(f"peers-{self._kind}", self.speeds())
-
-    def add_work(self, name: str, cells: list[str]) -> None:
-        self._work.add(_label(name), cells, self._caption)
-        page.write(f"work-{self._kind}", str(self._work))
-
-    def write_question_first(self, cells: Mapping[str, object]) -> None:
-        table = page.table(list(cells), [list(cells.values())])
-        page.write(f"{QUESTION_FIRST}-{self._kind}", f"{table}\n\n{self._caption}")
-
-    def speeds(self) -> str:
-        names = self._speeds.names
-        columns = {peer: [self._speeds.cells[name][_SPEEDS.index(peer)] for name in names] for peer in _PEERS}
-        series = {
-            peer: [None if cell == _REFUSES else float(cell.partition("×")[0]) for cell in cells]
-            for peer, cells in columns.items()
-        }
-        title = f"Sayso's questions a second over each peer's, on {_TITLES[self._kind]}"
-        plot = page.bars(f"peers-{self._kind}", title, [name.replace("`", "") for name in names], series)
-        return f"{self._speeds}\n\n{plot}"
+def _caption(setup: Setup, kind: str) -> str:
+    mode = "HAProxy mode" if haproxy.is_wanted(Settings(model=kind)) else "Ray's proxy"
+    return setup.describe(kind, f"{mode}; {ratios.METHOD}")
 
 
 def _race(name: str, ours: Asking, peers: Mapping[str, Asking]) -> dict[str, Ratio]:
@@ -86,7 +53,7 @@ def _race(name: str, ours: Asking, peers: Mapping[str, Asking]) -> dict[str, Rat
     return against
 
 
-def prefill_rate(setup: Setup, offline: System, seed: str, at_least: float = ratios.RUN_SECONDS / 2) -> float:
+def prefill_rate(setup: Setup, offline: System, seed: str, at_least: float) -> float:
     """Returns the tokens a second that the bare engine prefills. Four such prompts fill a batch on a CPU."""
     shape, tokens, seconds = Shape(1, min_words=920, max_words=920), 0, 0.0
     while seconds < at_least:
@@ -96,46 +63,34 @@ def prefill_rate(setup: Setup, offline: System, seed: str, at_least: float = rat
     return tokens / seconds
 
 
-def _state_first(setup: Setup, case: Case, sayso: System, peers: Mapping[str, System], tables: _Tables) -> None:
-    ours, trial = Asking(setup, case, sayso), case.items(setup, 0)[:1]
+def _state_first(setup: Setup, case: Case, sayso: System, peers: Mapping[str, System]) -> list[str]:
+    """Returns the cells of the case's row."""
+    ours, items = Asking(setup, case, sayso), case.items(setup, 0)
     ways = {
-        name: Asking(setup, case, peer) for name, peer in peers.items() if case.workload != "wide" or peer(trial, 1)
+        name: Asking(setup, case, peer) for name, peer in peers.items() if case.workload != "wide" or peer(items[:1], 1)
     }
-    before = prefill_rate(setup, peers[OFFLINE], f"before {case.name}")
-    tables.add_speeds(case.name, ours, _race(case.name, ours, ways))
-    limit, floor = (before + prefill_rate(setup, peers[OFFLINE], f"after {case.name}")) / 2, ours.mean("floor_tokens")
-    work = [
-        *(f"{way.mean('computed_tokens') / floor:.2f}" for way in (ours, ways[OFFLINE])),
-        f"{max(run.worst_excess for run in ours.runs):.0f}" if case.has_new_states else "",
-        f"{ours.mean('steps'):.1f}",
-        f"{floor / ours.mean('seconds') / limit:.0%}",
-    ]
-    tables.add_work(case.name, work)
+    against = _race(case.name, ours, ways)
+    rate = sum(len(item.questions) for item in items) / len(items) / ours.mean("seconds")
+    work = (f"{way.mean('computed_tokens') / ours.mean('floor_tokens'):.2f}" for way in (ours, ways[OFFLINE]))
+    return [f"{rate:.1f}", *(str(against.get(peer, _REFUSES)) for peer in _PEERS), *work]
 
 
-def _question_first(setup: Setup, sayso: System, peers: Mapping[str, System], tables: _Tables) -> None:
-    """Measures against the peers' state-first prompts, and against offline vLLM on the same prompts."""
+def _question_first(setup: Setup, sayso: System, offline: System) -> str:
+    """Returns the table that compares Sayso with offline vLLM on the same question-first prompts."""
     # Under the earlier case's name it would have the same states, which the peers have cached.
     case = Case("rubric", 16, questions=1)
-    ours, same = (Asking(setup, case, s) for s in (sayso, partial(peers[OFFLINE], layout=QUESTION_FIRST)))
-    for system in (ours.system, same.system):
-        system(case.items(setup, 0), 1)
-    ways = {name: Asking(setup, case, peer) for name, peer in peers.items()} | {QUESTION_FIRST: same}
-    against = _race(_QUESTION_FIRST_ROW, ours, ways)
-    ratio = against.pop(QUESTION_FIRST)
-    tables.add_speeds(_QUESTION_FIRST_ROW, ours, against)
-    tables.write_question_first(
-        {
-            "against offline vLLM on the same prompts": ratio,
-            "requests": f"{ratio.requests:,}",
-            "tokens for each request": f"{ours.mean('computed_tokens'):.0f}",
-            "offline vLLM's": f"{same.mean('computed_tokens'):.0f}",
-        }
-    )
+    ours, same = (Asking(setup, case, system) for system in (sayso, partial(offline, layout=QUESTION_FIRST)))
+    for way in (ours, same):
+        way.system(case.items(setup, 0), 1)
+    ratio = _race(QUESTION_FIRST, ours, {OFFLINE: same})[OFFLINE]
+    tokens = (f"{way.mean('computed_tokens'):.0f}" for way in (ours, same))
+    return page.table(("speed", "tokens per request", "offline vLLM's"), [(ratio, *tokens)])
 
 
 def _compare(setup: Setup, kind: str) -> str:
-    model, turns, tables = setup.model(kind), Turns(setup, setup.engine_cores), _Tables(setup, kind)
+    """Each row is written as soon as it is measured, because all of them take hours."""
+    model, turns, caption = setup.model(kind), Turns(setup, setup.engine_cores), _caption(setup, kind)
+    rows = rows_of(kind)
     tuning = systems.fastest_safe_arguments(setup, hybrid=kind == "hybrid")
     workloads = setup.workloads or WORKLOADS
     log(f"starting four systems on the {kind} model")
@@ -146,13 +101,14 @@ def _compare(setup: Setup, kind: str) -> str:
     ):
         peers = {OFFLINE: offline, SERVER: server, TUNED: tuned}
         if cases := [case for case in CASES if case.workload in workloads]:
-            with turns.start(systems.sayso(setup, model, kind)) as sayso:
+            with turns.start(systems.sayso(setup, model)) as sayso:
                 for case in cases:
-                    _state_first(setup, case, sayso, peers, tables)
+                    rows.add(_label(case.name), _state_first(setup, case, sayso, peers), caption)
+                    page.write(f"peers-{kind}", str(rows))
         if QUESTION_FIRST in workloads:
-            with turns.start(systems.sayso(setup, model, kind, "--prompt-layout", QUESTION_FIRST)) as sayso:
-                _question_first(setup, sayso, peers, tables)
-    return tables.speeds()
+            with turns.start(systems.sayso(setup, model, "--prompt-layout", QUESTION_FIRST)) as sayso:
+                page.write(f"{QUESTION_FIRST}-{kind}", f"{_question_first(setup, sayso, offline)}\n\n{caption}")
+    return str(rows)
 
 
 def hybrid(setup: Setup) -> str:

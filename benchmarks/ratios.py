@@ -15,7 +15,7 @@ RUN_SECONDS = 10
 # The rounds go on until the 95% interval is within this share of the ratio.
 PRECISION = 0.05
 FEWEST_ROUNDS = 3
-METHOD = f"runs of at least {RUN_SECONDS} s in turn"
+METHOD = "in turns"
 
 # It does the piece of work with this number. It returns the number of requests, and the seconds that they took.
 Way = Callable[[int], tuple[int, float]]

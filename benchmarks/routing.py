@@ -18,7 +18,8 @@ REVISIT = Case("revisit", 200, states=32, concurrency=8)
 # Each replica's cache, in vLLM's blocks for each state of the workload. A state takes about five, and running prompts
 # up to a third of the cache, so one replica has room for two thirds of the states.
 BLOCKS_PER_STATE = 5
-SIMULATED = (("revisit", [0.4]), ("preamble", [0.4]), ("growing", [0.4]), ("skewed", [0.1, 0.4]))
+SIMULATED = ("revisit", "preamble", "growing", "skewed")
+REPLICAS, LOAD = 64, 0.4
 
 
 @contextmanager
@@ -52,18 +53,17 @@ def real(setup: Setup) -> str:
 
 def simulated(setup: Setup) -> str:
     rows = []
-    for workload, loads in SIMULATED:
-        for count in (8, 64):
-            log(f"simulating {workload} on {count} replicas")
-            jobs = [make_jobs(workload, count, seed) for seed in range(setup.repeats)]
-            for load in loads:
-                rules = [
-                    [simulate(each, count, load, seed, by_state=by_state) for seed, each in enumerate(jobs)]
-                    for by_state in (True, False)
-                ]
-                ratios = [f"{median(run.work_ratio for run in runs):.2f}" for runs in rules]
-                waits = [f"{median(run.p95_wait_ms for run in runs):,.0f}" for runs in rules]
-                imbalance = f"{median(run.imbalance for run in rules[0]):.2f}"
-                rows.append((f"`{workload}`", count, f"{load:.0%}", *ratios, *waits, imbalance))
-    headings = ("workload", "replicas", "load", "work ratio", "Ray's", "p95 wait, ms", "Ray's", "imbalance")
-    return f"{page.table(headings, rows)}\n\n*Medians of {setup.repeats} seeds.*"
+    for workload in SIMULATED:
+        log(f"simulating {workload}")
+        jobs = [make_jobs(workload, REPLICAS, seed) for seed in range(setup.repeats)]
+        rules = [
+            [simulate(each, REPLICAS, LOAD, seed, by_state=by_state) for seed, each in enumerate(jobs)]
+            for by_state in (True, False)
+        ]
+        work = [f"{median(run.work_ratio for run in runs):.2f}" for runs in rules]
+        waits = [f"{median(run.p95_wait_ms for run in runs):,.0f}" for runs in rules]
+        rows.append((f"`{workload}`", *work, *waits, f"{median(run.imbalance for run in rules[0]):.2f}"))
+    headings = ("workload", "work ratio", "Ray's", "p95 wait, ms", "Ray's", "imbalance")
+    return (
+        f"{page.table(headings, rows)}\n\n*{REPLICAS} replicas at {LOAD:.0%} load; medians of {setup.repeats} seeds.*"
+    )

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -103,11 +104,10 @@ class Setup:
         return f"{len(hardware.cores())} cores of {found[1] if found else platform.machine()}, {gpus}"
 
     def describe(self, kind: str | None = None, method: str = "") -> str:
-        """One line for the page: the model, the hardware and the versions."""
-        parts = [self.machine, f"Ray {version('ray')}"]
-        if kind:
-            parts += [self.vllm, self.named[kind] or f"the {self.size} {kind} model"]
-        return f"*{'; '.join(parts)}; {method or f'medians of {self.repeats} runs'}.*"
+        """Returns a table's caption: the hardware and the versions, and then the model and the method."""
+        machine = [self.machine, f"Ray {version('ray')}", *([self.vllm] if find_spec("vllm") else [])]
+        model = [self.named[kind] or f"the {self.size} {kind} model"] if kind else []
+        return f"*On {'; '.join(machine)}: {'; '.join([*model, method])}.*"
 
 
 def _cpu_info() -> str:

@@ -1,12 +1,10 @@
 """The systems under comparison. Each is a context manager that yields a function from requests to a `Run`."""
 
 import asyncio
-import dataclasses
 import json
 import multiprocessing
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -18,7 +16,6 @@ from typing import Any
 
 import httpx
 
-from benchmarks import steps
 from benchmarks.setup import CONTEXT_LIMIT, Setup, log, vllm_environment
 from benchmarks.whole import WholePrompts
 from sayso.bench.load import ServerUnderLoad, closed_loop
@@ -41,9 +38,6 @@ class Run:
     seconds: float
     computed_tokens: int | None = None
     floor_tokens: float | None = None
-    # The most that one request computed above its own floor.
-    worst_excess: float | None = None
-    steps: int | None = None
     # This leaves out the time for tokenizing.
     engine_seconds: float | None = None
 
@@ -67,8 +61,7 @@ def over_http(server: Server, *, may_refuse: bool = False) -> System:
         computed = [sample.computed_tokens or 0 for sample in samples]
         if not (ruler := rulers[0]):
             return Run(seconds, sum(computed) or None)
-        floors = [ruler.floor(sample) for sample in samples]
-        return Run(seconds, sum(computed), sum(floors), max(c - f for c, f in zip(computed, floors, strict=True)))
+        return Run(seconds, sum(computed), sum(map(ruler.floor, samples)))
 
     rulers: list[Any] = []
     return lambda items, concurrency: asyncio.run(run(items, concurrency))
@@ -84,20 +77,11 @@ def variant(name: str, model: Path, **settings: Any) -> Iterator[Server]:
 
 
 @contextmanager
-def sayso(setup: Setup, model: Path, kind: str, *more: str) -> Iterator[System]:
-    """`kind` is hybrid or attention."""
-    engine_args = {"scheduler_cls": f"{steps.__name__}.{kind}"} | (_GPU_SHARE if setup.gpus else {})
+def sayso(setup: Setup, model: Path, *more: str) -> Iterator[System]:
     flags = ("--engine", "vllm", "--replicas", 1, "--context-limit", CONTEXT_LIMIT, "--served-name", MODEL_NAME)
-    with tempfile.NamedTemporaryFile() as marks:
-        environment = setup.engine_environment | {steps.FILE: marks.name, "PYTHONPATH": ROOT}
-        with serving(model, *flags, "--engine-args", json.dumps(engine_args), *more, **environment) as server:
-            ask = over_http(server)
-
-            def run(items: list[Item], concurrency: int) -> Run:
-                before = marks.seek(0, os.SEEK_END)
-                return dataclasses.replace(ask(items, concurrency), steps=marks.seek(0, os.SEEK_END) - before)
-
-            yield run
+    engine_args = json.dumps(_GPU_SHARE if setup.gpus else {})
+    with serving(model, *flags, "--engine-args", engine_args, *more, **setup.engine_environment) as server:
+        yield over_http(server)
 
 
 def _peer_arguments(setup: Setup) -> dict[str, Any]:

@@ -28,7 +28,6 @@ PROMISED_SILENCE_SECONDS = 5
 class Outcome:
     fault: str
     tally: Tally
-    watched_for: float
     # The longest time without an answer. Only a fault in the proxy stops all answers, and only it may fail a call.
     silence: float | None
 
@@ -36,10 +35,9 @@ class Outcome:
     def problems(self):
         return self.tally.problems if self.silence is None else self.tally.wrong
 
-    def row(self):
-        calls, slowest = self.tally.seconds, f"{max(self.tally.seconds):.1f}"
-        silence = "" if self.silence is None else f"{self.silence:.1f}"
-        return self.fault, len(calls), len(self.tally.problems), slowest, silence, f"{self.watched_for:.0f}"
+    def __str__(self):
+        silence = "" if self.silence is None else f" ({self.silence:.1f} s)"
+        return f"{len(self.tally.problems)}/{len(self.tally.seconds)}{silence}"
 
 
 class Soak:
@@ -192,11 +190,10 @@ def run(model, oracle, faults, *, engine, haproxy):
         for fault in faults:
             with traffic.asking(server.url) as tally:
                 time.sleep(2)
-                began = time.monotonic()
                 silence = fault(Soak(server, config))
             name = fault.__name__.replace("_", " ").replace("haproxy", "HAProxy")
-            outcomes.append(outcome := Outcome(name, tally, time.monotonic() - began, silence))
-            print(*outcome.row(), *tally.problems[:3], sep="; ", file=sys.stderr, flush=True)
+            outcomes.append(outcome := Outcome(name, tally, silence))
+            print(name, outcome, *tally.problems[:3], sep="; ", file=sys.stderr, flush=True)
     return outcomes
 
 
@@ -205,17 +202,16 @@ def main():
     from benchmarks.setup import Setup
 
     argparse.ArgumentParser("make soak", description=__doc__).parse_args()
-    headings = ("SDK calls", "failed or wrong", "slowest call, s", "no answers for, s", "watched for, s")
-    tables, outcomes = [], []
+    columns, outcomes = {}, []
     with tempfile.TemporaryDirectory() as folder:
         model = releases.tiny_llama(Path(folder))
-        for mode, haproxy, faults in (("in HAProxy mode", True, HAPROXY), ("with Ray's proxy", False, PROXY)):
+        for mode, haproxy, faults in (("HAProxy mode", True, HAPROXY), ("Ray's proxy", False, PROXY)):
             found = run(model, Oracle(model), (*faults, *FULL), engine="vllm", haproxy=haproxy)
-            tables.append(page.table((f"fault, {mode}", *headings), map(Outcome.row, found)))
+            columns[mode] = {outcome.fault: outcome for outcome in found}
             outcomes += found
-    setup = Setup(1, {})
-    method = setup.describe(method=f"{setup.vllm}; one run")
-    print(figures := "\n\n".join([*tables, method]))
+    names = dict.fromkeys(outcome.fault for outcome in outcomes)
+    rows = [(name, *(column.get(name, "") for column in columns.values())) for name in names]
+    print(figures := f"{page.table(('fault', *columns), rows)}\n\n{Setup(1, {}).describe(method='one run')}")
     page.write("soak", figures)
     sys.exit(any(outcome.problems or (outcome.silence or 0) > PROMISED_SILENCE_SECONDS for outcome in outcomes))
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from benchmarks import page, ratios
+from benchmarks import page, peers, ratios
 from benchmarks.cases import Case
 from benchmarks.setup import Setup
 
@@ -39,19 +39,46 @@ def test_a_case_keeps_its_lengths_and_shared_openings_in_other_words(workload, m
     assert not {item.state for item in first} & {item.state for item in second}
 
 
-def test_rows_that_are_measured_at_different_times_keep_their_own_captions(tmp_path, monkeypatch):
-    def add(name, cells, caption):
-        rows = page.Rows("a", ("x", "y", "z"), ["`unique`, 1", "`wide`", "`rubric`"])
-        rows.add(name, cells, caption)
-        page.write("a", str(rows))
-        return (tmp_path / "page.md").read_text().splitlines()[4:]
+@pytest.fixture
+def written(tmp_path, monkeypatch):
+    """Returns the lines of a section, on a page that has the sections a and b."""
+    monkeypatch.setattr(page, "PAGE", tmp_path / "page.md")
+    sections = "".join(f"<!-- {name} -->\n| old |\n|---|\n| 1 |\n<!-- end -->\n" for name in "ab")
+    page.PAGE.write_text(f"Before.\n<!-- machines -->\n<!-- end -->\n{sections}After.\n")
+    return lambda name: page.PAGE.read_text().split(f"<!-- {name} -->\n")[1].split("<!-- end -->")[0].splitlines()
 
-    monkeypatch.setattr(page, "DOCS", tmp_path)
-    (tmp_path / "page.md").write_text("Before.\n<!-- a -->\n| old |\n|---|\n| 1 |\n<!-- end -->\nAfter.\n")
-    end = ["<!-- end -->", "After."]
-    assert add("`wide`", ["it refuses", ""], "*Here.*") == ["| `wide` | it refuses |  |", "", "*Here.*", *end]
-    add("`rubric`", ["", "2"], "*There.*")
+
+def test_rows_that_are_measured_at_different_times_keep_their_own_captions(written):
+    def add(name, cells, machine):
+        rows = page.Rows("a", ("x", "y", "z"), ["`unique`, 1", "`wide`", "`rubric`"])
+        rows.add(name, cells, f"*On {machine}: one run.*")
+        page.write("a", str(rows))
+        return written("a")[2:]
+
+    first, second = "*On machine A: one run.*", "*On machine B: one run.*"
+    assert add("`wide`", ["it refuses", ""], "a CPU") == ["| `wide` | it refuses |  |", "", first]
+    add("`rubric`", ["", "2"], "a GPU")
     rows = ["| `unique`, 1 ᵃ | 3 | 4 |", "| `wide` ᵇ | it refuses |  |", "| `rubric` ᵃ |  | 2 |"]
-    assert add("`unique`, 1", ["3", "4"], "*There.*") == [*rows, "", "ᵃ *There.*", "", "ᵇ *Here.*", *end]
+    assert add("`unique`, 1", ["3", "4"], "a GPU") == [*rows, "", f"ᵃ {first}", "", f"ᵇ {second}"]
+    assert written("machines") == ["- **Machine A:** a GPU.", "- **Machine B:** a CPU."]
     rows = ["| `unique`, 1 | 3 | 4 |", "| `wide` | 5 | 6 |", "| `rubric` |  | 2 |"]
-    assert add("`wide`", ["5", "6"], "*There.*") == [*rows, "", "*There.*", *end]
+    assert add("`wide`", ["5", "6"], "a GPU") == [*rows, "", first]
+    assert written("machines") == ["- **Machine A:** a GPU."]
+
+
+def test_the_page_describes_a_machine_once_however_many_tables_it_measured(written):
+    setup = Setup(1, {"hybrid": "my/model"})
+    page.write("a", setup.describe("hybrid", "in turns"))
+    page.write("b", setup.describe(method="one run"))
+    assert written("a") + written("b") == ["*On machine A: my/model; in turns.*", "*On machine A: one run.*"]
+    text = page.PAGE.read_text()
+    assert (text.count(setup.machine), text[:7], text[-7:]) == (1, "Before.", "After.\n")
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "attention"])
+def test_the_benchmarks_read_the_real_page_and_write_it_back_unchanged(kind, tmp_path, monkeypatch):
+    text = page.PAGE.read_text()
+    monkeypatch.setattr(page, "PAGE", tmp_path / "page.md")
+    page.PAGE.write_text(text)
+    page.write(f"peers-{kind}", str(peers.rows_of(kind)))
+    assert page.PAGE.read_text() == text

@@ -17,7 +17,7 @@ from sayso.runtime.engines.replies import logprob
 from sayso.runtime.engines.vllm.plugins.scheduler import SECOND_SNAPSHOT_BLOCKS
 from sayso.runtime.prompts import Prefix, Prompt
 
-# By dtype, the largest gap that rounding explains. docs/reliability.md has the measurements behind these.
+# By dtype, the largest gap that rounding explains. docs/benchmarks.md has the measurements behind these.
 TOLERANCES = {"float32": 0.02, "float16": 0.05, "bfloat16": 0.1, "quantized": 0.25}
 # A short question, because a recurrent layer forgets a wrong start within a longer one.
 QUESTION = " Late?"
