@@ -22,7 +22,7 @@ def read_earlier(path: Path) -> Calibration | None:
 
 
 def is_same_model(file: Calibration, provenance: Mapping[str, Any]) -> bool:
-    has_prompts = (file.prompt_sha256, file.rotations) == (provenance.get("prompt_sha256"), provenance.get("rotations"))
+    has_prompts = file.has_prompts(provenance.get("prompt_sha256")) and file.rotations == provenance.get("rotations")
     return has_prompts and file.has_weights(provenance.get("model_id", ""), provenance.get("weights_sha256"))
 
 

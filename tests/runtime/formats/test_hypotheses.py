@@ -1,9 +1,13 @@
 """What an NLI classifier reads of instructions and criteria that are objects or arrays."""
 
+import dataclasses
+
 import pytest
 
+from sayso import SettingsError
 from sayso.core.decision import Question
 from sayso.runtime.formats.prompts import hypotheses
+from tests.fitting.parts import file_for, fit_for
 
 FRAMING = {"goal": "Triage.", "background": "Be brief.", "context": ["Order: A purchase."], "premise": "If so."}
 
@@ -43,3 +47,25 @@ def test_an_option_is_described_by_what_it_covers(instructions, opening):
         f"{opening}This example is billing: Charges, fees.",
         f"{opening}This example is other.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("instructions", "is_learned", "holds"),
+    [
+        ("It is late.", False, True),
+        ({"question": "It is late."}, True, True),
+        ({"question": "It is late."}, False, False),
+    ],
+)
+def test_a_stored_fit_holds_unless_it_calibrates_a_hypothesis_that_was_json(
+    open_checkpoint, release_of, tmp_path, instructions, is_learned, holds
+):
+    checkpoint = open_checkpoint(folder := release_of("nli-bert"))
+    fit = fit_for("late", {"type": "noul", "instructions": instructions}, checkpoint.feature_count * is_learned)
+    (stored := tmp_path / "fits.json").write_text(file_for(dataclasses.replace(checkpoint, writes_prose=False), fit))
+    assert open_checkpoint(folder, calibration=file_for(checkpoint, fit)).calibration.file.fits == [fit]
+    if holds:
+        assert open_checkpoint(folder, calibration=str(stored)).calibration.file.fits == [fit]
+    else:
+        with pytest.raises(SettingsError, match="Sayso's wording has changed"):
+            open_checkpoint(folder, calibration=str(stored))

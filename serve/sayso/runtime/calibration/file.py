@@ -32,6 +32,11 @@ def joint_context(questions: Iterable[tuple[str, str]]) -> str:
     return documents.digest(list(questions))
 
 
+def with_prose(prompt_sha256: str) -> str:
+    """Returns the hash of prompts that are as these, but write a question's objects and arrays as prose."""
+    return documents.digest([prompt_sha256, "prose"])
+
+
 class Asked(documents.Record):
     """A question's own text, with its options in the order that was fitted."""
 
@@ -148,6 +153,13 @@ class Calibration(documents.Document):
             return self.weights_sha256 == weights_sha256
         return self.model_id == model_id
 
+    def has_prompts(self, prompt_sha256: str | None) -> bool:
+        """An NLI classifier's file may be from when objects were written as JSON. It holds if no fit rests on that."""
+        asked = [fit.asked for fit in self.fits if fit.asked and not fit.head]
+        parts = (part for each in asked for part in (each.instructions, *each.options.values()))
+        is_plain = all(isinstance(part, str | None) for part in parts)
+        return prompt_sha256 == self.prompt_sha256 or (is_plain and prompt_sha256 == with_prose(self.prompt_sha256))
+
     def check(self, served: Provenance, *, weights_follow: bool = False) -> None:
         """With `weights_follow`, the weights have yet to be downloaded, and the caller checks again after that."""
         if not (weights_follow or self.has_weights(served.model_id, served.weights_sha256)):
@@ -156,7 +168,7 @@ class Calibration(documents.Document):
                 what += ", whose weights have another hash"
         elif self.rotations != served.rotations:
             what = f"another prompt: rotations was {self.rotations}, and is {served.rotations}"
-        elif self.prompt_sha256 != served.prompt_sha256:
+        elif not self.has_prompts(served.prompt_sha256):
             what = (
                 f"another prompt: prompt_layout was not {served.prompt_layout}, or the model's template, its "
                 "tokenizer or Sayso's wording has changed"

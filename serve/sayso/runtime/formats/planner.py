@@ -18,6 +18,7 @@ from sayso.core.decision import (
 )
 from sayso.core.questions import option_limit
 from sayso.errors import NO_LEARNED_FIT, InvalidRequestError, Problem, TooLongError, UnsupportedRequestError
+from sayso.runtime.calibration.file import with_prose
 from sayso.runtime.calibration.fits import Match, ServedFits
 from sayso.runtime.calibration.scale import Scale, log_softmax
 from sayso.runtime.checkpoint import Weights
@@ -96,6 +97,8 @@ class Checkpoint:
     prompt_layout: str = "state-first"
     # An answer depends on the request's other questions, or on the questions' names.
     answers_jointly: bool = False
+    # A question's objects and arrays are written as prose, and not as JSON.
+    writes_prose: bool = False
     # `open_checkpoint` fills in these four.
     release_id: str | None = None
     rotations: int = 1
@@ -315,7 +318,7 @@ class Checkpoint:
             prompts = [(prompt.tokens, prompt.labels) for prompt in plan.prompts]
             described.append([prompts, plan.scale.temperature, plan.scale.bias, plan.scale.isolated])
             described += [[plan.columns, plan.prompts[0].marks]] if plan.columns else []
-        return documents.digest(described)
+        return with_prose(documents.digest(described)) if self.writes_prose else documents.digest(described)
 
 
 def distinct_prompts(plans: Sequence[Plan]) -> list[Prompt]:

@@ -58,6 +58,7 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
         calibrated=False,
         max_options=MAX_OPTIONS,
         untrained_types=KINDS,
+        writes_prose=True,
     )
 
 
