@@ -1,5 +1,6 @@
 """A transformers model with its adapter applied and its head cut down to the labels."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -102,6 +103,9 @@ def _load(from_pretrained: Callable[..., Any], backbone: Backbone, dtype: str, d
         # cuDNN's attention plans anew for each batch shape, and a server's shapes hardly repeat.
         # torch has this switch only for the whole process.
         torch.backends.cuda.enable_cudnn_sdp(False)
+    if (device, dtype) == ("cuda", "float32"):
+        # The kernels of a hybrid model are in Triton, which would otherwise round each product's inputs to 10 bits.
+        os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
     return model
 
 
@@ -112,7 +116,7 @@ def _use_onednn(model: Any, dtype: str, device: str) -> None:
         return torch.ops.mkldnn._linear_pointwise(hidden, layer.weight, layer.bias, "none", [], "")
 
     is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-    if (device, dtype) == ("cpu", "float32") and is_amd and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+    if (device, dtype) == ("cpu", "float32") and is_amd and torch.backends.mkldnn.is_available():
         for layer in model.modules():
             # A small layer would not repay the kernel that is compiled for each new length.
             if type(layer) is torch.nn.Linear and layer.weight.numel() >= _ONEDNN_WEIGHTS:
