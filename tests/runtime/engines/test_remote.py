@@ -118,6 +118,22 @@ def test_the_servers_shorter_context_is_the_limit(subject):
         subject.decider.decide(samples.words(2048, 0), {"q": samples.noul()})
 
 
+@pytest.mark.only("llama-server")
+async def test_the_servers_own_refusal_of_a_long_prompt_has_its_figures(subject):
+    """Only the server knows how many tokens its images take."""
+    server = remote.Server(subject.relay.url)
+    with pytest.raises(TooLongError, match=r"needs 3000 tokens.* is 2048"):
+        await server.post("/completion", {"prompt": [100] * 3000, "n_predict": 1})
+    server.close()
+
+
+@pytest.mark.parametrize(("unit", "is_warned"), [("64", True), ("None", False)])
+def test_a_hybrid_server_with_a_unit_is_warned_of(open_checkpoint, hybrid, caplog, unit, is_warned):
+    cache = {"block_size": "832", "num_gpu_blocks": "100", "prefix_match_unit": unit}
+    vllm_http.VllmHttpEngine(None, "m", open_checkpoint(hybrid).weights, cache)
+    assert ("--prefix-match-unit" in caplog.text) == is_warned
+
+
 def test_a_server_with_another_tokenizer_or_name_or_key_is_refused(subject, smol, jade_smol, tmp_path, monkeypatch):
     other = shutil.copytree(smol, tmp_path / "other", ignore=shutil.ignore_patterns("*.safetensors"))
     model = json.loads((other / "tokenizer.json").read_text())["model"]

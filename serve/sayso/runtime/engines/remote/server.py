@@ -76,7 +76,11 @@ class Server:
         if response.status == 200:
             return bytes(reply)
         if b"exceed_context_size_error" in reply:
-            raise TooLongError("The prompt is over the maximum context length of the engine's server. Shorten it.")
+            sizes = json.loads(reply)["error"]
+            raise TooLongError(
+                f"The prompt needs {sizes['n_prompt_tokens']} tokens, but the maximum context length of the engine's "
+                f"server is {sizes['n_ctx']}. Shorten it."
+            )
         said = "" if self.is_started else f": {' '.join(reply.decode(errors='replace').split())[:300]}"
         hint = f" Set {KEY_VARIABLE}." if response.status == 401 else ""
         raise EngineError(f"The engine's server answered {path} with {response.status}{said}.{hint}")
