@@ -38,7 +38,7 @@ def test_a_suite_is_not_overwritten_by_another(suite):
         ("suite/manifest.json", '"seed": 0', '"seed": 1', "manifest.json has changed"),
         ("suite/manifest.json", '"fit_rows": 30', '"fit_rows": 29', "manifest.json has changed"),
         ("suite/manifest.json", '"seed": 0', '"seed": 1, "seed": 0', "The key 'seed' appears twice"),
-        ("suite/manifest.json", '"format_version": 1', '"format_version": 3', "unknown format version 3"),
+        ("suite/manifest.json", '"format_version": 2', '"format_version": 3', "unknown format version 3"),
         ("rows.csv", "ticket 1 ", "ticket one ", "The source has changed"),
     ],
 )

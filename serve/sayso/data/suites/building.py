@@ -1,232 +1,180 @@
-"""Builds a suite from a table of labelled rows, or from logged requests."""
+"""Builds a suite from frames, files and decision logs."""
 
-import hashlib
-import heapq
-import json
-import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from sayso.core import documents
-from sayso.core.decision import MAX_OPTIONS
-from sayso.core.questions import StateOnly, validate
-from sayso.data.suites import labels
-from sayso.data.suites.suite import MANIFEST, ROWS, Manifest, Part, Source, Suite, part_at, rank
+from sayso.data.suites import feedback, labels
+from sayso.data.suites.freezing import freeze
+from sayso.data.suites.reading import Labelled
+from sayso.data.suites.suite import JOINED, QUESTIONS, Notes, Suite
 from sayso.data.tables import cells
 from sayso.data.tables.header import fold
-from sayso.data.tables.table import Row, Table, Wanted
-from sayso.errors import DataError, InvalidRequestError
-from sayso.server.dialects.systemone import SystemOneRequest
+from sayso.data.tables.table import BaseTable, Frame, Table
+from sayso.errors import SettingsError
 
-# What else a logged request may hold that changes its answer.
-_IMAGE_FIELDS = ("assets", "images")
-_QUESTION_FIELDS = ("type", "instructions", "criteria")
-_IGNORED_SHOWN = 12
-_DISAGREEMENTS_SHOWN = 5
-# A fit is validated on its own rows, so validation rows are fitted on too.
-_PARTS: dict[str, Part] = {
-    **dict.fromkeys(("fit", "train", "training", "val", "valid", "validation", "dev"), "fit"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
+QuestionSource = str | os.PathLike[str] | Mapping[str, Any]
+LabelColumns = str | Sequence[str] | Mapping[str, str]
 
 
-@dataclass(frozen=True, slots=True)
-class Labelled:
-    """How a table's rows become cases."""
-
-    questions: dict[str, Any]
-    text: Sequence[str]
-    # Each question's column of labels.
-    labels: dict[str, str]
-    # The column that gives each row's part.
-    split: str | None = None
-
-    @property
-    def format_version(self) -> int:
-        """What version 1 could hold is still written in it, so that the same input gives the same bytes."""
-        first, *others = cells.typed(self.questions)
-        return 2 if others or self.split or len(first.options) > MAX_OPTIONS else 1
-
-
-class _Read(NamedTuple):
-    """A row that has been checked."""
-
-    place: str
-    # None unless a column gives it.
-    part: Part | None
-    # Its request and its labels.
-    case: dict[str, Any]
-
-
-def build(
-    table: Table,
-    labelled: Labelled | None,
-    folder: Path,
-    seed: int,
-    most: int | None,
-    fit_share: float,
-    notes: labels.Notes,
+def build_suite(
+    data: Any,
+    *,
+    label: LabelColumns | None = None,
+    questions: QuestionSource | None = None,
+    text: str | Sequence[str] | None = None,
+    split: str | None = None,
+    rows: int | None = None,
+    fit_share: float | None = None,
+    seed: int = 0,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    header_line: int | None = None,
+    quoting: bool | None = None,
+    tenant: str | None = None,
+    states: Any = None,
 ) -> Suite:
-    """Writes a suite, and adds to `notes` what the user should know about its rows.
+    """Freezes labelled rows and their questions as a `Suite`, as `sayso suite build` does.
 
-    Without `labelled`, the table holds logged requests. Every row is checked, chosen or not.
+        suite = sayso.build_suite(frame, label="intent")
+        suite = sayso.build_suite(["tickets.csv", "decisions/"], questions={"refund": Noul(instructions="A refund?")})
+
+    Args:
+        data: A pandas, Polars or Arrow table, a file's path, a decision log's folder, or a list of these.
+        label: The column of right answers, several columns, or a column by each question's name. The default is
+            `label`, or with several questions each one's name.
+        questions: Questions by name, or a question file. Without them, each label's column becomes a choice among
+            its labels. With neither these nor `label`, a table holds logged requests.
+        text: The column that is the state, or several that make an object. The default is `text`.
+        split: A column that says train or test.
+        rows: The most rows to choose. The default is all.
+        fit_share: Without `split`, the share of the rows to fit on. The default is half.
+        seed: It decides which rows are chosen, and their parts.
+        encoding, sheet, header_line, quoting: How every file is read, where that cannot be found out.
+        tenant: Whose feedback to take from a log that has several tenants.
+        states: A table or a file of the states, for a log that does not hold them. It needs `questions`.
+
+    A row that cannot be read raises `DataError`. `suite.notes` tell what was left out or merged.
     """
-    total = 0
+    given = list(data) if isinstance(data, list | tuple) else [data]
+    logs = [Path(each) for each in given if _is_path(each) and Path(each).is_dir()]
+    columns, has_states = _listed(text) or ["text"], states is not None
+    reading = (encoding, sheet, header_line, quoting)
 
-    def ranked() -> Iterator[tuple[bytes, int, Part | None, bytes]]:
-        nonlocal total
-        for index, row in enumerate(_labelled(table, labelled, notes) if labelled else _logged(table, notes)):
-            total += 1
-            try:
-                fields = documents.line(row.case)
-            except ValueError as error:
-                raise table.refuse(str(error), row.place) from None
-            database.executemany("INSERT INTO given VALUES (?, ?, ?)", _given(row))
-            yield rank(seed, index), index, row.part, fields
+    def opened(source: Any, name: str) -> BaseTable:
+        return Table(Path(source), *reading) if _is_path(source) else Frame(source, name)
 
-    # With no name, SQLite makes a temporary file, and sorts there what memory could not hold.
-    with closing(sqlite3.connect("")) as database:
-        try:
-            database.execute("CREATE TABLE chosen (rank, place, part, fields)")
-            database.execute("CREATE TABLE given (asked, label, place)")
-            chosen = heapq.nsmallest(most, ranked()) if most else ranked()
-            size = database.executemany("INSERT INTO chosen VALUES (?, ?, ?, ?)", chosen).rowcount
-            if not total:
-                raise table.refuse(" ".join(["it has no rows.", *notes.lines()]))
-            notes.others += _disagreements(database)
-            database.execute("CREATE INDEX by_rank ON chosen (rank)")
-            fit_rows = round(size * fit_share)
-            if labelled and labelled.split:
-                [[fit_rows]] = database.execute("SELECT count(*) FROM chosen WHERE part = 'fit'")
-                if fit_rows == size:
-                    raise table.refuse(f"no chosen row has test in {labelled.split!r}. Validation rows are fitted on")
-            manifest = Manifest(
-                format_version=labelled.format_version if labelled else 1,
-                seed=seed,
-                source=Source(name=table.path.name, sha256=table.digest(), rows=total),
-                split_column=labelled.split if labelled else None,
-                fit_rows=fit_rows,
-                test_rows=size - fit_rows,
-                suite_sha256="",
-            )
-            return _write(database, folder, manifest, labelled, documents.mode_from(table.path))
-        except sqlite3.OperationalError as error:
-            raise DataError(
-                f"The rows cannot be sorted in a temporary file: {error}. TMPDIR names its folder."
-            ) from None
-
-
-def _given(row: _Read) -> Iterator[tuple[bytes, str, str]]:
-    """Yields each of a row's labels, after a hash of its state and question."""
-    request = row.case["request"]
-    for name, label in row.case["labels"].items():
-        asked = repr(request | {"questions": (name, request.get("questions", {}).get(name))})
-        yield hashlib.blake2b(asked.encode(), digest_size=16).digest(), label, row.place
-
-
-def _disagreements(database: sqlite3.Connection) -> list[str]:
-    """People do disagree, and a fit should know how often. So such rows are named, and stay in the suite."""
-    found = database.execute(
-        "SELECT asked, count(*) OVER () FROM given GROUP BY asked HAVING min(label) < max(label) "
-        "ORDER BY min(rowid) LIMIT ?",
-        [_DISAGREEMENTS_SHOWN],
-    ).fetchall()
-    notes = [f"Texts that have different labels in different rows: {found[0][1]:,}. All are kept."] if found else []
-    for asked, _ in found:
-        rows = database.execute(
-            "SELECT place, label, min(rowid) AS first FROM given WHERE asked = ? GROUP BY label ORDER BY first LIMIT 2",
-            [asked],
-        )
-        notes.append(f"One text is {' and '.join(f'{label[:80]!r} in {place}' for place, label, _ in rows)}.")
-    return notes
+    tables = [
+        opened(each, f"Frame {number}" if len(given) > 1 else "The frame")
+        for number, each in enumerate(given, 1)
+        if not (_is_path(each) and Path(each) in logs)
+    ]
+    has_file = _is_path(states) or any(isinstance(table, Table) for table in tables)
+    mistakes = {
+        "Give a frame, a file or a decision log's folder to build the suite from.": not given,
+        "--rows and --header-line should be 1 or more.": any(n is not None and n < 1 for n in (rows, header_line)),
+        "--fit-share should be from 0 to 1.": not 0 <= (fit_share or 0) <= 1,
+        "Give --split or --fit-share, not both.": split and fit_share is not None,
+        "--tenant and --states are for a decision log's folder, and none is given.": not logs
+        and (tenant or has_states),
+        "A folder is read as a decision log. Give --states and --question together, or neither.": (
+            not questions if has_states else questions and not tables
+        ),
+        "A folder is read as a decision log, which has no column for --split.": logs and split,
+        "A folder is read as a decision log, which has no column for --label.": label and not tables,
+        "--text and --split need --question or --label.": (text or split) and not (questions or label),
+        "--encoding, --sheet, --header-line and --quoting are for files.": not has_file and set(reading) != {None},
+    }
+    if mistake := next((message for message, is_made in mistakes.items() if is_made), None):
+        raise SettingsError(mistake)
+    notes, labelled, has_new_options = Notes(), None, False
+    if tables and (questions or label):
+        labelled, has_new_options = _labelled(tables, questions, label, columns, split, notes)
+    sources: dict[BaseTable, Labelled | None] = dict.fromkeys(tables, labelled)
+    own = None
+    if has_states and questions:
+        asked = labelled.questions if labelled else cells.checked(*_unchecked(questions))
+        own = feedback.States(opened(states, "The frame of states"), columns, cells.typed(asked))
+    with documents.named(Path(tempfile.gettempdir())):
+        folder = Path(tempfile.mkdtemp(prefix="sayso-suite-"))
+    try:
+        if logs:
+            feedback.Join(logs, tenant, own, notes).write(folder / JOINED)
+            sources[joined := Table(folder / JOINED)] = None
+            joined.name = JOINED
+        suite = freeze(sources, folder, seed, rows, 0.5 if fit_share is None else fit_share, notes)
+        if labelled and has_new_options:
+            documents.write(folder / QUESTIONS, [documents.pretty(labelled.questions)], suite.mode)
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    weakref.finalize(suite, shutil.rmtree, folder, ignore_errors=True)
+    return suite
 
 
-def _write(
-    database: sqlite3.Connection, folder: Path, manifest: Manifest, labelled: Labelled | None, mode: int
-) -> Suite:
-    def lines() -> Iterator[bytes]:
-        rows = database.execute("SELECT place, part, fields FROM chosen ORDER BY rank")
-        for position, (index, part, fields) in enumerate(rows):
-            line = {"index": index, "part": part or part_at(position, manifest.fit_rows), **json.loads(fields)}
-            if labelled and (manifest.format_version == 1 or not position):
-                line["request"]["questions"] = labelled.questions
-            yield documents.line(line)
-
-    digest = hashlib.sha256()
-    for text in lines():
-        digest.update(text)
-    manifest = manifest.model_copy(update={"suite_sha256": digest.hexdigest()})
-    for name, expected in ((ROWS, manifest.suite_sha256), (MANIFEST, hashlib.sha256(manifest.text()).hexdigest())):
-        if (folder / name).exists() and documents.file_digest(folder / name) != expected:
-            raise DataError(f"{folder} holds another {name}, and a suite is frozen. Delete it, or name another folder.")
-    # The manifest comes last: without it, there is no suite.
-    documents.write(folder / ROWS, lines(), mode)
-    documents.write(folder / MANIFEST, [manifest.text()], mode)
-    return Suite(folder, manifest)
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)
 
 
-def _labelled(table: Table, labelled: Labelled, notes: labels.Notes) -> Iterator[_Read]:
-    readers = {question.name: labels.reader(question, notes) for question in cells.typed(labelled.questions)}
-    for row in labels.rows(
-        table, list(labelled.labels.values()), [*labelled.text, *filter(None, [labelled.split])], notes
-    ):
-        column = None
-        try:
-            validate(StateOnly, request := {"state": cells.state(row, labelled.text)})
-            part, found = _part(row.cells[labelled.split]) if labelled.split else None, {}
-            for name, read in readers.items():
-                # Of several questions, a row may leave some unlabelled.
-                if not labels.is_empty(cell := row.cells[column := labelled.labels[name]]) or len(readers) == 1:
-                    found[name] = read(cell)
-            if not found:
-                raise table.refuse("every label is empty", row.place)
-        except (ValueError, InvalidRequestError) as error:
-            place = f"{row.place}, column {column!r}" if column and len(readers) > 1 else row.place
-            raise table.refuse(str(error), place) from None
-        yield _Read(row.place, part, {"request": request, "labels": found})
+def _listed(names: str | Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
 
 
-def _part(cell: Any) -> Part:
-    if (name := fold(cells.cell_text(cell))) not in _PARTS:
-        raise ValueError(f"the part {name[:80]!r} is none of {', '.join(_PARTS)}")
-    return _PARTS[name]
+def _unchecked(questions: QuestionSource) -> tuple[Any, object]:
+    """Returns the questions as the user wrote them, and what messages call them."""
+    if isinstance(questions, str | os.PathLike):
+        return cells.read_unchecked(Path(questions)), questions
+    return questions, "questions"
 
 
-def _logged(table: Table, notes: labels.Notes) -> Iterator[_Read]:
-    has_labels = None
-    ignored: dict[str, None] = {}
-    for row in table.rows(Wanted(whole=True)):
-        try:
-            case = _logged_case(row, ignored)
-            has_labels = bool(case["labels"]) if has_labels is None else has_labels
-            if len(case["labels"]) != (len(case["request"]["questions"]) if has_labels else 0):
-                raise ValueError("some questions have a label and some have none. Give one to all or to none")
-        except (ValueError, InvalidRequestError) as error:
-            raise table.refuse(str(error), row.place) from None
-        yield _Read(row.place, None, case)
-    if ignored:
-        keys = ", ".join(map(repr, ignored))
-        notes.others.append(f"These keys have no effect: {keys}. A right answer goes in its question, as label.")
+def _labelled(
+    tables: Sequence[BaseTable],
+    questions: QuestionSource | None,
+    label: LabelColumns | None,
+    text: Sequence[str],
+    split: str | None,
+    notes: Notes,
+) -> tuple[Labelled, bool]:
+    """Also says whether a choice has taken its options from the labels."""
+    columns = dict(label) if isinstance(label, Mapping) else {name: name for name in _listed(label)}
+    # A fit is found by its wording, so the instructions keep two columns with the same labels apart.
+    choices = {name: {"type": "choice", "instructions": f"Which {name} fits best?"} for name in columns}
+    asked, where = _unchecked(questions) if questions else (choices, tables[0].name)
+    unlisted = [name for name, each in asked.items() if _lacks_options(each)] if isinstance(asked, Mapping) else []
+
+    def checked(options: Mapping[str, Mapping[str, None]]) -> dict[str, Any]:
+        completed = {name: asked[name] | {"criteria": found} for name, found in options.items()}
+        return cells.checked({**asked, **completed} if completed else asked, where)
+
+    # A choice without options gets a stand-in, so that a mistake in the questions is found before any row is read.
+    complete = checked({name: {"": None} for name in unlisted})
+    if questions:
+        columns = _label_columns(list(complete), columns, is_by_name=isinstance(label, Mapping))
+    if set(map(fold, columns.values())) & set(map(fold, text)):
+        raise SettingsError("The label's column is among the state's, so the model would read the answer.")
+    if unlisted:
+        complete = checked(labels.options(tables, columns, unlisted, [*text, *_listed(split or None)], notes))
+    return Labelled(complete, text, columns, split), bool(unlisted)
 
 
-def _logged_case(row: Row, ignored: dict[str, None]) -> dict[str, Any]:
-    """Returns a logged request, and apart from it the `label` of each question."""
-    if row.problem or "questions" not in row.whole:
-        raise ValueError(
-            row.problem or "this is no System One request. For rows with labels, give --question or --label"
-        )
-    request = {name: row.whole[name] for name in ("state", "questions", *_IMAGE_FIELDS) if name in row.whole}
-    unknown = {key: value for key, value in row.whole.items() if key not in SystemOneRequest.model_fields}
-    found, keys = {}, list(unknown)
-    for question in validate(SystemOneRequest, unknown | request).to_request().questions:
-        written = request["questions"][question.name]
-        if (label := written.pop("label", None)) is not None:
-            found[question.name] = cells.label_reader(question)(label)
-        keys += [key for key in written if key not in _QUESTION_FIELDS]
-    for key in keys:
-        if len(ignored) < _IGNORED_SHOWN:
-            ignored[key[:30]] = None
-    return {"request": request, "labels": found}
+def _lacks_options(question: object) -> bool:
+    return isinstance(question, dict) and question.get("type") == "choice" and "criteria" not in question
+
+
+def _label_columns(names: list[str], given: Mapping[str, str], *, is_by_name: bool) -> dict[str, str]:
+    """Returns each question's column. Unless it `is_by_name`, `given` holds columns, or texts like QUESTION=COLUMN."""
+    columns = {name: name if len(names) > 1 else "label" for name in names}
+    for key, value in given.items():
+        name, is_pair, column = (key, "=", value) if is_by_name else value.partition("=")
+        if is_pair and name in columns:
+            columns[name] = column
+        elif len(names) == 1 and not is_by_name:
+            columns[names[0]] = value
+        else:
+            raise SettingsError(f"--label {key} should be QUESTION=COLUMN. The questions are {', '.join(names)}.")
+    return columns

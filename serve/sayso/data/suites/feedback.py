@@ -1,6 +1,6 @@
 """Joins one tenant's feedback to its logged decisions and their states, and gives them as labelled requests."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,15 +9,14 @@ from typing import Any
 from sayso.core import documents, strict_json
 from sayso.core.decision import Content, Question
 from sayso.core.questions import Query, validate
+from sayso.data.suites.suite import Notes
 from sayso.data.tables import cells
-from sayso.data.tables.table import Table, Wanted
+from sayso.data.tables.table import BaseTable, Wanted
 from sayso.errors import DataError, InvalidRequestError
 from sayso.runtime.calibration.file import question_hash
 from sayso.server.decision_log import lines
 from sayso.server.decision_log.lines import DecisionLine, FeedbackLine, Label
 
-# A suite's folder keeps the joined rows under this name, as its source.
-SOURCE = "labelled-requests.jsonl"
 _DAMAGED_SHOWN = 20
 # A decision is known by its request's id, and its state's position in that request.
 _Id = tuple[str, int]
@@ -27,19 +26,22 @@ _Id = tuple[str, int]
 class States:
     """The user's own file of states, and the questions, for a log that holds neither."""
 
-    table: Table
+    table: BaseTable
     columns: Sequence[str]
     questions: Sequence[Question]
 
 
 @dataclass(slots=True)
 class Join:
-    folder: Path
+    """The folders are read as one log, because one gateway may take the feedback on another's decision.
+
+    A server takes feedback unchecked, so a label that cannot be used is counted in `notes`, and stops nothing.
+    """
+
+    folders: Sequence[Path]
     tenant: str | None
     states: States | None
-    # By reason, the labels that could not be used. A server takes feedback unchecked, so one bad label stops nothing.
-    left_out: Counter[str] = field(default_factory=Counter)
-    labels: int = 0
+    notes: Notes
     # Of the labels that were used, those whose answer had a threshold and was acted on, and was not.
     acted: int = 0
     referred: int = 0
@@ -47,28 +49,24 @@ class Join:
     damaged: int = 0
     damages: list[str] = field(default_factory=list)
 
-    def write(self, output: Path) -> Path:
-        """Writes the labelled requests into a suite's folder, and returns that file."""
-        path, draft = output / SOURCE, output / f".{SOURCE}"
-        try:
-            documents.write(draft, self._requests())
-            if not self.labels:
-                raise DataError(f"{self.folder}: no label can be used. {' '.join(self.notes())}".strip())
-            if path.exists() and documents.file_digest(path) != documents.file_digest(draft):
-                raise DataError(f"{output} holds other rows, and a suite is frozen. Delete it, or name another folder.")
-            return draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-
-    def notes(self) -> list[str]:
-        notes = [f"Damaged lines that were skipped: {self.damaged:,}.", *self.damages] if self.damaged else []
-        notes += [f"Labels left out because {reason}: {count:,}." for reason, count in self.left_out.most_common()]
+    def write(self, path: Path) -> None:
+        """Writes the labelled requests, one to a line."""
+        documents.write(path, self._requests(), documents.PRIVATE & (self.states.table.mode if self.states else 0o666))
+        self.notes.warnings += self._damage()
+        if not path.stat().st_size:
+            raise DataError(f"{self._name}: no label can be used. {' '.join(self.notes.lines())}".strip())
         if self.referred and not self.acted:
-            notes.append(
+            self.notes.warnings.append(
                 "No label is for an answer that was acted on. Rows that were referred are the hard ones, so scores and "
                 "thresholds from them alone are biased. Label a random sample of the others too."
             )
-        return notes
+
+    @property
+    def _name(self) -> str:
+        return " or ".join(map(str, self.folders))
+
+    def _damage(self) -> list[str]:
+        return [f"Damaged lines that were skipped: {self.damaged:,}.", *self.damages] if self.damaged else []
 
     def _requests(self) -> Iterator[bytes]:
         feedback = self._feedback()
@@ -91,7 +89,6 @@ class Join:
                     questions[name] = written
             if questions and (text := self._request(state, questions)):
                 for answer in (decision.answers[name] for name in questions):
-                    self.labels += 1
                     # A cascade keeps an answer that has no threshold only from its last model.
                     is_referred = answer.act is False or (answer.act is None and bool(answer.model))
                     self.acted, self.referred = self.acted + (answer.act is True), self.referred + is_referred
@@ -114,7 +111,7 @@ class Join:
 
     def _leave_out(self, count: int, reason: str) -> None:
         if count:
-            self.left_out[reason] += count
+            self.notes.labels_left_out[reason] += count
 
     def _labelled(self, question: Question, label: Label) -> dict[str, Any] | None:
         """Returns the question as a client writes it, with its label."""
@@ -127,11 +124,11 @@ class Join:
 
     def _feedback(self) -> dict[_Id, dict[str, Label]]:
         """Returns the tenant's labels. Of two for one question, the later wins, whichever gateway took it."""
-        found = list(lines.read(self.folder, FeedbackLine, self._skip))
+        found = [line for folder in self.folders for line in lines.read(folder, FeedbackLine, self._skip)]
         tenants = sorted({line.tenant or "" for line in found})
         if not found:
-            advice = " ".join(self.notes()) or "It should be a server's decision_log folder."
-            raise DataError(f"{self.folder} has no feedback. {advice}")
+            advice = " ".join(self._damage()) or "It should be a server's decision_log folder."
+            raise DataError(f"{self._name} has no feedback. {advice}")
         if self.tenant is None and len(tenants) == 1:
             self.tenant = tenants[0]
         if self.tenant not in tenants:
@@ -146,7 +143,7 @@ class Join:
 
     def _decisions(self, feedback: dict[_Id, dict[str, Label]]) -> Iterator[tuple[DecisionLine, dict[str, Label]]]:
         """Yields the tenant's decisions that have labels, and takes those out of `feedback`."""
-        for decision in lines.read(self.folder, DecisionLine, self._skip):
+        for decision in (line for folder in self.folders for line in lines.read(folder, DecisionLine, self._skip)):
             if (decision.tenant or "") != self.tenant:
                 continue
             if (labels := feedback.pop((decision.request_id, decision.index), None)) and decision.images:
@@ -173,10 +170,12 @@ class Join:
 
     def _keys(self) -> set[bytes]:
         """Gateways that share no volume have a folder and a key each."""
-        with documents.named(self.folder):
-            keys = set(map(lines.read_key, self.folder.rglob(lines.KEY_FILE)))
+        keys: set[bytes] = set()
+        for folder in self.folders:
+            with documents.named(folder):
+                keys.update(map(lines.read_key, folder.rglob(lines.KEY_FILE)))
         if not keys:
-            raise DataError(f"{self.folder} has no {lines.KEY_FILE}, which is needed to find the states in --states.")
+            raise DataError(f"{self._name} has no {lines.KEY_FILE}, which is needed to find the states in --states.")
         return keys
 
     def _own_states(self, states: States) -> Iterator[Content]:

@@ -3,8 +3,10 @@
 import dataclasses
 import hashlib
 import heapq
-from collections.abc import Iterator
-from dataclasses import dataclass
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,12 +21,17 @@ from sayso.runtime.calibration.file import question_hash
 
 MANIFEST = "manifest.json"
 ROWS = "suite.jsonl"
+# The labelled requests that were joined from a decision log. They are the suite's source.
+JOINED = "labelled-requests.jsonl"
+# The questions, if their options were taken from the labels.
+QUESTIONS = "questions.json"
 Part = Literal["fit", "test"]
 
 
 class Source(documents.Record):
     name: str
-    sha256: str
+    # A frame has no file to hash.
+    sha256: str | None = documents.optional()
     rows: int = Field(ge=1)
 
 
@@ -35,17 +42,26 @@ class Manifest(documents.Document):
     algorithm: Literal["ascending-sha256(seed:index)"] = "ascending-sha256(seed:index)"
     seed: int
     source: Source
+    more_sources: tuple[Source, ...] | None = documents.optional()
     # Without it, the first `fit_rows` lines are the fit part.
     split_column: str | None = documents.optional()
     fit_rows: int = Field(ge=0)
     test_rows: int = Field(ge=0)
     suite_sha256: str
 
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return self.source, *(self.more_sources or ())
+
+    @property
+    def source_rows(self) -> int:
+        return sum(source.rows for source in self.sources)
+
 
 class _Line(documents.Record):
     """In version 2, a request without questions has those of the line before it."""
 
-    # This is the row's position in the source, from 0. Titles, the header and empty rows do not count.
+    # This is the row's position among those of all the sources, from 0. Titles, the header and empty rows do not count.
     index: int
     part: Part
     request: dict[str, Any]
@@ -76,10 +92,77 @@ class Case:
         )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
+class Notes:
+    """What `build_suite` has to say about the rows. `lines()` gives it as `sayso suite build` prints it."""
+
+    # By reason, how many of the tables' rows and of the logs' labels could not be used.
+    rows_left_out: Counter[str] = field(default_factory=Counter)
+    labels_left_out: Counter[str] = field(default_factory=Counter)
+    # By question, each label that was read as an option of another name, and that option.
+    merged: dict[str, dict[str, str]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def lines(self) -> list[str]:
+        counts = [
+            f"{what} left out because {reason}: {count:,}."
+            for what, left_out in (("Rows", self.rows_left_out), ("Labels", self.labels_left_out))
+            for reason, count in left_out.most_common()
+        ]
+        return counts + self.warnings
+
+
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class Suite:
+    """Frozen rows with their questions and right answers, in a part to fit on and a part to test on.
+
+        suite = sayso.build_suite(frame, label="intent")
+        suite.save("suite")
+        again = sayso.Suite.open("suite")
+
+    The rows are read from `folder`. For a suite that was just built, it is temporary and goes when the suite does.
+    `notes` tell of the build, and are not saved.
+    """
+
     folder: Path
-    manifest: Manifest
+    manifest: Manifest = field(repr=False)
+    notes: Notes = field(default_factory=Notes, compare=False)
+
+    @staticmethod
+    def open(folder: str | os.PathLike[str]) -> "Suite":
+        """Opens the suite that was saved in `folder`. Raises `DataError` if it has been changed since."""
+        return open_suite(Path(folder))
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the suite into `folder`, which is made if need be. Raises `DataError` if another suite is there."""
+        # The manifest comes last: without it, there is no suite.
+        files = [self.folder / name for name in (QUESTIONS, JOINED, ROWS, MANIFEST)]
+        copies = {path: Path(folder, path.name) for path in files if path.name == ROWS or path.exists()}
+        for path, copy in copies.items():
+            if path.name != QUESTIONS and copy.exists() and documents.file_digest(copy) != documents.file_digest(path):
+                advice = "Delete it, or name another folder"
+                raise DataError(f"{folder} holds another {path.name}, and a suite is frozen. {advice}.")
+        for path, copy in copies.items():
+            with documents.named(path), path.open("rb") as file:
+                documents.write(copy, file, documents.mode_from(path))
+
+    @property
+    def questions(self) -> dict[str, Any]:
+        """The questions by name, as a client sends them. Raises `DataError` if one name has two wordings."""
+        found: dict[str, Any] = {}
+        for case in self.cases():
+            for name, question in case.request["questions"].items():
+                if found.setdefault(name, question) != question:
+                    raise DataError(f"The question {name!r} has several wordings here. Take one from a case's request.")
+        return found
+
+    def label_counts(self) -> dict[str, Counter[str]]:
+        """Returns, by question, how many rows have each label."""
+        counts: dict[str, Counter[str]] = defaultdict(Counter)
+        for case in self.cases():
+            for name, label in case.labels.items():
+                counts[name][label] += 1
+        return dict(counts)
 
     @property
     def size(self) -> int:
@@ -137,7 +220,7 @@ def open_suite(folder: Path) -> Suite:
             raise DataError(f"{folder / ROWS}, line {number}: the label is not among its question's options.")
     if documents.file_digest(folder / ROWS) != manifest.suite_sha256:
         raise DataError(f"{folder / ROWS} has changed: its SHA-256 is not the one in {MANIFEST}.")
-    chosen = heapq.nsmallest(suite.size, range(manifest.source.rows), key=lambda index: rank(manifest.seed, index))
+    chosen = heapq.nsmallest(suite.size, range(manifest.source_rows), key=lambda index: rank(manifest.seed, index))
     parts = sorted(parts) if manifest.split_column else parts
     if len(indices) != suite.size or (indices, parts) != (
         chosen,
@@ -147,11 +230,15 @@ def open_suite(folder: Path) -> Suite:
     return suite
 
 
-def verify_source(suite: Suite, given: Path | None) -> Path | None:
-    """Checks that the source is unchanged, and returns its path. Returns None if it is neither given nor nearby."""
-    source = suite.manifest.source
-    nearby = (place / Path(source.name).name for place in (suite.folder, suite.folder.resolve().parent, Path()))
-    path = given or next((path for path in nearby if path.is_file()), None)
-    if path and documents.file_digest(path) != source.sha256:
-        raise DataError(f"The source has changed: the SHA-256 of {path} is not the one in {suite.folder / MANIFEST}.")
-    return path
+def verify_sources(suite: Suite, given: Sequence[Path]) -> list[tuple[Source, Path | None]]:
+    """Checks that the source files are unchanged. Returns each with its path, if that is given or nearby."""
+    sources = [source for source in suite.manifest.sources if source.sha256]
+    found: dict[str | None, Path] = {documents.file_digest(path): path for path in given}
+    for source in sources:
+        nearby = (place / Path(source.name).name for place in (suite.folder, suite.folder.resolve().parent, Path()))
+        if source.sha256 not in found and (path := next(filter(Path.is_file, nearby), None)):
+            found.setdefault(documents.file_digest(path), path)
+    for digest, path in found.items():
+        if digest not in (source.sha256 for source in sources):
+            raise DataError(f"The source has changed: the SHA-256 of {path} is not in {suite.folder / MANIFEST}.")
+    return [(source, found.get(source.sha256)) for source in sources]

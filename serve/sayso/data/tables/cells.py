@@ -46,12 +46,12 @@ def read_unchecked(path: Path) -> Any:
     return value
 
 
-def checked(questions: Any, path: Path) -> dict[str, Any]:
-    """Returns the questions as a suite stores them. An error names `path`."""
+def checked(questions: Any, where: object) -> dict[str, Any]:
+    """Returns the questions as a suite stores them. An error starts with `where`."""
     try:
         query = validate(Query, {"state": "", "questions": questions}, extra="forbid")
     except InvalidRequestError as error:
-        raise DataError(f"{path}: {error}.") from None
+        raise DataError(f"{where}: {error}.") from None
     return {
         name: question.model_dump(exclude_defaults=True) | {"type": question.type}
         for name, question in query.questions.items()

@@ -1,0 +1,127 @@
+"""Chooses a suite's rows and writes them in their order, in bounded memory."""
+
+import functools
+import hashlib
+import heapq
+import json
+import operator
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from sayso.core import documents
+from sayso.data.suites import reading
+from sayso.data.suites.reading import CheckedRow, Labelled
+from sayso.data.suites.suite import MANIFEST, ROWS, Manifest, Notes, Part, Source, Suite, part_at, rank
+from sayso.data.tables.table import BaseTable, Table
+from sayso.errors import DataError
+
+_DISAGREEMENTS_SHOWN = 5
+
+
+def freeze(
+    tables: Mapping[BaseTable, Labelled | None], folder: Path, seed: int, most: int | None, share: float, notes: Notes
+) -> Suite:
+    """Writes a suite into an empty folder. Every row is checked, chosen or not.
+
+    A table without a `Labelled` holds logged requests. The others all have the same one, and come first.
+    """
+    first, labelled = next(iter(tables.items()))
+    split = labelled.split if labelled else None
+    mode = functools.reduce(operator.and_, (table.mode for table in tables))
+    sources: list[Source] = []
+
+    def ranked() -> Iterator[tuple[bytes, int, Part | None, bytes]]:
+        index, has_labels = 0, None
+        for table, how in tables.items():
+            start = index
+            for row in reading.labelled_rows(table, how, notes) if how else reading.logged_rows(table, notes):
+                has_labels = bool(row.labels) if has_labels is None else has_labels
+                if not how and len(row.labels) != (len(row.request["questions"]) if has_labels else 0):
+                    reason = "some questions have a label and some have none. Give one to all or to none"
+                    raise table.refuse(reason, row.place)
+                try:
+                    fields = documents.line({"request": row.request, "labels": row.labels})
+                except ValueError as error:
+                    raise table.refuse(str(error), row.place) from None
+                place = f"{table.name}, {row.place}" if len(tables) > 1 else row.place
+                database.executemany("INSERT INTO given VALUES (?, ?, ?)", _given(row, place))
+                yield rank(seed, index), index, row.part, fields
+                index += 1
+            if index == start:
+                raise table.refuse(" ".join(["it has no rows.", *notes.lines()]))
+            name, digest = (table.path.name, table.digest()) if isinstance(table, Table) else (table.name, None)
+            if digest and digest in (source.sha256 for source in sources):
+                raise table.refuse("an earlier file is the same, so each row would count twice. Give it once")
+            sources.append(Source(name=name, sha256=digest, rows=index - start))
+
+    # With no name, SQLite makes a temporary file, and sorts there what memory could not hold.
+    with closing(sqlite3.connect("")) as database:
+        try:
+            database.execute("CREATE TABLE chosen (rank, place, part, fields)")
+            database.execute("CREATE TABLE given (asked, label, place)")
+            chosen = heapq.nsmallest(most, ranked()) if most else ranked()
+            size = database.executemany("INSERT INTO chosen VALUES (?, ?, ?, ?)", chosen).rowcount
+            notes.warnings += _disagreements(database)
+            database.execute("CREATE INDEX by_rank ON chosen (rank)")
+            fit_rows = round(size * share)
+            if split:
+                [[fit_rows]] = database.execute("SELECT count(*) FROM chosen WHERE part = 'fit'")
+                if fit_rows == size:
+                    raise first.refuse(f"no chosen row has test in {split!r}. Validation rows are fitted on")
+            documents.write(folder / ROWS, _lines(database, fit_rows, labelled.questions if labelled else None), mode)
+        except sqlite3.OperationalError as error:
+            raise DataError(
+                f"The rows cannot be sorted in a temporary file: {error}. TMPDIR names its folder."
+            ) from None
+    manifest = Manifest(
+        format_version=Manifest.LATEST_VERSION,
+        seed=seed,
+        source=sources[0],
+        more_sources=tuple(sources[1:]) or None,
+        split_column=split,
+        fit_rows=fit_rows,
+        test_rows=size - fit_rows,
+        suite_sha256=documents.file_digest(folder / ROWS),
+    )
+    documents.write(folder / MANIFEST, [manifest.text()], mode)
+    return Suite(folder, manifest, notes)
+
+
+def _lines(database: sqlite3.Connection, fit_rows: int, questions: dict[str, Any] | None) -> Iterator[bytes]:
+    """`questions` are those of the labelled rows. A line leaves them out if the line before it has them too."""
+    follows_labelled = False
+    rows = database.execute("SELECT place, part, fields FROM chosen ORDER BY rank")
+    for position, (index, part, fields) in enumerate(rows):
+        line = {"index": index, "part": part or part_at(position, fit_rows), **json.loads(fields)}
+        is_labelled = "questions" not in line["request"]
+        if is_labelled and not follows_labelled:
+            line["request"]["questions"] = questions
+        follows_labelled = is_labelled
+        yield documents.line(line)
+
+
+def _given(row: CheckedRow, place: str) -> Iterator[tuple[bytes, str, str]]:
+    """Yields each of a row's labels, after a hash of its state and question."""
+    for name, label in row.labels.items():
+        asked = repr(row.request | {"questions": (name, row.wordings[name])})
+        yield hashlib.blake2b(asked.encode(), digest_size=16).digest(), label, place
+
+
+def _disagreements(database: sqlite3.Connection) -> list[str]:
+    """People do disagree, and a fit should know how often. So such rows are named, and stay in the suite."""
+    found = database.execute(
+        "SELECT asked, count(*) OVER () FROM given GROUP BY asked HAVING min(label) < max(label) "
+        "ORDER BY min(rowid) LIMIT ?",
+        [_DISAGREEMENTS_SHOWN],
+    ).fetchall()
+    notes = [f"Texts that have different labels in different rows: {found[0][1]:,}. All are kept."] if found else []
+    for asked, _ in found:
+        rows = database.execute(
+            "SELECT place, label, min(rowid) AS first FROM given WHERE asked = ? GROUP BY label ORDER BY first LIMIT 2",
+            [asked],
+        )
+        notes.append(f"One text is {' and '.join(f'{label[:80]!r} in {place}' for place, label, _ in rows)}.")
+    return notes
