@@ -33,7 +33,11 @@ async def test_each_state_gets_in_order_what_it_would_get_alone(batch, ask, jade
     response = await batch(states, questions := samples.mixed(), model="jev-latest")
     results, total = response.json()["results"], response.json()["total_usage"]
     for state, result in zip(states, results, strict=True):
-        alone = (await ask(questions, state)).json()
+        reply = await ask(questions, state)
+        alone = reply.json() | {"x_origin": json.loads(reply.headers["x-sayso-origin"])}
+        assert result.pop("x_computed_tokens") + result.pop("x_cached_tokens") == sum(
+            int(reply.headers[f"x-sayso-{name}-tokens"]) for name in ("computed", "cached")
+        )
         assert result | {"answers": list(result["answers"])} == alone | {"answers": list(questions)}
         for name, question in questions.items():
             assert_agrees(result["answers"][name], oracle_for(jade_llama).probabilities(state, question), FLOAT32)

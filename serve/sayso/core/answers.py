@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from sayso.core.decision import Content, Question, Request, Result, Usage, Verdict
+from sayso.core.decision import Content, Origin, Question, Request, Result, Usage, Verdict
 
 
 def is_absent(value: object) -> bool:
@@ -72,6 +72,16 @@ class Decision:
     """By question, the options whose probabilities rest on an estimate. Only llama-server can leave any."""
     request_id: str | None = field(default=None, compare=False)
     """The id that a server gave the request, for feedback on it. A `Decider` gives none."""
+    origin: Origin | None = field(default=None, compare=False)
+    """Which weights and fits made it. A server that is not Sayso does not say."""
+
+
+@dataclass(frozen=True, slots=True)
+class Features:
+    """What a learned fit reads of one state. No fit changes them, so only the origin's `model_sha256` matters."""
+
+    values: Sequence[float]
+    origin: Origin | None
 
 
 def _clamp(value: float, top: float = 1.0) -> float:
@@ -114,7 +124,12 @@ def answers(request: Request, result: Result) -> list[Answer]:
 
 def decision_of(model: str, request: Request, result: Result, in_order: Iterable[Answer]) -> Decision:
     by_name = {question.name: each for question, each in zip(request.questions, in_order, strict=True)}
-    return Decision(model, by_name, result.usage, estimated_options(request, result))
+    return Decision(model, by_name, result.usage, estimated_options(request, result), origin=result_origin(result))
+
+
+def result_origin(result: Result) -> Origin | None:
+    parts = tuple(part.origin for part in result.parts if part.origin)
+    return Origin(result.model or "", None, parts=parts) if parts else result.origin
 
 
 def estimated_options(request: Request, result: Result) -> dict[str, list[str]]:

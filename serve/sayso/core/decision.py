@@ -152,6 +152,20 @@ class Verdict:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """What made a result, as the replica that answered describes itself. Results with equal hashes may be mixed."""
+
+    model: str
+    """The model's name, or a cascade's."""
+    model_sha256: str | None
+    """A hash of the model as it runs: its weights, prompt, precision and engine settings. A cascade has none."""
+    calibration_sha256: str | None = None
+    """A hash of the fits that it was serving, if there were any."""
+    parts: tuple["Origin", ...] = ()
+    """For a cascade, the origin of each model that took part, in order."""
+
+
+@dataclass(frozen=True)
 class Result:
     # One vector for each question, in the order of its options.
     probabilities: tuple[list[float], ...]
@@ -173,6 +187,8 @@ class Result:
     fits_sha256: str | None = None
     # For a cascade: each model's own result.
     parts: tuple["Result", ...] = ()
+    # Only a replica sets this, so a cascade has it in its parts.
+    origin: Origin | None = None
 
     @property
     def estimated_labels(self) -> int:
@@ -195,6 +211,8 @@ class Provenance:
     base_revision: str | None
     model_id: str
     weights_sha256: str | None = None
+    # This is the hash in an `Origin`. It is known only once the model is loaded.
+    model_sha256: str | None = None
     tokenizer_revision: str
     prompt_sha256: str
     format: str

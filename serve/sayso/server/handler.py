@@ -2,16 +2,18 @@
 
 import asyncio
 import dataclasses
+import json
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from fastapi import Request, Response
 from pydantic import BaseModel
 
 from sayso.core import decision
-from sayso.core.answers import Answer, answers
+from sayso.core.answers import Answer, answers, result_origin
 from sayso.errors import EngineError, OverloadedError, SaysoError, UnavailableError
 from sayso.operation.settings import Settings
 from sayso.server.body.image_urls import ImageCollector
@@ -28,6 +30,7 @@ EXPOSED_HEADERS = (
     "x-sayso-computed-tokens",
     "x-sayso-cached-tokens",
     "x-sayso-estimated-labels",
+    "x-sayso-origin",
     "x-typesafe-request-id",
     "retry-after",
 )
@@ -43,7 +46,16 @@ class Answered:
     answers: list[Answer]
 
     def response(self, text: str) -> Response:
-        return Response(text, headers=cost_headers([self.result]), media_type="application/json")
+        headers = cost_headers([self.result])
+        if origin := result_origin(self.result):
+            headers["x-sayso-origin"] = _header(origin)
+        return Response(text, headers=headers, media_type="application/json")
+
+
+@lru_cache(256)
+def _header(origin: decision.Origin) -> str:
+    """The JSON is ASCII on one line, whatever a model is named."""
+    return json.dumps(dataclasses.asdict(origin), separators=(",", ":"))
 
 
 def cost_headers(results: Sequence[decision.Result]) -> dict[str, str]:

@@ -78,6 +78,8 @@ class Engine(Protocol):
     """Runs a model. The scheduler reads `turnover` and `footprint` to keep its record of the engine's cache."""
 
     name: str
+    # The dtype that it computes in, or for a server, whatever that says about its arithmetic.
+    precision: str = ""
     # How many times over the cache has been filled since the start. It may be an overestimate.
     turnover: float = 0.0
     # It is raised whenever a part of a job is done, so that the watchdog does not take a long job for a hang.

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from sayso.core.answers import NO_FIT
-from sayso.core.decision import Outcome, Provenance, Readout, Request, Result, Usage, Verdict, Work
+from sayso.core.decision import Origin, Outcome, Provenance, Readout, Request, Result, Usage, Verdict, Work
 from sayso.errors import OUT_OF_TIME, OverloadedError, SaysoError
 from sayso.operation import metrics
 from sayso.operation.reloading import Reloader
@@ -26,6 +26,7 @@ from sayso.runtime.formats.planner import Checkpoint, Plan, distinct_prompts
 from sayso.runtime.health import HealthState
 from sayso.runtime.prompts import Cost, Prompt, with_salt
 from sayso.runtime.replica import probe
+from sayso.runtime.replica.identity import provenance_of
 from sayso.runtime.replica.quality import Quality
 from sayso.runtime.replica.recovery import Recovery
 from sayso.runtime.replica.repeats import Repeats
@@ -53,7 +54,7 @@ class Replica:
         name: str = "local",
         record: metrics.Recorder = metrics.discard,
     ) -> None:
-        self.checkpoint, self.engine, self.provenance = checkpoint, engine, checkpoint.provenance(engine.name)
+        self.checkpoint, self.engine, self.provenance = checkpoint, engine, provenance_of(checkpoint, engine, settings)
         self._name, self._model, self._record = name, settings.name, record
         self._repeats = Repeats(int(settings.repeat_cache_mib * 2**20))
         self._watchdog = Watchdog(engine, checkpoint.prompts(probe.of_text(checkpoint))[0], limits, record)
@@ -98,7 +99,8 @@ class Replica:
         """A request keeps the checkpoint that it began with. The caches hold nothing that a fit has touched."""
         settings = self._settings.model_copy(update={"calibration": source and str(source)})
         checkpoint = await asyncio.to_thread(with_fits, self.checkpoint, settings)
-        self.checkpoint, self.provenance = checkpoint, await asyncio.to_thread(checkpoint.provenance, self.engine.name)
+        provenance = await asyncio.to_thread(provenance_of, checkpoint, self.engine, settings)
+        self.checkpoint, self.provenance = checkpoint, provenance
         self._quality.expect(checkpoint.calibration.file.fits if checkpoint.calibration else ())
 
     async def decide(self, request: Request) -> Result:
@@ -134,7 +136,7 @@ class Replica:
     async def _decide(self, request: Request, checkpoint: Checkpoint, on_start: OnStart = None) -> Result:
         if not (self.tracer and request.trace):
             return await self._work(request, checkpoint, on_start)
-        attributes = {"sayso.model": self._model, "sayso.runtime.replica": self._name}
+        attributes = {"sayso.model": self._model, "sayso.replica": self._name}
         record = partial(self.tracer.record_work, request.trace, time.time_ns(), attributes)
         try:
             record(result := await self._work(request, checkpoint, on_start))
@@ -193,6 +195,7 @@ class Replica:
             verdicts=tuple(map(_verdict, plans, probabilities)) if fits else (),
             features=outputs[prompts[0]].features if request.wants_features else (),
             fits_sha256=fits.file_sha256 if fits else None,
+            origin=Origin(self._model, self.provenance.model_sha256, fits.file.sha256 if fits else None),
         )
 
     async def _warm(self, request: Request, plans: list[Plan], preparation: float) -> Result:

@@ -49,8 +49,16 @@ class FailedState(BaseModel):
     error: StateError
 
 
+class AnsweredState(SystemOneResponse):
+    """It also has what the headers of a request of its own would say."""
+
+    x_origin: decision.Origin | None = Field(description="Which weights and fits answered this state.")
+    x_computed_tokens: int
+    x_cached_tokens: int
+
+
 class BatchResponse(BaseModel):
-    results: list[SystemOneResponse | FailedState] = Field(description="One for each state, in their order.")
+    results: list[AnsweredState | FailedState] = Field(description="One for each state, in their order.")
     total_usage: TokenUsage = Field(description="The sums over the states that were answered.")
 
 
@@ -71,12 +79,18 @@ def _check_size(states: int, questions: tuple[decision.Question, ...]) -> None:
         )
 
 
-def _entry(request: decision.Request | SaysoError, outcome: Answered | SaysoError) -> SystemOneResponse | FailedState:
+def _entry(request: decision.Request | SaysoError, outcome: Answered | SaysoError) -> AnsweredState | FailedState:
     if isinstance(outcome, SaysoError):
         status, error_type, message = classify(outcome)
         return FailedState(error=StateError(status=status, error_type=error_type, message=message))
     assert not isinstance(request, SaysoError)
-    return response_to(decision_of(outcome.model, request, outcome.result, outcome.answers))
+    decided = decision_of(outcome.model, request, outcome.result, outcome.answers)
+    return AnsweredState.model_construct(
+        **dict(response_to(decided)),
+        x_origin=decided.origin,
+        x_computed_tokens=decided.usage.computed_tokens,
+        x_cached_tokens=decided.usage.cached_tokens,
+    )
 
 
 def routes(handler: RequestHandler) -> APIRouter:

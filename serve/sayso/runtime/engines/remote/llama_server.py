@@ -37,6 +37,8 @@ class LlamaServerEngine(CompletionEngine):
     ) -> None:
         super().__init__(MAX_OPTIONS, snapshot_unit=1 if weights.backbone.hybrid else None)
         self._server, self._weights, self._tokenizer = server, weights, tokenizer
+        # The name of a GGUF file tells its quantizations apart.
+        self.precision = PurePath(props.get("model_path", "")).name
         self._marker: str = props.get("media_marker", "<__media__>")
         self._slots: int = props.get("total_slots", 1)
         # The server reuses its cache only between requests with the same list.

@@ -34,7 +34,7 @@ class EncoderEngine(Engine):
 
     def __init__(self, weights: Weights, settings: ModelSettings, device: str) -> None:
         assert weights.encoder
-        dtype = choose_dtype(weights, settings, Placement(self.name, device))
+        self.precision = dtype = choose_dtype(weights, settings, Placement(self.name, device))
         self._encode, self._device = weights.encoder.load(weights.backbone, dtype, device), device
         self._padding = weights.backbone.padding
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="sayso-engine")

@@ -51,7 +51,7 @@ class TransformersEngine(Engine):
     name = "transformers"
 
     def __init__(self, weights: Weights, settings: ModelSettings, device: str) -> None:
-        dtype = choose_dtype(weights, settings, Placement(self.name, device))
+        self.precision = dtype = choose_dtype(weights, settings, Placement(self.name, device))
         merging.check(weights, settings)
         model = load_model(weights, dtype, device, merge=merging.should_merge(weights, settings))
         self._reader = Reader(model, device, weights)

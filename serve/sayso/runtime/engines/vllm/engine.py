@@ -51,6 +51,7 @@ class VllmEngine(BlockCacheEngine):
         # Which pooling task a scorer's requests name depends on the class that vLLM has chosen.
         self._task = ""
         self._request_ids = itertools.count()
+        self.precision = str(llm.vllm_config.model_config.dtype)
         max_labels = vllm_args.MAX_LABELS if weights.causal else len(weights.labels)
         cache, unit = llm.vllm_config.cache_config, None
         if llm.vllm_config.model_config.is_hybrid and cache.enable_prefix_caching:
