@@ -8,13 +8,28 @@ from typing import TextIO
 
 from sayso.data.tables import readers
 from sayso.data.tables.header import Reading
-from sayso.data.tables.readers import UnreadableError
+from sayso.data.tables.readers import Record, UnreadableError
 
 # A cell's start as a spreadsheet writes it. The group is its closing quote, if that is on the same line.
 _QUOTED = re.compile(r'"(?:[^"]++|"")*+("?)')
 
 
-def is_quoted(text: TextIO, header: Reading, delimiter: str) -> bool:
+def records(text: TextIO, header: Reading, delimiter: str, *, is_csv: bool) -> Iterator[Record]:
+    """Yields the records below the header. Raises at a cell that is likely several rows, joined by stray quotes."""
+    # CSV is quoted by definition, so it is in doubt only if every line could be a row.
+    is_doubtful_csv = is_csv and header.width > 1 and _may_be_plain(text, header, delimiter)
+    is_quoted = is_csv or _is_quoted(text, header, delimiter)
+    # In prose, a comma has a space or a line's end after it.
+    between_cells = re.compile(rf"{re.escape(delimiter)}[^\s\d]|\D{re.escape(delimiter)}\S")
+    for line, cells in readers.below(text, header.line, delimiter, quoting=is_quoted):
+        for cell in (cell for cell in cells if "\n" in cell):
+            has_tabs_of_rows = delimiter == "\t" and 0 < cell.count("\n") * (header.width - 1) <= cell.count("\t")
+            if has_tabs_of_rows or (is_doubtful_csv and between_cells.search(cell)):
+                raise _doubt(line)
+        yield line, cells
+
+
+def _is_quoted(text: TextIO, header: Reading, delimiter: str) -> bool:
     """Reads the whole TSV file, because a row far down may be the only sign. Raises if rows depend on a guess."""
     if not _may_be_plain(text, header, delimiter):
         return True
@@ -36,22 +51,10 @@ def is_quoted(text: TextIO, header: Reading, delimiter: str) -> bool:
     if not left_open:
         return not (has_stray_quote or needless & bare)
     try:
-        deque(readers.delimited(readers.lines(text), delimiter, header.line), maxlen=0)
+        deque(readers.below(text, header.line, delimiter), maxlen=0)
     except readers.BrokenQuotesError:
         return False
-    raise doubt(left_open)
-
-
-def check_csv(text: TextIO, header: Reading, delimiter: str) -> None:
-    """CSV is quoted by definition. But if every line could be a row, a cell that joins rows is likely a mistake."""
-    if header.width > 1 and _may_be_plain(text, header, delimiter):
-        for line, cells in readers.delimited(readers.lines(text), delimiter, header.line):
-            # In prose, a comma has a space or a line's end after it.
-            if any(
-                "\n" in cell and re.search(rf"{re.escape(delimiter)}[^\s\d]|\D{re.escape(delimiter)}\S", cell)
-                for cell in cells
-            ):
-                raise doubt(line)
+    raise _doubt(left_open)
 
 
 def _lines(text: TextIO, header: Reading) -> Iterator[tuple[int, str]]:
@@ -71,7 +74,7 @@ def _may_be_plain(text: TextIO, header: Reading, delimiter: str) -> bool:
     return has_quote
 
 
-def doubt(line: int) -> UnreadableError:
+def _doubt(line: int) -> UnreadableError:
     return UnreadableError(
         "its quotes are broken, or they join several lines into one cell. Give --no-quoting if each line is a row "
         "and quotes are text, or --quoting if they enclose cells",

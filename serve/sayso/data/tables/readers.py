@@ -1,4 +1,4 @@
-"""Reads a file as lines, cells or objects. Finding the columns is left to `tables`."""
+"""Reads a file as lines, cells or objects. Finding the columns is left to `table`."""
 
 import csv
 import datetime
@@ -96,7 +96,7 @@ def lines(text: TextIO) -> Iterator[str]:
         yield line.removeprefix("\ufeff")
 
 
-def delimited(text: Iterable[str], delimiter: str, skipped: int, *, quoting: bool = True) -> Iterator[Record]:
+def delimited(text: Iterable[str], delimiter: str, skipped: int, *, quoting: bool) -> Iterator[Record]:
     """Yields the records that start after the first `skipped` lines. Without `quoting`, a quote is text."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     rest = itertools.islice(text, skipped, None)
@@ -109,6 +109,11 @@ def delimited(text: Iterable[str], delimiter: str, skipped: int, *, quoting: boo
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise BrokenQuotesError(str(error), line) from None
+
+
+def below(text: TextIO, header_line: int, delimiter: str, *, quoting: bool = True) -> Iterator[Record]:
+    """Yields the records after the header, which may itself take several lines."""
+    return itertools.islice(delimited(lines(text), delimiter, header_line - 1, quoting=quoting), 1, None)
 
 
 def distinct(names: Sequence[str]) -> list[str]:

@@ -212,18 +212,13 @@ class Table(BaseTable):
                 return _object_rows(readers.json_array(text), wanted)
             return _object_rows(json_tables.objects(text, wanted.needed, is_named_lines=is_named_lines), wanted)
         skipped = (self.header_line or 1) - 1
-        head, is_quoted = (
-            itertools.islice(readers.lines(text), skipped, skipped + LINES_READ),
-            self.quoting is not False,
-        )
-        found = self._header(header.readings(head, skipped, quoting=is_quoted), wanted)
+        head = itertools.islice(readers.lines(text), skipped, skipped + LINES_READ)
+        found = self._header(header.readings(head, skipped, quoting=self.quoting is not False), wanted)
         delimiter = found.delimiter if found.delimiter and len(found.cells) > 1 else _NO_DELIMITER
-        if self.quoting is None and (delimiter == "\t" or (delimiter == _NO_DELIMITER and suffix != ".csv")):
-            is_quoted = quoting.is_quoted(text, found, delimiter)
-        elif self.quoting is None:
-            quoting.check_csv(text, found, delimiter)
-        records = readers.delimited(readers.lines(text), delimiter, found.line - 1, quoting=is_quoted)
-        return self._record_rows(itertools.islice(records, 1, None), found, wanted)
+        if self.quoting is not None:
+            return self._record_rows(readers.below(text, found.line, delimiter, quoting=self.quoting), found, wanted)
+        is_csv = suffix == ".csv" if delimiter == _NO_DELIMITER else delimiter != "\t"
+        return self._record_rows(quoting.records(text, found, delimiter, is_csv=is_csv), found, wanted)
 
     def _workbook_rows(self, file: IO[bytes], wanted: Wanted) -> Iterator[Row]:
         with readers.workbook(file) as sheets:
@@ -266,12 +261,9 @@ class Table(BaseTable):
         columns = wanted.find(names, f"line {found.line}")
         asked = [at for name, at in columns.items() if name not in wanted.marks]
         first, last, names = columns[wanted.needed[0]], max(asked), readers.distinct(names)
-        may_swallow_rows = found.delimiter == "\t" and self.quoting is None
         for line, cells in records:
             if not any(cells):
                 continue
-            if may_swallow_rows and any(0 < c.count("\n") * (width - 1) <= c.count("\t") for c in cells):
-                raise quoting.doubt(line)
             if first < len(cells) and fold(cells[first][:200]) in found.names and self._is_header(line, cells, found):
                 continue
             if found.delimiter is None:
