@@ -1,5 +1,6 @@
 """A keys file that is caught half written."""
 
+import asyncio
 import random
 
 import pytest
@@ -18,10 +19,25 @@ A, B, C = (letter * 32 for letter in "abc")
 
 
 @pytest.fixture
-def file(tmp_path, monkeypatch):
-    monkeypatch.setattr(keys, "REREAD_SECONDS", 0)
-    monkeypatch.setattr(keys, "SETTLE_SECONDS", 0)
+def file(tmp_path):
     return tmp_path / "keys"
+
+
+class Keys(keys.Keys):
+    """It takes up each new version of its file at once, as if every step of a writer had lasted long."""
+
+    def __init__(self, path, **options):
+        super().__init__(path, **options)
+        self.version = self._look()
+
+    def _look(self):
+        return self.reloader.source.stat().st_ino, self.reloader.source.read_bytes()
+
+    def check(self, given):
+        if self.version != (version := self._look()):
+            self.version = version
+            asyncio.run(self.reloader.apply(self.reloader.source))
+        return super().check(given)
 
 
 def overwrite(file, text):
@@ -37,7 +53,7 @@ def replace(file, text):
 
 def started(file, text):
     overwrite(file, text)
-    return keys.Keys(str(file))
+    return Keys(str(file))
 
 
 def grant(ring, secret):
@@ -72,7 +88,7 @@ def test_no_cut_of_an_edited_file_grants_what_neither_whole_file_does(file, seed
     follower = started(file, old)
     for size in range(len(new.encode()) + 1):
         (own := file.with_name("own")).write_bytes(old.encode())
-        fresh = keys.Keys(str(own))
+        fresh = Keys(str(own))
         for ring, path in ((follower, file), (fresh, own)):
             path.write_bytes(cut := new.encode()[:size])
             for secret in {*before, *after, *cut.decode("latin-1").split()[-1:]}:
@@ -136,4 +152,4 @@ def test_a_secret_without_a_final_newline_can_be_rotated_and_narrowed(file, capl
 def test_a_server_that_starts_on_a_cut_file_takes_no_short_start_of_a_key(file):
     with pytest.raises(SettingsError, match="line 2 looks cut short"):
         started(file, f"{A}\nb")
-    assert not grant(keys.Keys(str(file), strict=False), "b")
+    assert not grant(Keys(str(file), strict=False), "b")

@@ -100,7 +100,10 @@ TABLE = (
         "The tokens of each tenant that a key names: input as in usage, and computed as in the response header.",
     ),
     CHANGE_REFUSED := Metric(
-        "sayso_change_refused", "gauge", ("of",), "1 while new fits or routes are refused, and the old ones are in use."
+        "sayso_change_refused",
+        "gauge",
+        ("of",),
+        "1 while new fits, routes or keys are refused, and the old ones are in use.",
     ),
     DECISION_LOG_LINES := Metric(
         "sayso_decision_log_lines_total",

@@ -56,7 +56,9 @@ def create_app(
     )
     app.state.bodies = Bodies()
     has_keys = settings.api_keys_file or fixed_keys
-    app.state.keys = keys = Keys(settings.api_keys_file, fixed_keys, strict=False) if has_keys else None
+    app.state.keys = keys = Keys(settings.api_keys_file, fixed_keys, record, strict=False) if has_keys else None
+    if keys and settings.api_keys_file:
+        keys.reloader.watch()
     guards = [_guard(keys)] if keys else []
     handler = RequestHandler(catalog, settings, _decision_log(settings, record))
     for dialect in (systemone, systemone_batch, openai, decide, feedback):

@@ -12,13 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sayso.errors import AuthenticationError, RateLimitError, SettingsError, one_line
+from sayso.operation import metrics
+from sayso.operation.reloading import Reloader
 from sayso.operation.settings import NAME_PATTERN, Settings
 from sayso.server.key_lines import KeyLines, entry_of
 
 VARIABLE = "SAYSO_API_KEYS"
-REREAD_SECONDS = 1.0
-# A file that changed more recently than this may be only half written.
-SETTLE_SECONDS = 0.25
 _OPTIONS = {
     "tenant": r"[\w.@-]{1,64}",
     "rate": r"(?=.*[1-9])[0-9]{1,9}(\.[0-9]{1,6})?",
@@ -94,25 +93,27 @@ def check_features_route(settings: Settings, *, has_keys: bool) -> None:
 class Keys:
     """The keys that a server accepts, and their rate limits."""
 
-    def __init__(self, path: str | None, fixed: Sequence[Key] = (), *, strict: bool = True) -> None:
+    def __init__(
+        self,
+        path: str | None,
+        fixed: Sequence[Key] = (),
+        record: metrics.Recorder = metrics.discard,
+        *,
+        strict: bool = True,
+    ) -> None:
         """With `strict`, a broken line is an error. Without, its key is left out, as in a running server."""
-        self._path, self._fixed = Path(path).expanduser() if path else None, fixed
-        self._text: bytes | None = None
+        self._fixed, file = fixed, Path(path).expanduser() if path else None
         self._inode: int | None = None
         self._lines, self._keys = KeyLines(), list(fixed)
         # For each tenant and rate, the time at which its bucket will be full again.
         self._full_at: dict[tuple[str, float], float] = {}
-        try:
-            problems = self._read()
-        except OSError as error:
-            raise SettingsError(f"Setting api_keys_file: cannot read it ({one_line(error)}).") from None
+        self.reloader = Reloader("keys", self._reload, record, file)
+        problems = self._read(file) if file else []
         if strict and (problems or not self._keys):
             problem = problems[0] if problems else f"{path} has no key. Write one on each line."
             raise SettingsError(f"Setting api_keys_file: {problem}")
 
     def check(self, given: str | None) -> Key:
-        if time.monotonic() - self._read_at >= REREAD_SECONDS:
-            self._reread()
         if not given:
             raise AuthenticationError("This server needs a key. Send it as 'Authorization: Bearer KEY'.")
         # Header values arrive decoded as Latin-1.
@@ -138,28 +139,20 @@ class Keys:
             self._full_at[key.tenant, key.rate] = full_at + 1 / key.rate
         return None
 
-    def _reread(self) -> None:
-        log = logging.getLogger("sayso")
-        try:
-            if self._path and abs(time.time() - self._path.stat().st_mtime) >= SETTLE_SECONDS:
-                for problem in self._read():
-                    log.warning("A line of the keys' file is refused. %s", problem)
-        except OSError as error:
-            if self._text is not None:
-                log.warning("The keys' file cannot be read, so its keys stay as they were (%s).", one_line(error))
-            self._text, self._read_at = None, time.monotonic()
+    async def _reload(self, file: Path) -> None:
+        for problem in self._read(file):
+            logging.getLogger("sayso").warning("A line of the keys' file is refused. %s", problem)
 
-    def _read(self) -> list[str]:
-        self._read_at = time.monotonic()
-        if not self._path:
-            return []
-        with self._path.open("rb") as file:
-            text, earlier_inode, self._inode = file.read(), self._inode, os.fstat(file.fileno()).st_ino
-        if text == self._text:
-            return []
+    def _read(self, path: Path) -> list[str]:
+        """Takes the file's keys, and returns what is wrong with the lines that it leaves out."""
+        try:
+            with path.open("rb") as file:
+                text, earlier_inode, self._inode = file.read(), self._inode, os.fstat(file.fileno()).st_ino
+        except OSError as error:
+            raise SettingsError(f"Setting api_keys_file: cannot read it ({one_line(error)}).") from None
         entries, refusal = self._lines.update(text, in_place=self._inode == earlier_inode)
-        keys, problems = _parse_all(entries, f"{self._path}, line")
+        keys, problems = _parse_all(entries, f"{path}, line")
         if refusal:
-            problems.append(f"{self._path}, {refusal}. If it is whole, end it with a newline.")
-        self._text, self._keys = text, [*self._fixed, *keys]
+            problems.append(f"{path}, {refusal}. If it is whole, end it with a newline.")
+        self._keys = [*self._fixed, *keys]
         return problems
