@@ -113,12 +113,10 @@ def _replicas(
         **_DRAINING,
         **_HEALTH,
     )(worker)
-    if file := followed_file(settings.calibration):
-        # A small file's text travels with the settings. A replica falls back on it if the file is broken or missing.
-        pinned = pin(str(settings.calibration))
-        settings = settings.model_copy(update={"calibration": str(file) if pinned.startswith(str(file)) else pinned})
-    elif settings.calibration:
-        settings = settings.model_copy(update={"calibration": pin(settings.calibration)})
+    file, pinned = followed_file(settings.calibration), settings.calibration and pin(settings.calibration)
+    # A small file's text travels with the settings, for replicas that cannot read it. A large one is only followed.
+    is_only_followed = file and str(pinned).startswith(str(file))
+    settings = settings.model_copy(update={"calibration": None if is_only_followed else pinned})
     application: serve.Application = engine.bind(settings, file, first_core)
     return application
 

@@ -1,8 +1,10 @@
 """Two real models and a broken one behind one URL, while a fit and a canary change under load."""
 
 import json
+from contextlib import suppress
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
 from tests import catalogs, head_families, makers, releases
@@ -51,6 +53,30 @@ def test_each_model_agrees_with_its_oracle_while_its_fit_and_its_share_change(
         for warning in (b"The new routes are refused", b"The new fits are refused"):
             eventually(lambda warning=warning: any(warning in path.read_bytes() for path in server.logs()), seconds=30)
         assert len(alive(processes)) == (3 if mode == "--cluster" else 0)
+
+
+@pytest.mark.long
+def test_a_replica_and_a_gateway_that_start_on_broken_files_use_the_last_good_ones(llama, open_checkpoint, tmp_path):
+    fits, routes, checkpoint = tmp_path / "fits.json", tmp_path / "routes.yaml", open_checkpoint(llama)
+    fits.write_text(catalogs.fits_text(checkpoint, 2))
+    routes.write_text("first: small")
+    models = json.dumps({"small": {"model": str(llama), "calibration": str(fits)}})
+    with serving("--models", models, "--routes-file", routes, "--engine", "transformers") as server:
+
+        def answers(route):
+            with suppress(httpx.TransportError):
+                reply = server.ask("A box.", catalogs.QUESTIONS, model=route)
+                return reply.status_code == 200 and reply.json()["answers"]
+
+        first = answers("first")
+        fits.write_text(catalogs.fits_text(checkpoint, 3))
+        routes.write_text("later: small")
+        later = eventually(lambda: (found := answers("later")) != first and found)
+        for file in (fits, routes):
+            file.write_text("{")
+        for process in server.named("ServeReplica:"):
+            process.kill()
+        assert eventually(lambda: answers("small")) == later == answers("later")
 
 
 @pytest.mark.long

@@ -18,6 +18,7 @@ from sayso.server.catalog.catalog import Catalog
 from sayso.server.catalog.failures import Absent
 from sayso.server.keys import Key
 from sayso_cluster import exporter, names, scaling
+from sayso_cluster.following import follow
 from sayso_cluster.gateway.replicas import Replicas
 
 
@@ -51,16 +52,12 @@ class Gateway:
     async def reconfigure(self, config: Mapping[str, Any]) -> None:
         """Ray calls this with the deployment's `user_config`, before the first request and after each change.
 
-        With a routes file, the config's routes are only what a new gateway falls back on if that file is broken.
+        With a routes file, the config's routes are only what the first gateways fall back on if they cannot read it.
         """
         reloader, routes, file = self._catalog.reloader, config.get("routes"), self._settings.routes_file
-        if reloader.is_started:
-            reloader.source = Path(file) if file else routes or {}
-            return
-        if routes is not None or not file:
-            await reloader.start(routes or {}, strict=True)
-        if file:
-            await reloader.start(Path(file), strict=routes is None)
+        if file and routes is not None and not reloader.is_started:
+            await reloader.apply(routes)
+        await follow(reloader, Path(file) if file else routes or {}, has_fallback=bool(file) and routes is not None)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """Reports the share of a core that this gateway has used since Ray last asked."""

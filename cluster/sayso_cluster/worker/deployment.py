@@ -20,6 +20,7 @@ from sayso.runtime.engines.base import Export
 from sayso.runtime.health import HealthState
 from sayso.runtime.scheduler.limits import Limits
 from sayso_cluster import exporter
+from sayso_cluster.following import follow
 from sayso_cluster.worker.leases import lease
 from sayso_cluster.worker.sharing import take_share, turn_to_load
 
@@ -50,7 +51,7 @@ class Worker:
             self._replica = await self._load(settings, rank, limits, context.replica_id.unique_id, record)
         self._replica.tracer = tracer_for(settings.traces_url, "sayso-replica")
         if fits_file:
-            await self._replica.reloader.start(fits_file, strict=False)
+            await follow(self._replica.reloader, fits_file, has_fallback=bool(settings.calibration))
         self._replica.start_gauges()
         self._read_load = self._replica.scheduler.backlog.meter()
 
@@ -66,13 +67,8 @@ class Worker:
 
     async def reconfigure(self, config: Mapping[str, Any]) -> None:
         """Ray calls this with the deployment's `user_config`, before the first request and after each change."""
-        reloader, setting = self._replica.reloader, config.get("calibration")
-        source = followed_file(setting) or setting
-        if reloader.is_started:
-            # Ray sends the replica no requests until this returns, so the fits are read afterwards.
-            reloader.source = source
-        else:
-            await reloader.start(source, strict=True)
+        setting = config.get("calibration")
+        await follow(self._replica.reloader, followed_file(setting) or setting)
 
     async def decide(self, request: Request, ticket: None = None) -> Result | SaysoError:
         try:
