@@ -17,8 +17,6 @@ SETTINGS = [
     *("served_name", "aliases", "deadline_seconds", "image_hosts", "cors_origins", "playground", "log_requests"),
     *("features_route", "decision_log_states", "decision_log_gib", "traces_url"),
 ]
-# `helm upgrade --reuse-values` ignores a new chart's defaults, so a release from an earlier chart lacks these.
-_OPTIONAL = {"serviceAccount", "priorityClassName", "maxCount", "defaultModel"}
 _TYPES = {bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
 _STRINGS: Schema = {"type": "object", "additionalProperties": {"type": "string"}}
 _OBJECTS: Schema = {"type": "array", "items": {"type": "object"}}
@@ -118,7 +116,6 @@ def build(chart: Path) -> Schema:
         # Helm deletes a key that is set to null, and the templates count on these.
         required = [key for key, item in value.items() if item or not isinstance(item, dict | list)]
         required += ["settings"] if not path else []
-        required = [key for key in required if not _OPTIONAL & {*path, key}]
         return _closed({key: describe((*path, key), item) for key, item in value.items()}) | {"required": required}
 
     root = describe((), yaml.safe_load((chart / "values.yaml").read_text()))

@@ -2,7 +2,6 @@
 
 import json
 import secrets
-import shutil
 import ssl
 from contextlib import suppress
 from functools import partial
@@ -168,27 +167,6 @@ def test_the_server_would_refuse_a_misspelt_field_in_each_kind_whose_definition_
         assert kubernetes.dry_run(namespace, found).status_code == 201
         found["spec"]["misspelt"] = True
         assert "unknown field" in kubernetes.dry_run(namespace, found).text
-
-
-def test_a_release_from_the_first_chart_upgrades_with_its_own_values(kubernetes, tmp_path):
-    """`--reuse-values` takes the old chart's defaults, so every value that has been added since is missing."""
-    namespace, old = kubernetes.namespace(), shutil.copytree(CHART, tmp_path / "old")
-    values = yaml.safe_load((old / "values.yaml").read_text())
-    del values["serviceAccount"], values["envFrom"]
-    for role in ("head", "gateway", "worker"):
-        added = (
-            "priorityClassName",
-            "topologySpreadConstraints",
-            "initContainers",
-            "extraVolumes",
-            "extraVolumeMounts",
-        )
-        values[role] = {name: value for name, value in values[role].items() if name not in added}
-    (old / "values.yaml").write_text(yaml.safe_dump(values))
-    kubernetes.helm("install", "sayso", old, "-n", namespace, *LEAST)
-    kubernetes.helm("upgrade", "sayso", CHART, "-n", namespace, "--reuse-values", "--set", "worker.priorityClassName=a")
-    [service] = [found for found in installed(kubernetes, namespace) if found["kind"] == "RayService"]
-    assert pods({"RayService": [service]})["worker"]["spec"]["priorityClassName"] == "a"
 
 
 @pytest.mark.parametrize(

@@ -31,9 +31,9 @@ matchExpressions:
   - {key: app.kubernetes.io/name, operator: In, values: [sayso, kuberay]}
 {{- end }}
 
-{{/* Empty for the namespace's default account. After `helm upgrade --reuse-values` the value may be missing. */}}
+{{/* Empty for the namespace's default account. */}}
 {{- define "sayso.serviceAccount" -}}
-{{- with .Values.serviceAccount }}{{ .name | default (ternary (include "sayso.name" $) "" (default false .create)) }}{{ end }}
+{{ .Values.serviceAccount.name | default (ternary (include "sayso.name" .) "" .Values.serviceAccount.create) }}
 {{- end }}
 
 {{- define "sayso.labels" -}}
