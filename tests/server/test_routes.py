@@ -98,9 +98,12 @@ def test_a_mistake_in_a_catalog_is_refused_with_its_model(values, message):
         Settings.parse(values)
 
 
-def test_a_model_that_is_listed_twice_is_not_dropped(tmp_path):
-    (tmp_path / "sayso.yaml").write_text("models:\n  a: {model: x}\n  a: {model: y}")
-    with pytest.raises(SettingsError, match="the key a twice"):
+@pytest.mark.parametrize(
+    ("text", "key"), [("models:\n  a: {model: x}\n  a: {model: y}", "a"), ("model: x\nport: 1\nport: 2", "port")]
+)
+def test_a_model_or_a_setting_that_is_listed_twice_is_not_dropped(tmp_path, text, key):
+    (tmp_path / "sayso.yaml").write_text(text)
+    with pytest.raises(SettingsError, match=f"the key {key} twice"):
         Settings.gather({}, tmp_path / "sayso.yaml")
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from sayso.errors import SettingsError, one_line
 
 
-def read(path: Path, what: str) -> tuple[Any, list[str]]:
-    """Returns the file's value, and the keys that one of its maps has twice. YAML keeps only the last of those."""
+def read(path: Path, what: str) -> Any:
+    """Refuses a map that has one key twice, of which YAML would keep only the last."""
     import yaml
 
     repeated: list[str] = []
@@ -25,7 +25,10 @@ def read(path: Path, what: str) -> tuple[Any, list[str]]:
 
     Loader.add_constructor("tag:yaml.org,2002:int", Loader.read_int)
     try:
-        return yaml.load(path.read_bytes(), Loader), repeated
+        values = yaml.load(path.read_bytes(), Loader)
     except Exception as error:
         # Besides its own errors, PyYAML lets out whatever converting a value has raised.
         raise SettingsError(f"Cannot read the {what} {path}: {one_line(error)}") from None
+    if repeated:
+        raise SettingsError(f"The {what} {path} has the key {repeated[0]} twice in one map.")
+    return values

@@ -373,9 +373,6 @@ def _entry(name: str, own: Mapping[str, Any], shared: Mapping[str, Any]) -> Sett
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    values, repeated = config_file.read(path, "config file")
-    if not isinstance(values, dict | None):
+    if not isinstance(values := config_file.read(path, "config file"), dict | None):
         raise SettingsError(f"The config file {path} should be a YAML or JSON map of settings.")
-    if repeated and values and "models" in values:
-        raise SettingsError(f"The config file {path} has the key {repeated[0]} twice in one map.")
     return {str(key): value for key, value in (values or {}).items()}

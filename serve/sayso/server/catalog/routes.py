@@ -64,11 +64,8 @@ class Route(documents.Record):
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    values, repeated = config_file.read(path, "routes file")
-    if not isinstance(values, dict):
+    if not isinstance(values := config_file.read(path, "routes file"), dict):
         raise SettingsError(f"The routes file {path} should be a map from names to routes, or {{}} for none.")
-    if repeated:
-        raise SettingsError(f"The routes file {path} has the key {repeated[0]} twice in one map.")
     return values
 
 
