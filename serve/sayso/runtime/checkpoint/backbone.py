@@ -1,7 +1,7 @@
 """The model itself: a chat model, the base of an adapter, or an encoder."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,31 +21,33 @@ _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Backbone:
+    """The defaults are an encoder's."""
+
     source: Source
     # The class in transformers that it was built as.
     architecture: str
     # These count the text model, and the rest of a multimodal model.
     parameters: int
-    vision_parameters: int
+    vision_parameters: int = 0
     hidden_size: int
     vocabulary: int
     # Some of its layers are recurrent.
-    hybrid: bool
+    hybrid: bool = False
     dtype: str
     quantized: bool
     context_limit: int | None
     # LongRoPE encodes every position differently once a prompt is longer than this.
-    short_context: int | None
+    short_context: int | None = None
     # The text model sits inside a larger one, under `model.language_model`.
-    multimodal: bool
+    multimodal: bool = False
     # transformers can load the text model without the rest.
-    separable: bool
+    separable: bool = True
     # It has no language head, and its weights' names lack `model.`.
-    bare: bool
+    bare: bool = True
     # [outputs, inputs] of each linear layer, under its name in the text-only model.
-    linear_layers: dict[str, tuple[int, int]]
+    linear_layers: dict[str, tuple[int, int]] = field(default_factory=dict)
     # The token that fills a batch's shorter rows.
     padding: int = 0
     # The folder of its config and its processor, if that is not the one of its weights.
@@ -165,18 +167,11 @@ def read_encoder(source: Source, *, classifier: bool = False) -> Backbone:
         source=source,
         architecture=type(model).__name__,
         parameters=_count(model),
-        vision_parameters=0,
         hidden_size=config.hidden_size,
         vocabulary=embeddings.num_embeddings,
-        hybrid=False,
         dtype=str(config.dtype or torch.float32).removeprefix("torch."),
         quantized=hasattr(config, "quantization_config"),
         context_limit=positions,
-        short_context=None,
-        multimodal=False,
-        separable=True,
-        bare=True,
-        linear_layers={},
         padding=getattr(config, "pad_token_id", None) or 0,
     )
 

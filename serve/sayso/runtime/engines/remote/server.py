@@ -24,7 +24,7 @@ _SAMPLED_TOKENS = 512
 
 class Server:
     def __init__(self, url: str) -> None:
-        self._url = url.rstrip("/").removesuffix("/v1")
+        self._url = url
         # Before the start ends, no prompt is a user's, so errors may quote the server's own words.
         self.is_started = False
         key = os.environ.get(KEY_VARIABLE, "").strip()
