@@ -1,4 +1,5 @@
 import datetime
+import json
 from decimal import Decimal
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from pyarrow.parquet import write_table
 
 from sayso.data.tables.table import Frame, Table, Wanted
 from sayso.errors import DataError
-from tests.data.tables.test_parquet_reader import VALUES
+from tests.data.tables.test_parquet_reader import CLASSES, VALUES
 
 DAY = datetime.datetime(2026, 2, 3, 4, 5, 6)
 PANDAS = pd.DataFrame(
@@ -70,7 +71,13 @@ def test_a_frame_of_many_batches_keeps_its_order():
 
 
 def test_columns_that_are_not_asked_for_may_hold_anything():
-    assert column(pd.DataFrame({"text": ["a", "b"], "mixed": [1, "x"], 7: [object(), None]})) == ["a", "b"]
+    others = {"mixed": [1, "x"], 7: [object(), None], "complex": [1j, 2j], "sparse": pd.arrays.SparseArray([1, 0])}
+    assert column(pd.DataFrame({"text": ["a", "b"], **others}, index=[1, "x"])) == ["a", "b"]
+
+
+def test_an_arrow_table_from_datasets_keeps_the_names_of_its_classes():
+    metadata = {"huggingface": json.dumps({"info": {"features": {"text": CLASSES}}})}
+    assert column(pa.table({"text": [2, 0], "other": [1, 2]}, metadata=metadata)) == ["login", "billing"]
 
 
 @pytest.mark.parametrize(
@@ -79,6 +86,7 @@ def test_columns_that_are_not_asked_for_may_hold_anything():
         (pd.DataFrame({"text": [1, "x"]}), "column text .* Give its cells one type"),
         (pd.DataFrame({"body": ["a"]}), "no column named 'text'; it has 'body'"),
         (pd.DataFrame([["a", "b"]], columns=["text", "text"]), "two columns have one name .*'text'"),
+        (pd.DataFrame({("text", "first"): ["a"]}), "no column named 'text'; it has .*first"),
         (pl.LazyFrame({"text": ["a"]}), "this is a LazyFrame. Give a pandas or Polars DataFrame"),
         (pd.Series(["a"]), "this is a Series"),
     ],

@@ -54,10 +54,9 @@ def features(schema: Any) -> dict[str, Any]:
     return {}
 
 
-def rows(schema: Any, batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
-    described = features(schema)
+def rows(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
     for batch in batches:
-        yield from _records(batch.schema, batch.columns, described)
+        yield from _records(batch.schema, batch.columns, features(batch.schema))
 
 
 def _records(fields: Any, arrays: Sequence[Any], described: Any) -> list[dict[str, Any]]:

@@ -98,22 +98,30 @@ class Frame(BaseTable):
             raise self.refuse(f"two columns have one name ({' '.join(str(error).split())}). Rename one") from None
 
     def rows(self, wanted: Wanted) -> Iterator[Row]:
+        import narwhals
         import pyarrow
 
-        frame = self.frame.rename({name: str(name) for name in self.frame.columns})
+        frame = self.frame
+        if (index := narwhals.maybe_get_index(frame)) is not None:
+            # pandas' index is a column only if it has a name. Its columns' names need not be text.
+            named = [name for name in index.names if name is not None and name not in frame.columns]
+            native = frame.to_native().reset_index(named).reset_index(drop=True)
+            frame = narwhals.from_native(native.set_axis(list(map(str, native.columns)), axis=1))
 
         def batches(columns: list[str]) -> Any:
             # A column that is not asked for may hold objects that Arrow has no type for.
             unused = [name for name in frame.columns if name not in columns]
-            return frame.drop(unused).to_arrow().select(columns).to_batches(parquet_reader.BATCH_ROWS)
+            return frame.drop(unused).to_arrow().to_batches(parquet_reader.BATCH_ROWS)
 
         try:
-            yield from _typed_rows(frame.head(0).to_arrow().schema, batches, wanted)
+            yield from _typed_rows(frame.columns, batches, wanted)
         except UnreadableError as error:
             raise self.refuse(error.reason, error.place) from None
-        except (pyarrow.ArrowException, ValueError, OverflowError) as error:
-            reason = "; ".join(map(str, error.args))[-300:]
-            raise self.refuse(f"a column cannot be read ({reason}). Give its cells one type, such as str") from None
+        except (pyarrow.ArrowException, TypeError, ValueError, OverflowError) as error:
+            # pyarrow names the column in the last of its error's arguments.
+            raise self.refuse(
+                f"a column cannot be read ({error.args[-1]}). Give its cells one type, such as str"
+            ) from None
 
 
 class Table(BaseTable):
@@ -160,7 +168,7 @@ class Table(BaseTable):
                 self._check_unused("Parquet", sheet=self.sheet, header_line=self.header_line, quoting=self.quoting)
                 with parquet_reader.opened(file) as opened:
                     batches = partial(opened.iter_batches, parquet_reader.BATCH_ROWS, None)
-                    yield from _typed_rows(opened.schema_arrow, batches, wanted)
+                    yield from _typed_rows(opened.schema_arrow.names, batches, wanted)
             elif start == _OLD_EXCEL:
                 raise UnreadableError("this is an .xls workbook, or one with a password. Save it as .xlsx or CSV")
             elif start == _ZIP:
@@ -315,14 +323,13 @@ def _object_rows(objects: Iterable[tuple[str, Any]], wanted: Wanted) -> Iterator
             yield Row(place, {name: value[keys[at]] for name, at in columns.items()}, problem, value)
 
 
-def _typed_rows(schema: Any, batches: Callable[[list[str]], Iterable[Any]], wanted: Wanted) -> Iterator[Row]:
-    """Reads a table that has an Arrow `schema`. `batches` returns the record batches of some of its columns."""
-    names = schema.names
+def _typed_rows(names: list[str], batches: Callable[[list[str]], Iterable[Any]], wanted: Wanted) -> Iterator[Row]:
+    """Reads typed columns. `batches` returns Arrow's record batches of some of those that have these `names`."""
     if wanted.whole and len(set(names)) < len(names):
         raise UnreadableError(f"two columns are named {Counter(names).most_common(1)[0][0]!r}. Rename one of them")
     columns = wanted.find(names, None)
     if not columns.keys() >= set(wanted.needed):
         raise UnreadableError(header.lacking(wanted.needed, names))
     read = names if wanted.whole else [names[at] for at in set(columns.values())]
-    for number, row in enumerate(parquet_reader.rows(schema, batches(read)), 1):
+    for number, row in enumerate(parquet_reader.rows(batches(read)), 1):
         yield Row(f"row {number}", {name: row[names[at]] for name, at in columns.items()}, None, row)
