@@ -1,12 +1,15 @@
 """Typed questions about a state, answered with calibrated probabilities."""
 
-from sayso.client.client import Client
-from sayso.core.answers import Answer, ChoiceAnswer, Decision, NoulAnswer, ScoreAnswer
-from sayso.core.decision import Provenance, Usage
+import importlib.util
+from typing import TYPE_CHECKING
+
+from sayso.core.answers import Answer, ChoiceAnswer, Decision, Features, NoulAnswer, ScoreAnswer
+from sayso.core.decision import Origin, Provenance, Usage
 from sayso.core.questions import Choice, Noul, Score
 from sayso.core.typed import TypedDecision
 from sayso.errors import (
     CheckpointError,
+    DataError,
     EngineError,
     InvalidRequestError,
     RequestError,
@@ -16,7 +19,24 @@ from sayso.errors import (
     TooLongError,
     UnsupportedRequestError,
 )
-from sayso.runtime.decider import Decider
+
+if TYPE_CHECKING:
+    from sayso.client.client import Client
+    from sayso.runtime.decider import Decider
+
+# These are imported on first use, so that `import sayso` is quick. Of them, sayso-client has only `Client`.
+_MODULES = {
+    "Client": "sayso.client.client",
+    "Decider": "sayso.runtime.decider",
+    "Fits": "sayso.fitting.pipeline",
+    "Report": "sayso.fitting.evaluation",
+    "Suite": "sayso.data.suites.suite",
+    "build_suite": "sayso.data.suites.building",
+    "calibrate": "sayso.fitting.pipeline",
+    "decide_table": "sayso.data.frames",
+    "evaluate": "sayso.fitting.evaluation",
+    "learn": "sayso.fitting.pipeline",
+}
 
 __all__ = [
     "Answer",
@@ -24,12 +44,15 @@ __all__ = [
     "Choice",
     "ChoiceAnswer",
     "Client",
+    "DataError",
     "Decider",
     "Decision",
     "EngineError",
+    "Features",
     "InvalidRequestError",
     "Noul",
     "NoulAnswer",
+    "Origin",
     "Provenance",
     "RequestError",
     "ResourceError",
@@ -42,3 +65,21 @@ __all__ = [
     "UnsupportedRequestError",
     "Usage",
 ]
+
+# A type checker would accept any misspelt name if it saw this function.
+if not TYPE_CHECKING:
+    _MISSING = set() if importlib.util.find_spec("sayso.runtime") else _MODULES.keys() - {"Client"}
+    __all__ = [name for name in __all__ if name not in _MISSING]
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'sayso' has no attribute {name!r}")
+        if name in _MISSING:
+            raise ImportError(
+                f"sayso.{name} needs the whole package, and only sayso-client is installed. "
+                "Run `pip install .` in Sayso's repository, or ask a server with sayso.Client."
+            )
+        return getattr(importlib.import_module(_MODULES[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

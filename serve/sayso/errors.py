@@ -108,6 +108,22 @@ class UnavailableError(SaysoError):
     """No replica is ready."""
 
 
+# The HTTP status and the `error_type` under which each error travels from a server to a client.
+STATUSES: dict[type[SaysoError], tuple[int, str]] = {
+    TooLongError: (400, "max_tokens_exceeded"),
+    UnsupportedRequestError: (400, "api_usage_error"),
+    AuthenticationError: (401, "authentication_error"),
+    ForbiddenError: (403, "permission_error"),
+    SlowBodyError: (408, "request_timeout"),
+    BodyTooLargeError: (413, "request_too_large"),
+    UnknownEncodingError: (415, "unsupported_encoding"),
+    RateLimitError: (429, "rate_limit_error"),
+    EngineError: (502, "engine_error"),
+    UnavailableError: (503, "unavailable_error"),
+    OverloadedError: (529, "overloaded_error"),
+}
+
+
 def one_line(error: BaseException) -> str:
     """Returns another library's error as one line, to quote in one of ours."""
     return " ".join(str(error).split()) or type(error).__name__

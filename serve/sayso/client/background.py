@@ -43,13 +43,16 @@ class BackgroundLoop:
     def first(self, work: Work[T]) -> T:
         """Runs the owner's set-up. If that fails or is interrupted, the loop stops without being waited for."""
         try:
-            return self._submit(work).result()
+            return self.submit(work).result()
         except BaseException:
             self.loop.call_soon_threadsafe(self.loop.stop)
             raise
 
     def run(self, work: Work[T]) -> T:
-        future = self._submit(work)
+        return self.wait(self.submit(work))
+
+    def wait(self, future: Future[T]) -> T:
+        """Returns what submitted work returns. An interrupt drops the work."""
         try:
             return future.result()
         except CancelledError:
@@ -59,7 +62,7 @@ class BackgroundLoop:
 
     async def arun(self, work: Work[T]) -> T:
         try:
-            return await asyncio.wrap_future(self._submit(work))
+            return await asyncio.wrap_future(self.submit(work))
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
@@ -68,7 +71,7 @@ class BackgroundLoop:
     def _closed_early(self) -> SaysoError:
         return SaysoError(f"This {self._name} was closed before it answered.")
 
-    def _submit(self, work: Work[T]) -> Future[T]:
+    def submit(self, work: Work[T]) -> Future[T]:
         with self._lock:
             if self._is_closed:
                 raise SaysoError(f"This {self._name} is closed.")

@@ -1,53 +1,57 @@
-"""The library's client of a running server. It has a `Decider`'s methods, types and errors."""
+"""The client of a running server. It has a `Decider`'s methods, types and errors."""
 
 import asyncio
 import atexit
 import base64
-import json
-import math
-import os
+import logging
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 from urllib.parse import urlencode
 
 from pydantic import TypeAdapter
 
+from sayso import errors
+from sayso.client import retries
 from sayso.client.background import BackgroundLoop
-from sayso.client.base import BaseDecider, Images
+from sayso.client.base import BaseDecider, Images, RowResult, probe
+from sayso.client.pacing import MAX_BATCH, Pace, all_or_none
+from sayso.client.replies import read_batch_entry, read_reply
+from sayso.client.transport import BUSY, MALFORMED, TIMED_OUT, Reply, Transport
 from sayso.core import documents
-from sayso.core.answers import Answer, Decision
-from sayso.core.decision import Provenance, Request, Usage
+from sayso.core.answers import Decision
+from sayso.core.decision import Provenance, Question, Request
 from sayso.core.image_sources import read_sources
-from sayso.errors import (
-    EngineError,
-    InvalidRequestError,
-    OverloadedError,
-    Problem,
-    RateLimitError,
-    RequestError,
-    SaysoError,
-    SettingsError,
-    TooLongError,
-    UnavailableError,
-    UnsupportedRequestError,
-)
-from sayso.operation.settings import MAX_IMAGES
+from sayso.core.requests import StateRequest
+from sayso.errors import SaysoError
 
-if TYPE_CHECKING:
-    import aiohttp
-
-_AT_ONCE = 32
-# With these, a request is sent for about half a minute before a busy or absent server becomes an error.
-_TRIES, _FIRST_PAUSE, _LONGEST_PAUSE = 9, 0.25, 8.0
-_ANSWERS = TypeAdapter(dict[str, Answer])
+_MAX_BATCH_ANSWERS = 1024
+_MAX_BATCH_BYTES = 2**20
+_NO_SUCH_ROUTE = (404, 405, 501, MALFORMED)
+_REFUSALS = (errors.InvalidRequestError, errors.UnsupportedRequestError)
 _PROVENANCE = TypeAdapter(Provenance)
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class _Row:
+    body: dict[str, Any]
+    # A row without questions asks for features.
+    questions: tuple[Question, ...]
+
+
 class Client(BaseDecider):
-    """Asks the Sayso server at `url`.
+    """Asks the server at `url`, which is Sayso or any other System One server.
 
     `model` picks one of a catalog's models or routes. `key` defaults to the variable TYPESAFE_API_KEY.
-    `deadline_seconds` limits each request, with its retries, and None sets no limit.
+    `deadline_seconds` limits each request with its retries, and None sets no limit. In `decide_each` and `features`,
+    it limits each try.
+
+        with Client("http://127.0.0.1:8000") as client:
+            decision = client.decide("It arrived broken.", {"refund": Noul(instructions="Is a refund due?")})
     """
 
     def __init__(
@@ -58,139 +62,209 @@ class Client(BaseDecider):
         key: str | None = None,
         deadline_seconds: float | None = 600,
     ) -> None:
-        from sayso.client import transport as client
-
         if deadline_seconds is not None and not deadline_seconds > 0:
-            raise SettingsError("deadline_seconds should be above 0.")
-        self._url, self._model, self._deadline = client.endpoint(url), model, deadline_seconds
-        self._connect = partial(client.session, self._url, None, key or os.environ.get(client.KEY_VARIABLE))
-        self._sessions: dict[asyncio.AbstractEventLoop, aiohttp.ClientSession] = {}
+            raise errors.SettingsError("deadline_seconds should be above 0.")
+        self._transport, self._deadline = Transport(url, key, deadline_seconds), deadline_seconds
+        self._model = {"model": model} if model else {}
         self._background = BackgroundLoop(self, survives_fork=True)
-        self._background.first(self._session)
         atexit.register(self.close)
 
-    async def _session(self) -> "aiohttp.ClientSession":
-        """A forked process has a loop of its own, and must not use its parent's connections."""
-        if (loop := asyncio.get_running_loop()) not in self._sessions:
-            self._sessions[loop] = self._connect()
-        return self._sessions[loop]
+    @property
+    def url(self) -> str:
+        """The server's System One route, without any password."""
+        return self._transport.url
 
     @property
     def provenance(self) -> Provenance:
         """It is asked anew each time, because a server's model or fits may change."""
-        card = self._background.run(self._card)
-        if not card.get("x_provenance"):
-            if "x_route" in card and not card["x_route"].get("model"):
-                raise UnsupportedRequestError(f"{card['name']}: {card['description']} Only a model has a provenance.")
-            raise UnavailableError(f"{card['name']}: {card['description']}")
-        return _PROVENANCE.validate_python(card["x_provenance"])
+        if (card := self.card()).get("x_provenance"):
+            return _PROVENANCE.validate_python(card["x_provenance"])
+        if "x_provenance" not in card:
+            raise errors.UnsupportedRequestError("Only a Sayso server gives a provenance, and this is another.")
+        if "x_route" in card and not card["x_route"].get("model"):
+            raise errors.UnsupportedRequestError(
+                f"{card['name']}: {card['description']} Only a model has a provenance."
+            )
+        raise errors.UnavailableError(f"{card['name']}: {card['description']}")
 
-    async def _card(self) -> Any:
-        reply, _ = await self._send("GET", f"models?{urlencode({'model': self._model or ''})}", None)
-        return reply["models"][0]
+    def card(self) -> dict[str, Any]:
+        """Returns the entry of `GET /v1/models` for this model or route. It is empty if the server has no such list."""
+        return self._background.run(self._card)
 
-    async def _is_split(self) -> bool:
+    def feedback(self, decision: Decision | str, labels: Mapping[str, bool | int | str]) -> None:
+        """Records the right answers in the server's decision log.
+
+        `decision` is one that this server made, or its `request_id`. `labels` gives, by question, true or false, an
+        option's name, or a level's text or number.
+
+            client.feedback(decision, {"refund": True, "team": "billing"})
+        """
+        if not (request_id := decision.request_id if isinstance(decision, Decision) else decision):
+            raise errors.UnsupportedRequestError("This decision has no request_id, so no Sayso server has logged it.")
+        request_id, _, index = str(request_id).partition(".")
+        position = {"index": int(index) if index.isdecimal() else index} if index else {}
         try:
-            return "split" in (await self._card()).get("x_route", {})
-        except SaysoError:
-            # The caller has a refusal to report, which says more than this error.
-            return False
+            body = documents.line({"request_id": request_id, **position, "labels": dict(labels)})
+        except (TypeError, ValueError):
+            message = "Input should map each question's name to a bool, an int or a string"
+            raise errors.InvalidRequestError([errors.Problem(loc=["labels"], msg=message, type="dict_type")]) from None
+        reply = self._background.run(partial(self._send, "feedback", body, "recorded", Pace(1)))[0]
+        if reply.status != 200:
+            raise reply.error()
+
+    async def _card(self) -> dict[str, Any]:
+        name = self._model.get("model", "")
+        reply, _ = await self._send(f"models?{urlencode({'model': name})}", None, "models", Pace(1))
+        if reply.status not in (200, *_NO_SUCH_ROUTE):
+            raise reply.error()
+        # Only Sayso lists nothing but what was asked for.
+        with suppress(LookupError, TypeError, AttributeError):
+            cards = reply.body["models"]
+            return dict(next((card for card in cards if card.get("name") == name), cards[0]))
+        return {}
+
+    def _row(self, request: Request) -> _Row:
+        questions = {question.name: question.written() for question in request.questions}
+        return _Row(self._model | {"state": request.state, "questions": questions}, request.questions)
+
+    def _row_of_query(self, query: StateRequest) -> _Row:
+        return _Row(self._model | query.model_dump(exclude_none=True, warnings=False), query.to_request().questions)
 
     async def _decide(self, request: Request, images: Images) -> Decision:
-        body: dict[str, Any] = {"model": self._model, "state": request.state}
-        body["questions"] = {question.name: question.written() for question in request.questions}
-        for image in await asyncio.to_thread(read_sources, images, MAX_IMAGES) if images else ():
+        row = self._row(request)
+        # Only the server knows how many images its model takes.
+        for image in await asyncio.to_thread(read_sources, images, sys.maxsize) if images else ():
             data = base64.b64encode(image.data).decode()
             if image.placeholder:
-                body.setdefault("assets", {})[image.placeholder] = {"data_base64": data}
+                row.body.setdefault("assets", {})[image.placeholder] = {"data_base64": data}
             else:
-                body.setdefault("images", []).append(f"data:application/octet-stream;base64,{data}")
-        reply, headers = await self._send("POST", "systemone", documents.line(body))
-        try:
-            counts = (int(headers[f"x-sayso-{name}-tokens"]) for name in ("computed", "cached"))
-            usage = Usage(reply["usage"]["input_tokens"], reply["usage"]["output_tokens"], *counts)
-            answers = _ANSWERS.validate_python({name: reply["answers"][name] for name in body["questions"]})
-            estimated = reply.get("x_estimated_options", {})
-            return Decision(reply["model"], answers, usage, estimated, headers["x-typesafe-request-id"])
-        except (LookupError, TypeError, ValueError):
-            raise SaysoError("The server's reply is not one of Sayso's.") from None
+                row.body.setdefault("images", []).append(f"data:application/octet-stream;base64,{data}")
+        if isinstance(result := await self._alone(row, Pace(1)), SaysoError):
+            raise result
+        return cast(Decision, result)
 
-    async def _decide_many(self, requests: list[Request | SaysoError]) -> list[Decision | SaysoError]:
+    async def _decide_many(self, requests: list[Request]) -> list[Decision | SaysoError]:
         """The first state goes alone. If the questions, the key or the server are at fault, the rest are not sent."""
-        outcomes: dict[int, Decision | SaysoError] = {}
-        refusal: RequestError | None = None
-        waiting = ((at, request) for at, request in enumerate(requests) if isinstance(request, Request))
-        for at, request in waiting:
-            try:
-                outcomes[at] = await self._decide(request, ())
-            except (TooLongError, EngineError) as error:
-                outcomes[at] = error
-            except (InvalidRequestError, UnsupportedRequestError) as error:
-                # A split's other models may take the questions that this state's model has refused.
-                if not await self._is_split():
-                    raise
-                outcomes[at] = refusal = error
-            break
+        rows, pace = list(map(self._row, requests)), Pace(None)
+        results = {rows[0]: (first := await self._alone(rows[0], pace))}
+        empty = _Row(rows[0].body | {"state": ""}, rows[0].questions)
+        # A split's other models may take the questions that this state's model has refused.
+        is_split = isinstance(first, _REFUSALS) and "split" in (await self._card()).get("x_route", {})
+        if isinstance(first, _REFUSALS) and not is_split and str(await self._alone(empty, pace)) == str(first):
+            raise first
 
-        async def work() -> None:
-            for at, request in waiting:
-                try:
-                    outcomes[at] = await self._decide(request, ())
-                except SaysoError as error:
-                    outcomes[at] = error
+        async def ask(some: list[_Row]) -> None:
+            results.update(await self._together(some, pace))
+            await all_or_none(ask_alone(row) for row in some if row not in results)
 
-        await asyncio.gather(*(work() for _ in range(_AT_ONCE)))
-        if refusal and all(isinstance(outcome, RequestError) for outcome in outcomes.values()):
-            raise refusal
-        return [each if isinstance(each, SaysoError) else outcomes[at] for at, each in enumerate(requests)]
+        async def ask_alone(row: _Row) -> None:
+            results[row] = await self._alone(row, pace)
 
-    async def _send(self, method: str, route: str, body: bytes | None) -> tuple[Any, Any]:
-        """Returns a reply's JSON and its headers. Decisions have no side effects, so sending one again is safe."""
-        import tenacity
+        try:
+            await all_or_none(ask(rows[at : at + MAX_BATCH]) for at in range(1, len(rows), MAX_BATCH))
+        except SaysoError as error:
+            # The answers that came before the server went away are kept.
+            results = dict.fromkeys(rows, error) | results
+        if is_split and all(isinstance(result, errors.RequestError) for result in results.values()):
+            raise cast(SaysoError, first)
+        return [cast(Decision | SaysoError, results[row]) for row in rows]
 
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type((OverloadedError, UnavailableError, RateLimitError)),
-            wait=tenacity.wait_exponential(_FIRST_PAUSE, _LONGEST_PAUSE) + tenacity.wait_random(0, _FIRST_PAUSE),
-            stop=tenacity.stop_after_attempt(_TRIES) | tenacity.stop_before_delay(self._deadline or math.inf),
-            reraise=True,
+    async def _answer(self, query: StateRequest, pace: Pace) -> RowResult:
+        return await self._alone(self._row_of_query(query), pace)
+
+    async def _answer_some(self, queries: list[StateRequest], pace: Pace) -> list[RowResult]:
+        answered = await self._together(rows := list(map(self._row_of_query, queries)), pace)
+
+        async def result(row: _Row) -> RowResult:
+            found = answered.get(row) or await self._alone(row, pace, has_deadline=False)
+            # If any other request is refused in the same words, as for an unknown model, no row is to blame.
+            if isinstance(found, errors.RequestError) and not (pace.answered_at or errors.NO_LEARNED_FIT in str(found)):
+                other = self._row_of_query(probe(has_questions=bool(row.questions)))
+                if str(await self._alone(other, pace, has_deadline=False)) == str(found):
+                    raise found
+            return found
+
+        return await all_or_none(map(result, rows))
+
+    async def _alone(self, row: _Row, pace: Pace, *, has_deadline: bool = True) -> RowResult:
+        """Returns the error if this row is to blame, and raises any other."""
+        route, expected = ("systemone", "answers") if row.questions else ("features", "features")
+        reply, is_to_blame = await self._send(
+            route, documents.line(row.body), expected, pace, has_deadline=has_deadline
         )
-        async with self._within_deadline():
-            return await retrying(self._send_once, method, route, body)
+        if reply.status == 200:
+            return read_reply(reply, row.questions)
+        if reply.status == 404 and not row.questions:
+            raise SaysoError("The server gives no features. Start it with --features-route and a key.")
+        if is_to_blame:
+            return reply.error()
+        raise reply.error()
 
-    async def _send_once(self, method: str, route: str, body: bytes | None) -> tuple[Any, Any]:
-        import aiohttp
+    async def _send(
+        self, route: str, body: bytes | None, expected: str, pace: Pace, *, has_deadline: bool = True
+    ) -> tuple[Reply, bool]:
+        send = partial(self._transport.send, route, body, expected)
+        async with pace.turn() as slow_down, self._within_deadline() if has_deadline else nullcontext():
+            reply, is_to_blame = await retries.send_patiently(send, partial(self._answers_probe, pace), slow_down, pace)
+        if reply.status == 200:
+            pace.answered(reply.headers.get("x-sayso-replica"))
+        return reply, is_to_blame
 
-        from sayso.client import transport as client
+    async def _answers_probe(self, pace: Pace) -> bool:
+        body = documents.line(self._row_of_query(probe(has_questions=True)).body)
+        reply = await self._transport.send("systemone", body, "answers")
+        # A model that answers only through learned fits shows that it is there by refusing the probe.
+        if is_answered := reply.status == 200 or errors.NO_LEARNED_FIT in reply.reason:
+            pace.answered()
+        return is_answered
 
-        try:
-            url = str(self._url.join(route))
-            async with (await self._session()).request(method, url, data=body, allow_redirects=False) as reply:
-                text = await reply.text(errors="replace")
-        except aiohttp.ClientError as error:
-            # A connection that broke may be a gateway's restart. One that was refused is most often a wrong URL.
-            kind = SaysoError if isinstance(error, aiohttp.ClientConnectorError) else UnavailableError
-            raise kind(client.unreachable(self._url, error)) from None
-        try:
-            if reply.status == 200:
-                return json.loads(text), reply.headers
-            error_of_server = _error(json.loads(text)["detail"])
-        except (LookupError, TypeError, ValueError):
-            # A proxy has answered, and not Sayso.
-            kind = UnavailableError if reply.status in (*client.BUSY, 502, 504) else SaysoError
-            raise kind(client.refusal(reply.status, text)) from None
-        raise error_of_server
+    async def _together(self, rows: Sequence[_Row], pace: Pace) -> dict[_Row, Decision]:
+        """Asks through the batch route. It never retries or blames: a row that gets no answer here is sent alone."""
+        found = await all_or_none(self._batch(batch, pace) for batch in _batches(rows) if len(batch) > 1)
+        return {row: decision for batch in found for row, decision in batch.items()}
+
+    async def _batch(self, rows: list[_Row], pace: Pace) -> dict[_Row, Decision]:
+        body = rows[0].body | {"states": [row.body["state"] for row in rows]}
+        del body["state"]
+        async with pace.turn(len(rows)) as slow_down:
+            if not pace.sends_batches:
+                return {}
+            reply = await self._transport.send("systemone/batch", documents.line(body), "results")
+            entries = reply.body.get("results")
+            if reply.status in (*BUSY, TIMED_OUT) or any(map(_is_busy, entries if isinstance(entries, list) else ())):
+                slow_down()
+                await asyncio.sleep(min(reply.retry_after, retries.PATIENCE_SECONDS))
+        if reply.status == 200 and isinstance(entries, list) and len(entries) == len(rows):
+            found = {row: each for at, row in enumerate(rows) if (each := read_batch_entry(reply, at, row.questions))}
+            for _ in found:
+                pace.answered(*reply.headers.get("x-sayso-replica", "").split(","))
+            return found
+        if reply.status in (200, TIMED_OUT, *_NO_SUCH_ROUTE) and pace.sends_batches:
+            # After a timeout, the same rows may well be answered in time when each has all of it.
+            pace.sends_batches, why = False, reply.reason or "The server's batch route is not Sayso's."
+            logging.getLogger("sayso").info("Each row is sent alone from now on. %s", why)
+        return {}
 
     async def _release(self) -> None:
-        await (await self._session()).close()
+        await self._transport.close()
 
 
-def _error(detail: Any) -> SaysoError:
-    """Returns the error that the server had raised."""
-    from sayso.server.errors import STATUSES
+def _batches(rows: Sequence[_Row]) -> Iterator[list[_Row]]:
+    """Groups the rows that have the same questions and nothing else but a state."""
+    groups: dict[bytes, list[_Row]] = defaultdict(list)
+    for row in rows:
+        if row.body.keys() - {"model"} == {"state", "questions"}:
+            groups[documents.line(row.body | {"state": None})].append(row)
+    for group in groups.values():
+        batch, size = list[_Row](), 0
+        for row in group:
+            batch.append(row)
+            size += len(documents.line(row.body["state"]))
+            if size > _MAX_BATCH_BYTES or len(batch) * len(row.questions) >= _MAX_BATCH_ANSWERS:
+                yield batch
+                batch, size = [], 0
+        yield batch
 
-    if isinstance(detail, list):
-        return InvalidRequestError(
-            [Problem(loc=each["loc"][1:], msg=each["msg"], type=each["type"]) for each in detail]
-        )
-    kinds = {error_type: kind for kind, (_, error_type) in STATUSES.items()}
-    return kinds.get(detail["error_type"], SaysoError)(detail["message"])
+
+def _is_busy(entry: Any) -> bool:
+    return isinstance(entry, dict) and isinstance(entry.get("error"), dict) and entry["error"].get("status") in BUSY

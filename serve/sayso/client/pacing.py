@@ -1,6 +1,7 @@
 """Keeps a server busy without flooding it, and keeps results in the order of their rows."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
@@ -13,31 +14,40 @@ INITIAL_LIMIT = 4
 PER_REPLICA = 64
 MAX_LIMIT = 1024
 # Rows that are read ahead, for each one in flight, so that a slow row does not idle the replicas.
-_AHEAD = 4
+AHEAD = 4
+# Several batches are in flight at once, so the server has work while one batch's rows are being written.
+MAX_BATCH = 32
 # More requests in flight only lengthen a queue that is already this long, and more work is lost on a stop.
 _SLOW_SECONDS = 5.0
 
 
 class Pace:
-    """Limits the requests in flight. The limit grows by one with each quick answer, and halves on a busy reply."""
+    """Limits one call's rows in flight. The limit grows by one with each quick answer, and halves on a busy reply."""
 
     def __init__(self, max_limit: int | None) -> None:
         self._max_limit = max_limit
         self.limit = max_limit or INITIAL_LIMIT
+        self.answered_at: float | None = None
+        # This is false once the server has shown that it has no usable batch route.
+        self.sends_batches = True
         self._replicas: set[str | None] = set()
         self._in_flight = self._halvings = 0
         self._last_seconds = 0.0
         self._queue = asyncio.Lock()
         self._freed = asyncio.Event()
 
+    @property
+    def batch_size(self) -> int:
+        return max(1, min(MAX_BATCH, self.limit // 2)) if self.sends_batches else 1
+
     @asynccontextmanager
-    async def turn(self) -> AsyncIterator[Callable[[], None]]:
-        """Waits for a free slot, and yields a function to call if the server was busy."""
+    async def turn(self, rows: int = 1) -> AsyncIterator[Callable[[], None]]:
+        """Waits until there is room for these rows, and yields a function to call if the server was busy."""
         async with self._queue:
-            while self._in_flight >= self.limit:
+            while self._in_flight and self._in_flight + rows > self.limit:
                 self._freed.clear()
                 await self._freed.wait()
-        self._in_flight += 1
+        self._in_flight += rows
         loop, halvings = asyncio.get_running_loop(), self._halvings
         began = loop.time()
 
@@ -50,14 +60,25 @@ class Pace:
             yield slow_down
         finally:
             self._last_seconds = loop.time() - began
-            self._in_flight -= 1
+            self._in_flight -= rows
             self._freed.set()
 
     def answered(self, *replicas: str | None) -> None:
+        self.answered_at = time.monotonic()
         if len(self._replicas) < MAX_LIMIT:
             self._replicas.update(replicas)
         if self._last_seconds < _SLOW_SECONDS or self.limit < INITIAL_LIMIT * len(self._replicas):
             self.limit = min(self.limit + 1, self._max_limit or min(MAX_LIMIT, PER_REPLICA * len(self._replicas)))
+
+
+async def all_or_none(calls: Iterable[Awaitable[R]]) -> list[R]:
+    """It is `asyncio.gather`, except that the first failure cancels the other calls."""
+    tasks = list(map(asyncio.ensure_future, calls))
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 async def in_order(rows: Iterable[T], ask: Callable[[T], Awaitable[R]], keep: Callable[[R], None], pace: Pace) -> None:
@@ -65,7 +86,7 @@ async def in_order(rows: Iterable[T], ask: Callable[[T], Awaitable[R]], keep: Ca
     try:
         for row in rows:
             tasks.append(asyncio.ensure_future(ask(row)))
-            while len(tasks) >= _AHEAD * pace.limit:
+            while len(tasks) >= AHEAD * pace.limit:
                 keep(await tasks.popleft())
         while tasks:
             keep(await tasks.popleft())

@@ -23,6 +23,8 @@ Act = Annotated[
 ]
 ModelName = Annotated[str | None, Field(exclude_if=is_absent, description="In a cascade: the model that answered.")]
 NO_FIT = Verdict()
+# Other servers round their probabilities, to as few as two places.
+_ROUNDING = 0.005
 
 
 class _Answer(BaseModel):
@@ -86,6 +88,10 @@ class Features:
 
 def _clamp(value: float, top: float = 1.0) -> float:
     return min(max(value, 0.0), top)
+
+
+def is_distribution(p: Sequence[float]) -> bool:
+    return all(0 <= value <= 1 for value in p) and abs(math.fsum(p) - 1) <= min(_ROUNDING * len(p), 0.5) + 1e-9
 
 
 def choice_confidence(p: Sequence[float]) -> float:

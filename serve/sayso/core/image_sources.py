@@ -1,8 +1,9 @@
-"""Images as a Python program or the command line gives them. The HTTP API never opens a path."""
+"""Images as a request or a Python program gives them. The HTTP API never opens a path."""
 
+import asyncio
 import io
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from PIL import Image as Pillow
@@ -12,6 +13,26 @@ from sayso.core.decision import Image
 from sayso.errors import UnsupportedRequestError, one_line
 
 ImageSource = bytes | str | os.PathLike[str] | Pillow.Image
+
+
+class InlineImages:
+    """Gathers the images that a request carries, and then reads them all off the event loop. It opens no path."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._sources: list[tuple[str, str | None, str | Callable[[], bytes]]] = []
+
+    def add(self, name: str, placeholder: str | None, source: str | Callable[[], bytes]) -> None:
+        """`source` is a URL, or a function that returns the file's bytes."""
+        self._sources.append((name, placeholder, source))
+
+    async def read(self) -> tuple[Image, ...]:
+        images.check_count(len(self._sources), self._limit)
+        files = (
+            (name, placeholder, images.from_data_url(source, name) if isinstance(source, str) else source())
+            for name, placeholder, source in self._sources
+        )
+        return await asyncio.to_thread(lambda: images.identify(list(files))) if self._sources else ()
 
 
 def read_sources(sources: Sequence[ImageSource] | Mapping[str, ImageSource], limit: int) -> tuple[Image, ...]:

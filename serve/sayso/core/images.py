@@ -7,7 +7,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import numpy
 from PIL import ExifTags, UnidentifiedImageError
 from PIL import Image as Pillow
 
@@ -93,9 +92,10 @@ def upright_rgb(picture: Pillow.Image) -> Pillow.Image:
 
 def _eight_bits(grey: Pillow.Image) -> Pillow.Image:
     """Scales 16 bits down to 8. Pillow's `convert` would clip them to white."""
-    values = numpy.asarray(grey)
-    shown = numpy.where(values == grey.info.get("transparency", -1), 255, values >> 8)
-    return Pillow.fromarray(shown.astype(numpy.uint8))
+    transparent = grey.info.get("transparency")
+    shown = grey.convert("I").point([255 if value == transparent else value >> 8 for value in range(2**16)], "L")
+    shown.info = {}
+    return shown
 
 
 @contextmanager

@@ -9,11 +9,13 @@ from functools import partial
 from typing import Any
 
 from sayso.client.background import BackgroundLoop
-from sayso.client.base import BaseDecider, Images
-from sayso.core.answers import Decision, answers, decision_of
+from sayso.client.base import BaseDecider, Images, RowResult, probe
+from sayso.client.pacing import Pace
+from sayso.core.answers import Decision, Features, answers, decision_of
 from sayso.core.decision import Provenance, Request, Result
-from sayso.core.image_sources import read_sources
-from sayso.errors import SaysoError
+from sayso.core.image_sources import InlineImages, read_sources
+from sayso.core.requests import StateRequest
+from sayso.errors import EngineError, RequestError, SaysoError
 from sayso.operation.settings import DeciderSettings
 
 
@@ -23,13 +25,16 @@ class Decider(BaseDecider):
     `model` is a hub name, a folder or an s3:// URL. `settings` are the model settings of docs/settings.md, such as
     `engine`, `revision` and `dtype`. A call has no deadline unless `deadline_seconds` is given.
     One Decider serves any number of threads and event loops, but not a forked process.
+
+        with Decider("Mapika/decider-0.8b") as decider:
+            decision = decider.decide("It arrived broken.", {"refund": Noul(instructions="Is a refund due?")})
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         from sayso.runtime.replica.replica import Replica
         from sayso.runtime.scheduler.limits import Limits
 
-        parsed = DeciderSettings.parse({"model": os.fspath(model), **settings})
+        self.settings = parsed = DeciderSettings.parse({"model": os.fspath(model), **settings})
         self._deadline = parsed.deadline_seconds
         self._background = BackgroundLoop(self, survives_fork=False)
         self._replica = self._background.first(partial(Replica.load, parsed, Limits()))
@@ -39,11 +44,29 @@ class Decider(BaseDecider):
     def provenance(self) -> Provenance:
         return self._replica.provenance
 
-    async def _decide_many(self, requests: list[Request | SaysoError]) -> list[Decision | SaysoError]:
-        asked = [request for request in requests if isinstance(request, Request)]
-        found = await self._replica.decide_many(asked, self._deadline) if asked else []
-        decided = (self._decision(r, o) if isinstance(o, Result) else o for r, o in zip(asked, found, strict=True))
-        return [next(decided) if isinstance(request, Request) else request for request in requests]
+    async def _decide_many(self, requests: list[Request]) -> list[Decision | SaysoError]:
+        found = await self._replica.decide_many(requests, self._deadline)
+        return [self._decision(r, o) if isinstance(o, Result) else o for r, o in zip(requests, found, strict=True)]
+
+    async def _answer(self, query: StateRequest, pace: Pace) -> RowResult:
+        try:
+            async with pace.turn():
+                result = await self._read(query)
+        except RequestError as error:
+            return error
+        except EngineError as error:
+            # If this probe fails too, the row is not to blame.
+            await self._read(probe(has_questions=bool(self.provenance.max_options)))
+            return error
+        pace.answered(None)
+        return result
+
+    async def _read(self, query: StateRequest) -> Decision | Features:
+        request = await query.with_images(InlineImages(self.provenance.max_images), {})
+        if request.questions:
+            return self._decision(request, await self._result(request))
+        result = await self._result(dataclasses.replace(request, wants_features=True))
+        return Features(result.features, result.origin)
 
     def _decision(self, request: Request, result: Result) -> Decision:
         return decision_of(self.provenance.model, request, result, answers(request, result))

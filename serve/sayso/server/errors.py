@@ -1,4 +1,4 @@
-"""The one table from errors to HTTP statuses, and each dialect's shape for them."""
+"""Each dialect's shape for an error."""
 
 import json
 
@@ -10,19 +10,6 @@ from starlette.responses import Response
 from sayso import errors
 from sayso.server.observe import exchange
 
-STATUSES: dict[type[errors.SaysoError], tuple[int, str]] = {
-    errors.TooLongError: (400, "max_tokens_exceeded"),
-    errors.UnsupportedRequestError: (400, "api_usage_error"),
-    errors.AuthenticationError: (401, "authentication_error"),
-    errors.ForbiddenError: (403, "permission_error"),
-    errors.SlowBodyError: (408, "request_timeout"),
-    errors.BodyTooLargeError: (413, "request_too_large"),
-    errors.UnknownEncodingError: (415, "unsupported_encoding"),
-    errors.RateLimitError: (429, "rate_limit_error"),
-    errors.EngineError: (502, "engine_error"),
-    errors.UnavailableError: (503, "unavailable_error"),
-    errors.OverloadedError: (529, "overloaded_error"),
-}
 _OPENAI_CODES = {
     "rate_limit_error": "rate_limit_exceeded",
     "max_tokens_exceeded": "context_length_exceeded",
@@ -99,7 +86,7 @@ def classify(error: Exception) -> tuple[int, str, str]:
         return error.status_code, "api_usage_error", f"{error.detail}. The routes are listed at /docs."
     if isinstance(error, ClientDisconnect):
         return 400, "api_usage_error", "The connection closed before the body ended."
-    for kind, (status, error_type) in STATUSES.items():
+    for kind, (status, error_type) in errors.STATUSES.items():
         if isinstance(error, kind):
             return status, error_type, str(error)
     return 500, "internal_error", "The server failed; its log has the cause."

@@ -14,14 +14,13 @@ from pydantic import BaseModel
 
 from sayso.core import decision
 from sayso.core.answers import Answer, answers, result_origin
-from sayso.errors import EngineError, OverloadedError, SaysoError, UnavailableError
+from sayso.errors import STATUSES, EngineError, OverloadedError, SaysoError, UnavailableError
 from sayso.operation.settings import Settings
 from sayso.server.body.image_urls import ImageCollector
 from sayso.server.catalog.catalog import Catalog
 from sayso.server.catalog.routes import Route
 from sayso.server.catalog.shadows import Live
 from sayso.server.decision_log.writer import DecisionLog, Origin
-from sayso.server.errors import STATUSES
 from sayso.server.observe import exchange
 
 # The headers of an answer that a page of another origin may read.

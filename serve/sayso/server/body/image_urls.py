@@ -2,13 +2,14 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from yarl import URL
 
 from sayso.core import images
 from sayso.core.decision import Image
+from sayso.core.image_sources import InlineImages
 from sayso.errors import UnsupportedRequestError
 from sayso.operation.settings import ModelSettings
 
@@ -16,17 +17,12 @@ FETCH_SECONDS = 5
 MAX_FETCHED = 32 * 2**20
 
 
-class ImageCollector:
-    """Gathers a request's images, and then reads them all off the event loop."""
+class ImageCollector(InlineImages):
+    """It also fetches the images that are URLs on one of `hosts`."""
 
     def __init__(self, settings: ModelSettings, hosts: Sequence[str] = ()) -> None:
-        self._limit, self._hosts = settings.max_images, hosts
-        self._sources: list[tuple[str, str | None, str | Callable[[], bytes]]] = []
-        self._fetched = 0
-
-    def add(self, name: str, placeholder: str | None, source: str | Callable[[], bytes]) -> None:
-        """`source` is a URL, or a function that returns the file's bytes."""
-        self._sources.append((name, placeholder, source))
+        super().__init__(settings.max_images)
+        self._hosts, self._fetched = hosts, 0
 
     def place(self, url: str) -> str:
         """Adds an image that stands among text, and returns the placeholder to write there."""
@@ -34,23 +30,16 @@ class ImageCollector:
         return placeholder
 
     async def read(self) -> tuple[Image, ...]:
-        if not self._sources:
-            return ()
         images.check_count(len(self._sources), self._limit)
         try:
             async with asyncio.timeout(FETCH_SECONDS):
-                readers = [await self._reader(name, source) for name, _, source in self._sources]
+                for at, (name, placeholder, source) in enumerate(self._sources):
+                    if isinstance(source, str) and source[:8].lower().startswith(("http://", "https://")):
+                        file = await self._fetch(self._allowed(source, name), name)
+                        self._sources[at] = name, placeholder, partial(bytes, file)
         except TimeoutError:
             raise UnsupportedRequestError(f"The images were not fetched within {FETCH_SECONDS} s.") from None
-        named = zip(self._sources, readers, strict=True)
-        return await asyncio.to_thread(lambda: images.identify([(name, at, read()) for (name, at, _), read in named]))
-
-    async def _reader(self, name: str, source: str | Callable[[], bytes]) -> Callable[[], bytes]:
-        if not isinstance(source, str):
-            return source
-        if source[:8].lower().startswith(("http://", "https://")):
-            return partial(bytes, await self._fetch(self._allowed(source, name), name))
-        return partial(images.from_data_url, source, name)
+        return await super().read()
 
     def _allowed(self, text: str, name: str) -> URL:
         try:
