@@ -116,10 +116,10 @@ def test_no_cut_of_a_value_without_a_final_newline_grants_more(file, seed, write
 
 @pytest.mark.parametrize("write", [overwrite, replace])
 @pytest.mark.parametrize("cut", ["b", B, f"{B} mod", f"{B} models=sm"])
-def test_a_cut_is_logged_once_without_the_key_and_locks_nobody_out(file, caplog, write, cut):
+def test_a_cut_is_logged_once_without_the_key_and_leaves_that_key_as_it_was(file, caplog, write, cut):
     ring = started(file, f"{A}\n{B} models=small\n{C}\n")
     write(file, f"{A}\n{cut}")
-    assert grant(ring, B).models == {"small"} and grant(ring, A) and grant(ring, C) and not grant(ring, "b")
+    assert grant(ring, B).models == {"small"} and grant(ring, A) and not grant(ring, "b")
     assert caplog.text.count("line 2 looks cut short") == 1 and B not in caplog.text
 
 
@@ -130,6 +130,13 @@ def test_removing_whole_keys_takes_effect_with_or_without_a_final_newline(file, 
     ring = started(file, "\n".join(f"{key} rate=5" for key in (A, B, C)) + end)
     write(file, "\n".join(f"{key} rate=5" for key in left))
     assert [key for key in (A, B, C) if grant(ring, key)] == left and not caplog.text
+
+
+@pytest.mark.parametrize("write", [overwrite, replace])
+def test_a_key_that_stood_after_a_refused_line_is_removed(file, write):
+    ring = started(file, f"{A} tenant=acme priority=low\n{B} tenant=beta")
+    write(file, f"{A} tenant=acme")
+    assert grant(ring, A).low_priority and not grant(ring, B)
 
 
 def test_a_key_is_removed_even_by_a_change_whose_last_line_is_refused(file):

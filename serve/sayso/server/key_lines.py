@@ -80,7 +80,6 @@ class KeyLines:
         return None
 
     def _cut_off(self, last: bytes) -> list[bytes]:
-        """Returns the entries in use that the cut has taken away. Any other that is missing was removed on purpose."""
-        if starts := [at for at, entry in enumerate(self._in_use) if entry.startswith(last)]:
-            return self._in_use[starts[-1] :]
-        return [entry for entry in self._in_use if _secret(entry) == _secret(last)]
+        """Returns the entry in use that was cut. Those after it are not kept, because they may have been removed."""
+        own = [entry for entry in self._in_use if _secret(entry) == _secret(last)]
+        return own or [entry for entry in self._in_use if entry.startswith(last)][-1:]
