@@ -161,6 +161,18 @@ async def test_pydantic_ai(output, instructions):
         assert tuple(found.get("ticket", found).values()) == right
 
 
+async def test_pydantic_ai_with_the_claim_in_a_docstring():
+    from pydantic_ai import Agent
+
+    class Refund(BaseModel):
+        """The customer wants a refund."""
+
+        answer: bool
+
+    for state, (refund, _, _) in RIGHT.items():
+        assert (await Agent("system-one:jev-latest", output_type=Refund).run(state)).output.answer == refund
+
+
 async def test_pydantic_ai_with_a_description_of_yes_and_of_no():
     from pydantic_ai import Agent
 

@@ -26,6 +26,13 @@ FRAMING = {"goal": "Triage.", "background": "Be brief.", "context": ["Order: A p
         ({"question": "It is about {}.", "option": "spam"}, None, "It is about spam."),
         ({"item": "a lamp", "question": "Is the item named?", "days": 3}, None, "Is the item named? a lamp, days 3"),
         ({"question": "Is it valid?", "field": "tax_id", "as": "text"}, None, "Is it valid? tax_id, text"),
+        ({"field": "answer", "goal": "They want a refund.", "background": "Be brief."}, None, "They want a refund."),
+        ({"field": "result", "background": "They want a refund."}, None, "They want a refund."),
+        (
+            {"counterparty": "A bank.", "not_found": "It is lost.", "exception_type": "Late"},
+            None,
+            "A bank. It is lost. Late",
+        ),
         ({"goal": "They want a refund."}, None, "They want a refund."),
         (["It is late.", ["wet", None], {"lost": True}], None, "It is late. wet, lost true"),
         (None, {"what": "It is spam", "not_for": "news", "notFor": "ads", "notes": "bulk"}, "It is spam, bulk"),

@@ -14,7 +14,13 @@ _FRAMING = ("goal", "background", "context", "premise")
 # A description of yes with this many words is a claim by itself.
 _SENTENCE_WORDS = 3
 # Such a key holds what an answer does not cover. In a hypothesis, that would count in the answer's favour.
-_EXCLUSION = re.compile(r"(?:^|[\W_])(?:not|never)(?:$|[\W_])|^not(?-i:[A-Z])|^(?:exclu|except|unless|counter)", re.I)
+_EXCLUSION = re.compile(
+    r"(?:not|never)(?:[ _-]?(?:for|when|if))?|exclu(?:des?|ded|ding|sions?)|except(?:ions?)?|unless"
+    r"|(?:counter|non|not)[ _-]?examples?",
+    re.IGNORECASE,
+)
+# A field of such a name says nothing, so what is asked can only be in the framing.
+_GENERIC_FIELDS = ("answer", "result", "value", "response", "output", "decision", "verdict")
 
 
 def of_options(question: Question) -> list[str]:
@@ -57,6 +63,8 @@ def _parts(instructions: Content | None) -> tuple[str, str, str]:
     # Beside other keys, a field is something that the question refers to.
     field = _prose(rest.pop("field", None)) if rest.keys() <= {"question", "field", "option"} else ""
     question, option = _prose(rest.pop("question", None)), _prose(rest.pop("option", None))
+    if not question and field.lower() in _GENERIC_FIELDS:
+        question = _prose(instructions.get("goal") or instructions.get("background"))
     return _joined(question, _prose(rest)), field and re.sub("[_.]", " ", field) + ".", option
 
 
@@ -68,7 +76,7 @@ def _prose(content: Content | None) -> str:
 def _values(value: object, key: str = "") -> Iterator[str]:
     if isinstance(value, dict):
         for name, item in value.items():
-            if not _EXCLUSION.search(str(name)):
+            if not _EXCLUSION.fullmatch(str(name)):
                 yield from _values(item, str(name))
     elif isinstance(value, list | tuple):
         for item in value:
