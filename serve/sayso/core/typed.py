@@ -97,9 +97,11 @@ def _are_alike(one: _Field, other: _Field) -> bool:
         return False
     if not (isinstance(a, Choice) and isinstance(b, Choice)):
         return a == b
-    fewer, more = sorted((a.criteria.items(), b.criteria.items()), key=len)
+    if a.instructions:
+        return a.criteria == b.criteria
     # Without instructions, a further option such as "unknown" does not say what else is asked.
-    return fewer == more or (not a.instructions and len(fewer) > 1 and fewer <= more)
+    fewer, more = sorted(({(name.casefold(), str(text)) for name, text in c.criteria.items()} for c in (a, b)), key=len)
+    return fewer == more or (len(fewer) > 1 and fewer <= more) or 2 * len(fewer & more) > len(more)
 
 
 def _named(name: str, unnamed: _Field) -> _Field:
@@ -133,7 +135,8 @@ def _field(name: str, info: FieldInfo) -> _Field:
         raise ValueError("Two of its values are written alike, so they cannot be told apart")
     if is_enum and not description:
         description = own_docstring(kind) or description
-    if not description and not any(options.values()) and all(map(_BARE_OPTION.fullmatch, options)):
+    is_bare = all(map(_BARE_OPTION.fullmatch, options)) or {"yes", "no"} <= set(map(str.casefold, options))
+    if is_bare and not description and not any(options.values()):
         description = instructions
     return _Field(Choice(instructions=description, criteria=options), values)
 
