@@ -1,7 +1,6 @@
 # docs/operations.md explains these; examples/ has four starting points.
 
-# The name of every object, and the metrics' job label. At most 47 characters. Default: the release's name, or as
-# another chart's dependency RELEASE-sayso or RELEASE-ALIAS.
+# The name of every object, and the metrics' job label. At most 47 characters. Default: the release's name.
 nameOverride: ""
 
 image:

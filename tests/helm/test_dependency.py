@@ -35,13 +35,15 @@ def test_the_parent_turns_it_on_and_off(objects, switch, is_on):
         "tags": ({"condition": "sayso.enabled", "tags": ["models"]}, {"tags": {"models": is_on}}),
         "global": ({"condition": "global.models"}, {"global": {"models": is_on, "imageRegistry": "other"}}),
     }[switch]
-    # The parent's own objects are often named shop.
-    assert services(objects([dependency], {"sayso": SMALL} | values)) == (["shop-sayso"] if is_on else [])
+    assert services(objects([dependency], {"sayso": SMALL} | values)) == (["shop"] if is_on else [])
 
 
 def test_two_aliases_share_no_object_and_select_only_their_own_pods(objects):
     one, several = (yaml.safe_load(path.read_text()) for path in (EVERYTHING, CATALOG))
-    values = {"triage": one | {"nameOverride": ""}, "spamFilter": several | {"image": SMALL["image"]}}
+    values = {
+        "triage": one | {"nameOverride": "shop-triage"},
+        "spamFilter": several | {"image": SMALL["image"], "nameOverride": "shop-spam-filter"},
+    }
     found = objects([{"alias": alias} for alias in values], values)
     assert services(found) == ["shop-spam-filter", "shop-triage"]
     assert len({(each["kind"], each["metadata"]["name"]) for each in found}) == len(found)

@@ -1,12 +1,12 @@
-{{/* A dependency shares its release with its parent's objects, and perhaps with itself under another alias. */}}
+{{/* Under an alias, the chart may share its release with itself. */}}
 {{- define "sayso.instance" -}}
-{{- if .Chart.IsRoot }}{{ .Release.Name }}
+{{- if or .Chart.IsRoot (eq .Chart.Name "sayso") }}{{ .Release.Name }}
 {{- else }}{{ printf "%s-%s" .Release.Name (kebabcase .Chart.Name) | trunc 63 | trimSuffix "-" }}
 {{- end }}
 {{- end }}
 
 {{- define "sayso.name" -}}
-{{ .Values.nameOverride | default (include "sayso.instance" .) }}
+{{ .Values.nameOverride | default .Release.Name }}
 {{- end }}
 
 {{- define "sayso.image" -}}
