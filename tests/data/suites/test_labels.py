@@ -106,7 +106,7 @@ def test_labels_that_differ_only_in_punctuation_are_one_option_and_are_named(fol
 
 
 def test_signs_that_have_a_meaning_keep_labels_apart(folder):
-    labels = ["C", "C++", "C#", "A", "A-", "1", "-1", "1.5", "15", ".5", "5", "5%", "<5", "?", "!"]
+    labels = ["C", "C++", "C#", "A", "A-", "1", "-1", "1.5", "15", ".5", "5", "5%", "<5", "?", "!", "[2,3)", "(2,3]"]
     options, _, said = built(saved("in.csv", label=labels))
     assert (sorted(options), said) == (sorted(labels), "")
 

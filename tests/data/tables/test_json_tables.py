@@ -29,6 +29,7 @@ def read(content, name="in.json"):
     return [row.whole for row in rows]
 
 
+@pytest.mark.only(r"^(?!.*jsonl-lists)")
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 @pytest.mark.parametrize(("indent", "name"), [(None, "in.json"), (2, "in.json"), (None, "in.jsonl")])
 def test_every_orientation_gives_the_same_rows(folder, shape, indent, name):
@@ -69,3 +70,8 @@ def test_a_table_over_the_limit_is_refused_with_a_way_to_save_it(folder, monkeyp
     monkeypatch.setattr(readers, "MAX_ROW_CHARACTERS", 50)
     with pytest.raises(DataError, match=r"50 characters.*lines=True"):
         read(json.dumps(BY_COLUMNS, indent=indent))
+
+
+@pytest.mark.parametrize("cell", [["hi", "I want a refund"], {"en": "Late", "de": "Spät"}])
+def test_the_one_row_of_a_json_lines_file_is_not_taken_for_columns(folder, cell):
+    assert [row["text"] for row in read({"text": cell, "title": cell}, "in.jsonl")] == [cell]

@@ -54,8 +54,27 @@ def test_quotes_that_may_join_rows_need_the_flag(folder, name, label):
 def test_a_csv_file_is_quoted_unless_a_cell_would_join_whole_rows(folder, delimiter):
     with pytest.raises(DataError, match=r"line 2: .*--no-quoting"):
         read(plain(OPEN_AND_CLOSED).replace("\t", delimiter), "in.csv")
-    for text in (f"Hi{delimiter} you\nBye", f"Hi{delimiter}\nBye", f"1{delimiter}000\nBye"):
+    for text in (f"Hi{delimiter} you\nBye", f"Hi{delimiter}\nBye", *["1,000\nBye"] * (delimiter == ",")):
         assert read(plain([f'"{text}"'], f"{delimiter}other").replace("\t", delimiter), "in.csv") == [text]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("in.tsv", 'id\ttext\tnote\n1\t"Next day\n2\tfine\n3\tscreen is 15"\n4\tok\n'),
+        ("in.tsv", 'id\ttext\tnote\n1\t"Next day\tn\n2\tfine\n3\tscreen is 15"\tn\n4\tok\tn\n'),
+        ("in.tsv", 'text\tnote\n"Next day\nfine\nscreen is 15"\nok\tn\n'),
+        ("in.csv", 'id|text\n1|"Next day\n2|2 left\n3|3 left, size 15"\n4|ok\n'),
+    ],
+)
+def test_rows_that_lack_their_last_cell_or_start_with_a_digit_are_not_joined_either(folder, name, content):
+    with pytest.raises(DataError, match=r"line 2: .*--no-quoting"):
+        read(content, name)
+    assert len(read(content, name, quoting=False)) == 4
+
+
+def test_a_spreadsheets_cell_may_have_indented_lines(folder):
+    assert read('id\ttext\n1\t"Error\n\tat main\nThanks"\n') == ["Error\n\tat main\nThanks"]
 
 
 def test_both_commands_take_the_flag(folder, server):

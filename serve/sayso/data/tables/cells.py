@@ -22,6 +22,8 @@ _ITEM = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|-?\d++(?:\.\d*+)?""
 _LIST = re.compile(rf"""(?:\{{["']choices["']: ?)?(\[\s*+(?:(?:{_ITEM.pattern})[,\s]*+)*+\])\}}?""")
 # Signs that set labels apart, as in C++, A- or 1.5, are not among these.
 _OPENING, _CLOSING = "\"'‘“«([¿¡ ", "\"'’”»)].,;:!?。、 "  # noqa: RUF001
+# Its brackets say whether it holds its ends.
+_RANGE = re.compile(r"[(\[].*\d.*[)\]]")
 _BETWEEN_LETTERS = re.compile(r"(?<=[^\W\d_])[-–_./,:;'’ ]+(?=[^\W\d_])")  # noqa: RUF001
 _TRUTHS = {
     **dict.fromkeys(("yes", "y", "true", "t", "1"), True),
@@ -148,6 +150,8 @@ def label_text(cell: Any) -> str:
 
 def unpunctuated(text: str) -> str:
     """Returns what labels share that differ only in punctuation, such as "card lost" and "Card-lost."."""
+    if _RANGE.fullmatch(plain(text)):
+        return plain(text)
     return _BETWEEN_LETTERS.sub("", plain(text).lstrip(_OPENING).rstrip(_CLOSING)) or plain(text)
 
 

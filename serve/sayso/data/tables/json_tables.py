@@ -82,6 +82,8 @@ def _has_any(row: Any, needed: set[str]) -> bool:
 
 def _from_columns(value: dict[str, Any], asked: list[Any], *, is_named_lines: bool) -> list[Any] | None:
     columns = list(value.values())
+    if is_named_lines and not all(map(_is_numbered, columns)):
+        return None
     is_aligned = len(columns) > 1 and all(type(column) is type(columns[0]) for column in columns)
     if is_aligned and isinstance(columns[0], list) and len(set(map(len, columns))) == 1:
         return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
@@ -92,7 +94,7 @@ def _from_columns(value: dict[str, Any], asked: list[Any], *, is_named_lines: bo
     may_be_columns = all(isinstance(column, dict) for column in columns) or all(
         isinstance(cell, list) or _is_numbered(cell) for cell in asked
     )
-    if may_be_columns and not is_named_lines:
+    if may_be_columns:
         raise UnreadableError(
             f"this may be one row, or a table saved by columns. {_AS_RECORDS}, in a file whose name ends in .jsonl"
         )

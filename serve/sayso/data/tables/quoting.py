@@ -12,6 +12,7 @@ from sayso.data.tables.readers import Record, UnreadableError
 
 # A cell's start as a spreadsheet writes it. The group is its closing quote, if that is on the same line.
 _QUOTED = re.compile(r'"(?:[^"]++|"")*+("?)')
+_TAB = re.compile(r"\S *\t")
 
 
 def records(text: TextIO, header: Reading, delimiter: str, *, is_csv: bool) -> Iterator[Record]:
@@ -19,12 +20,13 @@ def records(text: TextIO, header: Reading, delimiter: str, *, is_csv: bool) -> I
     # CSV is quoted by definition, so it is in doubt only if every line could be a row.
     is_doubtful_csv = is_csv and header.width > 1 and _may_be_plain(text, header, delimiter)
     is_quoted = is_csv or _is_quoted(text, header, delimiter)
-    # In prose, a comma has a space or a line's end after it.
-    between_cells = re.compile(rf"{re.escape(delimiter)}[^\s\d]|\D{re.escape(delimiter)}\S")
+    # In prose, a delimiter has a space or a line's end after it, unless it is a number's comma.
+    between_cells = re.compile(r",[^\s\d]|\D,\S" if delimiter == "," else rf"{re.escape(delimiter)}\S")
     for line, cells in readers.below(text, header.line, delimiter, quoting=is_quoted):
         for cell in (cell for cell in cells if "\n" in cell):
-            has_tabs_of_rows = delimiter == "\t" and 0 < cell.count("\n") * (header.width - 1) <= cell.count("\t")
-            if has_tabs_of_rows or (is_doubtful_csv and between_cells.search(cell)):
+            # Whatever writes quotes also writes every cell of a row. A tab that only indents a line is no sign.
+            is_tsv_rows = delimiter == "\t" and header.width > 1 and (len(cells) < header.width or _TAB.search(cell))
+            if is_tsv_rows or (is_doubtful_csv and between_cells.search(cell)):
                 raise _doubt(line)
         yield line, cells
 
