@@ -88,8 +88,12 @@ def tiny_hybrid(folder, **options):
     return save(hybrid_model(**options), folder)
 
 
-def hybrid_model(*, multimodal=False, **changes):
-    """`multimodal` gives the layout of the real bases, with the text model under `model.language_model`."""
+def hybrid_model(*, multimodal=False, damping=1, **changes):
+    """`multimodal` gives the layout of the real bases, with the text model under `model.language_model`.
+
+    `damping` divides what the recurrent and the feed-forward layers add. Without it, a deep model of random weights
+    magnifies bfloat16's rounding to a tenth of its logits' spread, several times what a trained model does.
+    """
     import torch
     import transformers
     from tokenizers import Tokenizer
@@ -118,6 +122,8 @@ def hybrid_model(*, multimodal=False, **changes):
             # As initialised, the recurrent layers forget within a few tokens, and a lost state would go unnoticed.
             if name.endswith("A_log"):
                 parameter.fill_(-6.0)
+            elif name.endswith(("out_proj.weight", "down_proj.weight")):
+                parameter /= damping
     return model
 
 

@@ -49,7 +49,7 @@ MODELS = {
     "nli": (models.nli, makers.ZeroShot, ("transformers",)),
 }
 # Rounding errors grow with a model's depth, and the tests' bounds are for four layers.
-_REAL_BOUNDS = (0.1, 0.6)
+_REAL_BOUNDS = (0.05, 0.3)
 _LEAST_MARGIN = 1.5
 _COLD, _CACHED, _GROWN, _LOADED = "cold", "cached", "grown", "under load"
 _IN_FLIGHT = 32

@@ -37,7 +37,7 @@ def qwen(check: Check, size: str = "0.8B") -> dict[str, Any]:
 
     tokens = Tokenizer.from_file(str(check.tokenizer / "tokenizer.json")).get_vocab_size() + _SPARE_TOKENS
     if check.is_real:
-        return hybrid_shape(size) | {"vocab_size": max(tokens, _QWEN_VOCABULARY)}
+        return hybrid_shape(size) | {"vocab_size": max(tokens, _QWEN_VOCABULARY), "damping": 16}
     return hybrid_shape("small") | {"vocab_size": tokens}
 
 

@@ -30,7 +30,7 @@ _PYTHON, _RUST, _BARE = "vLLM's server", "vLLM's server in Rust", "the bare engi
 _POINTS = {"0.8B": [(1, 150, 1), (64, 1100, 1)], "4B": [(6, 150, 32)]}
 # Each system's cache takes this share of the GPU.
 _CACHE_SHARE = 0.08
-_CORES_FOR_EACH_FRONT_END = 4
+_MOST_FRONT_ENDS = 4
 
 
 def run(check: Check, names: Sequence[str]) -> None:
@@ -59,7 +59,7 @@ def _systems(check: Check, size: str, model: Path) -> dict[str, AbstractContextM
         memory = {"kv_cache_memory_bytes": cache, "gpu_memory_utilization": _CACHE_SHARE}
     given: dict[str, Any] = memory | check.engine_args
     tuned = systems.fastest_safe_arguments(setup, hybrid=True) | given
-    front_ends = max(1, len(hardware.cores()) // _CORES_FOR_EACH_FRONT_END)
+    front_ends = min(max(2, len(hardware.cores()) // 4), _MOST_FRONT_ENDS)
     found = {
         _ON_VLLM: _sayso(check, model, "--engine", "vllm", "--engine-args", json.dumps(given)),
         _PYTHON: systems.vllm_server(setup, model, api_server_count=front_ends, **tuned),
