@@ -5,6 +5,7 @@ import atexit
 import base64
 import logging
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
@@ -145,7 +146,7 @@ class Client(BaseDecider):
 
     async def _decide_many(self, requests: list[Request]) -> list[Decision | SaysoError]:
         """The first state goes alone. If the questions, the key or the server are at fault, the rest are not sent."""
-        rows, pace = list(map(self._row, requests)), Pace(None)
+        rows, pace, began = list(map(self._row, requests)), Pace(None), time.monotonic()
         results = {rows[0]: (first := await self._alone(rows[0], pace))}
         empty = _Row(rows[0].body | {"state": ""}, rows[0].questions)
         # A split's other models may take the questions that this state's model has refused.
@@ -158,7 +159,13 @@ class Client(BaseDecider):
             await all_or_none(ask_alone(row) for row in some if row not in results)
 
         async def ask_alone(row: _Row) -> None:
-            results[row] = await self._alone(row, pace)
+            try:
+                results[row] = await self._alone(row, pace)
+            except errors.OverloadedError as error:
+                # A missed deadline is one state's error, for as long as the server answers others.
+                if time.monotonic() - (pace.answered_at or began) > retries.PATIENCE_SECONDS:
+                    raise
+                results[row] = error
 
         try:
             await all_or_none(ask(rows[at : at + MAX_BATCH]) for at in range(1, len(rows), MAX_BATCH))
@@ -215,7 +222,7 @@ class Client(BaseDecider):
         reply = await self._transport.send("systemone", body, "answers")
         # A model that answers only through learned fits shows that it is there by refusing the probe.
         if is_answered := reply.status == 200 or errors.NO_LEARNED_FIT in reply.reason:
-            pace.answered()
+            pace.answered(reply.headers.get("x-sayso-replica"))
         return is_answered
 
     async def _together(self, rows: Sequence[_Row], pace: Pace) -> dict[_Row, Decision]:
@@ -237,7 +244,7 @@ class Client(BaseDecider):
         if reply.status == 200 and isinstance(entries, list) and len(entries) == len(rows):
             found = {row: each for at, row in enumerate(rows) if (each := read_batch_entry(reply, at, row.questions))}
             for _ in found:
-                pace.answered(*reply.headers.get("x-sayso-replica", "").split(","))
+                pace.answered(reply.headers.get("x-sayso-replica"))
             return found
         if reply.status in (200, TIMED_OUT, *_NO_SUCH_ROUTE) and pace.sends_batches:
             # After a timeout, the same rows may well be answered in time when each has all of it.

@@ -30,7 +30,7 @@ class Pace:
         self.answered_at: float | None = None
         # This is false once the server has shown that it has no usable batch route.
         self.sends_batches = True
-        self._replicas: set[str | None] = set()
+        self._replicas: set[str] = set()
         self._in_flight = self._halvings = 0
         self._last_seconds = 0.0
         self._queue = asyncio.Lock()
@@ -63,10 +63,11 @@ class Pace:
             self._in_flight -= rows
             self._freed.set()
 
-    def answered(self, *replicas: str | None) -> None:
+    def answered(self, replicas: str | None = None, *_: str) -> None:
+        """`replicas` names those that answered, with commas between them."""
         self.answered_at = time.monotonic()
         if len(self._replicas) < MAX_LIMIT:
-            self._replicas.update(replicas)
+            self._replicas.update((replicas or "").split(","))
         if self._last_seconds < _SLOW_SECONDS or self.limit < INITIAL_LIMIT * len(self._replicas):
             self.limit = min(self.limit + 1, self._max_limit or min(MAX_LIMIT, PER_REPLICA * len(self._replicas)))
 
