@@ -16,9 +16,11 @@ import psutil
 from benchmarks import page, systems
 from benchmarks.instant import PACED_TOKENS_A_SECOND
 from benchmarks.setup import Setup, log
+from sayso import Client
 from sayso.bench.load import Sample, ServerUnderLoad, closed_loop, open_loop
 from sayso.bench.workloads import Item, Shape, generate
-from sayso.data import batch, targets
+from sayso.data import batch
+from sayso.data.jobs import PinnedDecider
 from sayso.data.tables.table import Table
 from tests.commands import Server, alive
 
@@ -151,15 +153,16 @@ async def _beside_backfill(server: Server, capacity: float) -> str:
     return page.table(headings, rows)
 
 
-async def _batch(server: Server, items: list[Item]) -> float:
+def _batch(server: Server, items: list[Item]) -> float:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "rows.jsonl")
         source.write_text("".join(json.dumps({"text": item.state}) + "\n" for item in items))
         began = time.perf_counter()
-        job = batch.plan(Table(source), items[0].questions, ["text"], [], Path(folder, "out.csv"), keep_all=False)
+        path = Path(folder, "out.csv")
+        prepared = batch.prepare(Table(source), items[0].questions, ["text"], [], path, keep_all=False)
         # Another tenant, which finds nothing in the caches.
-        async with targets.connect(server.url, systems.MODEL_NAME, OTHER, 60, None) as target:
-            failed = await batch.decide(job, target, lambda *_: lambda: None)
+        with Client(server.url, model=systems.MODEL_NAME, key=OTHER) as client:
+            failed = batch.write(prepared, PinnedDecider.of(client), path)
         return (len(items) - failed) / (time.perf_counter() - began)
 
 
@@ -172,7 +175,7 @@ def measure(setup: Setup) -> str:
             overloads.append(asyncio.run(_overloaded(server, capacity)))
             log(f"  {overloads[-1]}")
             if haproxy:
-                batched = asyncio.run(_batch(server, items))
+                batched = _batch(server, items)
                 backfill = asyncio.run(_beside_backfill(server, capacity))
     rows = [(name, *(each[name] for each in overloads)) for name in overloads[0]]
     overload = page.table(("overload", "Ray's proxy", "HAProxy mode"), rows)

@@ -38,12 +38,14 @@ def batch(
     """Decide every row of a file, or those that an earlier attempt left."""
     options = rows.TargetOptions(url, local_model(url, model, flags), url_model, timeout, concurrency)
     from sayso.data import batch
+    from sayso.data.jobs import PinnedDecider
     from sayso.data.tables import cells
     from sayso.data.tables.table import Table
 
     table, questions = Table(file, encoding, sheet, header_line, quoting), cells.read_questions(question)
-    job = batch.plan(table, questions, text or ["text"], ids or [], output, keep_all=keep_columns)
-    failed = options.run(lambda target, progress: batch.decide(job, target, progress))
-    echo(f"Wrote {output}: {job.size:,} rows, of which {failed:,} failed.")
-    if failed == job.size:
+    prepared = batch.prepare(table, questions, text or ["text"], ids or [], output, keep_all=keep_columns)
+    with options.open() as (decider, progress):
+        failed = batch.write(prepared, PinnedDecider.of(decider, concurrency, progress), output)
+    echo(f"Wrote {output}: {prepared.size:,} rows, of which {failed:,} failed.")
+    if failed == prepared.size:
         raise SaysoError(f"Every row failed. The reasons are in {output}.")

@@ -1,27 +1,25 @@
 """The flags, target and progress bar of the commands that read a user's rows."""
 
-import asyncio
-import os
-import sys
+import math
 import time
-from collections.abc import Callable, Coroutine
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.markup import escape
 
 from sayso.errors import SaysoError
 from sayso.operation.settings import ModelSettings
 from sayso_cli.flags import DEFAULT_URL
-from sayso_cli.terminal import Steps, progress_bars
+from sayso_cli.terminal import Steps, echo, printable, progress_bars
 
 if TYPE_CHECKING:
-    from sayso.data import run
-    from sayso.data.targets import Target
+    from sayso.client.base import BaseDecider
+    from sayso.data.jobs import Progress
 
-T = TypeVar("T")
 _LOG_SECONDS = 10
 
 RowsFile = Annotated[Path, typer.Argument(help="CSV, TSV, .xlsx, JSON Lines, JSON or Parquet; gzip too.")]
@@ -63,55 +61,46 @@ class TargetOptions:
     timeout: float
     concurrency: int | None
 
-    def run(self, work: Callable[["Target", "run.Progress"], Coroutine[Any, Any, T]]) -> T:
-        """Opens the target, and runs `work` on it with a progress bar."""
-        from sayso.client.transport import KEY_VARIABLE
-        from sayso.data import targets
-        from sayso.runtime.decider import Decider
+    @contextmanager
+    def open(self) -> Iterator[tuple["BaseDecider", "Progress"]]:
+        """Yields the decider, and a callback that shows a job's progress."""
+        from sayso import Client, Decider
 
-        async def ask_server() -> T:
-            url, key = self.url or DEFAULT_URL, os.environ.get(KEY_VARIABLE)
-            async with targets.connect(url, self.url_model, key, self.timeout, self.concurrency) as server:
-                return await work(server, begin)
+        decider: BaseDecider
+        if self.settings:
+            with Steps() as steps:
+                steps(f"Loading {self.settings.model}")
+                decider = Decider(**self.settings.model_dump())
+        else:
+            decider = Client(self.url or DEFAULT_URL, model=self.url_model, deadline_seconds=self.timeout)
+        with decider, ExitStack() as stack:
+            progress = _ShownProgress(stack)
+            try:
+                yield decider, progress
+            except (KeyboardInterrupt, SaysoError):
+                if progress.step:
+                    echo("Stopped. The rows so far are kept. With the same input, the same command resumes.", err=True)
+                raise
 
-        has_begun = False
 
-        def begin(total: int, done: int) -> Callable[[], None]:
-            nonlocal has_begun
-            has_begun = True
+class _ShownProgress:
+    """Moves a bar on a terminal, and otherwise logs every 10 s."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self.step: str | None = None
+        self._stack, self._bars, self._logged_at = stack, progress_bars(), -math.inf
+        self._task = self._bars.add_task("")
+
+    def __call__(self, step: str, done: int, total: int) -> None:
+        if step != self.step:
             if done:
-                typer.echo(f"Keeping {done:,} rows that were answered earlier.", err=True)
-            return _bar(stack, total, done)
-
-        try:
-            with ExitStack() as stack:
-                if not self.settings:
-                    return asyncio.run(ask_server())
-                with Steps() as steps:
-                    steps(f"Loading {self.settings.model}")
-                    decider = stack.enter_context(Decider(**self.settings.model_dump()))
-                return asyncio.run(work(targets.LocalModel(decider, self.settings, self.concurrency), begin))
-        finally:
-            if has_begun and isinstance(sys.exception(), KeyboardInterrupt | SaysoError):
-                typer.echo(
-                    "Stopped. The rows so far are kept. With the same input, the same command resumes.", err=True
-                )
-
-
-def _bar(stack: ExitStack, total: int, done: int) -> Callable[[], None]:
-    """Returns a function to call after each row. It moves a bar on a terminal, and otherwise logs every 10 s."""
-    if sys.stderr.isatty():
-        bar = stack.enter_context(progress_bars())
-        task = bar.add_task("Resuming" if done else "Deciding", total=total, completed=done)
-        return lambda: bar.advance(task)
-    logged_at = -float("inf")
-
-    def tick(rows: int = 1) -> None:
-        nonlocal done, logged_at
-        done += rows
-        if time.monotonic() - logged_at > _LOG_SECONDS:
-            logged_at = time.monotonic()
-            typer.echo(f"{done:,} of {total:,} rows", err=True)
-
-    tick(0)
-    return tick
+                echo(f"Keeping {done:,} rows that were answered earlier.", err=True)
+            if not self.step:
+                self._stack.enter_context(self._bars)
+            self.step, self._logged_at = step, -math.inf
+            self._bars.reset(self._task, description=escape(printable(step)), total=total, completed=done)
+        if not self._bars.disable:
+            self._bars.update(self._task, completed=done)
+        elif time.monotonic() - self._logged_at > _LOG_SECONDS:
+            self._logged_at = time.monotonic()
+            echo(f"{step}: {done:,} of {total:,}", err=True)

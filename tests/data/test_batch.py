@@ -7,11 +7,13 @@ import pyarrow
 import pytest
 from pyarrow.parquet import read_table, write_table
 
+from sayso import Client, SaysoError
 from sayso.client import pacing
-from sayso.data import batch_parquet
+from sayso.data import batch_parquet, jobs
+from sayso.data.store import open_store
 from sayso.errors import DataError
 from tests import samples
-from tests.tickets import ROWS, TEAMS, invoke, kill_midway, leaning, lines
+from tests.tickets import ROWS, TEAM, TEAMS, invoke, kill_midway, leaning, lines
 
 
 @pytest.fixture
@@ -103,14 +105,45 @@ def test_columns_that_repeat_a_name_are_numbered_and_all_kept(folder, batch):
 def test_a_batch_that_is_killed_and_resumed_is_the_same_as_an_unbroken_one(folder, server, batch, name):
     batch(f"rows.csv -o whole-{name}")
     command = f"batch rows.csv --question team.json --url {server.url} -o {name}"
-    kill_midway(command, server, lambda number: number >= 30, (folder / f"{name}.progress").exists)
-    assert not (folder / name).exists()
-    with pytest.raises(DataError, match="another input, question or model"):
-        batch(f"rows.csv --text label -o {name}")
+    partial = folder / f"{name}.partial"
+    kill_midway(command, server, lambda number: number >= 30, lambda: partial.exists() and partial.stat().st_size)
+    assert not (folder / name).exists() and b"ticket" not in (folder / f"{name}.answers").read_bytes()
     server.states.clear()
     batch(f"rows.csv -o {name}")
     assert (folder / name).read_bytes() == (folder / f"whole-{name}").read_bytes()
     assert ROWS[0][0] not in server.states and [path.name for path in folder.glob("out*")] == [name]
+
+
+@pytest.mark.parametrize("other", ["--text label", "--question other.json", "a newer model"])
+def test_rows_that_were_kept_for_another_input_question_or_model_are_not_used(folder, server, batch, other):
+    (folder / "other.json").write_text(json.dumps({"team": TEAM | {"instructions": "Who else?"}}))
+    server.fault = lambda state: 401 * (state == ROWS[30][0])
+    with pytest.raises(SaysoError, match="401"):
+        batch("rows.csv -o out.csv")
+    server.fault, server.probabilities = lambda state: None, lambda state, options: [1, 0, 0]
+    server.model, flags = ("newer", "") if other == "a newer model" else (server.model, other)
+    batch(f"rows.csv {flags} -o out.csv")
+    assert [row["team[billing]"] for row in table(folder / "out.csv")] == ["1.0"] * 60
+
+
+def test_few_rows_that_need_no_asking_wait_behind_one_that_does(server, monkeypatch):
+    monkeypatch.setattr(jobs, "_MAX_WAITING", 10)
+    read = []
+
+    def rows():
+        for row in range(300):
+            read.append(row)
+            yield row, DataError("empty") if row % 100 else {"state": f"{row}", "questions": {"team": TEAM}}
+
+    with Client(server.url) as client, open_store(None, "answers") as store:
+        found = jobs.decide_rows(jobs.PinnedDecider.of(client), rows(), 300, store)
+        seen = [(row, isinstance(result, DataError), len(read) - row <= 12) for row, result in found]
+    assert seen == [(row, bool(row % 100), True) for row in range(300)]
+
+
+def test_two_commands_never_write_one_output(folder, batch):
+    with open_store(folder / "out.csv.answers", "answers"), pytest.raises(DataError, match="Another command"):
+        batch("rows.csv -o out.csv")
 
 
 async def test_requests_in_flight_grow_with_the_replicas_and_few_rows_are_read_ahead():
@@ -172,7 +205,7 @@ def test_parquet_has_the_values_of_csv_and_a_type_for_each_column_that_fits_all_
 
 
 def test_parquet_columns_pass_through_with_their_own_types(folder, batch, monkeypatch):
-    monkeypatch.setattr(batch_parquet, "_GROUP_ROWS", 70)
+    monkeypatch.setattr(batch_parquet, "GROUP_ROWS", 70)
     source = pyarrow.table(
         {
             "text": [f"row {index}" for index in range(300)],

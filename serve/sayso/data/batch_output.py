@@ -2,21 +2,19 @@
 
 import codecs
 import csv
+import dataclasses
 import io
 import json
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from sayso.core import answers, documents
-from sayso.core.decision import Question, Verdict, as_text
+from sayso.core import documents
+from sayso.data.columns import Columns, Decided
 from sayso.data.tables.table import Table
 from sayso.errors import DataError
-from sayso.fitting.scores import likeliest
 
 # Where a cell could start with a formula's sign, if a line is split at semicolons or tabs.
 _SIGN = re.compile(r'(?<=[;\t\r\n])(?=[ "]*([-=+@])(.?))')
@@ -26,22 +24,8 @@ _ACTION = re.compile(r"\w\(|\|(?=[^|]*!)|[]']!")
 _OPERATORS = tuple("-+*/&^=<>(")
 
 
-@dataclass(frozen=True, slots=True)
-class Decided:
-    # Rows count from 1.
-    number: int
-    # The cells that are passed through from the input.
-    kept: dict[str, Any]
-    probabilities: Sequence[dict[str, float]] = ()
-    verdicts: Sequence[Verdict] = ()
-    estimated: Any = None
-    error: str | None = None
-
-
 class Output(Protocol):
     """An output format. Rows are appended to an unfinished file, which `finish` turns into the output."""
-
-    columns: list[str]
 
     def heading(self) -> bytes:
         return b""
@@ -52,21 +36,11 @@ class Output(Protocol):
         return unfinished
 
 
-def output_for(path: Path, questions: Sequence[Question], kept: Sequence[str], *, with_act: bool = False) -> Output:
-    """`with_act` says that answers may have `x_act`, so that a table needs columns for it."""
+def output_for(path: Path, columns: Columns) -> Output:
     kinds: dict[str, type[_Csv | _JsonLines | _Parquet]] = {".csv": _Csv, ".jsonl": _JsonLines, ".parquet": _Parquet}
     if path.suffix.lower() not in kinds:
         raise DataError(f"The output's name, {path}, should end in .csv, .jsonl or .parquet.")
-    return kinds[path.suffix.lower()](questions, kept, with_act)
-
-
-def _columns(kept: Sequence[str], others: Sequence[str]) -> list[str]:
-    """Returns the output's column names. If no input column is kept, the first is the row's number."""
-    names = [*(kept or ["row"]), *others]
-    [(commonest, count)] = Counter(names).most_common(1)
-    if count > 1:
-        raise DataError(f"The output would have two columns named {commonest!r}. Rename the question or the column.")
-    return names
+    return kinds[path.suffix.lower()](columns)
 
 
 def _finite(cells: Any) -> Any:
@@ -75,70 +49,53 @@ def _finite(cells: Any) -> Any:
 
 
 class _JsonLines(Output):
-    def __init__(self, questions: Sequence[Question], kept: Sequence[str], with_act: bool) -> None:
-        self._questions = questions
-        self.columns = _columns(kept, ["answers", "error", "x_estimated_options"])
+    def __init__(self, columns: Columns) -> None:
+        columns.names(["answers", "error", "x_estimated_options", "x_origin"])
+        self._with_model = columns.with_model
 
     def line(self, decided: Decided) -> bytes:
         fields = _finite(decided.kept or {"row": decided.number})
-        if decided.error:
+        if not (decision := decided.decision):
             return documents.line(fields | {"error": decided.error})
-        found = zip(self._questions, decided.probabilities, decided.verdicts, strict=True)
-        fields["answers"] = {q.name: answers.answer(q, list(p.values()), v).model_dump() for q, p, v in found}
-        return documents.line(fields | ({"x_estimated_options": decided.estimated} if decided.estimated else {}))
+        model = {"x_model": decision.model} if self._with_model else {}
+        dumped = ((name, answer.model_dump()) for name, answer in decision.answers.items())
+        fields["answers"] = {name: answer if "x_model" in answer else answer | model for name, answer in dumped}
+        if decision.estimated_options:
+            fields["x_estimated_options"] = decision.estimated_options
+        if decision.origin:
+            fields["x_origin"] = dataclasses.asdict(decision.origin)
+        return documents.line(fields)
 
 
-class _Flat:
-    """The columns that CSV and Parquet share, with one value in each cell."""
+class _Parquet(Output):
+    def __init__(self, columns: Columns) -> None:
+        self._columns, self._types = columns, columns.types()
 
-    def __init__(self, questions: Sequence[Question], kept: Sequence[str], with_act: bool) -> None:
-        self._questions, self._kept, self._with_act = questions, kept, with_act
-        # Each column's name and its type in Parquet.
-        self._own: list[tuple[str, str]] = []
-        for q in questions:
-            self._own.append((q.name, "int64" if q.kind == "score" else "string"))
-            if q.kind == "score":
-                self._own.append((f"{q.name}.level", "string"))
-            if with_act:
-                self._own.append((f"{q.name}.act", "bool"))
-            self._own += [(f"{q.name}.probability", "double"), *((f"{q.name}[{o}]", "double") for o in q.options)]
-        self._own += [("estimated", "string"), ("error", "string")]
-        self.columns = _columns(kept, [name for name, _ in self._own])
-
-    def _cells(self, decided: Decided) -> list[Any]:
-        cells = list(decided.kept.values()) or [decided.number]
-        for question, p, verdict in zip(self._questions, decided.probabilities, decided.verdicts, strict=False):
-            best = likeliest(p)
-            cells += [int(best), as_text(question.options[best] or "")] if question.kind == "score" else [best]
-            cells += [verdict.act] if self._with_act else []
-            cells += [max(p.values()), *p.values()]
-        cells += [None] * (len(self.columns) - len(cells) - 2)
-        return [*cells, decided.estimated, decided.error]
-
-
-class _Parquet(_Flat, Output):
     def heading(self) -> bytes:
-        return documents.line(self.columns)
+        return documents.line(list(self._types))
 
     def line(self, decided: Decided) -> bytes:
-        return documents.line(_finite(self._cells(decided)))
+        return documents.line(_finite(self._columns.cells(decided, len(self._types))))
 
     def finish(self, unfinished: Path, table: Table) -> Path:
         from sayso.data.batch_parquet import convert
 
         draft = unfinished.with_suffix(".draft")
         documents.create(draft, documents.mode_from(unfinished))
-        convert(unfinished, draft, dict.fromkeys(self.columns) | dict(self._own), table, self._kept)
+        convert(unfinished, draft, self._types, table, self._columns.kept)
         return draft
 
 
-class _Csv(_Flat, Output):
+class _Csv(Output):
+    def __init__(self, columns: Columns) -> None:
+        self._columns, self._names = columns, list(columns.types())
+
     def heading(self) -> bytes:
         # Excel reads a file as UTF-8 only if it starts with a BOM.
-        return codecs.BOM_UTF8 + _csv_line(self.columns)
+        return codecs.BOM_UTF8 + _csv_line(self._names)
 
     def line(self, decided: Decided) -> bytes:
-        return _csv_line(self._cells(decided))
+        return _csv_line(self._columns.cells(decided, len(self._names)))
 
 
 def _csv_line(cells: Sequence[Any]) -> bytes:

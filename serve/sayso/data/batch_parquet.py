@@ -13,7 +13,7 @@ from sayso.data.tables import parquet_reader
 from sayso.data.tables.table import Table, Wanted
 
 # A group of rows is held in memory, and ends at the first of these.
-_GROUP_ROWS = 16_384
+GROUP_ROWS = 16_384
 _GROUP_BYTES = 2**24
 
 
@@ -34,7 +34,7 @@ def convert(lines: Path, path: Path, columns: Mapping[str, str | None], table: T
                     more = pyarrow.table([batch[name] for name in ahead.column_names], schema=ahead.schema)
                     ahead = pyarrow.concat_tables([ahead, more])
                 arrays = [
-                    ahead[copied[name]][: len(rows)] if name in copied else _array(cells, types[name])
+                    ahead[copied[name]][: len(rows)] if name in copied else as_array(cells, types[name])
                     for name, cells in zip(columns, zip(*rows, strict=True), strict=True)
                 ]
                 writer.write_table(pyarrow.table(arrays, schema=schema))
@@ -57,7 +57,7 @@ def _groups(lines: Path) -> Iterator[list[list[Any]]]:
         file.readline()
         while group := file.readlines(_GROUP_BYTES):
             rest = iter(group)
-            while rows := list(map(json.loads, itertools.islice(rest, _GROUP_ROWS))):
+            while rows := list(map(json.loads, itertools.islice(rest, GROUP_ROWS))):
                 yield rows
 
 
@@ -86,7 +86,7 @@ def _common(types: set[str]) -> str:
     return "string"
 
 
-def _array(cells: Sequence[Any], kind: Any) -> Any:
+def as_array(cells: Sequence[Any], kind: Any) -> Any:
     if kind == pyarrow.string():
         texts = (cell if isinstance(cell, str | None) else json.dumps(cell, ensure_ascii=False) for cell in cells)
         cells = [text and text.encode(errors="backslashreplace").decode() for text in texts]

@@ -1,27 +1,26 @@
 """A run: one model's answers to a suite. It holds no state's text."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from sayso.client import pacing
-from sayso.core import documents
-from sayso.core.answers import NO_FIT
-from sayso.core.decision import Kind
-from sayso.data import journal, targets
+from sayso.core import answers, documents
+from sayso.core.answers import Decision
+from sayso.core.decision import Kind, Question
+from sayso.data.identity import Identity
+from sayso.data.jobs import PinnedDecider, decide_rows, probabilities
+from sayso.data.store import open_store
 from sayso.data.suites.suite import Case, Part, Suite
-from sayso.data.targets import Identity, RowError, Target
-from sayso.errors import DataError
+from sayso.errors import DataError, SaysoError
 from sayso.runtime.calibration.file import Asked
 
 HEADER = "run.json"
 ROWS = "rows.jsonl"
+# The run resumes from this file, which goes once every row has an answer.
+STORE = "unfinished.answers"
 # A fit needs so many rows.
 FEWEST_ROWS = 20
-
-# It takes the numbers of all rows and of finished ones, and returns a function to call after each row.
-Progress = Callable[[int, int], Callable[[], None]]
 
 
 class Header(documents.Document):
@@ -36,7 +35,7 @@ class Header(documents.Document):
     questions: dict[str, Asked] | None = documents.optional()
 
 
-class Answer(documents.Record):
+class AnswerRecord(documents.Record):
     question: str
     question_sha256: str
     type: Kind
@@ -50,12 +49,12 @@ class Answer(documents.Record):
     act: bool | None = None
 
 
-class Outcome(documents.Record):
+class RowRecord(documents.Record):
     """One line of a run."""
 
     index: int
     part: Part
-    answers: list[Answer]
+    answers: list[AnswerRecord]
     error: str | None = None
 
     def line(self, header: Header) -> bytes:
@@ -65,31 +64,27 @@ class Outcome(documents.Record):
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    folder: Path
+    # It is None for a run that was not saved.
+    folder: Path | None
     header: Header
-    outcomes: list[Outcome]
-
-    @property
-    def mode(self) -> int:
-        """The permissions of a file that is made from this run."""
-        return documents.mode_from(self.folder / HEADER, self.folder / ROWS)
+    outcomes: list[RowRecord]
+    # The permissions of a file that is made from this run.
+    mode: int = documents.PRIVATE
 
 
 def open_run(folder: Path) -> Run:
     if not (folder / HEADER).exists():
         raise DataError(f"{folder} is not a run's folder: it has no {HEADER}. Make one with sayso eval.")
     header = Header.read(folder / HEADER)
-    outcomes, _ = _read(folder / ROWS, header)
+    outcomes = _read(folder / ROWS, header)
     if not header.finished or len(outcomes) != header.rows:
-        count = f"{len(outcomes)} of {header.rows} rows"
-        raise DataError(f"{folder} is not finished: it has {count}. Run the same sayso eval again.")
-    return Run(folder, header, list(outcomes.values()))
+        raise DataError(f"{folder} is not finished. Run the same sayso eval again.")
+    return Run(folder, header, list(outcomes.values()), documents.mode_from(folder / HEADER, folder / ROWS))
 
 
-def _read(path: Path, header: Header) -> tuple[dict[int, Outcome], int]:
-    """Returns the outcomes by index, and the bytes in complete lines. A later answer replaces a row's failure."""
-    outcomes: dict[int, Outcome] = {}
-    length = 0
+def _read(path: Path, header: Header) -> dict[int, RowRecord]:
+    """Returns the rows by index. An earlier release appended to the file, so an answer may follow a row's failure."""
+    outcomes: dict[int, RowRecord] = {}
     with documents.named(path), path.open("rb") as file:
         for number, text in enumerate(file, 1):
             if not text.endswith(b"\n"):
@@ -98,7 +93,7 @@ def _read(path: Path, header: Header) -> tuple[dict[int, Outcome], int]:
             where = f"{path}, line {number}"
             value = documents.parse(text, where, number)
             check = value.pop("check", None) if isinstance(value, dict) else None
-            outcome = Outcome.of(value, where)
+            outcome = RowRecord.of(value, where)
             if check != documents.digest([header.suite_sha256, value])[:16] or not _is_sound(outcome):
                 raise DataError(
                     f"{where} has changed, or is of another suite. Delete the line, and run sayso eval again."
@@ -106,56 +101,51 @@ def _read(path: Path, header: Header) -> tuple[dict[int, Outcome], int]:
             if outcome.index in outcomes and not outcomes[outcome.index].error:
                 raise DataError(f"{where} repeats row {outcome.index}. Delete the line.")
             outcomes[outcome.index] = outcome
-            length += len(text)
-    return outcomes, length
+    return outcomes
 
 
-def _is_sound(outcome: Outcome) -> bool:
+def _is_sound(outcome: RowRecord) -> bool:
     return bool(outcome.error) or all(
-        (p := answer.probabilities) and targets.is_distribution(list(p.values())) and answer.label in (None, *p)
+        (p := answer.probabilities) and answers.is_distribution(list(p.values())) and answer.label in (None, *p)
         for answer in outcome.answers
     )
 
 
-async def evaluate(suite: Suite, target: Target, folder: Path, progress: Progress) -> Run:
-    """Asks the rows that the folder has no answer to."""
-    identity, version = await target.identify(), {"format_version": Header.LATEST_VERSION}
-    header = Header.of({"suite_sha256": suite.manifest.suite_sha256, "rows": suite.size, "target": identity}, folder)
-    with journal.appending(folder / ROWS, suite.mode) as file:
-        if (folder / HEADER).exists():
-            old = Header.read(folder / HEADER)
-            keys = [
-                each.key(with_weights="weights_sha256" in (old.target.provenance or ()))
-                for each in (old.target, identity)
-            ]
-            if old.suite_sha256 != header.suite_sha256 or keys[0] != keys[1]:
-                what = "suite" if old.suite_sha256 != header.suite_sha256 else "model, server or setting"
-                raise DataError(f"{folder} holds a run of another {what}. Name another folder with -o.")
-            header = old.model_copy(update={"finished": False})
-        elif file.tell():
-            raise DataError(f"{folder} has a {ROWS} and no {HEADER}. Name another folder with -o.")
-        header = header.model_copy(update=version)
-        outcomes, length = _read(folder / ROWS, header)
-        file.truncate(length)
+def run_suite(pinned: PinnedDecider, suite: Suite, folder: Path | None = None) -> Run:
+    """Asks a suite's rows. With a `folder`, it saves the run there, and asks only rows that have no answer in it."""
+    fields = {"format_version": Header.LATEST_VERSION, "suite_sha256": suite.manifest.suite_sha256, "rows": suite.size}
+    header = Header.of(fields | {"target": pinned.identity}, folder)
+    with open_store(folder and folder / STORE, "answers", suite.mode) as store:
+        earlier = _begin(folder, header, suite.mode) if folder else {}
+        # A row in the run does not say which of a route's models made it, or with which fits. The store does.
+        done = {index: row for index, row in earlier.items() if pinned.origin and not row.error}
+        waiting = ((case, case.request) for case in suite.cases() if case.index not in done)
+        for case, result in decide_rows(pinned, waiting, suite.size, store, finished=len(done)):
+            done[case.index] = _record(case, result)
+        outcomes = [done[case.index] for case in suite.cases()]
+        header = header.model_copy(update={"finished": True, "questions": _common_questions(suite)})
+        if not folder:
+            return Run(None, header, outcomes, suite.mode)
+        documents.write(folder / ROWS, (outcome.line(header) for outcome in outcomes), suite.mode)
         documents.write(folder / HEADER, [header.text()], suite.mode)
-        done = {index for index, outcome in outcomes.items() if not outcome.error}
-        tick = progress(suite.size, len(done))
-
-        def keep(outcome: Outcome) -> None:
-            outcomes[outcome.index] = outcome
-            file.write(outcome.line(header))
-            file.flush()
-            tick()
-
-        waiting = (case for case in suite.cases() if case.index not in done)
-        await pacing.in_order(waiting, lambda case: ask(target, case), keep, target.pace)
-        if (await target.identify()).key() != identity.key():
-            file.truncate(length)
-            raise DataError("The server's model changed during the run, so this attempt's rows are dropped.")
-        documents.write(folder / ROWS, (outcomes[case.index].line(header) for case in suite.cases()), suite.mode)
-        finished = header.model_copy(update={"finished": True, "questions": _common_questions(suite)})
-        documents.write(folder / HEADER, [finished.text()], suite.mode)
+        if pinned.origin or not any(outcome.error for outcome in outcomes):
+            store.discard()
     return open_run(folder)
+
+
+def _begin(folder: Path, header: Header, mode: int) -> dict[int, RowRecord]:
+    """Marks the folder as this run's, and returns the rows that it has already."""
+    documents.create(folder / ROWS, mode)
+    if (folder / HEADER).exists():
+        old = Header.read(folder / HEADER)
+        if old.suite_sha256 != header.suite_sha256 or not old.target.describes(header.target):
+            what = "suite" if old.suite_sha256 != header.suite_sha256 else "model, server or setting"
+            raise DataError(f"{folder} holds a run of another {what}. Name another folder with -o.")
+    elif (folder / ROWS).stat().st_size:
+        raise DataError(f"{folder} has a {ROWS} and no {HEADER}. Name another folder with -o.")
+    earlier = _read(folder / ROWS, header)
+    documents.write(folder / HEADER, [header.text()], mode)
+    return earlier
 
 
 def _common_questions(suite: Suite) -> dict[str, Asked]:
@@ -168,26 +158,28 @@ def _common_questions(suite: Suite) -> dict[str, Asked]:
     return common
 
 
-async def ask(target: Target, case: Case) -> Outcome:
-    questions, error, verdicts = case.questions, None, [NO_FIT] * len(case.questions)
-    found: list[dict[str, float] | None] = [None] * len(questions)
-    try:
-        response = await target.respond(case.request)
-        found = [*targets.probabilities(response, questions)]
-        verdicts = targets.verdicts(response, questions)
-    except RowError as failure:
-        response, error = {}, str(failure)
-    answers = [
-        Answer(
+def ask_cases(pinned: PinnedDecider, cases: Iterable[Case], total: int, step: str = "Asking") -> Iterator[RowRecord]:
+    """Yields what a run would hold for each case, and saves nothing."""
+    with open_store(None, "answers") as store:
+        for case, result in decide_rows(pinned, ((case, case.request) for case in cases), total, store, step):
+            yield _record(case, result)
+
+
+def _record(case: Case, result: Decision | SaysoError) -> RowRecord:
+    def record(question: Question, digest: str) -> AnswerRecord:
+        answer = result.answers[question.name] if isinstance(result, Decision) else None
+        return AnswerRecord(
             question=question.name,
             question_sha256=digest,
             type=question.kind,
             label=case.labels.get(question.name),
-            probabilities=p,
-            estimated=question.name in (response.get("x_estimated_options") or ()),
-            fit=verdict.fit,
-            act=verdict.act,
+            probabilities=answer and probabilities(answer),
+            estimated=isinstance(result, Decision) and question.name in result.estimated_options,
+            fit=answer and answer.x_fit,
+            act=answer and answer.x_act,
         )
-        for question, digest, p, verdict in zip(questions, case.wordings, found, verdicts, strict=True)
-    ]
-    return Outcome(index=case.index, part=case.part, answers=answers, error=error)
+
+    error = str(result) if isinstance(result, SaysoError) else None
+    return RowRecord(
+        index=case.index, part=case.part, answers=list(map(record, case.questions, case.wordings)), error=error
+    )

@@ -1,0 +1,64 @@
+"""Decides every row of a data frame."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import TypeVar, cast
+
+import narwhals
+import pyarrow
+from pydantic import BaseModel
+
+from sayso.client.base import BaseDecider
+from sayso.core.typed import QuestionMap, questions_of
+from sayso.data.batch import survey
+from sayso.data.batch_parquet import GROUP_ROWS, as_array
+from sayso.data.jobs import PinnedDecider, Progress
+from sayso.data.store import open_store
+from sayso.data.tables import cells
+from sayso.data.tables.table import Frame, Wanted
+
+FrameT = TypeVar("FrameT")
+
+
+def decide_table(
+    frame: FrameT,
+    questions: QuestionMap | type[BaseModel],
+    decider: BaseDecider,
+    *,
+    text: str | Sequence[str] = "text",
+    ids: str | Sequence[str] = (),
+    keep_columns: bool = False,
+    concurrency: int | None = None,
+    progress: Progress | None = None,
+) -> FrameT:
+    """Asks `questions` of each row of `frame`. Returns the same kind of frame, with the columns of `sayso batch`.
+
+        decided = sayso.decide_table(tickets, {"refund": sayso.Noul(instructions="Is a refund wanted?")}, client)
+
+    `frame` is from pandas, Polars or Arrow, and `decider` is a `Decider` or a `Client`. `text` names the column that
+    is the state, or several. `ids` names the columns to pass through, and `keep_columns` passes them all.
+    `concurrency` caps the rows in flight. `progress` is called with a step's name, the rows done and all rows.
+    A row that fails has its reason in `error`. It raises `DataError` if the model or its fits change meanwhile.
+    """
+    table, asked = Frame(frame), cells.checked(questions_of(questions), "The questions")
+    batch = survey(table, asked, _names(text), _names(ids), keep_all=False)
+    # The columns that pass through are taken from the frame itself, so they keep their types and its index.
+    source = table.frame.rename({name: str(name) for name in table.frame.columns})
+    kept = Wanted(source.columns if keep_columns else batch.kept).find(source.columns, None)
+    pinned, batch = PinnedDecider.of(decider, concurrency, progress), dataclasses.replace(batch, kept=())
+    columns = batch.columns(pinned)
+    types = dataclasses.replace(columns, kept=list(kept)).types()
+    own = {name: pyarrow.type_for_alias(kind or "int64") for name, kind in types.items() if name not in kept}
+    width, groups = len(columns.types()), []
+    with open_store(None, "answers") as store:
+        rows = (columns.cells(decided, width)[-len(own) :] for decided in batch.decide(pinned, store))
+        while group := list(itertools.islice(rows, GROUP_ROWS)):
+            groups.append(pyarrow.table(list(map(as_array, zip(*group, strict=True), own.values())), names=list(own)))
+    decided = narwhals.from_arrow(pyarrow.concat_tables(groups), backend=source.implementation)
+    source = source.select(**{name: source[:, at] for name, at in kept.items()}) if kept else source
+    return cast("FrameT", source.with_columns(*decided.iter_columns()).select(list(types)).to_native())
+
+
+def _names(columns: str | Sequence[str]) -> list[str]:
+    return [columns] if isinstance(columns, str) else list(columns)
