@@ -20,6 +20,7 @@ from sayso.client.pacing import Pace
 from sayso.core import documents
 from sayso.core.decision import Question, Request, Verdict
 from sayso.core.questions import validate
+from sayso.data import identity
 from sayso.errors import NO_LEARNED_FIT, EngineError, RequestError, SaysoError
 from sayso.operation.settings import ModelSettings
 from sayso.runtime.decider import Decider, read_features
@@ -42,26 +43,7 @@ class RowError(SaysoError):
     """One row failed, and the command goes on with the others."""
 
 
-class Identity(documents.Record):
-    """Says which model, server and settings gave a set of answers."""
-
-    model: str
-    # Only Sayso has one.
-    provenance: dict[str, Any] | None
-    tokenizer_revision: str | None
-    server: str | None
-    # For a model in this process: a hash of the settings that change its arithmetic.
-    engine_sha256: str | None = None
-
-    @property
-    def has_fits(self) -> bool:
-        return bool(self.provenance and self.provenance.get("calibration_sha256"))
-
-    @property
-    def fits(self) -> list[dict[str, Any]]:
-        """The first release did not list its fits, even if it had some."""
-        return list((self.provenance or {}).get("fits") or ())
-
+class Identity(identity.Identity):
     def key(self, *, with_fits: bool = True, with_weights: bool = True) -> object:
         """Returns a value that is equal for two targets whose answers, or features, may be mixed in one file.
 
