@@ -34,10 +34,10 @@ class Watched(Local):
         self.states, self.changes, self.describes = [], {}, lambda: True
 
     async def decide(self, request):
+        if fits := self.changes.pop(len(self.states), None):
+            Path("fits.json").write_text(fits)
+            await self.replica.reloader.start(Path("fits.json"), strict=True)
         if "ticket" in request.state:
-            if fits := self.changes.get(len(self.states)):
-                Path("fits.json").write_text(fits)
-                await self.replica.reloader.start(Path("fits.json"), strict=True)
             self.states.append(request.state)
         return await self.replica.decide(request)
 

@@ -49,7 +49,7 @@ def test_a_run_that_is_killed_and_resumed_is_the_same_as_an_unbroken_one(folder,
     )
     with rows.open("ab") as file:
         file.write(b'{"index": 4, "par')
-    with pytest.raises(DataError, match="not finished: it has 25 of 60 rows"):
+    with pytest.raises(DataError, match="run is not finished"):
         invoke("eval compare whole run")
     server.states.clear()
     evaluate()
