@@ -16,6 +16,8 @@ from sayso.data.columns import Columns, Decided
 from sayso.data.tables.table import Table
 from sayso.errors import DataError
 
+# Most cells are empty, a negative number, or text that starts with a letter or digit and cannot be split.
+_HARMLESS = re.compile(r"|-[0-9]+(\.[0-9]+)?|[A-Za-z0-9][^;\t\r\n]*")
 # Where a cell could start with a formula's sign, if a line is split at semicolons or tabs.
 _SIGN = re.compile(r'(?<=[;\t\r\n])(?=[ "]*([-=+@])(.?))')
 # A formula acts through a function, or through a link to a program or a file.
@@ -108,7 +110,7 @@ def _escape_formula(cell: Any) -> str | float:
     if type(cell) in (int, float):
         return float(cell) if isinstance(cell, float) else int(cell)
     text = cell if isinstance(cell, str) else "" if cell is None else json.dumps(cell, ensure_ascii=False)
-    if re.fullmatch(r"-[0-9]+(\.[0-9]+)?", text):
+    if _HARMLESS.fullmatch(text):
         return text
     start = unicodedata.normalize("NFKC", text).lstrip()[:1]
     text = f"'{text}" if start in tuple("=+-@") or text[:1] in ("\t", "\r") else text
