@@ -1,23 +1,25 @@
 """`sayso ask`."""
 
 import base64
-import json
-import os
+import dataclasses
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.table import Table
 
-from sayso.core.answers import Answer, ChoiceAnswer, NoulAnswer
+from sayso.core.answers import Answer, ChoiceAnswer, Decision, NoulAnswer
 from sayso.core.decision import as_text
 from sayso.core.questions import Query, validate
-from sayso.errors import RequestError, SaysoError, SettingsError
+from sayso.errors import DeadlineError, RequestError, SaysoError, SettingsError, UnreachableError
 from sayso.operation.settings import ModelSettings
 from sayso_cli import fits
 from sayso_cli.flags import DEFAULT_URL, AsJson, Model, Timeout, Url, local_model, with_flags
 from sayso_cli.terminal import Steps, console, echo, print_json, printable
+
+if TYPE_CHECKING:
+    from sayso.core.requests import SystemOneRequest
 
 _BAR_WIDTH = 20
 _MOST_ROWS = 10
@@ -38,8 +40,8 @@ def ask(
     **flags: Any,
 ) -> None:
     """Answer one request, from a server or from a model loaded on the spot."""
+    from sayso.core.requests import SystemOneRequest
     from sayso.core.strict_json import parse
-    from sayso.server.dialects.systemone import SystemOneResponse
 
     settings = local_model(url, model, flags)
     body = parse(_read(file))
@@ -53,13 +55,12 @@ def ask(
     if image and isinstance(body, dict) and isinstance(urls := body.get("images") or [], list):
         files = (base64.b64encode(_read(str(path))).decode() for path in image)
         body["images"] = [*urls, *(f"data:application/octet-stream;base64,{file}" for file in files)]
-    text = _ask_model(body, settings) if settings else _ask_server(body, url or DEFAULT_URL, timeout)
-    try:
-        response = SystemOneResponse.model_validate_json(text)
-    except ValueError:
-        raise SaysoError(f"The reply from {url or DEFAULT_URL} is not a System One response.") from None
+    query = validate(SystemOneRequest, body)
+    response = _ask_model(query, settings) if settings else _ask_server(query, url or DEFAULT_URL, timeout)
     if as_json:
-        print_json(json.loads(text))
+        from sayso.server.dialects.systemone import response_to
+
+        print_json(response_to(response).model_dump())
     else:
         console().print(_table(response.answers))
         for name, answer in response.answers.items():
@@ -68,7 +69,7 @@ def ask(
                 echo(f"{name} was answered by the model {answer.x_model}.")
             if answer.x_fit:
                 echo(f"{name} was answered by the fit {answer.x_fit}{advice}.")
-        for name, options in response.x_estimated_options.items():
+        for name, options in response.estimated_options.items():
             echo(f"{name}: the engine left out {len(options)} options, which are estimated.", err=True)
 
 
@@ -83,37 +84,33 @@ def _read(file: str) -> bytes:
     return sys.stdin.buffer.read()
 
 
-def _ask_model(body: Any, settings: ModelSettings) -> str:
+def _ask_model(query: "SystemOneRequest", settings: ModelSettings) -> Decision:
     import asyncio
 
-    from sayso.data.targets import LocalModel, read_images
+    from sayso.client.base import decide_query
+    from sayso.core.image_sources import InlineImages
     from sayso.runtime.decider import Decider
 
-    # The request is checked before the model loads, so that a mistake in it is reported at once.
-    asyncio.run(read_images(body, settings))
+    # The images are checked before the model loads, so that a mistake in them is reported at once.
+    asyncio.run(query.with_images(InlineImages(settings.max_images), {}))
     with Steps() as steps:
         steps(f"Loading {settings.model}")
         with Decider(**settings.model_dump()) as decider:
             steps("Deciding")
-            return json.dumps(asyncio.run(LocalModel(decider, settings).respond(body)))
+            return dataclasses.replace(decide_query(decider, query), model=settings.name)
 
 
-def _ask_server(body: Any, url: str, timeout: float) -> str:
-    import httpx
+def _ask_server(query: "SystemOneRequest", url: str, timeout: float) -> Decision:
+    from sayso.client.base import decide_query
+    from sayso.client.client import Client
 
-    from sayso.client import transport as client
-
-    endpoint = client.endpoint(url)
-    options = client.options(endpoint, timeout, os.environ.get(client.KEY_VARIABLE))
-    try:
-        reply = httpx.post(endpoint, content=json.dumps(body), **options)
-    except httpx.TimeoutException:
-        raise SaysoError(f"The server did not answer in {timeout:g} s. Raise --timeout.") from None
-    except httpx.HTTPError as error:
-        raise SaysoError(f"{client.unreachable(endpoint, error)} Start `sayso serve`, or use --model.") from None
-    if reply.status_code != 200:
-        raise SaysoError(client.refusal(reply.status_code, reply.text))
-    return reply.text
+    with Client(url, deadline_seconds=timeout) as client:
+        try:
+            return decide_query(client, query)
+        except UnreachableError as error:
+            raise SaysoError(f"{error} Start `sayso serve`, or use --model.") from None
+        except DeadlineError:
+            raise SaysoError(f"The server did not answer in {timeout:g} s. Raise --timeout.") from None
 
 
 def _table(answers: dict[str, Answer]) -> Table:

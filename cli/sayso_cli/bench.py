@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import os
 import secrets
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
@@ -68,13 +67,12 @@ def bench(
         raise SettingsError(f"--min-words is {min_words}, which is above --max-words, {max_words}.")
     from sayso.bench.load import ServerUnderLoad
     from sayso.bench.runs import Benchmark, Workload, search
-    from sayso.client.transport import KEY_VARIABLE
 
     shape = Shape(questions, states, min_words, max_words)
     plan = Workload(workload, shape, requests, secrets.randbelow(10**9) if seed is None else seed)
     in_flight = concurrency or DEFAULT_CONCURRENCY
     bars = progress_bars()
-    target = ServerUnderLoad(url, model, os.environ.get(KEY_VARIABLE), timeout)
+    target = ServerUnderLoad(url, model, None, timeout)
     benchmark = Benchmark(target, plan, lambda stage, total: _begin(bars, stage, total))
     reports = benchmark.reports
 

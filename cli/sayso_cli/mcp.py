@@ -6,16 +6,17 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from sayso import Client, Decider
-from sayso.client.base import BaseDecider
 from sayso.errors import SaysoError, SettingsError
 from sayso.operation.settings import ModelSettings
 from sayso_cli.flags import DEFAULT_URL, Model, Timeout, Url, local_model, with_flags
 from sayso_cli.terminal import echo
+
+if TYPE_CHECKING:
+    from sayso.client.base import BaseDecider
 
 
 @with_flags(ModelSettings)
@@ -27,6 +28,8 @@ def mcp(
     **flags: Any,
 ) -> None:
     """Serve the decision tools to an agent, over MCP on standard input and output."""
+    from sayso import Client, Decider
+
     open_it: Callable[[], BaseDecider]
     if settings := local_model(url, model, flags):
         if url_model:
@@ -38,7 +41,7 @@ def mcp(
         asyncio.run(_serve(open_it))
 
 
-async def _serve(open_it: Callable[[], BaseDecider]) -> None:
+async def _serve(open_it: Callable[[], "BaseDecider"]) -> None:
     from mcp.server.stdio import stdio_server
 
     from sayso.server.mcp_server import server_for

@@ -104,8 +104,16 @@ class OverloadedError(SaysoError):
     """There is no room for a request, or it was not answered by its deadline."""
 
 
+class DeadlineError(OverloadedError):
+    """The caller's own deadline has passed."""
+
+
 class UnavailableError(SaysoError):
     """No replica is ready."""
+
+
+class UnreachableError(SaysoError):
+    """A server does not take a connection."""
 
 
 # The HTTP status and the `error_type` under which each error travels from a server to a client.

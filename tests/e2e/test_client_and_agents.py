@@ -1,5 +1,6 @@
 """`Client` beside `Decider`, and `sayso mcp` through the mcp package's own client."""
 
+import base64
 import dataclasses
 import json
 from contextlib import asynccontextmanager
@@ -8,21 +9,28 @@ import mcp
 import pytest
 
 from sayso import Client, Decider, InvalidRequestError, RequestError, SaysoError, TooLongError, UnsupportedRequestError
+from sayso.core.image_sources import file_bytes
+from sayso.errors import BodyTooLargeError
+from sayso.server.body.reading import MAX_BODY
 from tests import pictures, samples
 from tests.commands import SAYSO, environment, free_port, serving
 from tests.core.test_typed import Ticket
 from tests.oracle import FLOAT32, assert_agrees, vector
+from tests.tickets import lines
 
 STATE, LONG = {"note": "The box was wet.", "é": [1, None]}, samples.words(40_000, "long")
+ROUTES = "{half: {split: {picky: 1, plain: 1}}, steps: {cascade: [picky, plain]}}"
 
 
 @pytest.fixture(scope="module")
 def server(release_of, llama, jade_llama, tmp_path_factory):
     models = {"seeing": {"model": str(release_of("pplx"))}, "plain": {"model": str(llama)}}
     models["picky"] = {"model": str(jade_llama), "allow_untrained_types": False}
-    (routes := tmp_path_factory.mktemp("routes") / "routes.yaml").write_text("half: {split: {picky: 1, plain: 1}}")
+    (routes := tmp_path_factory.mktemp("routes") / "routes.yaml").write_text(ROUTES)
     flags = "--models", json.dumps(models), "--routes-file", routes, "--no-cluster"
+    flags += "--features-route", "--decision-log", (log := routes.parent / "log")
     with serving(*flags, SAYSO_API_KEYS="key,slow rate=4") as server:
+        server.decision_log = log
         yield server
 
 
@@ -86,6 +94,63 @@ def test_on_a_split_a_client_raises_only_if_every_state_is_refused(server):
         assert isinstance(error, UnsupportedRequestError) and decision.model == "plain"
         with pytest.raises(UnsupportedRequestError, match="not trained on"):
             client.decide_many([refused, refused], questions)
+
+
+def test_both_answer_stored_requests_and_read_features_alike_and_say_what_made_them(both):
+    picture = {"data_base64": base64.b64encode(file_bytes(pictures.shape(), "")).decode()}
+    states = [
+        {"state": "A box."},
+        {"state": "A jug."},
+        {"state": LONG},
+        {"state": "A <p>.", "assets": {"<p>": picture}},
+    ]
+    states.append({"state": "A box.", "images": ["README.md"]})
+    errors = [None, None, TooLongError, None, UnsupportedRequestError]
+    requests = [state | {"questions": {"q": samples.choice(3)}} for state in states]
+    decisions = [list(each.decide_each(requests)) for each in both]
+    features = [list(each.features(states)) for each in both]
+    for results in (*decisions, *features):
+        assert [type(result) if isinstance(result, SaysoError) else None for result in results] == errors
+        assert {results[at].origin.model_sha256 for at in (0, 1, 3)} == {both[0].provenance.model_sha256}
+    for at in (0, 1, 3):
+        assert_agrees(decisions[1][at].answers["q"], vector(decisions[0][at].answers["q"]), FLOAT32)
+        assert features[1][at].values == pytest.approx(features[0][at].values, abs=1e-3)
+
+
+def test_a_decision_names_each_model_that_took_part(server):
+    hashes, questions = {}, {"q": samples.choice(2)}
+    for name in ("picky", "plain"):
+        with Client(server.url, model=name, key="key") as client:
+            hashes[name] = client.provenance.model_sha256
+    with Client(server.url, model="half", key="key") as client:
+        origins = [decision.origin for decision in client.decide_many(list("abcdefgh"), questions)]
+    assert {(origin.model, origin.model_sha256) for origin in origins} == set(hashes.items())
+    with Client(server.url, model="steps", key="key") as client:
+        for decision in client.decide_many(list("abc"), questions):
+            assert [(part.model, part.model_sha256) for part in decision.origin.parts] == list(hashes.items())
+
+
+def test_an_unknown_model_stops_a_job_and_a_state_that_is_too_large_does_not(server):
+    questions = {"q": samples.noul()}
+    with Client(server.url, model="other", key="key") as client, pytest.raises(RequestError, match="Unknown model"):
+        list(client.decide_each([{"state": "A box.", "questions": questions}]))
+    with Client(server.url, model="plain", key="key") as client:
+        error, decision = client.decide_many(["x" * (MAX_BODY + 1), "A box."], questions)
+    assert isinstance(error, BodyTooLargeError) and decision.model == "plain"
+
+
+def test_feedback_reaches_the_state_that_a_decision_was_about(server):
+    with Client(server.url, model="plain", key="key") as client:
+        alone, _, batched = client.decide_many(list("xyz"), {"q": samples.noul()})
+        client.feedback(alone, {"q": True})
+        client.feedback(batched.request_id, {"q": False})
+        with pytest.raises(InvalidRequestError, match="labels"):
+            client.feedback(alone, {"q": 0.5})
+    found = [line for path in server.decision_log.glob("feedback-*") for line in lines(path)]
+    assert [(line["request_id"], line["index"], line["labels"]) for line in found] == [
+        (alone.request_id, 0, {"q": True}),
+        (batched.request_id[:32], 1, {"q": False}),
+    ]
 
 
 @asynccontextmanager

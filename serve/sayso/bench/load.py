@@ -6,12 +6,15 @@ import random
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
-import aiohttp
-
 from sayso.bench.workloads import Item
-from sayso.client import transport as client
+from sayso.client.pacing import Pace
+from sayso.client.retries import send_patiently
+from sayso.client.transport import BROKEN, BUSY, MALFORMED, NOT_SYSTEM_ONE, REFUSED, TIMED_OUT, Transport
+
+_FAILURES = {REFUSED: "connection", BROKEN: "connection", TIMED_OUT: "timeout", MALFORMED: "malformed"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,47 +36,36 @@ class Sample:
 
 
 class ServerUnderLoad:
-    """A server under load."""
+    """It sends each request once and at once, because retries or pacing would hide what is being measured."""
 
     def __init__(self, url: str, model: str, key: str | None, timeout: float) -> None:
-        self._url = client.endpoint(url)
-        self._model = model
-        self._timeout = timeout
-        self._key = key
+        self._transport, self._model = Transport(url, key, timeout), model
 
     async def __aenter__(self) -> Self:
-        self._session = client.session(self._url, self._timeout, self._key)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._session.close()
+        await self._transport.close()
 
-    async def send(self, item: Item, due: float | None = None) -> Sample:
+    async def send(self, item: Item, due: float | None = None, *, waits_if_busy: bool = False) -> Sample:
+        """`waits_if_busy` is for a request that is no part of the measurement."""
         body = json.dumps({"model": self._model, "state": item.state, "questions": item.questions}).encode()
         began = time.perf_counter() if due is None else due
-
-        def failed(error: str, reason: str) -> Sample:
-            return Sample(len(item.questions), item.known_words, time.perf_counter() - began, error, reason)
-
-        try:
-            async with self._session.post(str(self._url), data=body, allow_redirects=False) as reply:
-                content = await reply.read()
-        except TimeoutError:
-            return failed("timeout", f"The server did not answer in {self._timeout:g} s.")
-        except aiohttp.ClientError as error:
-            return failed("connection", client.unreachable(self._url, error))
-        seconds = time.perf_counter() - began
+        reply = await self._transport.send("systemone", body, "answers")
+        if waits_if_busy and reply.status in BUSY:
+            reply, _ = await send_patiently(partial(self._transport.send, "systemone", body, "answers"), Pace(1))
+        seconds, response = time.perf_counter() - began, reply.body
+        failed = partial(Sample, len(item.questions), item.known_words, seconds)
         if reply.status != 200:
-            return failed(str(reply.status), client.refusal(reply.status, content.decode(errors="replace")))
+            return failed(_FAILURES.get(reply.status, str(reply.status)), reply.reason)
         try:
-            response = json.loads(content)
             if response["answers"].keys() != item.questions.keys():
                 return failed("incomplete", "The server's answers are not those of the questions asked.")
             tokens = (response.get("usage") or {}).get("input_tokens")
             headers = [reply.headers.get(f"x-sayso-{name}-tokens") for name in ("computed", "cached")]
             tokens, computed, cached = (None if count is None else int(count) for count in (tokens, *headers))
         except (ValueError, KeyError, TypeError, AttributeError):
-            return failed("malformed", "The server's reply is not a System One response.")
+            return failed("malformed", NOT_SYSTEM_ONE)
         replica = reply.headers.get("x-sayso-replica")
         return Sample(len(item.questions), item.known_words, seconds, None, "", tokens, computed, cached, replica)
 

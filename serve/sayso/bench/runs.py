@@ -1,15 +1,14 @@
 """A benchmark: warm up, then measure once or search for the highest rate."""
 
-import asyncio
 import itertools
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from sayso.bench.load import Sample, ServerUnderLoad, closed_loop, open_loop
+from sayso.bench.load import ServerUnderLoad, closed_loop, open_loop
 from sayso.bench.report import Report, Ruler, summarise
-from sayso.bench.workloads import Item, Shape, generate
-from sayso.client import transport as client
+from sayso.bench.workloads import Shape, generate
+from sayso.client.transport import REQUEST_AT_FAULT
 from sayso.errors import SaysoError
 
 # It takes a stage's name and number of requests, and returns a function to call after each request.
@@ -17,7 +16,6 @@ Progress = Callable[[str, int], Callable[[], None]]
 
 _RULER_WORDS = (50, 250)
 _RULER_QUESTIONS = 8
-_PAUSES_SECONDS = (0.2, 1.0, 3.0)
 # The search ends when the rates that passed and failed are this close.
 SEARCH_PRECISION = 1.1
 SEARCH_RUNS = 10
@@ -37,21 +35,13 @@ class Workload:
     seed: int
 
 
-async def _send_with_retries(target: ServerUnderLoad, item: Item) -> Sample:
-    for pause in _PAUSES_SECONDS:
-        if (sample := await target.send(item)).error not in set(map(str, client.BUSY)):
-            return sample
-        await asyncio.sleep(pause)
-    return await target.send(item)
-
-
 async def measure_ruler(target: ServerUnderLoad) -> Ruler | None:
     """Learns how words become tokens on a server, from two requests of known length."""
     lengths = []
     for words in _RULER_WORDS:
         [item] = generate("unique", Shape(_RULER_QUESTIONS, 1, words, words), f"ruler {words}", 1)
-        sample = await _send_with_retries(target, item)
-        if sample.error in set(map(str, client.REQUEST_AT_FAULT)):
+        sample = await target.send(item, waits_if_busy=True)
+        if sample.error in set(map(str, REQUEST_AT_FAULT)):
             # The server may still take the workload's own requests.
             return None
         if sample.error:

@@ -23,7 +23,7 @@ from sayso.core.image_sources import ImageSource
 from sayso.core.questions import Noul, Query, about_each, validate
 from sayso.core.requests import StateRequest, SystemOneRequest
 from sayso.core.typed import ModelT, QuestionMap, TypedDecision, questions_of, typed, typed_or_error
-from sayso.errors import InvalidRequestError, OverloadedError, Problem, SaysoError, SettingsError
+from sayso.errors import DeadlineError, InvalidRequestError, Problem, SaysoError, SettingsError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -66,7 +66,7 @@ class BaseDecider(ABC):
             async with asyncio.timeout(self._deadline):
                 yield
         except TimeoutError:
-            raise OverloadedError(f"There was no answer within deadline_seconds, {self._deadline:g}.") from None
+            raise DeadlineError(f"There was no answer within deadline_seconds, {self._deadline:g}.") from None
 
     @overload
     def decide(self, state: Content, questions: type[ModelT], *, images: Images = ()) -> TypedDecision[ModelT]: ...

@@ -161,7 +161,7 @@ class Client(BaseDecider):
         async def ask_alone(row: _Row) -> None:
             try:
                 results[row] = await self._alone(row, pace)
-            except errors.OverloadedError as error:
+            except errors.DeadlineError as error:
                 # A missed deadline is one state's error, for as long as the server answers others.
                 if time.monotonic() - (pace.answered_at or began) > retries.PATIENCE_SECONDS:
                     raise
@@ -212,7 +212,7 @@ class Client(BaseDecider):
     ) -> tuple[Reply, bool]:
         send = partial(self._transport.send, route, body, expected)
         async with pace.turn() as slow_down, self._within_deadline() if has_deadline else nullcontext():
-            reply, is_to_blame = await retries.send_patiently(send, partial(self._answers_probe, pace), slow_down, pace)
+            reply, is_to_blame = await retries.send_patiently(send, pace, partial(self._answers_probe, pace), slow_down)
         if reply.status == 200:
             pace.answered(reply.headers.get("x-sayso-replica"))
         return reply, is_to_blame

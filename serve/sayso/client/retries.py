@@ -19,9 +19,9 @@ _NOT_IMPLEMENTED = 501
 
 async def send_patiently(
     send: Callable[[], Awaitable[Reply]],
-    answers_probe: Callable[[], Awaitable[bool]],
-    slow_down: Callable[[], None],
     pace: Pace,
+    answers_probe: Callable[[], Awaitable[bool]] | None = None,
+    slow_down: Callable[[], None] = lambda: None,
 ) -> tuple[Reply, bool]:
     """Returns the last reply, and whether this request alone is to blame if that is a failure.
 
@@ -45,7 +45,7 @@ async def send_patiently(
         is_gone = time.monotonic() - max(first_failed_at, pace.answered_at or 0) > PATIENCE_SECONDS
         # A firewall may forbid a request for its text.
         may_be_to_blame = status == 403 or (has_failed and (is_suspect or is_gone or faults >= TRIES))
-        if may_be_to_blame and await answers_probe():
+        if may_be_to_blame and answers_probe and await answers_probe():
             if is_suspect:
                 return reply, True
             # The outage may have ended just now, so the request is blamed only if it fails once more.

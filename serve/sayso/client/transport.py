@@ -28,10 +28,12 @@ NOT_SYSTEM_ONE = "The server's reply is not a System One response."
 _KINDS = {error_type: kind for kind, (_, error_type) in errors.STATUSES.items()}
 # These are for a reply that is not in Sayso's shape, such as a proxy's.
 _KINDS_BY_STATUS: dict[int, type[SaysoError]] = {
-    **dict.fromkeys((400, 401, 403, 422), errors.RequestError),
+    **dict.fromkeys((400, 422), errors.UnsupportedRequestError),
+    **dict.fromkeys((401, 403), errors.RequestError),
     **dict.fromkeys((*BUSY, 502, 504, BROKEN), errors.UnavailableError),
     413: errors.BodyTooLargeError,
-    TIMED_OUT: errors.OverloadedError,
+    REFUSED: errors.UnreachableError,
+    TIMED_OUT: errors.DeadlineError,
 }
 
 
@@ -91,7 +93,8 @@ class Transport:
         if (loop := asyncio.get_running_loop()) not in self._sessions:
             self._sessions[loop] = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=0),
-                timeout=aiohttp.ClientTimeout(total=self._timeout),
+                # aiohttp's own timer would swallow a cancellation that comes at the same moment.
+                timeout=aiohttp.ClientTimeout(total=None),
                 headers=self._headers,
                 # A proxy named in the environment cannot reach this machine's loopback.
                 trust_env=not is_loopback(self._root.host or ""),
@@ -102,10 +105,13 @@ class Transport:
         """Posts `body`, or gets the route if there is none. A reply without the field `expected` is malformed."""
         method, url = "GET" if body is None else "POST", f"{self._root}/{route}"
         try:
-            async with self._session().request(method, url, data=body, allow_redirects=False) as reply:
+            async with (
+                asyncio.timeout(self._timeout),
+                self._session().request(method, url, data=body, allow_redirects=False) as reply,
+            ):
                 content = await reply.read()
         except TimeoutError:
-            return Reply(TIMED_OUT, reason=f"The server did not answer within the timeout, {self._timeout} s.")
+            return Reply(TIMED_OUT, reason=f"The server did not answer in {self._timeout or 0:g} s. Raise the timeout.")
         except aiohttp.ClientError as error:
             status = REFUSED if isinstance(error, aiohttp.ClientConnectorError) else BROKEN
             return Reply(status, reason=f"Cannot reach {self.url} ({one_line(error)}).")
