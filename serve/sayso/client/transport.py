@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
-import httpx
 from yarl import URL
 
 from sayso import errors
@@ -157,8 +156,10 @@ def _message(body: dict[str, Any], content: bytes) -> str:
         return " ".join(content.decode(errors="replace").split())[:200]
 
 
-def endpoint(url: str) -> httpx.URL:
+def endpoint(url: str) -> Any:
     """Returns a server's System One route. `url` may be its root, its `/v1` or that route itself."""
+    import httpx
+
     root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/systemone").removesuffix("/v1")
     try:
         route = httpx.URL(f"{root}/v1/systemone")
@@ -171,7 +172,7 @@ def endpoint(url: str) -> httpx.URL:
     return route
 
 
-def options(url: httpx.URL, timeout: float | None, key: str | None) -> dict[str, Any]:
+def options(url: Any, timeout: float | None, key: str | None) -> dict[str, Any]:
     """Returns the arguments for an HTTP client of `url`."""
     headers = {"content-type": "application/json"}
     if key := (key or "").strip():
@@ -182,13 +183,13 @@ def options(url: httpx.URL, timeout: float | None, key: str | None) -> dict[str,
     return {"timeout": timeout, "trust_env": not is_loopback(url.host), "headers": headers}
 
 
-def session(url: httpx.URL, timeout: float | None, key: str | None) -> aiohttp.ClientSession:
+def session(url: Any, timeout: float | None, key: str | None) -> aiohttp.ClientSession:
     """Returns a client for many requests at once. httpx's pool would take more time than a fast server does."""
     shared: dict[str, Any] = options(url, timeout, key) | {"timeout": aiohttp.ClientTimeout(total=timeout)}
     return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), **shared)
 
 
-def unreachable(url: httpx.URL, error: Exception) -> str:
+def unreachable(url: Any, error: Exception) -> str:
     """The message leaves out any password in the URL."""
     return f"Cannot reach {url.copy_with(userinfo=b'')} ({one_line(error)})."
 
