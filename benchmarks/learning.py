@@ -1,6 +1,5 @@
 """`sayso learn` on CLINC150: its accuracy beside scikit-learn's, and how well its threshold keeps its promise."""
 
-import asyncio
 import copy
 import json
 import shutil
@@ -10,18 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy
-from scipy.special import softmax
 from threadpoolctl import threadpool_limits
 
 from benchmarks import page
 from benchmarks.setup import Setup, log
 from sayso import Decider
 from sayso.core.decision import Request
-from sayso.data import features
+from sayso.data.jobs import PinnedDecider, read_features
 from sayso.data.suites.suite import Suite, open_suite
-from sayso.data.targets import LocalModel
-from sayso.fitting import heads, scores
-from sayso.fitting.thresholds import Choice, Promise
+from sayso.fitting import heads, method, scores
+from sayso.fitting.thresholds import Cut, Promise
 from sayso.operation.settings import ModelSettings
 from sayso.runtime.formats import open_checkpoint
 from tests import releases
@@ -68,24 +65,19 @@ class Data:
     @classmethod
     def read(cls, setup: Setup, name: str) -> "Data":
         """The features are kept on disk, as `sayso learn` keeps them, so a second part need not read them again."""
-        suite, settings = build_suite(setup), ModelSettings(model=MODELS[name], engine="transformers")
-
-        async def read(target: LocalModel) -> features.Features:
-            identity, path = await target.identify(), FOLDER / f"{name}.json.features"
-            return await features.read(suite, target, identity, path, lambda *_: lambda: None)
-
+        suite = build_suite(setup)
         log(f"reading the features of {name}")
-        with Decider(**settings.model_dump()) as decider:
-            matrix = asyncio.run(read(LocalModel(decider, settings))).matrix
+        with Decider(MODELS[name], engine="transformers") as decider:
+            matrix = read_features(PinnedDecider.of(decider), suite, FOLDER / f"{name}.json.features").matrix
         labels = numpy.unique([case.labels["label"] for case in suite.cases()], return_inverse=True)[1]
         return cls(suite, matrix, labels, numpy.array([case.part == "fit" for case in suite.cases()]))
 
     def learn(self, rows: numpy.ndarray) -> "Answers":
         options, labels = numpy.unique(self.labels[rows], return_inverse=True)
-        learned = heads.learn(self.features[rows], labels, len(options))
-        p = softmax((self.features @ learned.head.matrix().T + learned.head.intercepts) / learned.temperature, axis=1)
+        estimate, held_out = heads.fit(self.features[rows], labels, method.folds(labels), options=len(options))
+        p = numpy.concatenate([p for _, p in estimate.probabilities(self.features, numpy.arange(len(self.labels)))])
         right = (options[p.argmax(axis=1)] == self.labels).astype(float)
-        return Answers(p.max(axis=1), right, PROMISE.choose(learned.top, learned.right))
+        return Answers(p.max(axis=1), right, PROMISE.choose(*held_out()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,11 +86,11 @@ class Answers:
 
     top: numpy.ndarray
     right: numpy.ndarray
-    choice: Choice
+    cut: Cut
 
     def acts(self, test: numpy.ndarray) -> numpy.ndarray:
         """Returns every row's `x_act`, if the suite's test part is these rows."""
-        threshold = PROMISE.confirm(self.choice, self.top[test], self.right[test]).threshold
+        threshold = PROMISE.confirm(self.cut, self.top[test], self.right[test]).threshold
         return self.top >= (threshold.top if threshold else numpy.inf)
 
     def outcome(self, rest: numpy.ndarray, draw: numpy.random.Generator) -> tuple[bool, float, float]:
@@ -109,7 +101,8 @@ class Answers:
         test, scored = numpy.split(draw.permutation(numpy.flatnonzero(rest)), [rest.sum() // 3])
         acts, right = self.acts(test)[scored], self.right[scored]
         graded = scores.Graded(self.top[scored], right, *[numpy.zeros(len(right))] * 3)
-        flattering = scores.of_graded(graded, len(right), 0, 1 - PROMISE.max_error).coverage
+        covered, accuracies = scores.coverage_curve(graded)
+        flattering = covered[accuracies >= 1 - PROMISE.max_error].max(initial=0) / len(right)
         return (1 - right[acts]).sum() > PROMISE.max_error * acts.sum(), acts.mean(), flattering
 
 
@@ -129,9 +122,6 @@ def accuracy(setup: Setup) -> str:
                 "scikit-learn's, on the hidden state": f"{_rival(data, model):.1%}",
                 "unlearned, on 50 of the rows": f"{before['accuracy']:.0%}" if before else "it refuses",
                 "calibration error": f"{test['calibration_error']:.3f}",
-                "the threshold was chosen on": "the test part" if report["cross_validation_refuted_by"] else "folds",
-                "`x_act` is true for": f"{test['acts_on']:.1%}",
-                "wrong among those": f"{test['wrong_when_acting']:.1%}",
                 f"`x_act` is true for rows of {LEFT_OUT_INTENTS} intents that were left out": (
                     f"{acts[~data.is_fit & is_unknown].mean():.1%}"
                 ),

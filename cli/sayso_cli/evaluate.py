@@ -11,14 +11,11 @@ from sayso.errors import SaysoError, SettingsError
 from sayso.operation.settings import ModelSettings
 from sayso_cli import fits
 from sayso_cli.flags import AsJson, Model, Timeout, Url, local_model, with_flags
-from sayso_cli.rows import Concurrency, Precision, TargetOptions, UrlModel
+from sayso_cli.rows import Concurrency, TargetOptions, UrlModel
 from sayso_cli.terminal import echo, print_json, print_table
 
 if TYPE_CHECKING:
     from sayso.fitting.comparison import Comparison
-
-REPORT, SCORES = "report.html", "scores.json"
-_QUESTIONS_SHOWN = 12
 
 
 class _RunByDefault(TyperGroup):
@@ -42,7 +39,7 @@ def run(
     output: Annotated[Path, typer.Option("--output", "-o", help="The run's folder.", metavar="DIR")] = Path("run"),
     url: Url = None,
     model: Model = None,
-    precision: Precision = 0.9,
+    precision: Annotated[float, typer.Option(help="The accuracy that is wanted.", min=0, max=1)] = 0.9,
     max_error: Annotated[
         float | None,
         typer.Option(help="The share of wrong answers that the threshold allows.", show_default="1 - precision"),
@@ -56,37 +53,33 @@ def run(
 ) -> None:
     """Ask a suite's rows, or those that an earlier attempt left, and score the answers."""
     options = TargetOptions(url, local_model(url, model, flags), url_model, timeout, concurrency)
-    from sayso.core import documents
-    from sayso.data.run import evaluate
     from sayso.data.suites.suite import open_suite
-    from sayso.fitting import report, summary
+    from sayso.fitting import evaluation
 
-    promise = fits.promise(summary.error_at(precision) if max_error is None else max_error, risk)
+    # A model is slow to load, so what can be refused without it is refused first.
+    evaluation.promise_at(precision, max_error, risk)
     opened = open_suite(suite)
-    done = options.run(lambda target, progress: evaluate(opened, target, output, progress))
-    scored = summary.Summary.of(done, precision, promise)
-    documents.write(output / SCORES, [documents.pretty(dataclasses.asdict(scored))], done.mode)
-    documents.write(output / REPORT, [report.page(done, scored)], done.mode)
+    with options.open() as (decider, progress):
+        report = evaluation.evaluate(
+            opened,
+            decider,
+            folder=output,
+            precision=precision,
+            max_error=max_error,
+            risk=risk,
+            concurrency=concurrency,
+            progress=progress,
+        )
+    every = report.summary.parts["all"]
+    # The last warning gives the reason.
+    failure = report.warnings.pop() if every.failed == every.rows else None
+    fits.show(report, as_json=as_json)
     if as_json:
-        print_json(dataclasses.asdict(scored))
+        print_json(dataclasses.asdict(report.summary))
     else:
-        print_table(summary.table(scored.parts))
-        shown = scored.questions[:_QUESTIONS_SHOWN]
-        if len(shown) > 1:
-            print_table(summary.by_question(shown))
-        for question in shown:
-            echo(question.advice(scored.promise))
-        if done.header.target.has_fits and shown and "fit" in scored.parts:
-            echo("The model's fits may have been made from the fit part, so judge it by the test part.")
-        echo(f"The report is {output / REPORT}")
-    if scored.estimated:
-        typer.echo(f"{scored.estimated:,} answers rest on labels that the engine left out.", err=True)
-    if scored.failures:
-        every = scored.parts["all"]
-        failed = f"{every.failed:,} of {every.rows:,} rows failed, most of them so: {scored.failures[0]['reason']}"
-        if every.failed == every.rows:
-            raise SaysoError(failed)
-        echo(failed, err=True)
+        echo(f"The report is {output / evaluation.REPORT}")
+    if failure:
+        raise SaysoError(failure)
 
 
 @app.command()

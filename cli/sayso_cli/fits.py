@@ -1,5 +1,6 @@
-"""The flags and messages of the commands that fit, and how `sayso ask` compares a question with the fitted ones."""
+"""The flags and printing of the commands that fit and score, and how `sayso ask` compares a question with fits."""
 
+import dataclasses
 import difflib
 import re
 from collections.abc import Sequence
@@ -10,11 +11,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sayso.core.decision import Question
-from sayso.errors import SettingsError, UnsupportedRequestError
-from sayso_cli.terminal import echo
+from sayso.errors import UnsupportedRequestError
+from sayso.fitting.display import Shown, printable
+from sayso_cli.terminal import echo, print_json, print_table
 
 if TYPE_CHECKING:
-    from sayso.fitting.thresholds import Choice, Promise
+    from sayso.fitting.method import Fitted
+    from sayso.fitting.pipeline import Fits
 
 Output = Annotated[
     Path, typer.Option("--output", "-o", help="The file to write. Its other fits are kept.", metavar="FILE")
@@ -26,49 +29,42 @@ MaxError = Annotated[
 Risk = Annotated[float | None, typer.Option(help="The chance that this promise fails.", show_default="0.1")]
 
 
-def promise(max_error: float | None, risk: float | None) -> "Promise | None":
-    from sayso.fitting.summary import DEFAULT_RISK
-    from sayso.fitting.thresholds import Promise
-
-    if max_error is None and risk is not None:
-        raise SettingsError("--risk needs --max-error.")
-    return None if max_error is None else Promise(max_error, DEFAULT_RISK if risk is None else risk)
-
-
-def show_threshold(choice: "Choice | None", promised: "Promise | None") -> None:
-    from sayso.fitting.summary import rounded_up
-
-    if not choice:
-        return
-    if choice.refuted_by:
-        echo(
-            f"The threshold from cross-validation was wrong on {choice.refuted_by:.1%} of the test rows that it "
-            "accepted, so those rows choose another. The fit rows may be more like each other than new rows are."
-        )
-    if not choice.threshold:
-        part = "test" if choice.refuted_by else "fit"
-        echo(f"Answers will have no x_act, because the {part} part cannot promise {promised}. {choice.reason}.")
-        return
-    echo(f"x_act is true from a top probability of {rounded_up(choice.threshold.top)}: {promised}.")
-    if choice.refuted_by:
-        echo(f"That promise is exact, because it rests on {choice.rows:,} test rows that were not fitted on.")
-    else:
-        echo(f"That promise is approximate, because it rests on {choice.rows:,} cross-validated rows of the fit part.")
+def show(result: Shown, *, as_json: bool) -> None:
+    """With `as_json`, it prints only the warnings, and the caller prints the rest."""
+    for block in () if as_json else result.blocks():
+        if isinstance(block, str):
+            echo(block)
+        else:
+            print_table([list(map(printable, row)) for row in block])
+    for warning in result.warnings:
+        echo(warning, err=True)
 
 
-def threshold_fields(choice: "Choice | None") -> dict[str, object]:
-    """Returns what `show_threshold` says, for JSON."""
-    return {
-        "no_threshold_because": choice.reason if choice else None,
-        "cross_validation_refuted_by": choice.refuted_by if choice else None,
-    }
-
-
-def conclude(output: Path, *, is_recommended: bool) -> None:
-    if is_recommended:
+def save_and_show(fits: "Fits", output: Path, *, as_json: bool) -> None:
+    show(fits, as_json=as_json)
+    for note in fits.save(output):
+        echo(note, err=True)
+    if as_json:
+        print_json([_as_json(each) for each in fits.fitted])
+    elif fits.recommended:
         echo(f"Wrote {output}. Serve with --calibration {output}")
     else:
         echo(f"Wrote {output}. It is not recommended, because of the warning above.")
+
+
+def _as_json(each: "Fitted") -> dict[str, object]:
+    fields: dict[str, object] = {"fit": each.fit.model_dump(exclude={"asked"})}
+    scored = {"before": each.sample_before, "after": each.test}
+    if each.fit.head:
+        fields = {"fit": each.fit.summary(), **each.settings, "options_without_rows": each.options_without_rows}
+        scored = {"test": each.test, "sample": each.sample, "sample_before": each.sample_before, "guess": each.guess}
+    return {
+        **fields,
+        **{name: scores and dataclasses.asdict(scores) for name, scores in scored.items()},
+        "recommended": not each.objection,
+        "no_threshold_because": each.cut and each.cut.reason,
+        "cross_validation_refuted_by": each.cut and each.cut.refuted_by,
+    }
 
 
 def show_differences(questions: Sequence[Question], path: Path) -> None:

@@ -14,13 +14,10 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+from sayso.fitting.display import printable as printable
+
 _HEARTBEAT_SECONDS = 30
 _NARROWEST_NAMES = 8
-
-
-def printable(text: str) -> str:
-    """Writes control characters as escapes, so that nobody's text can steer the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def echo(text: str, *, err: bool = False) -> None:

@@ -12,6 +12,7 @@ import pytest
 
 from sayso.data.run import open_run
 from sayso.fitting.summary import Summary
+from sayso.fitting.thresholds import Promise
 from tests import releases, samples
 from tests.tickets import invoke
 
@@ -31,10 +32,11 @@ def test_the_suite_verifies_and_its_source_gives_the_same_rows(stored):
 
 
 def test_the_run_gives_its_scores_and_its_calibration(stored):
-    scored = dataclasses.asdict(Summary.of(open_run(Path("run")), 0.9))["parts"]
+    scored = dataclasses.asdict(Summary.of(open_run(Path("run")), 0.9, Promise(0.1, 0.1)))["parts"]
     for part, measures in stored("run/scores.json")["parts"].items():
-        for name, value in measures.items():
-            assert scored[part][name] == pytest.approx(value)
+        # These two were chosen on the rows that they were scored on, and are no longer written.
+        for name in measures.keys() - {"coverage", "threshold"}:
+            assert scored[part][name] == pytest.approx(measures[name])
     [fitted], [fit] = json.loads(invoke("calibrate run -o again.json --json")), stored("calibration.json")["fits"]
     assert {name: fitted["fit"][name] for name in fit} == pytest.approx(fit, abs=1e-3)
 

@@ -15,6 +15,7 @@ from sayso import Decider
 from sayso.data.run import open_run
 from sayso.data.suites.suite import open_suite
 from sayso.fitting.summary import Summary
+from sayso.fitting.thresholds import Promise
 from sayso.runtime.calibration.file import Calibration
 from tests import releases
 from tests.oracle import FLOAT32, assert_agrees
@@ -36,10 +37,11 @@ def test_the_suite_verifies_and_its_source_gives_the_same_rows():
 
 
 def test_the_run_gives_its_scores_and_the_fit_that_it_was_served_with(stored):
-    scored = dataclasses.asdict(Summary.of(open_run(Path("run")), 0.9))["parts"]
+    scored = dataclasses.asdict(Summary.of(open_run(Path("run")), 0.9, Promise(0.1, 0.1)))["parts"]
     for part, measures in stored("run/scores.json")["parts"].items():
-        for name, value in measures.items():
-            assert scored[part][name] == pytest.approx(value)
+        # These two were chosen on the rows that they were scored on, and are no longer written.
+        for name in measures.keys() - {"coverage", "threshold"}:
+            assert scored[part][name] == pytest.approx(measures[name])
     [fitted] = json.loads(invoke("calibrate run --per question -o again.json --json"))
     assert fitted["fit"]["option_biases"] == pytest.approx(
         stored("calibration.json")["fits"][0]["option_biases"], abs=0.01

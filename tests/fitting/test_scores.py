@@ -2,11 +2,11 @@
 
 import numpy
 import pytest
+from sayso.data.identity import Identity
 from scipy import special, stats
 
-from sayso.data.run import Answer, Header, Outcome, Run
-from sayso.data.targets import Identity
-from sayso.fitting import comparison, fitting, scores
+from sayso.data.run import AnswerRecord, Header, RowRecord, Run
+from sayso.fitting import comparison, scores, temperatures
 from tests.commands import ROOT
 
 
@@ -23,7 +23,7 @@ def answers(labels, p):
     kind, options = ("noul", ["false", "true"]) if p.shape[1] == 2 else ("choice", list(map(str, range(p.shape[1]))))
     common = {"question": "q", "question_sha256": "", "type": kind}
     return [
-        Answer(**common, label=options[label], probabilities=dict(zip(options, row, strict=True)))
+        AnswerRecord(**common, label=options[label], probabilities=dict(zip(options, row, strict=True)))
         for label, row in zip(labels, p, strict=True)
     ]
 
@@ -32,7 +32,7 @@ def answers(labels, p):
 def test_the_measures_are_scikit_learns_and_scipys(sklearn, width):
     labels, p = synthetic(500, width, 2)
     p[0], labels[0] = numpy.eye(width)[0], 1
-    found, metrics = scores.score(answers(labels, p), 0.8), sklearn.metrics
+    found, metrics = scores.score(answers(labels, p)), sklearn.metrics
     right, top = p.argmax(axis=1) == labels, p.max(axis=1)
     assert found.accuracy == pytest.approx(metrics.accuracy_score(labels, p.argmax(axis=1)))
     assert found.accuracy_interval == pytest.approx(stats.binomtest(right.sum(), 500).proportion_ci(method="wilson"))
@@ -46,8 +46,9 @@ def test_the_measures_are_scikit_learns_and_scipys(sklearn, width):
     assert [b.accuracy for b in bins] == pytest.approx(accuracies)
 
     precisions, _, thresholds = metrics.precision_recall_curve(right, top)
-    assert found.threshold == thresholds[precisions[:-1] >= 0.8].min()
-    assert found.coverage == pytest.approx((top >= found.threshold).mean())
+    covered, accuracies = scores.coverage_curve(scores.Graded.of(answers(labels, p)))
+    assert accuracies == pytest.approx(precisions[-2::-1])
+    assert list(covered) == [(top >= threshold).sum() for threshold in thresholds[::-1]]
 
     expected = metrics.precision_recall_fscore_support(labels, p.argmax(axis=1))
     by_option = numpy.array([(o.precision, o.recall, o.rows) for o in scores.by_option(answers(labels, p))])
@@ -59,22 +60,22 @@ def test_the_measures_are_scikit_learns_and_scipys(sklearn, width):
     )
 
 
-def test_a_failed_row_counts_as_wrong_and_as_not_covered():
+def test_a_failed_row_counts_as_wrong():
     given = answers([0, 0, 0], numpy.array([[0.9, 0.1]] * 3))
-    found = scores.score([*given, given[0].model_copy(update={"probabilities": None})], 0.9)
-    assert (found.rows, found.failed, found.accuracy, found.coverage) == (4, 1, 0.75, 0.75)
+    found = scores.score([*given, given[0].model_copy(update={"probabilities": None})])
+    assert (found.rows, found.failed, found.accuracy) == (4, 1, 0.75)
 
 
 def test_a_row_without_a_label_does_not_count_beside_labelled_ones():
     [given] = answers([0], numpy.array([[0.9, 0.1]]))
-    found = scores.score([given, given.model_copy(update={"label": None})], 0.9)
+    found = scores.score([given, given.model_copy(update={"label": None})])
     assert (found.rows, found.accuracy) == (1, 1)
 
 
 def test_a_paired_interval_is_scipys():
     def run(labels, p):
         target = Identity(model="m", provenance=None, tokenizer_revision=None, server=None)
-        outcomes = [Outcome(index=at, part="test", answers=[a]) for at, a in enumerate(answers(labels, p))]
+        outcomes = [RowRecord(index=at, part="test", answers=[a]) for at, a in enumerate(answers(labels, p))]
         return Run(ROOT, Header(suite_sha256="", rows=len(p), target=target), outcomes)
 
     (labels, p), (_, q) = synthetic(300, 4), synthetic(300, 4, 3)
@@ -85,18 +86,23 @@ def test_a_paired_interval_is_scipys():
     assert [reason.split(" went")[0] for reason in found.regressions()] == ["log loss", "brier score"]
 
 
+def fit(labels, p, biased):
+    estimate, _ = temperatures.fit(numpy.log(p), numpy.array(labels), [], biased=biased)
+    return estimate.temperature, list(estimate.biases)
+
+
 @pytest.mark.parametrize(("width", "temperature", "bias"), [(10, 3, 0), (10, 0.4, 0), (2, 2.5, -1.2), (2, 0.5, 0.7)])
 def test_fitting_recovers_a_known_temperature_and_bias(width, temperature, bias):
-    found = fitting.fit(answers(*synthetic(10_000, width, temperature, bias)))
-    assert found == (pytest.approx(temperature, rel=0.05), pytest.approx([bias] * (width == 2), abs=0.08))
+    found = fit(*synthetic(10_000, width, temperature, bias), "yes" if width == 2 else "none")
+    assert found == (pytest.approx(temperature, rel=0.05), pytest.approx([0, bias] * (width == 2), abs=0.08))
 
 
 def test_fitting_one_question_recovers_a_liking_for_one_option():
-    temperature, biases = fitting.fit(answers(*synthetic(10_000, 4, 2, -1.5)), per_option=True)
+    temperature, biases = fit(*synthetic(10_000, 4, 2, -1.5), "each")
     assert temperature == pytest.approx(2, rel=0.05)
     assert numpy.subtract(biases, biases[0]) == pytest.approx([0, 0, 0, -1.5], abs=0.12)
 
 
 def test_rows_that_are_all_right_do_not_make_every_answer_certain():
-    temperature, _ = fitting.fit(answers([0] * 30, numpy.array([[0.6, 0.3, 0.1]] * 30)))
+    temperature, _ = fit([0] * 30, numpy.array([[0.6, 0.3, 0.1]] * 30), "none")
     assert 0.9 < special.softmax(numpy.log([0.6, 0.3, 0.1]) / temperature)[0] < 0.99

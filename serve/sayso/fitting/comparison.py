@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy
 from scipy import stats
 
-from sayso.data.run import Answer, Run
+from sayso.data.run import AnswerRecord, Run
 from sayso.errors import DataError
 from sayso.fitting import scores
 from sayso.fitting.scores import Column, Graded
@@ -73,7 +73,7 @@ def compare(a: Run, b: Run, part: str, threshold: float | None) -> Comparison:
     )
 
 
-def _decision(answer: Answer, threshold: float | None) -> bool | str | tuple[()] | None:
+def _decision(answer: AnswerRecord, threshold: float | None) -> bool | str | tuple[()] | None:
     """A noul is yes from the threshold up. Another question's likeliest option counts only from there."""
     if not (p := answer.probabilities):
         return None
@@ -84,7 +84,7 @@ def _decision(answer: Answer, threshold: float | None) -> bool | str | tuple[()]
     return scores.likeliest(p) if max(p.values()) >= threshold else ()
 
 
-def _measures(pairs: list[tuple[Answer, Answer]]) -> dict[str, Difference]:
+def _measures(pairs: list[tuple[AnswerRecord, AnswerRecord]]) -> dict[str, Difference]:
     if not pairs:
         return {}
     right = numpy.array([[_decision(answer, None) == answer.label for answer in pair] for pair in pairs], dtype=float)

@@ -1,6 +1,6 @@
 """Adds new fits to the calibration file that a command writes, so that one file can serve every question."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,20 @@ def read_earlier(path: Path) -> Calibration | None:
     try:
         return Calibration.read(path) if path.exists() else None
     except DataError as error:
-        raise DataError(f"{path} exists, and is no calibration file to add to. Name another with -o. {error}") from None
+        raise DataError(f"{path} exists, and is no calibration file to add to. Name another. {error}") from None
 
 
-def is_same_model(file: Calibration, provenance: Mapping[str, Any]) -> bool:
+def _check_model(path: Path, file: Calibration, provenance: Mapping[str, Any]) -> None:
     has_prompts = file.has_prompts(provenance.get("prompt_sha256")) and file.rotations == provenance.get("rotations")
-    return has_prompts and file.has_weights(provenance.get("model_id", ""), provenance.get("weights_sha256"))
+    if not (has_prompts and file.has_weights(provenance.get("model_id", ""), provenance.get("weights_sha256"))):
+        raise DataError(f"{path} has another model's fits, which would be lost. Name another file.")
+
+
+def check_room(path: Path, provenance: Mapping[str, Any] | None, questions: Collection[str]) -> None:
+    """Refuses early, before hours of work, what `add` is sure to refuse for fits of these questions."""
+    earlier = read_earlier(path)
+    if earlier and provenance and any(fit.question not in questions for fit in earlier.fits):
+        _check_model(path, earlier, provenance)
 
 
 def add(
@@ -53,8 +61,8 @@ def add(
             raise _not_recommended(path, new, old)
         else:
             notes.append(f"The file's earlier fit {old.name} is replaced.{_losses(new, old)}")
-    if earlier and kept and not is_same_model(earlier, provenance):
-        raise DataError(f"{path} has another model's fits, which would be lost. Name another file with -o.")
+    if earlier and kept:
+        _check_model(path, earlier, provenance)
     fields = {name: provenance.get(name) for name in MODEL_FIELDS}
     fields |= {"format_version": Calibration.LATEST_VERSION, "model": model, "fits": [*kept, *fits]}
     if len(text := Calibration.of(fields, path).text()) > MAX_BYTES:
@@ -72,7 +80,7 @@ def add(
 def _not_recommended(path: Path, new: Fit, old: Fit) -> DataError:
     return DataError(
         f"The new fit {new.name} is not recommended, so {path} keeps its old one, {old.name}, and is unchanged. "
-        "To have the new one, name another file with -o."
+        "To have the new one, name another file."
     )
 
 

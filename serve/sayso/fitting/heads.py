@@ -1,4 +1,4 @@
-"""Fits a head: logistic regression on standardised features. Cross-validation chooses its penalty and temperature."""
+"""The estimator that learns a head: logistic regression on standardised features, with a cross-validated penalty."""
 
 import itertools
 import math
@@ -8,17 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy
-from numpy.typing import NDArray
 from scipy.optimize import minimize, minimize_scalar
 from scipy.special import logsumexp
 from threadpoolctl import threadpool_limits
 
-from sayso.fitting.fitting import FOLDS, MAX_TEMPERATURE, MIN_TEMPERATURE
-from sayso.fitting.scores import Column
+from sayso.fitting.estimate import MAX_TEMPERATURE, MIN_TEMPERATURE, Estimate, HeldOut, Inputs, smoothing
+from sayso.fitting.scores import Column, Indices
 from sayso.runtime.calibration.file import Head, Matrix
 from sayso.runtime.engines import hardware
-
-Indices = NDArray[numpy.intp]
 
 # No further fold is held out once there are so many held-out rows, which are enough to choose from.
 _ENOUGH_HELD_OUT = 10_000
@@ -37,17 +34,6 @@ _LEAST_SPREAD = 0.01
 _BLOCK_LOGITS = 2**18
 # Smaller probabilities change nothing, and processors are slow to multiply numbers that are nearly 0.
 _LEAST_LOGIT = -30.0
-
-
-@dataclass(frozen=True, slots=True)
-class Learned:
-    head: Head
-    temperature: float
-    penalty: float
-    whitening: float
-    # For each held-out row: its top probability, and whether its likeliest option was right.
-    top: Column
-    right: Column
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,25 +57,25 @@ class _Trial:
     right: Column
 
 
-def learn(features: Matrix, labels: Indices, options: int) -> Learned:
-    """`labels` has each row's position among the options."""
+def fit(features: Inputs, labels: Indices, folds: Sequence[Indices], *, options: int) -> tuple[Estimate, HeldOut]:
     # NumPy and SciPy each have a pool of threads, which would fight over the cores. So the rows are shared out here.
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(len(hardware.cores())) as threads:
-        return _learn(features, labels, options, threads)
+        return _fit(features, labels, folds, options, threads)
 
 
-def _learn(features: Matrix, labels: Indices, options: int, threads: Executor) -> Learned:
+def _fit(
+    features: Inputs, labels: Indices, split: Sequence[Indices], options: int, threads: Executor
+) -> tuple[Estimate, HeldOut]:
     centre, transform, variances = _principal_axes(features)
-    # Sorting by label gives each fold its share of every option.
-    order, size = numpy.argsort(labels, kind="stable"), max(256, min(4096, _BLOCK_LOGITS // options))
+    size = max(256, min(4096, _BLOCK_LOGITS // options))
     folds = [
         [
             _Block(numpy.pad((features[rows] - centre) @ transform, [(0, 0), (0, 1)], constant_values=1), labels[rows])
-            for rows in _pieces(order[fold::FOLDS], size)
+            for rows in _pieces(fold, size)
         ]
-        for fold in range(FOLDS)
+        for fold in split
     ]
-    held_out = folds[: math.ceil(_ENOUGH_HELD_OUT * FOLDS / len(labels))]
+    held_out = folds[: math.ceil(_ENOUGH_HELD_OUT * len(folds) / len(labels))]
     scored = list(itertools.chain(*held_out))
 
     def attempt(penalty: float, whitening: float, starts: list[Matrix]) -> _Trial:
@@ -121,7 +107,8 @@ def _learn(features: Matrix, labels: Indices, options: int, threads: Executor) -
     penalties, start = _penalties(variances, best.penalty, best.whitening), numpy.mean(best.weights, axis=0)
     final = _solve(list(itertools.chain(*folds)), variances, penalties, start, threads)
     head = Head.rounded((transform @ final[:-1]).T, final[-1], centre)
-    return Learned(head, best.temperature, best.penalty, best.whitening, best.top, best.right)
+    settings = {"penalty": best.penalty, "whitening": best.whitening}
+    return Estimate(best.temperature, head=head, settings=settings), lambda: (best.top, best.right)
 
 
 def _penalties(variances: Column, penalty: float, whitening: float) -> Column:
@@ -135,7 +122,7 @@ def _pieces(rows: Indices, size: int) -> list[Indices]:
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
-def _principal_axes(features: Matrix) -> tuple[Matrix, Matrix, Column]:
+def _principal_axes(features: Inputs) -> tuple[Matrix, Matrix, Column]:
     """Returns the features' centre, a matrix that standardises and rotates them, and each input's variance after it.
 
     The rotation lets each axis have a penalty of its own, and lets the solver scale it by itself.
@@ -188,8 +175,7 @@ def _log_loss(weights: Matrix, blocks: Sequence[_Block]) -> tuple[float, Matrix]
 
 def _best_temperature(logits: Sequence[Matrix], blocks: Sequence[_Block]) -> tuple[float, float]:
     """Returns the temperature of least log loss, and that loss."""
-    # Platt's smoothing: without it, rows that are all right would drive the temperature to 0.
-    slack = 1 / (sum(map(len, logits)) + 2)
+    slack = smoothing(sum(map(len, logits)))
     wanted = sum(
         (1 - slack) * z[numpy.arange(len(z)), block.labels].sum(dtype=float) + slack * z.mean(1).sum(dtype=float)
         for z, block in zip(logits, blocks, strict=True)

@@ -45,7 +45,7 @@ def _reliability(graded: Graded) -> str:
 
 
 def _coverage(graded: Graded, summary: Summary) -> str:
-    axes, (_, covered, accuracies) = _axes("coverage", "accuracy"), scores.coverage_curve(graded)
+    axes, (covered, accuracies) = _axes("coverage", "accuracy"), scores.coverage_curve(graded)
     axes.axhline(summary.precision, linestyle="--", color=_GUIDE, linewidth=1)
     axes.plot(covered / summary.parts["all"].rows, accuracies, color=_INK, marker="o", markevery=[-1], clip_on=False)
     return _data_url(axes)

@@ -10,16 +10,17 @@ import numpy
 from numpy.typing import NDArray
 from scipy.stats import binomtest
 
-from sayso.data.run import Answer, Outcome
+from sayso.data.run import AnswerRecord, RowRecord
 
 BINS = 10
 # As in scikit-learn, so that a probability of 0 has a finite loss.
 EPSILON = float(numpy.finfo(float).eps)
 
 Column = NDArray[numpy.float64]
+Indices = NDArray[numpy.intp]
 
 
-def answers_of(outcomes: Iterable[Outcome], part: str = "all") -> list[Answer]:
+def answers_of(outcomes: Iterable[RowRecord], part: str = "all") -> list[AnswerRecord]:
     return [answer for outcome in outcomes if part in ("all", outcome.part) for answer in outcome.answers]
 
 
@@ -39,14 +40,14 @@ class Graded:
     acts: Column
 
     @classmethod
-    def of(cls, answers: Iterable[Answer]) -> Self:
+    def of(cls, answers: Iterable[AnswerRecord]) -> Self:
         graded = (answer for answer in answers if answer.label is not None and answer.probabilities)
         parts = []
-        for _, group in itertools.groupby(graded, lambda answer: len(answer.probabilities or ())):
+        for width, group in itertools.groupby(graded, lambda answer: len(answer.probabilities or ())):
             rows = [(answer.probabilities or {}, answer) for answer in group]
             labels = numpy.array([list(p).index(answer.label or "") for p, answer in rows])
             acts = numpy.array([answer.act for _, answer in rows], dtype=float)
-            parts.append(grade(numpy.array([list(p.values()) for p, _ in rows]), labels, acts))
+            parts.append(grade(numpy.array([list(p.values()) for p, _ in rows]), labels, acts, width == 2))
         return cls.joined(parts)
 
     @classmethod
@@ -55,12 +56,12 @@ class Graded:
         return cls(*numpy.concatenate([numpy.empty((5, 0)), *parts], axis=1))
 
 
-def grade(p: Column, labels: NDArray[numpy.intp], acts: Column) -> Column:
+def grade(p: Column, labels: Indices, acts: Column, is_binary: bool | NDArray[numpy.bool]) -> Column:
     """Returns the columns of `Graded`, for rows of probabilities and the position of each row's label among them."""
     given = p[numpy.arange(len(p)), labels]
     squares = (p**2).sum(axis=1) - given**2 + (1 - given) ** 2
     # With two options, the usual Brier score counts only one of them.
-    brier = squares / 2 if p.shape[1] == 2 else squares
+    brier = numpy.where(is_binary, squares / 2, squares)
     loss = -numpy.log(given.clip(EPSILON, 1 - EPSILON))
     return numpy.array([p.max(axis=1), p.argmax(axis=1) == labels, loss, brier, acts], dtype=float)
 
@@ -76,15 +77,12 @@ class Bin:
 class Scores:
     rows: int
     failed: int
-    # A row that failed counts as wrong, and as not covered. The other measures are over the rest.
+    # A row that failed counts as wrong, and as not acted on. The other measures are over the rest.
     accuracy: float | None = None
     accuracy_interval: tuple[float, float] | None = None
     log_loss: float | None = None
     brier_score: float | None = None
     calibration_error: float | None = None
-    # These two are chosen on the rows that they are scored on, so they flatter. They are kept only for `scores.json`.
-    coverage: float | None = None
-    threshold: float | None = None
     # If the answers have `x_act`: the share of the rows where it is true, and the share of those that are wrong.
     acts_on: float | None = None
     wrong_when_acting: float | None = None
@@ -103,18 +101,17 @@ class OptionScores:
     recall: float | None
 
 
-def score(answers: Sequence[Answer], precision: float) -> Scores:
+def score(answers: Sequence[AnswerRecord]) -> Scores:
     """If some of the answers have labels, only those count."""
     answers = [answer for answer in answers if answer.label is not None] or answers
     failed = sum(answer.probabilities is None for answer in answers)
-    return of_graded(Graded.of(answers), len(answers), failed, precision)
+    return of_graded(Graded.of(answers), len(answers), failed)
 
 
-def of_graded(graded: Graded, count: int, failed: int, precision: float) -> Scores:
+def of_graded(graded: Graded, count: int, failed: int) -> Scores:
     if not len(graded.top):
         return Scores(count, failed)
-    thresholds, covered, accuracies = coverage_curve(graded)
-    enough, acting = numpy.flatnonzero(accuracies >= precision), graded.acts == 1
+    acting = graded.acts == 1
     return Scores(
         count,
         failed,
@@ -123,14 +120,12 @@ def of_graded(graded: Graded, count: int, failed: int, precision: float) -> Scor
         float(graded.log_loss.mean()),
         float(graded.brier.mean()),
         calibration_error(graded.top, graded.right),
-        float(covered[enough[-1]] / count) if len(enough) else 0.0,
-        float(thresholds[enough[-1]]) if len(enough) else None,
         None if numpy.isnan(graded.acts).all() else float(acting.sum() / count),
         float(1 - graded.right[acting].mean()) if acting.any() else None,
     )
 
 
-def by_option(answers: Sequence[Answer]) -> list[OptionScores]:
+def by_option(answers: Sequence[AnswerRecord]) -> list[OptionScores]:
     """The answers are to one question. A row that failed lowers its label's recall."""
     pairs = [(answer.label, likeliest(answer.probabilities) if answer.probabilities else None) for answer in answers]
     labelled, chosen = map(Counter, zip(*pairs, strict=True))
@@ -151,7 +146,7 @@ def wilson(right: int, count: int) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def _bins(top: Column) -> NDArray[numpy.intp]:
+def _bins(top: Column) -> Indices:
     return numpy.searchsorted(numpy.linspace(0, 1, BINS + 1)[1:-1], top)
 
 
@@ -166,14 +161,14 @@ def reliability(graded: Graded) -> list[Bin]:
     return [Bin(float(graded.top[m].mean()), float(graded.right[m].mean()), int(m.sum())) for m in masks]
 
 
-def coverage_curve(graded: Graded) -> tuple[Column, Column, Column]:
-    """Returns the distinct top probabilities, highest first, with the rows that reach each and their accuracy."""
-    negated, group = numpy.unique(-graded.top, return_inverse=True)
+def coverage_curve(graded: Graded) -> tuple[Column, Column]:
+    """For each distinct top probability, highest first, returns how many rows reach it and their accuracy."""
+    _, group = numpy.unique(-graded.top, return_inverse=True)
     covered = numpy.bincount(group).cumsum().astype(float)
-    return -negated, covered, numpy.bincount(group, graded.right).cumsum() / covered
+    return covered, numpy.bincount(group, graded.right).cumsum() / covered
 
 
-def confusions(answers: Iterable[Answer]) -> Counter[tuple[str, str]]:
+def confusions(answers: Iterable[AnswerRecord]) -> Counter[tuple[str, str]]:
     """Counts the wrong answers by (label, answer)."""
     pairs = ((a.label, likeliest(a.probabilities)) for a in answers if a.label is not None and a.probabilities)
     return Counter((label, given) for label, given in pairs if label != given)

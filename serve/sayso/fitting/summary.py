@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from sayso.data.run import Answer, Run
+from sayso.data.run import AnswerRecord, Run
 from sayso.fitting import scores
 from sayso.fitting.scores import Graded, OptionScores, Scores
 from sayso.fitting.thresholds import Promise
 
-DEFAULT_RISK = 0.1
 _COMMONEST = 10
 # Logged requests may ask thousands of different questions.
 _MOST_QUESTIONS = 256
@@ -33,18 +32,18 @@ class QuestionSummary:
     served_threshold: dict[str, float] | None
 
     @classmethod
-    def of(cls, run: Run, answers: Sequence[Answer], part: str, precision: float, promise: Promise) -> Self:
+    def of(cls, run: Run, answers: Sequence[AnswerRecord], part: str, promise: Promise) -> Self:
         graded = Graded.of(answers)
-        choice = promise.choose(graded.top, graded.right)
-        top = choice.threshold.top if choice.threshold else None
-        scored = scores.score(answers, precision)
+        cut = promise.choose(graded.top, graded.right)
+        top = cut.threshold.top if cut.threshold else None
+        scored = scores.score(answers)
         names = {answer.fit for answer in answers}
         fits = [fit for fit in run.header.target.fits if fit["name"] in names]
         # Fits for different questions may have one name.
         own = [fit for fit in fits if fit.get("question_sha256") == answers[0].question_sha256]
         served = next((fit.get("threshold") for fit in own or fits), None)
         options = scores.by_option(answers)
-        return cls(answers[0].question, part, scored, options, top, choice.share, choice.reason, served)
+        return cls(answers[0].question, part, scored, options, top, cut.share, cut.reason, served)
 
     def advice(self, promise: Promise) -> str:
         if served := self.served_threshold:
@@ -76,13 +75,12 @@ class Summary:
     questions: list[QuestionSummary]
 
     @classmethod
-    def of(cls, run: Run, precision: float, promise: Promise | None = None) -> Self:
-        promise = promise or Promise(error_at(precision), DEFAULT_RISK)
+    def of(cls, run: Run, precision: float, promise: Promise) -> Self:
         parts = {part: scores.answers_of(run.outcomes, part) for part in ("all", "fit", "test")}
         wrong = scores.confusions(parts["all"]).most_common(_COMMONEST)
         reasons = Counter(outcome.error for outcome in run.outcomes if outcome.error).most_common(_COMMONEST)
         unseen = "test" if run.header.target.has_fits else "all"
-        groups: dict[tuple[str, str], list[Answer]] = {}
+        groups: dict[tuple[str, str], list[AnswerRecord]] = {}
         for answer in (answer for answer in parts[unseen] if answer.label is not None):
             groups.setdefault((answer.question, answer.question_sha256), []).append(answer)
         commonest = sorted(groups.values(), key=lambda answers: -len(answers))[:_MOST_QUESTIONS]
@@ -90,18 +88,13 @@ class Summary:
             run.header.target.model,
             run.header.suite_sha256,
             precision,
-            {part: scores.score(answers, precision) for part, answers in parts.items() if answers},
+            {part: scores.score(answers) for part, answers in parts.items() if answers},
             [{"label": label, "answer": answer, "rows": count} for (label, answer), count in wrong],
             [{"reason": reason, "rows": count} for reason, count in reasons],
             sum(answer.estimated for answer in parts["all"]),
             promise,
-            [QuestionSummary.of(run, answers, unseen, precision, promise) for answers in commonest],
+            [QuestionSummary.of(run, answers, unseen, promise) for answers in commonest],
         )
-
-
-def error_at(precision: float) -> float:
-    """A precision may be 0 or 1, and a promise's error may not."""
-    return min(max(round(1 - precision, 6), 1e-6), 1 - 1e-6)
 
 
 def rounded_up(threshold: float) -> float:

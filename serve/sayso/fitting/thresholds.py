@@ -8,13 +8,13 @@ import math
 from dataclasses import dataclass
 
 import numpy
-from numpy.typing import NDArray
 from scipy.stats import binom
 
 from sayso.errors import SettingsError
-from sayso.fitting.scores import Column
+from sayso.fitting.scores import Column, Indices
 from sayso.runtime.calibration.file import Threshold
 
+DEFAULT_RISK = 0.1
 # The tests start at these percentages of the rows. The first serves a weak model, and the last a small suite.
 _STARTS = (5, 20, 50)
 _PERCENTAGES = numpy.arange(1, 101)
@@ -24,7 +24,7 @@ _FEWEST_FOR_ESTIMATE = 30
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class Cut:
     """A threshold and the share of the rows that reach it, or the reason why there is none."""
 
     rows: int
@@ -43,17 +43,17 @@ class Promise:
     risk: float
 
     def __post_init__(self) -> None:
-        for flag, value in (("--max-error", self.max_error), ("--risk", self.risk)):
+        for name, value in (("max_error", self.max_error), ("risk", self.risk)):
             if not 1e-6 <= value < 1:
-                raise SettingsError(f"{flag} is {value:g}, and should be a share between 0 and 1, such as 0.05.")
+                raise SettingsError(f"{name} is {value:g}, and should be a share between 0 and 1, such as 0.05.")
 
     def __str__(self) -> str:
         return f"at most {100 * self.max_error:g}% wrong (risk {100 * self.risk:g}%)"
 
-    def choose(self, top: Column, right: Column) -> Choice:
+    def choose(self, top: Column, right: Column) -> Cut:
         """The rows must be ones that the model was not fitted on."""
         if (rows := len(top)) < (fewest := self._fewest_rows(self.risk)):
-            return Choice(rows, reason=f"It needs {fewest:,} rows even if all of them are right, and there are {rows}")
+            return Cut(rows, reason=f"It needs {fewest:,} rows even if all of them are right, and there are {rows}")
         order = numpy.argsort(-top)
         surest, errors_so_far = top[order], numpy.cumsum(1 - right[order])
         cuts = surest[_rows_at(rows) - 1]
@@ -69,22 +69,22 @@ class Promise:
             else:
                 level = 0.0
         if best is None:
-            return Choice(rows, reason=self._why_none(rows, errors, accepted))
+            return Cut(rows, reason=self._why_none(rows, errors, accepted))
         threshold = Threshold(top=float(cuts[best]), max_error=self.max_error, risk=self.risk)
-        return Choice(rows, threshold, float(accepted[best] / rows))
+        return Cut(rows, threshold, float(accepted[best] / rows))
 
-    def confirm(self, choice: Choice, top: Column, right: Column) -> Choice:
-        """Holds a cross-validated choice against the test rows. If it has too many errors there, they choose anew.
+    def confirm(self, cut: Cut, top: Column, right: Column) -> Cut:
+        """Holds a cross-validated cut against the test rows. If it has too many errors there, they choose anew.
 
         Cross-validation flatters when fit rows are more like each other than new rows are, as when one person wrote
         several of them.
         """
-        if not choice.threshold:
-            return choice
-        accepted = top >= choice.threshold.top
+        if not cut.threshold:
+            return cut
+        accepted = top >= cut.threshold.top
         count, errors = int(accepted.sum()), int((1 - right[accepted]).sum())
         if errors <= count * self.max_error:
-            return choice
+            return cut
         return dataclasses.replace(self.choose(top, right), refuted_by=errors / count)
 
     def _fewest_rows(self, level: float) -> int:
@@ -97,7 +97,7 @@ class Promise:
         starts = [start for start in _STARTS if counts[start - 1] >= self._fewest_rows(self.risk / len(_STARTS))]
         return starts or [int(_PERCENTAGES[counts >= self._fewest_rows(self.risk)][0])]
 
-    def _why_none(self, rows: int, errors: Column, accepted: NDArray[numpy.intp]) -> str:
+    def _why_none(self, rows: int, errors: Column, accepted: Indices) -> str:
         """Estimates how many rows would do, if the same shares of them were wrong."""
         needed, error_rates = rows, numpy.where(accepted >= _FEWEST_FOR_ESTIMATE, errors / accepted, 1)
         while (needed := int(float(f"{1.25 * needed + 1:.2g}"))) < _MOST_ESTIMATED_ROWS:
@@ -109,6 +109,6 @@ class Promise:
         return "Even the surest answers are wrong too often"
 
 
-def _rows_at(rows: int) -> NDArray[numpy.intp]:
+def _rows_at(rows: int) -> Indices:
     """Returns how many rows make up each percentage."""
     return -(-rows * _PERCENTAGES // 100)

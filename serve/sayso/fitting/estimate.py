@@ -1,0 +1,46 @@
+"""What the two estimators have in common. Each is a function from inputs, labels and folds to an `Estimate`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy
+from scipy.special import softmax
+
+from sayso.fitting.scores import Column, Indices
+from sayso.runtime.calibration.file import Head, Matrix
+
+MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 100.0
+_ROWS_AT_ONCE = 1024
+
+# A row for each state: its features, or its logprobs. An option that a row's question lacks has -inf.
+Inputs = Matrix | Column
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """The probabilities are softmax(head(inputs) / temperature + biases). The defaults leave logprobs as they are."""
+
+    temperature: float = 1.0
+    biases: Sequence[float] = ()
+    # It is as stored, with its rounded weights.
+    head: Head | None = None
+    # Whatever else cross-validation chose.
+    settings: dict[str, float] = field(default_factory=dict)
+
+    def probabilities(self, inputs: Inputs, rows: Indices) -> Iterator[tuple[slice, Column]]:
+        """Yields some of the rows at a time, as a slice of `rows` and their probabilities."""
+        head = self.head and (self.head.matrix().T, numpy.array(self.head.intercepts))
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            chosen = inputs[rows[piece := slice(start, start + _ROWS_AT_ONCE)]]
+            logits = chosen @ head[0] + head[1] if head else chosen
+            yield piece, softmax(logits / self.temperature + numpy.array(self.biases or 0), axis=1)
+
+
+# For rows that were each answered by an estimate made without their fold: the top probability, and 1 if it was right.
+HeldOut = Callable[[], tuple[Column, Column]]
+Estimator = Callable[[Inputs, Indices, Sequence[Indices]], tuple[Estimate, HeldOut]]
+
+
+def smoothing(rows: int) -> float:
+    """Returns Platt's share of each label that goes to all options. Without it, right rows drive a temperature to 0."""
+    return 1 / (rows + 2)

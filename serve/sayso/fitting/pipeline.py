@@ -1,0 +1,181 @@
+"""`learn` and `calibrate`. They differ in their rows and their estimator, and `method.fit` does the rest."""
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+from sayso.client.base import BaseDecider
+from sayso.data.identity import Identity
+from sayso.data.jobs import PinnedDecider, Progress
+from sayso.data.run import Run, open_run
+from sayso.data.suites.suite import Suite
+from sayso.errors import SettingsError
+from sayso.fitting import fit_file, from_runs, method
+from sayso.fitting.display import Block, Shown, listed
+from sayso.fitting.estimate import MAX_TEMPERATURE
+from sayso.fitting.evaluation import Report
+from sayso.fitting.from_suite import Learnable
+from sayso.fitting.method import Fitted, TrainingSet
+from sayso.fitting.summary import rounded_up, table
+from sayso.fitting.thresholds import DEFAULT_RISK, Cut, Promise
+
+_Answers = Report | Run | str | PathLike[str]
+
+
+@dataclass(frozen=True, repr=False)
+class Fits(Shown):
+    """New fits with their scores. Print it, or let a notebook show it, and then `save` it."""
+
+    fitted: list[Fitted]
+    """Each has its `fit`, its scores on the `test` part, and an `objection` if it is not recommended."""
+    warnings: list[str]
+    promise: Promise | None
+    target: Identity
+    mode: int
+    """The permissions of the rows that were fitted."""
+
+    @property
+    def recommended(self) -> bool:
+        return not any(each.objection for each in self.fitted)
+
+    def save(self, path: str | PathLike[str]) -> list[str]:
+        """Adds the fits to the calibration file at `path`, and returns notes on what became of its earlier fits.
+
+        It raises `DataError`, and leaves the file unchanged, if a fit that is not recommended would replace one.
+        """
+        fits, doubted = [each.fit for each in self.fitted], [each.fit for each in self.fitted if each.objection]
+        return fit_file.add(Path(path), self.target.model, self.target.provenance or {}, fits, doubted, self.mode)
+
+    def blocks(self) -> Iterator[Block]:
+        for each in self.fitted:
+            yield from _scores(each)
+            if each.cut and self.promise:
+                yield from _threshold(each.cut, self.promise)
+
+
+def learn(
+    suite: Suite | Learnable,
+    decider: BaseDecider,
+    *,
+    max_error: float | None = None,
+    risk: float | None = None,
+    sample: int = 50,
+    store: str | PathLike[str] | None = None,
+    concurrency: int | None = None,
+    progress: Progress | None = None,
+) -> Fits:
+    """Learns each of a suite's questions from the fit part's labels, and scores it on the test part.
+
+        fits = sayso.learn(suite, decider, max_error=0.05)
+        fits.save("fits.json")
+
+    `decider` is a `Decider`, or a `Client` of a server that gives features. With `max_error`, each fit gets a threshold
+    from which at most that share of the answers is wrong. `risk` is the chance that this fails, 0.1 by default.
+    `sample` test rows are also asked unlearned, for comparison. `store` names a file that keeps the features, so that
+    a later call reads only new states. `concurrency` limits the requests in flight.
+    `progress(step, done, total)` is called as the work goes on.
+    """
+    promise, found = promise_of(max_error, risk), suite if isinstance(suite, Learnable) else Learnable.of(suite)
+    pinned = PinnedDecider.of(decider, concurrency, progress)
+    sets, warnings = found.training_sets(pinned, Path(store) if store else None, sample)
+    return _fit_all(sets, warnings, promise, pinned.identity, found.suite.mode, progress)
+
+
+def calibrate(
+    runs: _Answers | Sequence[_Answers],
+    *,
+    per: Literal["type", "question"] | None = None,
+    max_error: float | None = None,
+    risk: float | None = None,
+    progress: Progress | None = None,
+) -> Fits:
+    """Fits temperatures to a model's answers on the fit part, and scores them on the test part.
+
+        sayso.calibrate(sayso.evaluate(suite, decider), per="question").save("fits.json")
+
+    `runs` is a `Report` or a run's folder, or a list of them. A fit is for every question of one type, or with
+    `per="question"` for one question, and then has a bias for each option. `max_error` implies that.
+    It, `risk` and `progress` are as in `learn`.
+    """
+    if per not in (None, "type", "question"):
+        raise SettingsError(f"per is {per!r}, and should be 'type' or 'question'.")
+    if (promise := promise_of(max_error, risk)) and per == "type":
+        raise SettingsError("A max_error is a promise about one question, so it cannot go with --per type.")
+    given = runs if isinstance(runs, Sequence) and not isinstance(runs, str) else [runs]
+    opened = [r.run if isinstance(r, Report) else r if isinstance(r, Run) else open_run(Path(r)) for r in given]
+    sets, warnings = from_runs.training_sets(opened, per_question=per == "question" or bool(promise))
+    mode = functools.reduce(operator.and_, (run.mode for run in opened))
+    return _fit_all(sets, warnings, promise, opened[0].header.target, mode, progress)
+
+
+def promise_of(max_error: float | None, risk: float | None) -> Promise | None:
+    if max_error is None and risk is not None:
+        raise SettingsError("A risk needs a max_error.")
+    return None if max_error is None else Promise(max_error, DEFAULT_RISK if risk is None else risk)
+
+
+def _fit_all(
+    sets: Sequence[TrainingSet],
+    warnings: list[str],
+    promise: Promise | None,
+    target: Identity,
+    mode: int,
+    progress: Progress | None,
+) -> Fits:
+    fitted, progress = list[Fitted](), progress or (lambda *_: None)
+    progress("Fitting", 0, len(sets))
+    for rows in sets:
+        fitted.append(method.fit(rows, promise))
+        progress("Fitting", len(fitted), len(sets))
+    warnings = warnings + [f"For {_name(each)}, {doubt}." for each in fitted for doubt in _doubts(each)]
+    return Fits(fitted, warnings, promise, target, mode)
+
+
+def _name(each: Fitted) -> str:
+    return each.fit.question or f"every {each.fit.type}"
+
+
+def _doubts(each: Fitted) -> Iterator[str]:
+    if each.options_without_rows:
+        yield f"these options have no fit rows, so they will hardly ever be chosen: {listed(each.options_without_rows)}"
+    if each.fit.temperature == MAX_TEMPERATURE and not each.fit.head:
+        yield "the model's probabilities say little about the labels"
+    if each.objection:
+        yield each.objection
+
+
+def _scores(each: Fitted) -> Iterator[Block]:
+    fit, settings = each.fit, {**each.settings, "temperature": each.fit.temperature}
+    chosen = [f"{name} {value:.4g}" for name, value in (settings | ({"bias": fit.bias} if fit.bias else {})).items()]
+    chosen += ["a bias for each option"] if fit.option_biases else []
+    yield f"{_name(each)}: {'learned from' if fit.head else 'fitted on'} {fit.rows:,} rows, with {', '.join(chosen)}."
+    columns = {"test, before": each.sample_before, "after": each.test}
+    if fit.head:
+        before = f"that sample, {'with its served fit' if each.was_served_fit else 'unlearned'}"
+        columns = {"test": each.test, "a blind guess": each.guess}
+        columns |= {"a sample of the test": each.sample, before: each.sample_before}
+    if each.test.rows:
+        yield table({heading: column for heading, column in columns.items() if column})
+    else:
+        yield "The suite has no test rows, so the fit is not scored."
+
+
+def _threshold(cut: Cut, promise: Promise) -> Iterator[str]:
+    if cut.refuted_by:
+        yield (
+            f"The threshold from cross-validation was wrong on {cut.refuted_by:.1%} of the test rows that it "
+            "accepted, so those rows choose another. The fit rows may be more like each other than new rows are."
+        )
+    if not cut.threshold:
+        part = "test" if cut.refuted_by else "fit"
+        yield f"Answers will have no x_act, because the {part} part cannot promise {promise}. {cut.reason}."
+        return
+    yield f"x_act is true from a top probability of {rounded_up(cut.threshold.top)}: {promise}."
+    if cut.refuted_by:
+        yield f"That promise is exact, because it rests on {cut.rows:,} test rows that were not fitted on."
+    else:
+        yield f"That promise is approximate, because it rests on {cut.rows:,} cross-validated rows of the fit part."

@@ -1,0 +1,54 @@
+"""The estimator that calibrates: p' = softmax(log p / temperature + bias)."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy
+from scipy.optimize import minimize
+from scipy.special import log_softmax
+
+from sayso.fitting.estimate import MAX_TEMPERATURE, MIN_TEMPERATURE, Estimate, HeldOut, Inputs, smoothing
+from sayso.fitting.scores import Column, Indices
+
+# Which options have a bias: none, a noul's yes, or each.
+Biased = Literal["none", "yes", "each"]
+_BIASES = (-1000.0, 1000.0)
+# The standard deviation of a normal prior, so that an option with few rows or none is not ruled out.
+_OPTION_BIAS_SPREAD = 2.0
+
+
+def fit(logprobs: Inputs, labels: Indices, folds: Sequence[Indices], *, biased: Biased) -> tuple[Estimate, HeldOut]:
+    """There is no setting to choose, so the folds are fitted only if a threshold needs them."""
+
+    def held_out() -> tuple[Column, Column]:
+        top, right = numpy.zeros((2, len(labels)))
+        for fold in folds:
+            others = _solve(numpy.delete(logprobs, fold, axis=0), numpy.delete(labels, fold), biased)
+            for piece, p in others.probabilities(logprobs, fold):
+                top[fold[piece]], right[fold[piece]] = p.max(axis=1), p.argmax(axis=1) == labels[fold[piece]]
+        return top, right
+
+    return _solve(logprobs, labels, biased), held_out
+
+
+def _solve(logprobs: Inputs, labels: Indices, biased: Biased) -> Estimate:
+    """Returns the temperature and biases of least log loss. The loss is convex in the biases and 1 / temperature."""
+    present, width, slack = numpy.isfinite(logprobs), logprobs.shape[1], smoothing(len(labels))
+    logs, wanted = numpy.where(present, logprobs, 0), slack * present / present.sum(axis=1, keepdims=True)
+    wanted[numpy.arange(len(labels)), labels] += 1 - slack
+    # This has a row for each bias, which marks its option.
+    marks = numpy.eye(width)[{"each": 0, "yes": 1, "none": width}[biased] :]
+    prior = 1 / _OPTION_BIAS_SPREAD**2 if biased == "each" else 0
+
+    def loss(parameters: Column) -> tuple[float, Column]:
+        inverse, biases = parameters[0], parameters[1:]
+        scaled = log_softmax(numpy.where(present, logs * inverse + biases @ marks, -numpy.inf), axis=1)
+        excess = numpy.exp(scaled) - wanted
+        gradient = numpy.array([(excess * logs).sum(), *(marks @ excess.sum(axis=0) + prior * biases)])
+        total = prior * (biases @ biases) / 2 - (wanted[present] * scaled[present]).sum()
+        return float(total / len(logs)), gradient / len(logs)
+
+    start = [1.0] + [0.0] * len(marks)
+    bounds = [(1 / MAX_TEMPERATURE, 1 / MIN_TEMPERATURE)] + [_BIASES] * len(marks)
+    inverse, *biases = minimize(loss, start, jac=True, bounds=bounds, method="L-BFGS-B", tol=1e-12).x
+    return Estimate(float(f"{1 / inverse:.6g}"), [float(f"{bias:.6g}") for bias in biases @ marks] if biases else ())
