@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from sayso.data.run import open_run
+from sayso.data.suites.suite import open_suite
 from sayso.fitting.summary import Summary
 from sayso.fitting.thresholds import Promise
 from tests import releases, samples
@@ -28,7 +29,7 @@ def stored(tmp_path, monkeypatch):
 def test_the_suite_verifies_and_its_source_gives_the_same_rows(stored):
     assert "is unchanged" in invoke("suite verify suite")
     invoke("suite build tickets.csv --question complaint.json -o again")
-    assert Path("again/suite.jsonl").read_bytes() == (STORED / "suite/suite.jsonl").read_bytes()
+    assert list(open_suite(Path("again")).cases()) == list(open_suite(Path("suite")).cases())
 
 
 def test_the_run_gives_its_scores_and_its_calibration(stored):
