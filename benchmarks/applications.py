@@ -1,12 +1,13 @@
 """The Serve applications of benchmarks/variants.py."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import fastapi
 from ray import serve
 
-from sayso.core.decision import Request, Result
+from sayso.core.decision import Outcome, Request
 from sayso.errors import SaysoError
 from sayso.operation.settings import Settings
 from sayso_cluster import names
@@ -32,8 +33,8 @@ class PacedWorker(InstantWorker):
 class UnroutedReplicas(Replicas):
     """Leaves the choice of replica to Ray."""
 
-    async def decide(self, request: Request) -> Result:
-        reply = await self._methods["decide"].remote(request)
+    async def decide(self, requests: Sequence[Request], seconds: float | None) -> list[Outcome]:
+        reply = await self._methods["decide"].remote(requests, seconds)
         if isinstance(reply, SaysoError):
             raise reply
         return reply

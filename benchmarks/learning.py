@@ -164,7 +164,7 @@ def _last_hidden_states(suite: Suite, model: str) -> numpy.ndarray:
         releases.load_base(Path(releases.download(model))),
     )
     prompts = [
-        checkpoint.prompts(Request(c.request["state"], (), wants_features=True))[0].tokens for c in suite.cases()
+        checkpoint.prompts(Request(c.request["state"], (), operation="features"))[0].tokens for c in suite.cases()
     ]
     shared = next(at for at, column in enumerate(zip(*prompts, strict=False)) if len(set(column)) > 1)
     lengths, hidden = numpy.array(list(map(len, prompts))), numpy.zeros((len(prompts), network.config.hidden_size))

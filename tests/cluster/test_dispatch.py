@@ -7,7 +7,13 @@ import time
 import pytest
 
 from sayso.core.decision import Question, Request, Result, Usage, Work
-from sayso.errors import EngineCrashError, EngineError, OverloadedError, UnanswerableError, UnavailableError
+from sayso.errors import (
+    EngineCrashError,
+    EngineError,
+    OverloadedError,
+    UnanswerableError,
+    UnavailableError,
+)
 from sayso.operation import metrics
 from sayso_cluster.gateway import batches, crashes, roster
 from sayso_cluster.gateway.affinity import affinity, order
@@ -39,15 +45,15 @@ class Cluster:
             await asyncio.sleep(FOR_EVER if self.health.get(replica) == "frozen" else 0)
             return self.health.get(replica, "ready")
         self.asked.append(replica)
-        self.requests += arguments
+        self.requests.append(arguments[0])
         await asyncio.sleep(self.seconds.get(replica, 0))
         if replica in self.errors:
             raise self.errors[replica]("why")
         result = Result((), Usage(1, 1, 1, 0), Work(0, 0, 0, 1, 0, 0), replica)
-        return [result] * len(arguments[0]) if method == "decide_many" else result
+        return [result] * len(arguments[0])
 
     async def answerer(self, request=REQUEST):
-        return (await self.dispatcher.decide(request)).replica
+        return (await batches.decide(self.dispatcher, [request], None))[0].replica
 
 
 @simulated
@@ -58,7 +64,7 @@ async def test_a_full_replicas_request_goes_to_the_least_loaded_other_as_overflo
     busy = asyncio.ensure_future(cluster.answerer(next(r for r in states if next(order(affinity(r), [A, B, C])) == B)))
     await asyncio.sleep(0.1)
     cluster.errors[A] = OverloadedError
-    assert await cluster.answerer() == C and cluster.requests[-1].is_overflow
+    assert await cluster.answerer() == C and cluster.requests[-1][0].is_overflow
     assert cluster.dispatcher.roster.state(A) == "ready" and not busy.done()
 
 
@@ -179,7 +185,7 @@ def answerers(outcomes):
 @simulated
 async def test_a_batch_takes_one_call_to_each_replica_and_its_states_go_home():
     cluster = Cluster()
-    found = answerers(await batches.decide_many(cluster.dispatcher, BATCH, 20))
+    found = answerers(await batches.decide(cluster.dispatcher, BATCH, 20))
     assert found == [next(order(affinity(request), REPLICAS)) for request in BATCH]
     assert sorted(cluster.asked) == sorted(REPLICAS) and not cluster.dispatcher._ledger.loads
 
@@ -192,14 +198,14 @@ async def test_the_states_of_a_replica_that_fails_go_to_the_others(fault):
         cluster.seconds[A], cluster.health[A] = FOR_EVER, fault
     else:
         cluster.errors[A] = fault
-    assert set(answerers(await batches.decide_many(cluster.dispatcher, BATCH, 20))) == {B, C, D}
+    assert set(answerers(await batches.decide(cluster.dispatcher, BATCH, 20))) == {B, C, D}
 
 
 @simulated
 async def test_a_slow_replica_loses_only_its_own_states_at_the_deadline():
     cluster = Cluster([A, B])
     cluster.seconds[A] = FOR_EVER
-    assert set(answerers(await batches.decide_many(cluster.dispatcher, BATCH, 20))) == {B, OverloadedError}
+    assert set(answerers(await batches.decide(cluster.dispatcher, BATCH, 20))) == {B, OverloadedError}
     assert not cluster.dispatcher._ledger.loads and not cluster.dispatcher.tickets
 
 
@@ -209,23 +215,23 @@ async def test_a_state_that_crashes_replicas_is_banned_and_the_rest_of_its_batch
 
     async def send(ticket, method, *arguments):
         reply = await cluster.send(ticket, method, *arguments)
-        if bad in (arguments[0] if method == "decide_many" else arguments):
+        if method == "decide" and bad in arguments[0]:
             raise ReplicaDiedError("why")
         return reply
 
     dispatcher = Dispatcher(cluster, send, metrics.discard)
     for _ in range(2):
         cluster.requests.clear()
-        found = answerers(await batches.decide_many(dispatcher, BATCH, 20))
+        found = answerers(await batches.decide(dispatcher, BATCH, 20))
         assert found.pop(50) is UnanswerableError and set(found) <= set(REPLICAS)
-    assert not any(bad in sent for sent in cluster.requests if isinstance(sent, list))
+    assert not any(bad in sent for sent in cluster.requests)
 
 
 @simulated
 async def test_the_states_of_a_failed_replica_do_not_flood_another():
     cluster = Cluster([A, B])
     cluster.errors[A], cluster.seconds[B] = EngineError, 1
-    running = asyncio.ensure_future(batches.decide_many(cluster.dispatcher, BATCH, 20))
+    running = asyncio.ensure_future(batches.decide(cluster.dispatcher, BATCH, 20))
     await asyncio.sleep(0.5)
     assert len(cluster.dispatcher.tickets) == 1 + batches.RETRIES_AT_ONCE
     assert set(answerers(await running)) == {B}
@@ -234,7 +240,7 @@ async def test_the_states_of_a_failed_replica_do_not_flood_another():
 @simulated
 async def test_with_no_replica_a_batch_is_refused_as_soon_as_a_request_is():
     cluster, began = Cluster([]), time.monotonic()
-    assert set(answerers(await batches.decide_many(cluster.dispatcher, BATCH, 20))) == {UnavailableError}
+    assert set(answerers(await batches.decide(cluster.dispatcher, BATCH, 20))) == {UnavailableError}
     assert time.monotonic() - began < 6
 
 
@@ -249,5 +255,5 @@ async def test_a_batch_has_one_version_of_the_fits_while_replicas_take_up_anothe
         results = await cluster.send(ticket, method, *arguments)
         return [dataclasses.replace(result, fits_sha256=fits[result.replica]) for result in results]
 
-    results = await batches.decide_many(Dispatcher(cluster, send, metrics.discard), BATCH, 20)
+    results = await batches.decide(Dispatcher(cluster, send, metrics.discard), BATCH, 20)
     assert [result.fits_sha256 for result in results] == ["new" if changes_meanwhile else "old"] * len(BATCH)

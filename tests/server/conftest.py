@@ -17,12 +17,11 @@ class Local:
         self.replica = replica
         self.error = None
 
-    async def decide(self, request):
+    async def decide(self, requests, seconds):
+        if self.error and seconds:
+            return [self.error] * len(requests)
         await self.provenance()
-        return await self.replica.decide(request)
-
-    async def decide_many(self, requests, seconds):
-        return [self.error] * len(requests) if self.error else await self.replica.decide_many(requests, seconds)
+        return await self.replica.decide(requests, seconds)
 
     async def provenance(self):
         if self.error:

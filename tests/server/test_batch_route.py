@@ -56,6 +56,10 @@ async def test_a_state_that_fails_has_its_error_in_its_place_and_is_counted_in_t
     assert (line["states"], line["failed_states"], line["questions"]) == (5, 3, 2)
 
 
+async def test_a_lone_state_that_is_too_long_has_its_error_in_its_place(batch):
+    assert statuses(await batch([samples.words(9000, 0)])) == [400]
+
+
 @pytest.mark.parametrize(
     ("states", "questions", "fields", "status", "phrase"),
     [

@@ -47,6 +47,12 @@ def write_fits(checkpoint, temperature=2, sure=0.0):
     Path("fits.json").write_text(file_for(checkpoint, fit("sure", sure), fit("unsure", 1, mix={"never given": 99})))
 
 
+def entries(response):
+    """Returns a batch's entries, less what a lone request has in its headers."""
+    in_headers = ("x_origin", "x_computed_tokens", "x_cached_tokens")
+    return [{name: each[name] for name in each if name not in in_headers} for each in response.json()["results"]]
+
+
 class Server:
     """The key `all` may ask every name, and the key `few` only two."""
 
@@ -85,9 +91,7 @@ class Server:
         return response.json()["answers"]
 
     async def batch(self, model, states=STATES):
-        return (await self.post("/v1/systemone/batch", model=model, states=states, questions=QUESTIONS)).json()[
-            "results"
-        ]
+        return entries(await self.post("/v1/systemone/batch", model=model, states=states, questions=QUESTIONS))
 
     async def cards(self, key="all"):
         return (await self.client.get("/v1/models", headers={"authorization": f"Bearer {key}"})).json()["models"]
@@ -175,7 +179,7 @@ async def test_a_model_that_refuses_a_splits_questions_fails_only_its_own_states
     assert response.status_code == 200
     alone = [await server.ask("half", state, questions) for state in STATES]
     assert {each.status_code for each in alone} == {200, 400}
-    for result, each in zip(response.json()["results"], alone, strict=True):
+    for result, each in zip(entries(response), alone, strict=True):
         assert result == each.json() if each.is_success else result["error"]["error_type"] == "max_tokens_exceeded"
     assert (await batch(9000))[1].status_code == 400
 
@@ -218,10 +222,10 @@ async def test_a_cascades_batch_equals_its_states_alone_and_passes_over_a_model_
 async def test_a_shadow_is_asked_at_low_priority_after_the_answer_and_its_agreement_is_counted(server):
     large, asked, gate = server.backends["large"], [], asyncio.Event()
 
-    async def decide(request):
-        asked.append(request.low_priority)
+    async def decide(requests, seconds):
+        asked.extend(request.low_priority for request in requests)
         await gate.wait()
-        return await large.replica.decide(request)
+        return await large.replica.decide(requests, seconds)
 
     other, large.decide = await server.answers("large"), decide
     live = await server.answers("trial")
@@ -236,7 +240,7 @@ async def test_a_shadow_is_asked_at_low_priority_after_the_answer_and_its_agreem
             == 3
         )
     await until(lambda: len(list(lines.read(Path("log"), lines.ShadowLine))) == 3)
-    assert asked == [True] and {line.model for line in lines.read(Path("log"), lines.ShadowLine)} == {"large"}
+    assert asked == [True] * 3 and {line.model for line in lines.read(Path("log"), lines.ShadowLine)} == {"large"}
 
 
 async def test_a_shadow_that_fails_or_hangs_costs_the_client_nothing(server, monkeypatch):
@@ -244,7 +248,7 @@ async def test_a_shadow_that_fails_or_hangs_costs_the_client_nothing(server, mon
     server.backends["large"].error = UnavailableError("Down.")
     await server.answers("trial")
     await until(lambda: server.sums["sayso_shadowed_states_total", "large", "trial", "failed"] == 1)
-    server.backends["large"].decide = lambda _: asyncio.Event().wait()
+    server.backends["large"].decide = lambda *_: asyncio.Event().wait()
     for _ in range(5):
         await server.answers("trial")
     assert server.sums["sayso_shadowed_states_total", "large", "trial", "skipped"] == 3
@@ -314,7 +318,7 @@ async def test_broken_routes_keep_the_old_ones(server, caplog):
 
 async def test_each_fits_share_acted_on_and_drift_are_recorded(server):
     await server.batch("small", STATES * 20)
-    server.small.start_gauges()
+    server.small.start_reports()
     await until(lambda: ("sayso_fit_drift", "small", "question:unsure") in server.gauges)
     assert server.gauges["sayso_fit_drift", "small", "question:unsure"] > 0.9
     counts = {key[2:]: count for key, count in server.sums.items() if key[0] == "sayso_fit_answers_total"}

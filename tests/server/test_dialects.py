@@ -30,7 +30,7 @@ def post(client):
 @pytest.fixture
 def requests(backend, monkeypatch):
     seen, decide = [], backend.decide
-    monkeypatch.setattr(backend, "decide", lambda request: seen.append(request) or decide(request))
+    monkeypatch.setattr(backend, "decide", lambda requests, seconds: seen.extend(requests) or decide(requests, seconds))
     return seen
 
 

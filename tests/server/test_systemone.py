@@ -183,8 +183,8 @@ async def test_the_docs_page_loads_nothing_from_another_host(client):
 
 
 async def test_an_answer_names_the_model_of_the_replica_that_gave_it(ask, backend, monkeypatch):
-    async def decide(request):
-        return dataclasses.replace(await backend.replica.decide(request), model="example/older")
+    async def decide(requests, seconds):
+        return [dataclasses.replace(each, model="example/older") for each in await backend.replica.decide(requests)]
 
     monkeypatch.setattr(backend, "decide", decide)
     assert (await ask({"q": {"type": "noul"}})).json()["model"] == "example/older"

@@ -17,8 +17,10 @@ _REPLICAS_SHARE = 0.95
 RETRIES_AT_ONCE = 16
 
 
-async def decide_many(dispatcher: Dispatcher, requests: Sequence[Request], seconds: float) -> list[Outcome]:
-    """Returns each request's result or error within `seconds`. It raises only if the questions are at fault."""
+async def decide(dispatcher: Dispatcher, requests: Sequence[Request], seconds: float | None) -> list[Outcome]:
+    """This is `Backend.decide` in a cluster."""
+    if seconds is None:
+        return [await dispatcher.decide_alone(*requests)]
     outcomes: list[Outcome] = [OverloadedError(OUT_OF_TIME)] * len(requests)
     allowed, retrying, ends_at = [], asyncio.Semaphore(RETRIES_AT_ONCE), time.monotonic() + seconds
     for index, request in enumerate(requests):
@@ -31,7 +33,7 @@ async def decide_many(dispatcher: Dispatcher, requests: Sequence[Request], secon
     async def decide_alone(index: int) -> None:
         try:
             async with retrying:
-                outcomes[index] = await dispatcher.decide(requests[index])
+                outcomes[index] = await dispatcher.decide_alone(requests[index])
         except SaysoError as error:
             outcomes[index] = error
 

@@ -46,11 +46,11 @@ class Dispatcher:
         # Only replicas open the checkpoint, so this is what they said last.
         self.shares_prefixes = True
 
-    async def decide(self, request: Request) -> Result:
+    async def decide_alone(self, request: Request) -> Result:
         self.crashes.refuse_if_banned(request)
         began, key = time.perf_counter(), affinity(request, shares_prefixes=self.shares_prefixes)
-        answered: tuple[Result, Ticket] = await self.call("decide", key, request)
-        result, ticket = answered
+        answered: tuple[list[Result], Ticket] = await self.call("decide", key, request)
+        [result], ticket = answered
         self._note_answer(request, result)
         metrics.record_routing(self._record, result, time.perf_counter() - began, ticket.destination)
         return result
@@ -83,7 +83,7 @@ class Dispatcher:
         ticket = Ticket(self._ledger, _NO_WORK, narrow)
         outcomes: list[Outcome]
         try:
-            outcomes = await self._attempt(ticket, "decide_many", [requests, seconds], [])
+            outcomes = await self._attempt(ticket, "decide", [requests, seconds], [])
         except TimeoutError:
             outcomes = [self._unplaced()] * len(requests)
         except _SuspectError:
@@ -102,7 +102,7 @@ class Dispatcher:
         tried: list[str] = []
         failures: list[type[Exception]] = []
         while True:
-            arguments = [request] if request else []
+            arguments = [[request], None] if request else []
             ticket = Ticket(self._ledger, key, partial(self.roster.candidates, tuple(tried)))
             # A suspicion may be wrong, so it never fails a request. After one move, the request waits where it is.
             may_move = _SuspectError not in failures and len(tried) + 1 < MOST_REPLICAS

@@ -9,7 +9,7 @@ from ray.exceptions import RayActorError, RayError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from sayso.core.decision import Outcome, Provenance, Request, Result
+from sayso.core.decision import Outcome, Provenance, Request
 from sayso.errors import EngineError, OverloadedError, SaysoError, UnavailableError
 from sayso.operation.metrics import Recorder
 from sayso.server.backend import Health
@@ -27,16 +27,13 @@ class Replicas:
         self._deployment, self._engine_name = engine.deployment_id, engine_name
         self._methods = {
             name: engine.options(method_name=name, request_serialization="pickle", response_serialization="pickle")
-            for name in ("decide", "decide_many", "describe", "health")
+            for name in ("decide", "describe", "health")
         }
         self._dispatcher = Dispatcher(self._deployment, self._send, record)
         self._provenance: Provenance | None = None
 
-    async def decide(self, request: Request) -> Result:
-        return await self._dispatcher.decide(request)
-
-    async def decide_many(self, requests: Sequence[Request], seconds: float) -> list[Outcome]:
-        return await batches.decide_many(self._dispatcher, requests, seconds)
+    async def decide(self, requests: Sequence[Request], seconds: float | None) -> list[Outcome]:
+        return await batches.decide(self._dispatcher, requests, seconds)
 
     async def provenance(self) -> Provenance:
         """A replica is asked each time if there is one, because another revision may have replaced it."""

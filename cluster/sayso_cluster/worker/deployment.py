@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from ray import serve
 
-from sayso.core.decision import Outcome, Provenance, Request, Result
+from sayso.core.decision import Outcome, Provenance, Request
 from sayso.errors import SaysoError
 from sayso.operation.metrics import Recorder
 from sayso.operation.settings import Settings
-from sayso.operation.tracing import tracer_for
 from sayso.runtime.calibration.source import followed_file
 from sayso.runtime.engines.base import Export
 from sayso.runtime.health import HealthState
@@ -49,10 +48,9 @@ class Worker:
         rank, limits = context.rank.local_rank if context.rank else 0, Limits.for_server(settings.deadline)
         with keeping_log_files():
             self._replica = await self._load(settings, rank, limits, context.replica_id.unique_id, record)
-        self._replica.tracer = tracer_for(settings.traces_url, "sayso-replica")
         if fits_file:
             await follow(self._replica.reloader, fits_file, has_fallback=bool(settings.calibration))
-        self._replica.start_gauges()
+        self._replica.start_reports(settings.traces_url)
         self._read_load = self._replica.scheduler.backlog.meter()
 
     async def _load(self, settings: Settings, rank: int, limits: Limits, name: str, record: Recorder) -> "Replica":
@@ -70,17 +68,11 @@ class Worker:
         setting = config.get("calibration")
         await follow(self._replica.reloader, followed_file(setting) or setting)
 
-    async def decide(self, request: Request, ticket: None = None) -> Result | SaysoError:
-        try:
-            return await self._replica.decide(request)
-        except SaysoError as error:
-            return error
-
-    async def decide_many(
-        self, requests: Sequence[Request], seconds: float, ticket: None = None
+    async def decide(
+        self, requests: Sequence[Request], seconds: float | None, ticket: None = None
     ) -> list[Outcome] | SaysoError:
         try:
-            return await self._replica.decide_many(requests, seconds)
+            return await self._replica.decide(requests, seconds)
         except SaysoError as error:
             return error
 

@@ -124,8 +124,7 @@ def answer(question: Question, p: Sequence[float], verdict: Verdict = NO_FIT) ->
 
 
 def answers(request: Request, result: Result) -> list[Answer]:
-    verdicts = result.verdicts or [NO_FIT] * len(request.questions)
-    return list(itertools.starmap(answer, zip(request.questions, result.probabilities, verdicts, strict=True)))
+    return list(itertools.starmap(answer, zip(request.questions, result.probabilities, result.verdicts, strict=True)))
 
 
 def decision_of(model: str, request: Request, result: Result, in_order: Iterable[Answer]) -> Decision:

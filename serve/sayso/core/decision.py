@@ -12,6 +12,9 @@ from typing import Any, Literal
 from sayso.errors import SaysoError
 
 Kind = Literal["noul", "choice", "score"]
+# To warm is to put the questions' state in the cache, and answer nothing. Features are what a learned fit reads of a
+# state, so a request for them has no questions.
+Operation = Literal["answer", "warm", "features"]
 Content = str | dict[str, Any] | list[Any]
 
 KINDS: tuple[Kind, ...] = ("noul", "choice", "score")
@@ -71,11 +74,8 @@ class Request:
     questions: tuple[Question, ...]
     cache_key: str | None = None
     images: tuple[Image, ...] = ()
-    # Put the questions' state in the cache, and do not answer them.
-    warm_only: bool = False
+    operation: Operation = "answer"
     with_readouts: bool = False
-    # Return the state's features, which a learned fit reads. Such a request has no questions.
-    wants_features: bool = False
     # Tenants share no cache entry.
     tenant: str = ""
     low_priority: bool = False
@@ -180,7 +180,7 @@ class Result:
     readouts: tuple[Readout, ...] = ()
     # For each question of a request that only warms: its state's tokens, and how many of them were cached.
     warmed: tuple[tuple[int, int], ...] = ()
-    # One for each question, if the replica has any fits.
+    # One for each vector of probabilities.
     verdicts: tuple[Verdict, ...] = ()
     features: Sequence[float] = ()
     # The hash of the calibration file that was in use.

@@ -31,7 +31,7 @@ class Reloader:
         self.kind, self.apply, self._record = kind, apply, record
         self.source, self._tried = source, _version(source)
         # If this is set, it is called with each file that has been applied, and with the bytes that were applied.
-        self.on_file: Callable[[Path, bytes], None] | None = None
+        self.on_file: Callable[[Path, bytes], object] | None = None
         self._tried_at = 0.0
         self._refusal: str | None = None
         self._watcher: asyncio.Task[None] | None = None
@@ -78,7 +78,7 @@ class Reloader:
             if isinstance(source, Path) and self.on_file:
                 await asyncio.to_thread(self._pass_on, self.on_file, source, version)
 
-    def _pass_on(self, on_file: Callable[[Path, bytes], None], file: Path, version: object) -> None:
+    def _pass_on(self, on_file: Callable[[Path, bytes], object], file: Path, version: object) -> None:
         try:
             content = file.read_bytes()
             if _version(file) == version:

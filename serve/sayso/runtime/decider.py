@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import dataclasses
+import math
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -45,7 +46,7 @@ class Decider(BaseDecider):
         return self._replica.provenance
 
     async def _decide_many(self, requests: list[Request]) -> list[Decision | SaysoError]:
-        found = await self._replica.decide_many(requests, self._deadline)
+        found = await self._replica.decide(requests, self._deadline or math.inf)
         return [self._decision(r, o) if isinstance(o, Result) else o for r, o in zip(requests, found, strict=True)]
 
     async def _answer(self, query: StateRequest, pace: Pace) -> RowResult:
@@ -65,7 +66,7 @@ class Decider(BaseDecider):
         request = await query.with_images(InlineImages(self.provenance.max_images), {})
         if request.questions:
             return self._decision(request, await self._result(request))
-        result = await self._result(dataclasses.replace(request, wants_features=True))
+        result = await self._result(dataclasses.replace(request, operation="features"))
         return Features(result.features, result.origin)
 
     def _decision(self, request: Request, result: Result) -> Decision:
@@ -79,7 +80,9 @@ class Decider(BaseDecider):
 
     async def _result(self, request: Request) -> Result:
         async with self._within_deadline():
-            return await self._replica.decide(request)
+            [result] = await self._replica.decide([request])
+        assert isinstance(result, Result)
+        return result
 
     async def _release(self) -> None:
         self._replica.close()
@@ -87,5 +90,5 @@ class Decider(BaseDecider):
 
 async def read_features(decider: Decider, request: Request) -> Sequence[float]:
     """Returns what a learned fit reads of a request's state. It is for `sayso learn`, and is not public."""
-    request = dataclasses.replace(request, questions=(), wants_features=True)
+    request = dataclasses.replace(request, questions=(), operation="features")
     return (await decider._background.arun(partial(decider._result, request))).features

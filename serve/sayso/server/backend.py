@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 
 from pydantic import BaseModel, Field
 
+from sayso.core.answers import Answer, Decision, decision_of
 from sayso.core.decision import Outcome, Provenance, Request, Result
 from sayso.operation.metrics import Recorder
 
@@ -16,15 +17,32 @@ class Health(BaseModel):
 
 
 class Backend(Protocol):
-    async def decide(self, request: Request) -> Result: ...
+    async def decide(self, requests: Sequence[Request], seconds: float | None) -> list[Outcome]:
+        """Answers requests that share their questions, or some of them, as far as it can in so many seconds.
 
-    async def decide_many(self, requests: Sequence[Request], seconds: float) -> list[Outcome]:
-        """Answers requests that share their questions, or some of them, as far as it can in so many seconds."""
+        A batch raises only what all of its states would. A lone request is a batch of one without `seconds`, because
+        its caller keeps the deadline. Whatever error it has is raised.
+        """
 
     async def provenance(self) -> Provenance: ...
 
     async def health(self) -> Health:
         """Raises `UnavailableError` if there should be a replica that can answer, and there is none."""
+
+
+@dataclass(frozen=True, slots=True)
+class Answered:
+    """A state's answers, in the order of its questions, before a dialect gives them its own shape."""
+
+    # The state's position in its batch.
+    index: int
+    request: Request
+    model: str
+    result: Result
+    answers: list[Answer]
+
+    def decision(self) -> Decision:
+        return decision_of(self.model, self.request, self.result, self.answers)
 
 
 @dataclass(frozen=True, slots=True)

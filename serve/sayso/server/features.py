@@ -8,8 +8,7 @@ from pydantic import BaseModel, Field
 from sayso.errors import UnsupportedRequestError
 from sayso.server.body.reading import read_body, validated
 from sayso.server.dialects.systemone import StateRequest
-from sayso.server.errors import ErrorBody, SchemaErrorBody
-from sayso.server.handler import RequestHandler, documented
+from sayso.server.handler import RequestHandler, documented, reply
 
 
 class FeaturesResponse(BaseModel):
@@ -18,8 +17,7 @@ class FeaturesResponse(BaseModel):
 
 
 def routes(handler: RequestHandler) -> APIRouter:
-    router, document = APIRouter(), documented(StateRequest, FeaturesResponse, ErrorBody)
-    document["responses"][422] = {"model": SchemaErrorBody}
+    router, document = APIRouter(), documented(StateRequest, FeaturesResponse)
 
     @router.post("/v1/features", summary="Read a state's features, to learn from", **document)
     async def features(http: Request) -> Response:
@@ -28,8 +26,8 @@ def routes(handler: RequestHandler) -> APIRouter:
         if not handler.choose_route(http, query.model).model:
             raise UnsupportedRequestError("Features are one model's, so name a model and not a split or a cascade.")
         request = await query.with_images(handler.image_collector(), parts)
-        answered = await handler.decide(http, dataclasses.replace(request, wants_features=True))
+        answered = await handler.decide(http, dataclasses.replace(request, operation="features"))
         response = FeaturesResponse.model_construct(model=answered.model, features=list(answered.result.features))
-        return answered.response(response.model_dump_json())
+        return reply(answered, response.model_dump_json())
 
     return router

@@ -11,7 +11,6 @@ from sayso.core.questions import FEW_ENOUGH, Text
 from sayso.errors import UnsupportedRequestError
 from sayso.server.body.reading import read_query
 from sayso.server.dialects.systemone_batch import MAX_STATES
-from sayso.server.errors import ErrorBody, SchemaErrorBody
 from sayso.server.handler import RequestHandler, documented, origin_of
 
 MAX_CHARACTERS = 2**18
@@ -38,8 +37,7 @@ class FeedbackResponse(BaseModel):
 
 
 def routes(handler: RequestHandler) -> APIRouter:
-    router, document = APIRouter(), documented(FeedbackRequest, FeedbackResponse, ErrorBody)
-    document["responses"][422] = {"model": SchemaErrorBody}
+    router, document = APIRouter(), documented(FeedbackRequest, FeedbackResponse)
 
     @router.post("/v1/feedback", summary="Record the right labels for an earlier request", **document)
     async def feedback(http: Request) -> FeedbackResponse:

@@ -13,14 +13,15 @@ from fastapi import Request, Response
 from pydantic import BaseModel
 
 from sayso.core import decision
-from sayso.core.answers import Answer, answers, result_origin
+from sayso.core.answers import answers, result_origin
 from sayso.errors import STATUSES, EngineError, OverloadedError, SaysoError, UnavailableError
 from sayso.operation.settings import Settings
+from sayso.server.backend import Answered
 from sayso.server.body.image_urls import ImageCollector
 from sayso.server.catalog.catalog import Catalog
 from sayso.server.catalog.routes import Route
-from sayso.server.catalog.shadows import Live
 from sayso.server.decision_log.writer import DecisionLog, Origin
+from sayso.server.errors import ErrorBody, SchemaErrorBody
 from sayso.server.observe import exchange
 
 # The headers of an answer that a page of another origin may read.
@@ -35,20 +36,11 @@ EXPOSED_HEADERS = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Answered:
-    """A request's answers, before a dialect gives them its own shape."""
-
-    model: str
-    result: decision.Result
-    # In the order of the questions.
-    answers: list[Answer]
-
-    def response(self, text: str) -> Response:
-        headers = cost_headers([self.result])
-        if origin := result_origin(self.result):
-            headers["x-sayso-origin"] = _header(origin)
-        return Response(text, headers=headers, media_type="application/json")
+def reply(answered: Answered, text: str) -> Response:
+    headers = cost_headers([answered.result])
+    if origin := result_origin(answered.result):
+        headers["x-sayso-origin"] = _header(origin)
+    return Response(text, headers=headers, media_type="application/json")
 
 
 @lru_cache(256)
@@ -98,20 +90,16 @@ class RequestHandler:
         return self.settings.deadline - waited
 
     async def decide(self, http: Request, request: decision.Request) -> Answered:
-        this, request = exchange(http.scope), self.for_key(http, request)
-        assert this.name and this.route
-        this.model = this.route.first_model(request)
         try:
             async with asyncio.timeout(self._seconds_left(http)):
-                result = await self.catalog.decide(this.name, this.route, this.model, request)
+                answered = (await self._decide(http, {0: self.for_key(http, request)}, None))[0]
         except TimeoutError:
             raise OverloadedError(
                 f"The request was not answered within this server's deadline_seconds, {self.settings.deadline:g}. "
                 "Try again, or ask less at once."
             ) from None
-        if this.route.shadow and result.probabilities:
-            self._shadow(http, [Live(0, request, result)])
-        return self._answered(http, request, result)
+        assert isinstance(answered, Answered)
+        return answered
 
     async def decide_many(
         self, http: Request, requests: Sequence[decision.Request | SaysoError]
@@ -120,51 +108,53 @@ class RequestHandler:
         this, keys = exchange(http.scope), http.app.state.keys
         # The first state was paid for when the key was checked.
         limited = [None, *(keys.refusal(this.key) if keys else None for _ in requests[1:])]
-        requests = [refusal or request for refusal, request in zip(limited, requests, strict=True)]
-        asked = [request for request in requests if not isinstance(request, SaysoError)]
-        assert this.name and this.route
-        this.model = this.route.first_model(asked[0]) if asked else this.model
-        found = await self.catalog.decide_many(this.name, this.route, asked, self._seconds_left(http)) if asked else []
+        entries = dict(enumerate(refusal or request for refusal, request in zip(limited, requests, strict=True)))
+        asked = {at: entry for at, entry in entries.items() if isinstance(entry, decision.Request)}
+        found = await self._decide(http, asked, self._seconds_left(http)) if asked else {}
         # Clients retry these statuses, and the alerts count them.
-        faults = [outcome for outcome in found if isinstance(outcome, OverloadedError | UnavailableError | EngineError)]
-        if faults and all(isinstance(outcome, SaysoError) for outcome in found):
+        faults = [each for each in found.values() if isinstance(each, OverloadedError | UnavailableError | EngineError)]
+        if faults and not this.results:
             raise faults[0]
-        outcomes: list[Answered | SaysoError] = []
-        remaining, live = iter(found), []
-        for index, request in enumerate(requests):
-            if isinstance(request, SaysoError):
-                outcomes.append(request)
-            elif isinstance(outcome := next(remaining), SaysoError):
-                outcomes.append(outcome)
-            else:
-                outcomes.append(self._answered(http, request, outcome, index))
-                live.append(Live(index, request, outcome))
-        if this.route.shadow and live:
-            self._shadow(http, live)
         this.states = len(requests)
-        return outcomes
+        return [entry if isinstance(entry, SaysoError) else found[at] for at, entry in entries.items()]
 
-    def _shadow(self, http: Request, states: list[Live]) -> None:
+    async def _decide(
+        self, http: Request, asked: dict[int, decision.Request], seconds: float | None
+    ) -> dict[int, Answered | SaysoError]:
+        """The keys are the states' positions in their batch."""
+        this, requests = exchange(http.scope), list(asked.values())
+        assert this.name and this.route
+        this.model = this.route.first_model(requests[0])
+        outcomes = await self.catalog.decide(this.name, this.route, requests, seconds)
+        found = {
+            at: outcome if isinstance(outcome, SaysoError) else self._answered(http, at, asked[at], outcome)
+            for at, outcome in zip(asked, outcomes, strict=True)
+        }
+        if this.route.shadow and (live := [a for a in found.values() if isinstance(a, Answered) and a.answers]):
+            self._shadow(http, live)
+        return found
+
+    def _shadow(self, http: Request, states: list[Answered]) -> None:
         this = exchange(http.scope)
         assert this.name and this.route and this.route.shadow
         origin, model = origin_of(http, this.id), this.route.shadow
 
-        def log(live: Live, result: decision.Result) -> None:
+        def log(live: Answered, result: decision.Result) -> None:
             if self.log:
                 self.log.add(origin, live.index, model, live.request, result, is_shadow=True)
 
         # The holdings end once the response has been sent.
         this.holdings.callback(self.catalog.shadows.start, this.name, self.catalog.models[model], states, log)
 
-    def _answered(self, http: Request, request: decision.Request, result: decision.Result, index: int = 0) -> Answered:
-        this, found = exchange(http.scope), [] if request.warm_only else answers(request, result)
+    def _answered(self, http: Request, index: int, request: decision.Request, result: decision.Result) -> Answered:
+        this, found = exchange(http.scope), answers(request, result) if request.operation == "answer" else []
         this.results.append(result)
         model = result.model or this.model or self.catalog.default
         for answer in found:
             this.answers[answer.x_model or model].append(answer)
         if self.log and found:
             self.log.add(origin_of(http, this.id), index, model, request, result)
-        return Answered(model, result, found)
+        return Answered(index, request, model, result, found)
 
 
 def origin_of(http: Request, request_id: str) -> Origin:
@@ -173,11 +163,15 @@ def origin_of(http: Request, request_id: str) -> Origin:
     return Origin(request_id, *tenant, this.client_id, this.name)
 
 
-def documented(request: type[BaseModel], response: type[BaseModel], error: type[BaseModel]) -> dict[str, Any]:
+def documented(
+    request: type[BaseModel], response: type[BaseModel], error: type[BaseModel] = ErrorBody
+) -> dict[str, Any]:
     """Returns a route's OpenAPI arguments. FastAPI cannot infer them, because each route reads its own body."""
     schema = {"$ref": f"#/components/schemas/{request.__name__}"}
+    errors = {status: {"model": error} for status, _ in STATUSES.values()}
     return {
         "response_model": response,
-        "responses": {status: {"model": error} for status, _ in STATUSES.values()},
+        # The other dialects answer a broken schema with a 400.
+        "responses": errors | {422: {"model": SchemaErrorBody}} if error is ErrorBody else errors,
         "openapi_extra": {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}},
     }

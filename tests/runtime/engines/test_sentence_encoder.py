@@ -86,7 +86,7 @@ def test_a_question_without_a_fit_is_refused_with_the_way_to_make_one(decider):
 
 
 def test_a_control_tokens_name_is_read_as_text(open_checkpoint, minilm):
-    [prompt] = open_checkpoint(minilm).prompts(Request("a [SEP] b [CLS]", (), wants_features=True))
+    [prompt] = open_checkpoint(minilm).prompts(Request("a [SEP] b [CLS]", (), operation="features"))
     first, *inner, last = prompt.tokens
     assert first not in inner and last not in inner
 

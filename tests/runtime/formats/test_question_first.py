@@ -37,7 +37,7 @@ def test_a_long_question_is_computed_once_for_all_states_and_routing_goes_by_loa
 
 async def test_warming_computes_nothing_and_counts_the_states_tokens(decider):
     [question] = validate(Query, {"state": "", "questions": {"q": samples.noul()}}).to_request().questions
-    result = await decider._replica.decide(Request(samples.words(300, "warm"), (question,), warm_only=True))
+    [result] = await decider._replica.decide([Request(samples.words(300, "warm"), (question,), operation="warm")])
     [(tokens, cached)] = result.warmed
     assert 300 <= tokens < 350 and cached == result.usage.computed_tokens == 0
 

@@ -42,9 +42,9 @@ def requests(make_request):
 @simulated
 async def test_a_batch_may_take_longer_than_a_request_may_wait_and_lets_other_requests_in(replica, requests):
     replica, (other, *batch), began = replica(), requests(151), time.monotonic()
-    running = asyncio.ensure_future(replica.decide_many(batch, 20))
+    running = asyncio.ensure_future(replica.decide(batch, 20))
     await asyncio.sleep(5)
-    await replica.decide(other)
+    await replica.decide([other])
     assert time.monotonic() - began < 5 + 3
     assert all(isinstance(outcome, Result) for outcome in await running)
     assert time.monotonic() - began == pytest.approx(15.1, abs=0.2)
@@ -53,7 +53,7 @@ async def test_a_batch_may_take_longer_than_a_request_may_wait_and_lets_other_re
 @simulated
 async def test_at_the_deadline_the_answers_so_far_are_kept_and_the_rest_is_dropped(replica, requests):
     replica = replica()
-    outcomes = await replica.decide_many(requests(100), 4.05)
+    outcomes = await replica.decide(requests(100), 4.05)
     assert [type(outcome) for outcome in outcomes] == [Result] * 40 + [OverloadedError] * 60
     await asyncio.sleep(1)
     # One call was cut short, and then the watchdog sent a probe.
@@ -64,5 +64,5 @@ async def test_at_the_deadline_the_answers_so_far_are_kept_and_the_rest_is_dropp
 async def test_the_questions_are_tokenized_once(replica, requests):
     replica = replica()
     with mock.patch.object(Encoder, "__call__", autospec=True, side_effect=Encoder.__call__) as encode:
-        await replica.decide_many(requests(10), 20)
+        await replica.decide(requests(10), 20)
     assert sum("wet" in text for call in encode.call_args_list for text in call.args[1]) == 1

@@ -28,7 +28,11 @@ def repeat_cache_mib():
 @pytest.fixture
 def decide(checkpoint, engine, repeat_cache_mib, make_request):
     replica = Replica(checkpoint, engine, ModelSettings(model="unused", repeat_cache_mib=repeat_cache_mib), Limits())
-    return lambda questions, state=STATE: asyncio.ensure_future(replica.decide(make_request(state, questions)))
+
+    async def decide(request):
+        return (await replica.decide([request]))[0]
+
+    return lambda questions, state=STATE: asyncio.ensure_future(decide(make_request(state, questions)))
 
 
 async def test_a_request_with_one_question_too_long_reaches_no_engine(decide, engine):

@@ -125,9 +125,9 @@ class Checkpoint:
 
         The plans of learned questions share one prompt. A request for features gets one plan, with that prompt.
         """
-        if request.wants_features:
+        if request.operation == "features":
             return self._unfitted_plans(request, with_features=True)
-        if not self.calibration or request.warm_only:
+        if not self.calibration or request.operation == "warm":
             return self._unfitted_plans(request)
         fits, questions = self.calibration, request.questions
         matches = fits.match_jointly(questions) if self.answers_jointly else list(map(fits.match, questions))

@@ -16,7 +16,7 @@ _QUESTION = Question("", "noul", "Is it on?", {"false": None, "true": None})
 
 def of_text(checkpoint: Checkpoint) -> Request:
     """A model that answers only through fits is asked for its features."""
-    return Request(_STATE, (_QUESTION,)) if checkpoint.max_options else Request(_STATE, (), wants_features=True)
+    return Request(_STATE, (_QUESTION,)) if checkpoint.max_options else Request(_STATE, (), operation="features")
 
 
 def for_start(checkpoint: Checkpoint) -> Request:

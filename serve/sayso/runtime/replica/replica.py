@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from sayso.core.answers import NO_FIT
 from sayso.core.decision import Origin, Outcome, Provenance, Readout, Request, Result, Usage, Verdict, Work
@@ -16,8 +16,7 @@ from sayso.errors import OUT_OF_TIME, OverloadedError, SaysoError
 from sayso.operation import metrics
 from sayso.operation.reloading import Reloader
 from sayso.operation.settings import ModelSettings
-from sayso.operation.tracing import Tracer
-from sayso.runtime.calibration.fits import ServedFits
+from sayso.operation.tracing import Tracer, tracer_for
 from sayso.runtime.engines import load_engine
 from sayso.runtime.engines.base import Engine, Export, Job, Output
 from sayso.runtime.engines.replies import check_outputs
@@ -63,7 +62,7 @@ class Replica:
         self._gauges: asyncio.Task[None] | None = None
         self._settings, self._quality = settings, Quality(record)
         self._quality.expect(checkpoint.calibration.file.fits if checkpoint.calibration else ())
-        # A server starts this and sets the tracer. The library does neither.
+        # A server starts this and the reports. The library does neither.
         self.reloader = Reloader("fits", self._use_fits, record)
         self.tracer: Tracer | None = None
 
@@ -103,21 +102,23 @@ class Replica:
         self.checkpoint, self.provenance = checkpoint, provenance
         self._quality.expect(checkpoint.calibration.file.fits if checkpoint.calibration else ())
 
-    async def decide(self, request: Request) -> Result:
-        return await self._decide(request, self.checkpoint)
-
-    async def decide_many(self, requests: Sequence[Request], seconds: float | None) -> list[Outcome]:
-        """Answers requests that share their questions, or some of them. It raises only if those are at fault.
+    async def decide(self, requests: Sequence[Request], seconds: float | None = None) -> list[Outcome]:
+        """Answers a batch within `seconds`, and raises only if its questions are at fault.
 
         Each state joins the queue once the one before it has started. So a batch of any size keeps the engine full,
         and is neither refused for the length of its own queue nor in the way of other requests.
+
+        A lone request has no `seconds`, because its caller keeps the deadline. Whatever error it has is raised.
         """
+        if seconds is None:
+            [request] = requests
+            return [await self._traced(request, self.checkpoint)]
         outcomes: list[Outcome] = [OverloadedError(OUT_OF_TIME)] * len(requests)
         room = asyncio.Semaphore(_RUNNING_STATES)
 
         async def decide(index: int, started: asyncio.Event) -> None:
             try:
-                outcomes[index] = await self._decide(requests[index], checkpoint, started.set)
+                outcomes[index] = await self._traced(requests[index], checkpoint, started.set)
             except SaysoError as error:
                 outcomes[index] = error
             finally:
@@ -133,70 +134,54 @@ class Replica:
                     await started.wait()
         return outcomes
 
-    async def _decide(self, request: Request, checkpoint: Checkpoint, on_start: OnStart = None) -> Result:
+    async def _traced(self, request: Request, checkpoint: Checkpoint, on_start: OnStart = None) -> Result:
         if not (self.tracer and request.trace):
-            return await self._work(request, checkpoint, on_start)
+            return await self._decide(request, checkpoint, on_start)
         attributes = {"sayso.model": self._model, "sayso.replica": self._name}
         record = partial(self.tracer.record_work, request.trace, time.time_ns(), attributes)
         try:
-            record(result := await self._work(request, checkpoint, on_start))
+            record(result := await self._decide(request, checkpoint, on_start))
         except (SaysoError, asyncio.CancelledError) as error:
             record(error)
             raise
         return result
 
-    async def _work(self, request: Request, checkpoint: Checkpoint, on_start: OnStart) -> Result:
+    async def _decide(self, request: Request, checkpoint: Checkpoint, on_start: OnStart) -> Result:
+        """Takes one state through its four stages."""
         self._watchdog.raise_if_out()
         began = time.monotonic()
         with self.scheduler.admitting(request):
-            plans = await self._plan(request, checkpoint)
-            preparation = time.monotonic() - began
-            if request.warm_only:
-                result = await self._warm(request, plans, preparation)
-            else:
-                result = await self._answer(request, plans, checkpoint.calibration, preparation, on_start)
-        metrics.record_work(self._record, result)
-        if result.verdicts:
-            self._quality.add(request, result)
-        return result
-
-    async def _plan(self, request: Request, checkpoint: Checkpoint) -> list[Plan]:
-        plans = await _off_loop_if_large(checkpoint.plans, request)
-        if not request.tenant:
-            return plans
-        prompts = distinct_prompts(plans)
-        salted = dict(zip(prompts, with_salt(prompts, request.tenant), strict=True))
-        return [dataclasses.replace(plan, prompts=[salted[prompt] for prompt in plan.prompts]) for plan in plans]
-
-    async def _answer(
-        self, request: Request, plans: list[Plan], fits: ServedFits | None, preparation: float, on_start: OnStart
-    ) -> Result:
-        began, prompts = time.monotonic(), distinct_prompts(plans)
-        repeated = self._repeats.find(prompts)
-        new = [prompt for prompt in prompts if prompt not in repeated]
-        done = await self.scheduler.run(request, new, on_start)
+            # Plan: write each question's prompts.
+            plans = _salted(await _off_loop_if_large(checkpoint.plans, request), request.tenant)
+            prompts, planned = distinct_prompts(plans), time.monotonic()
+            if request.operation == "warm":
+                return await self._warm(request, plans, planned - began)
+            # Schedule and run: the prompts that are no repeats wait for their turn, and then go to the engine.
+            repeated = self._repeats.find(prompts)
+            done = await self.scheduler.run(request, [each for each in prompts if each not in repeated], on_start)
         self._repeats.add(done.outputs)
-
-        outputs, computed = repeated | done.outputs, done.computed_tokens
+        outputs, computed, fits = repeated | done.outputs, done.computed_tokens, checkpoint.calibration
         usage = Usage(Cost.of(prompts).tokens(), len(plans), computed, max(0, sum(map(len, prompts)) - computed))
-        chunks, engine = sum(o.chunks for o in outputs.values()), time.monotonic() - began - done.waited_seconds
+        chunks, engine = sum(o.chunks for o in outputs.values()), time.monotonic() - planned - done.waited_seconds
+        work = Work(planned - began, done.waited_seconds, engine, chunks, done.prefix_requests, len(repeated))
+
+        # Calibrate: turn the engine's outputs into probabilities, and judge those by their fits.
+        asked = plans if request.operation == "answer" else []
+        probabilities = tuple(plan.scale.apply(plan.readings([outputs[p] for p in plan.prompts])) for plan in asked)
         needs_readouts = request.with_readouts or any(output.estimated for output in outputs.values())
-        plans = [] if request.wants_features else plans
-        probabilities = tuple(plan.scale.apply(plan.readings([outputs[p] for p in plan.prompts])) for plan in plans)
-        return Result(
+        result = self._result(
             probabilities,
             usage,
-            Work(preparation, done.waited_seconds, engine, chunks, done.prefix_requests, len(repeated)),
-            self._name,
-            self._model,
-            self.provenance.format,
-            self.provenance.shares_prefixes,
-            readouts=tuple(_readout(plan, outputs) for plan in plans) if needs_readouts else (),
-            verdicts=tuple(map(_verdict, plans, probabilities)) if fits else (),
-            features=outputs[prompts[0]].features if request.wants_features else (),
+            work,
+            readouts=tuple(_readout(plan, outputs) for plan in asked) if needs_readouts else (),
+            verdicts=tuple(map(_verdict, asked, probabilities)),
+            features=outputs[prompts[0]].features if request.operation == "features" else (),
             fits_sha256=fits.file_sha256 if fits else None,
             origin=Origin(self._model, self.provenance.model_sha256, fits.file.sha256 if fits else None),
         )
+        if fits and asked:
+            self._quality.add(request, result)
+        return result
 
     async def _warm(self, request: Request, plans: list[Plan], preparation: float) -> Result:
         """Puts each question's state in the cache. Some formats write the state differently for each type."""
@@ -210,7 +195,15 @@ class Replica:
             waited += done.waited_seconds
         usage = Usage(max(length for length, _ in warmed), 0, computed, sum(cached for _, cached in warmed))
         work = Work(preparation, waited, time.monotonic() - began - waited, 0, prefix_requests, 0)
-        return Result((), usage, work, self._name, self._model, shares_prefixes=shares, warmed=tuple(warmed))
+        return self._result((), usage, work, warmed=tuple(warmed))
+
+    def _result(self, probabilities: tuple[list[float], ...], usage: Usage, work: Work, **more: Any) -> Result:
+        model = self.provenance
+        result = Result(
+            probabilities, usage, work, self._name, self._model, model.format, model.shares_prefixes, **more
+        )
+        metrics.record_work(self._record, result)
+        return result
 
     @property
     def health(self) -> HealthState:
@@ -221,7 +214,8 @@ class Replica:
         await self._watchdog.check()
         return self.provenance
 
-    def start_gauges(self) -> None:
+    def start_reports(self, traces_url: str | None = None) -> None:
+        self.tracer = tracer_for(traces_url, "sayso-replica")
         self._gauges = asyncio.create_task(self._keep_gauges())
 
     async def _keep_gauges(self) -> None:
@@ -241,6 +235,14 @@ class Replica:
         self.reloader.close()
         self._watchdog.close()
         self.engine.close()
+
+
+def _salted(plans: list[Plan], tenant: str) -> list[Plan]:
+    if not tenant:
+        return plans
+    prompts = distinct_prompts(plans)
+    salted = dict(zip(prompts, with_salt(prompts, tenant), strict=True))
+    return [dataclasses.replace(plan, prompts=[salted[prompt] for prompt in plan.prompts]) for plan in plans]
 
 
 async def _off_loop_if_large(tokenize: Callable[[Request], T], request: Request) -> T:

@@ -192,7 +192,7 @@ class Scheduler:
                 self._dequeue(turn)
         self._cache.correct(turn.predicted, sum(result.computed_tokens for result in results))
         for batch, result in zip(batches, results, strict=True):
-            outcome.outputs.update(zip(batch, result.outputs, strict=not request.warm_only))
+            outcome.outputs.update(zip(batch, result.outputs, strict=request.operation != "warm"))
             outcome.computed_tokens += result.computed_tokens
             outcome.prefix_requests += result.prefix_requests
 
@@ -200,7 +200,7 @@ class Scheduler:
         prefix, tokens, computed = batch[0].prefix, Cost.of(batch, self._shares_prefixes).tokens(), 0
         self.speed.start_job()
         try:
-            result = await self._run_job(Job(batch, self._cache.is_cached(prefix), request.warm_only, tokens))
+            result = await self._run_job(Job(batch, self._cache.is_cached(prefix), request.operation == "warm", tokens))
             computed = result.computed_tokens
         finally:
             self.speed.end_job(computed)

@@ -8,7 +8,6 @@ import time
 from collections.abc import Sequence
 from typing import TypeVar
 
-from sayso.core.answers import NO_FIT
 from sayso.core.decision import Outcome, Readout, Request, Result, Usage, Verdict, Work
 from sayso.errors import RequestError, SaysoError, TooLongError
 from sayso.operation import metrics
@@ -18,33 +17,20 @@ T = TypeVar("T")
 _NO_READOUT = Readout([], [], 1.0, (), ())
 
 
-async def decide(name: str, models: Sequence[Served], request: Request) -> Result:
-    result = None
-    for model in models:
-        if rest := _referred(request, result):
-            try:
-                result = _merged(name, result, await model.backend.decide(rest))
-            except RequestError as error:
-                if model is models[-1]:
-                    raise
-                _pass_over(name, model, error)
-    assert result
-    return result
-
-
-async def decide_many(
-    name: str, models: Sequence[Served], requests: Sequence[Request], seconds: float
+async def decide(
+    name: str, models: Sequence[Served], requests: Sequence[Request], seconds: float | None
 ) -> list[Outcome]:
-    ends_at, results, errors = time.monotonic() + seconds, dict[int, Result](), dict[int, SaysoError]()
+    began, results, errors = time.monotonic(), dict[int, Result](), dict[int, SaysoError]()
     for model in models:
         rests = {at: _referred(each, results.get(at)) for at, each in enumerate(requests) if at not in errors}
         if not (asked := {at: rest for at, rest in rests.items() if rest}):
             break
         try:
-            found = await model.backend.decide_many(list(asked.values()), ends_at - time.monotonic())
-        except RequestError as error:
-            # Only if no model takes the questions are they the whole batch's fault.
-            if model is models[-1] and not results:
+            found = await model.backend.decide(list(asked.values()), seconds and seconds + began - time.monotonic())
+        except SaysoError as error:
+            is_passed_on = isinstance(error, RequestError) and model is not models[-1]
+            # A lone request raises its error. A batch does so only if no model takes its questions.
+            if not is_passed_on and (seconds is None or (model is models[-1] and not results)):
                 raise
             found = [error] * len(asked)
         for at, outcome in zip(asked, found, strict=True):
@@ -104,5 +90,4 @@ def _positions(result: Result) -> list[int]:
 
 
 def _verdicts(result: Result) -> tuple[Verdict, ...]:
-    verdicts = result.verdicts or [NO_FIT] * len(result.probabilities)
-    return tuple(Verdict(verdict.fit, verdict.act, result.model) for verdict in verdicts)
+    return tuple(Verdict(verdict.fit, verdict.act, result.model) for verdict in result.verdicts)

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
 
-from sayso.core.decision import Outcome, Provenance, Request, Result
+from sayso.core.decision import Outcome, Provenance, Request
 from sayso.errors import (
     ForbiddenError,
     OverloadedError,
@@ -71,21 +71,18 @@ class Catalog:
         matches = (fnmatchcase(name, alias) for alias in aliases for name in names)
         return asked == self._settings.model or (len(asked) <= _LONGEST_NAME and any(matches))
 
-    async def decide(self, name: str, route: Route, first: str, request: Request) -> Result:
+    async def decide(
+        self, name: str, route: Route, requests: Sequence[Request], seconds: float | None
+    ) -> list[Outcome]:
+        """Does for a route what `Backend.decide` does for a model."""
         with self._admitted():
             if route.cascade:
-                return await cascade.decide(name, [self.models[model] for model in route.cascade], request)
-            return await self.models[first].backend.decide(request)
-
-    async def decide_many(self, name: str, route: Route, requests: Sequence[Request], seconds: float) -> list[Outcome]:
-        with self._admitted():
-            if route.cascade:
-                return await cascade.decide_many(name, [self.models[m] for m in route.cascade], requests, seconds)
-            if route.split:
+                return await cascade.decide(name, [self.models[model] for model in route.cascade], requests, seconds)
+            if route.split and len(requests) > 1:
                 return await self._split(route, requests, seconds)
-            return await self.models[route.first_model(requests[0])].backend.decide_many(requests, seconds)
+            return await self.models[route.first_model(requests[0])].backend.decide(requests, seconds)
 
-    async def _split(self, route: Route, requests: Sequence[Request], seconds: float) -> list[Outcome]:
+    async def _split(self, route: Route, requests: Sequence[Request], seconds: float | None) -> list[Outcome]:
         models, groups = list(map(route.first_model, requests)), defaultdict(list)
         for model, request in zip(models, requests, strict=True):
             groups[model].append(request)
@@ -93,9 +90,10 @@ class Catalog:
 
         async def ask(model: str) -> list[Outcome]:
             try:
-                return await self.models[model].backend.decide_many(groups[model], seconds)
-            except RequestError as error:
-                refusals[model] = error
+                return await self.models[model].backend.decide(groups[model], seconds)
+            except SaysoError as error:
+                if isinstance(error, RequestError):
+                    refusals[model] = error
                 return [error] * len(groups[model])
 
         tasks = {model: asyncio.create_task(ask(model)) for model in groups}

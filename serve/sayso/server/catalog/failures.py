@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from sayso.core.decision import Outcome, Provenance, Request, Result
+from sayso.core.decision import Outcome, Provenance, Request
 from sayso.errors import SaysoError, UnavailableError
 from sayso.operation.settings import Settings
 from sayso.server.backend import Health
@@ -35,11 +35,8 @@ class Absent:
     def __init__(self, name: str) -> None:
         self._message = f"The model {name} did not load. The server's operator has been told why."
 
-    async def decide(self, request: Request) -> Result:
+    async def decide(self, requests: Sequence[Request], seconds: float | None) -> list[Outcome]:
         raise UnavailableError(self._message)
-
-    async def decide_many(self, requests: Sequence[Request], seconds: float) -> list[Outcome]:
-        return [UnavailableError(self._message)] * len(requests)
 
     async def provenance(self) -> Provenance:
         raise UnavailableError(self._message)

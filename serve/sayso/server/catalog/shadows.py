@@ -4,13 +4,11 @@ import asyncio
 import contextvars
 import dataclasses
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
-from sayso.core.answers import NO_FIT
-from sayso.core.decision import Outcome, Request, Result
+from sayso.core.decision import Outcome, Result
 from sayso.errors import SaysoError
 from sayso.operation import metrics
-from sayso.server.backend import Served
+from sayso.server.backend import Answered, Served
 
 # What one gateway's shadows may hold. Beyond either, a request gets no shadow.
 MAX_REQUESTS = 256
@@ -18,16 +16,7 @@ MAX_BYTES = 2**26
 _BYTES_PER_TOKEN = 4
 
 
-@dataclass(frozen=True, slots=True)
-class Live:
-    """A state that has been answered. `index` is its position in a batch."""
-
-    index: int
-    request: Request
-    result: Result
-
-
-OnAnswer = Callable[[Live, Result], None]
+OnAnswer = Callable[[Answered, Result], None]
 
 
 class Shadows:
@@ -36,7 +25,7 @@ class Shadows:
         self._tasks: set[asyncio.Task[None]] = set()
         self._bytes = 0
 
-    def start(self, route: str, shadow: Served, states: Sequence[Live], on_answer: OnAnswer) -> None:
+    def start(self, route: str, shadow: Served, states: Sequence[Answered], on_answer: OnAnswer) -> None:
         """Returns at once, and never raises."""
         size = sum(map(_size, states))
         if len(self._tasks) >= MAX_REQUESTS or self._bytes + size > MAX_BYTES:
@@ -53,14 +42,14 @@ class Shadows:
         self._tasks.add(task)
         task.add_done_callback(release)
 
-    async def _compare(self, route: str, shadow: Served, states: Sequence[Live], on_answer: OnAnswer) -> None:
+    async def _compare(self, route: str, shadow: Served, states: Sequence[Answered], on_answer: OnAnswer) -> None:
         requests = [dataclasses.replace(live.request, low_priority=True) for live in states]
         outcomes: Sequence[Outcome | None]
         try:
             if len(requests) > 1:
-                outcomes = await shadow.backend.decide_many(requests, self._seconds)
+                outcomes = await shadow.backend.decide(requests, self._seconds)
             else:
-                outcomes = [await asyncio.wait_for(shadow.backend.decide(requests[0]), self._seconds)]
+                outcomes = await asyncio.wait_for(shadow.backend.decide(requests, None), self._seconds)
         except (SaysoError, TimeoutError):
             outcomes = [None] * len(requests)
         for live, outcome in zip(states, outcomes, strict=True):
@@ -70,8 +59,7 @@ class Shadows:
                 on_answer(live, outcome)
 
     def _count_agreement(self, route: str, record: metrics.Recorder, live: Result, shadow: Result) -> None:
-        verdicts = live.verdicts or [NO_FIT] * len(live.probabilities)
-        for verdict, p, q in zip(verdicts, live.probabilities, shadow.probabilities, strict=True):
+        for verdict, p, q in zip(live.verdicts, live.probabilities, shadow.probabilities, strict=True):
             agrees = p.index(max(p)) == q.index(max(q))
             record(metrics.SHADOW_ANSWERS, 1, route, self._label(verdict.fit or "none"), str(agrees).lower())
 
@@ -80,5 +68,5 @@ class Shadows:
             task.cancel()
 
 
-def _size(live: Live) -> int:
+def _size(live: Answered) -> int:
     return _BYTES_PER_TOKEN * live.result.usage.input_tokens + sum(len(image.data) for image in live.request.images)

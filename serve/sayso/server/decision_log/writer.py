@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from sayso.core import documents
-from sayso.core.answers import NO_FIT
 from sayso.core.decision import Content, Question, Request, Result
 from sayso.errors import UnavailableError, one_line
 from sayso.operation import metrics
@@ -131,10 +130,8 @@ class DecisionLog:
     def _fields(self, decided: _Decided, wordings: list[str], key: bytes) -> dict[str, Any]:
         """Returns the fields of a `DecisionLine`, which would take longer to build than to write."""
         result, answers, with_state = decided.result, {}, self._with_states and not decided.is_shadow
-        verdicts = result.verdicts or [NO_FIT] * len(wordings)
-        for question, digest, p, verdict in zip(
-            decided.questions, wordings, result.probabilities, verdicts, strict=True
-        ):
+        found = zip(decided.questions, wordings, result.probabilities, result.verdicts, strict=True)
+        for question, digest, p, verdict in found:
             answers[question.name] = answer = dict[str, Any](type=question.kind, question_sha256=digest)
             answer.update(probabilities=dict(zip(question.options, p, strict=True)), fit=verdict.fit, act=verdict.act)
             if verdict.model:

@@ -13,10 +13,11 @@ from sayso.core.decision import KINDS, MAX_LEARNED_OPTIONS, MAX_OPTIONS, Content
 from sayso.core.misspelling import refuse_lookalikes
 from sayso.core.questions import CheckedContent, Text
 from sayso.errors import InvalidRequestError, UnsupportedRequestError
+from sayso.server.backend import Answered
 from sayso.server.body.image_urls import ImageCollector
 from sayso.server.body.reading import read_query
 from sayso.server.errors import DecideErrorBody
-from sayso.server.handler import Answered, RequestHandler, documented
+from sayso.server.handler import RequestHandler, documented, reply
 
 _FIXED_OPTIONS = {"noul": ["false", "true"], "score": list("012345")}
 _PROTOCOLS = {"jev": "jev27-bare-v1", "bonsai": "jev27-bare-v1"}
@@ -211,7 +212,7 @@ def routes(handler: RequestHandler) -> APIRouter:
         except InvalidRequestError:
             # A replica raises this only for a choice that is too wide, and names the place as System One does.
             raise _wrong_count(len(question.options)) from None
-        return answered.response(_write(question, answered, time.perf_counter() - began, debug=query.debug))
+        return reply(answered, _write(question, answered, time.perf_counter() - began, debug=query.debug))
 
     @router.get(
         "/v1/decide/info", summary="Describe what /v1/decide takes", responses={503: {"model": DecideErrorBody}}
@@ -239,12 +240,12 @@ def routes(handler: RequestHandler) -> APIRouter:
         handler.choose_route(http, query.model)
         kinds, state = list(dict.fromkeys(query.kinds)), _state(query.state, collector)
         questions = tuple(_question(kind, "?", ["a", "b"] if kind == "choice" else None) for kind in kinds)
-        request = decision.Request(state, questions, images=await collector.read(), warm_only=True)
+        request = decision.Request(state, questions, images=await collector.read(), operation="warm")
         answered = await handler.decide(http, request)
         counts = zip(kinds, answered.result.warmed, strict=True)
         warmed = {kind: Warmed(n_tokens=tokens, n_cached=cached) for kind, (tokens, cached) in counts}
-        return answered.response(
-            WarmResponse(warmed=warmed, elapsed_seconds=time.perf_counter() - began).model_dump_json()
+        return reply(
+            answered, WarmResponse(warmed=warmed, elapsed_seconds=time.perf_counter() - began).model_dump_json()
         )
 
     return router

@@ -7,11 +7,12 @@ from pydantic import BaseModel, Field
 
 from sayso.core.answers import Act, Answer, ChoiceAnswer, FitName, ModelName, NoulAnswer
 from sayso.errors import InvalidRequestError, UnsupportedRequestError
+from sayso.server.backend import Answered
 from sayso.server.body.reading import read_body, validated
 from sayso.server.dialects import systemone
 from sayso.server.dialects.openai_request import Asked, ChoiceQuestion, DecisionsRequest, ScoreQuestion
 from sayso.server.errors import OpenAIErrorBody
-from sayso.server.handler import Answered, RequestHandler, documented
+from sayso.server.handler import RequestHandler, documented, reply
 from sayso.server.observe import exchange
 
 
@@ -136,6 +137,6 @@ def routes(handler: RequestHandler) -> APIRouter:
             [problem], names = error.problems, [question.name for question in request.questions]
             problem["loc"] = ["questions", names.index(str(problem["loc"][1])), "choice", "choices"]
             raise
-        return answered.response(_write(query, answered))
+        return reply(answered, _write(query, answered))
 
     return router

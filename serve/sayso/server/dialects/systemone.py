@@ -6,12 +6,11 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
-from sayso.core.answers import Answer, Decision, decision_of
+from sayso.core.answers import Answer, Decision
 from sayso.core.requests import StateRequest as StateRequest
 from sayso.core.requests import SystemOneRequest as SystemOneRequest
 from sayso.server.body.reading import read_body, validated
-from sayso.server.errors import ErrorBody, SchemaErrorBody
-from sayso.server.handler import RequestHandler, documented
+from sayso.server.handler import RequestHandler, documented, reply
 
 
 class TokenUsage(BaseModel):
@@ -46,13 +45,11 @@ async def respond(handler: RequestHandler, http: Request, body: Any, parts: Mapp
     handler.choose_route(http, query.model)
     request = await query.with_images(handler.image_collector(), parts)
     answered = await handler.decide(http, request)
-    return answered.response(write_response(decision_of(answered.model, request, answered.result, answered.answers)))
+    return reply(answered, write_response(answered.decision()))
 
 
 def routes(handler: RequestHandler) -> APIRouter:
-    router = APIRouter()
-    document = documented(SystemOneRequest, SystemOneResponse, ErrorBody)
-    document["responses"][422] = {"model": SchemaErrorBody}
+    router, document = APIRouter(), documented(SystemOneRequest, SystemOneResponse)
 
     @router.post("/api/alpha/decisions", summary="The same as /v1/systemone, at OpenRouter's path", **document)
     @router.post("/v1/systemone", summary="Answer questions about a state", **document)

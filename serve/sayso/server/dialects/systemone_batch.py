@@ -6,15 +6,15 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from sayso.core import decision
-from sayso.core.answers import decision_of
 from sayso.core.decision import as_text
 from sayso.core.misspelling import refuse_lookalikes
 from sayso.core.questions import Questions, Text, UncheckedState, about_each, to_questions
 from sayso.errors import SaysoError, UnsupportedRequestError
+from sayso.server.backend import Answered
 from sayso.server.body.reading import off_loop_if_large, read_query
 from sayso.server.dialects.systemone import SystemOneResponse, TokenUsage, response_to
-from sayso.server.errors import ErrorBody, SchemaErrorBody, classify
-from sayso.server.handler import Answered, RequestHandler, cost_headers, documented
+from sayso.server.errors import classify
+from sayso.server.handler import RequestHandler, cost_headers, documented
 
 MAX_STATES = 1024
 MAX_ANSWERS = 16_384
@@ -79,12 +79,11 @@ def _check_size(states: int, questions: tuple[decision.Question, ...]) -> None:
         )
 
 
-def _entry(request: decision.Request | SaysoError, outcome: Answered | SaysoError) -> AnsweredState | FailedState:
+def _entry(outcome: Answered | SaysoError) -> AnsweredState | FailedState:
     if isinstance(outcome, SaysoError):
         status, error_type, message = classify(outcome)
         return FailedState(error=StateError(status=status, error_type=error_type, message=message))
-    assert not isinstance(request, SaysoError)
-    decided = decision_of(outcome.model, request, outcome.result, outcome.answers)
+    decided = outcome.decision()
     return AnsweredState.model_construct(
         **dict(response_to(decided)),
         x_origin=decided.origin,
@@ -94,8 +93,7 @@ def _entry(request: decision.Request | SaysoError, outcome: Answered | SaysoErro
 
 
 def routes(handler: RequestHandler) -> APIRouter:
-    router, document = APIRouter(), documented(BatchRequest, BatchResponse, ErrorBody)
-    document["responses"][422] = {"model": SchemaErrorBody}
+    router, document = APIRouter(), documented(BatchRequest, BatchResponse)
 
     @router.post("/v1/systemone/batch", summary="Answer the same questions about many states", **document)
     async def batch(http: Request) -> Response:
@@ -111,7 +109,7 @@ def routes(handler: RequestHandler) -> APIRouter:
             input_tokens=sum(result.usage.input_tokens for result in results),
             output_tokens=sum(result.usage.output_tokens for result in results),
         )
-        body = BatchResponse.model_construct(results=list(map(_entry, requests, outcomes)), total_usage=total)
+        body = BatchResponse.model_construct(results=list(map(_entry, outcomes)), total_usage=total)
         return Response(body.model_dump_json(), headers=cost_headers(results), media_type="application/json")
 
     return router

@@ -42,15 +42,12 @@ class LocalBackend:
     def __init__(self, replica: Replica, record: metrics.Recorder) -> None:
         self._replica, self._record = replica, record
 
-    async def decide(self, request: Request) -> Result:
-        began = time.perf_counter()
-        result = await self._replica.decide(request)
-        metrics.record_routing(self._record, result, time.perf_counter() - began, "home")
-        return result
-
-    async def decide_many(self, requests: Sequence[Request], seconds: float) -> list[Outcome]:
-        outcomes = await self._replica.decide_many(requests, seconds)
-        self._record(metrics.ROUTED, sum(isinstance(outcome, Result) for outcome in outcomes), "home")
+    async def decide(self, requests: Sequence[Request], seconds: float | None) -> list[Outcome]:
+        began, outcomes = time.perf_counter(), await self._replica.decide(requests, seconds)
+        if seconds is None and isinstance(outcomes[0], Result):
+            metrics.record_routing(self._record, outcomes[0], time.perf_counter() - began, "home")
+        else:
+            self._record(metrics.ROUTED, sum(isinstance(outcome, Result) for outcome in outcomes), "home")
         return outcomes
 
     async def provenance(self) -> Provenance:
@@ -80,8 +77,7 @@ def serve(settings: Settings, listen: Callable[[], socket.socket], on_ready: OnR
 async def _load(name: str, settings: Settings, record: metrics.Recorder, stack: ExitStack) -> LocalBackend:
     replica = await Replica.load(settings, Limits.for_server(settings.deadline), record=record, export=Export(name))
     stack.callback(replica.close)
-    replica.tracer = tracer_for(settings.traces_url, "sayso-replica")
-    replica.start_gauges()
+    replica.start_reports(settings.traces_url)
     if file := followed_file(settings.calibration):
         await replica.reloader.start(file, strict=False)
     return LocalBackend(replica, record)
