@@ -11,7 +11,7 @@ from sayso.core.questions import FEW_ENOUGH, Text
 from sayso.errors import UnsupportedRequestError
 from sayso.server.body.reading import read_query
 from sayso.server.dialects.systemone_batch import MAX_STATES
-from sayso.server.handler import RequestHandler, documented, origin_of
+from sayso.server.handler import RequestHandler, documented, sender_of
 
 MAX_CHARACTERS = 2**18
 _EXAMPLE: dict[str, Any] = {"request_id": "9f0c" * 8, "labels": {"refund": True, "team": "billing", "urgency": 1}}
@@ -46,7 +46,7 @@ def routes(handler: RequestHandler) -> APIRouter:
             raise UnsupportedRequestError("This server keeps no feedback, because its setting decision_log is off.")
         if (size := sum(len(name) + len(str(label)) for name, label in query.labels.items())) > MAX_CHARACTERS:
             raise UnsupportedRequestError(f"The labels have {size:,} characters, and the limit is {MAX_CHARACTERS:,}.")
-        await handler.log.add_feedback(origin_of(http, query.request_id), query.index, query.labels)
+        await handler.log.add_feedback(sender_of(http, query.request_id), query.index, query.labels)
         return FeedbackResponse(recorded=len(query.labels))
 
     return router

@@ -20,7 +20,7 @@ from sayso.server.backend import Answered
 from sayso.server.body.image_urls import ImageCollector
 from sayso.server.catalog.catalog import Catalog
 from sayso.server.catalog.routes import Route
-from sayso.server.decision_log.writer import DecisionLog, Origin
+from sayso.server.decision_log.writer import DecisionLog, Sender
 from sayso.server.errors import ErrorBody, SchemaErrorBody
 from sayso.server.observe import exchange
 
@@ -137,11 +137,11 @@ class RequestHandler:
     def _shadow(self, http: Request, states: list[Answered]) -> None:
         this = exchange(http.scope)
         assert this.name and this.route and this.route.shadow
-        origin, model = origin_of(http, this.id), this.route.shadow
+        sender, model = sender_of(http, this.id), this.route.shadow
 
         def log(live: Answered, result: decision.Result) -> None:
             if self.log:
-                self.log.add(origin, live.index, model, live.request, result, is_shadow=True)
+                self.log.add(sender, live.index, model, live.request, result, is_shadow=True)
 
         # The holdings end once the response has been sent.
         this.holdings.callback(self.catalog.shadows.start, this.name, self.catalog.models[model], states, log)
@@ -153,14 +153,14 @@ class RequestHandler:
         for answer in found:
             this.answers[answer.x_model or model].append(answer)
         if self.log and found:
-            self.log.add(origin_of(http, this.id), index, model, request, result)
+            self.log.add(sender_of(http, this.id), index, model, request, result)
         return Answered(index, request, model, result, found)
 
 
-def origin_of(http: Request, request_id: str) -> Origin:
+def sender_of(http: Request, request_id: str) -> Sender:
     this = exchange(http.scope)
     tenant = (this.key.name, this.key.tenant) if this.key else (None, "")
-    return Origin(request_id, *tenant, this.client_id, this.name)
+    return Sender(request_id, *tenant, this.client_id, this.name)
 
 
 def documented(

@@ -27,7 +27,7 @@ _WAITING_FEEDBACK = 256
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
+class Sender:
     """Whose request a line is about."""
 
     request_id: str
@@ -44,7 +44,7 @@ class _Decided:
     """A decision that waits to be written. It keeps no image's bytes."""
 
     time: datetime
-    origin: Origin
+    sender: Sender
     index: int
     model: str
     state: Content
@@ -68,15 +68,15 @@ class DecisionLog:
         self._feedback_room = threading.BoundedSemaphore(_WAITING_FEEDBACK)
 
     def add(
-        self, origin: Origin, index: int, model: str, request: Request, result: Result, *, is_shadow: bool = False
+        self, sender: Sender, index: int, model: str, request: Request, result: Result, *, is_shadow: bool = False
     ) -> None:
         """Returns at once, and never raises."""
-        if self._waiting_sizes[origin.secret_tenant] * len(self._waiting_sizes) > _WAITING_SIZE:
+        if self._waiting_sizes[sender.secret_tenant] * len(self._waiting_sizes) > _WAITING_SIZE:
             self._count(1, "the disk is too slow")
             return
-        self._waiting_sizes[origin.secret_tenant] += result.usage.input_tokens + sum(map(len, result.probabilities))
+        self._waiting_sizes[sender.secret_tenant] += result.usage.input_tokens + sum(map(len, result.probabilities))
         images, now = [image.digest for image in request.images], datetime.now(UTC)
-        decided = _Decided(now, origin, index, model, request.state, images, request.questions, result, is_shadow)
+        decided = _Decided(now, sender, index, model, request.state, images, request.questions, result, is_shadow)
         self._waiting.append(decided)
         if not self._writer or self._writer.done():
             self._writer = asyncio.create_task(self._write_waiting())
@@ -138,23 +138,23 @@ class DecisionLog:
                 answer["model"] = verdict.model
             if with_state:
                 answer["asked"] = {"instructions": question.instructions, "options": question.options}
-        fields = _common_fields(decided.time, decided.origin, decided.index, key)
-        if decided.origin.client_request_id:
-            fields["client_request_id"] = decided.origin.client_request_id
+        fields = _common_fields(decided.time, decided.sender, decided.index, key)
+        if decided.sender.client_request_id:
+            fields["client_request_id"] = decided.sender.client_request_id
         fields |= {"model": decided.model, "state_hash": lines.state_hash(key, decided.state, decided.images)}
-        if decided.origin.asked and (result.parts or decided.origin.asked != decided.model):
-            fields["route"] = decided.origin.asked
+        if decided.sender.asked and (result.parts or decided.sender.asked != decided.model):
+            fields["route"] = decided.sender.asked
         if result.fits_sha256 and not result.parts:
             fields["calibration_file_sha256"] = result.fits_sha256
         fields |= {"images": len(decided.images), "answers": answers}
         return fields | {"state": decided.state} if with_state else fields
 
-    async def add_feedback(self, origin: Origin, index: int, labels: dict[str, lines.Label]) -> None:
+    async def add_feedback(self, sender: Sender, index: int, labels: dict[str, lines.Label]) -> None:
         """Raises unless the line has been written, so that the client can send it again."""
 
         def write() -> None:
             try:
-                fields = _common_fields(datetime.now(UTC), origin, index, lines.make_key(self._folder))
+                fields = _common_fields(datetime.now(UTC), sender, index, lines.make_key(self._folder))
                 text = documents.line(fields | {"labels": labels})
                 self._files.append(lines.STEMS[lines.FeedbackLine], fields["tenant"], [text])
             finally:
@@ -171,12 +171,12 @@ class DecisionLog:
         self._count(1)
 
 
-def _common_fields(time: datetime, origin: Origin, index: int, key: bytes) -> dict[str, Any]:
-    unnamed = f"key-{lines.state_hash(key, origin.secret_tenant)[:12]}" if origin.secret_tenant else None
+def _common_fields(time: datetime, sender: Sender, index: int, key: bytes) -> dict[str, Any]:
+    unnamed = f"key-{lines.state_hash(key, sender.secret_tenant)[:12]}" if sender.secret_tenant else None
     return {
         "format_version": 1,
         "time": time.isoformat(timespec="microseconds"),
-        "request_id": origin.request_id,
+        "request_id": sender.request_id,
         "index": index,
-        "tenant": origin.tenant or unnamed,
+        "tenant": sender.tenant or unnamed,
     }
