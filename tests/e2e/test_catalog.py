@@ -1,5 +1,6 @@
 """Two real models and a broken one behind one URL, while a fit and a canary change under load."""
 
+import dataclasses
 import json
 from contextlib import suppress
 from types import SimpleNamespace
@@ -30,8 +31,13 @@ def test_each_model_agrees_with_its_oracle_while_its_fit_and_its_share_change(
     write("sayso.yaml", json.dumps({"models": models, "engine": "transformers", "routes_file": "routes.yaml"}))
     write("fits.json", catalogs.fits_text(checkpoint, 2))
     write("routes.yaml", json.dumps(catalogs.routes(0)))
+    write("keys", "any\nremoved\n")
 
-    with serving("--config", "sayso.yaml", mode, cwd=tmp_path) as server:
+    with serving("--config", "sayso.yaml", "--api-keys-file", "keys", mode, cwd=tmp_path) as server:
+        other = dataclasses.replace(server, key="removed")
+        assert other.get("/v1/models").status_code == 200
+        write("keys", "any\n")
+        eventually(lambda: other.get("/v1/models").status_code == 401, seconds=10)
         assert "The model broken did not load" in server.log.read_text()
         assert "serving current, next at" in server.log.read_text()
         assert server.ask("A box.", catalogs.QUESTIONS, model="broken").status_code == 503
