@@ -15,7 +15,8 @@ from sayso.core.decision import Readout, Result, Usage, Work
 from sayso.operation import metrics
 from sayso.operation.settings import Settings
 from sayso.server import keys
-from sayso.server.handler import EXPOSED_HEADERS, Answered
+from sayso.server.backend import Answered
+from sayso.server.handler import EXPOSED_HEADERS, reply
 from tests.helm.chart import CHART
 from tests.server.conftest import app_for
 
@@ -58,7 +59,7 @@ def import_paths():
 
 def headers():
     result = Result((), Usage(1, 1, 1, 0), Work(0, 0, 0, 1, 0, 0), readouts=(Readout([], [], 1, (0,), (7,)),))
-    sent = {name for name in Answered("m", result, []).response("").headers if name.startswith("x-sayso-")}
+    sent = {name for name in reply(Answered(0, None, "m", result, []), "").headers if name.startswith("x-sayso-")}
     assert sent <= set(EXPOSED_HEADERS)
     yield from (f"header {name}" for name in sent)
 
