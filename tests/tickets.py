@@ -3,10 +3,11 @@
 import json
 import random
 import shlex
+import sqlite3
 import subprocess
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from typer.testing import CliRunner
@@ -98,14 +99,21 @@ def answering():
             server.shutdown()
 
 
-def kill_midway(line, server, at, is_saved):
-    """Runs the command, holds the rows from `at` on, and kills it once `is_saved()`."""
+def saved_rows(store):
+    """Counts the answers that a running command has saved. The file is locked, so this reads it without asking."""
+    with suppress(sqlite3.Error), closing(sqlite3.connect(f"file:{store}?immutable=1", uri=True)) as database:
+        return database.execute("SELECT count(*) FROM answers").fetchone()[0]
+    return 0
+
+
+def kill_midway(line, server, at, is_saved, slow=3):
+    """Runs the command, holds the rows for which `at` is true, and kills it once `is_saved()`."""
     released = threading.Event()
 
     def hold(state):
         number = int(state.split()[1])
-        # A batch saves its place once a second.
-        time.sleep(1.2 * (number == 3))
+        # A job saves its rows once a second.
+        time.sleep(1.2 * (number == slow))
         if at(number):
             released.wait()
 

@@ -1,15 +1,12 @@
 """The flags, target and progress bar of the commands that read a user's rows."""
 
-import asyncio
-import itertools
 import math
-import os
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.markup import escape
@@ -63,25 +60,6 @@ class TargetOptions:
     url_model: str
     timeout: float
     concurrency: int | None
-
-    def run(self, work: Callable[[Any, Any], Coroutine[Any, Any, Any]]) -> Any:
-        from sayso.client.transport import KEY_VARIABLE
-        from sayso.data import targets
-
-        def begin(total: int, done: int) -> Callable[[], None]:
-            progress(step := f"Deciding {total:,} rows", done, total)
-            counted = itertools.count(done + 1)
-            return lambda: progress(step, next(counted), total)
-
-        async def ask() -> Any:
-            if self.settings:
-                return await work(targets.LocalModel(cast("Any", decider), self.settings, self.concurrency), begin)
-            url, key = self.url or DEFAULT_URL, os.environ.get(KEY_VARIABLE)
-            async with targets.connect(url, self.url_model, key, self.timeout, self.concurrency) as server:
-                return await work(server, begin)
-
-        with self.open() as (decider, progress):
-            return asyncio.run(ask())
 
     @contextmanager
     def open(self) -> Iterator[tuple["BaseDecider", "Progress"]]:

@@ -1,4 +1,3 @@
-import asyncio
 import csv
 import datetime
 import json
@@ -8,7 +7,6 @@ import pytest
 from pyarrow.parquet import read_table, write_table
 
 from sayso import Client, SaysoError
-from sayso.client import pacing
 from sayso.data import batch_parquet, jobs
 from sayso.data.store import open_store
 from sayso.errors import DataError
@@ -144,28 +142,6 @@ def test_few_rows_that_need_no_asking_wait_behind_one_that_does(server, monkeypa
 def test_two_commands_never_write_one_output(folder, batch):
     with open_store(folder / "out.csv.answers", "answers"), pytest.raises(DataError, match="Another command"):
         batch("rows.csv -o out.csv")
-
-
-async def test_requests_in_flight_grow_with_the_replicas_and_few_rows_are_read_ahead():
-    pace, kept, ahead, running, most = pacing.Pace(None), [], [], set(), 0
-
-    def rows():
-        for row in range(3000):
-            ahead.append(row - len(kept))
-            yield row
-
-    async def ask(row):
-        nonlocal most
-        async with pace.turn():
-            running.add(row)
-            most = max(most, len(running))
-            await asyncio.sleep(0.02 * (1 + row % 3))
-            running.remove(row)
-        pace.answered(f"replica {row % 2}")
-        return row
-
-    await pacing.in_order(rows(), ask, kept.append, pace)
-    assert kept == list(range(3000)) and pacing.PER_REPLICA < most <= 2 * pacing.PER_REPLICA and max(ahead) <= 512
 
 
 def test_a_score_has_its_levels_name_and_every_column_can_be_kept(folder, batch):

@@ -134,7 +134,7 @@ def test_a_fit_that_changes_between_attempts_is_never_mixed_with_the_kept_rows(c
         small.states, small.changes = [], {10: fits(3 if name == "half" else 4)}
         with pytest.raises(DataError, match="model changed"):
             run(f"{BATCH} {name}.csv", name)
-    with pytest.raises(DataError, match=r"deleting half\.csv\.answers starts anew"):
+    with pytest.raises(DataError, match="start anew with another output"):
         run(f"{BATCH} half.csv", "half")
     run(f"{BATCH} small.csv", "small")
     run(f"{BATCH} fresh.csv", "small")

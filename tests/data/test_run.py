@@ -1,14 +1,19 @@
 """`sayso eval` against a server that is not Sayso."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
-from sayso import SaysoError
-from sayso.data import targets
+from sayso import Client, SaysoError
+from sayso.client import retries
+from sayso.data.jobs import PinnedDecider
+from sayso.data.run import open_run, run_suite
+from sayso.data.suites.suite import open_suite
 from sayso.errors import DataError
-from tests import samples
-from tests.tickets import ROWS, TEAMS, invoke, kill_midway, leaning, lines
+from tests import releases, samples
+from tests.tickets import ROWS, TEAMS, invoke, kill_midway, leaning, lines, saved_rows
 
 
 @pytest.fixture
@@ -40,22 +45,42 @@ def test_a_run_has_every_rows_probabilities_its_suites_hash_and_no_state(folder,
 
 def test_a_run_that_is_killed_and_resumed_is_the_same_as_an_unbroken_one(folder, server, evaluate):
     evaluate("-o whole")
-    late, rows = {row["index"] for row in lines(folder / "whole/rows.jsonl")[25:]}, folder / "run/rows.jsonl"
+    order = [row["index"] for row in lines(folder / "whole/rows.jsonl")]
+    late, store = set(order[25:]), folder / "run/unfinished.answers"
     kill_midway(
-        f"eval suite --url {server.url} --concurrency 2",
+        f"eval suite --url {server.url} --concurrency 1",
         server,
         late.__contains__,
-        lambda: rows.exists() and rows.read_bytes().count(b"\n") == 25,
+        lambda: saved_rows(store) == 25,
+        slow=order[24],
     )
-    with rows.open("ab") as file:
-        file.write(b'{"index": 4, "par')
     with pytest.raises(DataError, match="run is not finished"):
         invoke("eval compare whole run")
     server.states.clear()
-    evaluate()
+    assert "Keeping 25 rows" in invoke(f"eval suite --url {server.url}", "stderr")
     assert {int(state.split()[1]) for state in server.states} == late
+    assert not store.exists()
     for path in (folder / "whole").iterdir():
         assert (folder / "run" / path.name).read_bytes() == path.read_bytes()
+
+
+def test_a_run_that_an_earlier_release_left_unfinished_is_resumed(tmp_path, monkeypatch, smol):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "stored/v2", tmp_path / "stored"))
+    header, rows = Path("run/run.json"), Path("run/rows.jsonl")
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"finished": False}))
+    rows.write_bytes((kept := b"".join(rows.read_bytes().splitlines(keepends=True)[:47])) + b'{"index": 4, "par')
+    line = f"eval suite --model {releases.SMOL} --revision {smol.name} --calibration calibration.json"
+    assert "Keeping 47 rows" in invoke(line, "stderr")
+    assert rows.read_bytes().startswith(kept) and len(open_run(Path("run")).outcomes) == 48
+
+
+def test_a_run_without_a_folder_has_the_same_rows_and_writes_nothing(folder, suite, server, evaluate):
+    before = set(folder.rglob("*"))
+    with Client(server.url) as client:
+        run = run_suite(PinnedDecider.of(client), open_suite(suite))
+    assert set(folder.rglob("*")) == before
+    evaluate()
+    assert (run.header, run.outcomes) == ((saved := open_run(Path("run"))).header, saved.outcomes)
 
 
 def test_rows_that_fail_are_counted_and_asked_again_next_time(server, evaluate):
@@ -72,16 +97,18 @@ def test_rows_that_fail_are_counted_and_asked_again_next_time(server, evaluate):
 
 
 def test_a_row_that_always_misses_the_deadline_fails_alone(server, evaluate, monkeypatch):
-    monkeypatch.setattr(targets, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(retries, "PATIENCE_SECONDS", 0.1)
     server.fault = lambda state: 529 * (state == ROWS[0][0])
     assert evaluate()["parts"]["all"]["failed"] == 1
 
 
-def test_rows_from_a_model_that_changed_meanwhile_are_dropped(folder, server, evaluate):
-    server.fault = lambda state: setattr(server, "model", "newer")
+def test_a_model_that_changes_meanwhile_stops_the_run_and_the_rows_before_it_are_kept(server, evaluate):
+    server.fault = lambda state: setattr(server, "model", "newer") if len(server.states) == 11 else None
     with pytest.raises(DataError, match="model changed"):
-        evaluate()
-    assert lines(folder / "run/rows.jsonl") == []
+        evaluate("--concurrency 1")
+    kept, server.model, server.states, server.fault = server.states[:10], "other", [], lambda state: None
+    evaluate()
+    assert set(server.states) == {text for text, _ in ROWS} - set(kept)
 
 
 def test_an_outage_fails_no_row(server, evaluate):

@@ -98,14 +98,11 @@ class _Answers:
             if not (earlier := self._mark or self._store.get(place)):
                 self._store.put(place, mark)
             elif mark != earlier:
-                raise self._changed(origin)
+                raise DataError(
+                    f"The server's model changed during the job: {origin.model} has other weights, settings or fits. "
+                    "Serve the earlier ones again to resume, or start anew with another output."
+                )
         self._store.put(key, _DECISION.dump_json(decision))
-
-    def _changed(self, origin: Origin) -> DataError:
-        anew = "the same command" if self._origin else f"deleting {self._store.path}"
-        remedy = f" Serve the earlier one again to resume. With the new one, {anew} starts anew."
-        problem = f"The server's model changed during the job: {origin.model} has other weights, settings or fits."
-        return DataError(problem + (remedy if self._store.path else ""))
 
 
 def decide_rows(

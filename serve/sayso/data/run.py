@@ -1,20 +1,17 @@
 """A run: one model's answers to a suite. It holds no state's text."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from sayso.client import pacing
 from sayso.core import answers, documents
-from sayso.core.answers import NO_FIT, Decision
+from sayso.core.answers import Decision
 from sayso.core.decision import Kind, Question
-from sayso.data import journal, targets
 from sayso.data.identity import Identity
 from sayso.data.jobs import PinnedDecider, decide_rows, probabilities
 from sayso.data.store import open_store
 from sayso.data.suites.suite import Case, Part, Suite
-from sayso.data.targets import RowError, Target
 from sayso.errors import DataError, SaysoError
 from sayso.runtime.calibration.file import Asked
 
@@ -186,70 +183,3 @@ def _record(case: Case, result: Decision | SaysoError) -> RowRecord:
     return RowRecord(
         index=case.index, part=case.part, answers=list(map(record, case.questions, case.wordings)), error=error
     )
-
-
-Answer = AnswerRecord
-Outcome = RowRecord
-Progress = Callable[[int, int], Callable[[], None]]
-
-
-async def evaluate(suite: Suite, target: Target, folder: Path, progress: Progress) -> Run:
-    """Asks the rows that the folder has no answer to."""
-    identity, version = await target.identify(), {"format_version": Header.LATEST_VERSION}
-    header = Header.of({"suite_sha256": suite.manifest.suite_sha256, "rows": suite.size, "target": identity}, folder)
-    with journal.appending(folder / ROWS, suite.mode) as file:
-        if (folder / HEADER).exists():
-            old = Header.read(folder / HEADER)
-            if old.suite_sha256 != header.suite_sha256 or not old.target.describes(identity):
-                what = "suite" if old.suite_sha256 != header.suite_sha256 else "model, server or setting"
-                raise DataError(f"{folder} holds a run of another {what}. Name another folder with -o.")
-            header = old.model_copy(update={"finished": False})
-        elif file.tell():
-            raise DataError(f"{folder} has a {ROWS} and no {HEADER}. Name another folder with -o.")
-        header = header.model_copy(update=version)
-        outcomes, length = _read(folder / ROWS, header), (folder / ROWS).read_bytes().rfind(b"\n") + 1
-        file.truncate(length)
-        documents.write(folder / HEADER, [header.text()], suite.mode)
-        done = {index for index, outcome in outcomes.items() if not outcome.error}
-        tick = progress(suite.size, len(done))
-
-        def keep(outcome: Outcome) -> None:
-            outcomes[outcome.index] = outcome
-            file.write(outcome.line(header))
-            file.flush()
-            tick()
-
-        waiting = (case for case in suite.cases() if case.index not in done)
-        await pacing.in_order(waiting, lambda case: ask(target, case), keep, target.pace)
-        if (await target.identify()).key() != identity.key():
-            file.truncate(length)
-            raise DataError("The server's model changed during the run, so this attempt's rows are dropped.")
-        documents.write(folder / ROWS, (outcomes[case.index].line(header) for case in suite.cases()), suite.mode)
-        finished = header.model_copy(update={"finished": True, "questions": _common_questions(suite)})
-        documents.write(folder / HEADER, [finished.text()], suite.mode)
-    return open_run(folder)
-
-
-async def ask(target: Target, case: Case) -> Outcome:
-    questions, error, verdicts = case.questions, None, [NO_FIT] * len(case.questions)
-    found: list[dict[str, float] | None] = [None] * len(questions)
-    try:
-        response = await target.respond(case.request)
-        found = [*targets.probabilities(response, questions)]
-        verdicts = targets.verdicts(response, questions)
-    except RowError as failure:
-        response, error = {}, str(failure)
-    answers = [
-        Answer(
-            question=question.name,
-            question_sha256=digest,
-            type=question.kind,
-            label=case.labels.get(question.name),
-            probabilities=p,
-            estimated=question.name in (response.get("x_estimated_options") or ()),
-            fit=verdict.fit,
-            act=verdict.act,
-        )
-        for question, digest, p, verdict in zip(questions, case.wordings, found, verdicts, strict=True)
-    ]
-    return Outcome(index=case.index, part=case.part, answers=answers, error=error)

@@ -18,7 +18,7 @@ class Store:
     """A map from keys to bytes, which is saved once a second."""
 
     def __init__(self, path: Path | None, database: sqlite3.Connection, kind: Kind) -> None:
-        self.path, self._database, self._kind, self._saved_at = path, database, kind, time.monotonic()
+        self._path, self._database, self._kind, self._saved_at = path, database, kind, time.monotonic()
 
     def get(self, key: str) -> bytes | None:
         row = self._database.execute(f"SELECT * FROM {self._kind} WHERE key = ?", (key,)).fetchone()
@@ -37,8 +37,8 @@ class Store:
     def discard(self) -> None:
         """Deletes the file, once the job's own output has all that it holds."""
         self._database.commit()
-        if self.path:
-            self.path.unlink()
+        if self._path:
+            self._path.unlink()
 
 
 @contextmanager
