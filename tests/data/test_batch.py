@@ -38,6 +38,11 @@ def test_every_row_is_written_in_order_and_one_that_fails_with_its_reason(folder
         batch("in.csv -o out.csv")
 
 
+def test_a_state_that_json_cannot_hold_fails_alone(folder, batch):
+    (folder / "in.jsonl").write_text('{"text": {"a": 1e999}}\n{"text": "\\ud800"}\n{"text": "fine"}\n')
+    assert "3 rows, of which 2 failed" in batch("in.jsonl -o out.jsonl")
+
+
 def test_parquet_columns_become_the_state_and_ids_keep_their_type(folder, server, batch):
     row = {"key": 2**60 + 1, "subject": b"Hi", "day": datetime.date(2026, 1, 2), "secret": "not sent"}
     write_table(pyarrow.Table.from_pylist([row]), folder / "in.parquet")

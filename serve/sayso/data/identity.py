@@ -63,14 +63,13 @@ def _of_server(client: Client) -> tuple[Identity, Origin | None]:
     if isinstance(probe, SaysoError) and NO_LEARNED_FIT not in str(probe):
         raise probe
     card = client.card()
-    route, name = card.get("x_route") or {}, probe.model if isinstance(probe, Decision) else card.get("name", "")
-    if route and not route.get("model"):
+    if (route := card.get("x_route") or {}) and not route.get("model"):
         return _identity(f"{card['name']} {json.dumps(route)}", None, server=client.url), None
+    probed = (probe.origin or Origin(probe.model, None)) if isinstance(probe, Decision) else None
+    name = route.get("model") or (probed and probed.model) or card.get("name") or "unnamed"
     provenance = card["x_provenance"] if isinstance(card.get("x_provenance"), dict) else None
-    identity = _identity(route.get("model") or name, provenance, server=client.url)
-    if not provenance and isinstance(probe, Decision) and probe.origin:
-        return identity, probe.origin
-    return identity, _origin(identity)
+    identity = _identity(str(name), provenance, server=client.url)
+    return identity, probed if probed and not provenance else _origin(identity)
 
 
 def _identity(name: str, provenance: dict[str, Any] | None, **place: str | None) -> Identity:

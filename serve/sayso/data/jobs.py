@@ -1,6 +1,8 @@
 """Asks a decider about many rows: in order, in bounded memory, and only for what an earlier attempt has left."""
 
+import hashlib
 import itertools
+import json
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
@@ -72,15 +74,16 @@ class _Answers:
         self._origin, self._store = pinned.origin, store
         self._mark = pinned.origin and _mark(pinned.origin)
         has_hash = pinned.origin and pinned.origin.model_sha256
-        scope = str(self._mark) if has_hash else pinned.identity.model_dump(exclude={"tokenizer_revision"})
-        self._scope = documents.digest(scope)[:16]
+        # Where no hash is known beforehand, the server and the name of its model or route stand for one.
+        self._scope = documents.digest(str(self._mark) if has_hash else pinned.identity.model_dump())[:16]
         self._witnessed: set[str] = set()
 
     def count(self) -> int:
         return self._store.count(self._scope)
 
     def key(self, body: Body) -> str:
-        return self._scope + documents.digest(body)[:32]
+        # The body is not checked yet, and may hold a number that strict JSON has no room for.
+        return self._scope + hashlib.sha256(json.dumps(body).encode()).hexdigest()[:32]
 
     def get(self, key: str) -> Decision | None:
         if not (stored := self._store.get(key)):
