@@ -17,10 +17,9 @@ from benchmarks.learning import rows_of
 from benchmarks.setup import Setup, log
 from sayso import Decider
 from sayso.bench.workloads import WORDS
-from sayso.core.decision import Request
-from sayso.runtime.decider import read_features
 from tests import head_families, makers, releases
 from tests.commands import ROOT
+from tests.features import read_features
 
 IN_FLIGHT = 32
 SPEEDS = ("a lone request", "its time in ms", f"{IN_FLIGHT} in flight", "requests a second")
@@ -65,7 +64,7 @@ def sentence_encoder(folder: Path, device: str) -> Iterator[Sides]:
 
     with Decider(folder, repeat_cache_mib=0) as decider:
         model = SentenceTransformer(str(folder), device=device)
-        yield lambda state: read_features(decider, Request(state, ())), [model.encode]
+        yield lambda state: read_features(decider, state), [model.encode]
 
 
 # By name, what puts a model into a folder or finds it, and what opens its two sides.

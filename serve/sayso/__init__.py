@@ -22,6 +22,11 @@ from sayso.errors import (
 
 if TYPE_CHECKING:
     from sayso.client.client import Client
+    from sayso.data.frames import decide_table
+    from sayso.data.suites.building import build_suite
+    from sayso.data.suites.suite import Suite
+    from sayso.fitting.evaluation import Report, evaluate
+    from sayso.fitting.pipeline import Fits, calibrate, learn
     from sayso.runtime.decider import Decider
 
 # These are imported on first use, so that `import sayso` is quick. Of them, sayso-client has only `Client`.
@@ -49,21 +54,29 @@ __all__ = [
     "Decision",
     "EngineError",
     "Features",
+    "Fits",
     "InvalidRequestError",
     "Noul",
     "NoulAnswer",
     "Origin",
     "Provenance",
+    "Report",
     "RequestError",
     "ResourceError",
     "SaysoError",
     "Score",
     "ScoreAnswer",
     "SettingsError",
+    "Suite",
     "TooLongError",
     "TypedDecision",
     "UnsupportedRequestError",
     "Usage",
+    "build_suite",
+    "calibrate",
+    "decide_table",
+    "evaluate",
+    "learn",
 ]
 
 # A type checker would accept any misspelt name if it saw this function.

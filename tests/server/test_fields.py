@@ -8,8 +8,8 @@ from openai.types import DecisionCreateParams
 from typesafe_sdk._schemas.models import SystemOneRequest as SdkRequest
 from typing_extensions import is_typeddict
 
+from sayso.core.requests import SystemOneRequest
 from sayso.server.dialects.openai_request import DecisionsRequest
-from sayso.server.dialects.systemone import SystemOneRequest
 from tests import samples
 from tests.commands import ROOT
 

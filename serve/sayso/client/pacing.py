@@ -1,13 +1,11 @@
-"""Keeps a server busy without flooding it, and keeps results in the order of their rows."""
+"""Keeps a server busy without flooding it."""
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
-T = TypeVar("T")
 R = TypeVar("R")
 
 INITIAL_LIMIT = 4
@@ -63,7 +61,7 @@ class Pace:
             self._in_flight -= rows
             self._freed.set()
 
-    def answered(self, replicas: str | None = None, *_: str) -> None:
+    def answered(self, replicas: str | None) -> None:
         """`replicas` names those that answered, with commas between them."""
         self.answered_at = time.monotonic()
         if len(self._replicas) < MAX_LIMIT:
@@ -80,18 +78,3 @@ async def all_or_none(calls: Iterable[Awaitable[R]]) -> list[R]:
     finally:
         for task in tasks:
             task.cancel()
-
-
-async def in_order(rows: Iterable[T], ask: Callable[[T], Awaitable[R]], keep: Callable[[R], None], pace: Pace) -> None:
-    tasks: deque[asyncio.Future[R]] = deque()
-    try:
-        for row in rows:
-            tasks.append(asyncio.ensure_future(ask(row)))
-            while len(tasks) >= AHEAD * pace.limit:
-                keep(await tasks.popleft())
-        while tasks:
-            keep(await tasks.popleft())
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)

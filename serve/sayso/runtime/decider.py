@@ -5,7 +5,7 @@ import atexit
 import dataclasses
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -86,9 +86,3 @@ class Decider(BaseDecider):
 
     async def _release(self) -> None:
         self._replica.close()
-
-
-async def read_features(decider: Decider, request: Request) -> Sequence[float]:
-    """Returns what a learned fit reads of a request's state. It is for `sayso learn`, and is not public."""
-    request = dataclasses.replace(request, questions=(), operation="features")
-    return (await decider._background.arun(partial(decider._result, request))).features

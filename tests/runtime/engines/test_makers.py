@@ -8,9 +8,8 @@ import pytest
 from PIL import Image
 
 from sayso import Decider
-from sayso.core.decision import Request
-from sayso.runtime.decider import read_features
 from tests import families, head_families, pictures, samples
+from tests.features import read_features
 from tests.oracle import BFLOAT16, FLOAT32, assert_agrees, vector
 
 NAMES = [*head_families.BUILDERS, *families.MORE_BUILDERS]
@@ -117,9 +116,9 @@ def test_states_that_wait_together_are_answered_as_each_is_alone(subject):
 @pytest.mark.only("nli|laya-small|kev|clef")
 async def test_features_tell_states_apart_and_do_not_depend_on_the_batch(subject):
     decider, states = subject.decider, ["The box was wet.", "My card was charged twice, and nobody answers."]
-    alone = numpy.array([await read_features(decider, Request(state, ())) for state in states])
+    alone = numpy.array([await read_features(decider, state) for state in states])
     *together, _ = await asyncio.gather(
-        *(read_features(decider, Request(state, ())) for state in states),
+        *(read_features(decider, state) for state in states),
         decider.adecide("Late.", {"q": samples.noul()}),
     )
     assert alone.shape == (2, decider._replica.checkpoint.feature_count)

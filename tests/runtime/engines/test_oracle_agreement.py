@@ -7,9 +7,8 @@ from unittest import mock
 import pytest
 
 from sayso import Decider
-from sayso.core.decision import Request
-from sayso.runtime.decider import read_features
 from tests import samples
+from tests.features import read_features
 from tests.oracle import BFLOAT16, FLOAT32, Oracle, assert_agrees, vector
 
 # Of a hybrid model in vLLM. A checkpoint takes four.
@@ -72,7 +71,7 @@ def test_every_type_matches_about_a_json_state(subject):
 
 async def test_the_features_that_a_learned_fit_reads_match(subject):
     state = samples.words(200, "features")
-    found = await read_features(subject.decider, Request(state, ()))
+    found = await read_features(subject.decider, state)
     assert abs(subject.oracle.features(state) - found).max() < subject.bounds[1]
 
 

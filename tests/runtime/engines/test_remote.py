@@ -16,14 +16,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sayso import Decider, EngineError, SettingsError, TooLongError, UnsupportedRequestError
-from sayso.core.decision import Request
-from sayso.runtime.decider import read_features
 from sayso.runtime.engines.base import Job
 from sayso.runtime.engines.remote import llama_server, vllm_http
 from sayso.runtime.engines.remote import server as remote
 from sayso.runtime.engines.vllm import vllm_args
 from tests import ggufs, pictures, samples, vllm_on_cpu
 from tests.commands import listening
+from tests.features import read_features
 from tests.oracle import FLOAT32, assert_agrees, vector
 from tests.relay import Relay, relaying
 from tests.releases import edit_json
@@ -100,7 +99,7 @@ def test_every_type_and_150_options_match_the_oracle(subject, jade_smol, oracle_
 async def test_vllm_gives_the_oracles_features_and_llama_server_gives_none(subject, jade_smol, oracle_for):
     is_refused = subject.engine == "llama-server"
     with pytest.raises(UnsupportedRequestError, match="cannot give the features") if is_refused else nullcontext():
-        found = await read_features(subject.decider, Request("The box was wet.", ()))
+        found = await read_features(subject.decider, "The box was wet.")
         assert abs(oracle_for(jade_smol).features("The box was wet.") - found).max() < FLOAT32[1]
 
 

@@ -11,9 +11,9 @@ import pytest
 
 from sayso import CheckpointError, Decider, SettingsError, TooLongError, UnsupportedRequestError
 from sayso.core.decision import Request
-from sayso.runtime.decider import read_features
 from tests import samples
 from tests.commands import ROOT, environment
+from tests.features import read_features
 from tests.releases import edit_json
 
 STATES = [
@@ -70,14 +70,14 @@ async def test_features_match_the_oracle_in_a_batch_and_when_repeated(variants, 
     folder, expected = variants[name]
     async with Decider(folder) as decider:
         for _ in range(2):
-            found = await asyncio.gather(*(read_features(decider, Request(state, ())) for state in STATES))
+            found = await asyncio.gather(*(read_features(decider, state) for state in STATES))
             assert abs(numpy.array(found) - expected).max() < 1e-4
         assert decider.provenance.context_limit_tokens == (300 if name in ("prompted", "saved") else 256)
 
 
 async def test_a_state_over_the_repositorys_length_is_refused_and_not_cut(decider):
     with pytest.raises(TooLongError, match=r"needs 257 tokens.* is 256"):
-        await read_features(decider, Request("late " * 255, ()))
+        await read_features(decider, "late " * 255)
 
 
 def test_a_question_without_a_fit_is_refused_with_the_way_to_make_one(decider):

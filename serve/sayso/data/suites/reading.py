@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sayso.core.questions import StateOnly, validate
+from sayso.core.requests import SystemOneRequest
 from sayso.data.suites import labels
 from sayso.data.suites.suite import Notes, Part
 from sayso.data.tables import cells
@@ -12,7 +13,6 @@ from sayso.data.tables.header import fold
 from sayso.data.tables.table import BaseTable, Row, Wanted
 from sayso.errors import InvalidRequestError
 from sayso.runtime.calibration.file import question_hash
-from sayso.server.dialects.systemone import SystemOneRequest
 
 # What else a logged request may hold that changes its answer.
 _IMAGE_FIELDS = ("assets", "images")

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from sayso.core.answers import Answer, Decision
 from sayso.core.requests import StateRequest as StateRequest
-from sayso.core.requests import SystemOneRequest as SystemOneRequest
+from sayso.core.requests import SystemOneRequest
 from sayso.server.body.reading import read_body, validated
 from sayso.server.handler import RequestHandler, documented, reply
 
@@ -36,16 +36,12 @@ def response_to(decided: Decision) -> SystemOneResponse:
     )
 
 
-def write_response(decided: Decision) -> str:
-    return response_to(decided).model_dump_json()
-
-
 async def respond(handler: RequestHandler, http: Request, body: Any, parts: Mapping[str, bytearray]) -> Response:
     query = await validated(http, SystemOneRequest, body)
     handler.choose_route(http, query.model)
     request = await query.with_images(handler.image_collector(), parts)
     answered = await handler.decide(http, request)
-    return reply(answered, write_response(answered.decision()))
+    return reply(answered, response_to(answered.decision()).model_dump_json())
 
 
 def routes(handler: RequestHandler) -> APIRouter:
