@@ -70,7 +70,10 @@ def clef(check: Check, folder: Path) -> Path:
 
 def d3(check: Check, folder: Path) -> Path:
     shape = qwen(check)
-    return families.BUILDERS["d3"](folder, shape=shape | {"num_hidden_layers": max(shape["num_hidden_layers"], 8)})
+    families.BUILDERS["d3"](folder, shape=shape | {"num_hidden_layers": max(shape["num_hidden_layers"], 8)})
+    # Its prompt ends in two newlines, and only Qwen's rule for splitting text keeps those apart from the answer.
+    releases.edit_json(folder / "tokenizer_config.json", tokenizer_class="Qwen3_5Tokenizer")
+    return folder
 
 
 def laya(check: Check, folder: Path) -> Path:
