@@ -2,9 +2,9 @@
 
 import numpy
 import pytest
-from sayso.data.identity import Identity
 from scipy import special, stats
 
+from sayso.data.identity import Identity
 from sayso.data.run import AnswerRecord, Header, RowRecord, Run
 from sayso.fitting import comparison, scores, temperatures
 from tests.commands import ROOT

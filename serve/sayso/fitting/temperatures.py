@@ -23,7 +23,8 @@ def fit(logprobs: Inputs, labels: Indices, folds: Sequence[Indices], *, biased: 
     def held_out() -> tuple[Column, Column]:
         top, right = numpy.zeros((2, len(labels)))
         for fold in folds:
-            others = _solve(numpy.delete(logprobs, fold, axis=0), numpy.delete(labels, fold), biased)
+            rest = numpy.delete(numpy.arange(len(labels)), fold)
+            others = _solve(logprobs[rest], labels[rest], biased)
             for piece, p in others.probabilities(logprobs, fold):
                 top[fold[piece]], right[fold[piece]] = p.max(axis=1), p.argmax(axis=1) == labels[fold[piece]]
         return top, right
