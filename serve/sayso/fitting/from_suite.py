@@ -119,7 +119,6 @@ class Learnable:
                     test=each.rows(test, features),
                     sample=each.rows({row: test[row] for row in before}, features),
                     sample_before=scores.score(list(before.values())) if before else None,
-                    was_served_fit=any(answer.fit for answer in before.values()),
                 )
             )
         return sets, warnings

@@ -56,8 +56,6 @@ class TrainingSet:
     # The test rows that the model has also answered without the new fit, and what those answers score.
     sample: Rows
     sample_before: Scores | None
-    # Those answers came from an earlier fit.
-    was_served_fit: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +70,6 @@ class Fitted:
     # The sample's scores, with the fit and before it. Both are None if the model could not answer before.
     sample: Scores | None
     sample_before: Scores | None
-    was_served_fit: bool
     # For a head: what the test rows score if each gets the labels' shares among them. No blind guess does better.
     guess: Scores | None
     # Why the fit is not recommended, if it is not.
@@ -116,7 +113,6 @@ def fit(rows: TrainingSet, promise: Promise | None) -> Fitted:
         rows.test.score(estimate, threshold),
         sample,
         rows.sample_before,
-        rows.was_served_fit,
         guess.score(Estimate()) if guess else None,
         objection,
     )

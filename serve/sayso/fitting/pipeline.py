@@ -155,9 +155,8 @@ def _scores(each: Fitted) -> Iterator[Block]:
     yield f"{_name(each)}: {'learned from' if fit.head else 'fitted on'} {fit.rows:,} rows, with {', '.join(chosen)}."
     columns = {"test, before": each.sample_before, "after": each.test}
     if fit.head:
-        before = f"that sample, {'with its served fit' if each.was_served_fit else 'unlearned'}"
         columns = {"test": each.test, "a blind guess": each.guess}
-        columns |= {"a sample of the test": each.sample, before: each.sample_before}
+        columns |= {"a sample of the test": each.sample, "that sample, before": each.sample_before}
     if each.test.rows:
         yield table({heading: column for heading, column in columns.items() if column})
     else:
