@@ -14,6 +14,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
+from sayso.core.requests import StateRequest, SystemOneRequest
 from sayso.errors import SaysoError
 from sayso.operation import metrics
 from sayso.operation.settings import MAX_IMAGES, Settings
@@ -117,7 +118,7 @@ def _guard(keys: Keys) -> Any:
 
 
 def _with_request_schemas(document: dict[str, Any]) -> dict[str, Any]:
-    system_one = systemone.SystemOneRequest, systemone.StateRequest, systemone_batch.BatchRequest
+    system_one = SystemOneRequest, StateRequest, systemone_batch.BatchRequest
     for request in (*system_one, DecisionsRequest, decide.DecideRequest, decide.WarmRequest, feedback.FeedbackRequest):
         schema = request.model_json_schema(ref_template="#/components/schemas/{model}")
         document["components"]["schemas"] |= {**schema.pop("$defs", {}), schema["title"]: schema}
