@@ -172,7 +172,9 @@ def test_ask_shows_markup_and_escapes_as_text(server):
 
 def test_ask_passes_on_a_refusal_in_one_line(server):
     request = json.dumps({"state": "x", "questions": {"q": samples.choice(256)}})
-    assert_fails_in_one_line(sayso("ask", "--url", server.url, stdin=request), "questions.q.choice.criteria", "options per choice")
+    assert_fails_in_one_line(
+        sayso("ask", "--url", server.url, stdin=request), "questions.q.choice.criteria", "options per choice"
+    )
 
 
 def test_a_30_mb_state_is_too_long_rather_than_a_transport_failure(server):

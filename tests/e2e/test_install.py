@@ -19,8 +19,8 @@ pytestmark = pytest.mark.skipif(not UV, reason="uv is not installed; `make test`
 AT_EACH_END = [
     "tests/server",
     *(f"tests/runtime/engines/test_{name}.py" for name in ("architectures", "families", "makers", "oracle_agreement")),
-    *(f"tests/data/test_{name}.py" for name in ("calibration", "stored", "tables")),
-    *(f"tests/test_{name}.py" for name in ("images", "settings", "surface", "typed")),
+    *("tests/client/test_client.py", "tests/core", "tests/data/test_stored.py", "tests/data/tables"),
+    *("tests/fitting/test_calibration.py", "tests/operation/test_settings.py", "tests/test_surface.py"),
     *("tests/runtime/checkpoint/test_hub.py", "tests/runtime/formats", "tests/fitting/learning/test_heads.py"),
 ]
 

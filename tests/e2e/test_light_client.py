@@ -1,5 +1,6 @@
 """sayso-client, really installed, alone and beside sayso."""
 
+import shutil
 import subprocess
 import tomllib
 
@@ -51,7 +52,8 @@ def run_program(folder):
 @pytest.fixture
 def folder(tmp_path):
     subprocess.run([UV, "--quiet", "venv", "venv"], cwd=tmp_path, check=True)
-    return tmp_path
+    yield tmp_path
+    shutil.rmtree(tmp_path / "venv")
 
 
 def test_the_light_clients_dependencies_have_the_whole_packages_ranges():

@@ -102,10 +102,8 @@ class Client(BaseDecider):
         """
         if not (request_id := decision.request_id if isinstance(decision, Decision) else decision):
             raise errors.UnsupportedRequestError("This decision has no request_id, so no Sayso server has logged it.")
-        request_id, _, index = str(request_id).partition(".")
-        position = {"index": int(index) if index.isdecimal() else index} if index else {}
         try:
-            body = documents.line({"request_id": request_id, **position, "labels": dict(labels)})
+            body = documents.line({"request_id": request_id, "labels": dict(labels)})
         except (TypeError, ValueError):
             message = "Input should map each question's name to a bool, an int or a string"
             raise errors.InvalidRequestError([errors.Problem(loc=["labels"], msg=message, type="dict_type")]) from None

@@ -5,9 +5,9 @@ import dataclasses
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
+from sayso.core.requests import StateRequest
 from sayso.errors import UnsupportedRequestError
 from sayso.server.body.reading import read_body, validated
-from sayso.server.dialects.systemone import StateRequest
 from sayso.server.handler import RequestHandler, documented, reply
 
 

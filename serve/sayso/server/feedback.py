@@ -22,7 +22,10 @@ class FeedbackRequest(BaseModel):
 
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
 
-    request_id: str = Field(pattern="^[0-9a-f]{32}$", description="The response's x-typesafe-request-id.")
+    request_id: str = Field(
+        pattern=r"^[0-9a-f]{32}(\.[0-9]{1,3})?$",
+        description="The response's x-typesafe-request-id. In place of index, a dot and that number may follow it.",
+    )
     index: StrictInt = Field(0, ge=0, lt=MAX_STATES, description="For a batch, the state's position from 0.")
     labels: Annotated[dict[Text, StrictBool | StrictInt | Text], Field(min_length=1), FEW_ENOUGH] = Field(
         description="By question: true or false, an option's name, or a level's text or number.",
@@ -46,7 +49,8 @@ def routes(handler: RequestHandler) -> APIRouter:
             raise UnsupportedRequestError("This server keeps no feedback, because its setting decision_log is off.")
         if (size := sum(len(name) + len(str(label)) for name, label in query.labels.items())) > MAX_CHARACTERS:
             raise UnsupportedRequestError(f"The labels have {size:,} characters, and the limit is {MAX_CHARACTERS:,}.")
-        await handler.log.add_feedback(sender_of(http, query.request_id), query.index, query.labels)
+        request_id, _, index = query.request_id.partition(".")
+        await handler.log.add_feedback(sender_of(http, request_id), int(index or query.index), query.labels)
         return FeedbackResponse(recorded=len(query.labels))
 
     return router

@@ -7,7 +7,6 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from sayso.core.answers import Answer, Decision
-from sayso.core.requests import StateRequest as StateRequest
 from sayso.core.requests import SystemOneRequest
 from sayso.server.body.reading import read_body, validated
 from sayso.server.handler import RequestHandler, documented, reply
