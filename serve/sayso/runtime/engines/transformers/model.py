@@ -116,7 +116,8 @@ def _use_onednn(model: Any, dtype: str, device: str) -> None:
         return torch.ops.mkldnn._linear_pointwise(hidden, layer.weight, layer.bias, "none", [], "")
 
     is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-    if (device, dtype) == ("cpu", "float32") and is_amd and torch.backends.mkldnn.is_available():
+    has_onednn = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    if (device, dtype) == ("cpu", "float32") and is_amd and has_onednn:
         for layer in model.modules():
             # A small layer would not repay the kernel that is compiled for each new length.
             if type(layer) is torch.nn.Linear and layer.weight.numel() >= _ONEDNN_WEIGHTS:
