@@ -33,16 +33,16 @@ class Watched(Local):
         super().__init__(replica)
         self.states, self.changes, self.describes = [], {}, lambda: True
 
-    async def decide(self, request):
-        if fits := self.changes.pop(len(self.states), None):
-            Path("fits.json").write_text(fits)
-            await self.replica.reloader.start(Path("fits.json"), strict=True)
-        if "ticket" in request.state:
-            self.states.append(request.state)
-        return await self.replica.decide(request)
-
-    async def decide_many(self, requests, seconds):
-        return [await self.decide(request) for request in requests]
+    async def decide(self, requests, seconds):
+        outcomes = []
+        for request in requests:
+            if fits := self.changes.pop(len(self.states), None):
+                Path("fits.json").write_text(fits)
+                await self.replica.reloader.start(Path("fits.json"), strict=True)
+            if "ticket" in request.state:
+                self.states.append(request.state)
+            outcomes += await self.replica.decide([request], seconds)
+        return outcomes
 
     async def provenance(self):
         if not self.describes():
