@@ -1,7 +1,9 @@
 """Evaluating, calibrating and learning from Python."""
 
 import asyncio
+import copy
 import json
+import pickle
 from pathlib import Path
 
 import pandas
@@ -9,6 +11,7 @@ import pytest
 
 import sayso
 from sayso.errors import DataError
+from sayso.fitting.from_suite import Learnable
 from tests import samples
 from tests.tickets import ROWS, TEAM, invoke
 
@@ -77,3 +80,48 @@ def test_a_notebook_shows_markup_as_text_and_keeps_its_own_styles(decider, reque
     inside = page.frame_locator("iframe")
     assert MARKUP[:-1] in page.inner_text("body") and MARKUP[:-1] in inside.locator("body").inner_text()
     assert inside.locator("img").count() == 2
+
+
+def requests_file(path, question, rows):
+    lines = ({"state": text, "questions": {"team": question | {"label": label}}} for text, label in rows)
+    path.write_text("\n".join(map(json.dumps, lines)))
+    return path
+
+
+def test_options_in_another_order_are_learned_as_one_question_and_other_wordings_are_named(decider, tmp_path):
+    reordered = TEAM | {"criteria": dict(reversed(TEAM["criteria"].items()))}
+    files = [
+        requests_file(tmp_path / "a.jsonl", TEAM, ROWS[:30]),
+        requests_file(tmp_path / "b.jsonl", reordered, ROWS[30:]),
+    ]
+    fits = sayso.learn(sayso.build_suite(files), decider)
+    assert [(each.fit.rows, each.sample.rows) for each in fits.fitted] == [(30, 30)]
+    files.append(requests_file(tmp_path / "c.jsonl", TEAM | {"instructions": "Whose is it?"}, ROWS))
+    fits = sayso.learn(sayso.build_suite(files, fit_share=1), decider, sample=0)
+    assert len(fits.fitted) == 2 and any("have several: 'team'" in warning for warning in fits.warnings)
+
+
+def test_a_later_source_corrects_a_states_label():
+    labels = list(FRAME["label"])
+    corrected = FRAME.assign(label=labels[1:] + labels[:1])
+    suite = sayso.build_suite([FRAME, corrected], questions={"team": TEAM})
+    [learnable], states = Learnable.of(suite).questions, [case.request["state"] for case in suite.cases()]
+    found = {states[row]: label for part in learnable.parts.values() for row, label in part.items()}
+    assert found == dict(zip(corrected["text"], corrected["label"], strict=True))
+
+
+@pytest.mark.parametrize("tool", [sayso.learn, sayso.evaluate])
+def test_a_tool_takes_a_suites_folder_and_names_an_argument_of_another_kind(tool, decider, suite):
+    assert str(tool(str(suite), decider)) == str(tool(sayso.Suite.open(suite), decider))
+    with pytest.raises(sayso.SaysoError, match=r"is a DataFrame\. Make one with build_suite"):
+        tool(FRAME, decider)
+    with pytest.raises(sayso.SaysoError, match="a Decider or a Client, and is a str"):
+        tool(suite, "a/model")
+
+
+def test_a_built_suite_survives_a_copy_and_only_a_saved_one_is_pickled(tmp_path):
+    suite = copy.deepcopy(sayso.build_suite(FRAME, questions={"team": TEAM}))
+    suite.save(tmp_path)
+    assert list(pickle.loads(pickle.dumps(sayso.Suite.open(tmp_path))).cases()) == list(suite.cases())
+    with pytest.raises(DataError, match="Save it"):
+        pickle.dumps(suite)

@@ -103,7 +103,9 @@ class Client(BaseDecider):
         if not (request_id := decision.request_id if isinstance(decision, Decision) else decision):
             raise errors.UnsupportedRequestError("This decision has no request_id, so no Sayso server has logged it.")
         try:
-            body = documents.line({"request_id": request_id, "labels": dict(labels)})
+            # A data frame's cells are NumPy's scalars.
+            plain = {name: label.item() if hasattr(label, "item") else label for name, label in dict(labels).items()}
+            body = documents.line({"request_id": request_id, "labels": plain})
         except (TypeError, ValueError):
             message = "Input should map each question's name to a bool, an int or a string"
             raise errors.InvalidRequestError([errors.Problem(loc=["labels"], msg=message, type="dict_type")]) from None

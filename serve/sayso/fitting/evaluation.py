@@ -11,7 +11,7 @@ from sayso.client.base import BaseDecider
 from sayso.core import documents
 from sayso.data.jobs import PinnedDecider, Progress
 from sayso.data.run import Run, run_suite
-from sayso.data.suites.suite import Suite
+from sayso.data.suites.suite import Suite, as_suite
 from sayso.errors import SettingsError
 from sayso.fitting.display import Block, Shown
 from sayso.fitting.summary import Summary, by_question, table
@@ -75,7 +75,7 @@ def evaluate(
     `risk` is the chance that this fails, 0.1 by default. `concurrency` limits the requests in flight.
     `progress(step, done, total)` is called as the work goes on.
     """
-    promise = promise_at(precision, max_error, risk)
+    promise, suite = promise_at(precision, max_error, risk), as_suite(suite)
     run = run_suite(PinnedDecider.of(decider, concurrency, progress), suite, Path(folder) if folder else None)
     summary, warnings = Summary.of(run, precision, promise), []
     if summary.estimated:

@@ -101,7 +101,8 @@ def _check_runs(runs: Sequence[Run]) -> None:
     shared = runs[0].header.target.provenance or {}
     for run in runs:
         if not (provenance := (target := run.header.target).provenance):
-            raise DataError(f"{_name(run)} is not a run of Sayso, so nothing ties a calibration to its model.")
+            what = "is not a run of Sayso, or is of a split or a cascade"
+            raise DataError(f"{_name(run)} {what}, so nothing ties a calibration to its model.")
         if target.has_fits and not target.fits:
             raise DataError(
                 f"{run.folder} was run with a calibration file, by a release that did not record its fits. Run sayso "

@@ -20,6 +20,7 @@ from sayso.fitting import heads, scores
 from sayso.fitting.display import listed
 from sayso.fitting.method import Rows, TrainingSet, check_rows
 from sayso.runtime.calibration.file import Asked
+from sayso.runtime.calibration.fits import sorted_text
 
 
 @dataclass(slots=True)
@@ -29,15 +30,16 @@ class _Labels:
     # For the fit and the test part: each row's label, by the row's position in the suite.
     parts: dict[str, dict[int, str]] = field(default_factory=lambda: {"fit": {}, "test": {}})
 
-    def drop_copies(self, states: Sequence[str]) -> int:
-        """Keeps a state's first row, and the fit part goes first. A head that is scored on a copy has seen it."""
-        seen, count = set(), sum(map(len, self.parts.values()))
-        for labels in self.parts.values():
-            for row in list(labels):
-                if states[row] in seen:
-                    del labels[row]
-                seen.add(states[row])
-        return count - len(seen)
+    def drop_copies(self, states: Sequence[str], indexes: Sequence[int]) -> int:
+        """Keeps a state's first row, and the fit part goes first. A head that is scored on a copy has seen it.
+
+        The row gets the label that comes last in the sources, so that feedback corrects a table.
+        """
+        every = self.parts["fit"] | self.parts["test"]
+        latest = {states[row]: every[row] for row in sorted(every, key=indexes.__getitem__)}
+        for part, labels in self.parts.items():
+            self.parts[part] = {row: latest.pop(states[row]) for row in labels if states[row] in latest}
+        return len(every) - sum(map(len, self.parts.values()))
 
     def rows(self, labels: dict[int, str], features: FeatureMatrix) -> Rows:
         options = {option: at for at, option in enumerate(self.question.options)}
@@ -57,13 +59,17 @@ class Learnable:
     @classmethod
     def of(cls, suite: Suite) -> Self:
         found: dict[str, _Labels] = {}
-        states, warnings = [], []
+        # By hash. A server takes wordings that differ only in their order for one question.
+        texts: dict[str, str] = {}
+        states, indexes, warnings = [], [], []
         for at, case in enumerate(suite.cases()):
             states.append(documents.digest(case.without_questions()))
+            indexes.append(case.index)
             for question, digest in zip(case.questions, case.wordings, strict=True):
                 if (label := case.labels.get(question.name)) is None:
                     continue
-                each = found.get(digest) or found.setdefault(digest, _Labels(question, digest))
+                text = texts.get(digest) or texts.setdefault(digest, sorted_text(question))
+                each = found.get(text) or found.setdefault(text, _Labels(question, digest))
                 if at in each.parts[case.part]:
                     raise DataError(
                         f"The questions {each.question.name!r} and {question.name!r} have the same wording, and a fit "
@@ -72,7 +78,7 @@ class Learnable:
                 each.parts[case.part][at] = label
         if not found:
             raise DataError("Learning needs labels, and this suite has none.")
-        copies = {digest: each.drop_copies(states) for digest, each in found.items()}
+        copies = {each.question_sha256: each.drop_copies(states, indexes) for each in found.values()}
         enough = [each for each in found.values() if len(each.parts["fit"]) >= FEWEST_ROWS]
         for each in enough or [max(found.values(), key=lambda each: len(each.parts["fit"]))]:
             name = each.question.name
@@ -81,6 +87,9 @@ class Learnable:
             check_rows(f"{name}, with each state counted once" if count else name, list(each.parts["fit"].values()))
         if rare := listed(each.question.name for each in found.values() if len(each.parts["fit"]) < FEWEST_ROWS):
             warnings.append(f"Wordings with too few fit rows are not learned. They were sent as {rare}.")
+        names = Counter(each.question.name for each in enough)
+        if split := listed(name for name, count in names.items() if count > 1):
+            warnings.append(f"Each wording is learned from its own rows alone, and these have several: {split}.")
         return cls(suite, enough, warnings)
 
     def training_sets(
@@ -125,8 +134,9 @@ class Learnable:
 
     def _cases(self, asked: Iterable[tuple[int, str]]) -> Iterator[Case]:
         """Yields each of these rows, which are in order, with only the question that has the hash."""
+        texts = {each.question_sha256: sorted_text(each.question) for each in self.questions}
         cases, at = enumerate(self.suite.cases()), -1
         for row, digest in asked:
             while at < row:
                 at, case = next(cases)
-            yield case.with_one_question(case.wordings.index(digest))
+            yield case.with_one_question(list(map(sorted_text, case.questions)).index(texts[digest]))

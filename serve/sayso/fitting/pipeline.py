@@ -12,7 +12,7 @@ from sayso.client.base import BaseDecider
 from sayso.data.identity import Identity
 from sayso.data.jobs import PinnedDecider, Progress
 from sayso.data.run import Run, open_run
-from sayso.data.suites.suite import Suite
+from sayso.data.suites.suite import Suite, as_suite
 from sayso.errors import SettingsError
 from sayso.fitting import fit_file, from_runs, method
 from sayso.fitting.display import Block, Shown, listed
@@ -79,7 +79,10 @@ def learn(
     a later call reads only new states. `concurrency` limits the requests in flight.
     `progress(step, done, total)` is called as the work goes on.
     """
-    promise, found = promise_of(max_error, risk), suite if isinstance(suite, Learnable) else Learnable.of(suite)
+    promise, found = (
+        promise_of(max_error, risk),
+        suite if isinstance(suite, Learnable) else Learnable.of(as_suite(suite)),
+    )
     pinned = PinnedDecider.of(decider, concurrency, progress)
     sets, warnings = found.training_sets(pinned, Path(store) if store else None, sample)
     return _fit_all(sets, warnings, promise, pinned.identity, found.suite.mode, progress)

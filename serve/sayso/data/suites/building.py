@@ -12,7 +12,7 @@ from sayso.core import documents
 from sayso.data.suites import feedback, labels
 from sayso.data.suites.freezing import freeze
 from sayso.data.suites.reading import Labelled
-from sayso.data.suites.suite import JOINED, QUESTIONS, Notes, Suite
+from sayso.data.suites.suite import JOINED, QUESTIONS, TEMPORARY, Notes, Suite
 from sayso.data.tables import cells
 from sayso.data.tables.header import fold
 from sayso.data.tables.table import BaseTable, Frame, Table
@@ -101,7 +101,7 @@ def build_suite(
         asked = labelled.questions if labelled else cells.checked(*_unchecked(questions))
         own = feedback.States(opened(states, "The frame of states"), columns, cells.typed(asked))
     with documents.named(Path(tempfile.gettempdir())):
-        folder = Path(tempfile.mkdtemp(prefix="sayso-suite-"))
+        folder = Path(tempfile.mkdtemp(prefix=TEMPORARY))
     try:
         if logs:
             feedback.Join(logs, tenant, own, notes).write(folder / JOINED)
@@ -113,8 +113,14 @@ def build_suite(
     except BaseException:
         shutil.rmtree(folder)
         raise
-    weakref.finalize(suite, shutil.rmtree, folder, ignore_errors=True)
+    weakref.finalize(suite, _remove, folder, os.getpid())
     return suite
+
+
+def _remove(folder: Path, owner: int) -> None:
+    """A forked child runs its parent's finalizers too."""
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _is_path(value: object) -> bool:

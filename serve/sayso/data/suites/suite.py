@@ -20,6 +20,8 @@ from sayso.errors import DataError, InvalidRequestError
 from sayso.runtime.calibration.file import question_hash
 
 MANIFEST = "manifest.json"
+# The name of a folder that goes when its suite does begins with this.
+TEMPORARY = "sayso-suite-"
 ROWS = "suite.jsonl"
 # The labelled requests that were joined from a decision log. They are the suite's source.
 JOINED = "labelled-requests.jsonl"
@@ -146,6 +148,17 @@ class Suite:
             with documents.named(path), path.open("rb") as file:
                 documents.write(copy, file, documents.mode_from(path))
 
+    def __deepcopy__(self, _: object = None) -> "Suite":
+        """A suite never changes, and a copy would outlive a temporary one's folder."""
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> tuple[object, ...]:
+        if self.folder.name.startswith(TEMPORARY):
+            raise DataError("This suite's rows are in a temporary folder. Save it, and open it where it is needed.")
+        return Suite, (self.folder, self.manifest, self.notes)
+
     @property
     def questions(self) -> dict[str, Any]:
         """The questions by name, as a client sends them. Raises `DataError` if one name has two wordings."""
@@ -204,6 +217,15 @@ def rank(seed: int, index: int) -> bytes:
 
 def part_at(position: int, fit_rows: int) -> Part:
     return "fit" if position < fit_rows else "test"
+
+
+def as_suite(given: object) -> Suite:
+    """Takes a suite or its folder."""
+    if isinstance(given, str | os.PathLike):
+        return open_suite(Path(given))
+    if not isinstance(given, Suite):
+        raise DataError(f"The suite should be a Suite, and is a {type(given).__name__}. Make one with build_suite.")
+    return given
 
 
 def open_suite(folder: Path) -> Suite:
