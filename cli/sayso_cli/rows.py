@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.markup import escape
 
-from sayso.errors import SaysoError
+from sayso.errors import ModelChangedError, SaysoError
 from sayso.operation.settings import ModelSettings
 from sayso_cli.flags import DEFAULT_URL
 from sayso_cli.terminal import Steps, echo, printable, progress_bars
@@ -43,7 +43,6 @@ Quoting = Annotated[
         show_default="in CSV they do; in TSV it is found",
     ),
 ]
-Precision = Annotated[float, typer.Option(help="The accuracy that coverage is measured at.", min=0, max=1)]
 UrlModel = Annotated[str, typer.Option(help="The model that requests to the server name.")]
 Concurrency = Annotated[
     int | None, typer.Option(help="The most requests in flight. Default: enough to fill every replica.", min=1)
@@ -77,8 +76,8 @@ class TargetOptions:
             progress = _ShownProgress(stack)
             try:
                 yield decider, progress
-            except (KeyboardInterrupt, SaysoError):
-                if progress.step:
+            except (KeyboardInterrupt, SaysoError) as error:
+                if progress.step and not isinstance(error, ModelChangedError):
                     echo("Stopped. The rows so far are kept. With the same input, the same command resumes.", err=True)
                 raise
 

@@ -23,6 +23,10 @@ class DataError(SaysoError):
     """A user's file cannot be read or written, or does not hold what it should."""
 
 
+class ModelChangedError(DataError):
+    """A job's model, fits or route changed while it ran, so it cannot simply resume."""
+
+
 class ResourceError(SaysoError):
     """The machine lacks something: a GPU, memory, a free port or a package."""
 

@@ -61,6 +61,8 @@ def serving(settings, port=0):
         models = settings.catalog if settings.models else {settings.name: settings}
         backends = {name: Watched(await Replica.load(own, Limits())) for name, own in models.items()}
         catalog = Catalog({n: Served(b, metrics.discard) for n, b in backends.items()}, settings, metrics.discard)
+        for backend in backends.values():
+            backend.catalog, backend.loop = catalog, loop
         if settings.models:
             Path("routes.yaml").write_text(json.dumps(ROUTES))
             await catalog.reloader.start(Path("routes.yaml"), strict=True)
@@ -134,8 +136,10 @@ def test_a_fit_that_changes_between_attempts_is_never_mixed_with_the_kept_rows(c
         small.states, small.changes = [], {10: fits(3 if name == "half" else 4)}
         with pytest.raises(DataError, match="model changed"):
             run(f"{BATCH} {name}.csv", name)
+    kept = table("half.csv.partial")
     with pytest.raises(DataError, match="start anew with another output"):
         run(f"{BATCH} half.csv", "half")
+    assert table("half.csv.partial") == kept != []
     run(f"{BATCH} small.csv", "small")
     run(f"{BATCH} fresh.csv", "small")
     assert table("small.csv") == table("fresh.csv")
@@ -153,6 +157,29 @@ def test_a_run_behind_a_split_stops_when_a_fit_changes_and_reuses_no_stale_row(c
     assert lines(Path("run/rows.jsonl")) != before
 
 
+def test_a_route_that_is_edited_during_a_job_stops_it_and_leaves_nothing_to_reuse(catalog):
+    run, small = catalog
+    run(f"{BATCH} whole.csv", "half")
+    decide = small.decide
+
+    async def edit_the_route(*args):
+        if len(small.states) == 10:
+            Path("edited.yaml").write_text(json.dumps({"half": {"split": {"small": 0, "large": 1}}}))
+            await small.catalog.reloader.start(Path("edited.yaml"), strict=True)
+        return await decide(*args)
+
+    small.states, small.decide = [], edit_the_route
+    with pytest.raises(DataError, match="route was changed"):
+        run(f"{BATCH} out.csv", "half")
+    assert not Path("out.csv").exists()
+    small.decide = decide
+    asyncio.run_coroutine_threadsafe(
+        small.catalog.reloader.start(Path("routes.yaml"), strict=True), small.loop
+    ).result()
+    run(f"{BATCH} out.csv", "half")
+    assert table("out.csv") == table("whole.csv")
+
+
 def test_a_list_of_models_that_fails_at_the_end_drops_no_row(folder, llama):
     with serving({"model": str(llama)}) as (url, backends):
         [backend] = backends.values()
@@ -166,7 +193,7 @@ def test_behind_a_route_each_row_says_whether_to_act_and_what_answered(catalog, 
     run(f"{BATCH} out.csv", name)
     run(f"{BATCH} out.jsonl", name)
     flat, nested, served = table("out.csv"), lines(Path("out.jsonl")), small.replica.provenance
-    assert [row["team.act"] for row in flat] == ["true" if text in small.states else "" for text, _ in ROWS]
+    assert [row["team.act"] for row in flat] == ["true" if text in small.states else "false" for text, _ in ROWS]
     assert [row["team.model"] for row in flat] == [row["answers"]["team"]["x_model"] for row in nested]
     assert {row["team.model"] for row in flat} == models
     for row, line in zip(flat, nested, strict=True):

@@ -1,11 +1,13 @@
 """Decides every row of a file: in order, in bounded memory, and from where an earlier attempt stopped."""
 
 import os
+import shutil
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from sayso.core import documents
 from sayso.core.answers import Decision
@@ -15,7 +17,7 @@ from sayso.data.jobs import Body, PinnedDecider, decide_rows
 from sayso.data.store import Store, open_store
 from sayso.data.tables import cells
 from sayso.data.tables.table import BaseTable, Table, Wanted
-from sayso.errors import DataError, SaysoError
+from sayso.errors import DataError, ModelChangedError, SaysoError
 
 DEFAULT_ID = "id"
 # A spreadsheet has this many columns.
@@ -103,8 +105,7 @@ def write(batch: Batch, pinned: PinnedDecider, path: Path) -> int:
     # Only the store says what is done. Each attempt writes the draft from its first row.
     draft, store_path = (path.with_name(f"{path.name}.{suffix}") for suffix in ("partial", "answers"))
     with open_store(store_path, "answers", table.mode) as store:
-        documents.create(draft, table.mode)
-        with documents.named(draft), draft.open("wb") as file:
+        with documents.named(draft), _rewriting(draft, table.mode) as file:
             file.write(output.heading())
             checked_at = time.monotonic()
             for decided in batch.decide(pinned, store):
@@ -127,6 +128,23 @@ def write(batch: Batch, pinned: PinnedDecider, path: Path) -> int:
         draft.unlink(missing_ok=True)
         store.discard()
     return failed
+
+
+@contextmanager
+def _rewriting(draft: Path, mode: int) -> Iterator[BinaryIO]:
+    """Begins the draft anew. If the model has changed, a longer earlier draft is put back: no attempt can remake it."""
+    documents.create(draft, mode)
+    with draft.open("rb") as earlier:
+        draft.unlink()
+        documents.create(draft, mode)
+        with draft.open("wb") as file:
+            try:
+                yield file
+            except ModelChangedError:
+                if os.fstat(earlier.fileno()).st_size > file.tell():
+                    file.seek(0)
+                    shutil.copyfileobj(earlier, file)
+                raise
 
 
 def _check_files(table: Table, path: Path) -> None:

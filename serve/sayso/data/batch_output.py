@@ -77,7 +77,7 @@ class _Parquet(Output):
         return documents.line(list(self._types))
 
     def line(self, decided: Decided) -> bytes:
-        return documents.line(_finite(self._columns.cells(decided, len(self._types))))
+        return documents.line(_finite(self._columns.cells(decided)))
 
     def finish(self, unfinished: Path, table: Table) -> Path:
         from sayso.data.batch_parquet import convert
@@ -97,7 +97,7 @@ class _Csv(Output):
         return codecs.BOM_UTF8 + _csv_line(self._names)
 
     def line(self, decided: Decided) -> bytes:
-        return _csv_line(self._columns.cells(decided, len(self._names)))
+        return _csv_line(self._columns.cells(decided))
 
 
 def _csv_line(cells: Sequence[Any]) -> bytes:

@@ -54,15 +54,17 @@ class Columns:
             )
         return names
 
-    def cells(self, decided: Decided, width: int) -> list[Any]:
+    def cells(self, decided: Decided) -> list[Any]:
+        """An `act` is never empty, because a filter on it and one on its opposite would then both lose the row."""
         cells = list(decided.kept.values()) or [decided.number]
         if not (decision := decided.decision):
-            return [*cells, *[None] * (width - len(cells) - 1), decided.error]
+            own = list(self.types().values())[len(cells) : -1]
+            return [*cells, *(False if kind == "bool" else None for kind in own), decided.error]
         for question in self.questions:
             p = probabilities(answer := decision.answers[question.name])
             best = max(p, key=p.__getitem__)
             cells += [int(best), as_text(question.options[best] or "")] if question.kind == "score" else [best]
-            cells += [answer.x_act] if self.with_act else []
+            cells += [bool(answer.x_act)] if self.with_act else []
             cells += [answer.x_model or decision.model] if self.with_model else []
             cells += [p[best], *p.values()]
         return [*cells, _origin_text(decision), decision.estimated_options or None, None]

@@ -50,9 +50,9 @@ def decide_table(
     columns = batch.columns(pinned)
     types = dataclasses.replace(columns, kept=list(kept)).types()
     own = {name: pyarrow.type_for_alias(kind or "int64") for name, kind in types.items() if name not in kept}
-    width, groups = len(columns.types()), []
+    groups = []
     with open_store(None, "answers") as store:
-        rows = (columns.cells(decided, width)[-len(own) :] for decided in batch.decide(pinned, store))
+        rows = (columns.cells(decided)[-len(own) :] for decided in batch.decide(pinned, store))
         while group := list(itertools.islice(rows, GROUP_ROWS)):
             groups.append(pyarrow.table(list(map(as_array, zip(*group, strict=True), own.values())), names=list(own)))
     decided = narwhals.from_arrow(pyarrow.concat_tables(groups), backend=source.implementation)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 from typing import Any
 
 from sayso.client.base import BaseDecider
@@ -9,7 +10,7 @@ from sayso.client.client import Client
 from sayso.core import documents
 from sayso.core.answers import Decision
 from sayso.core.decision import Origin
-from sayso.errors import NO_LEARNED_FIT, SaysoError
+from sayso.errors import NO_LEARNED_FIT, SaysoError, SettingsError
 from sayso.runtime.decider import Decider
 
 _PROBE = {"state": "The lamp is on.", "questions": {"probe": {"type": "noul", "instructions": "Is it on?"}}}
@@ -49,7 +50,8 @@ def identify(decider: BaseDecider) -> tuple[Identity, Origin | None]:
     """Also returns the origin that every result must have. A split or a cascade has no single one."""
     if isinstance(decider, Client):
         return _of_server(decider)
-    assert isinstance(decider, Decider)
+    if not isinstance(decider, Decider):
+        raise SettingsError(f"The decider should be a Decider or a Client, and is a {type(decider).__name__}.")
     provenance, settings = json.loads(json.dumps(dataclasses.asdict(decider.provenance))), decider.settings
     # A setting that is None is left out, so a run that was begun before it existed can still be resumed.
     arithmetic = settings.model_dump(include={"dtype", "engine_args", "engine_url", "merge_adapter"}, exclude_none=True)
@@ -64,12 +66,26 @@ def _of_server(client: Client) -> tuple[Identity, Origin | None]:
         raise probe
     card = client.card()
     if (route := card.get("x_route") or {}) and not route.get("model"):
-        return _identity(f"{card['name']} {json.dumps(route)}", None, server=client.url), None
+        return _identity(_route_name(card), None, server=client.url), None
     probed = (probe.origin or Origin(probe.model, None)) if isinstance(probe, Decision) else None
     name = route.get("model") or (probed and probed.model) or card.get("name") or "unnamed"
     provenance = card["x_provenance"] if isinstance(card.get("x_provenance"), dict) else None
     identity = _identity(str(name), provenance, server=client.url)
     return identity, probed if probed and not provenance else _origin(identity)
+
+
+def has_other_route(client: Client, identity: Identity) -> bool:
+    """Says whether a split or a cascade has been edited. No answer shows that, so the server is asked."""
+    try:
+        card = client.card()
+    except SaysoError as error:
+        logging.getLogger("sayso").warning("The route could not be checked for changes during the job. %s", error)
+        return False
+    return bool(card) and _route_name(card) != identity.model
+
+
+def _route_name(card: dict[str, Any]) -> str:
+    return f"{card['name']} {json.dumps(card.get('x_route'))}"
 
 
 def _identity(name: str, provenance: dict[str, Any] | None, **place: str | None) -> Identity:

@@ -15,13 +15,14 @@ import numpy
 from pydantic import TypeAdapter
 
 from sayso.client.base import BaseDecider
+from sayso.client.client import Client
 from sayso.core import documents
 from sayso.core.answers import Answer, Decision, NoulAnswer
 from sayso.core.decision import Origin
-from sayso.data.identity import Identity, identify
+from sayso.data.identity import Identity, has_other_route, identify
 from sayso.data.store import Store, open_store
 from sayso.data.suites.suite import Suite
-from sayso.errors import DataError, SaysoError
+from sayso.errors import DataError, ModelChangedError, SaysoError
 from sayso.runtime.calibration.file import Matrix
 
 T = TypeVar("T")
@@ -81,6 +82,9 @@ class _Answers:
     def count(self) -> int:
         return self._store.count(self._scope)
 
+    def forget(self) -> None:
+        self._store.delete(self._scope)
+
     def key(self, body: Body) -> str:
         # The body is not checked yet, and may hold a number that strict JSON has no room for.
         return self._scope + hashlib.sha256(json.dumps(body).encode()).hexdigest()[:32]
@@ -101,7 +105,7 @@ class _Answers:
             if not (earlier := self._mark or self._store.get(place)):
                 self._store.put(place, mark)
             elif mark != earlier:
-                raise DataError(
+                raise ModelChangedError(
                     f"The server's model changed during the job: {origin.model} has other weights, settings or fits. "
                     "Serve the earlier ones again to resume, or start anew with another output."
                 )
@@ -138,6 +142,10 @@ def decide_rows(
             answers.put(key, result)
         yield item, result
         pinned.progress(step, max(done, kept), total)
+    if not pinned.origin and isinstance(pinned.decider, Client) and has_other_route(pinned.decider, pinned.identity):
+        # Nothing tells the old route's answers from the new one's, so none may be used again.
+        answers.forget()
+        raise ModelChangedError("The route was changed during the job, so its rows are mixed. Run the job again.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -210,7 +218,9 @@ def read_features(pinned: PinnedDecider, suite: Suite, path: Path | None) -> Fea
             if isinstance(result, SaysoError):
                 errors[row.item] = str(result)
             elif (result.origin and result.origin.model_sha256) != model:
-                raise DataError("The server's model changed while its features were read. Run the command again.")
+                raise ModelChangedError(
+                    "The server's model changed while its features were read. Run the command again."
+                )
             else:
                 store.put(row.item, numpy.array(result.values, _FLOAT).tobytes())
             pinned.progress("Reading features", done, total)

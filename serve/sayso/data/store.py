@@ -34,6 +34,9 @@ class Store:
         [[count]] = self._database.execute(f"SELECT count(*) FROM {self._kind} WHERE key GLOB ?", (f"{prefix}*",))
         return int(count)
 
+    def delete(self, prefix: str) -> None:
+        self._database.execute(f"DELETE FROM {self._kind} WHERE key GLOB ?", (f"{prefix}*",))
+
     def discard(self) -> None:
         """Deletes the file, once the job's own output has all that it holds."""
         self._database.commit()

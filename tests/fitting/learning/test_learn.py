@@ -86,7 +86,10 @@ def test_a_row_that_is_too_long_is_reported_and_batch_writes_whether_to_act(fold
             f"batch tickets.csv --question questions.json --model {minilm} --calibration calibration.json -o {output}"
         )
     flat, nested = list(csv.DictReader(Path("out.csv").read_text("utf-8-sig").splitlines())), lines(Path("out.jsonl"))
-    assert [row["team.act"] for row in flat] == [*(json.dumps(r["answers"]["team"]["x_act"]) for r in nested[:-1]), ""]
+    assert [row["team.act"] for row in flat] == [
+        *(json.dumps(r["answers"]["team"]["x_act"]) for r in nested[:-1]),
+        "false",
+    ]
 
 
 def test_with_too_few_rows_there_is_no_threshold_and_it_says_how_many_are_needed(folder, minilm):
