@@ -49,7 +49,9 @@ def test_its_metrics_have_the_clusters_names_and_need_the_key(server):
     server.post("/v1/systemone/batch", states=["Counted.", 7], questions={"q": samples.noul()})
     assert scrape()[metrics.FAILED_STATES.name] == 1
     absent = {metric for metric in metrics.TABLE if metric.name + "_bucket" * bool(metric.buckets) not in scrape()}
-    assert absent == {metrics.ENGINE_FAULTS, metrics.REPLICAS_WANTED, metrics.REPLICAS_MAX} | OPTIONAL_METRICS
+    # The server follows its keys file, and so says whether a change is refused.
+    unused = OPTIONAL_METRICS - {metrics.CHANGE_REFUSED}
+    assert absent == {metrics.ENGINE_FAULTS, metrics.REPLICAS_WANTED, metrics.REPLICAS_MAX} | unused
     assert httpx.get(f"{server.url}/metrics", trust_env=False).status_code == 401
 
 
