@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import random
 import statistics
 import sys
@@ -123,6 +124,9 @@ def _other_job() -> Stages:
 def _ask_oracle(check: Check, name: str) -> tuple[Path, Stages]:
     import torch
 
+    if name != MAIN:
+        # PEFT would load an adapter onto the GPU, and vLLM does not start if memory is freed while it measures that.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # The oracle runs transformers' reference code, whatever kernels are installed.
     sys.modules["fla"] = sys.modules["causal_conv1d"] = None
     torch.set_num_threads(min(_CORES_EACH, torch.get_num_threads()))
