@@ -30,6 +30,7 @@ _PYTHON, _RUST, _BARE = "vLLM's server", "vLLM's server in Rust", "the bare engi
 _POINTS = {"0.8B": [(1, 150, 1), (64, 1100, 1)], "4B": [(6, 150, 32)]}
 # Each system's cache takes this share of the GPU.
 _CACHE_SHARE = 0.08
+_CPU_CACHE_BYTES = GIB // 2
 _MOST_FRONT_ENDS = 4
 
 
@@ -52,11 +53,10 @@ def _sayso(check: Check, model: Path, *flags: object) -> Iterator[System]:
 
 
 def _systems(check: Check, size: str, model: Path) -> dict[str, AbstractContextManager[System]]:
-    setup, memory = check.setup, {}
-    if setup.gpus:
-        # With a cache of a given size, several can start at once.
-        cache = int(_CACHE_SHARE * hardware.free_memory("cuda"))
-        memory = {"kv_cache_memory_bytes": cache, "gpu_memory_utilization": _CACHE_SHARE}
+    setup = check.setup
+    # With a cache of a given size, several can start at once.
+    cache = int(_CACHE_SHARE * hardware.free_memory("cuda")) if setup.gpus else _CPU_CACHE_BYTES
+    memory = {"kv_cache_memory_bytes": cache} | ({"gpu_memory_utilization": _CACHE_SHARE} if setup.gpus else {})
     given: dict[str, Any] = memory | check.engine_args
     tuned = systems.fastest_safe_arguments(setup, hybrid=True) | given
     front_ends = min(max(2, len(hardware.cores()) // 4), _MOST_FRONT_ENDS)
@@ -68,8 +68,7 @@ def _systems(check: Check, size: str, model: Path) -> dict[str, AbstractContextM
         return found
     if Path(importlib.util.find_spec("vllm").origin).with_name("vllm-rs").exists():
         found[_RUST] = systems.vllm_server(setup, model, in_rust=True, **tuned)
-    cache_gib = ("--cache-gib", memory["kv_cache_memory_bytes"] / GIB) if memory else ()
-    found[_ON_TRANSFORMERS] = _sayso(check, model, "--engine", "transformers", *cache_gib)
+    found[_ON_TRANSFORMERS] = _sayso(check, model, "--engine", "transformers", "--cache-gib", cache / GIB)
     return found | {_BARE: systems.vllm_offline(setup, model, **tuned)}
 
 
@@ -104,6 +103,8 @@ def _compare(check: Check, size: str, running: Mapping[str, System]) -> None:
             for name, ratio in zip(rivals, ratios.compare(ours, *rivals.values(), pace=check.pace), strict=True):
                 add(f"against {name}", ratio)
             add("requests a second", f"{1 / ours.mean('seconds'):,.1f}")
+            if _BARE not in running:
+                continue
             limit = peers.prefill_rate(check.setup, running[_BARE], case.name, check.pace.seconds / 2)
             share = ours.mean("floor_tokens") / ours.mean("seconds") / limit
             add(f"share of {_BARE}'s rate", f"{share:.0%} of {limit:,.0f} tokens a second")
