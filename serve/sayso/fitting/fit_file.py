@@ -11,7 +11,7 @@ from sayso.runtime.calibration.file import Calibration, Fit
 from sayso.runtime.calibration.fits import sorted_text
 from sayso.runtime.calibration.source import MAX_BYTES
 
-MODEL_FIELDS = ("model_id", "weights_sha256", "prompt_sha256", "rotations")
+MODEL_FIELDS = ("model_id", "weights_sha256", "prompt_sha256", "rotations", "precision")
 
 
 def read_earlier(path: Path) -> Calibration | None:
@@ -25,6 +25,11 @@ def _check_model(path: Path, file: Calibration, provenance: Mapping[str, Any]) -
     has_prompts = file.has_prompts(provenance.get("prompt_sha256")) and file.rotations == provenance.get("rotations")
     if not (has_prompts and file.has_weights(provenance.get("model_id", ""), provenance.get("weights_sha256"))):
         raise DataError(f"{path} has another model's fits, which would be lost. Name another file.")
+    if file.precision not in (None, precision := provenance.get("precision")):
+        raise DataError(
+            f"{path} has fits that were made in {file.precision}, and these are made in {precision}. A file has one "
+            f"precision, so run the model in {file.precision}, or name another file."
+        )
 
 
 def check_room(path: Path, provenance: Mapping[str, Any] | None, questions: Collection[str]) -> None:
@@ -64,7 +69,7 @@ def add(
     if earlier and kept:
         _check_model(path, earlier, provenance)
     fields = {name: provenance.get(name) for name in MODEL_FIELDS}
-    fields |= {"format_version": Calibration.LATEST_VERSION, "model": model, "fits": [*kept, *fits]}
+    fields |= {"format_version": Calibration.LATEST_VERSION, "model": model, "fits": [*fits, *kept]}
     if len(text := Calibration.of(fields, path).text()) > MAX_BYTES:
         raise DataError(f"{path} would be over the limit of {MAX_BYTES // 2**20} MiB. Learn fewer questions.")
     if earlier and documents.mode_from(path) & ~mode:

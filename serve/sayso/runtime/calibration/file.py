@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from sayso.core import documents
-from sayso.core.decision import Content, Kind, Provenance, Question
+from sayso.core.decision import Content, Kind, Provenance, Question, is_made_up
 from sayso.errors import SettingsError
 
 Matrix = NDArray[numpy.float32]
 _STORED_FLOAT = numpy.dtype("<f2")
+# These fields of a fit say how it was made. No answer depends on them.
+_HISTORY = {"rows", "mix", "suite_sha256", "date", "scores"}
 
 
 def question_hash(question: Question) -> str:
@@ -83,6 +85,18 @@ class Threshold(documents.Record):
     risk: float = Field(gt=0, lt=1)
 
 
+class HeldOutScores(documents.Record):
+    """What a fit scored when it was made, on rows that chose nothing."""
+
+    rows: int = Field(ge=1)
+    accuracy: float
+    log_loss: float
+    calibration_error: float
+    # If its answers have `x_act`: the share of the rows where it is true, and the share of those that are wrong.
+    acts_on: float | None = documents.optional()
+    wrong_when_acting: float | None = documents.optional()
+
+
 class Fit(documents.Record):
     """What was fitted for one question, or for every question of one type."""
 
@@ -101,6 +115,16 @@ class Fit(documents.Record):
     head: Head | None = documents.optional()
     # For one question: how many of the suite's rows the fit answered with each option. Drift is measured from it.
     mix: Annotated[dict[str, Annotated[int, Field(ge=1)]], Field(min_length=1)] | None = documents.optional()
+    # Versions 1 and 2 have none of the rest.
+    suite_sha256: str | None = documents.optional()
+    # When it was made, in ISO 8601 and UTC.
+    date: str | None = documents.optional()
+    scores: HeldOutScores | None = documents.optional()
+
+    @property
+    def id(self) -> str:
+        """This is an answer's `x_fit_id`: a hash of all that its answers depend on. A head makes it slow to compute."""
+        return documents.digest(self.model_dump(exclude=_HISTORY))[:12]
 
     @property
     def name(self) -> str:
@@ -114,8 +138,8 @@ class Fit(documents.Record):
         return [0.0, self.bias] if self.bias else self.option_biases
 
     def summary(self) -> dict[str, Any]:
-        """Returns its name and its fields, less the large ones."""
-        return {"name": self.name, **self.model_dump(exclude={"asked", "head", "mix"})}
+        """Returns its name, its id and its fields, less the large ones."""
+        return {"name": self.name, "id": self.id, **self.model_dump(exclude={"asked", "head", "mix", "gate"})}
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -134,18 +158,29 @@ class Fit(documents.Record):
 
 class Calibration(documents.Document):
     FORMAT = "sayso-calibration"
-    LATEST_VERSION = 2
+    LATEST_VERSION = 3
 
     model: str
     model_id: str
     weights_sha256: str | None = documents.optional()
     prompt_sha256: str
     rotations: int
+    # The arithmetic that every fit was made in. Versions 1 and 2 do not say.
+    precision: str | None = documents.optional()
+    # The newest is first. Several may share a question's name, each for another wording.
     fits: list[Fit] = Field(min_length=1)
 
     @cached_property
     def sha256(self) -> str:
         return documents.digest(self.model_dump())
+
+    def saved_questions(self) -> dict[str, list[Fit]]:
+        """Returns the fits of each name that a request may ask by, newest first. All of them have `asked`."""
+        saved: dict[str, list[Fit]] = {}
+        for fit in self.fits:
+            if fit.question and fit.asked and not is_made_up(fit.question, fit.type):
+                saved.setdefault(fit.question, []).append(fit)
+        return saved
 
     def has_weights(self, model_id: str, weights_sha256: str | None) -> bool:
         """The hash of the whole weights decides. The id stands in for it where either side has none."""
