@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from sayso.core import arguments
 from sayso.errors import SaysoError
 from sayso_cli import evaluate, suite
 from sayso_cli.ask import ask
@@ -35,9 +36,11 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _root(
+    context: typer.Context,
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Typed questions about a state, answered with probabilities."""
+    context.with_resource(arguments.as_flags())
 
 
 def main() -> None:

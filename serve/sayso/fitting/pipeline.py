@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from sayso.client.base import BaseDecider
+from sayso.core.arguments import argument
 from sayso.data.identity import Identity
 from sayso.data.jobs import PinnedDecider, Progress
 from sayso.data.run import Run, open_run
@@ -107,7 +108,9 @@ def calibrate(
     if per not in (None, "type", "question"):
         raise SettingsError(f"per is {per!r}, and should be 'type' or 'question'.")
     if (promise := promise_of(max_error, risk)) and per == "type":
-        raise SettingsError("A max_error is a promise about one question, so it cannot go with --per type.")
+        raise SettingsError(
+            f"{argument('max_error')} is a promise about one question, so it cannot go with {argument('per', 'type')}."
+        )
     given = runs if isinstance(runs, Sequence) and not isinstance(runs, str) else [runs]
     opened = [r.run if isinstance(r, Report) else r if isinstance(r, Run) else open_run(Path(r)) for r in given]
     sets, warnings = from_runs.training_sets(opened, per_question=per == "question" or bool(promise))
@@ -117,7 +120,7 @@ def calibrate(
 
 def promise_of(max_error: float | None, risk: float | None) -> Promise | None:
     if max_error is None and risk is not None:
-        raise SettingsError("A risk needs a max_error.")
+        raise SettingsError(f"{argument('risk')} needs {argument('max_error')}.")
     return None if max_error is None else Promise(max_error, DEFAULT_RISK if risk is None else risk)
 
 
