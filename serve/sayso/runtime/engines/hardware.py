@@ -19,6 +19,13 @@ def gpu_has_bfloat16() -> bool:
     return torch.cuda.get_device_capability() >= (8, 0)
 
 
+def cpu_has_bfloat16() -> bool:
+    """AMD's processors multiply in it from Zen 4, and Intel's Xeons from Sapphire Rapids. Others emulate it, slowly."""
+    import torch
+
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16")) and torch.backends.mkldnn.is_available()
+
+
 def cores() -> list[int]:
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
