@@ -55,7 +55,7 @@ def test_the_measures_are_scikit_learns_and_scipys(sklearn, width):
     assert pytest.approx(numpy.array(expected)[[0, 1, 3]]) == by_option.T
 
     matrix = metrics.confusion_matrix(labels, p.argmax(axis=1))
-    assert sorted(scores.confusions(answers(labels, p)).values()) == sorted(
+    assert sorted(each["rows"] for each in scores.commonest_confusions(answers(labels, p), width**2)) == sorted(
         count for (label, given), count in numpy.ndenumerate(matrix) if count and label != given
     )
 

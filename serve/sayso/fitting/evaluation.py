@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from html import escape
 from os import PathLike
 from pathlib import Path
@@ -14,6 +14,8 @@ from sayso.data.run import Run, run_suite
 from sayso.data.suites.suite import Suite, as_suite
 from sayso.errors import SettingsError
 from sayso.fitting.display import Block, Shown
+from sayso.fitting.excerpts import Excerpts
+from sayso.fitting.scores import unseen_part
 from sayso.fitting.summary import Summary, by_question, table
 from sayso.fitting.thresholds import DEFAULT_RISK, Promise
 
@@ -29,28 +31,31 @@ class Report(Shown):
     summary: Summary
     """It has the fields of `scores.json`, as in `report.summary.parts["test"].accuracy`."""
     warnings: list[str]
+    excerpts: Excerpts = field(default_factory=Excerpts)
+    """What the page quotes from the suite. Without it, the page shows the wrong rows by their index alone."""
 
-    def save(self, path: str | PathLike[str]) -> None:
-        """Writes the report to `path`, as one HTML page."""
-        documents.write(Path(path), [self._page()], self.run.mode)
+    def save(self, path: str | PathLike[str], *, texts: bool = True) -> None:
+        """Writes the report to `path`, as one HTML page. With `texts=False`, it quotes no row's state."""
+        excerpts = self.excerpts if texts else Excerpts(levels=self.excerpts.levels)
+        documents.write(Path(path), [self._page(excerpts)], self.run.mode)
 
     def blocks(self) -> Iterator[Block]:
         yield table(self.summary.parts)
         if len(shown := self.summary.questions[:_QUESTIONS_SHOWN]) > 1:
             yield by_question(shown)
         yield from (question.advice(self.summary.promise) for question in shown)
-        if self.run.header.target.has_fits and shown and "fit" in self.summary.parts:
+        if unseen_part(self.run) == "test" and shown and "fit" in self.summary.parts:
             yield "The model's fits may have been made from the fit part, so judge it by the test part."
 
-    def _page(self) -> bytes:
+    def _page(self, excerpts: Excerpts) -> bytes:
         # Matplotlib is slow to import, and learning does not need it.
         from sayso.fitting.report import page
 
-        return page(self.run, self.summary)
+        return page(self.run, self.summary, excerpts)
 
     def _repr_html_(self) -> str:
         """A frame keeps the page's styles out of the notebook."""
-        style, page = "width: 100%; height: 48rem; border: 0", escape(self._page().decode())
+        style, page = "width: 100%; height: 48rem; border: 0", escape(self._page(self.excerpts).decode())
         return f'<iframe title="Evaluation" sandbox style="{style}" srcdoc="{page}"></iframe>'
 
 
@@ -62,6 +67,7 @@ def evaluate(
     precision: float = 0.9,
     max_error: float | None = None,
     risk: float | None = None,
+    texts: bool = True,
     concurrency: int | None = None,
     progress: Progress | None = None,
 ) -> Report:
@@ -71,6 +77,7 @@ def evaluate(
         print(report.summary.parts["test"].accuracy)
 
     With `folder`, the answers, `scores.json` and `report.html` are written there, and a later call resumes.
+    The report quotes the states of the surest wrong rows, unless `texts` is false.
     Each question gets a threshold from which at most `max_error` of the answers are wrong, by default 1 - `precision`.
     `risk` is the chance that this fails, 0.1 by default. `concurrency` limits the requests in flight.
     `progress(step, done, total)` is called as the work goes on.
@@ -83,7 +90,7 @@ def evaluate(
     if summary.failures:
         every, reason = summary.parts["all"], summary.failures[0]["reason"]
         warnings.append(f"{every.failed:,} of {every.rows:,} rows failed, most of them so: {reason}")
-    report = Report(run, summary, warnings)
+    report = Report(run, summary, warnings, Excerpts.of(suite, run, texts=texts))
     if folder:
         documents.write(Path(folder, SCORES), [documents.pretty(dataclasses.asdict(summary))], run.mode)
         report.save(Path(folder, REPORT))

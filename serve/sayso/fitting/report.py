@@ -12,14 +12,16 @@ from matplotlib.ticker import PercentFormatter
 
 from sayso.data.run import Run
 from sayso.fitting import scores
+from sayso.fitting.excerpts import MOST_CHARACTERS, MOST_WRONG_ROWS, Excerpts, shortened
 from sayso.fitting.scores import Graded
 from sayso.fitting.summary import Summary, by_question, table
 
 _INK, _GUIDE = "#2457c5", "#8a8f98"
 
 
-def page(run: Run, summary: Summary) -> bytes:
-    graded = Graded.of(scores.answers_of(run.outcomes))
+def page(run: Run, summary: Summary, excerpts: Excerpts) -> bytes:
+    unseen, wrong = scores.unseen_part(run), scores.wrong_answers(run.outcomes)
+    graded = Graded.of(scores.answers_of(run.outcomes, unseen))
     template: jinja2.Template = jinja2.Template(
         files(__package__).joinpath("report.html").read_text("utf-8"), autoescape=True
     )
@@ -28,8 +30,29 @@ def page(run: Run, summary: Summary) -> bytes:
         target=run.header.target,
         table=table(summary.parts),
         by_question=by_question(summary.questions),
-        plots=len(graded.top) and (_reliability(graded), _coverage(graded, summary)),
+        has_several=len({a.question for a in scores.answers_of(run.outcomes) if a.label is not None}) > 1,
+        unseen=unseen,
+        plots=len(graded.top) and (_reliability(graded), _coverage(graded, summary.parts[unseen].rows, summary)),
+        wrong=wrong[:MOST_WRONG_ROWS],
+        wrong_count=len(wrong),
+        texts=excerpts.texts,
+        most_characters=MOST_CHARACTERS,
+        names=_option_names(run, excerpts),
+        likeliest=scores.likeliest,
     ).encode(errors="backslashreplace")
+
+
+def _option_names(run: Run, excerpts: Excerpts) -> dict[tuple[str, str], str]:
+    """Returns, by a question's hash and an option, the words for an option whose own name says too little."""
+    # The run itself has the levels of a question with many rows.
+    levels = {digest: asked.options for digest, asked in (run.header.questions or {}).items()} | excerpts.levels
+    names = {}
+    for digest, kind in {(answer.question_sha256, answer.type) for answer in scores.answers_of(run.outcomes)}:
+        if kind == "noul":
+            names |= {(digest, "false"): "no", (digest, "true"): "yes"}
+        elif kind == "score":
+            names |= {(digest, level): shortened(text or level) for level, text in levels.get(digest, {}).items()}
+    return names
 
 
 def _reliability(graded: Graded) -> str:
@@ -44,10 +67,10 @@ def _reliability(graded: Graded) -> str:
     return _data_url(axes)
 
 
-def _coverage(graded: Graded, summary: Summary) -> str:
+def _coverage(graded: Graded, rows: int, summary: Summary) -> str:
     axes, (covered, accuracies) = _axes("coverage", "accuracy"), scores.coverage_curve(graded)
     axes.axhline(summary.precision, linestyle="--", color=_GUIDE, linewidth=1)
-    axes.plot(covered / summary.parts["all"].rows, accuracies, color=_INK, marker="o", markevery=[-1], clip_on=False)
+    axes.plot(covered / rows, accuracies, color=_INK, marker="o", markevery=[-1], clip_on=False)
     return _data_url(axes)
 
 

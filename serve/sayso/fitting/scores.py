@@ -4,13 +4,13 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy
 from numpy.typing import NDArray
 from scipy.stats import binomtest
 
-from sayso.data.run import AnswerRecord, RowRecord
+from sayso.data.run import AnswerRecord, RowRecord, Run
 
 BINS = 10
 # As in scikit-learn, so that a probability of 0 has a finite loss.
@@ -22,6 +22,12 @@ Indices = NDArray[numpy.intp]
 
 def answers_of(outcomes: Iterable[RowRecord], part: str = "all") -> list[AnswerRecord]:
     return [answer for outcome in outcomes if part in ("all", outcome.part) for answer in outcome.answers]
+
+
+def unseen_part(run: Run) -> str:
+    """Returns the part that no served fit can have learned from. For a route, only the answers show its fits."""
+    has_fits = run.header.target.has_fits or any(answer.fit for answer in answers_of(run.outcomes))
+    return "test" if has_fits else "all"
 
 
 def likeliest(probabilities: dict[str, float]) -> str:
@@ -166,6 +172,25 @@ def coverage_curve(graded: Graded) -> tuple[Column, Column]:
     _, group = numpy.unique(-graded.top, return_inverse=True)
     covered = numpy.bincount(group).cumsum().astype(float)
     return covered, numpy.bincount(group, graded.right).cumsum() / covered
+
+
+def _is_wrong(answer: AnswerRecord) -> bool:
+    return answer.probabilities is not None and answer.label not in (None, likeliest(answer.probabilities))
+
+
+def wrong_answers(outcomes: Iterable[RowRecord]) -> list[tuple[RowRecord, AnswerRecord]]:
+    """Returns each answer that differs from its label, with its row. The highest top probability comes first."""
+    wrong = ((row, answer) for row in outcomes for answer in row.answers if _is_wrong(answer))
+    return sorted(wrong, key=lambda pair: -max((pair[1].probabilities or {}).values()))
+
+
+def commonest_confusions(answers: Iterable[AnswerRecord], most: int) -> list[dict[str, Any]]:
+    """Counts the wrong answers by their question, its wording, the label and the answer."""
+    fields = ("question", "question_sha256", "label", "answer")
+    counts = Counter(
+        (a.question, a.question_sha256, a.label, likeliest(a.probabilities or {})) for a in answers if _is_wrong(a)
+    )
+    return [dict(zip(fields, key, strict=True), rows=count) for key, count in counts.most_common(most)]
 
 
 def confusions(answers: Iterable[AnswerRecord]) -> Counter[tuple[str, str]]:
