@@ -45,6 +45,7 @@ def run(
         typer.Option(help="The share of wrong answers that the threshold allows.", show_default="1 - precision"),
     ] = None,
     risk: fits.Risk = None,
+    texts: Annotated[bool, typer.Option(help="Quote the wrong rows' texts in the report.")] = True,
     as_json: AsJson = False,
     url_model: UrlModel = "jev-latest",
     concurrency: Concurrency = None,
@@ -67,6 +68,7 @@ def run(
             precision=precision,
             max_error=max_error,
             risk=risk,
+            texts=texts,
             concurrency=concurrency,
             progress=progress,
         )

@@ -50,6 +50,9 @@ class UnanswerableError(EngineError):
 class RequestError(SaysoError):
     """The caller can mend this; sending the same request again will not help."""
 
+    # The model has no fit for a question's name or wording. Another model or replica may have one.
+    lacks_fit = False
+
 
 class Problem(TypedDict):
     loc: list[str | int]

@@ -63,7 +63,7 @@ def test_mistaken_arguments_are_named():
         sayso.calibrate([])
     with pytest.raises(sayso.SettingsError, match="should be 'type' or 'question'"):
         sayso.calibrate([], per="option")
-    with pytest.raises(sayso.SettingsError, match="needs a max_error"):
+    with pytest.raises(sayso.SettingsError, match="`risk` needs `max_error`"):
         sayso.calibrate([], risk=0.1)
 
 

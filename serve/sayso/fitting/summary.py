@@ -21,6 +21,7 @@ class QuestionSummary:
     """One question's scores, on the rows that no served fit can have been fitted on."""
 
     question: str
+    question_sha256: str
     part: str
     scores: Scores
     options: list[OptionScores]
@@ -43,7 +44,8 @@ class QuestionSummary:
         own = [fit for fit in fits if fit.get("question_sha256") == answers[0].question_sha256]
         served = next((fit.get("threshold") for fit in own or fits), None)
         options = scores.by_option(answers)
-        return cls(answers[0].question, part, scored, options, top, cut.share, cut.reason, served)
+        name, digest = answers[0].question, answers[0].question_sha256
+        return cls(name, digest, part, scored, options, top, cut.share, cut.reason, served)
 
     def advice(self, promise: Promise) -> str:
         if served := self.served_threshold:
@@ -77,9 +79,8 @@ class Summary:
     @classmethod
     def of(cls, run: Run, precision: float, promise: Promise) -> Self:
         parts = {part: scores.answers_of(run.outcomes, part) for part in ("all", "fit", "test")}
-        wrong = scores.confusions(parts["all"]).most_common(_COMMONEST)
         reasons = Counter(outcome.error for outcome in run.outcomes if outcome.error).most_common(_COMMONEST)
-        unseen = "test" if run.header.target.has_fits else "all"
+        unseen = scores.unseen_part(run)
         groups: dict[tuple[str, str], list[AnswerRecord]] = {}
         for answer in (answer for answer in parts[unseen] if answer.label is not None):
             groups.setdefault((answer.question, answer.question_sha256), []).append(answer)
@@ -89,7 +90,7 @@ class Summary:
             run.header.suite_sha256,
             precision,
             {part: scores.score(answers) for part, answers in parts.items() if answers},
-            [{"label": label, "answer": answer, "rows": count} for (label, answer), count in wrong],
+            scores.commonest_confusions(parts[unseen], _COMMONEST),
             [{"reason": reason, "rows": count} for reason, count in reasons],
             sum(answer.estimated for answer in parts["all"]),
             promise,
