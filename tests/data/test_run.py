@@ -68,10 +68,13 @@ def test_a_run_that_an_earlier_release_left_unfinished_is_resumed(tmp_path, monk
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "stored/v2", tmp_path / "stored"))
     header, rows = Path("run/run.json"), Path("run/rows.jsonl")
     header.write_text(json.dumps(json.loads(header.read_text()) | {"finished": False}))
-    rows.write_bytes((kept := b"".join(rows.read_bytes().splitlines(keepends=True)[:47])) + b'{"index": 4, "par')
+    kept = [row["answers"] for row in lines(rows)[:47]]
+    rows.write_bytes(b"".join(rows.read_bytes().splitlines(keepends=True)[:47]) + b'{"index": 4, "par')
     line = f"eval suite --model {releases.SMOL} --revision {smol.name} --calibration calibration.json"
     assert "Keeping 47 rows" in invoke(line, "stderr")
-    assert rows.read_bytes().startswith(kept) and len(open_run(Path("run")).outcomes) == 48
+    assert [row["answers"] for row in lines(rows)[:47]] == kept
+    states = [outcome.state_sha256 for outcome in open_run(Path("run")).outcomes]
+    assert states == [case.state_sha256 for case in open_suite(Path("suite")).cases()]
 
 
 def test_a_run_without_a_folder_has_the_same_rows_and_writes_nothing(folder, suite, server, evaluate):

@@ -25,7 +25,7 @@ FEWEST_ROWS = 20
 
 class Header(documents.Document):
     FORMAT = "sayso-run"
-    LATEST_VERSION = 2
+    LATEST_VERSION = 3
 
     suite_sha256: str
     rows: int
@@ -33,6 +33,8 @@ class Header(documents.Document):
     finished: bool = False
     # By its hash, the text of each question that has enough labelled rows for a fit. Version 1 has none.
     questions: dict[str, Asked] | None = documents.optional()
+    # Whether a column of the user's set the test rows apart. Versions 1 and 2 do not say.
+    has_own_split: bool | None = documents.optional()
 
 
 class AnswerRecord(documents.Record):
@@ -54,6 +56,8 @@ class RowRecord(documents.Record):
 
     index: int
     part: Part
+    # Copies of a state have the same one. Versions 1 and 2 have none.
+    state_sha256: str | None = None
     answers: list[AnswerRecord]
     error: str | None = None
 
@@ -114,7 +118,7 @@ def _is_sound(outcome: RowRecord) -> bool:
 def run_suite(pinned: PinnedDecider, suite: Suite, folder: Path | None = None) -> Run:
     """Asks a suite's rows. With a `folder`, it saves the run there, and asks only rows that have no answer in it."""
     fields = {"format_version": Header.LATEST_VERSION, "suite_sha256": suite.manifest.suite_sha256, "rows": suite.size}
-    header = Header.of(fields | {"target": pinned.identity}, folder)
+    header = Header.of(fields | {"target": pinned.identity, "has_own_split": suite.has_own_split}, folder)
     with open_store(folder and folder / STORE, "answers", suite.mode) as store:
         earlier = _begin(folder, header, suite.mode) if folder else {}
         # A row in the run does not say which of a route's models made it, or with which fits. The store does.
@@ -122,7 +126,8 @@ def run_suite(pinned: PinnedDecider, suite: Suite, folder: Path | None = None) -
         waiting = ((case, case.request) for case in suite.cases() if case.index not in done)
         for case, result in decide_rows(pinned, waiting, suite.size, store, finished=len(done)):
             done[case.index] = _record(case, result)
-        outcomes = [done[case.index] for case in suite.cases()]
+        # The rows of an earlier version gain their hashes here.
+        outcomes = [done[case.index].model_copy(update={"state_sha256": case.state_sha256}) for case in suite.cases()]
         header = header.model_copy(update={"finished": True, "questions": _common_questions(suite)})
         if not folder:
             return Run(None, header, outcomes, suite.mode)

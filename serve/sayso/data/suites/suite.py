@@ -83,8 +83,12 @@ class Case:
     wordings: tuple[str, ...]
 
     def without_questions(self) -> dict[str, Any]:
-        """Returns the request's state and images."""
-        return {name: value for name, value in self.request.items() if name != "questions"}
+        return without_questions(self.request)
+
+    @property
+    def state_sha256(self) -> str:
+        """Copies of a state have the same one, in any suite."""
+        return documents.digest(self.without_questions())
 
     def with_one_question(self, at: int) -> "Case":
         name = self.questions[at].name
@@ -182,6 +186,11 @@ class Suite:
         return self.manifest.fit_rows + self.manifest.test_rows
 
     @property
+    def has_own_split(self) -> bool:
+        """Whether a column of the user's set the test rows apart."""
+        return self.manifest.split_column is not None
+
+    @property
     def mode(self) -> int:
         """The permissions of a file that is made from this suite."""
         return documents.mode_from(self.folder / ROWS)
@@ -209,6 +218,11 @@ class Suite:
             return Case(line.index, line.part, request, line.labels, last.questions, last.wordings)
         questions = validate(Query, request, context=STORED).to_request().questions
         return Case(line.index, line.part, request, line.labels, questions, tuple(map(question_hash, questions)))
+
+
+def without_questions(request: dict[str, Any]) -> dict[str, Any]:
+    """Returns the request's state and images."""
+    return {name: value for name, value in request.items() if name != "questions"}
 
 
 def rank(seed: int, index: int) -> bytes:
