@@ -109,6 +109,11 @@ class Promise:
         return "Even the surest answers are wrong too often"
 
 
+def is_in_share(state_sha256: str, share: float | None) -> bool:
+    """Says whether a test row is one of those that chose a threshold, whose `test_share` this is."""
+    return int(state_sha256[:8], 16) < (share or 0) * 16**8
+
+
 def _rows_at(rows: int) -> Indices:
     """Returns how many rows make up each percentage."""
     return -(-rows * _PERCENTAGES // 100)

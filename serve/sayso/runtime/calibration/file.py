@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 from sayso.core import documents
 from sayso.core.decision import Content, Kind, Provenance, Question, is_made_up
 from sayso.errors import SettingsError
+from sayso.runtime.calibration.gate import Gate
 
 Matrix = NDArray[numpy.float32]
 _STORED_FLOAT = numpy.dtype("<f2")
@@ -83,6 +84,8 @@ class Threshold(documents.Record):
     top: float = Field(ge=0, le=1)
     max_error: float = Field(gt=0, lt=1)
     risk: float = Field(gt=0, lt=1)
+    # The share of its suite's test rows that chose it, if any did. Versions 1 and 2 do not say.
+    test_share: Annotated[float, Field(gt=0, le=1)] | None = documents.optional()
 
 
 class HeldOutScores(documents.Record):
@@ -116,6 +119,7 @@ class Fit(documents.Record):
     # For one question: how many of the suite's rows the fit answered with each option. Drift is measured from it.
     mix: Annotated[dict[str, Annotated[int, Field(ge=1)]], Field(min_length=1)] | None = documents.optional()
     # Versions 1 and 2 have none of the rest.
+    gate: Gate | None = documents.optional()
     suite_sha256: str | None = documents.optional()
     # When it was made, in ISO 8601 and UTC.
     date: str | None = documents.optional()
@@ -151,6 +155,8 @@ class Fit(documents.Record):
             raise ValueError("a threshold is for one question")
         if self.asked and question_hash(self.asked.question("", self.type)) != self.question_sha256:
             raise ValueError("asked is not the question that was fitted")
+        if self.gate and not (self.head and self.gate.feature_count == self.head.matrix().shape[1]):
+            raise ValueError("a gate needs a head that reads the same features")
         if self.head and (self.biases or not self.asked or len(self.asked.options) != len(self.head.intercepts)):
             raise ValueError("a head needs its question, a row for each option, and no biases")
         return self
