@@ -101,7 +101,7 @@ async def test_feedback_at_another_gateway_joins_only_its_own_tenants_decisions(
     batch = await first.post("/v1/systemone/batch", states=[5, "one", "two"], questions=QUESTIONS)
     assert (await second.tell(own, LABELS | {"team": "other"})).json() == {"recorded": 3}
     await first.tell(own, {"team": "Shipping"})
-    await second.tell(batch.headers["x-typesafe-request-id"], {"urgency": 1, "team": "nobody", "new": True}, index=2)
+    await second.tell(batch.headers["x-typesafe-request-id"], {"urgency": 1, "team": 7, "new": True}, index=2)
     await second.tell(foreign), await second.tell(foreign, {"late": False}, "b")
     await second.tell(await second.ask({"text": "own"}), {"late": True})
     await first.counted(5), await second.counted(6)

@@ -120,7 +120,7 @@ def test_a_table_and_a_log_each_keep_their_own_questions(seed):
     *from_frame, from_log = in_order(Suite.open("built"))
     assert [list(case.request["questions"]) for case in from_frame] == [["owner"]] * 6
     assert (from_log.request, from_log.labels) == (logged.request, logged.labels)
-    assert suite.notes.labels_left_out == {"their state is not logged; give --states": 6}
+    assert suite.notes.labels_left_out == {"their state is not logged; give `states`": 6}
 
 
 def test_a_text_that_a_table_and_a_log_label_differently_is_named():

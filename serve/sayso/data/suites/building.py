@@ -1,5 +1,6 @@
 """Builds a suite from frames, files and decision logs."""
 
+import dataclasses
 import os
 import shutil
 import tempfile
@@ -11,6 +12,7 @@ from typing import Any
 from sayso.core import documents
 from sayso.data.suites import feedback, labels
 from sayso.data.suites.freezing import freeze
+from sayso.data.suites.new_options import NewOptions
 from sayso.data.suites.reading import Labelled
 from sayso.data.suites.suite import JOINED, QUESTIONS, TEMPORARY, Notes, Suite
 from sayso.data.tables import cells
@@ -95,7 +97,7 @@ def build_suite(
     notes, labelled, has_new_options = Notes(), None, False
     if tables and (questions or label):
         labelled, has_new_options = _labelled(tables, questions, label, columns, split, notes)
-    sources: dict[BaseTable, Labelled | None] = dict.fromkeys(tables, labelled)
+    options = NewOptions(cells.typed(labelled.questions) if labelled else ())
     own = None
     if has_states and questions:
         asked = labelled.questions if labelled else cells.checked(*_unchecked(questions))
@@ -104,12 +106,17 @@ def build_suite(
         folder = Path(tempfile.mkdtemp(prefix=TEMPORARY))
     try:
         if logs:
-            feedback.Join(logs, tenant, own, notes).write(folder / JOINED)
+            feedback.Join(logs, tenant, own, notes, options).write(folder / JOINED)
+            labelled = labelled and dataclasses.replace(labelled, questions=options.widened(labelled.questions))
+        sources: dict[BaseTable, Labelled | None] = dict.fromkeys(tables, labelled)
+        if logs:
             sources[joined := Table(folder / JOINED)] = None
             joined.name = JOINED
         suite = freeze(sources, folder, seed, rows, 0.5 if fit_share is None else fit_share, notes)
-        if labelled and has_new_options:
-            documents.write(folder / QUESTIONS, [documents.pretty(labelled.questions)], suite.mode)
+        if has_new_options or options.changed:
+            written = {question.name: question.written() for question in options.changed.values()}
+            written |= labelled.questions if labelled else {}
+            documents.write(folder / QUESTIONS, [documents.pretty(written)], suite.mode)
     except BaseException:
         shutil.rmtree(folder)
         raise

@@ -1,5 +1,7 @@
 """Joins one tenant's feedback to its logged decisions and their states, and gives them as labelled requests."""
 
+import dataclasses
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -7,15 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from sayso.core import documents, strict_json
+from sayso.core.arguments import argument
 from sayso.core.decision import Content, Question
 from sayso.core.questions import Query, validate
+from sayso.data.suites.new_options import NewOptions
 from sayso.data.suites.suite import Notes
 from sayso.data.tables import cells
 from sayso.data.tables.table import BaseTable, Wanted
 from sayso.errors import DataError, InvalidRequestError
 from sayso.runtime.calibration.file import question_hash
 from sayso.server.decision_log import lines
-from sayso.server.decision_log.lines import DecisionLine, FeedbackLine, Label
+from sayso.server.decision_log.lines import DecisionLine, FeedbackLine, Label, LoggedAnswer
 
 _DAMAGED_SHOWN = 20
 # A decision is known by its request's id, and its state's position in that request.
@@ -30,6 +34,15 @@ class States:
     columns: Sequence[str]
     questions: Sequence[Question]
 
+    def question(self, name: str, answer: LoggedAnswer) -> Question | None:
+        """Returns the question that was answered. It may be one of these from before it gained options."""
+        for question in self.questions:
+            options = {option: question.options.get(option) for option in answer.probabilities}
+            for wording in (question, dataclasses.replace(question, options=options)):
+                if question_hash(wording) == answer.question_sha256:
+                    return dataclasses.replace(wording, name=name)
+        return None
+
 
 @dataclass(slots=True)
 class Join:
@@ -42,6 +55,7 @@ class Join:
     tenant: str | None
     states: States | None
     notes: Notes
+    options: NewOptions
     # Of the labels that were used, those whose answer had a threshold and was acted on, and was not.
     acted: int = 0
     referred: int = 0
@@ -51,7 +65,16 @@ class Join:
 
     def write(self, path: Path) -> None:
         """Writes the labelled requests, one to a line."""
-        documents.write(path, self._requests(), documents.PRIVATE & (self.states.table.mode if self.states else 0o666))
+        mode = documents.PRIVATE & (self.states.table.mode if self.states else 0o666)
+        documents.write(path, self._requests(), mode)
+        # The options are known only after the last label.
+        self.options.settle(self.notes)
+        if self.options.changed:
+            with documents.named(path), path.open("rb") as file:
+                widened = (
+                    each | {"questions": self.options.widened(each["questions"])} for each in map(json.loads, file)
+                )
+                documents.write(path, map(documents.line, widened), mode)
         self.notes.warnings += self._damage()
         if not path.stat().st_size:
             raise DataError(f"{self._name}: no label can be used. {' '.join(self.notes.lines())}".strip())
@@ -70,7 +93,7 @@ class Join:
 
     def _requests(self) -> Iterator[bytes]:
         feedback = self._feedback()
-        known = {question_hash(question): question for question in self.states.questions} if self.states else {}
+        known: dict[tuple[str, str], Question | None] = {}
         seen: set[tuple[str, str]] = set()
         for decision, labels, state in self._with_states(self._decisions(feedback)):
             questions = {}
@@ -78,13 +101,16 @@ class Join:
             for name, answer in decision.answers.items():
                 if name not in labels:
                     continue
-                asked = answer.asked.question(name, answer.type) if answer.asked else known.get(answer.question_sha256)
+                key = name, answer.question_sha256
+                if self.states and not answer.asked and key not in known:
+                    known[key] = self.states.question(name, answer)
+                asked = answer.asked.question(name, answer.type) if answer.asked else known.get(key)
                 if not asked:
-                    self._leave_out(1, "--question has no question of the same wording")
+                    self._leave_out(1, f"{argument('questions')} has no question of the same wording")
                 elif (decision.state_hash, answer.question_sha256) in seen:
                     # Copies would fall into both parts, and make a fit look better than it is.
                     self._leave_out(1, "an earlier request had the same state and question")
-                elif written := self._labelled(asked, labels[name]):
+                elif written := self._labelled(asked, labels[name], answer.fit):
                     seen.add((decision.state_hash, answer.question_sha256))
                     questions[name] = written
             if questions and (text := self._request(state, questions)):
@@ -113,10 +139,13 @@ class Join:
         if count:
             self.notes.labels_left_out[reason] += count
 
-    def _labelled(self, question: Question, label: Label) -> dict[str, Any] | None:
+    def _labelled(self, question: Question, label: Label, fit: str | None) -> dict[str, Any] | None:
         """Returns the question as a client writes it, with its label."""
         try:
-            cells.label_reader(question)(label)
+            if question.kind == "choice":
+                label = self.options.option(question, label, has_fit=bool(fit and not fit.startswith("type:")))
+            else:
+                cells.label_reader(question)(label)
         except ValueError:
             self._leave_out(1, "they are none of their question's options")
             return None
@@ -132,9 +161,8 @@ class Join:
         if self.tenant is None and len(tenants) == 1:
             self.tenant = tenants[0]
         if self.tenant not in tenants:
-            raise DataError(
-                f"Name one of the tenants that gave feedback with --tenant: {', '.join(map(repr, tenants))}."
-            )
+            named = ", ".join(map(repr, tenants))
+            raise DataError(f"Name one of the tenants that gave feedback with {argument('tenant')}: {named}.")
         labels: dict[_Id, dict[str, Label]] = defaultdict(dict)
         for line in sorted(found, key=lambda line: line.time):
             if (line.tenant or "") == self.tenant:
@@ -165,7 +193,8 @@ class Join:
             for state in self._own_states(self.states):
                 for key in keys:
                     yield from ((*each, state) for each in waiting.pop(lines.state_hash(key, state), ()))
-        reason = "--states does not have their state" if self.states else "their state is not logged; give --states"
+        states = argument("states")
+        reason = f"{states} does not have their state" if self.states else f"their state is not logged; give {states}"
         self._leave_out(sum(len(labels) for each in waiting.values() for _, labels in each), reason)
 
     def _keys(self) -> set[bytes]:
@@ -175,7 +204,7 @@ class Join:
             with documents.named(folder):
                 keys.update(map(lines.read_key, folder.rglob(lines.KEY_FILE)))
         if not keys:
-            raise DataError(f"{self._name} has no {lines.KEY_FILE}, which is needed to find the states in --states.")
+            raise DataError(f"{self._name} has no {lines.KEY_FILE}, which is needed to use {argument('states')}.")
         return keys
 
     def _own_states(self, states: States) -> Iterator[Content]:
