@@ -104,13 +104,13 @@ def compare(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Set two runs of one suite side by side."""
+    """Set two runs side by side, on the states and questions that they share."""
     from sayso.data.run import open_run
     from sayso.fitting import comparison
 
     found = comparison.compare(open_run(a), open_run(b), part, threshold)
     if not found.measures and (max_accuracy_drop is not None or (fail_on_regression and max_flips is None)):
-        raise SettingsError("This suite has no labels, so it cannot show which run is worse. Use --max-flips.")
+        raise SettingsError("These rows have no labels, so they cannot show which run is worse. Use --max-flips.")
     if as_json:
         print_json(dataclasses.asdict(found))
     else:
@@ -137,6 +137,8 @@ def _show(found: "Comparison") -> None:
             f"{found.fit_rows:,} of those are fit rows, which flatter a model that was fitted on them. "
             "--part test leaves them out."
         )
+    if found.only_in_a or found.only_in_b:
+        typer.echo(f"Left out are {found.only_in_a:,} rows that only A has, and {found.only_in_b:,} that only B has.")
     if found.threshold is not None:
         flips = f"{found.flips:,} decisions flip ({found.flips / found.rows:.1%})"
         typer.echo(f"At a threshold of {found.threshold:g}, {flips}.")

@@ -1,11 +1,14 @@
-"""Compares two runs of one suite, row by row."""
+"""Compares two runs, row by row."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy
 from scipy import stats
 
+from sayso.core.decision import is_made_up
 from sayso.data.run import AnswerRecord, Run
+from sayso.data.suites.suite import Part
 from sayso.errors import DataError
 from sayso.fitting import scores
 from sayso.fitting.scores import Column, Graded
@@ -25,10 +28,13 @@ class Difference:
 @dataclass(frozen=True, slots=True)
 class Comparison:
     rows: int
+    # So many more rows have no partner in the other run, and are left out.
+    only_in_a: int
+    only_in_b: int
     failed_in_a: int
     failed_in_b: int
     failed_only_in_b: int
-    # So many of the rows are of the fit part. A fit that was made from them does better there than on new rows.
+    # So many of the rows are of either run's fit part. A fit that was made from them is flattered there.
     fit_rows: int
     # This is a share of all rows. A failed row never agrees, and it flips if only one run failed it.
     agreement: float
@@ -51,19 +57,25 @@ class Comparison:
 
 
 def compare(a: Run, b: Run, part: str, threshold: float | None) -> Comparison:
-    if a.header.suite_sha256 != b.header.suite_sha256:
-        raise DataError(f"{a.folder} and {b.folder} are runs of different suites, so their rows cannot be paired.")
-    ours, theirs = (scores.answers_of(sorted(run.outcomes, key=lambda o: o.index), part) for run in (a, b))
-    if not (pairs := list(zip(ours, theirs, strict=True))):
-        raise DataError(f"The suite has no {part} rows.")
+    """A row is in `part` only if it is there in both runs."""
+    by_state = a.header.suite_sha256 != b.header.suite_sha256
+    ours, theirs = _keyed(a, by_state=by_state), _keyed(b, by_state=by_state)
+    if not (shared := [key for key in ours if key in theirs]):
+        raise DataError(f"{a.folder} and {b.folder} have no state that both asked a question of the same name.")
+    parts = {key: {ours[key][0], theirs[key][0]} for key in shared}
+    if not (chosen := [key for key in shared if part == "all" or parts[key] == {part}]):
+        raise DataError(f"No row is in the {part} part of both runs.")
+    pairs = [_with_one_label(ours[key][1], theirs[key][1]) for key in chosen]
     both = [(x.probabilities, y.probabilities) for x, y in pairs if x.probabilities and y.probabilities]
-    gaps = [max(abs(p[option] - q[option]) for option in p) for p, q in both]
+    gaps = [max(abs(p.get(option, 0) - q.get(option, 0)) for option in p | q) for p, q in both]
     return Comparison(
         rows=len(pairs),
-        failed_in_a=sum(not x.probabilities for x in ours),
-        failed_in_b=sum(not y.probabilities for y in theirs),
+        only_in_a=len(ours) - len(shared),
+        only_in_b=len(theirs) - len(shared),
+        failed_in_a=sum(not x.probabilities for x, _ in pairs),
+        failed_in_b=sum(not y.probabilities for _, y in pairs),
         failed_only_in_b=sum(bool(x.probabilities) and not y.probabilities for x, y in pairs),
-        fit_rows=0 if part == "test" else len(scores.answers_of(a.outcomes, "fit")),
+        fit_rows=sum("fit" in parts[key] for key in chosen),
         agreement=sum(scores.likeliest(p) == scores.likeliest(q) for p, q in both) / len(pairs),
         threshold=threshold,
         flips=sum(_decision(x, threshold) != _decision(y, threshold) for x, y in pairs),
@@ -71,6 +83,32 @@ def compare(a: Run, b: Run, part: str, threshold: float | None) -> Comparison:
         mean_gap=sum(gaps) / len(gaps) if gaps else None,
         measures=_measures([(x, y) for x, y in pairs if x.label is not None]),
     )
+
+
+def _keyed(run: Run, *, by_state: bool) -> dict[object, tuple[Part, AnswerRecord]]:
+    """Returns each answer and its part, under a key that its partner has too. A state's copies pair off in order."""
+    found: dict[object, tuple[Part, AnswerRecord]] = {}
+    copies = Counter[object]()
+    for outcome in sorted(run.outcomes, key=lambda outcome: outcome.index):
+        if by_state and not outcome.state_sha256:
+            raise DataError(
+                f"The runs are of different suites, and {run.folder} is from a release that did not record which state "
+                "each row has. Run sayso eval on its suite again."
+            )
+        for answer in outcome.answers:
+            wording = answer.question_sha256 if is_made_up(answer.question, answer.type) else None
+            key = outcome.state_sha256 if by_state else outcome.index, answer.question, answer.type, wording
+            copies[key] += 1
+            found[key, copies[key]] = outcome.part, answer
+    return found
+
+
+def _with_one_label(a: AnswerRecord, b: AnswerRecord) -> tuple[AnswerRecord, AnswerRecord]:
+    """B is the newer run, so its label may be a correction."""
+    if a.label == b.label:
+        return a, b
+    update = {"label": a.label if b.label is None else b.label}
+    return a.model_copy(update=update), b.model_copy(update=update)
 
 
 def _decision(answer: AnswerRecord, threshold: float | None) -> bool | str | tuple[()] | None:
@@ -89,7 +127,8 @@ def _measures(pairs: list[tuple[AnswerRecord, AnswerRecord]]) -> dict[str, Diffe
         return {}
     right = numpy.array([[_decision(answer, None) == answer.label for answer in pair] for pair in pairs], dtype=float)
     measures = {"accuracy": _paired(*right.T)}
-    if both := [pair for pair in pairs if all(answer.probabilities for answer in pair)]:
+    # A run that lacks a label's option is wrong there, and gave it no probability to score.
+    if both := [pair for pair in pairs if all(answer.label in (answer.probabilities or ()) for answer in pair)]:
         a, b = (Graded.of(side) for side in zip(*both, strict=True))
         measures["log_loss"] = _paired(a.log_loss, b.log_loss)
         measures["brier_score"] = _paired(a.brier, b.brier)
