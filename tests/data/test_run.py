@@ -40,7 +40,9 @@ def test_a_run_has_every_rows_probabilities_its_suites_hash_and_no_state(folder,
     assert accuracy == sum(max(p, key=p.get) == label for p, (_, label) in zip(expected, ROWS, strict=True)) / 60
     header, manifest = (json.loads((folder / name).read_text()) for name in ("run/run.json", "suite/manifest.json"))
     assert header["suite_sha256"] == manifest["suite_sha256"]
-    assert not any(b"ticket" in path.read_bytes() for path in (folder / "run").iterdir())
+    for flag, quoting in (("", ["report.html"]), ("--no-texts", [])):
+        evaluate(flag)
+        assert [path.name for path in (folder / "run").iterdir() if b"ticket" in path.read_bytes()] == quoting
 
 
 def test_a_run_that_is_killed_and_resumed_is_the_same_as_an_unbroken_one(folder, server, evaluate):

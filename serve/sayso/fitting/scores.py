@@ -191,9 +191,3 @@ def commonest_confusions(answers: Iterable[AnswerRecord], most: int) -> list[dic
         (a.question, a.question_sha256, a.label, likeliest(a.probabilities or {})) for a in answers if _is_wrong(a)
     )
     return [dict(zip(fields, key, strict=True), rows=count) for key, count in counts.most_common(most)]
-
-
-def confusions(answers: Iterable[AnswerRecord]) -> Counter[tuple[str, str]]:
-    """Counts the wrong answers by (label, answer)."""
-    pairs = ((a.label, likeliest(a.probabilities)) for a in answers if a.label is not None and a.probabilities)
-    return Counter((label, given) for label, given in pairs if label != given)
