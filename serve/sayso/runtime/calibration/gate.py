@@ -13,16 +13,8 @@ from sayso.core import documents
 
 Matrix = NDArray[numpy.float32]
 _STORED_FLOAT = numpy.dtype("<f2")
-
-
-def encoded(matrix: Matrix) -> str:
-    """Returns the rows as little-endian 16-bit floats in base64."""
-    return base64.b64encode(matrix.astype(_STORED_FLOAT).tobytes()).decode()
-
-
-def decoded(text: str) -> Matrix:
-    """Returns what `encoded` was given, rounded and flat."""
-    return numpy.frombuffer(base64.b64decode(text, validate=True), _STORED_FLOAT).astype(numpy.float32)
+# So many rows are compared with the means at once.
+_ROWS_AT_ONCE = 1024
 
 
 def unit(vectors: Matrix) -> Matrix:
@@ -32,38 +24,50 @@ def unit(vectors: Matrix) -> Matrix:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class _Arrays:
-    centre: Matrix
+class _Decoded:
+    """Pydantic compares what a model has cached, and cannot compare arrays."""
+
     means: Matrix
 
 
 class Gate(documents.Record):
-    """A state is familiar if its features, less `centre`, have a cosine of at least `cut` to one of the `means`."""
+    """A state is familiar if its features have a cosine of at least `cut` to one of the `means`.
 
-    centre: list[float] = Field(min_length=1, repr=False)
-    # Each has a length of 1, and is made from several rows, so that it gives none of them away. They are `encoded`.
+    The features are not centred first. What all rows have in common is their topic, which an unfamiliar state lacks.
+    """
+
+    # Each is of several rows, so that it gives none of them away. They are little-endian 16-bit floats in base64.
     means: str = Field(min_length=1, repr=False)
+    feature_count: int = Field(ge=1)
     cut: float = Field(ge=-1, le=1)
 
-    @cached_property
-    def _arrays(self) -> _Arrays:
-        return _Arrays(numpy.array(self.centre, numpy.float32), decoded(self.means).reshape(-1, len(self.centre)))
+    @classmethod
+    def of(cls, means: Matrix, cut: float) -> Self:
+        stored = base64.b64encode(unit(means).astype(_STORED_FLOAT).tobytes()).decode()
+        return cls(means=stored, feature_count=means.shape[1], cut=cut)
 
-    @property
-    def feature_count(self) -> int:
-        return len(self.centre)
+    @cached_property
+    def _decoded(self) -> _Decoded:
+        stored = numpy.frombuffer(base64.b64decode(self.means, validate=True), _STORED_FLOAT)
+        if not numpy.isfinite(stored).all():
+            raise ValueError("the means should be finite")
+        # A language model's cosines are all near 1, where a length that is off by its rounding would decide.
+        return _Decoded(unit(stored.astype(numpy.float32).reshape(-1, self.feature_count)))
 
     def likeness(self, features: ArrayLike) -> Matrix:
         """Returns the cosine to the nearest mean, for one state's features or for each row of a matrix."""
-        directions = unit(numpy.asarray(features, numpy.float32) - self._arrays.centre)
-        nearest: Matrix = (directions @ self._arrays.means.T).max(axis=-1)
+        nearest: Matrix = (unit(numpy.asarray(features, numpy.float32)) @ self._decoded.means.T).max(axis=-1)
         return nearest
+
+    def likeness_of_rows(self, matrix: NDArray[numpy.floating], rows: NDArray[numpy.intp]) -> Matrix:
+        pieces = numpy.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1)
+        return numpy.concatenate([self.likeness(matrix[piece]) for piece in pieces])
 
     def is_familiar(self, features: ArrayLike) -> bool:
         return bool(self.likeness(features) >= self.cut)
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if not numpy.isfinite(self._arrays.means).all():
-            raise ValueError("the means should be finite")
+        if not len(self._decoded.means):
+            raise ValueError("a gate needs a mean")
         return self
