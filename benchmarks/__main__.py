@@ -2,12 +2,14 @@
 
 import argparse
 import time
+from functools import partial
 from pathlib import Path
 
 from benchmarks import (
     batches,
     catalog,
     encoders,
+    interfaces,
     learned_speed,
     learning,
     limits,
@@ -22,6 +24,7 @@ from benchmarks import (
 from benchmarks.setup import Setup, log
 
 PARTS = {
+    "interfaces": interfaces.measure,
     "peers-hybrid": peers.hybrid,
     "peers-attention": peers.attention_only,
     "routing-real": routing.real,
@@ -62,14 +65,18 @@ def main() -> None:
     parser.add_argument(
         "--clinc150", type=Path, metavar="DIR", help="the folder of clinc150-val.jsonl, -test.jsonl and -domains.json"
     )
+    parser.add_argument(
+        "--rows", nargs="+", default=(), metavar="TEXT", help="time only the interfaces whose names have such a text"
+    )
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"no part is named {', '.join(sorted(unknown))}; there are {', '.join(PARTS)}")
     named = {"hybrid": args.hybrid_model, "attention": args.attention_model}
     setup = Setup(args.repeats, named, args.workloads, args.clinc150)
+    parts = PARTS | {"interfaces": partial(interfaces.measure, chosen=args.rows)}
     for name in args.parts or [name for name in PARTS if args.clinc150 or name not in CLINC150_PARTS]:
         began = time.monotonic()
-        figures = PARTS[name](setup)
+        figures = parts[name](setup)
         print(figures, flush=True)
         page.write(name, figures)
         log(f"{name} took {time.monotonic() - began:.0f} s")

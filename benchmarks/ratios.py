@@ -60,6 +60,10 @@ class Ratio:
         requests = min(sum(run.requests for run in side) for side in sides)
         return cls(math.exp(statistics.fmean(logs)), margin, requests, *map(_rate, sides))
 
+    @property
+    def inverse(self) -> "Ratio":
+        return Ratio(1 / self.value, self.margin, self.requests, self.theirs, self.ours)
+
     def __str__(self) -> str:
         return f"{self.value:.2f}× ({self.value / self.margin:.2f}–{self.value * self.margin:.2f})"  # noqa: RUF001
 
