@@ -14,7 +14,7 @@ from tests.oracle import FLOAT32, agrees, vector
 
 # A server has these only with fits, routes, tenants or a decision log. The tests of those features check them.
 OPTIONAL_METRICS = {
-    *(metrics.FIT_ANSWERS, metrics.FIT_CONFIDENCE, metrics.FIT_DRIFT, metrics.CHANGE_REFUSED),
+    *(metrics.FIT_ANSWERS, metrics.FIT_REFERRALS, metrics.FIT_CONFIDENCE, metrics.FIT_DRIFT, metrics.CHANGE_REFUSED),
     *(metrics.SHADOWED_STATES, metrics.SHADOW_ANSWERS, metrics.PASSED_OVER),
     *(metrics.TENANT_TOKENS, metrics.DECISION_LOG_LINES),
 }

@@ -209,6 +209,18 @@ QUALITY = (
         },
     ),
     Panel(
+        "Share referred, by reason",
+        "percentunit",
+        "The answers whose x_act is false, by their x_refer. More unfamiliar ones mean traffic unlike the fit's rows.",
+        {
+            f"{{{{model}}}} {{{{fit}}}} {reason}": share(
+                rate("sayso_fit_referrals_total", f'reason="{reason}"', by=_BY_FIT),
+                rate("sayso_fit_answers_total", 'act!="none"', by=_BY_FIT),
+            )
+            for reason in ("unsure", "unfamiliar")
+        },
+    ),
+    Panel(
         "Median confidence by fit",
         "percentunit",
         "A drop after no change to the model or the fit means that the traffic has changed.",

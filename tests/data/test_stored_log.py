@@ -26,10 +26,10 @@ def test_its_logged_and_hashed_states_all_become_rows(tmp_path):
 
 def test_a_line_that_is_still_being_written_is_passed_over_and_a_later_version_is_refused(tmp_path):
     log = shutil.copytree(STORED / "log", tmp_path / "log")
-    (log / "decisions-new.jsonl").write_text('{"format_version": 2, "ti')
+    (log / "decisions-new.jsonl").write_text('{"format_version": 3, "ti')
     assert "1 of 1 rows" in invoke(f"suite build {log} -o {tmp_path}/suite")
-    (log / "decisions-new.jsonl").write_text('{"format_version": 2}\n')
-    with pytest.raises(DataError, match="line 1 has the unknown format version 2"):
+    (log / "decisions-new.jsonl").write_text('{"format_version": 3}\n')
+    with pytest.raises(DataError, match="line 1 has the unknown format version 3"):
         invoke(f"suite build {log} -o {tmp_path}/other")
 
 

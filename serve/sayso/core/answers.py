@@ -1,6 +1,6 @@
 """Answers as callers read them, derived from the probabilities. Nothing is rounded."""
 
-import itertools
+import copy
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -8,23 +8,28 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from sayso.core.decision import Content, Origin, Question, Request, Result, Usage, Verdict
+from sayso.core.decision import Content, Origin, Question, Referral, Request, Result, Usage, Verdict
+from sayso.errors import UnsupportedRequestError
 
 
 def is_absent(value: object) -> bool:
     return value is None
 
 
-# Every dialect's answers have these three fields.
+# Every dialect's answers have these five fields.
 FitName = Annotated[str | None, Field(exclude_if=is_absent, description="The fit that made this answer, if any did.")]
+FitId = Annotated[str | None, Field(exclude_if=is_absent, description="It changes whenever that fit does.")]
 Act = Annotated[
     bool | None,
     Field(exclude_if=is_absent, description="If that fit has a threshold: whether the model may be trusted alone."),
 ]
+Refer = Annotated[Referral | None, Field(exclude_if=is_absent, description="If x_act is false: why.")]
 ModelName = Annotated[str | None, Field(exclude_if=is_absent, description="In a cascade: the model that answered.")]
 NO_FIT = Verdict()
 # Other servers round their probabilities, to as few as two places.
 _ROUNDING = 0.005
+# Each answer repeats its options' names, and a score's levels. So a small request could ask for a huge response.
+MAX_ECHOED_CHARACTERS = 2**25
 
 
 class _Answer(BaseModel):
@@ -35,7 +40,9 @@ class NoulAnswer(_Answer):
     type: Literal["noul"] = "noul"
     noul: float = Field(description="The probability of yes.")
     x_fit: FitName = None
+    x_fit_id: FitId = None
     x_act: Act = None
+    x_refer: Refer = None
     x_model: ModelName = None
 
 
@@ -45,7 +52,9 @@ class ChoiceAnswer(_Answer):
     confidence: float = Field(description="0 when all options are equally likely, 1 when one is certain.")
     probabilities: dict[str, float]
     x_fit: FitName = None
+    x_fit_id: FitId = None
     x_act: Act = None
+    x_refer: Refer = None
     x_model: ModelName = None
 
 
@@ -56,7 +65,9 @@ class ScoreAnswer(_Answer):
     legend: dict[str, Content] = Field(description="The levels as they were sent.")
     probabilities: dict[str, float]
     x_fit: FitName = None
+    x_fit_id: FitId = None
     x_act: Act = None
+    x_refer: Refer = None
     x_model: ModelName = None
 
 
@@ -106,25 +117,51 @@ def score_confidence(p: Sequence[float]) -> float:
     return _clamp(1 - spread / uniform_spread) if n > 1 else 1.0
 
 
+def check_echoed(characters: int) -> None:
+    if characters > MAX_ECHOED_CHARACTERS:
+        raise UnsupportedRequestError(
+            f"The answers would take {characters:,} characters, and the limit is {MAX_ECHOED_CHARACTERS:,}. "
+            "Send fewer states or questions at once."
+        )
+
+
+def verdict_fields(verdict: Verdict) -> dict[str, Any]:
+    return {
+        "x_fit": verdict.fit,
+        "x_fit_id": verdict.fit_id,
+        "x_act": verdict.act,
+        "x_refer": verdict.refer,
+        "x_model": verdict.model,
+    }
+
+
 def answer(question: Question, p: Sequence[float], verdict: Verdict = NO_FIT) -> Answer:
-    probabilities = dict(zip(question.options, p, strict=True))
-    origin: dict[str, Any] = {"x_fit": verdict.fit, "x_act": verdict.act, "x_model": verdict.model}
+    probabilities, origin = dict(zip(question.options, p, strict=True)), verdict_fields(verdict)
     if question.kind == "noul":
         return NoulAnswer(noul=probabilities["true"], **origin)
     if question.kind == "choice":
-        best = max(probabilities, key=probabilities.__getitem__)
+        best = list(probabilities)[p.index(max(p))]
         return ChoiceAnswer(choice=best, confidence=choice_confidence(p), probabilities=probabilities, **origin)
     return ScoreAnswer(
         score=_clamp(math.fsum(level * value for level, value in enumerate(p)), len(p) - 1),
         confidence=score_confidence(p),
-        legend=question.options,
+        # Many requests share one question, and a caller may change what it is given.
+        legend=copy.deepcopy(question.options),
         probabilities=probabilities,
         **origin,
     )
 
 
+def worded(request: Request, result: Result) -> list[Question]:
+    """Returns the request's questions, with the wording that was answered in place of each saved question's name.
+
+    It is empty for a request that only warms.
+    """
+    return [verdict.question or question for question, verdict in zip(request.questions, result.verdicts, strict=False)]
+
+
 def answers(request: Request, result: Result) -> list[Answer]:
-    return list(itertools.starmap(answer, zip(request.questions, result.probabilities, result.verdicts, strict=True)))
+    return list(map(answer, worded(request, result), result.probabilities, result.verdicts))
 
 
 def decision_of(model: str, request: Request, result: Result, in_order: Iterable[Answer]) -> Decision:
@@ -133,10 +170,10 @@ def decision_of(model: str, request: Request, result: Result, in_order: Iterable
 
 
 def result_origin(result: Result) -> Origin | None:
-    parts = tuple(part.origin for part in result.parts if part.origin)
+    parts = result.parts and tuple(part.origin for part in result.parts if part.origin)
     return Origin(result.model or "", None, parts=parts) if parts else result.origin
 
 
 def estimated_options(request: Request, result: Result) -> dict[str, list[str]]:
-    pairs = zip(request.questions, result.readouts, strict=False)
+    pairs = zip(worded(request, result), result.readouts, strict=True) if result.readouts else ()
     return {q.name: [list(q.options)[at] for at in readout.estimated] for q, readout in pairs if readout.estimated}

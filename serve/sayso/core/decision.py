@@ -3,11 +3,13 @@
 They pass between gateway and replica, and have no slots because frozen slots pickle several times slower.
 """
 
+import hashlib
 import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, Literal, Self
 
 from sayso.errors import SaysoError
 
@@ -15,6 +17,8 @@ Kind = Literal["noul", "choice", "score"]
 # To warm is to put the questions' state in the cache, and answer nothing. Features are what a learned fit reads of a
 # state, so a request for them has no questions.
 Operation = Literal["answer", "warm", "features"]
+# Why an answer is not to be acted on: it is under its fit's threshold, or its state is unlike the fit's rows.
+Referral = Literal["unsure", "unfamiliar"]
 Content = str | dict[str, Any] | list[Any]
 
 KINDS: tuple[Kind, ...] = ("noul", "choice", "score")
@@ -26,6 +30,7 @@ MAX_QUESTIONS = 4096
 # This limits a whole request. Its questions' characters are counted first, so that too many are never tokenized.
 MAX_TOKENS = 2**20
 MAX_QUESTION_CHARACTERS = 4 * MAX_TOKENS
+_PROBABILITY_CHARACTERS = 24
 
 
 def as_text(content: Content) -> str:
@@ -48,6 +53,39 @@ class Question:
     instructions: Content | None
     # The options keep the request's order. A noul has "false" and then "true"; a score has "0", "1" and so on.
     options: dict[str, Content | None]
+    # The name of a saved question. A model that has it answers its newest wording, and any other the wording above.
+    saved: str | None = None
+
+    @classmethod
+    def by_name(cls, name: str, saved: str) -> Self:
+        """Returns a question that has no wording, and so no options, until a replica looks it up."""
+        return cls(name, "choice", None, {}, saved)
+
+    @cached_property
+    def _measures(self) -> tuple[str, int]:
+        """Once these are known, they travel to the replica with the question."""
+        text = json.dumps([self.kind, self.instructions, self.options], ensure_ascii=False) + "\n"
+        return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest(), len(text)
+
+    @property
+    def sha256(self) -> str:
+        """A hash of all that the model sees of it, in its order. Fits, suites and logs store this."""
+        return self._measures[0]
+
+    @property
+    def size(self) -> int:
+        """The length of that as JSON."""
+        return self._measures[1]
+
+    @cached_property
+    def echoed(self) -> int:
+        """About how many characters an answer to it has."""
+        texts = [as_text(level or "") for level in self.options.values()] if self.kind == "score" else self.options
+        return _PROBABILITY_CHARACTERS * len(texts) + sum(map(len, texts))
+
+    def sent(self) -> str | dict[str, Any]:
+        """Returns what stands for it in a System One request."""
+        return self.saved or self.written()
 
     def written(self) -> dict[str, Any]:
         """Returns the question as a System One client writes it."""
@@ -83,6 +121,8 @@ class Request:
     is_overflow: bool = False
     # A cascade has sent these questions on, because an earlier model was unsure of them.
     is_referred: bool = False
+    # The number of states in its HTTP batch. Only a replica knows how large the answers to a saved question are.
+    batch_size: int = 1
     # If the request is traced: its gateway's span, in the form of a traceparent header.
     trace: str | None = None
 
@@ -141,14 +181,16 @@ class Readout:
 
 @dataclass(frozen=True)
 class Verdict:
-    """Which fit made an answer, and whether the answer reaches that fit's threshold, if it has one."""
+    """Which fit made an answer and, if that fit has a threshold, whether the answer may be acted on."""
 
     fit: str | None = None
     act: bool | None = None
     # This is set only in a cascade, where one request's answers come from several models.
     model: str | None = None
-    # The fit's own hash, which tells apart fits that have one name.
-    question_sha256: str | None = None
+    fit_id: str | None = None
+    refer: Referral | None = None
+    # For a question that was asked by name: the wording that was answered.
+    question: Question | None = None
 
 
 @dataclass(frozen=True)

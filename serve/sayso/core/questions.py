@@ -1,7 +1,8 @@
 """Questions as callers write them, and their validation into the internal request."""
 
-import dataclasses
+import copy
 import json
+import pickle
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -11,10 +12,14 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
     PlainValidator,
+    TypeAdapter,
     ValidationError,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
     WithJsonSchema,
+    WrapValidator,
     field_validator,
 )
 from pydantic_core import PydanticCustomError
@@ -29,6 +34,7 @@ from sayso.core.decision import (
     Question,
     Request,
 )
+from sayso.core.memo import Memo
 from sayso.core.misspelling import STORED, refusal, refuse_lookalikes
 from sayso.errors import InvalidRequestError, Problem, SaysoError
 
@@ -189,12 +195,73 @@ def _few_enough(questions: object) -> object:
 
 AnyQuestion = Annotated[Noul | Choice | Score, Field(discriminator="type"), BeforeValidator(_known_type)]
 FEW_ENOUGH = BeforeValidator(_few_enough)
-Questions = Annotated[
-    dict[Text, AnyQuestion],
+_QuestionT = TypeVar("_QuestionT")
+_ByName = Annotated[
+    dict[Text, _QuestionT],
     Field(min_length=1),
     FEW_ENOUGH,
     Field(description="Questions, by names you choose.", json_schema_extra={"maxProperties": MAX_QUESTIONS}),
 ]
+
+
+def _name_or_question(question: object, check: ValidatorFunctionWrapHandler) -> Any:
+    # A union would report every problem of a question twice, once for each of its sides.
+    return _unicode(question) if isinstance(question, str) and question else check(question)
+
+
+_SavedName = Annotated[str, Field(min_length=1, description="The name of a saved question.")]
+Questions = _ByName[AnyQuestion]
+QuestionsOrNames = _ByName[
+    Annotated[AnyQuestion, WrapValidator(_name_or_question, json_schema_input_type=AnyQuestion | _SavedName)]
+]
+_QUESTIONS_OR_NAMES: TypeAdapter[dict[str, Any]] = TypeAdapter(QuestionsOrNames)
+# Its sizes are those of the questions' pickles. As objects they take several times as much.
+_PARSED = Memo[Question](2**22)
+
+
+def _parsed(questions: Any, info: ValidationInfo) -> tuple[Question, ...]:
+    """Checks only the questions that are new. A server's context is the tenant, because tenants share no cache."""
+    if not isinstance(questions, Mapping) or not 1 <= len(questions) <= MAX_QUESTIONS:
+        return to_questions(_QUESTIONS_OR_NAMES.validate_python(questions))
+    keys = {name: _key((info.context, name, question)) for name, question in questions.items()}
+    found = {name: known for name, key in keys.items() if (known := _PARSED.get(key))}
+    if new := {name: question for name, question in questions.items() if name not in found}:
+        checked = _QUESTIONS_OR_NAMES.validate_python(new, extra="ignore", context=info.context)
+        for name, question in zip(new, to_questions(checked), strict=True):
+            found[name] = question = _own_copy(question)
+            if key := keys[name]:
+                _PARSED.add(key, question, max(len(key), question.size))
+    return tuple(map(found.__getitem__, keys))
+
+
+def _key(value: object) -> bytes | None:
+    """Unlike equality, a pickle tells apart the orders of keys, and 1 from 1.0 and True. It is never loaded."""
+    try:
+        return pickle.dumps(value)
+    except (pickle.PicklingError, TypeError, AttributeError, RecursionError):
+        return None
+
+
+def _own_copy(question: Question) -> Question:
+    """The caller may change its objects afterwards."""
+    instructions, options = copy.deepcopy((question.instructions, question.options))
+    return Question(question.name, question.kind, instructions, options, question.saved)
+
+
+ParsedQuestions = Annotated[
+    tuple[Question, ...],
+    PlainValidator(_parsed, json_schema_input_type=QuestionsOrNames),
+    PlainSerializer(lambda questions: {question.name: question.sent() for question in questions}),
+]
+
+
+class _Parsed(BaseModel):
+    questions: ParsedQuestions
+
+
+def parse_questions(questions: object) -> tuple[Question, ...]:
+    """Takes a map from names to a `Noul`, a `Choice`, a `Score`, their JSON, or the name of a saved question."""
+    return validate(_Parsed, {"questions": questions}).questions
 
 
 class StateOnly(BaseModel):
@@ -202,7 +269,7 @@ class StateOnly(BaseModel):
 
 
 class Query(StateOnly):
-    """A state and the questions about it."""
+    """A state and the questions about it, each in its full wording."""
 
     questions: Questions
 
@@ -210,8 +277,11 @@ class Query(StateOnly):
         return Request(self.state, to_questions(self.questions), cache_key)
 
 
-def to_questions(questions: Mapping[str, Noul | Choice | Score]) -> tuple[Question, ...]:
-    return tuple(Question(name, each.type, each.instructions, _options(each)) for name, each in questions.items())
+def to_questions(questions: Mapping[str, Noul | Choice | Score | str]) -> tuple[Question, ...]:
+    return tuple(
+        Question.by_name(name, q) if isinstance(q, str) else Question(name, q.type, q.instructions, _options(q))
+        for name, q in questions.items()
+    )
 
 
 def about_each(states: Iterable[object], request: Request) -> list[Request | SaysoError]:
@@ -219,7 +289,7 @@ def about_each(states: Iterable[object], request: Request) -> list[Request | Say
     requests: list[Request | SaysoError] = []
     for index, state in enumerate(states):
         try:
-            requests.append(dataclasses.replace(request, state=_content(state)))
+            requests.append(Request(**{**vars(request), "state": _content(state)}))
         except PydanticCustomError as error:
             requests.append(InvalidRequestError([Problem(loc=["states", index], msg=error.message(), type=error.type)]))
     return requests

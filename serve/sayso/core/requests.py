@@ -11,7 +11,7 @@ from sayso.core.decision import Request
 from sayso.core.image_sources import InlineImages
 from sayso.core.images import from_base64
 from sayso.core.misspelling import refuse_lookalikes
-from sayso.core.questions import Questions, StateOnly, Text, to_questions
+from sayso.core.questions import ParsedQuestions, StateOnly, Text
 from sayso.errors import UnsupportedRequestError
 
 _EXAMPLE: dict[str, Any] = {
@@ -79,7 +79,7 @@ class SystemOneRequest(StateRequest):
 
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
 
-    questions: Questions
+    questions: ParsedQuestions
 
     def to_request(self) -> Request:
-        return Request(self.state, to_questions(self.questions), self.prompt_cache_key)
+        return Request(self.state, self.questions, self.prompt_cache_key)

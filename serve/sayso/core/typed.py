@@ -19,7 +19,7 @@ from sayso.core.questions import Choice, Noul, Score
 from sayso.errors import InvalidRequestError, Problem, SaysoError
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
-QuestionMap = Mapping[str, Noul | Choice | Score | Mapping[str, Any]]
+QuestionMap = Mapping[str, Noul | Choice | Score | Mapping[str, Any] | str]
 # Options like these could answer any question.
 _BARE_OPTION = re.compile(r"yes|no|true|false|none|[-+]?[\d.]+", re.IGNORECASE)
 

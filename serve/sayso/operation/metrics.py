@@ -68,6 +68,12 @@ TABLE = (
         ("fit", "act"),
         "Answers by their x_fit and x_act. act is none if the fit has no threshold.",
     ),
+    FIT_REFERRALS := Metric(
+        "sayso_fit_referrals_total",
+        "counter",
+        ("fit", "reason"),
+        "Answers that may not be acted on, by their x_fit and their x_refer: unsure or unfamiliar.",
+    ),
     FIT_CONFIDENCE := Metric("sayso_fit_confidence", "histogram", ("fit",), "The confidence of each fit.", _SHARES),
     FIT_DRIFT := Metric(
         "sayso_fit_drift",
@@ -91,7 +97,7 @@ TABLE = (
         "sayso_passed_over_total",
         "counter",
         ("route", "cause"),
-        "States that a cascade's model refused as too_long or unsupported, and that went to the next model.",
+        "States that a route's model refused as too_long or unsupported, and that went to its next model.",
     ),
     TENANT_TOKENS := Metric(
         "sayso_tenant_tokens_total",

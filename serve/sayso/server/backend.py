@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from sayso.core.answers import Answer, Decision, decision_of
 from sayso.core.decision import Outcome, Provenance, Request, Result
+from sayso.core.saved import SavedQuestion
 from sayso.operation.metrics import Recorder
 
 
@@ -25,6 +26,8 @@ class Backend(Protocol):
         """
 
     async def provenance(self) -> Provenance: ...
+
+    async def questions(self) -> list[SavedQuestion]: ...
 
     async def health(self) -> Health:
         """Raises `UnavailableError` if there should be a replica that can answer, and there is none."""

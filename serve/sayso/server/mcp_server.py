@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 
 from sayso.client.base import BaseDecider, adecide_many
 from sayso.core import strict_json
-from sayso.core.questions import Query, Questions, UncheckedState, validate
+from sayso.core.questions import QuestionsOrNames, StateOnly, UncheckedState, validate
 from sayso.errors import InvalidRequestError, Problem, SaysoError, UnsupportedRequestError
 from sayso.server.dialects.systemone import response_to
 
@@ -31,14 +31,15 @@ _QUESTIONS = (
 )
 
 
-class Decide(Query):
+class Decide(StateOnly):
+    questions: QuestionsOrNames
     # A path is refused, so that an agent cannot make this process open files.
     images: list[Annotated[str, Field(pattern="^data:")]] = Field([], description="Images, as data URLs.")
 
 
 class DecideMany(BaseModel):
     states: list[UncheckedState] = Field(min_length=1, max_length=MAX_STATES)
-    questions: Questions
+    questions: QuestionsOrNames
 
 
 class NoArguments(BaseModel):

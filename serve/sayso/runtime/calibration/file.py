@@ -22,7 +22,7 @@ _HISTORY = {"rows", "mix", "suite_sha256", "date", "scores"}
 
 def question_hash(question: Question) -> str:
     """Returns a hash of all that the model sees of a question."""
-    return documents.digest([question.kind, question.instructions, question.options])
+    return question.sha256
 
 
 def joint_question_hash(name: str, wording_sha256: str, context: str) -> str:

@@ -4,15 +4,18 @@ import dataclasses
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy
 
-from sayso.core.decision import MAX_OPTIONS, Question, Verdict, is_made_up
-from sayso.errors import UnsupportedRequestError
-from sayso.runtime.calibration.file import Calibration, Fit, Matrix, joint_context, joint_question_hash, question_hash
+from sayso.core.decision import MAX_OPTIONS, Question, Referral, Verdict, is_made_up
+from sayso.core.memo import Memo
+from sayso.core.saved import SavedQuestion, Wording
+from sayso.errors import InvalidRequestError, Problem, RequestError, UnsupportedRequestError
+from sayso.runtime.calibration.file import Calibration, Fit, joint_context, joint_question_hash
 
 T = TypeVar("T")
+_NAMES_SHOWN = 100
 
 
 def sorted_text(question: Question, indent: int | None = None) -> str:
@@ -22,52 +25,102 @@ def sorted_text(question: Question, indent: int | None = None) -> str:
     return json.dumps(json.loads(json.dumps(fields)), sort_keys=True, indent=indent, ensure_ascii=False)
 
 
+def lacking_fit(error: RequestError) -> RequestError:
+    error.lacks_fit = True
+    return error
+
+
+def unknown_name(question: Question, known: Sequence[str]) -> RequestError:
+    names = ", ".join(map(repr, known[:_NAMES_SHOWN])) + (" and more" if len(known) > _NAMES_SHOWN else "")
+    has = f"Its saved questions are {names}" if known else "It has none, and sayso learn or sayso calibrate makes them"
+    message = f"The model has no saved question of this name. {has}. Any other question is an object with a type"
+    problem = Problem(loc=["questions", question.name], msg=message, type="unknown_question")
+    return lacking_fit(InvalidRequestError([problem]))
+
+
+class LoadedFit:
+    """A fit, with all that is worked out from it before its first answer."""
+
+    def __init__(self, fit: Fit) -> None:
+        self.fit, self.name, self.id = fit, fit.name, fit.id
+        self.head = (fit.head.matrix(), numpy.array(fit.head.intercepts)) if fit.head else None
+
+    def wording(self) -> dict[str, Any]:
+        """Returns the fields of its `Wording`."""
+        fit = self.fit
+        assert fit.asked
+        recorded = dict.fromkeys(("date", "threshold", "scores"))
+        recorded |= fit.model_dump(include=set(recorded))
+        written = fit.asked.question("", fit.type).written()
+        return written | recorded | {"fit": self.name, "fit_id": self.id, "has_gate": bool(fit.gate)}
+
+
 @dataclass(frozen=True, slots=True)
 class Match:
     """A fit, as it applies to one request's question."""
 
-    fit: Fit
-    # The weights of its head, if it is a learned fit.
-    matrix: Matrix | None
+    loaded: LoadedFit
     # The question as the model is to read it.
     question: Question
     # For each of the request's options, its position among the fitted ones. It is empty if they are in one order.
     order: tuple[int, ...] = ()
 
+    @property
+    def fit(self) -> Fit:
+        return self.loaded.fit
+
     def in_wire_order(self, items: Sequence[T]) -> tuple[T, ...]:
-        return tuple(items[at] for at in self.order) if self.order and items else tuple(items)
+        return tuple(map(items.__getitem__, self.order)) if self.order and items else tuple(items)
 
     def logits(self, features: Sequence[float]) -> Sequence[float]:
-        assert self.fit.head and self.matrix is not None
-        logits = self.matrix @ numpy.asarray(features, numpy.float32) + numpy.asarray(self.fit.head.intercepts)
-        return self.in_wire_order(logits.tolist())
+        assert self.loaded.head
+        weights, intercepts = self.loaded.head
+        return self.in_wire_order((weights @ numpy.asarray(features, numpy.float32) + intercepts).tolist())
 
-    def verdict(self, probabilities: Sequence[float]) -> Verdict:
-        threshold = self.fit.threshold
-        act = max(probabilities) >= threshold.top if threshold else None
-        return Verdict(self.fit.name, act, question_sha256=self.fit.question_sha256)
+    def verdict(self, probabilities: Sequence[float], features: Sequence[float]) -> Verdict:
+        """Only a learned fit reads `features`. A state that is both unfamiliar and unsure counts as unfamiliar."""
+        fit = self.fit
+        refer: Referral | None = None
+        if fit.threshold and fit.gate and not fit.gate.is_familiar(features):
+            refer = "unfamiliar"
+        elif fit.threshold and max(probabilities) < fit.threshold.top:
+            refer = "unsure"
+        act, resolved = not refer if fit.threshold else None, self.question if self.question.saved else None
+        return Verdict(self.loaded.name, act, None, self.loaded.id, refer, resolved)
 
 
 class ServedFits:
-    """A calibration file in use. Fits are matched by wording, because some dialects give a question no name."""
+    """A calibration file in use. A question reaches a fit by its saved name, or else by its wording."""
 
     def __init__(self, file: Calibration, file_sha256: str) -> None:
         self.file, self.file_sha256 = file, file_sha256
-        self._matrices = [fit.head.matrix() if fit.head else None for fit in file.fits]
+        self.loaded = list(map(LoadedFit, file.fits))
         self._names = {fit.question for fit in file.fits if fit.question and not is_made_up(fit.question, fit.type)}
-        # These three give a fit's position in the file. The first of several alike wins.
-        self._by_wording: dict[str, int] = {}
-        self._by_sorted_text: dict[str, int] = {}
-        self._by_type: dict[str, int] = {}
-        for at, fit in enumerate(file.fits):
-            (self._by_wording if fit.question_sha256 else self._by_type).setdefault(fit.question_sha256 or fit.type, at)
+        by_identity = {id(each.fit): each for each in self.loaded}
+        self._saved = {name: [by_identity[id(fit)] for fit in fits] for name, fits in file.saved_questions().items()}
+        # The file has the newest fit first, and so the newest of several alike wins.
+        self._by_wording: dict[str, LoadedFit] = {}
+        self._by_sorted_text: dict[str, LoadedFit] = {}
+        self._by_type: dict[str, LoadedFit] = {}
+        for each in self.loaded:
+            fit = each.fit
+            index = self._by_wording if fit.question_sha256 else self._by_type
+            index.setdefault(fit.question_sha256 or fit.type, each)
             if fit.asked:
-                self._by_sorted_text.setdefault(sorted_text(fit.asked.question("", fit.type)), at)
+                self._by_sorted_text.setdefault(sorted_text(fit.asked.question("", fit.type)), each)
+        # A question that has no fit of its own is remembered too, so each entry is a list of one.
+        self._known = Memo[list[Match | None]](2**22)
 
     @property
     def feature_counts(self) -> set[int]:
         """How many features the heads read. It is empty if no fit is learned."""
-        return {matrix.shape[1] for matrix in self._matrices if matrix is not None}
+        return {each.head[0].shape[1] for each in self.loaded if each.head}
+
+    def saved_questions(self, model: str) -> list[SavedQuestion]:
+        return [
+            SavedQuestion(name=name, model=model, earlier=[Wording(**e.wording()) for e in earlier], **newest.wording())
+            for name, (newest, *earlier) in self._saved.items()
+        ]
 
     def match_jointly(self, questions: Sequence[Question]) -> list[Match | None]:
         """Matches for a model whose answers depend on the names and on each other.
@@ -79,46 +132,63 @@ class ServedFits:
 
     def joint_context(self, questions: Sequence[Question]) -> str:
         """A learned question is not shown to the model, so it is neither bound to the others nor one of them."""
-        return joint_context((each.name, question_hash(each)) for each in questions if not self._learned(each))
+        return joint_context((each.name, each.sha256) for each in questions if not self._learned(each))
 
     def _learned(self, question: Question) -> Match | None:
-        at = self._by_sorted_text.get(sorted_text(question)) if self._by_sorted_text else None
-        return self.match(question) if at is not None and self.file.fits[at].head else None
+        return match if (match := self._own(question)) and match.fit.head else None
 
     def match(self, question: Question, context: str | None = None) -> Match | None:
-        at = None
-        if self._by_wording:
-            at = self._by_wording.get(
-                joint_question_hash(question.name, question_hash(question), context)
-                if context
-                else question_hash(question)
-            )
-        if at is None and self._by_sorted_text and (at := self._by_sorted_text.get(sorted_text(question))) is not None:
-            return self._reordered(at, question)
-        is_reworded = at is None and question.name in self._names and not is_made_up(question.name, question.kind)
+        match = self._own(question)
+        if context and not (match and match.fit.asked):
+            joint = self._by_wording.get(joint_question_hash(question.name, question.sha256, context))
+            match = Match(joint, question) if joint else None
+        if match and len(match.fit.option_biases) not in (0, len(match.question.options)):
+            raise UnsupportedRequestError(f"The calibration of question {question.name!r} is damaged. Fit it again.")
+        if match:
+            return match
+        is_reworded = question.name in self._names and not is_made_up(question.name, question.kind)
         # A choice that is too wide to be asked without a fit is refused for that, later.
         if is_reworded and len(question.options) <= MAX_OPTIONS:
-            if context:
-                raise UnsupportedRequestError(
-                    f"Question {question.name!r} was fitted in another request, and this model's answers depend on all "
-                    "of a request's questions. Send exactly those that were fitted together, with the same names, and "
-                    "with the questions, their options and their keys in the same order. Or else fit them again."
-                )
-            raise UnsupportedRequestError(
-                f"Question {question.name!r} was fitted with other instructions or options. Send those, give this "
-                "one another name, or fit it again. sayso ask --diff shows how they differ."
-            )
-        if at is None and (at := self._by_type.get(question.kind)) is None:
-            return None
-        if len(self.file.fits[at].option_biases) not in (0, len(question.options)):
-            raise UnsupportedRequestError(f"The calibration of question {question.name!r} is damaged. Fit it again.")
-        return Match(self.file.fits[at], self._matrices[at], question)
+            raise lacking_fit(_reworded(question.name, is_joint=bool(context)))
+        of_type = self._by_type.get(question.kind)
+        return Match(of_type, dataclasses.replace(question, saved=None)) if of_type else None
 
-    def _reordered(self, at: int, question: Question) -> Match:
-        fit = self.file.fits[at]
-        assert fit.asked
-        exact = self.match(fit.asked.question(question.name, fit.type))
-        assert exact
-        positions = {option: position for position, option in enumerate(fit.asked.options)}
+    def _own(self, question: Question) -> Match | None:
+        """Returns the fit for this very question, if it is not one that is bound to other questions."""
+        if not (known := self._known.get(key := (question.name, question.saved, question.sha256))):
+            known = [self._find(question)]
+            self._known.add(key, known, len(question.name) + len(question.saved or "") + question.size)
+        return known[0]
+
+    def _find(self, question: Question) -> Match | None:
+        if question.saved and (fits := self._saved.get(question.saved)):
+            return Match(fits[0], dataclasses.replace(_fitted(fits[0], question.name), saved=question.saved))
+        if not question.options:
+            raise unknown_name(question, list(self._saved))
+        exact = self._by_wording.get(question.sha256)
+        if not (found := exact or self._by_sorted_text.get(sorted_text(question))):
+            return None
+        if exact:
+            return Match(exact, dataclasses.replace(question, saved=None))
+        fitted = _fitted(found, question.name)
+        positions = {option: position for position, option in enumerate(fitted.options)}
         order = tuple(positions[option] for option in question.options)
-        return exact if list(order) == sorted(order) else dataclasses.replace(exact, order=order)
+        return Match(found, fitted, () if list(order) == sorted(order) else order)
+
+
+def _fitted(loaded: LoadedFit, name: str) -> Question:
+    assert loaded.fit.asked
+    return loaded.fit.asked.question(name, loaded.fit.type)
+
+
+def _reworded(name: str, *, is_joint: bool) -> RequestError:
+    if is_joint:
+        return UnsupportedRequestError(
+            f"Question {name!r} was fitted in another request, and this model's answers depend on all "
+            "of a request's questions. Send exactly those that were fitted together, with the same names, and "
+            "with the questions, their options and their keys in the same order. Or else fit them again."
+        )
+    return UnsupportedRequestError(
+        f"Question {name!r} was fitted with other instructions or options. Send those, give this "
+        "one another name, or fit it again. sayso ask --diff shows how they differ."
+    )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 from sayso.core import documents, images
+from sayso.core.answers import NO_FIT, check_echoed
 from sayso.core.decision import (
     KINDS,
     MAX_OPTIONS,
@@ -14,12 +15,20 @@ from sayso.core.decision import (
     Provenance,
     Question,
     Request,
+    Verdict,
     as_text,
 )
 from sayso.core.questions import option_limit
-from sayso.errors import NO_LEARNED_FIT, InvalidRequestError, Problem, TooLongError, UnsupportedRequestError
+from sayso.errors import (
+    NO_LEARNED_FIT,
+    InvalidRequestError,
+    Problem,
+    RequestError,
+    TooLongError,
+    UnsupportedRequestError,
+)
 from sayso.runtime.calibration.file import with_prose
-from sayso.runtime.calibration.fits import Match, ServedFits
+from sayso.runtime.calibration.fits import Match, ServedFits, lacking_fit, unknown_name
 from sayso.runtime.calibration.scale import Scale, log_softmax
 from sayso.runtime.checkpoint import Weights
 from sayso.runtime.checkpoint.source import Source
@@ -67,6 +76,13 @@ class Plan:
             places = (divmod(column, len(outputs[0].values)) for column in self.columns)
             return [log_softmax([outputs[prompt].values[at] for prompt, at in places])]
         return [output.logprobs for output in outputs]
+
+    def answer(self, outputs: Sequence[Output]) -> tuple[list[float], Verdict]:
+        """Returns the probabilities, and what the question's fit makes of them."""
+        probabilities = self.scale.apply(self.readings(outputs))
+        if not self.match:
+            return probabilities, NO_FIT
+        return probabilities, self.match.verdict(probabilities, outputs[0].features if self.match.fit.gate else ())
 
 
 class Writer(Protocol):
@@ -131,6 +147,8 @@ class Checkpoint:
             return self._unfitted_plans(request)
         fits, questions = self.calibration, request.questions
         matches = fits.match_jointly(questions) if self.answers_jointly else list(map(fits.match, questions))
+        if saved := [match.question for match in matches if match and match.question.saved]:
+            check_echoed(request.batch_size * sum(question.echoed for question in saved))
         pairs = zip(request.questions, matches, strict=True)
         asked = (match.question if match else question for question, match in pairs if not _is_learned(match))
         request = dataclasses.replace(request, questions=tuple(asked))
@@ -237,22 +255,24 @@ class Checkpoint:
         return distinct_prompts(self.plans(request))
 
     def _check_supported(self, question: Question) -> None:
+        if not question.options:
+            raise unknown_name(question, ())
         if (count := len(question.options)) > MAX_OPTIONS:
             place: list[str | int] = ["questions", question.name, "choice", "criteria"]
-            raise InvalidRequestError([Problem(loc=place, msg=option_limit(count), type="too_long")])
+            raise lacking_fit(InvalidRequestError([Problem(loc=place, msg=option_limit(count), type="too_long")]))
         if not self.max_options:
-            raise UnsupportedRequestError(
+            raise _unfitted(
                 f"Question {question.name!r} {NO_LEARNED_FIT} Make "
                 "one from labelled rows with sayso learn, and serve it with --calibration. If there is one, sayso ask "
                 "--diff shows how this question differs from it."
             )
         if question.kind in self.refused_types:
-            raise UnsupportedRequestError(
+            raise _unfitted(
                 f"Question {question.name!r} is a {question.kind}, which this model was not trained on, "
                 "and allow_untrained_types is off."
             )
         if count > self.max_options:
-            raise UnsupportedRequestError(
+            raise _unfitted(
                 f"Question {question.name!r} has {count} options, and this model takes "
                 f"at most {self.max_options} options per choice."
             )
@@ -323,6 +343,11 @@ class Checkpoint:
 
 def distinct_prompts(plans: Sequence[Plan]) -> list[Prompt]:
     return list(dict.fromkeys(prompt for plan in plans for prompt in plan.prompts))
+
+
+def _unfitted(message: str) -> RequestError:
+    """Returns the refusal of a question that the model would answer if it had a learned fit for it."""
+    return lacking_fit(UnsupportedRequestError(message))
 
 
 def _is_learned(match: Match | None) -> bool:

@@ -4,16 +4,16 @@ import math
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 
-from sayso.core.answers import choice_confidence, score_confidence
+from sayso.core.answers import choice_confidence, score_confidence, worded
 from sayso.core.decision import Request, Result
 from sayso.operation import metrics
-from sayso.runtime.calibration.file import Fit
+from sayso.runtime.calibration.fits import LoadedFit
 
 # The drift is that of a fit's latest answers on this replica. With too few of them there is none.
 LATEST_ANSWERS = 1000
 FEWEST_ANSWERS = 200
 _ACTS = {True: "true", False: "false", None: "none"}
-# A fit's name and its question's hash. Fits for different questions may have one name.
+# A fit's name and its id. Fits for different wordings may have one name.
 _FitId = tuple[str, str | None]
 
 
@@ -37,24 +37,26 @@ class Quality:
         self._mixes: Mapping[_FitId, Mapping[str, int]] = {}
         self._latest: dict[_FitId, deque[str]] = {}
 
-    def expect(self, fits: Sequence[Fit]) -> None:
-        """Takes the fits that are now served. One whose mix has changed starts its count anew."""
-        mixes = {(fit.name, fit.question_sha256): fit.mix for fit in fits if fit.mix}
+    def expect(self, fits: Sequence[LoadedFit]) -> None:
+        """Takes the fits that are now served. One that has changed starts its count anew."""
+        mixes = {(each.name, each.id): each.fit.mix for each in fits if each.fit.mix}
         for name, digest in [key for key in self._latest if mixes.get(key) != self._mixes[key]]:
             del self._latest[name, digest]
             self._record(metrics.FIT_DRIFT, 0, name)
         self._mixes = mixes
 
     def add(self, request: Request, result: Result) -> None:
-        for question, p, verdict in zip(request.questions, result.probabilities, result.verdicts, strict=True):
+        for question, p, verdict in zip(worded(request, result), result.probabilities, result.verdicts, strict=True):
             if not verdict.fit:
                 continue
             label = self._label(verdict.fit)
             self._record(metrics.FIT_ANSWERS, 1, label, _ACTS[verdict.act])
+            if verdict.refer:
+                self._record(metrics.FIT_REFERRALS, 1, label, verdict.refer)
             confidence = score_confidence(p) if question.kind == "score" else choice_confidence(p)
             self._record(metrics.FIT_CONFIDENCE, confidence, label)
             # A cascade sends on only the hard states, whose mix is not the traffic's.
-            if (key := (label, verdict.question_sha256)) in self._mixes and not request.is_referred:
+            if (key := (label, verdict.fit_id)) in self._mixes and not request.is_referred:
                 top = list(question.options)[p.index(max(p))]
                 self._latest.setdefault(key, deque(maxlen=LATEST_ANSWERS)).append(top)
 

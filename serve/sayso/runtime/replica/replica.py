@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from sayso.core.answers import NO_FIT
-from sayso.core.decision import Origin, Outcome, Provenance, Readout, Request, Result, Usage, Verdict, Work
+from sayso.core.decision import Origin, Outcome, Provenance, Readout, Request, Result, Usage, Work
+from sayso.core.saved import SavedQuestion
 from sayso.errors import OUT_OF_TIME, OverloadedError, SaysoError
 from sayso.operation import metrics
 from sayso.operation.reloading import Reloader
@@ -61,7 +61,7 @@ class Replica:
         self.scheduler = Scheduler(engine, run, limits, checkpoint.weights.shares_prefixes)
         self._gauges: asyncio.Task[None] | None = None
         self._settings, self._quality = settings, Quality(record)
-        self._quality.expect(checkpoint.calibration.file.fits if checkpoint.calibration else ())
+        self._quality.expect(checkpoint.calibration.loaded if checkpoint.calibration else ())
         # A server starts this and the reports. The library does neither.
         self.reloader = Reloader("fits", self._use_fits, record)
         self.tracer: Tracer | None = None
@@ -100,7 +100,7 @@ class Replica:
         checkpoint = await asyncio.to_thread(with_fits, self.checkpoint, settings)
         provenance = await asyncio.to_thread(provenance_of, checkpoint, self.engine, settings)
         self.checkpoint, self.provenance = checkpoint, provenance
-        self._quality.expect(checkpoint.calibration.file.fits if checkpoint.calibration else ())
+        self._quality.expect(checkpoint.calibration.loaded if checkpoint.calibration else ())
 
     async def decide(self, requests: Sequence[Request], seconds: float | None = None) -> list[Outcome]:
         """Answers a batch within `seconds`, and raises only if its questions are at fault.
@@ -167,14 +167,14 @@ class Replica:
 
         # Calibrate: turn the engine's outputs into probabilities, and judge those by their fits.
         asked = plans if request.operation == "answer" else []
-        probabilities = tuple(plan.scale.apply(plan.readings([outputs[p] for p in plan.prompts])) for plan in asked)
+        found = [plan.answer([outputs[prompt] for prompt in plan.prompts]) for plan in asked]
         needs_readouts = request.with_readouts or any(output.estimated for output in outputs.values())
         result = self._result(
-            probabilities,
+            tuple(p for p, _ in found),
             usage,
             work,
             readouts=tuple(_readout(plan, outputs) for plan in asked) if needs_readouts else (),
-            verdicts=tuple(map(_verdict, asked, probabilities)),
+            verdicts=tuple(verdict for _, verdict in found),
             features=outputs[prompts[0]].features if request.operation == "features" else (),
             fits_sha256=fits.file_sha256 if fits else None,
             origin=Origin(self._model, self.provenance.model_sha256, fits.file.sha256 if fits else None),
@@ -214,6 +214,9 @@ class Replica:
         await self._watchdog.check()
         return self.provenance
 
+    def questions(self) -> list[SavedQuestion]:
+        return fits.saved_questions(self._model) if (fits := self.checkpoint.calibration) else []
+
     def start_reports(self, traces_url: str | None = None) -> None:
         self.tracer = tracer_for(traces_url, "sayso-replica")
         self._gauges = asyncio.create_task(self._keep_gauges())
@@ -250,10 +253,6 @@ async def _off_loop_if_large(tokenize: Callable[[Request], T], request: Request)
     if not request.images and len(pickle.dumps(texts)) <= _INLINE_BYTES:
         return tokenize(request)
     return await asyncio.to_thread(tokenize, request)
-
-
-def _verdict(plan: Plan, probabilities: Sequence[float]) -> Verdict:
-    return plan.match.verdict(probabilities) if plan.match else NO_FIT
 
 
 def _readout(plan: Plan, outputs: Mapping[Prompt, Output]) -> Readout:

@@ -8,7 +8,8 @@ import time
 from collections.abc import Sequence
 from typing import TypeVar
 
-from sayso.core.decision import Outcome, Readout, Request, Result, Usage, Verdict, Work
+from sayso.core.answers import worded
+from sayso.core.decision import Outcome, Readout, Request, Result, Usage, Work
 from sayso.errors import RequestError, SaysoError, TooLongError
 from sayso.operation import metrics
 from sayso.server.backend import Served
@@ -35,7 +36,7 @@ async def decide(
             found = [error] * len(asked)
         for at, outcome in zip(asked, found, strict=True):
             if isinstance(outcome, Result):
-                results[at] = _merged(name, results.get(at), outcome)
+                results[at] = _merged(name, results.get(at), _judged(asked[at], outcome))
             elif isinstance(outcome, RequestError) and model is not models[-1]:
                 _pass_over(name, model, outcome)
             else:
@@ -51,14 +52,15 @@ def _referred(request: Request, result: Result | None) -> Request | None:
     """Returns the request for the next model, if any question is left for it."""
     if not result:
         return request
-    questions = tuple(request.questions[at] for at in _positions(result))
+    # A saved question goes on with its wording too, for a model that does not know its name.
+    questions = tuple(map(worded(request, result).__getitem__, _positions(result)))
     return dataclasses.replace(request, questions=questions, is_referred=True) if questions else None
 
 
 def _merged(name: str, earlier: Result | None, later: Result) -> Result:
     """`later` answers what `_referred` returned for `earlier`."""
     if not earlier:
-        return dataclasses.replace(later, model=name, verdicts=_verdicts(later), parts=(later,))
+        return dataclasses.replace(later, model=name, parts=(later,))
     positions, count = _positions(earlier), len(earlier.probabilities)
 
     def overlaid(old: Sequence[T], new: Sequence[T]) -> tuple[T, ...]:
@@ -80,7 +82,7 @@ def _merged(name: str, earlier: Result | None, later: Result) -> Result:
         name,
         later.format,
         readouts=readouts if earlier.readouts or later.readouts else (),
-        verdicts=overlaid(earlier.verdicts, _verdicts(later)),
+        verdicts=overlaid(earlier.verdicts, later.verdicts),
         parts=(*earlier.parts, later),
     )
 
@@ -89,5 +91,10 @@ def _positions(result: Result) -> list[int]:
     return [at for at, verdict in enumerate(result.verdicts) if not verdict.act]
 
 
-def _verdicts(result: Result) -> tuple[Verdict, ...]:
-    return tuple(Verdict(verdict.fit, verdict.act, result.model) for verdict in result.verdicts)
+def _judged(request: Request, result: Result) -> Result:
+    """Makes each verdict say which model gave it and, for a saved question, in which wording."""
+    verdicts = (
+        dataclasses.replace(verdict, model=result.model, question=question if question.saved else None)
+        for verdict, question in zip(result.verdicts, worded(request, result), strict=True)
+    )
+    return dataclasses.replace(result, verdicts=tuple(verdicts))

@@ -1,7 +1,6 @@
 """Finds the route that a request names, and asks that route's models."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -9,10 +8,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from sayso.core.decision import Outcome, Provenance, Request
+from sayso.core.saved import SavedQuestion
 from sayso.errors import (
     ForbiddenError,
     OverloadedError,
-    RequestError,
     SaysoError,
     UnavailableError,
     UnsupportedRequestError,
@@ -21,7 +20,7 @@ from sayso.operation import metrics
 from sayso.operation.reloading import Reloader
 from sayso.operation.settings import Settings
 from sayso.server.backend import Health, Served
-from sayso.server.catalog import cascade, routes
+from sayso.server.catalog import cascade, routes, split
 from sayso.server.catalog.routes import Route
 from sayso.server.catalog.shadows import Shadows
 from sayso.server.keys import Key
@@ -78,34 +77,9 @@ class Catalog:
         with self._admitted():
             if route.cascade:
                 return await cascade.decide(name, [self.models[model] for model in route.cascade], requests, seconds)
-            if route.split and len(requests) > 1:
-                return await self._split(route, requests, seconds)
-            return await self.models[route.first_model(requests[0])].backend.decide(requests, seconds)
-
-    async def _split(self, route: Route, requests: Sequence[Request], seconds: float | None) -> list[Outcome]:
-        models, groups = list(map(route.first_model, requests)), defaultdict(list)
-        for model, request in zip(models, requests, strict=True):
-            groups[model].append(request)
-        refusals: dict[str, RequestError] = {}
-
-        async def ask(model: str) -> list[Outcome]:
-            try:
-                return await self.models[model].backend.decide(groups[model], seconds)
-            except SaysoError as error:
-                if isinstance(error, RequestError):
-                    refusals[model] = error
-                return [error] * len(groups[model])
-
-        tasks = {model: asyncio.create_task(ask(model)) for model in groups}
-        try:
-            found = dict(zip(tasks, map(iter, await asyncio.gather(*tasks.values())), strict=True))
-        finally:
-            for task in tasks.values():
-                task.cancel()
-        # Only if no model takes the questions are they the whole batch's fault.
-        if len(refusals) == len(groups):
-            raise refusals[models[0]]
-        return [next(found[model]) for model in models]
+            if route.split:
+                return await split.decide(name, route, self.models, requests, seconds)
+            return await self.models[route.models[0]].backend.decide(requests, seconds)
 
     async def health(self) -> Health:
         """Is ok as soon as one model is, so that a model that has failed takes no traffic from the others."""
@@ -146,6 +120,10 @@ class Catalog:
         """Unlike `describe`, this may start a replica, if the model has yet to be heard from."""
         with self._admitted():
             return await self.models[model].backend.provenance()
+
+    async def questions(self, model: str) -> list[SavedQuestion]:
+        with self._admitted():
+            return await self.models[model].backend.questions()
 
     def _refuse_if_stopping(self) -> None:
         if self._is_stopping:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from sayso.core.decision import Outcome, Provenance, Request
+from sayso.core.saved import SavedQuestion
 from sayso.errors import SaysoError, UnavailableError
 from sayso.operation.settings import Settings
 from sayso.server.backend import Health
@@ -39,6 +40,9 @@ class Absent:
         raise UnavailableError(self._message)
 
     async def provenance(self) -> Provenance:
+        raise UnavailableError(self._message)
+
+    async def questions(self) -> list[SavedQuestion]:
         raise UnavailableError(self._message)
 
     async def health(self) -> Health:

@@ -1,4 +1,4 @@
-"""`GET /v1/models`."""
+"""`GET /v1/models`, and the router of both lists."""
 
 import asyncio
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 from sayso.core.answers import is_absent
 from sayso.core.decision import Provenance
 from sayso.operation.settings import Settings
+from sayso.server.catalog import questions
 from sayso.server.catalog.catalog import Catalog, Status
 from sayso.server.catalog.routes import Route
 from sayso.server.errors import ErrorBody
@@ -66,7 +67,7 @@ async def _catalog_cards(catalog: Catalog, names: Sequence[str], aliases: list[s
 
 
 def routes(catalog: Catalog, settings: Settings) -> APIRouter:
-    router = APIRouter()
+    router = questions.routes(catalog)
 
     @router.get("/v1/models", summary="Describe the served models and routes", responses={503: {"model": ErrorBody}})
     async def models(http: Request, model: str | None = None) -> ModelList:

@@ -45,14 +45,24 @@ class Route(documents.Record):
     def models(self) -> list[str]:
         return [name for name in (self.model, self.shadow, *(self.split or self.cascade or ())) if name is not None]
 
+    @property
+    def answering(self) -> list[str]:
+        """The models whose answers a client may get. The one that most requests go to comes first."""
+        if weights := self.split:
+            return sorted(weights, key=weights.__getitem__, reverse=True)
+        return [self.model] if self.model else self.models
+
     def first_model(self, request: Request) -> str:
-        """Returns the model that is asked first.
+        return self.model or self.order(request)[0]
+
+    def order(self, request: Request) -> list[str]:
+        """Returns the models in the order in which they are asked.
 
         A split uses weighted rendezvous hashing of the state. So it is the same in every gateway, and raising one
         model's weight moves states only to that model.
         """
         if not (weights := self.split):
-            return self.model or self.models[0]
+            return self.answering
         text, images = bare_state(request)
         state = hashlib.blake2b(b"".join([*images, text])).digest()
 
@@ -60,7 +70,7 @@ class Route(documents.Record):
             draw = int.from_bytes(hashlib.blake2b(state + model.encode(), digest_size=6).digest())
             return weights[model] / -math.log((draw + 0.5) / 2**48)
 
-        return max(weights, key=score)
+        return sorted(weights, key=score, reverse=True)
 
 
 def read_file(path: Path) -> dict[str, Any]:

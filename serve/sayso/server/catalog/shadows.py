@@ -5,7 +5,8 @@ import contextvars
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from sayso.core.decision import Outcome, Result
+from sayso.core.answers import worded
+from sayso.core.decision import Outcome, Request, Result
 from sayso.errors import SaysoError
 from sayso.operation import metrics
 from sayso.server.backend import Answered, Served
@@ -43,7 +44,11 @@ class Shadows:
         task.add_done_callback(release)
 
     async def _compare(self, route: str, shadow: Served, states: Sequence[Answered], on_answer: OnAnswer) -> None:
-        requests = [dataclasses.replace(live.request, low_priority=True) for live in states]
+        # A saved question goes with its wording too, for a shadow that does not know its name.
+        requests = [
+            dataclasses.replace(live.request, questions=tuple(worded(live.request, live.result)), low_priority=True)
+            for live in states
+        ]
         outcomes: Sequence[Outcome | None]
         try:
             if len(requests) > 1:
@@ -52,20 +57,29 @@ class Shadows:
                 outcomes = await asyncio.wait_for(shadow.backend.decide(requests, None), self._seconds)
         except (SaysoError, TimeoutError):
             outcomes = [None] * len(requests)
-        for live, outcome in zip(states, outcomes, strict=True):
+        for live, request, outcome in zip(states, requests, outcomes, strict=True):
             shadow.record(metrics.SHADOWED_STATES, 1, route, "answered" if isinstance(outcome, Result) else "failed")
             if isinstance(outcome, Result):
-                self._count_agreement(route, shadow.record, live.result, outcome)
-                on_answer(live, outcome)
+                self._count_agreement(route, shadow.record, request, live.result, outcome)
+                on_answer(dataclasses.replace(live, request=request), outcome)
 
-    def _count_agreement(self, route: str, record: metrics.Recorder, live: Result, shadow: Result) -> None:
-        for verdict, p, q in zip(live.verdicts, live.probabilities, shadow.probabilities, strict=True):
-            agrees = p.index(max(p)) == q.index(max(q))
-            record(metrics.SHADOW_ANSWERS, 1, route, self._label(verdict.fit or "none"), str(agrees).lower())
+    def _count_agreement(
+        self, route: str, record: metrics.Recorder, request: Request, live: Result, shadow: Result
+    ) -> None:
+        for verdict, ours, theirs in zip(
+            live.verdicts, _likeliest(request, live), _likeliest(request, shadow), strict=True
+        ):
+            record(metrics.SHADOW_ANSWERS, 1, route, self._label(verdict.fit or "none"), str(ours == theirs).lower())
 
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
+
+
+def _likeliest(request: Request, result: Result) -> list[str]:
+    """Options are compared by name, because two models may have different wordings of a saved question."""
+    pairs = zip(worded(request, result), result.probabilities, strict=True)
+    return [list(question.options)[p.index(max(p))] for question, p in pairs]
 
 
 def _size(live: Answered) -> int:

@@ -12,17 +12,18 @@ from typing import Literal, TypeVar
 from pydantic import StrictBool, StrictInt
 
 from sayso.core import documents
-from sayso.core.decision import Content, Kind
+from sayso.core.decision import Content, Kind, Referral
 from sayso.errors import DataError
 from sayso.runtime.calibration.file import Asked
 
 KEY_FILE = "hash.key"
+LATEST_VERSION = 2
 Label = StrictBool | StrictInt | str
 _LOG = logging.getLogger("sayso")
 
 
 class _Line(documents.Record):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 1
     time: str
     request_id: str
     # The position of the state in a batch.
@@ -36,10 +37,15 @@ class LoggedAnswer(documents.Record):
     probabilities: dict[str, float]
     fit: str | None
     act: bool | None
-    # The question's text is logged only with the state, because it may quote the state.
+    # The question's text is logged only with the state, because it may quote the state. A saved question's cannot.
     asked: Asked | None = documents.optional()
     # Only a cascade's answers have this.
     model: str | None = documents.optional()
+    # Version 1 has none of these three.
+    fit_id: str | None = documents.optional()
+    refer: Referral | None = documents.optional()
+    # The saved question that the request named. The hash and the text are those of the wording that was answered.
+    saved: str | None = documents.optional()
 
 
 class DecisionLine(_Line):
@@ -131,8 +137,9 @@ class _LaterVersionError(DataError):
 
 def _parse(text: bytes, kind: type[LineT], where: str, number: int) -> LineT:
     value = documents.parse(text, where, number)
-    if isinstance(value, dict) and type(version := value.get("format_version")) is int and version > 1:
+    if isinstance(value, dict) and type(version := value.get("format_version")) is int and version > LATEST_VERSION:
         raise _LaterVersionError(
-            f"{where} has the unknown format version {version!r:.40}. This release reads version 1."
+            f"{where} has the unknown format version {version!r:.40}. "
+            f"This release reads up to version {LATEST_VERSION}."
         )
     return kind.of(value, where)

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from sayso.core import documents
+from sayso.core.answers import worded
 from sayso.core.decision import Content, Question, Request, Result
 from sayso.errors import UnavailableError, one_line
 from sayso.operation import metrics
-from sayso.runtime.calibration.file import question_hash
 from sayso.server.decision_log import lines
 from sayso.server.decision_log.files import Files
 
@@ -49,7 +49,7 @@ class _Decided:
     model: str
     state: Content
     images: list[bytes]
-    questions: tuple[Question, ...]
+    questions: list[Question]
     result: Result
     is_shadow: bool
 
@@ -76,8 +76,8 @@ class DecisionLog:
             return
         self._waiting_sizes[sender.secret_tenant] += result.usage.input_tokens + sum(map(len, result.probabilities))
         images, now = [image.digest for image in request.images], datetime.now(UTC)
-        decided = _Decided(now, sender, index, model, request.state, images, request.questions, result, is_shadow)
-        self._waiting.append(decided)
+        questions = worded(request, result)
+        self._waiting.append(_Decided(now, sender, index, model, request.state, images, questions, result, is_shadow))
         if not self._writer or self._writer.done():
             self._writer = asyncio.create_task(self._write_waiting())
 
@@ -109,13 +109,10 @@ class DecisionLog:
         """Returns, for each file, the number of its lines and the problem if they are lost."""
         if not batch:
             return []
-        key, wordings = lines.make_key(self._folder), dict[int, list[str]]()
+        key = lines.make_key(self._folder)
         texts = defaultdict[tuple[str, str | None], list[bytes]](list)
         for decided in batch:
-            # The states of a batch share one tuple of questions.
-            if id(decided.questions) not in wordings:
-                wordings[id(decided.questions)] = list(map(question_hash, decided.questions))
-            fields = self._fields(decided, wordings[id(decided.questions)], key)
+            fields = self._fields(decided, key)
             stem = lines.STEMS[lines.ShadowLine if decided.is_shadow else lines.DecisionLine]
             texts[stem, fields["tenant"]].append(documents.line(fields))
         outcomes: list[tuple[int, str | None]] = []
@@ -127,16 +124,20 @@ class DecisionLog:
                 outcomes.append((len(own), one_line(error)))
         return outcomes
 
-    def _fields(self, decided: _Decided, wordings: list[str], key: bytes) -> dict[str, Any]:
+    def _fields(self, decided: _Decided, key: bytes) -> dict[str, Any]:
         """Returns the fields of a `DecisionLine`, which would take longer to build than to write."""
         result, answers, with_state = decided.result, {}, self._with_states and not decided.is_shadow
-        found = zip(decided.questions, wordings, result.probabilities, result.verdicts, strict=True)
-        for question, digest, p, verdict in found:
-            answers[question.name] = answer = dict[str, Any](type=question.kind, question_sha256=digest)
+        for question, p, verdict in zip(decided.questions, result.probabilities, result.verdicts, strict=True):
+            answers[question.name] = answer = dict[str, Any](type=question.kind, question_sha256=question.sha256)
             answer.update(probabilities=dict(zip(question.options, p, strict=True)), fit=verdict.fit, act=verdict.act)
-            if verdict.model:
-                answer["model"] = verdict.model
-            if with_state:
+            optional = {
+                "model": verdict.model,
+                "fit_id": verdict.fit_id,
+                "refer": verdict.refer,
+                "saved": question.saved,
+            }
+            answer.update((name, value) for name, value in optional.items() if value)
+            if with_state or (question.saved and not decided.is_shadow):
                 answer["asked"] = {"instructions": question.instructions, "options": question.options}
         fields = _common_fields(decided.time, decided.sender, decided.index, key)
         if decided.sender.client_request_id:
@@ -174,7 +175,7 @@ class DecisionLog:
 def _common_fields(time: datetime, sender: Sender, index: int, key: bytes) -> dict[str, Any]:
     unnamed = f"key-{lines.state_hash(key, sender.secret_tenant)[:12]}" if sender.secret_tenant else None
     return {
-        "format_version": 1,
+        "format_version": lines.LATEST_VERSION,
         "time": time.isoformat(timespec="microseconds"),
         "request_id": sender.request_id,
         "index": index,

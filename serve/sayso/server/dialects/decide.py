@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from sayso.core import decision
-from sayso.core.answers import Act, FitName, ModelName
+from sayso.core.answers import Act, FitId, FitName, ModelName, Refer, verdict_fields
 from sayso.core.decision import KINDS, MAX_LEARNED_OPTIONS, MAX_OPTIONS, Content, Kind, Question, as_text
 from sayso.core.misspelling import refuse_lookalikes
 from sayso.core.questions import CheckedContent, Text
@@ -96,7 +96,9 @@ class DecideResponse(BaseModel):
     usage: DecideUsage
     debug: Debug | None = None
     x_fit: FitName = None
+    x_fit_id: FitId = None
     x_act: Act = None
+    x_refer: Refer = None
     x_model: ModelName = None
 
 
@@ -179,9 +181,7 @@ def _write(question: Question, answered: Answered, seconds: float, *, debug: boo
         model=answered.model,
         protocol=_PROTOCOLS.get(result.format, result.format),
         usage=DecideUsage(prompt_tokens=usage.input_tokens, completion_tokens=1, total_tokens=usage.input_tokens + 1),
-        x_fit=answered.answers[0].x_fit,
-        x_act=answered.answers[0].x_act,
-        x_model=answered.answers[0].x_model,
+        **verdict_fields(result.verdicts[0]),
     )
     if debug:
         [readout], work = result.readouts, result.work

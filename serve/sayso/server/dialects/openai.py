@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
-from sayso.core.answers import Act, Answer, ChoiceAnswer, FitName, ModelName, NoulAnswer
+from sayso.core.answers import Act, Answer, ChoiceAnswer, FitId, FitName, ModelName, NoulAnswer, Refer, verdict_fields
+from sayso.core.decision import Verdict
 from sayso.errors import InvalidRequestError, UnsupportedRequestError
 from sayso.server.backend import Answered
 from sayso.server.body.reading import read_body, validated
@@ -21,7 +22,9 @@ class PredicateResult(BaseModel):
     name: str | None
     probability: float
     x_fit: FitName = None
+    x_fit_id: FitId = None
     x_act: Act = None
+    x_refer: Refer = None
     x_model: ModelName = None
 
 
@@ -37,7 +40,9 @@ class ChoiceResult(BaseModel):
     confidence: float
     probabilities: list[ChoiceProbability]
     x_fit: FitName = None
+    x_fit_id: FitId = None
     x_act: Act = None
+    x_refer: Refer = None
     x_model: ModelName = None
 
 
@@ -54,7 +59,9 @@ class ScoreResult(BaseModel):
     confidence: float
     probabilities: list[LevelProbability]
     x_fit: FitName = None
+    x_fit_id: FitId = None
     x_act: Act = None
+    x_refer: Refer = None
     x_model: ModelName = None
 
 
@@ -81,9 +88,8 @@ class DecisionsResponse(BaseModel):
     usage: DecisionsUsage
 
 
-def _result(asked: Asked, answer: Answer) -> PredicateResult | ChoiceResult | ScoreResult:
-    common: dict[str, Any] = {"name": asked.name, "x_fit": answer.x_fit, "x_act": answer.x_act}
-    common["x_model"] = answer.x_model
+def _result(asked: Asked, answer: Answer, verdict: Verdict) -> PredicateResult | ChoiceResult | ScoreResult:
+    common: dict[str, Any] = {"name": asked.name, **verdict_fields(verdict)}
     if isinstance(answer, NoulAnswer):
         return PredicateResult(**common, probability=answer.noul)
     ps = answer.probabilities.values()
@@ -105,7 +111,7 @@ def _write(query: DecisionsRequest, answered: Answered) -> str:
         output_tokens=tokens.output_tokens,
         total_tokens=tokens.input_tokens + tokens.output_tokens,
     )
-    results = [_result(asked, answer) for asked, answer in zip(query.questions, answered.answers, strict=True)]
+    results = list(map(_result, query.questions, answered.answers, answered.result.verdicts))
     return DecisionsResponse(model=answered.model, answers=results, usage=usage).model_dump_json()
 
 

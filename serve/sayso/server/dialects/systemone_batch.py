@@ -6,9 +6,9 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from sayso.core import decision
-from sayso.core.decision import as_text
+from sayso.core.answers import check_echoed
 from sayso.core.misspelling import refuse_lookalikes
-from sayso.core.questions import Questions, Text, UncheckedState, about_each, to_questions
+from sayso.core.questions import ParsedQuestions, Text, UncheckedState, about_each
 from sayso.errors import SaysoError, UnsupportedRequestError
 from sayso.server.backend import Answered
 from sayso.server.body.reading import off_loop_if_large, read_query
@@ -18,9 +18,6 @@ from sayso.server.handler import RequestHandler, cost_headers, documented
 
 MAX_STATES = 1024
 MAX_ANSWERS = 16_384
-# Each answer repeats its options' names, and a score's levels. So a small request could ask for a huge response.
-MAX_ECHOED_CHARACTERS = 2**25
-_PROBABILITY_CHARACTERS = 24
 _EXAMPLE: dict[str, Any] = {
     "states": ["Order 4417 arrived broken. Please send my money back.", "Thank you, it came on time."],
     "questions": {"refund": {"type": "noul", "instructions": "Does the customer want a refund?"}},
@@ -34,7 +31,7 @@ class BatchRequest(BaseModel):
 
     model: Text | None = Field(None, description="A model, a route or an alias. It may be left out.")
     states: list[UncheckedState] = Field(min_length=1, max_length=MAX_STATES, description="Each is text or JSON.")
-    questions: Questions
+    questions: ParsedQuestions
 
     _lookalikes = refuse_lookalikes(images=("image_url", "image_urls"), assets=(), videos=(), audio=(), instructions=())
 
@@ -67,16 +64,7 @@ def _check_size(states: int, questions: tuple[decision.Question, ...]) -> None:
         raise UnsupportedRequestError(
             f"The batch asks for {answers:,} answers, and the limit is {MAX_ANSWERS:,}. Send fewer states at once."
         )
-    echoed = states * sum(
-        _PROBABILITY_CHARACTERS + len(as_text(description or "") if question.kind == "score" else name)
-        for question in questions
-        for name, description in question.options.items()
-    )
-    if echoed > MAX_ECHOED_CHARACTERS:
-        raise UnsupportedRequestError(
-            f"The batch's answers would take {echoed:,} characters, and the limit is {MAX_ECHOED_CHARACTERS:,}. "
-            "Send fewer states at once."
-        )
+    check_echoed(states * sum(question.echoed for question in questions))
 
 
 def _entry(outcome: Answered | SaysoError) -> AnsweredState | FailedState:
@@ -99,10 +87,9 @@ def routes(handler: RequestHandler) -> APIRouter:
     async def batch(http: Request) -> Response:
         query = await read_query(http, BatchRequest)
         handler.choose_route(http, query.model)
-        _check_size(len(query.states), questions := to_questions(query.questions))
-        requests = await off_loop_if_large(
-            http, about_each, query.states, handler.for_key(http, decision.Request("", questions))
-        )
+        _check_size(len(query.states), query.questions)
+        shared = handler.for_key(http, decision.Request("", query.questions, batch_size=len(query.states)))
+        requests = await off_loop_if_large(http, about_each, query.states, shared)
         outcomes = await handler.decide_many(http, requests)
         results = [outcome.result for outcome in outcomes if isinstance(outcome, Answered)]
         total = TokenUsage(
