@@ -11,6 +11,7 @@ from sayso.errors import (
     EngineCrashError,
     EngineError,
     OverloadedError,
+    TooLongError,
     UnanswerableError,
     UnavailableError,
 )
@@ -47,10 +48,10 @@ class Cluster:
         self.asked.append(replica)
         self.requests.append(arguments[0])
         await asyncio.sleep(self.seconds.get(replica, 0))
-        if replica in self.errors:
-            raise self.errors[replica]("why")
+        if self.errors.get(replica) is ReplicaDiedError:
+            raise ReplicaDiedError("why")
         result = Result((), Usage(1, 1, 1, 0), Work(0, 0, 0, 1, 0, 0), replica)
-        return [result] * len(arguments[0])
+        return [self.errors[replica]("why") if replica in self.errors else result] * len(arguments[0])
 
     async def answerer(self, request=REQUEST):
         return (await batches.decide(self.dispatcher, [request], None))[0].replica
@@ -257,3 +258,13 @@ async def test_a_batch_has_one_version_of_the_fits_while_replicas_take_up_anothe
 
     results = await batches.decide(Dispatcher(cluster, send, metrics.discard), BATCH, 20)
     assert [result.fits_sha256 for result in results] == ["new" if changes_meanwhile else "old"] * len(BATCH)
+
+
+@simulated
+async def test_one_state_keeps_its_time_limit_and_has_its_refusal_in_its_place():
+    cluster = Cluster()
+    cluster.errors[A] = TooLongError
+    [refused] = await batches.decide(cluster.dispatcher, [REQUEST], None)
+    cluster.seconds = dict.fromkeys(REPLICAS, FOR_EVER)
+    [late] = await batches.decide(cluster.dispatcher, [REQUEST], 0.1)
+    assert (type(refused), type(late), cluster.asked) == (TooLongError, OverloadedError, [A, A])

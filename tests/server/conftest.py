@@ -18,7 +18,7 @@ class Local:
         self.error = None
 
     async def decide(self, requests, seconds):
-        if self.error and seconds:
+        if self.error and len(requests) > 1:
             return [self.error] * len(requests)
         await self.provenance()
         return await self.replica.decide(requests, seconds)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -19,8 +20,16 @@ RETRIES_AT_ONCE = 16
 
 async def decide(dispatcher: Dispatcher, requests: Sequence[Request], seconds: float | None) -> list[Outcome]:
     """This is `Backend.decide` in a cluster."""
-    if seconds is None:
-        return [await dispatcher.decide_alone(*requests)]
+    if len(requests) > 1:
+        return await _spread(dispatcher, requests, math.inf if seconds is None else seconds)
+    try:
+        async with asyncio.timeout(seconds):
+            return [await dispatcher.decide_alone(*requests)]
+    except TimeoutError:
+        return [OverloadedError(OUT_OF_TIME)]
+
+
+async def _spread(dispatcher: Dispatcher, requests: Sequence[Request], seconds: float) -> list[Outcome]:
     outcomes: list[Outcome] = [OverloadedError(OUT_OF_TIME)] * len(requests)
     allowed, retrying, ends_at = [], asyncio.Semaphore(RETRIES_AT_ONCE), time.monotonic() + seconds
     for index, request in enumerate(requests):

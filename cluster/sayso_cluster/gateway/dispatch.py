@@ -46,14 +46,16 @@ class Dispatcher:
         # Only replicas open the checkpoint, so this is what they said last.
         self.shares_prefixes = True
 
-    async def decide_alone(self, request: Request) -> Result:
+    async def decide_alone(self, request: Request) -> Outcome:
+        """Returns the error if a replica refuses the state itself, and raises any other."""
         self.crashes.refuse_if_banned(request)
         began, key = time.perf_counter(), affinity(request, shares_prefixes=self.shares_prefixes)
-        answered: tuple[list[Result], Ticket] = await self.call("decide", key, request)
-        [result], ticket = answered
-        self._note_answer(request, result)
-        metrics.record_routing(self._record, result, time.perf_counter() - began, ticket.destination)
-        return result
+        answered: tuple[list[Outcome], Ticket] = await self.call("decide", key, request)
+        [outcome], ticket = answered
+        if isinstance(outcome, Result):
+            self._note_answer(request, outcome)
+            metrics.record_routing(self._record, outcome, time.perf_counter() - began, ticket.destination)
+        return outcome
 
     def _note_answer(self, request: Request, result: Result) -> None:
         self.crashes.forget(request)
@@ -107,7 +109,10 @@ class Dispatcher:
             # A suspicion may be wrong, so it never fails a request. After one move, the request waits where it is.
             may_move = _SuspectError not in failures and len(tried) + 1 < MOST_REPLICAS
             try:
-                return await self._attempt(ticket, method, arguments, tried if may_move else None), ticket
+                reply = await self._attempt(ticket, method, arguments, tried if may_move else None)
+                if request and isinstance(reply[0], OverloadedError | EngineError):
+                    raise reply[0]
+                return reply, ticket
             except TimeoutError:
                 raise self._unplaced() from None
             except (_SuspectError, OverloadedError, EngineError, ReplicaDiedError) as error:

@@ -3,7 +3,6 @@
 import asyncio
 import atexit
 import dataclasses
-import math
 import os
 from collections.abc import Mapping
 from functools import partial
@@ -46,7 +45,7 @@ class Decider(BaseDecider):
         return self._replica.provenance
 
     async def _decide_many(self, requests: list[Request]) -> list[Decision | SaysoError]:
-        found = await self._replica.decide(requests, self._deadline or math.inf)
+        found = await self._replica.decide(requests, self._deadline)
         return [self._decision(r, o) if isinstance(o, Result) else o for r, o in zip(requests, found, strict=True)]
 
     async def _answer(self, query: StateRequest, pace: Pace) -> RowResult:
@@ -81,7 +80,8 @@ class Decider(BaseDecider):
     async def _result(self, request: Request) -> Result:
         async with self._within_deadline():
             [result] = await self._replica.decide([request])
-        assert isinstance(result, Result)
+        if isinstance(result, SaysoError):
+            raise result
         return result
 
     async def _release(self) -> None:

@@ -21,8 +21,8 @@ class Backend(Protocol):
     async def decide(self, requests: Sequence[Request], seconds: float | None) -> list[Outcome]:
         """Answers requests that share their questions, or some of them, as far as it can in so many seconds.
 
-        A batch raises only what all of its states would. A lone request is a batch of one without `seconds`, because
-        its caller keeps the deadline. Whatever error it has is raised.
+        Without `seconds` there is no time limit. A state's error is in its place, and only one that all of the states
+        would have is raised.
         """
 
     async def provenance(self) -> Provenance: ...

@@ -98,7 +98,8 @@ class RequestHandler:
                 f"The request was not answered within this server's deadline_seconds, {self.settings.deadline:g}. "
                 "Try again, or ask less at once."
             ) from None
-        assert isinstance(answered, Answered)
+        if isinstance(answered, SaysoError):
+            raise answered
         return answered
 
     async def decide_many(

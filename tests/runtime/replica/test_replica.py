@@ -30,7 +30,10 @@ def decide(checkpoint, engine, repeat_cache_mib, make_request):
     replica = Replica(checkpoint, engine, ModelSettings(model="unused", repeat_cache_mib=repeat_cache_mib), Limits())
 
     async def decide(request):
-        return (await replica.decide([request]))[0]
+        [outcome] = await replica.decide([request])
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     return lambda questions, state=STATE: asyncio.ensure_future(decide(make_request(state, questions)))
 

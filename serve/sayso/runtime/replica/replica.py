@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 
 from sayso.core.decision import Origin, Outcome, Provenance, Readout, Request, Result, Usage, Work
 from sayso.core.saved import SavedQuestion
-from sayso.errors import OUT_OF_TIME, OverloadedError, SaysoError
+from sayso.errors import OUT_OF_TIME, OverloadedError, RequestError, SaysoError
 from sayso.operation import metrics
 from sayso.operation.reloading import Reloader
 from sayso.operation.settings import ModelSettings
@@ -103,16 +103,13 @@ class Replica:
         self._quality.expect(checkpoint.calibration.loaded if checkpoint.calibration else ())
 
     async def decide(self, requests: Sequence[Request], seconds: float | None = None) -> list[Outcome]:
-        """Answers a batch within `seconds`, and raises only if its questions are at fault.
+        """Answers a batch, within `seconds` if that is given. It raises only if the questions are at fault.
 
         Each state joins the queue once the one before it has started. So a batch of any size keeps the engine full,
         and is neither refused for the length of its own queue nor in the way of other requests.
-
-        A lone request has no `seconds`, because its caller keeps the deadline. Whatever error it has is raised.
         """
-        if seconds is None:
-            [request] = requests
-            return [await self._traced(request, self.checkpoint)]
+        if len(requests) == 1:
+            return [await self._decide_one(requests[0], seconds)]
         outcomes: list[Outcome] = [OverloadedError(OUT_OF_TIME)] * len(requests)
         room = asyncio.Semaphore(_RUNNING_STATES)
 
@@ -125,7 +122,7 @@ class Replica:
                 started.set()
                 room.release()
 
-        checkpoint = await _off_loop_if_large(self.checkpoint.prepared_for, dataclasses.replace(requests[0], state=""))
+        checkpoint = await self._prepared_for(requests[0])
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds), asyncio.TaskGroup() as tasks:
                 for index in range(len(requests)):
@@ -133,6 +130,26 @@ class Replica:
                     tasks.create_task(decide(index, started := asyncio.Event()))
                     await started.wait()
         return outcomes
+
+    async def _decide_one(self, request: Request, seconds: float | None) -> Outcome:
+        """One state needs no task. Its questions are checked apart only after a refusal, to see if they caused it."""
+        try:
+            async with asyncio.timeout(seconds):
+                return await self._traced(request, self.checkpoint)
+        except TimeoutError:
+            return OverloadedError(OUT_OF_TIME)
+        except RequestError as refusal:
+            try:
+                await self._prepared_for(request)
+            except RequestError:
+                raise refusal from None
+            return refusal
+        except SaysoError as error:
+            return error
+
+    async def _prepared_for(self, request: Request) -> Checkpoint:
+        questions_alone = dataclasses.replace(request, state="", images=())
+        return await _off_loop_if_large(self.checkpoint.prepared_for, questions_alone)
 
     async def _traced(self, request: Request, checkpoint: Checkpoint, on_start: OnStart = None) -> Result:
         if not (self.tracer and request.trace):

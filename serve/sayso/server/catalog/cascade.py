@@ -29,9 +29,8 @@ async def decide(
         try:
             found = await model.backend.decide(list(asked.values()), seconds and seconds + began - time.monotonic())
         except SaysoError as error:
-            is_passed_on = isinstance(error, RequestError) and model is not models[-1]
-            # A lone request raises its error. A batch does so only if no model takes its questions.
-            if not is_passed_on and (seconds is None or (model is models[-1] and not results)):
+            # The error is the whole batch's only if no model takes its questions.
+            if model is models[-1] and not results:
                 raise
             found = [error] * len(asked)
         for at, outcome in zip(asked, found, strict=True):

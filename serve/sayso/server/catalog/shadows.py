@@ -51,11 +51,8 @@ class Shadows:
         ]
         outcomes: Sequence[Outcome | None]
         try:
-            if len(requests) > 1:
-                outcomes = await shadow.backend.decide(requests, self._seconds)
-            else:
-                outcomes = await asyncio.wait_for(shadow.backend.decide(requests, None), self._seconds)
-        except (SaysoError, TimeoutError):
+            outcomes = await shadow.backend.decide(requests, self._seconds)
+        except SaysoError:
             outcomes = [None] * len(requests)
         for live, request, outcome in zip(states, requests, outcomes, strict=True):
             shadow.record(metrics.SHADOWED_STATES, 1, route, "answered" if isinstance(outcome, Result) else "failed")

@@ -44,7 +44,7 @@ class LocalBackend:
 
     async def decide(self, requests: Sequence[Request], seconds: float | None) -> list[Outcome]:
         began, outcomes = time.perf_counter(), await self._replica.decide(requests, seconds)
-        if seconds is None and isinstance(outcomes[0], Result):
+        if len(outcomes) == 1 and isinstance(outcomes[0], Result):
             metrics.record_routing(self._record, outcomes[0], time.perf_counter() - began, "home")
         else:
             self._record(metrics.ROUTED, sum(isinstance(outcome, Result) for outcome in outcomes), "home")
