@@ -43,11 +43,10 @@ async def decide(
         if not groups:
             break
         await asyncio.gather(*(ask(model, positions) for model, positions in groups.items()))
-    first = outcomes[0]
-    if all(
-        outcome in raised and (seconds is None or isinstance(outcome, RequestError)) for outcome in outcomes.values()
+    # Only if no model takes the questions are they the whole batch's fault.
+    if isinstance(first := outcomes[0], RequestError) and all(
+        isinstance(outcome, RequestError) and outcome in raised for outcome in outcomes.values()
     ):
-        assert isinstance(first, SaysoError)
         raise first
     return [outcomes[at] for at in range(len(requests))]
 
