@@ -1,4 +1,4 @@
-"""Files of format version 2, and a file of features, which every release must open whole. Never regenerate them.
+"""Files of format version 2, which every release must open whole. Never regenerate them.
 
 The rows are made up and model-labelled. The model is SmolLM2-135M-Instruct. Two of its fits are learned, and one is
 calibrated.
@@ -56,11 +56,6 @@ def test_the_calibration_file_still_gives_the_runs_answers(smol):
             for answer, then in zip(answers.values(), outcome.answers, strict=True):
                 assert_agrees(answer, list(then.probabilities.values()), [10 * bound for bound in FLOAT32])
                 assert (answer.x_fit, answer.x_act) == (then.fit, then.act)
-
-
-def test_the_features_need_not_be_read_again(smol):
-    line = f"learn suite --model {releases.SMOL} --revision {smol.name} --engine transformers --sample 0"
-    assert "Keeping 48 rows" in invoke(line, "stderr")
 
 
 def test_a_file_whose_fit_has_a_mix_opens_whole():

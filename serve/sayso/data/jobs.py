@@ -202,7 +202,7 @@ def read_features(pinned: PinnedDecider, suite: Suite, path: Path | None) -> Fea
     model, errors = pinned.origin and pinned.origin.model_sha256, dict[str, str]()
     # Without a hash, a later job could not tell whether its model is this one.
     with open_store(path if model else None, "features", suite.mode) as store:
-        keys = [_features_key(pinned, store, case.without_questions()) for case in suite.cases()]
+        keys = [documents.digest([model, case.without_questions()]) for case in suite.cases()]
         missing = {key for key in keys if not store.get(key)}
         total = len(set(keys))
 
@@ -228,15 +228,6 @@ def read_features(pinned: PinnedDecider, suite: Suite, path: Path | None) -> Fea
         if len(failures) == len(keys):
             raise DataError(f"Every row failed. The first did so: {failures[0]}")
         return FeatureMatrix(_matrix(store, keys), failures)
-
-
-def _features_key(pinned: PinnedDecider, store: Store, state: Body) -> str:
-    if pinned.identity.engine_sha256 and (provenance := pinned.identity.provenance):
-        # This is the key in an earlier release's file. Only for a local model did it cover the precision.
-        served = [provenance[name] for name in ("model_id", "prompt_sha256", "rotations", "engine", "weights_sha256")]
-        if store.get(earlier := documents.digest([[served, None, pinned.identity.engine_sha256], state])):
-            return earlier
-    return documents.digest([pinned.origin and pinned.origin.model_sha256, state])
 
 
 def _matrix(store: Store, keys: list[str]) -> Matrix:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from sayso.core.arguments import argument
 from sayso.data.tables import readers
 from sayso.data.tables.readers import UnreadableError
 
@@ -153,7 +154,8 @@ def _check_is_no_row(head: Sequence[Reading], header: Reading, needed: Sequence[
     rivals = [reading for reading in as_wide if not reading.is_like_title]
     if as_wide and not header.is_like_header:
         other = (rivals or as_wide)[0]
-        raise NoHeaderError(f"{lacking(needed, other.filled)}. If the header is line {header.line}, give --header-line")
+        advice = f"If the header is line {header.line}, give {argument('header_line')}"
+        raise NoHeaderError(f"{lacking(needed, other.filled)}. {advice}")
     used = {reading.line for reading in head if reading.filled}
     # An empty line sets titles apart, except in a file that has one after every row.
     if header.line - 1 not in used and header.line + 1 in used:
@@ -165,7 +167,7 @@ def _check_is_no_row(head: Sequence[Reading], header: Reading, needed: Sequence[
 def _doubt(first: Reading, second: Reading, needed: Sequence[str] = ()) -> UnreadableError:
     reason = (
         f"the header may be line {first.line} ({_shown(first.filled)}) or line {second.line} "
-        f"({_shown(second.filled)}). Say which with --header-line"
+        f"({_shown(second.filled)}). Say which with {argument('header_line')}"
     )
     for reading in (first, second):
         if not reading.names >= set(map(fold, needed)):
@@ -176,7 +178,8 @@ def _doubt(first: Reading, second: Reading, needed: Sequence[str] = ()) -> Unrea
 def lacking(needed: Sequence[str], header: Sequence[str]) -> str:
     found = set(map(fold, header))
     missing = ", ".join(repr(name) for name in needed if fold(name) not in found)
-    return f"there is no column named {missing}; it has {_shown(header)}. --text, --label and --id name others"
+    advice = f"{argument('text')}, {argument('label')} and {argument('ids')} name others"
+    return f"there is no column named {missing}; it has {_shown(header)}. {advice}"
 
 
 def _shown(cells: Sequence[str]) -> str:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TextIO
 
+from sayso.core.arguments import argument
 from sayso.data.tables import readers
 from sayso.data.tables.header import Reading
 from sayso.data.tables.readers import Record, UnreadableError
@@ -78,7 +79,7 @@ def _may_be_plain(text: TextIO, header: Reading, delimiter: str) -> bool:
 
 def _doubt(line: int) -> UnreadableError:
     return UnreadableError(
-        "its quotes are broken, or they join several lines into one cell. Give --no-quoting if each line is a row "
-        "and quotes are text, or --quoting if they enclose cells",
+        f"its quotes are broken, or they join several lines into one cell. Give {argument('quoting', False)} if each "
+        f"line is a row and quotes are text, or {argument('quoting', True)} if they enclose cells",
         f"line {line}",
     )

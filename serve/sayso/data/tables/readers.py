@@ -19,6 +19,7 @@ from typing import IO, Any, NamedTuple, TextIO
 import ijson
 
 from sayso.core import strict_json
+from sayso.core.arguments import argument
 from sayso.errors import InvalidRequestError, one_line
 
 # As much as a request's body may hold.
@@ -45,8 +46,8 @@ class TooLongError(UnreadableError):
 
 class BrokenQuotesError(UnreadableError):
     def __init__(self, sign: str, line: int) -> None:
-        advice = "Quote the whole cell, and double each quote inside it. If all quotes are text, give --no-quoting"
-        super().__init__(f"its quotes are broken ({sign}). {advice}", f"line {line}")
+        advice = "Quote the whole cell, and double each quote inside it. If all quotes are text, give"
+        super().__init__(f"its quotes are broken ({sign}). {advice} {argument('quoting', False)}", f"line {line}")
         self.line = line
 
 
@@ -78,7 +79,7 @@ def _pieces(text: TextIO, most: int) -> Iterator[str]:
     except UnicodeError as error:
         # The decoder reads ahead of the lines.
         line += error.object.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0
-        reason = f"this is not {text.encoding}. Save it as UTF-8, or give --encoding, such as cp1252"
+        reason = f"this is not {text.encoding}. Save it as UTF-8, or give {argument('encoding')}, such as cp1252"
         raise UnreadableError(reason, f"line {line}") from None
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any, TextIO, cast
 
 from sayso.core import documents
+from sayso.core.arguments import argument
 from sayso.data.tables import header, json_tables, parquet_reader, quoting, readers
 from sayso.data.tables.header import LINES_READ, NoHeaderError, Reading, fold
 from sayso.data.tables.readers import Record, UnreadableError
@@ -205,7 +206,7 @@ class Table(BaseTable):
     def _check_unused(kind: str, **options: object) -> None:
         for name, value in options.items():
             if value is not None:
-                raise UnreadableError(f"this is {kind}, for which --{name.replace('_', '-')} has no meaning")
+                raise UnreadableError(f"this is {kind}, for which {argument(name)} has no meaning")
 
     def _text_rows(self, text: TextIO, wanted: Wanted) -> Iterator[Row]:
         opening, suffix = readers.opening(text), Path(self.path.name.lower().removesuffix(".gz")).suffix
@@ -236,9 +237,9 @@ class Table(BaseTable):
             else:
                 sheets = [sheet for sheet in sheets if fold(sheet.title) == fold(self.sheet)]
             if not sheets:
-                raise UnreadableError(f"there is no such sheet; it has {titles}. Name one with --sheet")
+                raise UnreadableError(f"there is no such sheet; it has {titles}. Name one with {argument('sheet')}")
             headers, errors, skipped = {}, [], (self.header_line or 1) - 1
-            others = f". The sheets are {titles}, and --sheet names one" if len(sheets) > 1 else ""
+            others = f". The sheets are {titles}, and {argument('sheet')} names one" if len(sheets) > 1 else ""
             for sheet in sheets:
                 head = itertools.islice(readers.sheet_records(sheet), skipped, skipped + LINES_READ)
                 try:
@@ -251,14 +252,15 @@ class Table(BaseTable):
                 raise errors[0]
             if len(headers) > 1:
                 titles = ", ".join(repr(sheet.title) for sheet in headers)
-                raise UnreadableError(f"several sheets have the columns: {titles}. Name one with --sheet")
+                raise UnreadableError(f"several sheets have the columns: {titles}. Name one with {argument('sheet')}")
             [(sheet, found)] = headers.items()
             records = itertools.islice(readers.sheet_records(sheet), found.line, None)
             yield from self._record_rows(records, found, wanted)
 
     def _header(self, head: Sequence[Reading], wanted: Wanted) -> Reading:
         if not wanted.needed:
-            raise UnreadableError("logged requests are JSON. For a table of rows, give --question or --label")
+            advice = f"For a table of rows, give {argument('questions')} or {argument('label')}"
+            raise UnreadableError(f"logged requests are JSON. {advice}")
         if self.header_line:
             return header.named(head, self.header_line, wanted.needed)
         return header.find(head, wanted.needed, wanted.optional)
@@ -291,7 +293,7 @@ class Table(BaseTable):
         if sorted(again) != sorted(first) or (len(first) == 1 and self.header_line):
             return False
         if len(first) == 1:
-            advice = f"Delete the line if it is the header, or give --header-line {found.line} if it is a row"
+            advice = f"Delete it if it is the header, or give {argument('header_line', found.line)} if it is a row"
             raise UnreadableError(f"this is the same as the header in line {found.line}. {advice}", f"line {line}")
         if again != first:
             raise UnreadableError("this is the header again, with its columns in another order", f"line {line}")
