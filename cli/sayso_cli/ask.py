@@ -64,7 +64,8 @@ def ask(
     else:
         console().print(_table(response.answers))
         for name, answer in response.answers.items():
-            advice = {True: ", and may be acted on", False: ", and should be referred", None: ""}[answer.x_act]
+            referred = f", and should be referred as {answer.x_refer or 'unsure'}"
+            advice = {True: ", and may be acted on", False: referred, None: ""}[answer.x_act]
             if answer.x_model:
                 echo(f"{name} was answered by the model {answer.x_model}.")
             if answer.x_fit:

@@ -15,7 +15,9 @@ from sayso_cli.terminal import echo
 @with_flags(ModelSettings)
 def batch(
     file: rows.RowsFile,
-    question: rows.QuestionFile,
+    question: Annotated[
+        Path, typer.Option(help="A JSON file of System One questions, or a saved question's name.", metavar="FILE")
+    ],
     output: Annotated[
         Path, typer.Option("--output", "-o", help="A new .csv, .jsonl or .parquet file.", metavar="FILE")
     ],
@@ -42,7 +44,9 @@ def batch(
     from sayso.data.tables import cells
     from sayso.data.tables.table import Table
 
-    table, questions = Table(file, encoding, sheet, header_line, quoting), cells.read_questions(question)
+    table, name = Table(file, encoding, sheet, header_line, quoting), str(question)
+    is_name = name == question.stem and not question.is_file()
+    questions = cells.checked({name: name} if is_name else cells.read_unchecked(question), name, with_names=True)
     prepared = batch.prepare(table, questions, text or ["text"], ids or [], output, keep_all=keep_columns)
     with options.open() as (decider, progress):
         failed = batch.write(prepared, PinnedDecider.of(decider, concurrency, progress), output)

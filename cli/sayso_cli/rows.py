@@ -47,7 +47,6 @@ UrlModel = Annotated[str, typer.Option(help="The model that requests to the serv
 Concurrency = Annotated[
     int | None, typer.Option(help="The most requests in flight. Default: enough to fill every replica.", min=1)
 ]
-QuestionFile = Annotated[Path, typer.Option("--question", help="A JSON file of System One questions.", metavar="FILE")]
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from sayso.core.answers import Answer, ChoiceAnswer, Decision, Features, NoulAnswer, ScoreAnswer
 from sayso.core.decision import Origin, Provenance, Usage
 from sayso.core.questions import Choice, Noul, Score
+from sayso.core.saved import SavedQuestion
 from sayso.core.typed import TypedDecision
 from sayso.errors import (
     CheckpointError,
@@ -63,6 +64,7 @@ __all__ = [
     "Report",
     "RequestError",
     "ResourceError",
+    "SavedQuestion",
     "SaysoError",
     "Score",
     "ScoreAnswer",

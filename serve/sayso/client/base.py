@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import copy
+import dataclasses
 import itertools
 import secrets
 from abc import ABC, abstractmethod
@@ -20,8 +21,9 @@ from sayso.client.pacing import AHEAD, Pace, all_or_none
 from sayso.core.answers import Decision, Features
 from sayso.core.decision import Content, Provenance, Request
 from sayso.core.image_sources import ImageSource
-from sayso.core.questions import Noul, Query, about_each, validate
+from sayso.core.questions import Noul, StateOnly, about_each, parse_questions, validate
 from sayso.core.requests import StateRequest, SystemOneRequest
+from sayso.core.saved import SavedQuestion
 from sayso.core.typed import ModelT, QuestionMap, TypedDecision, questions_of, typed, typed_or_error
 from sayso.errors import DeadlineError, InvalidRequestError, Problem, SaysoError, SettingsError
 
@@ -43,6 +45,10 @@ class BaseDecider(ABC):
     @property
     @abstractmethod
     def provenance(self) -> Provenance: ...
+
+    @abstractmethod
+    def questions(self) -> list[SavedQuestion]:
+        """Lists the saved questions, which a request may ask by name: `decide(state, {"topic": "intent"})`."""
 
     @abstractmethod
     async def _decide(self, request: Request, images: Images) -> Decision: ...
@@ -75,7 +81,8 @@ class BaseDecider(ABC):
     def decide(self, state: Content, questions: QuestionMap | type[BaseModel], *, images: Images = ()) -> Decision:
         """Answers every question, or raises. Questions are `Noul`, `Choice`, `Score` or their JSON, by name.
 
-        With a pydantic model in their place, each field is a question, and the decision's `value` is an instance.
+        A string stands for the saved question of that name.
+        With a pydantic model in place of the questions, each field is one, and the decision's `value` is an instance.
         An image is a file's bytes, its path or a Pillow image. A list of them opens the state. In a map, each one's
         key is the placeholder that stands for it in the state or in a question.
         """
@@ -192,7 +199,7 @@ def probe(*, has_questions: bool) -> StateRequest:
     state = secrets.token_hex(8)
     if not has_questions:
         return StateRequest(state=state)
-    return SystemOneRequest(state=state, questions={"probe": Noul(instructions="Is it on?")})
+    return validate(SystemOneRequest, {"state": state, "questions": {"probe": Noul(instructions="Is it on?")}})
 
 
 async def _except_errors(
@@ -206,15 +213,20 @@ async def _except_errors(
 
 def _checked(schema: type[StateRequest], body: Mapping[str, Any]) -> StateRequest | SaysoError:
     try:
-        # The body is read later, and meanwhile the caller may change it.
-        return copy.deepcopy(validate(schema, body))
+        query = validate(schema, body)
     except InvalidRequestError as error:
         return error
+    query.state = _own(query.state)
+    return query
+
+
+def _own(state: Content) -> Content:
+    """Another thread reads a state later, and meanwhile the caller may change it."""
+    return copy.deepcopy(state)
 
 
 def _request(state: Content, questions: QuestionMap | type[BaseModel]) -> Request:
-    # Another thread reads the request later, and meanwhile the caller may change its state, so it is copied.
-    return copy.deepcopy(validate(Query, {"state": state, "questions": questions_of(questions)}).to_request())
+    return Request(_own(validate(StateOnly, {"state": state}).state), parse_questions(questions_of(questions)))
 
 
 def _requests(states: Iterable[Content], questions: QuestionMap | type[BaseModel]) -> list[Request | SaysoError]:
@@ -222,4 +234,9 @@ def _requests(states: Iterable[Content], questions: QuestionMap | type[BaseModel
     is_no_list = isinstance(states, str | bytes | Mapping | set | frozenset) or hasattr(states, "columns")
     if is_no_list or not isinstance(states, Iterable):
         raise InvalidRequestError([Problem(loc=["states"], msg="Input should be a list", type="list_type")])
-    return copy.deepcopy(about_each(states, _request("", questions)))
+    requests = about_each(states, _request("", questions))
+    return [each if isinstance(each, SaysoError) else _with_own_state(each) for each in requests]
+
+
+def _with_own_state(request: Request) -> Request:
+    return request if isinstance(request.state, str) else dataclasses.replace(request, state=_own(request.state))

@@ -7,7 +7,7 @@ import logging
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -25,9 +25,10 @@ from sayso.client.replies import read_batch_entry, read_reply
 from sayso.client.transport import BUSY, MALFORMED, TIMED_OUT, Reply, Transport
 from sayso.core import documents
 from sayso.core.answers import Decision
-from sayso.core.decision import Provenance, Question, Request
+from sayso.core.decision import Provenance, Question, Request, as_text
 from sayso.core.image_sources import read_sources
 from sayso.core.requests import StateRequest
+from sayso.core.saved import SavedQuestion
 from sayso.errors import SaysoError
 
 _MAX_BATCH_ANSWERS = 1024
@@ -35,13 +36,19 @@ _MAX_BATCH_BYTES = 2**20
 _NO_SUCH_ROUTE = (404, 405, 501, MALFORMED)
 _REFUSALS = (errors.InvalidRequestError, errors.UnsupportedRequestError)
 _PROVENANCE = TypeAdapter(Provenance)
+_SAVED_QUESTIONS = TypeAdapter(list[SavedQuestion])
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _Row:
-    body: dict[str, Any]
+    # The request, less its questions.
+    fields: dict[str, Any]
     # A row without questions asks for features.
     questions: tuple[Question, ...]
+
+
+def _body(fields: dict[str, Any], questions: Sequence[Question]) -> bytes:
+    return documents.line(fields | {"questions": {q.name: q.sent() for q in questions}} if questions else fields)
 
 
 class Client(BaseDecider):
@@ -92,6 +99,10 @@ class Client(BaseDecider):
         """Returns the entry of `GET /v1/models` for this model or route. It is empty if the server has no such list."""
         return self._background.run(self._card)
 
+    def questions(self) -> list[SavedQuestion]:
+        """Lists the saved questions of this model or route. It asks anew each time, because they may change."""
+        return _SAVED_QUESTIONS.validate_python(self._background.run(partial(self._listed, "questions")))
+
     def feedback(self, decision: Decision | str, labels: Mapping[str, bool | int | str]) -> None:
         """Records the right answers in the server's decision log.
 
@@ -113,23 +124,26 @@ class Client(BaseDecider):
         if reply.status != 200:
             raise reply.error()
 
-    async def _card(self) -> dict[str, Any]:
-        name = self._model.get("model", "")
-        reply, _ = await self._send(f"models?{urlencode({'model': name})}", None, "models", Pace(1))
+    async def _listed(self, route: str) -> Any:
+        """A server that lacks the route lists nothing."""
+        reply, _ = await self._send(f"{route}?{urlencode({'model': ''} | self._model)}", None, route, Pace(1))
         if reply.status not in (200, *_NO_SUCH_ROUTE):
             raise reply.error()
+        return reply.body.get(route, [])
+
+    async def _card(self) -> dict[str, Any]:
+        cards = await self._listed("models")
         # Only Sayso lists nothing but what was asked for.
         with suppress(LookupError, TypeError, AttributeError):
-            cards = reply.body["models"]
-            return dict(next((card for card in cards if card.get("name") == name), cards[0]))
+            return dict(next((card for card in cards if card.get("name") == self._model.get("model")), cards[0]))
         return {}
 
     def _row(self, request: Request) -> _Row:
-        questions = {question.name: question.written() for question in request.questions}
-        return _Row(self._model | {"state": request.state, "questions": questions}, request.questions)
+        return _Row(self._model | {"state": request.state}, request.questions)
 
     def _row_of_query(self, query: StateRequest) -> _Row:
-        return _Row(self._model | query.model_dump(exclude_none=True, warnings=False), query.to_request().questions)
+        fields = query.model_dump(exclude={"questions"}, exclude_none=True, warnings=False)
+        return _Row(self._model | fields, query.to_request().questions)
 
     async def _decide(self, request: Request, images: Images) -> Decision:
         row = self._row(request)
@@ -137,9 +151,9 @@ class Client(BaseDecider):
         for image in await asyncio.to_thread(read_sources, images, sys.maxsize) if images else ():
             data = base64.b64encode(image.data).decode()
             if image.placeholder:
-                row.body.setdefault("assets", {})[image.placeholder] = {"data_base64": data}
+                row.fields.setdefault("assets", {})[image.placeholder] = {"data_base64": data}
             else:
-                row.body.setdefault("images", []).append(f"data:application/octet-stream;base64,{data}")
+                row.fields.setdefault("images", []).append(f"data:application/octet-stream;base64,{data}")
         if isinstance(result := await self._alone(row, Pace(1)), SaysoError):
             raise result
         return cast(Decision, result)
@@ -148,7 +162,7 @@ class Client(BaseDecider):
         """The first state goes alone. If the questions, the key or the server are at fault, the rest are not sent."""
         rows, pace, began = list(map(self._row, requests)), Pace(None), time.monotonic()
         results = {rows[0]: (first := await self._alone(rows[0], pace))}
-        empty = _Row(rows[0].body | {"state": ""}, rows[0].questions)
+        empty = _Row(rows[0].fields | {"state": ""}, rows[0].questions)
         # A split's other models may take the questions that this state's model has refused.
         is_split = isinstance(first, _REFUSALS) and "split" in (await self._card()).get("x_route", {})
         if isinstance(first, _REFUSALS) and not is_split and str(await self._alone(empty, pace)) == str(first):
@@ -196,9 +210,8 @@ class Client(BaseDecider):
     async def _alone(self, row: _Row, pace: Pace, *, has_deadline: bool = True) -> RowResult:
         """Returns the error if this row is to blame, and raises any other."""
         route, expected = ("systemone", "answers") if row.questions else ("features", "features")
-        reply, is_to_blame = await self._send(
-            route, documents.line(row.body), expected, pace, has_deadline=has_deadline
-        )
+        body = _body(row.fields, row.questions)
+        reply, is_to_blame = await self._send(route, body, expected, pace, has_deadline=has_deadline)
         if reply.status == 200:
             return read_reply(reply, row.questions)
         if reply.status == 404 and not row.questions:
@@ -218,8 +231,8 @@ class Client(BaseDecider):
         return reply, is_to_blame
 
     async def _answers_probe(self, pace: Pace) -> bool:
-        body = documents.line(self._row_of_query(probe(has_questions=True)).body)
-        reply = await self._transport.send("systemone", body, "answers")
+        row = self._row_of_query(probe(has_questions=True))
+        reply = await self._transport.send("systemone", _body(row.fields, row.questions), "answers")
         # A model that answers only through learned fits shows that it is there by refusing the probe.
         if is_answered := reply.status == 200 or errors.NO_LEARNED_FIT in reply.reason:
             pace.answered(reply.headers.get("x-sayso-replica"))
@@ -231,12 +244,12 @@ class Client(BaseDecider):
         return {row: decision for batch in found for row, decision in batch.items()}
 
     async def _batch(self, rows: list[_Row], pace: Pace) -> dict[_Row, Decision]:
-        body = rows[0].body | {"states": [row.body["state"] for row in rows]}
-        del body["state"]
+        fields = rows[0].fields | {"states": [row.fields["state"] for row in rows]}
+        del fields["state"]
         async with pace.turn(len(rows)) as slow_down:
             if not pace.sends_batches:
                 return {}
-            reply = await self._transport.send("systemone/batch", documents.line(body), "results")
+            reply = await self._transport.send("systemone/batch", _body(fields, rows[0].questions), "results")
             entries = reply.body.get("results")
             if reply.status in (*BUSY, TIMED_OUT) or any(map(_is_busy, entries if isinstance(entries, list) else ())):
                 slow_down()
@@ -258,15 +271,15 @@ class Client(BaseDecider):
 
 def _batches(rows: Sequence[_Row]) -> Iterator[list[_Row]]:
     """Groups the rows that have the same questions and nothing else but a state."""
-    groups: dict[bytes, list[_Row]] = defaultdict(list)
+    groups: dict[Hashable, list[_Row]] = defaultdict(list)
     for row in rows:
-        if row.body.keys() - {"model"} == {"state", "questions"}:
-            groups[documents.line(row.body | {"state": None})].append(row)
+        if row.questions and row.fields.keys() <= {"model", "state"}:
+            groups[row.fields.get("model"), *((q.name, q.saved, q.sha256) for q in row.questions)].append(row)
     for group in groups.values():
         batch, size = list[_Row](), 0
         for row in group:
             batch.append(row)
-            size += len(documents.line(row.body["state"]))
+            size += len(as_text(row.fields["state"]).encode())
             if size > _MAX_BATCH_BYTES or len(batch) * len(row.questions) >= _MAX_BATCH_ANSWERS:
                 yield batch
                 batch, size = [], 0

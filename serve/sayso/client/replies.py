@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from sayso.client.transport import NOT_SYSTEM_ONE, Reply
 from sayso.core.answers import Answer, Decision, Features, answer, is_distribution
-from sayso.core.decision import Origin, Question, Usage, Verdict
+from sayso.core.decision import KINDS, Origin, Question, Usage, Verdict
 from sayso.errors import BadReplyError, SaysoError
 
 _ORIGIN = TypeAdapter(Origin)
@@ -53,13 +53,16 @@ def _decision(
 def _answer(answers: Any, question: Question) -> Answer:
     try:
         found = answers[question.name]
-        given = found["probabilities"] if question.kind != "noul" else {"true": found["noul"]}
-        if not all(type(p) in (int, float) and 0 <= p <= 1 for p in given.values()):
+        kind = found["type"] if question.saved else question.kind
+        given = {"false": 1 - found["noul"], "true": found["noul"]} if kind == "noul" else found["probabilities"]
+        if kind not in KINDS or not set(map(type, given.values())) <= {int, float}:
             raise ValueError
+        if question.saved:
+            # Only the answer shows which wording was asked.
+            question = Question(question.name, kind, None, found["legend"] if kind == "score" else dict.fromkeys(given))
     except (LookupError, TypeError, AttributeError, ValueError):
         raise BadReplyError(f"The response has no probabilities for question {question.name!r}.") from None
-    given = {"false": 1 - given["true"], **given} if question.kind == "noul" else given
     if given.keys() != question.options.keys() or not is_distribution(list(given.values())):
         raise BadReplyError(f"The probabilities for question {question.name!r} are not those of its options.")
-    verdict = Verdict(found.get("x_fit"), found.get("x_act"), found.get("x_model"))
-    return answer(question, [float(given[option]) for option in question.options], verdict)
+    verdict = Verdict(*map(found.get, ("x_fit", "x_act", "x_model", "x_fit_id", "x_refer")))
+    return answer(question, list(map(given.get, question.options)), verdict)

@@ -3,7 +3,6 @@
 import asyncio
 import email.utils
 import ipaddress
-import json
 import os
 import time
 from collections.abc import Mapping
@@ -12,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
+from pydantic_core import from_json
 from yarl import URL
 
 from sayso import errors
@@ -115,8 +115,8 @@ class Transport:
             status = REFUSED if isinstance(error, aiohttp.ClientConnectorError) else BROKEN
             return Reply(status, reason=f"Cannot reach {self.url} ({one_line(error)}).")
         found = {}
-        with suppress(ValueError, RecursionError):
-            found = value if isinstance(value := json.loads(content), dict) else {}
+        with suppress(ValueError):
+            found = value if isinstance(value := from_json(content), dict) else {}
         if reply.status != 200:
             reason = f"The server answered {reply.status}: {_message(found, content)}"
             return Reply(reply.status, found, reply.headers, reason)

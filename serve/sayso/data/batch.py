@@ -5,10 +5,11 @@ import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from sayso.client.base import BaseDecider
 from sayso.core import documents
 from sayso.core.answers import Decision
 from sayso.data.batch_output import output_for
@@ -36,6 +37,16 @@ class Batch:
     # The columns that are passed through.
     kept: Sequence[str]
     size: int
+
+    def worded(self, decider: BaseDecider) -> "Batch":
+        """Puts each saved question's newest wording in place of its name, so that every row has the same columns."""
+        names = {key: name for key, name in self.questions.items() if isinstance(name, str)}
+        saved = {each.name: each for each in decider.questions()} if names else {}
+        if unknown := next((name for name in names.values() if name not in saved), None):
+            known = ", ".join(map(repr, list(saved)[:20])) or "none"
+            raise DataError(f"There is no saved question named {unknown[:80]!r}. The model has {known}.")
+        worded = {key: saved[name].question(key).written() for key, name in names.items()}
+        return replace(self, questions=self.questions | worded)
 
     def columns(self, pinned: PinnedDecider | None = None) -> Columns:
         """Nothing says beforehand whether a route's models have thresholds, so its answers always get room for them."""
@@ -100,6 +111,7 @@ def prepare(
 
 def write(batch: Batch, pinned: PinnedDecider, path: Path) -> int:
     """Decides a file's rows into a new file at `path`. Returns the number of rows that failed."""
+    batch = batch.worded(pinned.decider)
     table, output, failed = batch.table, output_for(path, batch.columns(pinned)), 0
     assert isinstance(table, Table)
     # Only the store says what is done. Each attempt writes the draft from its first row.

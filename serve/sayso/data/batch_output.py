@@ -71,7 +71,7 @@ class _JsonLines(Output):
 
 class _Parquet(Output):
     def __init__(self, columns: Columns) -> None:
-        self._columns, self._types = columns, columns.types()
+        self._columns, self._types = columns, columns.types
 
     def heading(self) -> bytes:
         return documents.line(list(self._types))
@@ -90,7 +90,7 @@ class _Parquet(Output):
 
 class _Csv(Output):
     def __init__(self, columns: Columns) -> None:
-        self._columns, self._names = columns, list(columns.types())
+        self._columns, self._names = columns, list(columns.types)
 
     def heading(self) -> bytes:
         # Excel reads a file as UTF-8 only if it starts with a BOM.

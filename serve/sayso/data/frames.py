@@ -41,14 +41,17 @@ def decide_table(
     `concurrency` caps the rows in flight. `progress` is called with a step's name, the rows done and all rows.
     A row that fails has its reason in `error`. It raises `DataError` if the model or its fits change meanwhile.
     """
-    table, asked = Frame(frame), cells.checked(questions_of(questions), "The questions")
+    table, asked = Frame(frame), cells.checked(questions_of(questions), "The questions", with_names=True)
     batch = survey(table, asked, _names(text), _names(ids), keep_all=False)
     # The columns that pass through are taken from the frame itself, so they keep their types and its index.
     source = table.frame.rename({name: str(name) for name in table.frame.columns})
     kept = Wanted(source.columns if keep_columns else batch.kept).find(source.columns, None)
-    pinned, batch = PinnedDecider.of(decider, concurrency, progress), dataclasses.replace(batch, kept=())
+    pinned, batch = (
+        PinnedDecider.of(decider, concurrency, progress),
+        dataclasses.replace(batch.worded(decider), kept=()),
+    )
     columns = batch.columns(pinned)
-    types = dataclasses.replace(columns, kept=list(kept)).types()
+    types = dataclasses.replace(columns, kept=list(kept)).types
     own = {name: pyarrow.type_for_alias(kind or "int64") for name, kind in types.items() if name not in kept}
     groups = []
     with open_store(None, "answers") as store:

@@ -15,6 +15,7 @@ from sayso.core.answers import Decision, Features, answers, decision_of
 from sayso.core.decision import Provenance, Request, Result
 from sayso.core.image_sources import InlineImages, read_sources
 from sayso.core.requests import StateRequest
+from sayso.core.saved import SavedQuestion
 from sayso.errors import EngineError, RequestError, SaysoError
 from sayso.operation.settings import DeciderSettings
 
@@ -43,6 +44,9 @@ class Decider(BaseDecider):
     @property
     def provenance(self) -> Provenance:
         return self._replica.provenance
+
+    def questions(self) -> list[SavedQuestion]:
+        return self._replica.questions()
 
     async def _decide_many(self, requests: list[Request]) -> list[Decision | SaysoError]:
         found = await self._replica.decide(requests, self._deadline)

@@ -10,13 +10,14 @@ from typing import Any
 
 from sayso.core import documents
 from sayso.core.decision import Content, Question, as_text
-from sayso.core.questions import Query, validate
+from sayso.core.questions import Query, QuestionsOrNames, parse_questions, validate
 from sayso.data.tables.header import fold
 from sayso.data.tables.table import Row
 from sayso.errors import DataError, InvalidRequestError
 
 # The fields of a request that a question file may have beside its questions. None of them changes a question.
 _REQUEST_FIELDS = ("questions", "state", "model", "prompt_cache_key")
+_QUESTION_FIELDS = ("type", "instructions", "criteria")
 # A list in a text cell, as JSON, Python or NumPy writes it, and as Label Studio wraps it.
 _ITEM = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|-?\d++(?:\.\d*+)?""")
 _LIST = re.compile(rf"""(?:\{{["']choices["']: ?)?(\[\s*+(?:(?:{_ITEM.pattern})[,\s]*+)*+\])\}}?""")
@@ -31,8 +32,8 @@ _TRUTHS = {
 }
 
 
-def read_questions(path: Path) -> dict[str, Any]:
-    return checked(read_unchecked(path), path)
+class _WithNames(Query):
+    questions: QuestionsOrNames
 
 
 def read_unchecked(path: Path) -> Any:
@@ -44,19 +45,20 @@ def read_unchecked(path: Path) -> Any:
             raise DataError(f"{path}: the key {unknown[:80]!r} has no meaning in a question file.")
         value = value["questions"]
     elif isinstance(value, dict) and (_is_question(value) or not any(map(_is_question, value.values()))):
-        value = value if all(isinstance(each, dict) for each in value.values()) else {path.stem: value}
+        is_one = any(key in _QUESTION_FIELDS and not isinstance(each, dict) for key, each in value.items())
+        value = {path.stem: value} if is_one else value
     return value
 
 
-def checked(questions: Any, where: object) -> dict[str, Any]:
-    """Returns the questions as a suite stores them. An error starts with `where`."""
+def checked(questions: Any, where: object, *, with_names: bool = False) -> dict[str, Any]:
+    """Returns the questions as a suite stores them. `with_names` allows saved ones. An error starts with `where`."""
     try:
-        query = validate(Query, {"state": "", "questions": questions}, extra="forbid")
+        query = validate(_WithNames if with_names else Query, {"state": "", "questions": questions}, extra="forbid")
     except InvalidRequestError as error:
         raise DataError(f"{where}: {error}.") from None
     return {
-        name: question.model_dump(exclude_defaults=True) | {"type": question.type}
-        for name, question in query.questions.items()
+        name: each if isinstance(each, str) else each.model_dump(exclude_defaults=True) | {"type": each.type}
+        for name, each in query.questions.items()
     }
 
 
@@ -65,7 +67,7 @@ def _is_question(value: object) -> bool:
 
 
 def typed(questions: dict[str, Any]) -> tuple[Question, ...]:
-    return validate(Query, {"state": "", "questions": questions}).to_request().questions
+    return parse_questions(questions)
 
 
 def state(row: Row, columns: Sequence[str]) -> Content:
