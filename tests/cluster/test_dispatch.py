@@ -14,6 +14,7 @@ from sayso.errors import (
     TooLongError,
     UnanswerableError,
     UnavailableError,
+    UnsupportedRequestError,
 )
 from sayso.operation import metrics
 from sayso_cluster.gateway import batches, crashes, roster
@@ -31,6 +32,7 @@ class Cluster:
 
     def __init__(self, replicas=REPLICAS):
         self.errors, self.seconds, self.health, self.asked, self.requests = {}, {}, {}, [], []
+        self.lacking = ()
         self.offer(replicas)
         self.dispatcher = Dispatcher(self, self.send, metrics.discard)
 
@@ -50,6 +52,10 @@ class Cluster:
         await asyncio.sleep(self.seconds.get(replica, 0))
         if self.errors.get(replica) is ReplicaDiedError:
             raise ReplicaDiedError("why")
+        if replica in self.lacking:
+            error = UnsupportedRequestError("No such question.")
+            error.lacks_fit = True
+            raise error
         result = Result((), Usage(1, 1, 1, 0), Work(0, 0, 0, 1, 0, 0), replica)
         return [self.errors[replica]("why") if replica in self.errors else result] * len(arguments[0])
 
@@ -268,3 +274,16 @@ async def test_one_state_keeps_its_time_limit_and_has_its_refusal_in_its_place()
     cluster.seconds = dict.fromkeys(REPLICAS, FOR_EVER)
     [late] = await batches.decide(cluster.dispatcher, [REQUEST], 0.1)
     assert (type(refused), type(late), cluster.asked) == (TooLongError, OverloadedError, [A, A])
+
+
+@pytest.mark.parametrize("states", [1, 20])
+@simulated
+async def test_a_fit_is_missing_only_if_every_ready_replica_lacks_it(states):
+    cluster = Cluster()
+    requests = [REQUEST, *(dataclasses.replace(REQUEST, state=str(number)) for number in range(1, states))]
+    cluster.lacking = (A, B, C)
+    assert [result.replica for result in await batches.decide(cluster.dispatcher, requests, 9)] == [D] * states
+    assert sorted(cluster.dispatcher.roster.ready(())) == sorted(REPLICAS)
+    cluster.lacking = REPLICAS
+    with pytest.raises(UnsupportedRequestError, match="No such question"):
+        await batches.decide(cluster.dispatcher, requests, 9)

@@ -28,6 +28,10 @@ class Local:
             raise self.error
         return self.replica.provenance
 
+    async def questions(self):
+        await self.provenance()
+        return self.replica.questions()
+
     async def health(self):
         return Health(status="ok", backend=(await self.provenance()).engine)
 

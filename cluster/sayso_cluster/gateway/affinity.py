@@ -48,9 +48,7 @@ def _opening(state: bytes) -> bytes:
 
 def estimate_tokens(questions: Iterable[Question]) -> int:
     return sum(
-        _TOKENS_PER_QUESTION
-        + _TOKENS_PER_OPTION * len(question.options)
-        + len(str((question.instructions, question.options))) // _BYTES_PER_TOKEN
+        _TOKENS_PER_QUESTION + _TOKENS_PER_OPTION * len(question.options) + question.size // _BYTES_PER_TOKEN
         for question in questions
     )
 

@@ -9,7 +9,14 @@ from functools import partial
 from typing import Any
 
 from sayso.core.decision import Outcome, Request, Result
-from sayso.errors import EngineCrashError, EngineError, OverloadedError, UnanswerableError, UnavailableError
+from sayso.errors import (
+    EngineCrashError,
+    EngineError,
+    OverloadedError,
+    RequestError,
+    UnanswerableError,
+    UnavailableError,
+)
 from sayso.operation import metrics
 from sayso.runtime.health import HealthState
 from sayso_cluster.gateway.affinity import Affinity, affinity, estimate_tokens
@@ -76,11 +83,16 @@ class Dispatcher:
                 self._record(metrics.ROUTED, 1, ticket.destination)
             yield ticket
 
-    async def decide_together(self, replica: str | None, requests: list[Request], seconds: float) -> list[Outcome]:
-        """Makes one call for a part of a batch. If that call fails, each request has its error."""
+    async def decide_together(
+        self, replica: str | None, requests: list[Request], seconds: float, lacking: Sequence[str] = ()
+    ) -> list[Outcome]:
+        """Makes one call for a part of a batch. If that call fails, each request has its error.
+
+        The replicas in `lacking` have no fit for the questions.
+        """
 
         def narrow(replicas: Collection[str]) -> Collection[str]:
-            return [replica] if replica and replica in replicas else self.roster.candidates((), replicas)
+            return [replica] if replica and replica in replicas else self.roster.candidates(lacking, replicas)
 
         ticket = Ticket(self._ledger, _NO_WORK, narrow)
         outcomes: list[Outcome]
@@ -88,6 +100,8 @@ class Dispatcher:
             outcomes = await self._attempt(ticket, "decide", [requests, seconds], [])
         except TimeoutError:
             outcomes = [self._unplaced()] * len(requests)
+        except RequestError as error:
+            return await self.decide_together(None, requests, seconds, self._lacking_too(error, ticket, lacking))
         except _SuspectError:
             outcomes = [EngineError("The replica has stopped answering.")] * len(requests)
         except (OverloadedError, EngineError, UnavailableError) as error:
@@ -103,9 +117,10 @@ class Dispatcher:
     async def call(self, method: str, key: Affinity = _NO_WORK, request: Request | None = None) -> tuple[Any, Ticket]:
         tried: list[str] = []
         failures: list[type[Exception]] = []
+        lacking: Sequence[str] = ()
         while True:
             arguments = [[request], None] if request else []
-            ticket = Ticket(self._ledger, key, partial(self.roster.candidates, tuple(tried)))
+            ticket = Ticket(self._ledger, key, partial(self.roster.candidates, (*tried, *lacking)))
             # A suspicion may be wrong, so it never fails a request. After one move, the request waits where it is.
             may_move = _SuspectError not in failures and len(tried) + 1 < MOST_REPLICAS
             try:
@@ -115,6 +130,8 @@ class Dispatcher:
                 return reply, ticket
             except TimeoutError:
                 raise self._unplaced() from None
+            except RequestError as error:
+                lacking = self._lacking_too(error, ticket, [*tried, *lacking])
             except (_SuspectError, OverloadedError, EngineError, ReplicaDiedError) as error:
                 if not ticket.replica:
                     raise
@@ -125,6 +142,12 @@ class Dispatcher:
                 if request and isinstance(error, OverloadedError):
                     key = dataclasses.replace(key, by_load=True)
                     request = dataclasses.replace(request, is_overflow=True)
+
+    def _lacking_too(self, error: RequestError, ticket: Ticket, others: Sequence[str]) -> list[str]:
+        """Replicas take up new fits at different moments, so the lack of one is raised only once all have refused."""
+        if not (error.lacks_fit and ticket.replica and self.roster.ready(lacking := [*others, ticket.replica])):
+            raise error
+        return lacking
 
     def _unplaced(self) -> OverloadedError | UnavailableError:
         """Returns the error for a call that no replica has accepted in time."""

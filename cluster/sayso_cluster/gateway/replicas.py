@@ -10,6 +10,7 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from sayso.core.decision import Outcome, Provenance, Request
+from sayso.core.saved import SavedQuestion
 from sayso.errors import EngineError, OverloadedError, SaysoError, UnavailableError
 from sayso.operation.metrics import Recorder
 from sayso.server.backend import Health
@@ -27,7 +28,7 @@ class Replicas:
         self._deployment, self._engine_name = engine.deployment_id, engine_name
         self._methods = {
             name: engine.options(method_name=name, request_serialization="pickle", response_serialization="pickle")
-            for name in ("decide", "describe", "health")
+            for name in ("decide", "describe", "questions", "health")
         }
         self._dispatcher = Dispatcher(self._deployment, self._send, record)
         self._provenance: Provenance | None = None
@@ -44,6 +45,10 @@ class Replicas:
             if not self._provenance:
                 raise
         return self._provenance
+
+    async def questions(self) -> list[SavedQuestion]:
+        found: list[SavedQuestion] = await self._ask_any("questions")
+        return found
 
     async def health(self) -> Health:
         # Any call to the replicas would wake a cluster that has scaled to zero.
@@ -66,12 +71,15 @@ class Replicas:
         return engine.status not in ("HEALTHY", "DOWNSCALING") or any(s != "STOPPING" for s in engine.replica_states)
 
     async def _describe(self) -> Provenance:
-        try:
-            provenance: Provenance = (await asyncio.wait_for(self._dispatcher.call("describe"), HEALTH_SECONDS))[0]
-        except (TimeoutError, EngineError):
-            raise UnavailableError(NO_REPLICA) from None
+        provenance: Provenance = await self._ask_any("describe")
         self._provenance, self._dispatcher.shares_prefixes = provenance, provenance.shares_prefixes
         return provenance
+
+    async def _ask_any(self, method: str) -> Any:
+        try:
+            return (await asyncio.wait_for(self._dispatcher.call(method), HEALTH_SECONDS))[0]
+        except (TimeoutError, EngineError):
+            raise UnavailableError(NO_REPLICA) from None
 
     async def _send(self, ticket: Ticket, method: str, *arguments: object) -> Any:
         """Makes the Ray call, and turns Ray's errors into Sayso's."""

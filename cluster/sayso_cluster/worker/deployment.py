@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ray import serve
 
 from sayso.core.decision import Outcome, Provenance, Request
+from sayso.core.saved import SavedQuestion
 from sayso.errors import SaysoError
 from sayso.operation.metrics import Recorder
 from sayso.operation.settings import Settings
@@ -81,6 +82,9 @@ class Worker:
             return await self._replica.describe()
         except SaysoError as error:
             return error
+
+    async def questions(self, ticket: None = None) -> list[SavedQuestion]:
+        return self._replica.questions()
 
     async def health(self, ticket: None = None) -> HealthState:
         return self._replica.health

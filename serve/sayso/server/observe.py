@@ -172,4 +172,6 @@ def _line(this: Exchange, route: str, seconds: float) -> str:
             "computed_tokens": sum(result.usage.computed_tokens for result in results),
             "cached_tokens": sum(result.usage.cached_tokens for result in results),
         }
+        if fit_ids := {verdict.fit_id for result in results for verdict in result.verdicts if verdict.fit_id}:
+            fields["fit_ids"] = sorted(fit_ids)
     return json.dumps(fields) + "\n"

@@ -109,7 +109,8 @@ async def read_body(request: Request) -> tuple[Any, dict[str, bytearray]]:
 
 
 async def validated(request: Request, schema: type[QueryT], body: Any) -> QueryT:
-    return await off_loop_if_large(request, validate, schema, body)
+    key = exchange(request.scope).key
+    return await off_loop_if_large(request, partial(validate, context=key.tenant if key else None), schema, body)
 
 
 async def off_loop_if_large(request: Request, check: Callable[..., T], *args: Any) -> T:

@@ -14,6 +14,7 @@ import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sayso.core.decision import Outcome, Provenance, Request, Result
+from sayso.core.saved import SavedQuestion
 from sayso.errors import EngineError, UnavailableError
 from sayso.operation import metrics
 from sayso.operation.settings import DRAIN_SECONDS, Settings
@@ -52,6 +53,9 @@ class LocalBackend:
 
     async def provenance(self) -> Provenance:
         return self._replica.provenance
+
+    async def questions(self) -> list[SavedQuestion]:
+        return self._replica.questions()
 
     async def health(self) -> Health:
         try:
