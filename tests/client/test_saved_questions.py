@@ -41,8 +41,8 @@ def client(llama, fits):
 
 
 @pytest.mark.parametrize("which", ["decider", "client"])
-def test_a_name_gets_the_answer_of_its_wording(which, decider, request):
-    asked = request.getfixturevalue(which)
+def test_a_name_gets_the_answer_of_its_wording(which, decider, client):
+    asked = client if which == "client" else decider
     assert {each.name: each.type for each in asked.questions()} == {name: q["type"] for name, q in SAVED.items()}
     found = [asked.decide(STATES[0], BY_NAME), *asked.decide_many(STATES[1:], BY_NAME)]
     for decision, worded in zip(found, decider.decide_many(STATES, SAVED), strict=True):

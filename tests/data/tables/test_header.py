@@ -47,7 +47,7 @@ REFUSED = {
         "id,body,channel\n1,It broke.,email\n2,Call me.,text\n3,Thanks.,chat\n",
         "no column named 'text'; it has 'id', 'body', 'channel'",
     ),
-    "that cell among words": ("name,channel\nann,text\nbo,chat\n", "line 1 .* or line 2 .*--header-line"),
+    "that cell among words": ("name,channel\nann,text\nbo,chat\n", "line 1 .* or line 2 .*`header_line`"),
     "that cell in a double-spaced file": ("body\n\nHello.\n\ntext\n\nBye.\n", "line 1 .* or line 5"),
     "the name inside a quoted cell": ('id,body\n1,"Dear all,\n\ntext\nBye"\n2,Hi\n', "no column named 'text'"),
     "the name after a comma in a cell": ("id;body\n1;Call, text\n2;Hi\n", "no column named 'text'"),
@@ -57,7 +57,7 @@ REFUSED = {
     "the name after a comma in one column": ("text\nI prefer a call, text\nthanks, bye\n", "line 1 .* or line 2"),
     "that row without a space, below others": ("text\nplain one\ncall,text\nthanks,bye\n", "line 1 .* or line 3"),
     "that row at the end": ("text\nplain one\ncall,text\n", "line 1 .* or line 3"),
-    "a row that is the same as the header": ("text\nIt broke.\ntext\nThanks.\n", "line 3: .*--header-line 1"),
+    "a row that is the same as the header": ("text\nIt broke.\ntext\nThanks.\n", "line 3: .*`header_line=1`"),
 }
 
 

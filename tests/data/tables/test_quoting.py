@@ -44,7 +44,7 @@ def test_quotes_that_no_spreadsheet_would_write_are_text(folder, texts, label):
 @pytest.mark.parametrize(("name", "label"), [("in.tsv", ""), ("in.txt", ""), ("in.tsv", "\tother")])
 def test_quotes_that_may_join_rows_need_the_flag(folder, name, label):
     content = plain(OPEN_AND_CLOSED, label)
-    with pytest.raises(DataError, match=r"line 2: .*--no-quoting.*--quoting"):
+    with pytest.raises(DataError, match=r"line 2: .*quoting=False.*quoting=True"):
         read(content, name)
     assert read(content, name, quoting=False) == OPEN_AND_CLOSED
     assert read(content, name, quoting=True) == [f"{label}\n".join(OPEN_AND_CLOSED[:3])[1:-1], "Hello."]
@@ -52,7 +52,7 @@ def test_quotes_that_may_join_rows_need_the_flag(folder, name, label):
 
 @pytest.mark.parametrize("delimiter", ",;|")
 def test_a_csv_file_is_quoted_unless_a_cell_would_join_whole_rows(folder, delimiter):
-    with pytest.raises(DataError, match=r"line 2: .*--no-quoting"):
+    with pytest.raises(DataError, match=r"line 2: .*quoting=False"):
         read(plain(OPEN_AND_CLOSED).replace("\t", delimiter), "in.csv")
     for text in (f"Hi{delimiter} you\nBye", f"Hi{delimiter}\nBye", *["1,000\nBye"] * (delimiter == ",")):
         assert read(plain([f'"{text}"'], f"{delimiter}other").replace("\t", delimiter), "in.csv") == [text]
@@ -68,7 +68,7 @@ def test_a_csv_file_is_quoted_unless_a_cell_would_join_whole_rows(folder, delimi
     ],
 )
 def test_rows_that_lack_their_last_cell_or_start_with_a_digit_are_not_joined_either(folder, name, content):
-    with pytest.raises(DataError, match=r"line 2: .*--no-quoting"):
+    with pytest.raises(DataError, match=r"line 2: .*quoting=False"):
         read(content, name)
     assert len(read(content, name, quoting=False)) == 4
 
@@ -103,6 +103,6 @@ def test_what_a_csv_writer_saves_is_read_rightly_or_refused(folder, texts, quoti
     try:
         found = read(file.getvalue(), header_line=1)
     except DataError as error:
-        assert "--quoting" in str(error) and any("\n" in text for text in texts)
+        assert "quoting=True" in str(error) and any("\n" in text for text in texts)
     else:
         assert found == expected
