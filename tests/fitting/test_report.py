@@ -32,7 +32,8 @@ def evaluate(server):
             return {"type": "noul", "noul": 1}
         top = 0.5 + int(state.split()[0]) / 500
         found = {"type": "choice", "probabilities": {"0": 0.9 - top, "1": 0.1, "2": top}}
-        return found | ({"x_fit": "learned:mood", "x_act": top > 0.505} if server.has_fit else {})
+        verdict = {"x_act": True} if top > 0.505 else {"x_act": False, "x_refer": "unsure"}
+        return found | ({"x_fit": "learned:mood", **verdict} if server.has_fit else {})
 
     def evaluate(states, labels, parts="test", *, has_fit=False, **options):
         server.answer, server.has_fit = answer, has_fit
@@ -70,7 +71,7 @@ def test_the_wrong_rows_come_surest_first_with_their_text_and_their_levels_names
     assert cells(page, "#wrong") == [
         [texts[2], LEVELS[1], "furious", "51.4%", "yes", "test", "2"],
         [texts[3], "calm", "furious", "51.0%", "yes", "fit", "3"],
-        [texts[0], "calm", "furious", "50.2%", "no", "test", "0"],
+        [texts[0], "calm", "furious", "50.2%", "no, unsure", "test", "0"],
     ]
     assert [row[0] for row in cells(page, ".options")] == LEVELS
     assert page.locator("script, b").count() == 0

@@ -46,9 +46,10 @@ class AnswerRecord(documents.Record):
     probabilities: dict[str, float] | None
     # llama-server left some of its labels out.
     estimated: bool = False
-    # The answer's `x_fit` and `x_act`.
+    # The answer's `x_fit`, `x_act` and `x_refer`.
     fit: str | None = None
     act: bool | None = None
+    refer: str | None = None
 
 
 class RowRecord(documents.Record):
@@ -182,6 +183,7 @@ def _record(case: Case, result: Decision | SaysoError) -> RowRecord:
             estimated=isinstance(result, Decision) and question.name in result.estimated_options,
             fit=answer and answer.x_fit,
             act=answer and answer.x_act,
+            refer=answer and answer.x_refer,
         )
 
     error = str(result) if isinstance(result, SaysoError) else None
