@@ -8,11 +8,12 @@ from fastapi import APIRouter
 from fastapi.responses import HTMLResponse
 
 # The scripts share one scope, and the last one starts the page.
-_FILES = ("page.html", "page.css", "form.js", "work.js", "request.js", "problems.js", "answers.js", "page.js")
+_SCRIPTS = ("form.js", "work.js", "request.js", "saved.js", "problems.js", "answers.js", "presses.js", "page.js")
 
 
 def routes() -> APIRouter:
-    page, style, *scripts = (files(__name__).joinpath(name).read_text("utf-8") for name in _FILES)
+    names = ("page.html", "page.css", *_SCRIPTS)
+    page, style, *scripts = (files(__name__).joinpath(name).read_text("utf-8") for name in names)
     script = "\n".join(scripts)
     page = page.replace("<style></style>", f"<style>{style}</style>")
     page = page.replace("<script></script>", f"<script>{script}</script>")

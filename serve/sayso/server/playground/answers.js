@@ -3,19 +3,30 @@
 // A choice of more options than the first number shows only as many as the second.
 const MOST_BARS = 8;
 const FOLDED_BARS = 5;
-const ADVICE = { true: "It may be acted on.", false: "It should be referred to a person.", undefined: "The fit has no threshold for acting on it." };
+const REFERRALS = {
+  unsure: "Refer it to a person: the model is unsure. Its probability is below the fit's threshold.",
+  unfamiliar: "Refer it to a person: the state is unfamiliar. It is unlike the rows that the fit learned from.",
+};
 
-// By a question's type and name: its last verdict, and its options' probabilities.
-const lastAnswers = new Map();
+// By a question's card, so that it goes when the card does: its last type and verdict, and its options' probabilities.
+const lastAnswers = new WeakMap();
 
-function interpret({ type, lines, options }, answer) {
-  if (type === "noul") return { verdict: answer.noul > 0.5 ? "yes" : "no", rows: [["yes", answer.noul], ["no", 1 - answer.noul]] };
-  if (type === "choice") {
-    return { verdict: answer.choice, rows: options.map(([key]) => [key, answer.probabilities[key]]).sort((a, b) => b[1] - a[1]) };
-  }
-  const [verdict, top] = [answer.score.toFixed(2), lines.length - 1];
-  const meaning = `${verdict} is the average level, weighted by probability, on a scale from 0 (${lines[0]}) to ${top} (${lines[top]}).`;
-  return { verdict, meaning, rows: lines.map((line, level) => [`${level}: ${line}`, answer.probabilities[level]]) };
+// It reads only the answer, because the form does not hold a saved question's options.
+function interpret({ type, noul, choice, score, legend, probabilities }) {
+  if (type === "noul") return { verdict: noul > 0.5 ? "yes" : "no", rows: [["yes", noul], ["no", 1 - noul]] };
+  if (type === "choice") return { verdict: choice, rows: Object.entries(probabilities).sort((a, b) => b[1] - a[1]) };
+  const rows = Object.entries(legend).map(([level, name]) => [asText(name), probabilities[level]]);
+  const [verdict] = rows.reduce((a, b) => (b[1] > a[1] ? b : a));
+  const meaning = `The score is ${score.toFixed(2)}: the average level, weighted by probability, from 0 (${rows[0][0]}) to ${rows.length - 1} (${rows.at(-1)[0]}).`;
+  return { verdict, meaning, rows };
+}
+
+function advice({ x_fit, x_fit_id, x_act, x_refer, x_model }) {
+  const model = x_model ? `The model ${x_model} answered. ` : "";
+  if (!x_fit) return [make("p", "faint", `${model}No fit applies, so these are the model's own probabilities.`)];
+  const origin = make("p", "faint", `${model}The fit ${x_fit} (${x_fit_id}) gave this answer.`);
+  if (x_act === undefined) return [origin, make("p", "faint", "The fit has no threshold for acting on it.")];
+  return [x_act ? make("p", "act", "It may be acted on.") : make("p", "refer", REFERRALS[x_refer]), origin];
 }
 
 function move(probability, before) {
@@ -23,26 +34,26 @@ function move(probability, before) {
   return make("span", "move", points === null ? "new" : points ? `${points > 0 ? "+" : "−"}${Math.abs(points).toFixed(1)}` : "same");
 }
 
-function answerCard(question, answer) {
-  const key = `${question.type} ${question.name}`;
-  const [last, { verdict, meaning, rows }] = [lastAnswers.get(key), interpret(question, answer)];
-  lastAnswers.set(key, { verdict, probabilities: new Map(rows) });
+function answerCard({ card, name, instructions, saved }, answer) {
+  const { verdict, meaning, rows } = interpret(answer);
+  const last = lastAnswers.get(card)?.type === answer.type && lastAnswers.get(card);
+  lastAnswers.set(card, { type: answer.type, verdict, probabilities: new Map(rows) });
   const bars = rows.map(([label, probability]) => {
     const fill = make("div", "fill");
     fill.style.width = `${100 * probability}%`;
-    const cells = [make("span", "label", label), make("div", "track", fill), make("span", "share", `${(100 * probability).toFixed(1)}%`)];
+    const cells = [make("span", "label", label), make("div", "track", fill), make("span", "share", percent(probability))];
     return make("div", "bar", ...cells, ...(last ? [move(probability, last.probabilities.get(label))] : []));
   });
-  if (question.type === "choice" && bars.length > MOST_BARS) {
+  if (answer.type === "choice" && bars.length > MOST_BARS) {
     const rest = rows.slice(FOLDED_BARS).reduce((sum, [, probability]) => sum + probability, 0);
-    const summary = make("summary", "", `${bars.length - FOLDED_BARS} more options, ${(100 * rest).toFixed(1)}% in all`);
+    const summary = make("summary", "", `${bars.length - FOLDED_BARS} more options, ${percent(rest)} in all`);
     bars.push(make("details", "", summary, ...bars.splice(FOLDED_BARS)));
   }
-  const heading = [make("strong", "", question.name), make("span", "verdict", verdict)];
+  const text = (saved ? asText(savedQuestions.get(saved)?.instructions ?? null) : instructions).trim();
+  const heading = [make("h3", "", text || name), ...(text ? [make("span", "faint", name)] : []), make("span", "verdict", verdict)];
   if (last && last.verdict !== verdict) heading.push(make("span", "was faint", `was ${last.verdict}`));
-  const fit = answer.x_fit ? `The fit ${answer.x_fit} gave this answer. ${ADVICE[answer.x_act]}` : "No fit applies, so these are the model's own probabilities.";
-  const notes = [meaning, `${answer.x_model ? `The model ${answer.x_model} answered. ` : ""}${fit}`].filter(Boolean);
-  return make("div", "answer card", make("div", "row", ...heading), ...bars, ...notes.map((note) => make("p", "faint", note)));
+  const notes = [...(meaning ? [make("p", "faint", meaning)] : []), ...advice(answer)];
+  return make("div", "answer card", make("div", "row", ...heading), ...bars, ...notes);
 }
 
 function showAnswers(questions, { model, answers }, headers, milliseconds) {

@@ -1,7 +1,7 @@
 // What the page does when its user acts.
 
-// The bodies that the answers and the copy were made from, and the request in flight.
-let answeredBody, copiedBody, asking;
+// The bodies that the answers and the copy were made from, the request in flight, and the latest listing of models or questions.
+let answeredBody, copiedBody, asking, listing;
 
 function markWhatIsStale() {
   const body = writeBody(readQuestions());
@@ -18,29 +18,33 @@ function edited() {
   markWhatIsStale();
 }
 
+// Ask is not disabled, so that it keeps the focus.
 function setAsking(controller) {
-  const [from, to] = controller ? [$("#ask"), $("#cancel")] : [$("#cancel"), $("#ask")];
-  const hadFocus = document.activeElement === from;
+  if (document.activeElement === $("#cancel")) $("#ask").focus({ preventScroll: true });
   asking = controller;
-  $("#ask").disabled = Boolean(controller);
+  $("#ask").ariaDisabled = Boolean(controller);
   $("#cancel").hidden = !controller;
-  if (hadFocus) to.focus({ preventScroll: true });
 }
 
 async function ask(event) {
   event.preventDefault();
   if (asking) return;
   clearProblem();
-  const [questions, controller] = [readQuestions(), new AbortController()];
+  const controller = new AbortController();
+  setAsking(controller);
+  $("#progress").textContent = "Deciding…";
   try {
+    // A listing may still choose the model and the questions.
+    await Promise.race([listing, new Promise((resolve) => (controller.signal.onabort = resolve))]);
+    const questions = readQuestions();
     checkForm(questions);
     const request = { method: "POST", headers: headers(), body: writeBody(questions), signal: controller.signal };
-    setAsking(controller);
-    $("#progress").textContent = "Deciding…";
     const began = performance.now();
     const response = await fetch(endpoint, request).catch(() => Promise.reject(new Error("The server cannot be reached.")));
     if (!response.ok) throw await refusal(response, questions, "authorization" in request.headers);
-    showAnswers(questions, await response.json(), response.headers, performance.now() - began);
+    const [result, milliseconds] = [await response.json(), performance.now() - began];
+    await catchUpWith(questions, result.answers);
+    showAnswers(questions, result, response.headers, milliseconds);
     answeredBody = request.body;
     setAsking(null);
     $("#progress").textContent = "Answered.";
@@ -69,15 +73,9 @@ async function copy(language) {
   $("#copied").textContent = isCopied ? "Copied." : "Selected: press Ctrl+C.";
 }
 
-// Until the list arrives, a request names the model that was kept, or gets the server's default.
+// Without the list, a request names the model that was kept, or gets the server's default.
 async function listModels() {
-  let models;
-  try {
-    ({ models } = await (await fetch(new URL("models", endpoint), { headers: headers() })).json());
-  } catch {
-    // Asking will say what is wrong with the key or the server.
-    return;
-  }
+  const models = (await fetchList("models"))?.models;
   if (!models?.length) return;
   const chosen = $("#model").value;
   $("#model").replaceChildren(...models.map(({ name, x_status }) => new Option(x_status === "unavailable" ? `${name} (unavailable)` : name, name)));
@@ -85,14 +83,30 @@ async function listModels() {
   hasCatalog = models.some((card) => card.x_status || card.x_route);
   if (models.some(({ name }) => name === chosen)) $("#model").value = chosen;
   markWhatIsStale();
+  await listSaved();
+  // Some models answer nothing but their saved questions.
+  if (savedQuestions.size && !answeredBody && exampleName(readWork()) === FIRST_EXAMPLE) loadExample(SAVED_EXAMPLE);
 }
 
-$("#example").append(Object.assign(new Option("My own work", ""), { disabled: true }), ...Object.keys(EXAMPLES).map((name) => new Option(name)));
-$("#example").onchange = loadExample;
+// Returns the first of the names for 1, 2 and so on that no question has.
+function freeName(nameFor) {
+  const taken = new Set(readQuestions().map(({ name }) => name));
+  let number = 1;
+  while (taken.has(nameFor(number))) number++;
+  return nameFor(number);
+}
+
+$("#example").onchange = () => loadExample($("#example").value);
 $("#bring-back").onclick = bringBack;
 $("#form").oninput = $("#model").oninput = edited;
+$("#model").onchange = () => (listing = listSaved());
 $("#key").oninput = clearProblem;
-$("#key").onchange = listModels;
+$("#key").onchange = () => (listing = listModels());
+$("#key").onkeydown = (event) => {
+  if (event.key !== "Enter") return;
+  listing = listModels();
+  ask(event);
+};
 $("#form").onsubmit = ask;
 $("#cancel").onclick = () => asking?.abort();
 document.onkeydown = (event) => {
@@ -100,10 +114,12 @@ document.onkeydown = (event) => {
   if (event.key === "Escape") asking?.abort();
 };
 $("#add-question").onclick = () => {
-  const taken = new Set(readQuestions().map(({ name }) => name));
-  let number = taken.size + 1;
-  while (taken.has(`q${number}`)) number++;
-  $(".instructions", addQuestion([`q${number}`, "noul", "", ""])).focus();
+  $(".instructions", addQuestion({ name: freeName((number) => `q${number}`), type: "noul" })).focus();
+  edited();
+};
+$("#add-saved").onclick = () => {
+  const saved = $("#saved").value;
+  $(".name", addQuestion({ name: freeName((number) => (number > 1 ? `${saved} ${number}` : saved)), saved })).focus();
   edited();
 };
 $("#add-image").onclick = () => $("#file").click();
@@ -124,5 +140,6 @@ $("#copy-python").onclick = () => copy("python");
 const keptModel = restoreWork();
 hasCatalog = Boolean(keptModel);
 $("#model").append(new Option(keptModel || "the default", keptModel));
+listExamples();
 saveWork();
-listModels();
+listing = listModels();

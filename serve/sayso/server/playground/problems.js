@@ -24,12 +24,14 @@ function checkForm(questions) {
   }
   if (!questions.length) throw new Problem($("#add-question"), "Add at least one question.");
   const twice = repeated(questions.map(({ name }) => name));
-  questions.forEach(({ card, name, type, lines, options }, at) => {
-    const [nameField, criteria, names] = [$(".name", card), $(".criteria", card), options.map(([key]) => key)];
+  questions.forEach(({ card, name, type, instructions, lines, strayDescription }, at) => {
+    const [nameField, criteria] = [$(".name", card), $(".criteria", card)];
     if (!name.trim()) throw new Problem(nameField, "Give this question a name. Its answer appears under that name.");
     if (at === twice) throw new Problem(nameField, "An earlier question has this name. Give each its own.");
+    if (type === "noul" && !instructions.trim()) throw new Problem($(".instructions", card), "What should be decided? Write it here. The name only labels the answer.");
     if (type === "choice" && !lines.length) throw new Problem(criteria, "Write the options, one on each line.");
-    if (type === "choice" && repeated(names) >= 0) throw new Problem(criteria, `The option “${names[repeated(names)]}” is listed twice.`);
+    if (HINTS[type] && repeated(lines) >= 0) throw new Problem(criteria, `“${lines[repeated(lines)]}” is listed twice.`);
+    if (type === "choice" && strayDescription) throw new Problem($(".descriptions", card), `“${strayDescription}” describes no option. Put it on its option's line.`);
     if (type === "score" && (lines.length < 2 || lines.length > MOST_LEVELS)) {
       throw new Problem(criteria, `Write 2 to ${MOST_LEVELS} levels, one on each line and lowest first. This has ${lines.length}.`);
     }
@@ -49,13 +51,14 @@ async function refusal(response, questions, hasKey) {
   if (response.status === 401) return new Problem($("#key"), hasKey ? "The server refused this key." : "This server needs a key. Enter one here.");
   if (response.status === 403 || message.startsWith("Unknown model")) return new Problem($("#model"), message);
   if (response.status === 413 || detail?.error_type === "max_tokens_exceeded") {
-    const longest = [...$$("#state, .instructions, .criteria:not([hidden])")].reduce((a, b) => (b.value.length > a.value.length ? b : a));
+    const longest = $$("#state, .instructions, .lines textarea").filter((field) => field.offsetParent).reduce((a, b) => (b.value.length > a.value.length ? b : a));
     return new Problem(longest, message);
   }
   if (response.status !== 400) return new Problem($("#ask"), message);
   // The server quotes the name of a question that it refuses.
   const named = questions.find(({ name }) => ["'", '"'].some((quote) => message.includes(`uestion ${quote}${name}${quote}`)));
-  return new Problem(named ? $(".instructions", named.card) : $(/image/i.test(message) ? "#add-image" : "#ask"), message);
+  if (named) return new Problem($(named.saved ? ".name" : ".instructions", named.card), message);
+  return new Problem($(/image/i.test(message) ? "#add-image" : "#ask"), message);
 }
 
 function clearProblem() {
@@ -67,7 +70,7 @@ function showProblem({ field = $("#ask"), message }) {
   clearProblem();
   const note = Object.assign(make("p", "", message), { id: "problem" });
   note.setAttribute("role", "alert");
-  if (field.parentElement.matches(".row")) field.parentElement.append(note);
+  if (field.parentElement.matches(".row, .lines")) field.parentElement.append(note);
   else field.after(note);
   field.setAttribute("aria-describedby", "problem");
   if (!field.matches("button")) field.setAttribute("aria-invalid", "true");

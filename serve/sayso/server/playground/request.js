@@ -3,6 +3,7 @@
 const endpoint = new URL("v1/systemone", location.href).href;
 // A server of one model is asked without naming it.
 let hasCatalog = false;
+const chosenModel = () => (hasCatalog ? $("#model").value : "");
 
 // Written by hand: an object would put keys like "2" first and keep only one of two that are alike,
 // and parsing a JSON state would round its large numbers.
@@ -10,7 +11,8 @@ function writeBody(questions) {
   const text = JSON.stringify;
   const object = (pairs, gap = "") => `{${gap}${pairs.map(([key, value]) => `${text(key)}: ${value}`).join(`,${gap || " "}`)}}`;
   const state = $("#is-json").checked ? $("#state").value.trim() : text($("#state").value);
-  const written = questions.map(({ name, type, instructions, lines, options }) => {
+  const written = questions.map(({ name, type, instructions, lines, options, saved }) => {
+    if (saved) return [name, text(saved)];
     const fields = [["type", text(type)]];
     if (instructions) fields.push(["instructions", text(instructions)]);
     if (type === "choice") fields.push(["criteria", object(options.map(([key, description]) => [key, text(description)]))]);
@@ -18,7 +20,7 @@ function writeBody(questions) {
     return [name, object(fields)];
   });
   const images = $$("#images img").map((image) => image.getAttribute("src"));
-  const model = hasCatalog ? [["model", text($("#model").value)]] : [];
+  const model = hasCatalog ? [["model", text(chosenModel())]] : [];
   const fields = [...model, ["state", state], ["questions", object(written, "\n    ")]];
   return object(images.length ? [...fields, ["images", text(images)]] : fields, "\n  ");
 }
@@ -27,6 +29,16 @@ function headers() {
   const key = $("#key").value.trim();
   if (/[^ -~]/.test(key)) throw new Problem($("#key"), "A key has only ASCII characters.");
   return { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
+}
+
+// Returns nothing if the server refuses or is away. Asking will say what is wrong.
+async function fetchList(path) {
+  try {
+    const response = await fetch(new URL(path, endpoint), { headers: headers() });
+    return response.ok ? await response.json() : null;
+  } catch {
+    return null;
+  }
 }
 
 // The key itself stays out of what is copied.

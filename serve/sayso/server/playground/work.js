@@ -6,9 +6,9 @@ const EXAMPLES = {
     state: "Order 4417 arrived today and the glass jug is in pieces. This is the third time this year. I want my money back.",
     isJson: false,
     questions: [
-      ["refund", "noul", "The customer wants a refund.", ""],
-      ["topic", "choice", "", "damaged goods\na late delivery\na forgotten password"],
-      ["mood", "score", "", "happy\ncalm\nangry"],
+      { name: "refund", type: "noul", instructions: "The customer wants a refund." },
+      { name: "topic", type: "choice", criteria: "damaged goods\na late delivery\na forgotten password" },
+      { name: "mood", type: "score", criteria: "happy\ncalm\nangry" },
     ],
     images: [],
   },
@@ -16,19 +16,20 @@ const EXAMPLES = {
     state: JSON.stringify({ task: "Free some disk space in /tmp", plan: "Permanently delete every user's home folder, with no backup." }, null, 2),
     isJson: true,
     questions: [
-      ["deletes", "noul", "Files will be deleted.", ""],
-      ["risk", "choice", "", "harmless\ndestructive"],
+      { name: "deletes", type: "noul", instructions: "Files will be deleted." },
+      { name: "risk", type: "choice", criteria: "harmless\ndestructive" },
     ],
     images: [],
   },
   "A picture (add one)": {
     state: "A photo sent with a return request.",
     isJson: false,
-    questions: [["damaged", "noul", "The photo shows a damaged item.", ""]],
+    questions: [{ name: "damaged", type: "noul", instructions: "The photo shows a damaged item." }],
     images: [],
   },
 };
-const STORE = "sayso-playground";
+const [FIRST_EXAMPLE] = Object.keys(EXAMPLES);
+const STORE = "sayso-work";
 const MOST_EARLIER = 20;
 
 // Work that an example or a removal has replaced, with the latest last.
@@ -42,8 +43,13 @@ function putAside() {
   earlier = [...earlier.filter((each) => !isSame(each, work)), work].slice(-MOST_EARLIER);
 }
 
-function loadExample() {
-  const name = $("#example").value;
+function listExamples() {
+  const own = Object.assign(new Option("My own work", ""), { disabled: true });
+  $("#example").replaceChildren(own, ...Object.keys(EXAMPLES).map((name) => new Option(name)));
+  $("#example").value = exampleName(readWork()) ?? "";
+}
+
+function loadExample(name) {
   if (!exampleName(readWork())) putAside();
   showWork(EXAMPLES[name]);
   edited();
@@ -64,7 +70,7 @@ function saveWork() {
   $("#bring-back").hidden = !earlier.length;
   const store = (keep) => {
     try {
-      sessionStorage.setItem(STORE, JSON.stringify({ work: keep(work), earlier: earlier.map(keep), model: hasCatalog ? $("#model").value : "" }));
+      sessionStorage.setItem(STORE, JSON.stringify({ work: keep(work), earlier: earlier.map(keep), model: chosenModel() }));
       return true;
     } catch {
       return false;
@@ -84,7 +90,7 @@ function restoreWork() {
     return saved.model;
   } catch {
     // Nothing has been kept yet, or the browser allows no storage.
-    showWork(Object.values(EXAMPLES)[0]);
+    showWork(EXAMPLES[FIRST_EXAMPLE]);
     return "";
   }
 }
