@@ -194,18 +194,19 @@ class Client(BaseDecider):
         return await self._alone(self._row_of_query(query), pace)
 
     async def _answer_some(self, queries: list[StateRequest], pace: Pace) -> list[RowResult]:
-        answered = await self._together(rows := list(map(self._row_of_query, queries)), pace)
+        rows = list(map(self._row_of_query, queries))
+        results: dict[_Row, RowResult] = {**await self._together(rows, pace)}
 
-        async def result(row: _Row) -> RowResult:
-            found = answered.get(row) or await self._alone(row, pace, has_deadline=False)
+        async def ask_alone(row: _Row) -> None:
+            results[row] = found = await self._alone(row, pace, has_deadline=False)
             # If any other request is refused in the same words, as for an unknown model, no row is to blame.
             if isinstance(found, errors.RequestError) and not (pace.answered_at or errors.NO_LEARNED_FIT in str(found)):
                 other = self._row_of_query(probe(has_questions=bool(row.questions)))
                 if str(await self._alone(other, pace, has_deadline=False)) == str(found):
                     raise found
-            return found
 
-        return await all_or_none(map(result, rows))
+        await all_or_none(ask_alone(row) for row in rows if row not in results)
+        return [results[row] for row in rows]
 
     async def _alone(self, row: _Row, pace: Pace, *, has_deadline: bool = True) -> RowResult:
         """Returns the error if this row is to blame, and raises any other."""

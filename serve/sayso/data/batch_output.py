@@ -2,14 +2,16 @@
 
 import codecs
 import csv
-import dataclasses
 import io
 import json
 import re
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
+
+from pydantic_core import to_json
 
 from sayso.core import documents
 from sayso.data.columns import Columns, Decided
@@ -56,17 +58,18 @@ class _JsonLines(Output):
         self._with_model = columns.with_model
 
     def line(self, decided: Decided) -> bytes:
-        fields = _finite(decided.kept or {"row": decided.number})
+        fields = _finite(decided.kept) if decided.kept else {"row": decided.number}
         if not (decision := decided.decision):
             return documents.line(fields | {"error": decided.error})
-        model = {"x_model": decision.model} if self._with_model else {}
-        dumped = ((name, answer.model_dump()) for name, answer in decision.answers.items())
-        fields["answers"] = {name: answer if "x_model" in answer else answer | model for name, answer in dumped}
-        if decision.estimated_options:
-            fields["x_estimated_options"] = decision.estimated_options
-        if decision.origin:
-            fields["x_origin"] = dataclasses.asdict(decision.origin)
-        return documents.line(fields)
+        answers = decision.answers
+        if self._with_model:
+            answers = {
+                name: a.model_copy(update={"x_model": a.x_model or decision.model}) for name, a in answers.items()
+            }
+        own = {"answers": answers, "x_estimated_options": decision.estimated_options, "x_origin": decision.origin}
+        # pydantic writes numbers several times faster than json does, but refuses a kept cell's lone surrogate.
+        written = to_json({name: value for name, value in own.items() if value})
+        return b"%b, %b\n" % (documents.line(fields).removesuffix(b"}\n"), written.removeprefix(b"{"))
 
 
 class _Parquet(Output):
@@ -77,7 +80,7 @@ class _Parquet(Output):
         return documents.line(list(self._types))
 
     def line(self, decided: Decided) -> bytes:
-        return documents.line(_finite(self._columns.cells(decided)))
+        return documents.line(self._columns.cells(replace(decided, kept=_finite(decided.kept))))
 
     def finish(self, unfinished: Path, table: Table) -> Path:
         from sayso.data.batch_parquet import convert
@@ -108,7 +111,7 @@ def _csv_line(cells: Sequence[Any]) -> bytes:
 def _escape_formula(cell: Any) -> str | float:
     """Puts an apostrophe before text that a spreadsheet would run, even after splitting a cell at a semicolon."""
     if type(cell) in (int, float):
-        return float(cell) if isinstance(cell, float) else int(cell)
+        return cast(float, cell)
     text = cell if isinstance(cell, str) else "" if cell is None else json.dumps(cell, ensure_ascii=False)
     if _HARMLESS.fullmatch(text):
         return text

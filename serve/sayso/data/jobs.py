@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
@@ -63,6 +63,7 @@ def probabilities(answer: Answer) -> dict[str, float]:
     return {"false": 1 - answer.noul, "true": answer.noul} if isinstance(answer, NoulAnswer) else answer.probabilities
 
 
+@lru_cache(256)
 def _mark(origin: Origin) -> bytes:
     """Returns what is equal for origins whose answers may be mixed."""
     return documents.line([origin.model_sha256, origin.calibration_sha256] if origin.model_sha256 else origin.model)
