@@ -42,9 +42,10 @@ class Batch:
         """Puts each saved question's newest wording in place of its name, so that every row has the same columns."""
         names = {key: name for key, name in self.questions.items() if isinstance(name, str)}
         saved = {each.name: each for each in decider.questions()} if names else {}
-        if unknown := next((name for name in names.values() if name not in saved), None):
-            known = ", ".join(map(repr, list(saved)[:20])) or "none"
-            raise DataError(f"There is no saved question named {unknown[:80]!r}. The model has {known}.")
+        for key, name in names.items():
+            if name not in saved:
+                known = ", ".join(map(repr, list(saved)[:20])) or "none"
+                raise DataError(f"Question {key!r}: there is no saved question named {name!r}. The model has {known}.")
         worded = {key: saved[name].question(key).written() for key, name in names.items()}
         return replace(self, questions=self.questions | worded)
 
