@@ -1,7 +1,9 @@
 """The `calibration` setting: a file's text, its path or its URL in a bucket. The last two may end in its hash."""
 
 import hashlib
+import logging
 import re
+from functools import lru_cache
 from pathlib import Path
 
 from sayso.core import documents
@@ -57,9 +59,22 @@ def _open(setting: str) -> tuple[ServedFits, bytes]:
         digest = hashlib.sha256(content).hexdigest()
         if expected and expected.lower() != digest:
             raise DataError(f"{place} has changed: its SHA-256 is {digest}, and should be {expected}.")
-        return ServedFits(Calibration.parse(content, place), digest), content
+        file = Calibration.parse(content, place)
     except DataError as error:
         raise SettingsError(f"Setting calibration: {error}") from None
+    if names := dict.fromkeys(fit.name for fit in file.fits if fit.head and fit.threshold and not fit.gate):
+        _note_missing_gates(", ".join(names))
+    return ServedFits(file, digest), content
+
+
+@lru_cache(64)
+def _note_missing_gates(names: str) -> None:
+    """It is cached so that it is said once, since a start opens its file several times."""
+    logging.getLogger("sayso").warning(
+        "These fits have no gate, so x_act can be true for a state that is unlike their rows: %s. "
+        "Run sayso learn on their suite again to get one.",
+        names,
+    )
 
 
 def _read(place: str) -> bytes:

@@ -19,19 +19,22 @@ class Repeats:
     def __init__(self, capacity: int) -> None:
         self._entries: LRUCache[bytes, Sequence[float]] = LRUCache(capacity, getsizeof=_size)
 
-    def find(self, prompts: Sequence[Prompt]) -> dict[Prompt, Output]:
-        found = ((prompt, self._entries.get(_key(prompt))) for prompt in prompts)
-        return {
-            prompt: Output(numbers, chunks=0) if prompt.labels else Output((), chunks=0, values=numbers)
-            for prompt, numbers in found
-            if numbers
-        }
+    def find(self, prompts: Sequence[Prompt]) -> tuple[dict[Prompt, Output], dict[Prompt, bytes]]:
+        """Returns the outputs that it has, and the key of each of the other prompts."""
+        found, missing = {}, {}
+        for prompt in prompts:
+            if (key := _key(prompt)) in self._entries:
+                numbers = self._entries[key]
+                found[prompt] = Output(numbers, chunks=0) if prompt.labels else Output((), chunks=0, values=numbers)
+            else:
+                missing[prompt] = key
+        return found, missing
 
-    def add(self, outputs: Mapping[Prompt, Output]) -> None:
+    def add(self, keys: Mapping[Prompt, bytes], outputs: Mapping[Prompt, Output]) -> None:
         for prompt, output in outputs.items():
             numbers = output.logprobs if prompt.labels else output.values
             if not output.estimated and _size(numbers) <= self._entries.maxsize:
-                self._entries[_key(prompt)] = array("d", numbers)
+                self._entries[keys[prompt]] = array(numbers.typecode if isinstance(numbers, array) else "d", numbers)
 
 
 def _size(numbers: Sequence[float]) -> int:

@@ -4,31 +4,32 @@ import asyncio
 import dataclasses
 import pickle
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
-from sayso.core.decision import Origin, Outcome, Provenance, Readout, Request, Result, Usage, Work
+from sayso.core.decision import Outcome, Provenance, Request, Result, Usage, Work
 from sayso.core.saved import SavedQuestion
-from sayso.errors import OUT_OF_TIME, OverloadedError, RequestError, SaysoError
+from sayso.errors import OUT_OF_TIME, OverloadedError, RequestError, SaysoError, UnanswerableError
 from sayso.operation import metrics
 from sayso.operation.reloading import Reloader
 from sayso.operation.settings import ModelSettings
 from sayso.operation.tracing import Tracer, tracer_for
 from sayso.runtime.engines import load_engine
-from sayso.runtime.engines.base import Engine, Export, Job, Output
+from sayso.runtime.engines.base import Engine, Export, Job
 from sayso.runtime.engines.replies import check_outputs
 from sayso.runtime.formats import open_checkpoint, with_fits
 from sayso.runtime.formats.planner import Checkpoint, Plan, distinct_prompts
 from sayso.runtime.health import HealthState
-from sayso.runtime.prompts import Cost, Prompt, with_salt
+from sayso.runtime.prompts import with_salt
 from sayso.runtime.replica import probe
 from sayso.runtime.replica.identity import provenance_of
 from sayso.runtime.replica.quality import Quality
 from sayso.runtime.replica.recovery import Recovery
 from sayso.runtime.replica.repeats import Repeats
+from sayso.runtime.replica.results import Planned, Ran, Results
 from sayso.runtime.replica.watchdog import Watchdog
 from sayso.runtime.scheduler.limits import Limits
 from sayso.runtime.scheduler.scheduler import OnStart, Scheduler
@@ -36,9 +37,10 @@ from sayso.runtime.scheduler.scheduler import OnStart, Scheduler
 T = TypeVar("T")
 
 # Up to this size, handing a request to a thread takes longer than tokenizing it.
-_INLINE_BYTES = 8192
+_INLINE_SIZE = 8192
 # The states of one batch that run at once. With more, it could use up its tenant's quota of requests.
 _RUNNING_STATES = 256
+_GROUPED_STATES = 32
 
 
 class Replica:
@@ -53,15 +55,14 @@ class Replica:
         name: str = "local",
         record: metrics.Recorder = metrics.discard,
     ) -> None:
-        self.checkpoint, self.engine, self.provenance = checkpoint, engine, provenance_of(checkpoint, engine, settings)
-        self._name, self._model, self._record = name, settings.name, record
+        self.engine, self._name, self._model, self._record = engine, name, settings.name, record
         self._repeats = Repeats(int(settings.repeat_cache_mib * 2**20))
         self._watchdog = Watchdog(engine, checkpoint.prompts(probe.of_text(checkpoint))[0], limits, record)
         run = Recovery(self._watchdog, record).run
         self.scheduler = Scheduler(engine, run, limits, checkpoint.weights.shares_prefixes)
         self._gauges: asyncio.Task[None] | None = None
         self._settings, self._quality = settings, Quality(record)
-        self._quality.expect(checkpoint.calibration.loaded if checkpoint.calibration else ())
+        self._serve(checkpoint, provenance_of(checkpoint, engine, settings))
         # A server starts this and the reports. The library does neither.
         self.reloader = Reloader("fits", self._use_fits, record)
         self.tracer: Tracer | None = None
@@ -98,8 +99,11 @@ class Replica:
         """A request keeps the checkpoint that it began with. The caches hold nothing that a fit has touched."""
         settings = self._settings.model_copy(update={"calibration": source and str(source)})
         checkpoint = await asyncio.to_thread(with_fits, self.checkpoint, settings)
-        provenance = await asyncio.to_thread(provenance_of, checkpoint, self.engine, settings)
+        self._serve(checkpoint, await asyncio.to_thread(provenance_of, checkpoint, self.engine, settings))
+
+    def _serve(self, checkpoint: Checkpoint, provenance: Provenance) -> None:
         self.checkpoint, self.provenance = checkpoint, provenance
+        self._results = Results(self._name, self._model, provenance)
         self._quality.expect(checkpoint.calibration.loaded if checkpoint.calibration else ())
 
     async def decide(self, requests: Sequence[Request], seconds: float | None = None) -> list[Outcome]:
@@ -108,119 +112,109 @@ class Replica:
         Each state joins the queue once the one before it has started. So a batch of any size keeps the engine full,
         and is neither refused for the length of its own queue nor in the way of other requests.
         """
-        if len(requests) == 1:
-            return [await self._decide_one(requests[0], seconds)]
+        checkpoint, results = self.checkpoint, self._results
         outcomes: list[Outcome] = [OverloadedError(OUT_OF_TIME)] * len(requests)
-        room = asyncio.Semaphore(_RUNNING_STATES)
+        # A sentence encoder reads a state in less time than scheduling it takes, so its states go in groups.
+        size = 1 if checkpoint.max_options else _GROUPED_STATES
+        room = asyncio.Semaphore(_RUNNING_STATES // size)
 
-        async def decide(index: int, started: asyncio.Event) -> None:
+        async def decide(group: slice, started: asyncio.Event) -> None:
             try:
-                outcomes[index] = await self._traced(requests[index], checkpoint, started.set)
-            except SaysoError as error:
-                outcomes[index] = error
+                outcomes[group] = await self._outcomes(requests[group], checkpoint, results, started.set)
             finally:
                 started.set()
                 room.release()
 
-        checkpoint = await self._prepared_for(requests[0])
+        if len(requests) > 1:
+            checkpoint = await _prepared(checkpoint, requests[0])
         with suppress(TimeoutError):
-            async with asyncio.timeout(seconds), asyncio.TaskGroup() as tasks:
-                for index in range(len(requests)):
-                    await room.acquire()
-                    tasks.create_task(decide(index, started := asyncio.Event()))
-                    await started.wait()
-        return outcomes
-
-    async def _decide_one(self, request: Request, seconds: float | None) -> Outcome:
-        """One state needs no task. Its questions are checked apart only after a refusal, to see if they caused it."""
-        try:
             async with asyncio.timeout(seconds):
-                return await self._traced(request, self.checkpoint)
-        except TimeoutError:
-            return OverloadedError(OUT_OF_TIME)
-        except RequestError as refusal:
+                if len(requests) <= size:
+                    outcomes = await self._outcomes(requests, checkpoint, results, None)
+                else:
+                    async with asyncio.TaskGroup() as tasks:
+                        for at in range(0, len(requests), size):
+                            await room.acquire()
+                            tasks.create_task(decide(slice(at, at + size), started := asyncio.Event()))
+                            await started.wait()
+        if len(requests) == 1 and isinstance(refusal := outcomes[0], RequestError):
+            # A lone state's questions are checked apart only after a refusal, to see whether they caused it.
             try:
-                await self._prepared_for(request)
+                await _prepared(checkpoint, requests[0])
             except RequestError:
                 raise refusal from None
-            return refusal
-        except SaysoError as error:
-            return error
+        return outcomes
 
-    async def _prepared_for(self, request: Request) -> Checkpoint:
-        questions_alone = dataclasses.replace(request, state="", images=())
-        return await _off_loop_if_large(self.checkpoint.prepared_for, questions_alone)
-
-    async def _traced(self, request: Request, checkpoint: Checkpoint, on_start: OnStart = None) -> Result:
-        if not (self.tracer and request.trace):
-            return await self._decide(request, checkpoint, on_start)
-        attributes = {"sayso.model": self._model, "sayso.replica": self._name}
-        record = partial(self.tracer.record_work, request.trace, time.time_ns(), attributes)
+    async def _outcomes(
+        self, requests: Sequence[Request], checkpoint: Checkpoint, results: Results, on_start: OnStart
+    ) -> list[Outcome]:
+        """Puts an error in the place of each state that it befell, and traces the states."""
+        began_ns = time.time_ns()
         try:
-            record(result := await self._decide(request, checkpoint, on_start))
-        except (SaysoError, asyncio.CancelledError) as error:
-            record(error)
+            outcomes = await self._stages(requests, checkpoint, results, on_start)
+        except SaysoError as error:
+            if isinstance(error, UnanswerableError) and len(requests) > 1:
+                # One state is to blame, and the others are answered.
+                alone = (self._outcomes([request], checkpoint, results, on_start) for request in requests)
+                return [outcome for [outcome] in await asyncio.gather(*alone)]
+            outcomes = [error] * len(requests)
+        except asyncio.CancelledError as error:
+            self._trace(requests, began_ns, [error] * len(requests))
             raise
-        return result
+        self._trace(requests, began_ns, outcomes)
+        return outcomes
 
-    async def _decide(self, request: Request, checkpoint: Checkpoint, on_start: OnStart) -> Result:
-        """Takes one state through its four stages."""
+    async def _stages(
+        self, requests: Sequence[Request], checkpoint: Checkpoint, results: Results, on_start: OnStart
+    ) -> list[Outcome]:
+        """Takes a state, or a group of them, through the four stages."""
         self._watchdog.raise_if_out()
-        began = time.monotonic()
-        with self.scheduler.admitting(request):
-            # Plan: write each question's prompts.
-            plans = _salted(await _off_loop_if_large(checkpoint.plans, request), request.tenant)
-            prompts, planned = distinct_prompts(plans), time.monotonic()
-            if request.operation == "warm":
-                return await self._warm(request, plans, planned - began)
+        began, first = time.monotonic(), requests[0]
+        with self.scheduler.admitting(first):
+            # Plan: find each question's fit, and write its prompts.
+            states = await _off_loop_if_large(partial(_plan, checkpoint, requests), requests)
+            prompts = [prompt for state in states if isinstance(state, Planned) for prompt in state.prompts]
+            preparation = (planned := time.monotonic()) - began
+            if first.operation == "warm":
+                return [await self._warm(s, results, preparation) if isinstance(s, Planned) else s for s in states]
+
             # Schedule and run: the prompts that are no repeats wait for their turn, and then go to the engine.
-            repeated = self._repeats.find(prompts)
-            done = await self.scheduler.run(request, [each for each in prompts if each not in repeated], on_start)
-        self._repeats.add(done.outputs)
-        outputs, computed, fits = repeated | done.outputs, done.computed_tokens, checkpoint.calibration
-        usage = Usage(Cost.of(prompts).tokens(), len(plans), computed, max(0, sum(map(len, prompts)) - computed))
-        chunks, engine = sum(o.chunks for o in outputs.values()), time.monotonic() - planned - done.waited_seconds
-        work = Work(planned - began, done.waited_seconds, engine, chunks, done.prefix_requests, len(repeated))
+            repeated, missing = self._repeats.find(prompts)
+            done = await self.scheduler.run(first, list(missing), on_start)
+        self._repeats.add(missing, done.outputs)
+        seconds = preparation / len(states), done.waited_seconds, time.monotonic() - planned - done.waited_seconds
+        computed = done.computed_tokens if len(states) == 1 else None
+        ran = Ran(repeated | done.outputs, repeated, *seconds, done.prefix_requests, computed)
 
         # Calibrate: turn the engine's outputs into probabilities, and judge those by their fits.
-        asked = plans if request.operation == "answer" else []
-        found = [plan.answer([outputs[prompt] for prompt in plan.prompts]) for plan in asked]
-        needs_readouts = request.with_readouts or any(output.estimated for output in outputs.values())
-        result = self._result(
-            tuple(p for p, _ in found),
-            usage,
-            work,
-            readouts=tuple(_readout(plan, outputs) for plan in asked) if needs_readouts else (),
-            verdicts=tuple(verdict for _, verdict in found),
-            features=outputs[prompts[0]].features if request.operation == "features" else (),
-            fits_sha256=fits.file_sha256 if fits else None,
-            origin=Origin(self._model, self.provenance.model_sha256, fits.file.sha256 if fits else None),
-        )
-        if fits and asked:
-            self._quality.add(request, result)
-        return result
+        return [self._counted(s.request, results.of(s, ran)) if isinstance(s, Planned) else s for s in states]
 
-    async def _warm(self, request: Request, plans: list[Plan], preparation: float) -> Result:
+    async def _warm(self, state: Planned, results: Results, preparation: float) -> Result:
         """Puts each question's state in the cache. Some formats write the state differently for each type."""
         began, shares, warmed = time.monotonic(), self.provenance.shares_prefixes, []
         computed, prefix_requests, waited = 0, 0, 0.0
-        for prompt in (plan.prompts[0] for plan in plans):
-            done = await self.scheduler.run(request, [prompt] if shares else [])
+        for prompt in (plan.prompts[0] for plan in state.plans):
+            done = await self.scheduler.run(state.request, [prompt] if shares else [])
             length = len(prompt.prefix.tokens if self.provenance.prompt_layout == "state-first" else prompt.suffix)
             warmed.append((length, max(0, length - done.computed_tokens) if shares else 0))
             computed, prefix_requests = computed + done.computed_tokens, prefix_requests + done.prefix_requests
             waited += done.waited_seconds
         usage = Usage(max(length for length, _ in warmed), 0, computed, sum(cached for _, cached in warmed))
         work = Work(preparation, waited, time.monotonic() - began - waited, 0, prefix_requests, 0)
-        return self._result((), usage, work, warmed=tuple(warmed))
+        return self._counted(state.request, results.plain((), usage, work, warmed=tuple(warmed)))
 
-    def _result(self, probabilities: tuple[list[float], ...], usage: Usage, work: Work, **more: Any) -> Result:
-        model = self.provenance
-        result = Result(
-            probabilities, usage, work, self._name, self._model, model.format, model.shares_prefixes, **more
-        )
-        metrics.record_work(self._record, result)
+    def _counted(self, request: Request, result: Result) -> Result:
+        if self._record is not metrics.discard:
+            metrics.record_work(self._record, result)
+            self._quality.add(request, result)
         return result
+
+    def _trace(self, requests: Sequence[Request], began_ns: int, outcomes: Sequence[Result | BaseException]) -> None:
+        if self.tracer:
+            attributes = {"sayso.model": self._model, "sayso.replica": self._name}
+            for request, outcome in zip(requests, outcomes, strict=True):
+                if request.trace:
+                    self.tracer.record_work(request.trace, began_ns, attributes, outcome)
 
     @property
     def health(self) -> HealthState:
@@ -257,6 +251,17 @@ class Replica:
         self.engine.close()
 
 
+def _plan(checkpoint: Checkpoint, requests: Sequence[Request]) -> list[Planned | SaysoError]:
+    states: list[Planned | SaysoError] = []
+    for request in requests:
+        try:
+            plans = _salted(checkpoint.plans(request), request.tenant)
+            states.append(Planned(request, plans, distinct_prompts(plans)))
+        except SaysoError as error:
+            states.append(error)
+    return states
+
+
 def _salted(plans: list[Plan], tenant: str) -> list[Plan]:
     if not tenant:
         return plans
@@ -265,19 +270,15 @@ def _salted(plans: list[Plan], tenant: str) -> list[Plan]:
     return [dataclasses.replace(plan, prompts=[salted[prompt] for prompt in plan.prompts]) for plan in plans]
 
 
-async def _off_loop_if_large(tokenize: Callable[[Request], T], request: Request) -> T:
-    texts = request.state, [(q.kind, q.instructions, q.options) for q in request.questions]
-    if not request.images and len(pickle.dumps(texts)) <= _INLINE_BYTES:
-        return tokenize(request)
-    return await asyncio.to_thread(tokenize, request)
+async def _prepared(checkpoint: Checkpoint, request: Request) -> Checkpoint:
+    """Raises if the request's questions are at fault."""
+    questions_alone = dataclasses.replace(request, state="", images=())
+    return await _off_loop_if_large(partial(checkpoint.prepared_for, questions_alone), [questions_alone])
 
 
-def _readout(plan: Plan, outputs: Mapping[Prompt, Output]) -> Readout:
-    scale, own = plan.scale, [outputs[prompt] for prompt in plan.prompts]
-    tokens = tuple(prompt.labels[at] for prompt in plan.prompts for at in outputs[prompt].estimated)
-    if scale.isolated:
-        estimated = [at for at, output in enumerate(own) if output.estimated]
-    else:
-        estimated = sorted({at for output in own for at in output.estimated})
-    logprobs = list(scale.merge(plan.readings(own)))
-    return Readout(logprobs, list(scale.bias) or [0.0] * len(logprobs), scale.temperature, tuple(estimated), tokens)
+async def _off_loop_if_large(tokenize: Callable[[], T], requests: Sequence[Request]) -> T:
+    size = sum(question.size for question in requests[0].questions)
+    size += sum(len(r.state if isinstance(r.state, str) else pickle.dumps(r.state)) for r in requests)
+    if size <= _INLINE_SIZE and not any(request.images for request in requests):
+        return tokenize()
+    return await asyncio.to_thread(tokenize)
