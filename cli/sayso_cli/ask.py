@@ -58,9 +58,11 @@ def ask(
     query = validate(SystemOneRequest, body)
     response = _ask_model(query, settings) if settings else _ask_server(query, url or DEFAULT_URL, timeout)
     if as_json:
+        from pydantic_core import to_jsonable_python
+
         from sayso.server.dialects.systemone import response_to
 
-        print_json(response_to(response).model_dump())
+        print_json(to_jsonable_python(response_to(response)))
     else:
         console().print(_table(response.answers))
         for name, answer in response.answers.items():

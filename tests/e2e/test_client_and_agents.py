@@ -167,7 +167,8 @@ async def test_an_agent_lists_the_tools_and_gets_the_oracles_answers(server, lla
     # This state is text, though it looks like JSON.
     state, questions = '{"wet":true}', {"q": samples.choice(3)}
     async with agent(*([way, llama] if way == "--model" else [way, server.url, "--url-model", "plain"])) as client:
-        assert [tool.name for tool in (await client.list_tools()).tools] == ["decide", "decide_many", "describe_model"]
+        names = [tool.name for tool in (await client.list_tools()).tools]
+        assert names == ["decide", "decide_many", "list_questions", "describe_model"]
         one = await client.call_tool("decide", {"state": state, "questions": questions})
         many = await client.call_tool("decide_many", {"states": [state, LONG, None], "questions": questions})
         described = await client.call_tool("describe_model", {})

@@ -1,21 +1,19 @@
 """Answers as callers read them, derived from the probabilities. Nothing is rounded."""
 
-import copy
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from sayso.core.decision import Content, Origin, Question, Referral, Request, Result, Usage, Verdict
+from sayso.core.decision import Content, Origin, Question, Referral, Request, Result, Usage, Verdict, own_copy
 from sayso.errors import UnsupportedRequestError
 
-
-def is_absent(value: object) -> bool:
-    return value is None
-
-
+# Pydantic calls this for each field of each answer, and a function of our own would be several times slower.
+is_absent = partial(operator.is_, None)
 # Every dialect's answers have these five fields.
 FitName = Annotated[str | None, Field(exclude_if=is_absent, description="The fit that made this answer, if any did.")]
 FitId = Annotated[str | None, Field(exclude_if=is_absent, description="It changes whenever that fit does.")]
@@ -146,7 +144,7 @@ def answer(question: Question, p: Sequence[float], verdict: Verdict = NO_FIT) ->
         score=_clamp(math.fsum(level * value for level, value in enumerate(p)), len(p) - 1),
         confidence=score_confidence(p),
         # Many requests share one question, and a caller may change what it is given.
-        legend=copy.deepcopy(question.options),
+        legend={name: own_copy(level) for name, level in question.options.items()},
         probabilities=probabilities,
         **origin,
     )

@@ -1,6 +1,5 @@
 """Questions as callers write them, and their validation into the internal request."""
 
-import copy
 import json
 import pickle
 from collections.abc import Iterable, Mapping
@@ -33,6 +32,7 @@ from sayso.core.decision import (
     Content,
     Question,
     Request,
+    own_copy,
 )
 from sayso.core.memo import Memo
 from sayso.core.misspelling import STORED, refusal, refuse_lookalikes
@@ -228,9 +228,9 @@ def _parsed(questions: Any, info: ValidationInfo) -> tuple[Question, ...]:
     if new := {name: question for name, question in questions.items() if name not in found}:
         checked = _QUESTIONS_OR_NAMES.validate_python(new, extra="ignore", context=info.context)
         for name, question in zip(new, to_questions(checked), strict=True):
-            found[name] = question = _own_copy(question)
+            found[name] = question
             if key := keys[name]:
-                _PARSED.add(key, question, max(len(key), question.size))
+                _PARSED.add(key, question, len(key))
     return tuple(map(found.__getitem__, keys))
 
 
@@ -240,12 +240,6 @@ def _key(value: object) -> bytes | None:
         return pickle.dumps(value)
     except (pickle.PicklingError, TypeError, AttributeError, RecursionError):
         return None
-
-
-def _own_copy(question: Question) -> Question:
-    """The caller may change its objects afterwards."""
-    instructions, options = copy.deepcopy((question.instructions, question.options))
-    return Question(question.name, question.kind, instructions, options, question.saved)
 
 
 ParsedQuestions = Annotated[
@@ -278,8 +272,11 @@ class Query(StateOnly):
 
 
 def to_questions(questions: Mapping[str, Noul | Choice | Score | str]) -> tuple[Question, ...]:
+    """The results share nothing with the caller's objects, which may change afterwards."""
     return tuple(
-        Question.by_name(name, q) if isinstance(q, str) else Question(name, q.type, q.instructions, _options(q))
+        Question.by_name(name, q)
+        if isinstance(q, str)
+        else Question(name, q.type, own_copy(q.instructions), _options(q))
         for name, q in questions.items()
     )
 
@@ -289,7 +286,7 @@ def about_each(states: Iterable[object], request: Request) -> list[Request | Say
     requests: list[Request | SaysoError] = []
     for index, state in enumerate(states):
         try:
-            requests.append(Request(**{**vars(request), "state": _content(state)}))
+            requests.append(request.changed(state=_content(state)))
         except PydanticCustomError as error:
             requests.append(InvalidRequestError([Problem(loc=["states", index], msg=error.message(), type=error.type)]))
     return requests
@@ -297,11 +294,12 @@ def about_each(states: Iterable[object], request: Request) -> list[Request | Say
 
 def _options(question: Noul | Choice | Score) -> dict[str, Content | None]:
     if isinstance(question, Choice):
-        return question.criteria
+        return {name: own_copy(description) for name, description in question.criteria.items()}
     if isinstance(question, Score):
-        return {str(index): level for index, level in enumerate(question.criteria)}
-    criteria = question.criteria
-    return {"false": criteria.false if criteria else None, "true": criteria.true if criteria else None}
+        return {str(index): own_copy(level) for index, level in enumerate(question.criteria)}
+    if not (criteria := question.criteria):
+        return {"false": None, "true": None}
+    return {"false": own_copy(criteria.false), "true": own_copy(criteria.true)}
 
 
 QueryT = TypeVar("QueryT", bound=BaseModel)

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from mcp import types
 from mcp.server.lowlevel import Server
 from pydantic import BaseModel, Field
+from pydantic_core import to_jsonable_python
 
 from sayso.client.base import BaseDecider, adecide_many
 from sayso.core import strict_json
@@ -22,12 +23,12 @@ MAX_STATES = 256
 # A state is not among these, because text that looks like JSON is still text.
 _STRUCTURED = ("questions", "states", "images")
 _QUESTIONS = (
-    "questions maps a name of your choice to a question. "
+    "questions maps a name of your choice to a question, or to the name of a saved one from list_questions. "
     '{"type": "noul", "instructions": "..."} is a yes/no question, and gives the probability of yes. '
     '{"type": "choice", "instructions": "...", "criteria": {"option": "its description or null"}} gives the likeliest '
     "option and each one's probability. "
     '{"type": "score", "instructions": "...", "criteria": ["lowest level", "highest level"]} gives the expected level, '
-    "counting from 0. If an answer has x_act, act on it alone only where that is true."
+    "counting from 0. If an answer has x_act, act on it alone only where that is true. Otherwise x_refer says why not."
 )
 
 
@@ -47,18 +48,20 @@ class NoArguments(BaseModel):
 
 
 async def _decide(asking: BaseDecider, query: Decide) -> dict[str, Any]:
-    return response_to(await asking.adecide(query.state, query.questions, images=query.images)).model_dump()
+    return response_to(await asking.adecide(query.state, query.questions, images=query.images))
 
 
 async def _decide_many(asking: BaseDecider, query: DecideMany) -> dict[str, Any]:
     outcomes = await adecide_many(asking, query.states, query.questions)
-    return {
-        "results": [{"error": str(o)} if isinstance(o, SaysoError) else response_to(o).model_dump() for o in outcomes]
-    }
+    return {"results": [{"error": str(o)} if isinstance(o, SaysoError) else response_to(o) for o in outcomes]}
 
 
 async def _describe(asking: BaseDecider, _: NoArguments) -> dict[str, Any]:
     return dataclasses.asdict(await asyncio.to_thread(lambda: asking.provenance))
+
+
+async def _list_questions(asking: BaseDecider, _: NoArguments) -> dict[str, Any]:
+    return {"questions": [each.model_dump(exclude={"earlier"}) for each in await asyncio.to_thread(asking.questions)]}
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +83,11 @@ _TOOLS = {
         _decide_many,
         f"Answers the same questions about each of up to {MAX_STATES} states, in order. A state that fails has an "
         f"error in its place. {_QUESTIONS}",
+    ),
+    "list_questions": _Tool(
+        NoArguments,
+        _list_questions,
+        "Lists the saved questions, which were fitted on labelled examples, with their options and their scores.",
     ),
     "describe_model": _Tool(
         NoArguments,
@@ -121,7 +129,7 @@ def server_for(ready: Callable[[], Awaitable[BaseDecider]]) -> Server[Any]:
             if not (tool := _TOOLS.get(call.name)):
                 raise UnsupportedRequestError(f"Unknown tool. The tools are {', '.join(_TOOLS)}.")
             arguments = validate(tool.arguments, _decoded(call.arguments or {}), extra="forbid")
-            found = await tool.run(await ready(), arguments)
+            found = to_jsonable_python(await tool.run(await ready(), arguments))
         except SaysoError as error:
             return types.CallToolResult(content=[types.TextContent(text=str(error))], is_error=True)
         text = json.dumps(found, ensure_ascii=False)

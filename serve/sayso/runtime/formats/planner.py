@@ -142,30 +142,30 @@ class Checkpoint:
         The plans of learned questions share one prompt. A request for features gets one plan, with that prompt.
         """
         if request.operation == "features":
-            return self._unfitted_plans(request, with_features=True)
+            return self._unfitted_plans(request, request.questions, with_features=True)
         if not self.calibration or request.operation == "warm":
-            return self._unfitted_plans(request)
+            return self._unfitted_plans(request, request.questions)
         fits, questions = self.calibration, request.questions
         matches = fits.match_jointly(questions) if self.answers_jointly else list(map(fits.match, questions))
         if saved := [match.question for match in matches if match and match.question.saved]:
             check_echoed(request.batch_size * sum(question.echoed for question in saved))
         pairs = zip(request.questions, matches, strict=True)
         asked = (match.question if match else question for question, match in pairs if not _is_learned(match))
-        request = dataclasses.replace(request, questions=tuple(asked))
-        plans = self._unfitted_plans(request, with_features=any(map(_is_learned, matches)))
+        plans = self._unfitted_plans(request, tuple(asked), with_features=any(map(_is_learned, matches)))
         in_order = iter(plans)
         return [_fitted(plans[-1] if _is_learned(match) else next(in_order), match) for match in matches]
 
-    def _unfitted_plans(self, request: Request, *, with_features: bool = False) -> list[Plan]:
-        """With `with_features`, one more plan follows those of the request's questions."""
-        for question in request.questions:
+    def _unfitted_plans(
+        self, request: Request, questions: tuple[Question, ...], *, with_features: bool = False
+    ) -> list[Plan]:
+        """Asks `questions` in place of the request's. With `with_features`, one more plan follows theirs."""
+        for question in questions:
             self._check_supported(question)
-        if with_features and self.answers_jointly and request.questions:
+        if with_features and self.answers_jointly and questions:
             # The features must not depend on the questions, nor the answers on the features' question.
-            alone = dataclasses.replace(request, questions=())
-            return self._unfitted_plans(request) + self._unfitted_plans(alone, with_features=True)
-        if with_features:
-            request = dataclasses.replace(request, questions=(*request.questions, FEATURE_QUESTION))
+            return self._unfitted_plans(request, questions) + self._unfitted_plans(request, (), with_features=True)
+        if with_features or questions is not request.questions:
+            request = request.changed(questions=(*questions, FEATURE_QUESTION) if with_features else questions)
         images.check_count(len(request.images), self.max_images)
         state, tokenizer = as_text(request.state), self.writer.tokenizer
         shifts = [rotation.shifts(question, self.rotations) for question in request.questions]

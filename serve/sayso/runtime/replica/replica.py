@@ -172,7 +172,7 @@ class Replica:
         began, first = time.monotonic(), requests[0]
         with self.scheduler.admitting(first):
             # Plan: find each question's fit, and write its prompts.
-            states = await _off_loop_if_large(partial(_plan, checkpoint, requests), requests)
+            states = await _off_loop_if_large(partial(_plan, checkpoint, requests), checkpoint, requests)
             prompts = [prompt for state in states if isinstance(state, Planned) for prompt in state.prompts]
             preparation = (planned := time.monotonic()) - began
             if first.operation == "warm":
@@ -273,11 +273,12 @@ def _salted(plans: list[Plan], tenant: str) -> list[Plan]:
 async def _prepared(checkpoint: Checkpoint, request: Request) -> Checkpoint:
     """Raises if the request's questions are at fault."""
     questions_alone = dataclasses.replace(request, state="", images=())
-    return await _off_loop_if_large(partial(checkpoint.prepared_for, questions_alone), [questions_alone])
+    return await _off_loop_if_large(partial(checkpoint.prepared_for, questions_alone), checkpoint, [questions_alone])
 
 
-async def _off_loop_if_large(tokenize: Callable[[], T], requests: Sequence[Request]) -> T:
-    size = sum(question.size for question in requests[0].questions)
+async def _off_loop_if_large(tokenize: Callable[[], T], checkpoint: Checkpoint, requests: Sequence[Request]) -> T:
+    # A sentence encoder only looks its questions up, which is far quicker than tokenizing them.
+    size = sum(question.size for question in requests[0].questions) // (1 if checkpoint.max_options else 16)
     size += sum(len(r.state if isinstance(r.state, str) else pickle.dumps(r.state)) for r in requests)
     if size <= _INLINE_SIZE and not any(request.images for request in requests):
         return tokenize()

@@ -5,6 +5,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
+from pydantic_core import to_json
 
 from sayso.core.answers import Answer, Decision
 from sayso.core.requests import SystemOneRequest
@@ -21,18 +22,14 @@ class SystemOneResponse(BaseModel):
     model: str
     answers: dict[str, Answer]
     usage: TokenUsage
-    x_estimated_options: dict[str, list[str]] = Field(
-        {}, exclude_if=lambda options: not options, description="By question, options that the engine left out."
-    )
+    x_estimated_options: dict[str, list[str]] = Field({}, description="By question, options that the engine left out.")
 
 
-def response_to(decided: Decision) -> SystemOneResponse:
-    return SystemOneResponse.model_construct(
-        model=decided.model,
-        answers=decided.answers,
-        usage=TokenUsage(input_tokens=decided.usage.input_tokens, output_tokens=decided.usage.output_tokens),
-        x_estimated_options=decided.estimated_options,
-    )
+def response_to(decided: Decision) -> dict[str, Any]:
+    """Returns the fields of a `SystemOneResponse`. That class is only the schema, since it is slow to build."""
+    usage = {"input_tokens": decided.usage.input_tokens, "output_tokens": decided.usage.output_tokens}
+    fields = {"model": decided.model, "answers": decided.answers, "usage": usage}
+    return fields | {"x_estimated_options": decided.estimated_options} if decided.estimated_options else fields
 
 
 async def respond(handler: RequestHandler, http: Request, body: Any, parts: Mapping[str, bytearray]) -> Response:
@@ -40,7 +37,7 @@ async def respond(handler: RequestHandler, http: Request, body: Any, parts: Mapp
     handler.choose_route(http, query.model)
     request = await query.with_images(handler.image_collector(), parts)
     answered = await handler.decide(http, request)
-    return reply(answered, response_to(answered.decision()).model_dump_json())
+    return reply(answered, to_json(response_to(answered.decision())).decode())
 
 
 def routes(handler: RequestHandler) -> APIRouter:

@@ -4,6 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
+from pydantic_core import to_json
 
 from sayso.core import decision
 from sayso.core.answers import check_echoed
@@ -67,17 +68,13 @@ def _check_size(states: int, questions: tuple[decision.Question, ...]) -> None:
     check_echoed(states * sum(question.echoed for question in questions))
 
 
-def _entry(outcome: Answered | SaysoError) -> AnsweredState | FailedState:
+def _entry(outcome: Answered | SaysoError) -> dict[str, Any]:
+    """Returns the fields of an `AnsweredState` or a `FailedState`."""
     if isinstance(outcome, SaysoError):
-        status, error_type, message = classify(outcome)
-        return FailedState(error=StateError(status=status, error_type=error_type, message=message))
+        return {"error": dict(zip(StateError.model_fields, classify(outcome), strict=True))}
     decided = outcome.decision()
-    return AnsweredState.model_construct(
-        **dict(response_to(decided)),
-        x_origin=decided.origin,
-        x_computed_tokens=decided.usage.computed_tokens,
-        x_cached_tokens=decided.usage.cached_tokens,
-    )
+    tokens = {"x_computed_tokens": decided.usage.computed_tokens, "x_cached_tokens": decided.usage.cached_tokens}
+    return response_to(decided) | {"x_origin": decided.origin} | tokens
 
 
 def routes(handler: RequestHandler) -> APIRouter:
@@ -96,7 +93,7 @@ def routes(handler: RequestHandler) -> APIRouter:
             input_tokens=sum(result.usage.input_tokens for result in results),
             output_tokens=sum(result.usage.output_tokens for result in results),
         )
-        body = BatchResponse.model_construct(results=list(map(_entry, outcomes)), total_usage=total)
-        return Response(body.model_dump_json(), headers=cost_headers(results), media_type="application/json")
+        body = to_json({"results": list(map(_entry, outcomes)), "total_usage": total})
+        return Response(body, headers=cost_headers(results), media_type="application/json")
 
     return router
