@@ -62,3 +62,13 @@ def test_the_lines_of_a_cascade_and_of_a_shadow_open_whole():
         [path] = (STORED / "routes").glob(f"{stem}-*")
         written = list(map(json.loads, path.read_text().splitlines()))
         assert [line.model_dump() for line in lines.read(STORED / "routes", kind)] == written
+
+
+def test_a_log_of_version_2_opens_whole_and_knows_what_was_asked_by_name(tmp_path):
+    log = STORED.with_name("v2-log") / "log"
+    for kind, stem in lines.STEMS.items():
+        written = [json.loads(text) for path in sorted(log.glob(f"{stem}-*")) for text in path.read_text().splitlines()]
+        assert written and [line.model_dump() for line in lines.read(log, kind)] == written
+    invoke(f"suite build {log} --states {STORED}/tickets.csv --question {STORED}/questions.json -o {tmp_path}")
+    [case] = open_suite(tmp_path).cases()
+    assert (case.labels, list(case.questions[0].options)) == ({"topic": "loan"}, ["loan", "pay", "close"])

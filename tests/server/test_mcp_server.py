@@ -9,6 +9,7 @@ import pytest
 from sayso import Decider
 from sayso.server.mcp_server import server_for
 from tests import samples
+from tests.saved_questions import NEW_FIT, OLD_FIT, fits_text
 from tests.scripted import until
 
 # This state is text, though it looks like JSON.
@@ -77,3 +78,12 @@ async def test_a_cancelled_call_has_its_work_dropped(decider, monkeypatch, tool)
         await until(lambda: running)
         call.cancel()
         await until(lambda: not running)
+
+
+async def test_an_agent_lists_the_saved_questions_and_asks_one_by_name(llama, open_checkpoint):
+    with Decider(llama, calibration=fits_text(open_checkpoint(llama), NEW_FIT, OLD_FIT)) as decider:
+        async with agent(decider) as client:
+            [saved] = (await client.call_tool("list_questions", {})).structured_content["questions"]
+            found = await client.call_tool("decide", {"state": STATE, "questions": {"q": saved["name"]}})
+    answer = found.structured_content["answers"]["q"]
+    assert (answer["x_fit_id"], answer["probabilities"].keys()) == (NEW_FIT.id, saved["criteria"].keys())

@@ -14,6 +14,7 @@ from sayso.operation.settings import Settings
 from sayso.runtime.calibration import source
 from sayso.runtime.calibration.file import HeldOutScores
 from sayso.runtime.calibration.gate import Gate
+from sayso.runtime.formats import with_fits
 from sayso.runtime.replica.replica import Replica
 from sayso.runtime.scheduler.limits import Limits
 from sayso.server.app import create_app
@@ -39,11 +40,16 @@ ROUTES = {
 }
 
 
+@pytest.fixture(scope="module")
+def checkpoint(llama, open_checkpoint):
+    return open_checkpoint(llama)
+
+
 @pytest.fixture
-async def server(llama, open_checkpoint, oracle_for, tmp_path, monkeypatch):
+async def server(llama, checkpoint, backend, oracle_for, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("keys").write_text("all\nfew models=old\n")
-    checkpoint, features = open_checkpoint(llama), numpy.array([oracle_for(llama).features(STATE)], numpy.float32)
+    features = numpy.array([oracle_for(llama).features(STATE)], numpy.float32)
     more = (
         learned(GATED, name="gated", gate=Gate.of(features, cut=0.9999)),
         learned(DOUBT, top=1, name="doubt"),
@@ -61,8 +67,11 @@ async def server(llama, open_checkpoint, oracle_for, tmp_path, monkeypatch):
     def record(metric, value, *labels):
         counts[metric.name, *labels] += value
 
-    backends = {n: Local(await Replica.load(own, Limits(), record=record)) for n, own in settings.catalog.items()}
-    catalog = Catalog({name: Served(backend, record) for name, backend in backends.items()}, settings, record)
+    backends = {
+        name: Local(Replica(with_fits(checkpoint, own), backend.replica.engine, own, Limits(), record=record))
+        for name, own in settings.catalog.items()
+    }
+    catalog = Catalog({name: Served(each, record) for name, each in backends.items()}, settings, record)
     await catalog.reloader.start(ROUTES, strict=True)
     transport, headers = httpx.ASGITransport(create_app(catalog, settings)), {"authorization": "Bearer all"}
     async with httpx.AsyncClient(transport=transport, base_url="http://sayso", headers=headers) as client:
@@ -77,8 +86,6 @@ async def server(llama, open_checkpoint, oracle_for, tmp_path, monkeypatch):
 
         yield SimpleNamespace(client=client, post=post, ask=ask, counts=counts, backends=backends)
     catalog.close()
-    for backend in backends.values():
-        backend.replica.close()
 
 
 async def logged(kind, count):
@@ -186,7 +193,7 @@ async def test_a_shadow_answers_a_name_in_its_own_wording_or_else_in_the_live_on
     assert agreed == len(likeliest(live) & likeliest(shadows))
 
 
-def test_a_start_says_once_how_a_fit_gets_a_gate(checkpoint, caplog):
+def test_a_start_says_once_how_a_fit_gets_a_gate(caplog, checkpoint):
     gated = learned(GATED, name="gated", gate=Gate.of(numpy.eye(1, 256), cut=0))
     text = fits_text(checkpoint, learned(OLD, name="from before gates"), gated, fit_for("level", LEVEL))
     source.open_fits(source.pin(text))

@@ -15,7 +15,7 @@ def invalid(kind: str, message: str) -> InvalidRequestError:
 def parse(body: bytes | bytearray, first_line: int = 1, wrapping: int = 0) -> Any:
     """`wrapping` is how many levels a file of Sayso's may put around what a user wrote."""
     try:
-        value = json.loads(body, object_pairs_hook=_object, parse_constant=_constant)
+        value = _DECODER.decode(body.decode(json.detect_encoding(body), "surrogatepass"))
     except json.JSONDecodeError as error:
         where = f"line {error.lineno + first_line - 1}, column {error.colno}"
         raise invalid("json_invalid", f"Not valid JSON: {error.msg.removesuffix(' at')} at {where}") from None
@@ -46,3 +46,7 @@ def duplicate(key: str) -> InvalidRequestError:
 
 def _constant(name: str) -> Any:
     raise invalid("json_invalid", f"Not valid JSON: {name} is not a number")
+
+
+# json.loads would build a new one for each call.
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_constant=_constant)

@@ -128,7 +128,8 @@ class Fit(documents.Record):
     @property
     def id(self) -> str:
         """This is an answer's `x_fit_id`: a hash of all that its answers depend on. A head makes it slow to compute."""
-        return documents.digest(self.model_dump(exclude=_HISTORY))[:12]
+        # The default bias is the integer 0, which a file gives back as 0.0.
+        return documents.digest(self.model_dump(exclude=_HISTORY) | {"bias": float(self.bias)})[:12]
 
     @property
     def name(self) -> str:
