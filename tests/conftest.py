@@ -4,6 +4,7 @@ import functools
 import gc
 import importlib.metadata
 import os
+import platform
 import re
 import shutil
 import sys
@@ -17,6 +18,9 @@ from tests.commands import ROOT, program
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
+# Most tests hold answers to float32's bounds. This makes `dtype: auto` mean float32 on any CPU, in servers too.
+if platform.machine() == "x86_64":
+    os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
 for name in [name for name in os.environ if name.startswith("SAYSO_") and not name.startswith("SAYSO_TEST_")]:
     del os.environ[name]
 
@@ -66,6 +70,12 @@ def memory_returned():
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         gc.collect()
         trim(0)
+
+
+@pytest.fixture
+def cpu_with_bfloat16(monkeypatch):
+    """`dtype: auto` means bfloat16 in this process. A CPU that lacks the instructions emulates them."""
+    monkeypatch.setattr("sayso.runtime.engines.placement.cpu_has_bfloat16", lambda: True)
 
 
 @pytest.fixture(scope="session")

@@ -23,7 +23,17 @@ def cpu_has_bfloat16() -> bool:
     """AMD's processors multiply in it from Zen 4, and Intel's Xeons from Sapphire Rapids. Others emulate it, slowly."""
     import torch
 
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16")) and torch.backends.mkldnn.is_available()
+    # ATEN_CPU_CAPABILITY may hold torch to older instructions.
+    uses_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return uses_avx512 and onednn_takes_bfloat16() and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def onednn_takes_bfloat16() -> bool:
+    """It does with AVX-512, if only by emulation."""
+    import torch
+
+    has_onednn = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    return has_onednn and bool(torch.cpu.get_capabilities().get("avx512_bw"))
 
 
 def cores() -> list[int]:

@@ -10,7 +10,7 @@ from packaging.version import Version
 from sayso.errors import ResourceError, SettingsError
 from sayso.operation.settings import ModelSettings
 from sayso.runtime.checkpoint import Weights
-from sayso.runtime.engines.hardware import free_memory, gpu_count, gpu_has_bfloat16
+from sayso.runtime.engines.hardware import cpu_has_bfloat16, free_memory, gpu_count, gpu_has_bfloat16
 
 GIB = 2**30
 DEFAULT_CACHE_GIB = 2.0
@@ -87,8 +87,7 @@ def choose_dtype(weights: Weights, settings: ModelSettings, placement: Placement
     if settings.dtype != "auto":
         return settings.dtype
     if placement == Placement("transformers", "cpu"):
-        # float32 is exact, and most CPUs only emulate the 16-bit types.
-        return "float32"
+        return "bfloat16" if cpu_has_bfloat16() else "float32"
     if weights.encoder:
         # Its makers' package runs it so, and it is small enough for float32.
         return weights.backbone.dtype

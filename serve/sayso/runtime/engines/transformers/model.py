@@ -1,5 +1,6 @@
 """A transformers model with its adapter applied and its head cut down to the labels."""
 
+import logging
 import os
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +16,7 @@ from sayso.errors import CheckpointError, ResourceError, one_line
 from sayso.runtime.checkpoint import Weights
 from sayso.runtime.checkpoint.backbone import HEAD, Backbone, in_multimodal_model
 from sayso.runtime.checkpoint.merging import merged
+from sayso.runtime.engines.hardware import onednn_takes_bfloat16
 
 _ONEDNN_WEIGHTS = 2**18
 
@@ -57,7 +59,43 @@ def load_model(weights: Weights, dtype: str, device: str, *, merge: bool) -> Any
             else:
                 _adapt(language.get_submodule(name), a, b, getattr(torch, dtype), merge=merge)
     model.set_output_embeddings(torch.nn.Identity() if weights.scorer else head)
+    if (device, dtype) == ("cpu", "bfloat16"):
+        _mix_precisions(model)
     return model
+
+
+def decoder_layers(model: Any) -> Any:
+    """Architectures give this list different names."""
+    lists = (module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
+    return max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters()))
+
+
+def _mix_precisions(model: Any) -> None:
+    """Keeps the sum that runs through the layers in float32, and the norms. All else in a layer stays in bfloat16."""
+    layers = decoder_layers(model)
+    inner = set(layers.modules())
+    for module in model.get_decoder().modules():
+        if type(module) is torch.nn.Linear:
+            module.forward = partial(_multiply, module)
+        elif "Norm" in type(module).__name__ and not any(module.children()):
+            module.float()
+            if module in inner:
+                module.register_forward_hook(lambda _, __, normed: normed.bfloat16())
+    widening = layers[0].register_forward_pre_hook(lambda _, inputs: (inputs[0].float(), *inputs[1:]))
+    try:
+        model(torch.zeros(1, 2, dtype=torch.long), use_cache=False)
+    except Exception as error:
+        logging.getLogger("sayso").info("This model needs its sums in bfloat16: %s", one_line(error))
+        widening.remove()
+
+
+def _multiply(layer: torch.nn.Linear, hidden: torch.Tensor) -> Any:
+    if not layer.weight.is_mkldnn:
+        if not onednn_takes_bfloat16():
+            return linear(hidden.bfloat16(), layer.weight, layer.bias)
+        # This waits for the first call, because a model that reads a layer's weight itself cannot read this layout.
+        layer.weight = torch.nn.Parameter(torch.ops.mkldnn._reorder_linear_weight(layer.weight, 512), False)
+    return torch.ops.mkldnn._linear_pointwise(hidden.bfloat16(), layer.weight, layer.bias, "none", [], "")
 
 
 def load_from_tensors(backbone: Backbone, tensors: dict[str, torch.Tensor], dtype: str, device: str) -> Any:
@@ -134,4 +172,4 @@ def _adapt(module: Any, a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype, *,
 def _add_update(
     a: torch.Tensor, b: torch.Tensor, _: torch.nn.Module, inputs: tuple[torch.Tensor], output: torch.Tensor
 ) -> torch.Tensor:
-    return output + linear(linear(inputs[0], a), b)
+    return output + linear(linear(inputs[0].to(a.dtype), a), b)

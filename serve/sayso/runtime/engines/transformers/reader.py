@@ -4,9 +4,10 @@ import copy
 import inspect
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,7 +16,9 @@ from transformers.cache_utils import DynamicLayer
 from sayso.errors import one_line
 from sayso.runtime.checkpoint import Weights
 from sayso.runtime.checkpoint.networks import scores_or_features
-from sayso.runtime.prompts import Images, Marks
+from sayso.runtime.engines.transformers.model import decoder_layers
+from sayso.runtime.engines.transformers.packing import Pack
+from sayso.runtime.prompts import Images, Prefix, Prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,10 +34,21 @@ class State:
 
 EMPTY = State(0, None, 0)
 
-# packed: all questions in one row, masked from each other. rows: a row and a copy of the state for each question.
+
+class Reading(NamedTuple):
+    state: State
+    # For each prompt, its logprobs over all the labels, or what the scorer makes of its marks.
+    rows: list[list[float]]
+    # For each prompt, the tokens that were computed. The first that needs a shared token pays for it.
+    costs: list[int]
+
+
+# packed: a state and its questions in one row. rows: a row and a copy of the state for each question.
 # whole: the model's cache cannot be continued exactly, so nothing is shared.
 Layout = Literal["packed", "rows", "whole"]
 
+# The most that the rows of one pass take for their copies of the state.
+_COPIED_BYTES = 2**29
 _FLOAT32_TOLERANCE = 1e-3
 # In 16 bits, rounding may move logprobs by this share of what another state would.
 _HALF_TOLERANCE = 0.2
@@ -53,6 +67,9 @@ class Reader:
         self._rope_index = getattr(model.base_model, "get_rope_index", None)
         # Later releases of transformers rename it. Models take any keyword, so the wrong one would be ignored.
         self._cache = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        self.short_context = weights.backbone.short_context or weights.context_limit
+        for module in _last_steps(model):
+            module.forward = partial(self._where_read, module.forward)
         self.layout: Layout = "whole"
         if weights.shares_prefixes:
             tokens = weights.labels or range(weights.backbone.vocabulary)
@@ -80,95 +97,113 @@ class Reader:
             inputs["position_ids"] = positions.expand_as(tokens)
         return inputs
 
+    def _forward(self, tokens: torch.Tensor, read: Sequence[int], **inputs: Any) -> Any:
+        """Runs the model, and returns logits for the positions that are `read`. The last layer works only on those."""
+        self._read = torch.tensor(read, device=self._device)
+        return self._model(tokens, logits_to_keep=self._read, **inputs)
+
+    def _where_read(self, forward: Callable[[torch.Tensor], torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
+        if self.layout == "whole":
+            # The other layouts are checked against this one, so it leaves nothing out.
+            return forward(hidden)
+        found = forward(hidden[:, self._read])
+        return found.new_zeros(*hidden.shape[:2], found.shape[2]).index_copy_(1, self._read, found)
+
     @torch.inference_mode()
-    def extend(self, state: State, tokens: list[int], images: Images | None = None) -> State:
-        ids, length = self._tensor([tokens]), state.length + len(tokens)
-        inputs = self._inputs(state, ids, images) | {self._cache: copy.deepcopy(state.past)}
-        past = getattr(self._model(ids, use_cache=True, logits_to_keep=1, **inputs), self._cache)
+    def extend(self, state: State, prefix: Prefix) -> State:
+        """Returns the state after `prefix`, which begins with the tokens of `state`."""
+        if (length := len(prefix.tokens)) == state.length:
+            return state
+        ids = self._tensor([prefix.tokens[state.length :]])
+        inputs = self._inputs(state, ids, None if state.length else prefix.images)
+        inputs[self._cache] = copy.deepcopy(state.past)
+        past = getattr(self._forward(ids, [ids.shape[1] - 1], use_cache=True, **inputs), self._cache)
         shift = int(inputs["position_ids"].max()) + 1 - length if self._rope_index else 0
         return State(length, past, _size(past), shift)
 
+    def packs(self, prompt: Prompt) -> bool:
+        """A whole prompt with images needs the model's own mask, and a long one its own encoding of positions."""
+        is_whole_with_images = prompt.prefix.images and not prompt.prefix.tokens
+        return self.layout == "packed" and len(prompt) <= self.short_context and not is_whole_with_images
+
     @torch.inference_mode()
-    def read(
-        self, state: State, suffixes: list[list[int]], images: Images | None = None, marks: Sequence[Marks] = ()
-    ) -> list[list[float]]:
-        """Returns each suffix's logprobs over all the labels, or what the scorer makes of its `marks`.
-
-        Only suffixes that are whole prompts have `images`.
-        """
-        if images:
-            tails = [self._rows(state, [suffix], images)[0] for suffix in suffixes]
+    def read(self, known: State, prefix: Prefix, prompts: Sequence[Prompt]) -> Reading:
+        """All the `prompts` begin with `prefix`, which begins with the tokens of `known`."""
+        if self.packs(prompts[0]):
+            start = self.extend(known, prefix) if prefix.images and not known.length else known
+            state, tails, costs = self._packed(start, len(prefix.tokens), prompts)
         else:
-            tails = self._packed(state, suffixes) if self.packs(state) else self._rows(state, suffixes)
+            state = start = self.extend(known, prefix)
+            images = None if state.length else prefix.images
+            step = 1 if images else max(1, _COPIED_BYTES // max(1, state.size))
+            parts = (prompts[at : at + step] for at in range(0, len(prompts), step))
+            tails = [tail for part in parts for tail in self._rows(state, part, images)]
+            costs = [len(prompt) - state.length for prompt in prompts]
+        costs[0] += start.length - known.length
         if score := self._score:
-            pairs = zip(tails, marks or [()] * len(tails), strict=True)
-            return [scores_or_features(score, hidden, own).tolist() for hidden, own in pairs]
-        rows: list[list[float]] = torch.cat(tails).cpu().double().log_softmax(-1).tolist()
-        return rows
+            pairs = zip(tails, prompts, strict=True)
+            return Reading(state, [scores_or_features(score, tail, p.marks).tolist() for tail, p in pairs], costs)
+        return Reading(state, torch.cat(tails).cpu().double().log_softmax(-1).tolist(), costs)
 
-    def _tail(self, suffix: list[int]) -> int:
-        """Returns how many of a suffix's last positions are read."""
-        return len(suffix) if self._score else 1
+    def _tail(self, prompt: Prompt) -> int:
+        """Returns how many of a prompt's last positions are read."""
+        return len(prompt.suffix) if self._score else 1
 
-    def packs(self, state: State) -> bool:
-        return self.layout == "packed" and state.past is not None
+    def _packed(self, state: State, keep: int, prompts: Sequence[Prompt]) -> tuple[State, Any, list[int]]:
+        tails = list(map(self._tail, prompts))
+        pack = Pack(prompts, tails, state.past, state.length, keep)
+        tokens, positions = self._tensor([pack.tokens]), self._tensor([pack.positions]) + state.shift
+        with pack.attended(self._model.config.get_text_config()):
+            logits = self._forward(tokens, pack.read, position_ids=positions, use_cache=False).logits
+        if keep > state.length:
+            state = State(keep, pack.kept, _size(pack.kept), state.shift)
+        return state, logits[0].split(tails), pack.costs
 
-    def _packed(self, state: State, suffixes: list[list[int]]) -> Any:
-        owner = self._tensor([[index for index, suffix in enumerate(suffixes) for _ in suffix]])
-        own = (owner == owner.T).tril()
-        mask = torch.cat([own.new_ones(len(own), state.length), own], dim=1)
-        first = state.length + state.shift
-        tails = list(map(self._tail, suffixes))
-        ends = zip(itertools.accumulate(map(len, suffixes)), tails, strict=True)
-        return (
-            self._model(
-                self._tensor([list(itertools.chain(*suffixes))]),
-                position_ids=self._tensor([[first + at for suffix in suffixes for at in range(len(suffix))]]),
-                attention_mask=mask[None, None],
-                use_cache=True,
-                logits_to_keep=self._tensor([[at for end, tail in ends for at in range(end - tail, end)]])[0],
-                **{self._cache: copy.deepcopy(state.past)},
-            )
-            .logits[0]
-            .split(tails)
-        )
-
-    def _rows(self, state: State, suffixes: list[list[int]], images: Images | None = None) -> Any:
-        past = copy.deepcopy(state.past)
-        if past is not None and len(suffixes) > 1:
+    def _rows(self, state: State, prompts: Sequence[Prompt], images: Images | None = None) -> Any:
+        past, rests = copy.deepcopy(state.past), [prompt.tokens[state.length :] for prompt in prompts]
+        if past is not None and len(rests) > 1:
             # Unlike batch_repeat_interleave, this also repeats a hybrid model's recurrent states.
-            past.reorder_cache(torch.zeros(len(suffixes), dtype=torch.long, device=self._device))
+            past.reorder_cache(torch.zeros(len(rests), dtype=torch.long, device=self._device))
         # Padding on the right needs no mask: in a causal model it cannot reach the positions we read.
-        width = max(map(len, suffixes))
-        tokens = self._tensor([suffix + [0] * (width - len(suffix)) for suffix in suffixes])
-        keep = width - min(len(suffix) - self._tail(suffix) for suffix in suffixes)
+        width = max(map(len, rests))
+        tokens = self._tensor([rest + [0] * (width - len(rest)) for rest in rests])
         inputs = self._inputs(state, tokens, images) | ({} if past is None else {self._cache: past})
         if not self._is_causal:
             # Attention sees all of its own row but the padding. The recurrent layers stay causal.
-            is_real = torch.arange(width, device=self._device) < self._tensor([[len(suffix)] for suffix in suffixes])
+            is_real = torch.arange(width, device=self._device) < self._tensor([[len(rest)] for rest in rests])
             inputs["attention_mask"] = {"full_attention": is_real[:, None, None], "linear_attention": None}
-        logits = self._model(tokens, use_cache=past is not None, logits_to_keep=keep, **inputs).logits
-        unpadded = (row[: keep - width + len(suffix)] for row, suffix in zip(logits, suffixes, strict=True))
-        return [row[-self._tail(suffix) :] for row, suffix in zip(unpadded, suffixes, strict=True)]
+        spans = [(len(rest) - self._tail(prompt), len(rest)) for rest, prompt in zip(rests, prompts, strict=True)]
+        logits = self._forward(tokens, range(min(spans)[0], width), use_cache=past is not None, **inputs).logits
+        # A model that ignores logits_to_keep gives every position, so they are counted from the end.
+        skipped = width - logits.shape[1]
+        return [row[start - skipped : end - skipped] for row, (start, end) in zip(logits, spans, strict=True)]
 
     def _find_layout(self, tokens: list[int]) -> Layout:
-        """Tries each layout on a short prompt, against the same prompt read whole."""
-        prefix, other, suffixes = tokens[:32], tokens[32:64][::-1], [tokens[64:92], tokens[92:]]
-        expected = [self.read(EMPTY, [prefix + suffix])[0] for suffix in suffixes]
-        tolerance = _FLOAT32_TOLERANCE
+        """Tries each layout on short prompts, against the same prompts read whole."""
+        prefix, suffixes = Prefix(tokens[:32]), [tokens[64:92], tokens[92:]]
+
+        def read_whole(state: list[int]) -> list[list[float]]:
+            return self.read(EMPTY, Prefix([]), [Prompt(Prefix(state), suffix) for suffix in suffixes]).rows
+
+        expected, tolerance = read_whole(prefix.tokens), _FLOAT32_TOLERANCE
         if self._model.dtype != torch.float32:
-            tolerance = _HALF_TOLERANCE * _gap(self.read(EMPTY, [other + suffix for suffix in suffixes]), expected)
+            tolerance = _HALF_TOLERANCE * _gap(read_whole(tokens[32:64][::-1]), expected)
         layouts: tuple[Layout, ...] = ("packed", "rows")
         for layout in layouts:
             self.layout = layout
             # Each architecture that cannot do it fails in a way of its own.
             try:
-                state = self.extend(self.extend(EMPTY, prefix[:16]), prefix[16:])
-                is_fit = self.layout == "rows" or self._attends_plainly(state)
-                if is_fit and _gap(self.read(state, suffixes), expected) <= tolerance:
-                    return self.layout
+                state, rows = self.extend(EMPTY, Prefix(prefix.tokens[:16])), []
+                if layout == "packed" and not self._attends_plainly(state):
+                    continue
+                # The first question computes the rest of the state, and the second reads what was kept of it.
+                for suffix in suffixes:
+                    state, [row], _ = self.read(state, prefix, [Prompt(prefix, suffix)])
+                    rows.append(row)
+                if _gap(rows, expected) <= tolerance:
+                    return layout
             except Exception as error:
-                logging.getLogger("sayso").info("This model cannot be read as %s: %s", self.layout, one_line(error))
+                logging.getLogger("sayso").info("This model cannot be read as %s: %s", layout, one_line(error))
         logging.getLogger("sayso").warning(
             "This model's cache cannot be shared exactly, so every prompt is read whole."
         )
@@ -179,6 +214,13 @@ class Reader:
         config = self._model.config.get_text_config()
         is_plain = config._attn_implementation == "sdpa" and bool(getattr(config, "rope_parameters", None))
         return is_plain and all(type(layer) is DynamicLayer for layer in state.past.layers)
+
+
+def _last_steps(model: Any) -> list[Any]:
+    """Returns the parts of the last layer that work on each position alone, and make no key or value."""
+    parts = dict(decoder_layers(model)[-1].named_modules())
+    names = ["self_attn.q_proj", "self_attn.o_proj", *(["mlp"] if "mlp.down_proj" in parts else [])]
+    return [parts[name] for name in names if name in parts]
 
 
 def _gap(rows: list[list[float]], others: list[list[float]]) -> float:

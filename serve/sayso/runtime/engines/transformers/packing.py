@@ -1,0 +1,145 @@
+"""Several prompts as one row without padding, which the model reads through transformers' attention interface."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from torch.nn.functional import pad
+from transformers import AttentionInterface, DynamicCache
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from sayso.runtime.engines.hardware import onednn_takes_bfloat16
+from sayso.runtime.prompts import Prompt
+
+_ATTENTION = "sayso_packed"
+# Some models do not hand their keyword arguments on to the attention function.
+_current: ContextVar["Pack"] = ContextVar("pack")
+# By device, how many tokens attend at once. Each such block reads only the keys that one of its tokens may see.
+_BLOCK_TOKENS = {"cpu": 128, "mps": 512, "cuda": 2048}
+
+
+class _Block(NamedTuple):
+    rows: list[slice]
+    # The rows whose keys it reads, after the cached ones.
+    seen: list[slice]
+    # It is added to the scores of the last keys. Every row sees the keys before those.
+    mask: torch.Tensor
+
+
+class Pack:
+    """The tokens of `prompts` after the first `start`, which are in `past`.
+
+    What a prompt's state has in common with the state before it is there only once. So the tokens form a tree, written
+    depth first, and each is seen by an unbroken run of tokens that begins with itself.
+    """
+
+    def __init__(self, prompts: Sequence[Prompt], tails: Sequence[int], past: Any, start: int, keep: int) -> None:
+        self.tokens: list[int] = []
+        self.positions: list[int] = []
+        # The rows that are read, which are the last `tails` of each prompt.
+        self.read: list[int] = []
+        # The tokens that each prompt adds.
+        self.costs: list[int] = []
+        # The keys and values of the first `keep` tokens, cached ones included.
+        self.kept = DynamicCache()
+        self._past, self._start, self._keep = past, start, keep
+        self._ends = numpy.zeros(sum(len(prompt) - start for prompt in prompts), int)
+        self._blocks: dict[bool, list[_Block]] = {}
+        path: list[int] = []
+        previous: list[int] = []
+        for prompt, tail in zip(prompts, tails, strict=True):
+            state = prompt.prefix.tokens[start:]
+            shared = common_length([state, previous])
+            new, previous = state[shared:] + prompt.suffix, state
+            path[shared:] = range(len(self.tokens), len(self.tokens) + len(new))
+            self.tokens += new
+            self.positions += range(start + shared, len(prompt))
+            self.read += path[-tail:]
+            self.costs.append(len(new))
+            self._ends[path] = len(self.tokens)
+
+    @contextmanager
+    def attended(self, config: Any) -> Iterator[None]:
+        """Meanwhile, the model with this config calls `attend` in place of its own attention, and makes no mask."""
+        own, config._attn_implementation, token = config._attn_implementation, _ATTENTION, _current.set(self)
+        try:
+            yield
+        finally:
+            config._attn_implementation = own
+            _current.reset(token)
+
+    def attend(self, module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scaling: float) -> Any:
+        layer = module.layer_idx
+        keys = [self._past.layers[layer].keys] if self._start else []
+        values = [self._past.layers[layer].values] if self._start else []
+        if self._keep > self._start:
+            state = [slice(self._keep - self._start)]
+            self.kept.update(_join(keys, key, state), _join(values, value, state), layer)
+        is_last = layer == module.config.num_hidden_layers - 1
+        if is_last not in self._blocks:
+            self._blocks[is_last] = list(self._split(self.read if is_last else range(len(self.tokens)), query))
+        is_onednns = query.is_cpu and query.dtype == torch.bfloat16 and onednn_takes_bfloat16()
+        attend = _by_products if is_onednns else _fused
+        parts = []
+        for rows, seen, mask in self._blocks[is_last]:
+            inputs = _join([], query, rows), _join(keys, key, seen), _join(values, value, seen)
+            parts.append(attend(module, *inputs, mask, scaling))
+        output = torch.cat(parts, 1)
+        if is_last:
+            output, found = output.new_zeros(1, len(self.tokens), *output.shape[2:]), output
+            output[:, self.read] = found
+        return output
+
+    def _split(self, rows: Sequence[int], like: torch.Tensor) -> Iterator[_Block]:
+        size, ends = _BLOCK_TOKENS[like.device.type], self._ends
+        for block in numpy.split(numpy.array(rows), range(size, len(rows) - size // 2, size)):
+            [seen] = numpy.nonzero(block.min() < ends[: block.max() + 1])
+            is_masked = (block.min() <= seen) | (ends[seen] <= block.max())
+            last = seen[is_masked.argmax() :]
+            hidden = torch.as_tensor((block[:, None] < last) | (ends[last] <= block[:, None]), device=like.device)
+            yield _Block(_runs(block), _runs(seen), like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf))
+
+
+def common_length(rows: Sequence[list[int]]) -> int:
+    """Returns how many tokens all the rows begin with."""
+    first, last = min(rows), max(rows)
+    return next((at for at, token in enumerate(first) if token != last[at]), len(first))
+
+
+def _runs(places: numpy.ndarray) -> list[slice]:
+    runs = numpy.split(places, numpy.flatnonzero(numpy.diff(places) != 1) + 1)
+    return [slice(int(run[0]), int(run[-1]) + 1) for run in runs]
+
+
+def _join(cached: list[torch.Tensor], new: torch.Tensor, runs: list[slice]) -> torch.Tensor:
+    return torch.cat([*cached, *(new[:, :, run] for run in runs)], 2)
+
+
+def _fused(module: Any, query: Any, key: Any, value: Any, mask: torch.Tensor, scaling: float) -> Any:
+    whole = pad(mask, (key.shape[2] - mask.shape[1], 0))
+    return sdpa_attention_forward(module, query, key, value, whole[None, None], scaling=scaling)[0]
+
+
+def _by_products(_: Any, query: Any, key: Any, value: Any, mask: torch.Tensor, scaling: float) -> Any:
+    """On a CPU, torch's fused attention multiplies with MKL, which is several times slower than oneDNN on AMD's."""
+    (_, heads, rows, width), groups = query.shape, key.shape[1]
+    # Softmax ignores what all keys have in common. Without that part the scores are small, and lose less in rounding.
+    key -= key.mean(2, keepdim=True)
+    scores = query.new_empty(groups, heads // groups * rows, key.shape[2])
+    scores.baddbmm_(query.reshape(groups, -1, width), key[0].mT, beta=0, alpha=scaling)
+    scores.view(heads, rows, -1)[..., -mask.shape[1] :].add_(mask)
+    # oneDNN's softmax is twice as fast as torch's, copies included. Both sum in float32.
+    weights = scores.to_mkldnn().softmax(-1).to_dense()
+    return torch.bmm(weights, value[0]).view(1, heads, rows, -1).transpose(1, 2)
+
+
+def _attention(
+    module: Any, query: Any, key: Any, value: Any, attention_mask: None, *, scaling: float, **_: Any
+) -> tuple[torch.Tensor, None]:
+    return _current.get().attend(module, query, key, value, scaling), None
+
+
+AttentionInterface.register(_ATTENTION, _attention)
