@@ -1,6 +1,8 @@
 import asyncio
+import gc
 import gzip
 import json
+import weakref
 
 import pytest
 
@@ -140,3 +142,21 @@ async def test_the_costliest_body_within_the_limits_is_read_by_an_idle_gateway(p
 
 async def test_millions_of_small_values_are_refused_before_they_are_parsed(post):
     assert (await post(with_state(b"[" + b"[]," * body.MAX_VALUES))).status_code == 413
+
+
+async def test_a_refused_state_is_freed_without_waiting_for_the_garbage_collector(client, backend, monkeypatch):
+    decide, seen, long = backend.decide, weakref.WeakValueDictionary(), "wet box " * 9000
+
+    def watched(requests, seconds):
+        seen["request"] = requests[0]
+        return decide(requests, seconds)
+
+    monkeypatch.setattr(backend, "decide", watched)
+    gc.disable()
+    try:
+        for route, states in (("systemone", {"state": long}), ("systemone/batch", {"states": [long, "A box."]})):
+            response = await client.post(f"/v1/{route}", json=states | {"questions": {"q": {"type": "noul"}}})
+            assert "max_tokens_exceeded" in response.text
+            await until(lambda: not seen)
+    finally:
+        gc.enable()

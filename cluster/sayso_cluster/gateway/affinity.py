@@ -46,15 +46,11 @@ def _opening(state: bytes) -> bytes:
     return state if len(state) < MIN_OPENING else state[: 4 ** ((len(state).bit_length() - 1) // 2)]
 
 
-def estimate_tokens(questions: Iterable[Question]) -> int:
-    return sum(
-        _TOKENS_PER_QUESTION + _TOKENS_PER_OPTION * len(question.options) + question.size // _BYTES_PER_TOKEN
-        for question in questions
-    )
+def _tokens(question: Question) -> int:
+    return _TOKENS_PER_QUESTION + _TOKENS_PER_OPTION * len(question.options) + question.size // _BYTES_PER_TOKEN
 
 
-def affinity(request: Request, *, shares_prefixes: bool = True, question_tokens: int = 0) -> Affinity:
-    """A caller that has estimated the questions' tokens already may pass them."""
+def affinity(request: Request, *, shares_prefixes: bool = True) -> Affinity:
     state, digests = bare_state(request)
     tenant = request.tenant.encode()
     if request.cache_key:
@@ -62,7 +58,7 @@ def affinity(request: Request, *, shares_prefixes: bool = True, question_tokens:
     else:
         home = _digest(b"".join([tenant, *digests[:1], _opening(state)]))
     whole = _digest(b"".join([tenant, *digests, state]))
-    question_tokens = question_tokens or estimate_tokens(request.questions)
+    question_tokens = sum(map(_tokens, request.questions))
     image_tokens = sum(min(image.pixels // _PIXELS_PER_TOKEN, _MOST_IMAGE_TOKENS) for image in request.images)
     state_tokens = len(state) // _BYTES_PER_TOKEN + image_tokens
     if shares_prefixes:

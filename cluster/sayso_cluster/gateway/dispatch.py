@@ -19,7 +19,7 @@ from sayso.errors import (
 )
 from sayso.operation import metrics
 from sayso.runtime.health import HealthState
-from sayso_cluster.gateway.affinity import Affinity, affinity, estimate_tokens
+from sayso_cluster.gateway.affinity import Affinity, affinity
 from sayso_cluster.gateway.crashes import Crashes
 from sayso_cluster.gateway.ledger import Ledger, Ticket
 from sayso_cluster.gateway.roster import QUIET_SECONDS, Roster
@@ -73,10 +73,9 @@ class Dispatcher:
 
     def place(self, requests: Sequence[Request]) -> Iterator[Ticket]:
         """Chooses a replica for each state of a batch, if Ray offers any. The caller must close the tickets."""
-        offered, tokens = self.roster.offered, estimate_tokens(requests[0].questions if requests else ())
-        candidates = self.roster.candidates((), offered)
+        candidates = self.roster.candidates((), offered := self.roster.offered)
         for request in requests:
-            key = affinity(request, shares_prefixes=self.shares_prefixes, question_tokens=tokens)
+            key = affinity(request, shares_prefixes=self.shares_prefixes)
             ticket = Ticket(self._ledger, key, lambda _: candidates)
             if offered:
                 ticket.place(offered)

@@ -88,6 +88,8 @@ def start_ray(
     os.environ["RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S"] = "0.1"
     # By default a frozen proxy lives for 5 s after Ray has given it up. Its replacement would find the ports taken.
     os.environ["RAY_kill_worker_timeout_milliseconds"] = "100"  # noqa: SIM112
+    # By default Ray lowers its workers' priority, and any other program, a client too, would hold up the answers.
+    os.environ.setdefault("RAY_worker_niceness", "0")
     if not haproxy:
         # With that callback, this only lets Ray's proxy take a port that has just been closed.
         os.environ["SERVE_SOCKET_REUSE_PORT_ENABLED"] = "1"

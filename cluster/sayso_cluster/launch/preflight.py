@@ -58,14 +58,10 @@ def check_keys(settings: Settings) -> None:
 
 def listen(host: str, port: int, flags: str = "--port or --host") -> socket.socket:
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         reason = (error.strerror or str(error)).partition(" (while")[0].lower()
         raise ResourceError(f"Cannot listen on {host}, port {port}: {reason}. Choose another {flags}.") from None
-    # Connections inherit this. asyncio sets it only on sockets that name their protocol, which these do not.
-    # Without it, a response's body waits some 40 ms for the client to acknowledge the headers.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
 
 
 def check_metrics_port(settings: Settings, port: int) -> None:

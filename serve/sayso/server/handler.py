@@ -98,9 +98,13 @@ class RequestHandler:
                 f"The request was not answered within this server's deadline_seconds, {self.settings.deadline:g}. "
                 "Try again, or ask less at once."
             ) from None
-        if isinstance(answered, SaysoError):
+        if isinstance(answered, Answered):
+            return answered
+        try:
             raise answered
-        return answered
+        finally:
+            # With the traceback, this name would make a cycle that keeps the body until the garbage collector runs.
+            del answered
 
     async def decide_many(
         self, http: Request, requests: Sequence[decision.Request | SaysoError]
@@ -127,9 +131,10 @@ class RequestHandler:
         assert this.name and this.route
         this.model = this.route.first_model(requests[0])
         outcomes = await self.catalog.decide(this.name, this.route, requests, seconds)
+        # An error's traceback is dropped, because its frames hold both the states and the error itself.
         found = {
-            at: outcome if isinstance(outcome, SaysoError) else self._answered(http, at, asked[at], outcome)
-            for at, outcome in zip(asked, outcomes, strict=True)
+            at: o.with_traceback(None) if isinstance(o, SaysoError) else self._answered(http, at, asked[at], o)
+            for at, o in zip(asked, outcomes, strict=True)
         }
         if this.route.shadow and (live := [a for a in found.values() if isinstance(a, Answered) and a.answers]):
             self._shadow(http, live)

@@ -52,6 +52,8 @@ class Exchange:
     # A System One body came to another dialect's route.
     is_system_one: bool = False
     key: Key | None = None
+    # Its JSON is too large to be checked on the event loop.
+    is_large: bool = False
     # Its share of the gateway's memory, in bytes.
     held: int = 0
     # These are released once the response has been sent.

@@ -85,9 +85,9 @@ async def read_body(request: Request) -> tuple[Any, dict[str, bytearray]]:
     if encoding != "identity" and encoding not in _DECOMPRESSORS:
         raise UnknownEncodingError("The content encoding is unknown. Send gzip, zstd or none.")
     bodies: Bodies = request.app.state.bodies
-    body = await _receive(request, bodies)
+    this, body = exchange(request.scope), await _receive(request, bodies)
     if len(body) > _SMALL:
-        exchange(request.scope).since = time.monotonic()
+        this.since = time.monotonic()
     if encoding != "identity":
         plain = decompress(body, encoding, _SMALL) if len(body) <= _SMALL else None
         if plain is None and (plain := await bodies.in_thread(decompress, body, encoding, MAX_BODY)) is None:
@@ -98,8 +98,8 @@ async def read_body(request: Request) -> tuple[Any, dict[str, bytearray]]:
     if content_type.lower().startswith("multipart/"):
         parts = await bodies.in_thread(_split, body, content_type)
         body = parts.pop("request")
-    request.state.is_large = len(body) > _SMALL
-    if not request.state.is_large:
+    this.is_large = len(body) > _SMALL
+    if not this.is_large:
         return parse(body), parts
     if (values := sum(map(body.count, (b",", b"[", b"{")))) > MAX_VALUES:
         raise BodyTooLargeError(f"The body has over {MAX_VALUES:,} commas and opening brackets.")
@@ -116,7 +116,7 @@ async def validated(request: Request, schema: type[QueryT], body: Any) -> QueryT
 async def off_loop_if_large(request: Request, check: Callable[..., T], *args: Any) -> T:
     """A large body is checked off the event loop, where it would hold up every other request."""
     bodies: Bodies = request.app.state.bodies
-    return await bodies.in_thread(check, *args) if request.state.is_large else check(*args)
+    return await bodies.in_thread(check, *args) if exchange(request.scope).is_large else check(*args)
 
 
 async def _receive(request: Request, bodies: Bodies) -> bytearray:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 from typing import Any
 
 import prometheus_client
@@ -57,11 +57,12 @@ class Exporter:
         return prometheus_client.generate_latest(_KeysView(self.registry, key) if key else self.registry)
 
     def recorder(self, model: str) -> Recorder:
-        return partial(self._record, model)
+        # Finding a series takes longer than recording in it. The registry keeps each one for ever anyway.
+        @cache
+        def method(metric: Metric, labels: tuple[str, ...]) -> Any:
+            return getattr(self._instruments[metric].labels(*labels, model), _METHODS[metric.kind])
 
-    def _record(self, model: str, metric: Metric, value: float, /, *labels: str) -> None:
-        series = self._instruments[metric].labels(*labels, model)
-        getattr(series, _METHODS[metric.kind])(value)
+        return lambda metric, value, /, *labels: method(metric, labels)(value)
 
     def collect(self) -> Iterator[Family]:
         """Yields vLLM's own metrics, which it keeps in the default registry."""

@@ -1,6 +1,7 @@
 """One process that loads the models and answers HTTP."""
 
 import asyncio
+import gc
 import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 
 import prometheus_client
 import uvicorn
+import uvloop
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sayso.core.decision import Outcome, Provenance, Request, Result
@@ -67,7 +69,7 @@ class LocalBackend:
 def serve(settings: Settings, listen: Callable[[], socket.socket], on_ready: OnReady) -> None:
     """Returns after Ctrl-C or SIGTERM, once the requests in flight are answered."""
     # asyncio.run would hold Ctrl-C back until the model has loaded.
-    loop = asyncio.new_event_loop()
+    loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
     try:
         loop.run_until_complete(_run(settings, listen, on_ready))
@@ -111,6 +113,8 @@ async def _run(settings: Settings, listen: Callable[[], socket.socket], on_ready
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=DRAIN_SECONDS,
         )
+        # A full collection would walk every object of the libraries, while all requests wait.
+        gc.freeze()
         listener = listen()
         on_ready(failures.causes)
         # uvicorn raises the signal again once it has drained.
