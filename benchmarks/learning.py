@@ -1,33 +1,42 @@
-"""`sayso learn` on CLINC150: its accuracy beside scikit-learn's, and how well its threshold keeps its promise."""
+"""`sayso learn` on CLINC150: its accuracy beside scikit-learn's, what its gate refers, and how well it keeps its promise."""
 
 import copy
+import dataclasses
+import hashlib
 import json
 import shutil
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy
-from threadpoolctl import threadpool_limits
+import pandas
 
+import sayso
 from benchmarks import page
 from benchmarks.setup import Setup, log
-from sayso import Decider
 from sayso.core.decision import Request
-from sayso.data.jobs import PinnedDecider, read_features
+from sayso.data.jobs import FeatureMatrix, PinnedDecider, read_features
 from sayso.data.suites.suite import Suite, open_suite
-from sayso.fitting import heads, method, scores
-from sayso.fitting.thresholds import Cut, Promise
+from sayso.fitting import method
+from sayso.fitting.estimate import Estimate
+from sayso.fitting.from_suite import Learnable
+from sayso.fitting.rows import Rows, TrainingSet
+from sayso.fitting.scores import Scores
+from sayso.fitting.thresholds import Promise
 from sayso.operation.settings import ModelSettings
+from sayso.runtime.calibration.file import Fit
 from sayso.runtime.formats import open_checkpoint
-from tests import releases
-from tests.commands import ROOT, sayso
+from tests import commands, releases
+from tests.commands import ROOT
 
 FOLDER = ROOT / ".cache/bench/clinc150"
-MODELS = {"all-MiniLM-L6-v2": releases.MINILM, "SmolLM2-135M": releases.SMOL}
+ENCODER = "all-MiniLM-L6-v2"
+MODELS = {ENCODER: releases.MINILM, "SmolLM2-135M": releases.SMOL}
 PROMISE = Promise(0.05, 0.1)
-RESAMPLES = 200
+RESAMPLES, SUITE_ROWS, SEEDS = 200, 1500, 20
 LEFT_OUT_INTENTS = 30
 
 
@@ -38,7 +47,7 @@ def rows_of(setup: Setup, part: str) -> list[dict[str, str]]:
 
 
 def run(*args: object) -> str:
-    if (done := sayso(*args)).returncode:
+    if (done := commands.sayso(*args)).returncode:
         raise SystemExit(done.stderr)
     return done.stdout
 
@@ -61,70 +70,60 @@ class Data:
     features: numpy.ndarray
     labels: numpy.ndarray
     is_fit: numpy.ndarray
+    texts: numpy.ndarray
+    intents: numpy.ndarray
 
     @classmethod
     def read(cls, setup: Setup, name: str) -> "Data":
-        """The features are kept on disk, as `sayso learn` keeps them, so a second part need not read them again."""
-        suite = build_suite(setup)
-        log(f"reading the features of {name}")
-        with Decider(MODELS[name], engine="transformers") as decider:
-            matrix = read_features(PinnedDecider.of(decider), suite, FOLDER / f"{name}.json.features").matrix
-        labels = numpy.unique([case.labels["label"] for case in suite.cases()], return_inverse=True)[1]
-        return cls(suite, matrix, labels, numpy.array([case.part == "fit" for case in suite.cases()]))
+        cases = list((suite := build_suite(setup)).cases())
+        intents, labels = numpy.unique([case.labels["label"] for case in cases], return_inverse=True)
+        is_fit = numpy.array([case.part == "fit" for case in cases])
+        texts = numpy.array([case.request["state"] for case in cases], object)
+        return cls(suite, _features(name, suite), labels, is_fit, texts, intents)
 
-    def learn(self, rows: numpy.ndarray) -> "Answers":
-        options, labels = numpy.unique(self.labels[rows], return_inverse=True)
-        estimate, held_out = heads.fit(self.features[rows], labels, method.folds(labels), options=len(options))
-        p = numpy.concatenate([p for _, p in estimate.probabilities(self.features, numpy.arange(len(self.labels)))])
-        right = (options[p.argmax(axis=1)] == self.labels).astype(float)
-        return Answers(p.max(axis=1), right, PROMISE.choose(*held_out()))
+    def frame(self, rows: numpy.ndarray) -> pandas.DataFrame:
+        parts = numpy.where(self.is_fit[rows], "train", "test")
+        return pandas.DataFrame({"text": self.texts[rows], "label": self.intents[self.labels[rows]], "part": parts})
+
+    def training_set(self, frame: pandas.DataFrame, **building: Any) -> TrainingSet:
+        """Does what `sayso suite build` and `sayso learn` do up to the fitting, with the features at hand."""
+        found = Learnable.of(sayso.build_suite(frame, label="label", **building))
+        positions = {text: at for at, text in enumerate(self.texts)}
+        features = self.features[[positions[case.request["state"]] for case in found.suite.cases()]]
+        return found.training_set(found.questions[0], FeatureMatrix(features, {}))
+
+    def score(self, fit: Fit, rows: numpy.ndarray) -> Scores:
+        """A row of an intent that the fit lacks is wrong, whatever its answer."""
+        options = {option: at for at, option in enumerate(fit.asked.options)}
+        wanted = numpy.array([options.get(intent, -1) for intent in self.intents])[self.labels[rows]]
+        return _score(fit, self.features[rows], wanted, gated=True)
 
 
-@dataclass(frozen=True, slots=True)
-class Answers:
-    """A head's answers to every row, and its threshold from cross-validation."""
+def _features(name: str, suite: Suite) -> numpy.ndarray:
+    """They are kept on disk, as `sayso learn` keeps them, so a second part need not read them again."""
+    log(f"reading the features of {name}")
+    with sayso.Decider(MODELS[name], engine="transformers", dtype="float32") as decider:
+        return read_features(PinnedDecider.of(decider), suite, FOLDER / f"{name}.json.features").matrix
 
-    top: numpy.ndarray
-    right: numpy.ndarray
-    cut: Cut
 
-    def acts(self, test: numpy.ndarray) -> numpy.ndarray:
-        """Returns every row's `x_act`, if the suite's test part is these rows."""
-        threshold = PROMISE.confirm(self.cut, self.top[test], self.right[test]).threshold
-        return self.top >= (threshold.top if threshold else numpy.inf)
-
-    def outcome(self, rest: numpy.ndarray, draw: numpy.random.Generator) -> tuple[bool, float, float]:
-        """Takes a third of `rest` for the test part, and scores the other rows.
-
-        Returns whether the promise broke, the share that was acted on, and that of the threshold that flatters.
-        """
-        test, scored = numpy.split(draw.permutation(numpy.flatnonzero(rest)), [rest.sum() // 3])
-        acts, right = self.acts(test)[scored], self.right[scored]
-        graded = scores.Graded(self.top[scored], right, *[numpy.zeros(len(right))] * 3)
-        covered, accuracies = scores.coverage_curve(graded)
-        flattering = covered[accuracies >= 1 - PROMISE.max_error].max(initial=0) / len(right)
-        return (1 - right[acts]).sum() > PROMISE.max_error * acts.sum(), acts.mean(), flattering
+def _score(fit: Fit, features: numpy.ndarray, labels: numpy.ndarray, *, gated: bool) -> Scores:
+    rows = Rows(features, numpy.arange(len(labels)), labels, numpy.empty(len(labels), object))
+    return rows.score(Estimate(fit.temperature, head=fit.head), fit.threshold, fit.gate if gated else None)
 
 
 def accuracy(setup: Setup) -> str:
     columns = []
     for name, model in MODELS.items():
         data, flags = Data.read(setup, name), ("--model", model, "--engine", "transformers", "--json")
-        [report] = json.loads(
-            run("learn", data.suite.folder, *flags, "--max-error", 0.05, "-o", FOLDER / f"{name}.json")
-        )
+        (output := FOLDER / f"{name}.json").unlink(missing_ok=True)
+        [report] = json.loads(run("learn", data.suite.folder, *flags, "--dtype", "float32", "-o", output))
         test, before = report["test"], report["sample_before"]
-        is_unknown = numpy.isin(data.labels, numpy.random.default_rng(0).permutation(150)[:LEFT_OUT_INTENTS])
-        acts = data.learn(data.is_fit & ~is_unknown).acts(~data.is_fit & ~is_unknown)
         columns.append(
             {
                 "accuracy": f"{test['accuracy']:.1%}",
                 "scikit-learn's, on the hidden state": f"{_rival(data, model):.1%}",
                 "unlearned, on 50 of the rows": f"{before['accuracy']:.0%}" if before else "it refuses",
                 "calibration error": f"{test['calibration_error']:.3f}",
-                f"`x_act` is true for rows of {LEFT_OUT_INTENTS} intents that were left out": (
-                    f"{acts[~data.is_fit & is_unknown].mean():.1%}"
-                ),
             }
         )
         log(str(columns[-1]))
@@ -180,24 +179,80 @@ def _last_hidden_states(suite: Suite, model: str) -> numpy.ndarray:
     return numpy.load(path)
 
 
-def promise(setup: Setup) -> str:
-    ways = ("the data set's own fit rows", "fit rows drawn from all")
-    headings = ("model; fit rows", "resamples over 5% wrong", "acts on", "the threshold that flatters acts on", "ratio")
-    table = page.Rows("learning-promise", headings, [f"{name}; {way}" for name in MODELS for way in ways])
-    for name in MODELS:
-        data, draw = Data.read(setup, name), numpy.random.default_rng(0)
-        own, drawn = data.learn(data.is_fit), [draw.permutation(data.is_fit) for _ in range(RESAMPLES)]
-        # A small fit leaves a core idle at times, so two run at once.
-        with threadpool_limits(1), ThreadPoolExecutor(2) as threads:
-            anew = list(threads.map(data.learn, drawn))
-        outcomes = (
-            (own.outcome(~data.is_fit, draw) for _ in range(RESAMPLES)),
-            (each.outcome(~is_fit, draw) for each, is_fit in zip(anew, drawn, strict=True)),
-        )
-        for way, found in zip(ways, outcomes, strict=True):
-            broken, ours, theirs = numpy.sum(list(found), axis=0) / [1, RESAMPLES, RESAMPLES]
-            cells = [f"{broken:.0f} of {RESAMPLES}", f"{ours:.1%}", f"{theirs:.1%}", f"{ours / theirs:.0%}"]
-            table.add(f"{name}; {way}", cells, setup.describe(method="the transformers engine in float32"))
-            page.write("learning-promise", str(table))
-            log(f"{name}; {way}: {cells}")
-    return str(table)
+def gate(setup: Setup) -> str:
+    """Each cell is without the gate and with it, at one threshold."""
+    data, cells = Data.read(setup, ENCODER), []
+    others = sayso.build_suite(pandas.DataFrame(rows_of(setup, "oos")).assign(label="none"), label="label")
+    off_topic, every = _features(ENCODER, others), numpy.arange(len(data.labels))
+    banking = pandas.read_csv(ROOT / "examples/banking.csv").rename(columns={"intent": "label"})
+    is_new = numpy.isin(data.labels, numpy.random.default_rng(0).permutation(150)[:LEFT_OUT_INTENTS])
+
+    def acts(fit: Fit, features: numpy.ndarray) -> list[float]:
+        labels = numpy.zeros(len(features), int)
+        return [_score(fit, features, labels, gated=gated).acts_on or 0 for gated in (False, True)]
+
+    def measure(rows: TrainingSet, unfamiliar: numpy.ndarray = off_topic) -> list[float]:
+        scored = (fitted := method.fit(rows, PROMISE)).roles.scored
+        familiar = acts(fitted.fit, scored.inputs[scored.positions])
+        return [*familiar, fitted.test.wrong_when_acting or 0, *acts(fitted.fit, unfamiliar)]
+
+    seeds = [measure(data.training_set(banking, seed=seed)) for seed in range(SEEDS)]
+    found = {
+        "`examples/banking.csv`": seeds[0],
+        f"the same, as the mean of {SEEDS} seeds": numpy.mean(seeds, axis=0),
+        "CLINC150's validation rows": measure(data.training_set(data.frame(every), split="part")),
+        f"those, less {LEFT_OUT_INTENTS} intents, which are then the unfamiliar rows": measure(
+            data.training_set(data.frame(every[~is_new]), split="part"), data.features[is_new & ~data.is_fit]
+        ),
+    }
+    log(f"off-topic acts by seed: {[each[-1] for each in seeds]}")
+    for name, each in found.items():
+        shares = [f"{share:.1%}" for share in each]
+        cells.append((name, ", ".join(shares[:2]), shares[2], ", ".join(shares[3:])))
+    headings = (
+        "learned on",
+        "acts on familiar rows, without and with the gate",
+        "wrong among those",
+        "on unfamiliar rows",
+    )
+    return f"{page.table(headings, cells)}\n\n{setup.describe(method=f'{ENCODER} in float32')}"
+
+
+def promise(setup: Setup, resamples: int = RESAMPLES) -> str:
+    """Each resample builds a suite and learns from it. The rows that are not in that suite judge the fit."""
+    data, cells = Data.read(setup, ENCODER), []
+    ways = {
+        f"{SUITE_ROWS:,} rows drawn from all": partial(_drawn, data, 1),
+        "as many, each ten times": partial(_drawn, data, 10),
+        f"the validation rows to fit on, and {SUITE_ROWS:,} test rows": partial(_own_split, data, {}),
+    }
+    for number, (name, way) in enumerate(ways.items()):
+        found = []
+        for seed in range(resamples):
+            rows, rest = way(numpy.random.default_rng([number, seed]))
+            found.append(data.score(method.fit(rows, PROMISE).fit, rest))
+        errors = [each.wrong_when_acting for each in found if each.acts_on]
+        broken, acts_on = sum(e > PROMISE.max_error for e in errors), numpy.mean([e.acts_on or 0 for e in found])
+        cells.append((name, f"{broken} of {resamples}", len(errors), f"{acts_on:.1%}", f"{numpy.mean(errors):.1%}"))
+        log(str(cells[-1]))
+    table = page.table(
+        ("the suite", "resamples over 5% wrong", "with a threshold", "acts on", "wrong among those"), cells
+    )
+    return f"{table}\n\n{setup.describe(method=f'{ENCODER} in float32')}"
+
+
+def _drawn(data: Data, copies: int, draw: numpy.random.Generator) -> tuple[TrainingSet, numpy.ndarray]:
+    chosen, rest = numpy.split(draw.permutation(len(data.labels)), [SUITE_ROWS])
+    return data.training_set(data.frame(numpy.tile(chosen, copies))), rest
+
+
+def _own_split(data: Data, heads: dict, draw: numpy.random.Generator) -> tuple[TrainingSet, numpy.ndarray]:
+    """The head is learned from the same rows each time, and so `heads` keeps it."""
+    chosen, rest = numpy.split(draw.permutation(numpy.flatnonzero(~data.is_fit)), [SUITE_ROWS])
+    rows = data.training_set(data.frame(numpy.append(numpy.flatnonzero(data.is_fit), chosen)), split="part")
+
+    def estimator(inputs: numpy.ndarray, labels: numpy.ndarray) -> Estimate:
+        key = hashlib.sha256(inputs.tobytes() + labels.tobytes()).digest()
+        return heads.get(key) or heads.setdefault(key, rows.estimator(inputs, labels))
+
+    return dataclasses.replace(rows, estimator=estimator), rest

@@ -63,7 +63,7 @@ def _as_json(each: "Fitted") -> dict[str, object]:
         **{name: scores and dataclasses.asdict(scores) for name, scores in scored.items()},
         "recommended": not each.objection,
         "no_threshold_because": each.cut and each.cut.reason,
-        "cross_validation_refuted_by": each.cut and each.cut.refuted_by,
+        "threshold_rows": len(each.roles.choosing.labels),
     }
 
 

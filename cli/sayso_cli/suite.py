@@ -40,7 +40,7 @@ def build(
     ] = None,
     rows: Annotated[int | None, typer.Option(help="The most rows to choose.", show_default="all", min=1)] = None,
     fit_share: Annotated[
-        float | None, typer.Option(help="The share of them to fit on.", show_default="0.5", min=0, max=1)
+        float | None, typer.Option(help="The share of them to fit on.", show_default="0.8", min=0, max=1)
     ] = None,
     seed: Annotated[int, typer.Option(help="It decides which rows are chosen, and their parts.")] = 0,
     encoding: Encoding = None,

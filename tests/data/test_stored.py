@@ -29,7 +29,9 @@ def stored(tmp_path, monkeypatch):
 def test_the_suite_verifies_and_its_source_gives_the_same_rows(stored):
     assert "is unchanged" in invoke("suite verify suite")
     invoke("suite build tickets.csv --question complaint.json -o again")
-    assert list(open_suite(Path("again")).cases()) == list(open_suite(Path("suite")).cases())
+    # The default split has changed since.
+    again, then = ([dataclasses.replace(c, part="") for c in open_suite(Path(n)).cases()] for n in ("again", "suite"))
+    assert again == then
 
 
 def test_the_run_gives_its_scores_and_its_calibration(stored):

@@ -34,7 +34,7 @@ def test_what_calibrate_reports_is_what_the_calibrated_model_gives(folder, suite
     target = json.loads(Path("run/run.json").read_text())["target"]
     assert target["tokenizer_revision"] and target["provenance"]["format"] == "instruct"
     [fitted] = json.loads(invoke("calibrate run --per question --json"))
-    assert fitted["fit"]["rows"] == fitted["after"]["rows"] == 30 and fitted["fit"]["temperature"] != 1
+    assert (fitted["fit"]["rows"], fitted["after"]["rows"]) == (48, 12) and fitted["fit"]["temperature"] != 1
 
     assert "keeps question:team" in invoke("calibrate run --per type", "stderr")
     with pytest.raises(DataError, match="rows may overlap"):
@@ -46,7 +46,7 @@ def test_what_calibrate_reports_is_what_the_calibrated_model_gives(folder, suite
     [again] = json.loads(invoke("calibrate after --per question -o again.json --json"))
     assert again["before"]["log_loss"] == pytest.approx(fitted["before"]["log_loss"], abs=1e-4)
     assert again["fit"]["option_biases"] == pytest.approx(fitted["fit"]["option_biases"], abs=1e-2)
-    assert "30 of those are fit rows" in invoke("eval compare run after")
+    assert "48 of those are fit rows" in invoke("eval compare run after")
     assert "fit rows" not in invoke("eval compare run after --part test")
 
     invoke(f"batch rows.csv --question team.json {served} -o out.jsonl")
@@ -73,7 +73,9 @@ def test_a_threshold_is_served_as_it_was_scored(folder, llama):
     Path("rows.csv").write_text("\n".join(["text,label", *rows]))
     invoke("suite build rows.csv --question team.json -o suite")
     invoke(f"eval suite --model {llama}")
-    assert "needs 45 rows even if all of them are right, and there are 30" in invoke("calibrate run --max-error 0.05")
+    assert "needs 45 held-out rows even if all of them are right, and there are 28" in invoke(
+        "calibrate run --max-error 0.05"
+    )
     [fitted] = json.loads(invoke("calibrate run --max-error 0.3 --risk 0.2 --json"))
     served = json.loads(invoke(f"eval suite --model {llama} --calibration calibration.json -o after --json"))
     assert 0 < fitted["after"]["acts_on"] == pytest.approx(served["parts"]["test"]["acts_on"])

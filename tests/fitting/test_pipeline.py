@@ -95,7 +95,7 @@ def test_options_in_another_order_are_learned_as_one_question_and_other_wordings
         requests_file(tmp_path / "b.jsonl", reordered, ROWS[30:]),
     ]
     fits = sayso.learn(sayso.build_suite(files), decider)
-    assert [(each.fit.rows, each.sample.rows) for each in fits.fitted] == [(30, 30)]
+    assert [(each.fit.rows, each.sample.rows) for each in fits.fitted] == [(48, 12)]
     files.append(requests_file(tmp_path / "c.jsonl", TEAM | {"instructions": "Whose is it?"}, ROWS))
     fits = sayso.learn(sayso.build_suite(files, fit_share=1), decider, sample=0)
     assert len(fits.fitted) == 2 and any("have several: 'team'" in warning for warning in fits.warnings)

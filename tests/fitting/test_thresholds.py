@@ -36,7 +36,7 @@ def test_most_of_what_is_safe_is_accepted_even_if_that_is_under_a_fifth_of_the_r
 def test_45_rows_that_are_all_right_are_enough_and_44_are_not():
     assert 0.95**45 < 0.1 < 0.95**44
     assert PROMISE.choose(numpy.linspace(0.5, 1, 45), numpy.ones(45)).share == 1
-    assert "needs 45 rows" in PROMISE.choose(numpy.linspace(0.5, 1, 44), numpy.ones(44)).reason
+    assert "needs 45 held-out rows" in PROMISE.choose(numpy.linspace(0.5, 1, 44), numpy.ones(44)).reason
 
 
 def test_the_rows_that_it_says_are_needed_are_enough_at_the_same_accuracy():
@@ -45,14 +45,6 @@ def test_the_rows_that_it_says_are_needed_are_enough_at_the_same_accuracy():
 
     needed = int(re.search(r"needs about ([\d,]+)", choose(100).reason)[1].replace(",", ""))
     assert needed < 10_000 and choose(needed).threshold
-
-
-def test_test_rows_that_refute_a_threshold_choose_another():
-    flattered = PROMISE.choose(answers(3000, 0.7, 0)[0], numpy.ones(3000))
-    confirmed = PROMISE.confirm(flattered, *answers(3000, 0.7, 1))
-    assert flattered.threshold.top < 0.71 and confirmed.threshold.top > 0.9
-    assert confirmed.refuted_by == pytest.approx(0.15, abs=0.02)
-    assert PROMISE.confirm(confirmed, *answers(3000, 0.7, 1)) == confirmed
 
 
 def test_rows_that_tie_are_accepted_or_referred_together():

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sayso.core import answers, documents
 from sayso.core.answers import Decision
+from sayso.core.arguments import argument
 from sayso.core.decision import Kind, Question
 from sayso.data.identity import Identity
 from sayso.data.jobs import PinnedDecider, decide_rows, probabilities
@@ -146,9 +147,9 @@ def _begin(folder: Path, header: Header, mode: int) -> dict[int, RowRecord]:
         old = Header.read(folder / HEADER)
         if old.suite_sha256 != header.suite_sha256 or not old.target.describes(header.target):
             what = "suite" if old.suite_sha256 != header.suite_sha256 else "model, server or setting"
-            raise DataError(f"{folder} holds a run of another {what}. Name another folder with -o.")
+            raise DataError(f"{folder} holds a run of another {what}. Name another folder with {argument('folder')}.")
     elif (folder / ROWS).stat().st_size:
-        raise DataError(f"{folder} has a {ROWS} and no {HEADER}. Name another folder with -o.")
+        raise DataError(f"{folder} has a {ROWS} and no {HEADER}. Name another folder with {argument('folder')}.")
     earlier = _read(folder / ROWS, header)
     documents.write(folder / HEADER, [header.text()], mode)
     return earlier

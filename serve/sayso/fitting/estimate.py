@@ -1,4 +1,4 @@
-"""What the two estimators have in common. Each is a function from inputs, labels and folds to an `Estimate`."""
+"""What the two estimators have in common. Each is a function from inputs and labels to an `Estimate`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ from sayso.fitting.scores import Column, Indices
 from sayso.runtime.calibration.file import Head, Matrix
 
 MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 100.0
+FOLDS = 5
 _ROWS_AT_ONCE = 1024
 
 # A row for each state: its features, or its logprobs. An option that a row's question lacks has -inf.
@@ -27,18 +28,25 @@ class Estimate:
     # Whatever else cross-validation chose.
     settings: dict[str, float] = field(default_factory=dict)
 
-    def probabilities(self, inputs: Inputs, rows: Indices) -> Iterator[tuple[slice, Column]]:
-        """Yields some of the rows at a time, as a slice of `rows` and their probabilities."""
+    def logits(self, inputs: Inputs, rows: Indices) -> Iterator[tuple[slice, Column]]:
+        """Yields some of the rows at a time, as a slice of `rows` and their logits."""
         head = self.head and (self.head.matrix().T, numpy.array(self.head.intercepts))
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             chosen = inputs[rows[piece := slice(start, start + _ROWS_AT_ONCE)]]
             logits = chosen @ head[0] + head[1] if head else chosen
-            yield piece, softmax(logits / self.temperature + numpy.array(self.biases or 0), axis=1)
+            yield piece, logits / self.temperature + numpy.array(self.biases or 0)
+
+    def probabilities(self, inputs: Inputs, rows: Indices) -> Iterator[tuple[slice, Column]]:
+        return ((piece, softmax(logits, axis=1)) for piece, logits in self.logits(inputs, rows))
 
 
-# For rows that were each answered by an estimate made without their fold: the top probability, and 1 if it was right.
-HeldOut = Callable[[], tuple[Column, Column]]
-Estimator = Callable[[Inputs, Indices, Sequence[Indices]], tuple[Estimate, HeldOut]]
+Estimator = Callable[[Inputs, Indices], Estimate]
+
+
+def folds(labels: Indices) -> list[Indices]:
+    """Returns the rows of each fold of a cross-validation. Sorting by label gives each its share of every option."""
+    order = numpy.argsort(labels, kind="stable")
+    return [order[fold::FOLDS] for fold in range(FOLDS)]
 
 
 def smoothing(rows: int) -> float:

@@ -3,45 +3,81 @@
 import sys
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy
 
+from sayso.core import documents
 from sayso.core.decision import is_made_up
 from sayso.data.run import AnswerRecord, RowRecord, Run
 from sayso.errors import DataError
 from sayso.fitting import scores, temperatures
-from sayso.fitting.estimate import Estimate
 from sayso.fitting.fit_file import MODEL_FIELDS
-from sayso.fitting.method import Rows, TrainingSet, check_rows
+from sayso.fitting.rows import Parts, Rows, TrainingSet, check_rows, drop_copies
 from sayso.fitting.scores import Column
 from sayso.runtime.calibration.file import joint_context, joint_question_hash
 
 
-def training_sets(runs: Sequence[Run], *, per_question: bool) -> tuple[list[TrainingSet], list[str]]:
+class _Answer(NamedTuple):
+    record: AnswerRecord
+    row: RowRecord
+    run: Run
+
+
+def training_sets(
+    runs: Sequence[Run], *, per_question: bool, has_promise: bool = False
+) -> tuple[list[TrainingSet], list[str]]:
     """Returns a set for each question or type, and warnings."""
     _check_runs(runs)
-    groups: dict[tuple[str | None, ...], dict[str, list[tuple[AnswerRecord, Run]]]] = {}
+    groups: dict[tuple[str | None, ...], list[_Answer]] = {}
     learned = {_identity(answer) for run in runs for answer in scores.answers_of(run.outcomes) if _is_learned(answer)}
     for run, outcome in ((each, outcome) for each in runs for outcome in each.outcomes):
         for answer in (a for a in _as_served(outcome, run) if a.label is not None and _identity(a) not in learned):
             key = (answer.type, answer.question, answer.question_sha256) if per_question else (answer.type, None, None)
-            groups.setdefault(key, {"fit": [], "test": []})[outcome.part].append((answer, run))
+            groups.setdefault(key, []).append(_Answer(answer, outcome, run))
     if not groups and learned:
         raise DataError("Learned fits gave these answers, and hide the model's own. Run sayso learn to fit them again.")
     if not groups:
         raise DataError("A calibration needs labels, and this suite has none.")
     texts = {digest: asked for run in runs for digest, asked in (run.header.questions or {}).items()}
-    sets = []
-    for (kind, name, digest), parts in groups.items():
-        usable = [answer for answer, _ in parts["fit"] if answer.probabilities]
-        check_rows(str(name or kind), [answer.label for answer in usable])
-        width = max(len(answer.probabilities or ()) for part in parts.values() for answer, _ in part)
-        fit, test = (_rows(part, width) for part in parts.values())
+    sets, warnings = [], []
+    for (kind, name, digest), answers in groups.items():
+        states = [state_of(each.row, each.run, by_answers=has_promise) for each in answers]
+        parts: Parts = {"fit": {}, "test": {}}
+        for at, each in enumerate(answers):
+            parts[each.row.part][at] = each.record.label or ""
+        asked = [(state, each.record.question_sha256) for state, each in zip(states, answers, strict=True)]
+        copies = drop_copies(parts, asked, [each.row.index for each in answers])
+        usable = {at: label for at, label in parts["fit"].items() if answers[at].record.probabilities}
+        warnings += check_rows(str(name or kind), list(usable.values()), copies)
+        first, logprobs = answers[min(usable)], _logprobs(answers)
+        fit, test = (Rows.of(logprobs, _positions(labels, answers), states) for labels in parts.values())
         estimator = partial(temperatures.fit, biased="yes" if kind == "noul" else "each" if digest else "none")
-        question = usable[0].type, name, digest, texts.get(digest or ""), list(usable[0].probabilities or ())
-        sets.append(TrainingSet(*question, estimator, fit, test, test, test.score(Estimate())))
-    names = sorted({name for name, _ in learned})
-    return sets, [f"{name} is left out, because a learned fit answered it. Learn it again instead." for name in names]
+        question = first.record.type, name, digest, texts.get(digest or ""), list(first.record.probabilities or ())
+        # A run that does not say may have one.
+        has_own_split = first.run.header.has_own_split is not False
+        sets.append(TrainingSet(*question, estimator, fit, test, has_own_split, before=test))
+    for name in sorted({name for name, _ in learned}):
+        warnings.append(f"{name} is left out, because a learned fit answered it. Learn it again instead.")
+    for run in (run for run in runs if has_promise and not run.outcomes[0].state_sha256):
+        warnings.append(
+            f"{_name(run)} is from an earlier release, so rows with the same answers count as copies of one state. "
+            "The same sayso eval adds the hashes that tell them apart."
+        )
+    return sets, warnings
+
+
+def state_of(row: RowRecord, run: Run, *, by_answers: bool) -> str:
+    """Returns the hash of a row's state. In a run of version 1 or 2, which has none, another hash stands in for it.
+
+    Then only `by_answers` can copies be found, and that also joins states that the model does not tell apart.
+    """
+    if row.state_sha256:
+        return row.state_sha256
+    if by_answers and not row.error:
+        # The last digits depend on the batch that a row was in.
+        return documents.digest([f"{p:.3e}" for answer in row.answers for p in (answer.probabilities or {}).values()])
+    return documents.digest([run.header.suite_sha256, row.index])
 
 
 def _name(run: Run) -> str:
@@ -69,13 +105,19 @@ def _as_served(outcome: RowRecord, run: Run) -> list[AnswerRecord]:
     ]
 
 
-def _rows(answers: Sequence[tuple[AnswerRecord, Run]], width: int) -> Rows:
-    answered = [(answer, run) for answer, run in answers if answer.probabilities]
-    logprobs, labels = numpy.full((len(answered), width), -numpy.inf), numpy.zeros(len(answered), numpy.intp)
-    for at, (answer, run) in enumerate(answered):
-        options = list(answer.probabilities or ())
-        logprobs[at, : len(options)], labels[at] = _own_logprobs(answer, run), options.index(answer.label or "")
-    return Rows(logprobs, numpy.arange(len(answered)), labels, len(answers) - len(answered))
+def _logprobs(answers: Sequence[_Answer]) -> Column:
+    logprobs = numpy.full((len(answers), max(len(each.record.probabilities or ()) for each in answers)), -numpy.inf)
+    for at, (answer, _, run) in enumerate(answers):
+        if answer.probabilities:
+            logprobs[at, : len(answer.probabilities)] = _own_logprobs(answer, run)
+    return logprobs
+
+
+def _positions(labels: dict[int, str], answers: Sequence[_Answer]) -> dict[int, int | None]:
+    """Returns each label's position among its own question's options, or None if its row failed."""
+    return {
+        at: list(p).index(label) if (p := answers[at].record.probabilities) else None for at, label in labels.items()
+    }
 
 
 def _own_logprobs(answer: AnswerRecord, run: Run) -> Column:

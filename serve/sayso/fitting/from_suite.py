@@ -1,6 +1,7 @@
 """Makes training sets for a head from a suite's labels and a model's features."""
 
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,15 +11,14 @@ from typing import Self
 
 import numpy
 
-from sayso.core import documents
 from sayso.core.decision import Question
 from sayso.data.jobs import FeatureMatrix, PinnedDecider, read_features
 from sayso.data.run import FEWEST_ROWS, ask_cases
 from sayso.data.suites.suite import Case, Suite
 from sayso.errors import DataError
-from sayso.fitting import heads, scores
+from sayso.fitting import heads
 from sayso.fitting.display import listed
-from sayso.fitting.method import Rows, TrainingSet, check_rows
+from sayso.fitting.rows import Parts, Rows, TrainingSet, check_rows, drop_copies
 from sayso.runtime.calibration.file import Asked
 from sayso.runtime.calibration.fits import sorted_text
 
@@ -27,25 +27,20 @@ from sayso.runtime.calibration.fits import sorted_text
 class _Labels:
     question: Question
     question_sha256: str
-    # For the fit and the test part: each row's label, by the row's position in the suite.
-    parts: dict[str, dict[int, str]] = field(default_factory=lambda: {"fit": {}, "test": {}})
+    # The rows' positions are those in the suite.
+    parts: Parts = field(default_factory=lambda: {"fit": {}, "test": {}})
 
-    def drop_copies(self, states: Sequence[str], indexes: Sequence[int]) -> int:
-        """Keeps a state's first row, and the fit part goes first. A head that is scored on a copy has seen it.
-
-        The row gets the label that comes last in the sources, so that feedback corrects a table.
-        """
-        every = self.parts["fit"] | self.parts["test"]
-        latest = {states[row]: every[row] for row in sorted(every, key=indexes.__getitem__)}
-        for part, labels in self.parts.items():
-            self.parts[part] = {row: latest.pop(states[row]) for row in labels if states[row] in latest}
-        return len(every) - sum(map(len, self.parts.values()))
-
-    def rows(self, labels: dict[int, str], features: FeatureMatrix) -> Rows:
+    def rows(self, labels: dict[int, str], features: FeatureMatrix, states: Sequence[str]) -> Rows:
         options = {option: at for at, option in enumerate(self.question.options)}
-        pairs = [(row, options[label]) for row, label in labels.items() if row not in features.failures]
-        positions, wanted = numpy.array(pairs, numpy.intp).reshape(-1, 2).T
-        return Rows(features.matrix, positions, wanted, len(labels) - len(pairs))
+        wanted = {row: None if row in features.failures else options[label] for row, label in labels.items()}
+        return Rows.of(features.matrix, wanted, states)
+
+    def before(self, answers: dict[int, dict[str, float]], states: Sequence[str]) -> Rows:
+        """`answers` are the model's own probabilities for some test rows, whose options may be in another order."""
+        options = list(self.question.options)
+        logprobs = numpy.log([[max(p[option], sys.float_info.min) for option in options] for p in answers.values()])
+        labels = [options.index(self.parts["test"][row]) for row in answers]
+        return Rows.of(logprobs, dict(enumerate(labels)), [states[row] for row in answers])
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +49,8 @@ class Learnable:
 
     suite: Suite
     questions: list[_Labels]
+    # The hash of each row's state.
+    states: list[str]
     warnings: list[str]
 
     @classmethod
@@ -63,7 +60,7 @@ class Learnable:
         texts: dict[str, str] = {}
         states, indexes, warnings = [], [], []
         for at, case in enumerate(suite.cases()):
-            states.append(documents.digest(case.without_questions()))
+            states.append(case.state_sha256)
             indexes.append(case.index)
             for question, digest in zip(case.questions, case.wordings, strict=True):
                 if (label := case.labels.get(question.name)) is None:
@@ -78,19 +75,16 @@ class Learnable:
                 each.parts[case.part][at] = label
         if not found:
             raise DataError("Learning needs labels, and this suite has none.")
-        copies = {each.question_sha256: each.drop_copies(states, indexes) for each in found.values()}
+        copies = {each.question_sha256: drop_copies(each.parts, states, indexes) for each in found.values()}
         enough = [each for each in found.values() if len(each.parts["fit"]) >= FEWEST_ROWS]
         for each in enough or [max(found.values(), key=lambda each: len(each.parts["fit"]))]:
-            name = each.question.name
-            if count := copies[each.question_sha256]:
-                warnings.append(f"For {name}, {count:,} rows are left out, because an earlier row has the same state.")
-            check_rows(f"{name}, with each state counted once" if count else name, list(each.parts["fit"].values()))
+            warnings += check_rows(each.question.name, list(each.parts["fit"].values()), copies[each.question_sha256])
         if rare := listed(each.question.name for each in found.values() if len(each.parts["fit"]) < FEWEST_ROWS):
             warnings.append(f"Wordings with too few fit rows are not learned. They were sent as {rare}.")
         names = Counter(each.question.name for each in enough)
         if split := listed(name for name, count in names.items() if count > 1):
             warnings.append(f"Each wording is learned from its own rows alone, and these have several: {split}.")
-        return cls(suite, enough, warnings)
+        return cls(suite, enough, states, warnings)
 
     def training_sets(
         self, pinned: PinnedDecider, store: Path | None, sample: int
@@ -108,29 +102,26 @@ class Learnable:
         records = list(zip(asked, ask_cases(pinned, self._cases(asked), len(asked)) if asked else (), strict=True))
         sets = []
         for each in self.questions:
-            question, digest, (fit, test) = each.question, each.question_sha256, each.parts.values()
+            question, digest = each.question, each.question_sha256
             own = {row: record for (row, wording), record in records if wording == digest}
             # A row that the unlearned model cannot answer would flatter the fit.
-            before = {row: record.answers[0] for row, record in own.items() if not record.error}
+            before = {row: p for row, record in own.items() if (p := record.answers[0].probabilities)}
             if own and not before:
                 error = own[min(own)].error
                 warnings.append(f"For {question.name}, there is no unlearned score to compare with. {error}")
-            check_rows(question.name, [label for row, label in fit.items() if row not in features.failures])
-            sets.append(
-                TrainingSet(
-                    question.kind,
-                    question.name,
-                    digest,
-                    Asked(instructions=question.instructions, options=question.options),
-                    list(question.options),
-                    partial(heads.fit, options=len(question.options)),
-                    fit=each.rows(fit, features),
-                    test=each.rows(test, features),
-                    sample=each.rows({row: test[row] for row in before}, features),
-                    sample_before=scores.score(list(before.values())) if before else None,
-                )
-            )
+            sets.append(self.training_set(each, features, each.before(before, self.states) if before else None))
         return sets, warnings
+
+    def training_set(self, labels: _Labels, features: FeatureMatrix, before: Rows | None = None) -> TrainingSet:
+        """`labels` is one of `questions`."""
+        question, options = labels.question, list(labels.question.options)
+        fit, test = (labels.rows(part, features, self.states) for part in labels.parts.values())
+        check_rows(question.name, fit.labels.tolist())
+        asked = Asked(instructions=question.instructions, options=question.options)
+        named = question.kind, question.name, labels.question_sha256, asked, options
+        return TrainingSet(
+            *named, partial(heads.fit, options=len(options)), fit, test, self.suite.has_own_split, before
+        )
 
     def _cases(self, asked: Iterable[tuple[int, str]]) -> Iterator[Case]:
         """Yields each of these rows, which are in order, with only the question that has the hash."""

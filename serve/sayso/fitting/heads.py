@@ -1,6 +1,5 @@
 """The estimator that learns a head: logistic regression on standardised features, with a cross-validated penalty."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -9,16 +8,19 @@ from functools import partial
 
 import numpy
 from scipy.optimize import minimize, minimize_scalar
-from scipy.special import logsumexp
 from threadpoolctl import threadpool_limits
 
-from sayso.fitting.estimate import MAX_TEMPERATURE, MIN_TEMPERATURE, Estimate, HeldOut, Inputs, smoothing
+from sayso.fitting.estimate import FOLDS, MAX_TEMPERATURE, MIN_TEMPERATURE, Estimate, Inputs, folds, smoothing
 from sayso.fitting.scores import Column, Indices
 from sayso.runtime.calibration.file import Head, Matrix
 from sayso.runtime.engines import hardware
 
 # No further fold is held out once there are so many held-out rows, which are enough to choose from.
 _ENOUGH_HELD_OUT = 10_000
+# So many held-out logits are kept in memory at most.
+_MOST_LOGITS = 2**25
+# The penalty is chosen on the rows of so many options at most.
+_MOST_SEARCHED_OPTIONS = 256
 # These are tried in order until the held-out loss rises. Each is 1 / C in scikit-learn's terms.
 _PENALTIES = [10 ** (exponent / 2) for exponent in range(6, -5, -1)]
 # A model's logprobs vary mostly along a few axes, which say little about the state. Whitening evens the axes out, as
@@ -53,62 +55,86 @@ class _Trial:
     weights: list[Matrix]
     loss: float
     temperature: float
-    top: Column
-    right: Column
 
 
-def fit(features: Inputs, labels: Indices, folds: Sequence[Indices], *, options: int) -> tuple[Estimate, HeldOut]:
-    # NumPy and SciPy each have a pool of threads, which would fight over the cores. So the rows are shared out here.
-    with threadpool_limits(1, "blas"), ThreadPoolExecutor(len(hardware.cores())) as threads:
-        return _fit(features, labels, folds, options, threads)
+@dataclass(frozen=True, slots=True)
+class _Folds:
+    """The rows of a cross-validation."""
 
+    blocks: list[list[_Block]]
+    options: int
+    variances: Column
+    threads: Executor
 
-def _fit(
-    features: Inputs, labels: Indices, split: Sequence[Indices], options: int, threads: Executor
-) -> tuple[Estimate, HeldOut]:
-    centre, transform, variances = _principal_axes(features)
-    size = max(256, min(4096, _BLOCK_LOGITS // options))
-    folds = [
-        [
-            _Block(numpy.pad((features[rows] - centre) @ transform, [(0, 0), (0, 1)], constant_values=1), labels[rows])
-            for rows in _pieces(fold, size)
-        ]
-        for fold in split
-    ]
-    held_out = folds[: math.ceil(_ENOUGH_HELD_OUT * len(folds) / len(labels))]
-    scored = list(itertools.chain(*held_out))
+    def attempt(self, penalty: float, whitening: float, starts: Sequence[Matrix]) -> _Trial:
+        """Holds out as many folds as there are `starts`."""
+        held_out, penalties = self.blocks[: len(starts)], _penalties(self.variances, penalty, whitening)
+        found = [self.solve(penalties, start, fold) for fold, start in zip(held_out, starts, strict=True)]
+        pairs = [(block, own) for fold, own in zip(held_out, found, strict=True) for block in fold]
+        pairs = pairs[:: math.ceil(sum(len(block.labels) for block, _ in pairs) * self.options / _MOST_LOGITS)]
+        temperature, loss = _best_temperature([(block.inputs @ own, block.labels) for block, own in pairs])
+        return _Trial(penalty, whitening, found, loss, temperature)
 
-    def attempt(penalty: float, whitening: float, starts: list[Matrix]) -> _Trial:
-        others = ([block for other in folds if other is not fold for block in other] for fold in held_out)
-        penalties = _penalties(variances, penalty, whitening)
-        found = [_solve(rows, variances, penalties, start, threads) for rows, start in zip(others, starts, strict=True)]
-        logits = [block.inputs @ own for fold, own in zip(held_out, found, strict=True) for block in fold]
-        temperature, loss = _best_temperature(logits, scored)
-        top = numpy.concatenate([numpy.exp(z.max(1) / temperature - logsumexp(z / temperature, 1)) for z in logits])
-        right = numpy.concatenate([z.argmax(1) == block.labels for z, block in zip(logits, scored, strict=True)])
-        return _Trial(penalty, whitening, found, loss, temperature, top.astype(float).clip(max=1), right.astype(float))
+    def solve(self, penalties: Column, start: Matrix, without: list[_Block] | None = None) -> Matrix:
+        blocks = [block for fold in self.blocks if fold is not without for block in fold]
+        return _solve(blocks, self.variances, penalties, start, self.threads)
 
-    def search(whitening: float, most: float, starts: list[Matrix]) -> _Trial:
-        """Lowers the penalty from `most` until the held-out loss rises."""
-        first, *lower = (penalty for penalty in _PENALTIES if penalty <= most)
-        best = attempt(first, whitening, starts)
-        for penalty in lower:
-            if (trial := attempt(penalty, whitening, best.weights)).loss >= best.loss:
+    def zeros(self) -> Matrix:
+        return numpy.zeros((len(self.variances), self.options), numpy.float32)
+
+    def best(self, whitenings: Sequence[float]) -> _Trial:
+        rows = sum(len(block.labels) for fold in self.blocks for block in fold)
+        count = min(math.ceil(_ENOUGH_HELD_OUT * FOLDS / rows), FOLDS)
+        best = self._search(0.0, math.inf, [self.zeros()] * count)
+        for whitening in whitenings:
+            # Whitening weakens the penalty on most axes, so its search starts two steps higher.
+            if (trial := self._search(whitening, 11 * best.penalty, best.weights)).loss >= best.loss:
                 break
             best = trial
         return best
 
-    best = search(0.0, math.inf, [numpy.zeros((len(variances), options), numpy.float32)] * len(held_out))
-    for whitening in _WHITENINGS if len(labels) >= _ROWS_TO_WHITEN * features.shape[1] else ():
-        # Whitening weakens the penalty on most axes, so its search starts two steps higher.
-        if (trial := search(whitening, 11 * best.penalty, best.weights)).loss >= best.loss:
-            break
-        best = trial
-    penalties, start = _penalties(variances, best.penalty, best.whitening), numpy.mean(best.weights, axis=0)
-    final = _solve(list(itertools.chain(*folds)), variances, penalties, start, threads)
+    def _search(self, whitening: float, most: float, starts: Sequence[Matrix]) -> _Trial:
+        """Lowers the penalty from `most` until the held-out loss rises."""
+        first, *lower = (penalty for penalty in _PENALTIES if penalty <= most)
+        best = self.attempt(first, whitening, starts)
+        for penalty in lower:
+            if (trial := self.attempt(penalty, whitening, best.weights)).loss >= best.loss:
+                break
+            best = trial
+        return best
+
+
+def fit(features: Inputs, labels: Indices, *, options: int) -> Estimate:
+    # NumPy and SciPy each have a pool of threads, which would fight over the cores. So the rows are shared out here.
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(len(hardware.cores())) as threads:
+        return _fit(features, labels, options, threads)
+
+
+def _fit(features: Inputs, labels: Indices, options: int, threads: Executor) -> Estimate:
+    centre, transform, variances = _principal_axes(features)
+
+    def in_folds(rows: Indices, wanted: Indices, width: int) -> _Folds:
+        def block(at: Indices) -> _Block:
+            rotated = (features[rows[at]] - centre) @ transform
+            return _Block(numpy.pad(rotated, [(0, 0), (0, 1)], constant_values=1), wanted[at])
+
+        size = max(256, min(4096, _BLOCK_LOGITS // width))
+        return _Folds([list(map(block, _pieces(fold, size))) for fold in folds(wanted)], width, variances, threads)
+
+    every = in_folds(numpy.arange(len(labels)), labels, options)
+    whitenings = _WHITENINGS if len(labels) >= _ROWS_TO_WHITEN * features.shape[1] else ()
+    if options <= _MOST_SEARCHED_OPTIONS:
+        best = every.best(whitenings)
+    else:
+        # The work grows with rows times options, so some of the options choose the penalty. One fold of them all then
+        # gives the temperature.
+        some = numpy.random.default_rng(0).permutation(numpy.unique(labels))[:_MOST_SEARCHED_OPTIONS]
+        rows = numpy.flatnonzero(numpy.isin(labels, some))
+        best = in_folds(rows, numpy.unique(labels[rows], return_inverse=True)[1], len(some)).best(whitenings)
+        best = every.attempt(best.penalty, best.whitening, [every.zeros()])
+    final = every.solve(_penalties(variances, best.penalty, best.whitening), numpy.mean(best.weights, axis=0))
     head = Head.rounded((transform @ final[:-1]).T, final[-1], centre)
-    settings = {"penalty": best.penalty, "whitening": best.whitening}
-    return Estimate(best.temperature, head=head, settings=settings), lambda: (best.top, best.right)
+    return Estimate(best.temperature, head=head, settings={"penalty": best.penalty, "whitening": best.whitening})
 
 
 def _penalties(variances: Column, penalty: float, whitening: float) -> Column:
@@ -173,17 +199,17 @@ def _log_loss(weights: Matrix, blocks: Sequence[_Block]) -> tuple[float, Matrix]
     return total, gradient
 
 
-def _best_temperature(logits: Sequence[Matrix], blocks: Sequence[_Block]) -> tuple[float, float]:
-    """Returns the temperature of least log loss, and that loss."""
-    slack = smoothing(sum(map(len, logits)))
-    wanted = sum(
-        (1 - slack) * z[numpy.arange(len(z)), block.labels].sum(dtype=float) + slack * z.mean(1).sum(dtype=float)
-        for z, block in zip(logits, blocks, strict=True)
-    )
+def _best_temperature(pieces: Sequence[tuple[Matrix, Indices]]) -> tuple[float, float]:
+    """Returns the temperature of least log loss for these logits and labels, and that loss. It changes the logits."""
+    slack, wanted = smoothing(sum(len(labels) for _, labels in pieces)), 0.0
+    for z, labels in pieces:
+        z -= z.max(axis=1, keepdims=True)
+        wanted += (1 - slack) * z[numpy.arange(len(z)), labels].sum(dtype=float) + slack * z.mean(1).sum(dtype=float)
 
     def loss(log_temperature: float) -> float:
         inverse = math.exp(-log_temperature)
-        return float(sum(logsumexp(z * inverse, axis=1).sum(dtype=float) for z in logits) - wanted * inverse)
+        sums = (numpy.exp((z * inverse).clip(min=_LEAST_LOGIT)).sum(axis=1) for z, _ in pieces)
+        return float(sum(numpy.log(each).sum(dtype=float) for each in sums) - wanted * inverse)
 
     found = minimize_scalar(loss, bounds=numpy.log([MIN_TEMPERATURE, MAX_TEMPERATURE]), options={"xatol": 0.005})
     return float(f"{math.exp(found.x):.4g}"), float(found.fun)

@@ -1,141 +1,120 @@
 """How a fit is made, given its threshold and judged. `fit` has the steps, which are the same for both estimators."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy
-from scipy.stats import sem
+from scipy.stats import binom, sem
 
-from sayso.core.decision import Kind
-from sayso.data.run import FEWEST_ROWS
-from sayso.errors import DataError
-from sayso.fitting import scores
-from sayso.fitting.estimate import Estimate, Estimator, Inputs
-from sayso.fitting.scores import Graded, Indices, Scores
+from sayso.fitting import gates, roles, scores
+from sayso.fitting.estimate import Estimate
+from sayso.fitting.roles import Roles
+from sayso.fitting.rows import Rows, TrainingSet
+from sayso.fitting.scores import Scores
 from sayso.fitting.thresholds import Cut, Promise
-from sayso.runtime.calibration.file import Asked, Fit, Threshold
+from sayso.runtime.calibration.file import Fit, Threshold
+from sayso.runtime.calibration.gate import Gate
 
-_FOLDS = 5
-
-
-@dataclass(frozen=True, slots=True)
-class Rows:
-    """Labelled rows. Several sets of them may share one matrix of inputs."""
-
-    inputs: Inputs
-    positions: Indices
-    # Each row's label, as its position among the options.
-    labels: Indices
-    # So many more rows have no inputs, because the model refused them.
-    failed: int = 0
-
-    def grade(self, estimate: Estimate, threshold: Threshold | None = None) -> Graded:
-        parts = []
-        for piece, p in estimate.probabilities(self.inputs, self.positions):
-            acts = p.max(axis=1) >= threshold.top if threshold else numpy.full(len(p), numpy.nan)
-            widths = p.shape[1] if estimate.head else numpy.isfinite(self.inputs[self.positions[piece]]).sum(axis=1)
-            parts.append(scores.grade(p, self.labels[piece], acts, widths == 2))
-        return Graded.joined(parts)
-
-    def score(self, estimate: Estimate, threshold: Threshold | None = None) -> Scores:
-        return scores.of_graded(self.grade(estimate, threshold), len(self.labels) + self.failed, self.failed)
-
-
-@dataclass(frozen=True, slots=True)
-class TrainingSet:
-    """The rows of one question. Without a name and a hash, they are those of every question of one type."""
-
-    type: Kind
-    question: str | None
-    question_sha256: str | None
-    asked: Asked | None
-    options: Sequence[str]
-    estimator: Estimator
-    fit: Rows
-    test: Rows
-    # The test rows that the model has also answered without the new fit, and what those answers score.
-    sample: Rows
-    sample_before: Scores | None
+# A fit beats the blind guess on the rarer labels if a guess would do as well no more often than this.
+_LUCK = 0.05
 
 
 @dataclass(frozen=True, slots=True)
 class Fitted:
-    """One fit, and how good it is."""
+    """One fit, and how good it is. Every score is of `roles.scored`, which chose nothing."""
 
     fit: Fit
     settings: dict[str, float]
+    roles: Roles
     cut: Cut | None
     options_without_rows: list[str]
     test: Scores
-    # The sample's scores, with the fit and before it. Both are None if the model could not answer before.
+    # The scores of the rows that the model answered before, with the fit and without it. Both are None if it could not.
     sample: Scores | None
     sample_before: Scores | None
-    # For a head: what the test rows score if each gets the labels' shares among them. No blind guess does better.
+    # For a head: what the rows score if each gets the labels' shares among them. No blind guess does better.
     guess: Scores | None
     # Why the fit is not recommended, if it is not.
     objection: str | None
 
 
-def check_rows(name: str, labels: Sequence[object]) -> None:
-    if len(labels) < FEWEST_ROWS:
-        raise DataError(f"The fit part has {len(labels)} usable rows for {name}, and needs {FEWEST_ROWS}.")
-    if len(set(labels)) == 1:
-        raise DataError(f"Every fit row for {name} has the same label. Add rows with others.")
-
-
-def folds(labels: Indices) -> list[Indices]:
-    """Sorting by label gives each fold its share of every option."""
-    order = numpy.argsort(labels, kind="stable")
-    return [order[fold::_FOLDS] for fold in range(_FOLDS)]
-
-
 def fit(rows: TrainingSet, promise: Promise | None) -> Fitted:
-    # 1. Fit the estimator on the fit part, where cross-validation chooses its settings.
-    labels = rows.fit.labels
-    estimate, held_out = rows.estimator(rows.fit.inputs[rows.fit.positions], labels, folds(labels))
-    # 2. Choose the threshold from answers to rows that were not fitted on.
-    tested = rows.test.grade(estimate)
-    cut = promise.confirm(promise.choose(*held_out()), tested.top, tested.right) if promise else None
-    threshold = cut.threshold if cut else None
-    # 3. Score the fit on the test part, beside the model without it and beside a blind guess.
-    sample = rows.sample.score(estimate, threshold) if rows.sample_before else None
-    guess, objection = _blind_guess(rows) if estimate.head else None, None
-    if sample and rows.sample_before and sample.is_worse_than(rows.sample_before):
-        objection = f"the fit is worse on the {'sample' if guess else 'test part'} than the model was without it"
-    elif guess and not _is_beyond_chance(guess.grade(Estimate()), tested):
-        objection = "the test part does not show the fit to be better than a guess that ignores the state"
-    counts = numpy.bincount(labels, minlength=len(rows.options))
+    # 1. Set rows aside for the threshold, unless there are too few for any.
+    given = roles.with_threshold(rows, promise) if promise else roles.without_threshold(rows)
+    cut = promise.too_few(len(given.choosing.labels)) if promise else None
+    given = roles.without_threshold(rows) if cut else given
+    # 2. Fit the estimator and the gate. Cross-validation on their own rows chooses their settings.
+    estimate, gate = _estimate(rows, given.learned), None
+    # 3. Choose the threshold, once, for that very estimate behind that very gate.
+    if promise and not cut:
+        gate = gates.fit(given.learned) if estimate.head else None
+        cut = _choose(promise, given, estimate, gate, rows)
+    if not (threshold := cut.threshold if cut else None):
+        # With no promise to keep, the rows that were set aside go back.
+        estimate = _estimate(rows, rows.fit) if len(given.learned.labels) < len(rows.fit.labels) else estimate
+        given, gate = roles.without_threshold(rows), None
+    # 4. Score the fit on the rows that chose nothing, beside the model without it and beside a blind guess.
+    before = rows.before and rows.before.where({*given.scored.states, *given.scored.failed}.__contains__)
+    counts = numpy.bincount(given.learned.labels, minlength=len(rows.options))
     return Fitted(
-        _stored(rows, estimate, threshold),
+        _stored(rows, given, estimate, threshold, gate),
         estimate.settings,
+        given,
         cut,
         [option for option, count in zip(rows.options, counts, strict=True) if not count] if estimate.head else [],
-        rows.test.score(estimate, threshold),
-        sample,
-        rows.sample_before,
-        guess.score(Estimate()) if guess else None,
-        objection,
+        given.scored.score(estimate, threshold, gate),
+        before and _sample(rows, before).score(estimate, threshold, gate),
+        before and before.score(Estimate()),
+        _blind_guess(given.scored, len(rows.options)).score(Estimate()) if estimate.head else None,
+        _objection(rows, given.held_out, estimate),
     )
 
 
-def _blind_guess(rows: TrainingSet) -> Rows:
-    """Returns the test rows, each with the logprobs of the labels' shares among them."""
-    counts = numpy.bincount(rows.test.labels, minlength=len(rows.options))
-    return replace(rows.test, inputs=numpy.log([counts + scores.EPSILON]), positions=numpy.zeros_like(rows.test.labels))
+def _estimate(rows: TrainingSet, learned: Rows) -> Estimate:
+    return rows.estimator(learned.inputs[learned.positions], learned.labels)
 
 
-def _is_beyond_chance(worse: Graded, better: Graded) -> bool:
-    """Says whether the log loss is lower by two standard errors, or there are too few rows to tell."""
-    gains = worse.log_loss - better.log_loss
-    return len(gains) < 2 or bool(gains.mean() > 2 * sem(gains))
+def _choose(promise: Promise, given: Roles, estimate: Estimate, gate: Gate | None, rows: TrainingSet) -> Cut:
+    familiar = given.choosing.take(given.choosing.familiar(gate))
+    graded = familiar.grade(estimate)
+    # Where one label has nearly all rows, always to answer with it would keep the promise, and decide nothing.
+    shares = numpy.bincount(rows.fit.labels, minlength=len(rows.options)) / len(rows.fit.labels)
+    is_rare = familiar.labels != shares.argmax()
+    count, found = int(is_rare.sum()), int(graded.right[is_rare].sum())
+    if not found or binom.sf(found - 1, count, shares[familiar.labels[is_rare]].mean()) > _LUCK:
+        reason = (
+            f"The fit is right on {found:,} of the {count:,} held-out rows whose label is not "
+            f"{rows.options[shares.argmax()]!r}, which is no better than a blind guess. Add rows with the other labels"
+        )
+        return Cut(len(familiar.labels), reason=reason)
+    cut = promise.choose(graded.top, graded.right)
+    return replace(cut, threshold=cut.threshold and cut.threshold.model_copy(update={"test_share": given.test_share}))
 
 
-def _stored(rows: TrainingSet, estimate: Estimate, threshold: Threshold | None) -> Fit:
+def _sample(rows: TrainingSet, before: Rows) -> Rows:
+    return rows.test.where({*before.states, *before.failed}.__contains__)
+
+
+def _blind_guess(rows: Rows, options: int) -> Rows:
+    """Returns the rows, each with the logprobs of the labels' shares among them."""
+    counts = numpy.bincount(rows.labels, minlength=options)
+    return replace(rows, inputs=numpy.log([counts + scores.EPSILON]), positions=numpy.zeros_like(rows.labels))
+
+
+def _objection(rows: TrainingSet, held_out: Rows, estimate: Estimate) -> str | None:
+    if rows.before and _sample(rows, rows.before).score(estimate).is_worse_than(rows.before.score(Estimate())):
+        return f"the fit is worse on the {'sample' if estimate.head else 'test part'} than the model was without it"
+    if estimate.head:
+        gains = _blind_guess(held_out, len(rows.options)).grade(Estimate()).log_loss - held_out.grade(estimate).log_loss
+        if len(gains) > 1 and gains.mean() <= 2 * sem(gains):
+            return "the held-out rows do not show the fit to be better than a guess that ignores the state"
+    return None
+
+
+def _stored(rows: TrainingSet, given: Roles, estimate: Estimate, threshold: Threshold | None, gate: Gate | None) -> Fit:
     mix, is_noul = None, rows.type == "noul"
     if rows.question is not None:
-        pieces = (p for part in (rows.fit, rows.test) for _, p in estimate.probabilities(part.inputs, part.positions))
-        counts = sum(numpy.bincount(p.argmax(axis=1), minlength=len(rows.options)) for p in pieces)
-        mix = {option: int(count) for option, count in zip(rows.options, numpy.array(counts), strict=True) if count}
+        counts = numpy.bincount((rows.fit + rows.test).answers(estimate), minlength=len(rows.options))
+        mix = {option: int(count) for option, count in zip(rows.options, counts, strict=True) if count}
     return Fit(
         type=rows.type,
         question=rows.question,
@@ -143,9 +122,10 @@ def _stored(rows: TrainingSet, estimate: Estimate, threshold: Threshold | None) 
         temperature=estimate.temperature,
         bias=estimate.biases[1] if is_noul and estimate.biases else 0,
         option_biases=[] if is_noul else list(estimate.biases),
-        rows=len(rows.fit.labels),
+        rows=len(given.learned.labels),
         threshold=threshold,
         asked=rows.asked,
         head=estimate.head,
         mix=mix,
+        gate=gate,
     )

@@ -20,7 +20,8 @@ from sayso.fitting.display import Block, Shown, listed
 from sayso.fitting.estimate import MAX_TEMPERATURE
 from sayso.fitting.evaluation import Report
 from sayso.fitting.from_suite import Learnable
-from sayso.fitting.method import Fitted, TrainingSet
+from sayso.fitting.method import Fitted
+from sayso.fitting.rows import TrainingSet
 from sayso.fitting.summary import rounded_up, table
 from sayso.fitting.thresholds import DEFAULT_RISK, Cut, Promise
 
@@ -55,7 +56,7 @@ class Fits(Shown):
         for each in self.fitted:
             yield from _scores(each)
             if each.cut and self.promise:
-                yield from _threshold(each.cut, self.promise)
+                yield from _threshold(each, each.cut, self.promise)
 
 
 def learn(
@@ -113,7 +114,9 @@ def calibrate(
         )
     given = runs if isinstance(runs, Sequence) and not isinstance(runs, str) else [runs]
     opened = [r.run if isinstance(r, Report) else r if isinstance(r, Run) else open_run(Path(r)) for r in given]
-    sets, warnings = from_runs.training_sets(opened, per_question=per == "question" or bool(promise))
+    sets, warnings = from_runs.training_sets(
+        opened, per_question=per == "question" or bool(promise), has_promise=bool(promise)
+    )
     mode = functools.reduce(operator.and_, (run.mode for run in opened))
     return _fit_all(sets, warnings, promise, opened[0].header.target, mode, progress)
 
@@ -147,7 +150,8 @@ def _name(each: Fitted) -> str:
 
 def _doubts(each: Fitted) -> Iterator[str]:
     if each.options_without_rows:
-        yield f"these options have no fit rows, so they will hardly ever be chosen: {listed(each.options_without_rows)}"
+        options = listed(each.options_without_rows)
+        yield f"these options have no rows to learn from, so they will hardly ever be chosen: {options}"
     if each.fit.temperature == MAX_TEMPERATURE and not each.fit.head:
         yield "the model's probabilities say little about the labels"
     if each.objection:
@@ -165,22 +169,16 @@ def _scores(each: Fitted) -> Iterator[Block]:
         columns |= {"a sample of the test": each.sample, "that sample, before": each.sample_before}
     if each.test.rows:
         yield table({heading: column for heading, column in columns.items() if column})
+    elif each.roles.test_share:
+        yield "Every test row was needed to choose the threshold, so none is left to score the fit."
     else:
         yield "The suite has no test rows, so the fit is not scored."
 
 
-def _threshold(cut: Cut, promise: Promise) -> Iterator[str]:
-    if cut.refuted_by:
-        yield (
-            f"The threshold from cross-validation was wrong on {cut.refuted_by:.1%} of the test rows that it "
-            "accepted, so those rows choose another. The fit rows may be more like each other than new rows are."
-        )
+def _threshold(each: Fitted, cut: Cut, promise: Promise) -> Iterator[str]:
     if not cut.threshold:
-        part = "test" if cut.refuted_by else "fit"
-        yield f"Answers will have no x_act, because the {part} part cannot promise {promise}. {cut.reason}."
+        yield f"Answers will have no x_act, because the rows cannot promise {promise}. {cut.reason}."
         return
-    yield f"x_act is true from a top probability of {rounded_up(cut.threshold.top)}: {promise}."
-    if cut.refuted_by:
-        yield f"That promise is exact, because it rests on {cut.rows:,} test rows that were not fitted on."
-    else:
-        yield f"That promise is approximate, because it rests on {cut.rows:,} cross-validated rows of the fit part."
+    familiar = ", for a state that is like the fit's rows" if each.fit.gate else ""
+    yield f"x_act is true from a top probability of {rounded_up(cut.threshold.top)}{familiar}: {promise}."
+    yield f"{len(each.roles.choosing.labels):,} rows chose that threshold, and were neither fitted on nor scored."

@@ -1,13 +1,12 @@
 """The estimator that calibrates: p' = softmax(log p / temperature + bias)."""
 
-from collections.abc import Sequence
 from typing import Literal
 
 import numpy
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-from sayso.fitting.estimate import MAX_TEMPERATURE, MIN_TEMPERATURE, Estimate, HeldOut, Inputs, smoothing
+from sayso.fitting.estimate import MAX_TEMPERATURE, MIN_TEMPERATURE, Estimate, Inputs, smoothing
 from sayso.fitting.scores import Column, Indices
 
 # Which options have a bias: none, a noul's yes, or each.
@@ -17,22 +16,7 @@ _BIASES = (-1000.0, 1000.0)
 _OPTION_BIAS_SPREAD = 2.0
 
 
-def fit(logprobs: Inputs, labels: Indices, folds: Sequence[Indices], *, biased: Biased) -> tuple[Estimate, HeldOut]:
-    """There is no setting to choose, so the folds are fitted only if a threshold needs them."""
-
-    def held_out() -> tuple[Column, Column]:
-        top, right = numpy.zeros((2, len(labels)))
-        for fold in folds:
-            rest = numpy.delete(numpy.arange(len(labels)), fold)
-            others = _solve(logprobs[rest], labels[rest], biased)
-            for piece, p in others.probabilities(logprobs, fold):
-                top[fold[piece]], right[fold[piece]] = p.max(axis=1), p.argmax(axis=1) == labels[fold[piece]]
-        return top, right
-
-    return _solve(logprobs, labels, biased), held_out
-
-
-def _solve(logprobs: Inputs, labels: Indices, biased: Biased) -> Estimate:
+def fit(logprobs: Inputs, labels: Indices, *, biased: Biased) -> Estimate:
     """Returns the temperature and biases of least log loss. The loss is convex in the biases and 1 / temperature."""
     present, width, slack = numpy.isfinite(logprobs), logprobs.shape[1], smoothing(len(labels))
     logs, wanted = numpy.where(present, logprobs, 0), slack * present / present.sum(axis=1, keepdims=True)

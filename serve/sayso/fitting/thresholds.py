@@ -3,7 +3,6 @@
 The method is fixed-sequence testing, as in Learn then Test (Angelopoulos et al., 2021), from several starting points.
 """
 
-import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -31,8 +30,6 @@ class Cut:
     threshold: Threshold | None = None
     share: float = 0.0
     reason: str | None = None
-    # If this replaces a cross-validated threshold: the share of wrong answers with which the test part refuted that.
-    refuted_by: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,10 +47,19 @@ class Promise:
     def __str__(self) -> str:
         return f"at most {100 * self.max_error:g}% wrong (risk {100 * self.risk:g}%)"
 
+    @property
+    def fewest_rows(self) -> int:
+        return self._fewest_rows(self.risk)
+
+    def too_few(self, rows: int) -> Cut | None:
+        """Returns the lack of a threshold, if so many rows could not give one whatever their answers."""
+        reason = f"It needs {self.fewest_rows:,} held-out rows even if all of them are right, and there are {rows}"
+        return Cut(rows, reason=reason) if rows < self.fewest_rows else None
+
     def choose(self, top: Column, right: Column) -> Cut:
-        """The rows must be ones that the model was not fitted on."""
-        if (rows := len(top)) < (fewest := self._fewest_rows(self.risk)):
-            return Cut(rows, reason=f"It needs {fewest:,} rows even if all of them are right, and there are {rows}")
+        """The rows must be of different states, which the model was not fitted on."""
+        if too_few := self.too_few(rows := len(top)):
+            return too_few
         order = numpy.argsort(-top)
         surest, errors_so_far = top[order], numpy.cumsum(1 - right[order])
         cuts = surest[_rows_at(rows) - 1]
@@ -73,20 +79,6 @@ class Promise:
         threshold = Threshold(top=float(cuts[best]), max_error=self.max_error, risk=self.risk)
         return Cut(rows, threshold, float(accepted[best] / rows))
 
-    def confirm(self, cut: Cut, top: Column, right: Column) -> Cut:
-        """Holds a cross-validated cut against the test rows. If it has too many errors there, they choose anew.
-
-        Cross-validation flatters when fit rows are more like each other than new rows are, as when one person wrote
-        several of them.
-        """
-        if not cut.threshold:
-            return cut
-        accepted = top >= cut.threshold.top
-        count, errors = int(accepted.sum()), int((1 - right[accepted]).sum())
-        if errors <= count * self.max_error:
-            return cut
-        return dataclasses.replace(self.choose(top, right), refuted_by=errors / count)
-
     def _fewest_rows(self, level: float) -> int:
         """Returns how many rows without an error pass one test."""
         return math.ceil(math.log(level) / math.log1p(-self.max_error))
@@ -95,7 +87,7 @@ class Promise:
         """Leaves out those with too few rows to pass. That depends on no label, so the promise still holds."""
         counts = _rows_at(rows)
         starts = [start for start in _STARTS if counts[start - 1] >= self._fewest_rows(self.risk / len(_STARTS))]
-        return starts or [int(_PERCENTAGES[counts >= self._fewest_rows(self.risk)][0])]
+        return starts or [int(_PERCENTAGES[counts >= self.fewest_rows][0])]
 
     def _why_none(self, rows: int, errors: Column, accepted: Indices) -> str:
         """Estimates how many rows would do, if the same shares of them were wrong."""
@@ -105,7 +97,7 @@ class Promise:
             counts = _rows_at(needed)[starts]
             chances = binom.cdf(numpy.ceil(counts * error_rates[starts]), counts, self.max_error)
             if chances.min() <= self.risk / len(starts):
-                return f"{rows:,} rows are too few to show it. At this accuracy it needs about {needed:,}"
+                return f"{rows:,} held-out rows are too few to show it. At this accuracy it needs about {needed:,}"
         return "Even the surest answers are wrong too often"
 
 

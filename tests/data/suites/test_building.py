@@ -142,7 +142,7 @@ def test_a_name_with_two_wordings_is_not_given_as_one_question():
     [
         ([], {}, "Give a frame, a file"),
         (COLUMNS, {"label": "team"}, "this is a dict"),
-        (FRAME, {}, "give --question or --label"),
+        (FRAME, {}, "give `questions` or `label`"),
         (FRAME, {"label": "team", "rows": 0}, "1 or more"),
         (FRAME, {"label": "team", "fit_share": float("nan")}, "from 0 to 1"),
         (FRAME, {"label": "team", "sheet": "May"}, "are for files"),
@@ -150,7 +150,7 @@ def test_a_name_with_two_wordings_is_not_given_as_one_question():
         (FRAME, {"questions": {"q": {"type": "noul", "instruction": "?"}}}, "questions: .*instruction"),
         ([FRAME, FRAME[:0]], {"label": "team"}, "Frame 2: it has no rows"),
         (["rows.csv", "./rows.csv"], {"label": "label"}, "would count twice"),
-        ([FRAME, LOG / "log"], {"label": "team", "split": "angry"}, "no column for --split"),
+        ([FRAME, LOG / "log"], {"label": "team", "split": "angry"}, "no column for `split`"),
     ],
 )
 def test_a_mistake_is_named(data, options, reason):

@@ -15,7 +15,7 @@ def test_rows_are_chosen_by_the_hash_of_seed_and_index_and_the_same_input_gives_
     order = sorted(range(len(ROWS)), key=lambda index: hashlib.sha256(f"7:{index}".encode()).hexdigest())[:10]
     cases = lines(folder / "one/suite.jsonl")
     assert [(case["request"]["state"], case["labels"]["team"]) for case in cases] == [ROWS[at] for at in order]
-    assert [case["part"] for case in cases] == ["fit"] * 3 + ["test"] * 7
+    assert sorted(case["part"] for case in cases) == ["fit"] * 3 + ["test"] * 7
     one, two = ({path.name: path.read_bytes() for path in (folder / name).iterdir()} for name in ("one", "two"))
     assert one == two and one.keys() == {"suite.jsonl", "manifest.json"}
     manifest = json.loads(one["manifest.json"])
@@ -36,9 +36,9 @@ def test_a_suite_is_not_overwritten_by_another(suite):
         ("suite/suite.jsonl", '"team": "billing"', '"team": "other"', "suite.jsonl has changed"),
         ("suite/suite.jsonl", '"part"', '"index": 1, "part"', "line 1: The key 'index' appears twice"),
         ("suite/manifest.json", '"seed": 0', '"seed": 1', "manifest.json has changed"),
-        ("suite/manifest.json", '"fit_rows": 30', '"fit_rows": 29', "manifest.json has changed"),
+        ("suite/manifest.json", '"fit_rows": 48', '"fit_rows": 47', "manifest.json has changed"),
         ("suite/manifest.json", '"seed": 0', '"seed": 1, "seed": 0', "The key 'seed' appears twice"),
-        ("suite/manifest.json", '"format_version": 2', '"format_version": 3', "unknown format version 3"),
+        ("suite/manifest.json", '"format_version": 3', '"format_version": 4', "unknown format version 4"),
         ("rows.csv", "ticket 1 ", "ticket one ", "The source has changed"),
     ],
 )

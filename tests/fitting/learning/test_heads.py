@@ -4,7 +4,7 @@ import numpy
 import pytest
 from scipy.special import softmax
 
-from sayso.fitting import heads, method, scores
+from sayso.fitting import heads, scores
 
 
 def made(rows, options, seed=0):
@@ -17,7 +17,7 @@ def made(rows, options, seed=0):
 
 
 def learn(features, labels, options):
-    return heads.fit(features, labels, method.folds(labels), options=options)
+    return heads.fit(features, labels, options=options)
 
 
 def logits(learned, features):
@@ -28,7 +28,7 @@ def logits(learned, features):
 def test_the_head_is_scikit_learns_at_the_chosen_penalty_and_whitening(sklearn, noise):
     features, labels = made(1500, 6)
     features += noise * features.std(0) * numpy.random.default_rng(1).normal(size=(1500, 1)).astype(numpy.float32)
-    (learned, _), standard = learn(features, labels, 6), (features - features.mean(0)) / features.std(0)
+    learned, standard = learn(features, labels, 6), (features - features.mean(0)) / features.std(0)
     variances, axes = numpy.linalg.eigh(numpy.cov(standard.T, bias=True))
     inputs = standard @ axes / (variances + 1e-4) ** (learned.settings["whitening"] / 2)
     inputs /= numpy.mean((variances + 1e-4) ** (1 - learned.settings["whitening"])) ** 0.5
@@ -37,26 +37,23 @@ def test_the_head_is_scikit_learns_at_the_chosen_penalty_and_whitening(sklearn, 
     assert abs(softmax(logits(learned, features), axis=1) - expected).mean() < 0.005
 
 
-@pytest.mark.parametrize(("rows", "options"), [(2000, 2), (2000, 20), (60_000, 3)])
-def test_new_rows_are_as_often_right_as_the_head_and_its_cross_validation_say(rows, options):
+@pytest.mark.parametrize(("rows", "options"), [(2000, 2), (2000, 20), (60_000, 3), (3000, 300)])
+def test_new_rows_are_as_often_right_as_the_head_says(rows, options):
     features, labels = made(rows + 10_000, options)
-    learned, held_out = learn(features[:rows], labels[:rows], options)
+    learned = learn(features[:rows], labels[:rows], options)
     p = softmax(logits(learned, features[rows:]) / learned.temperature, axis=1)
     right = p.argmax(axis=1) == labels[rows:]
     assert scores.calibration_error(p.max(axis=1), right) < 0.03
-    assert held_out()[1].mean() == pytest.approx(right.mean(), abs=0.03)
-    assert min(rows, 10_000) <= len(held_out()[0]) <= 12_000
 
 
 def test_labels_that_have_nothing_to_do_with_the_features_give_no_confidence():
     draw = numpy.random.default_rng(0)
     features, labels = draw.normal(size=(400, 300)).astype(numpy.float32), draw.integers(4, size=400)
-    learned, held_out = learn(features[:200], labels[:200], 4)
-    assert held_out()[1].mean() < 0.35
+    learned = learn(features[:200], labels[:200], 4)
     assert softmax(logits(learned, features[200:]) / learned.temperature, axis=1).max(axis=1).mean() < 0.35
 
 
 def test_features_that_never_vary_give_each_option_its_share_and_one_without_rows_little():
-    learned, _ = learn(numpy.full((200, 8), 3.7, numpy.float32), numpy.repeat([0, 1], [150, 50]), 3)
+    learned = learn(numpy.full((200, 8), 3.7, numpy.float32), numpy.repeat([0, 1], [150, 50]), 3)
     [p] = softmax(logits(learned, numpy.full((1, 8), 3.7, numpy.float32)) / learned.temperature, axis=1)
     assert p == pytest.approx([0.75, 0.25, 0], abs=0.02) and p[2] > 0

@@ -25,11 +25,12 @@ def learn(model, more="", stream="stdout"):
 @pytest.mark.parametrize("name", ["minilm", "llama"])
 def test_what_learn_reports_is_what_the_served_model_gives(folder, request, name):
     model = request.getfixturevalue(name)
-    reported = json.loads(learn(model, "--max-error 0.05 --sample 10 --json"))
+    reported = json.loads(learn(model, "--max-error 0.1 --sample 10 --json"))
     served = json.loads(invoke(f"eval suite --model {model} --calibration calibration.json --json"))["questions"]
     assert [each["question"] for each in served] == list(QUESTIONS)
     for ours, theirs in zip(reported, served, strict=True):
-        assert ours["fit"]["rows"] == theirs["scores"]["rows"] == ROWS / 2
+        assert ours["test"]["rows"] == theirs["scores"]["rows"] == ROWS / 5
+        assert ours["fit"]["rows"] + ours["threshold_rows"] == ROWS * 4 / 5
         for measure in ("accuracy", "log_loss", "acts_on"):
             assert ours["test"][measure] == pytest.approx(theirs["scores"][measure], abs=0.01)
         if name == "minilm":
@@ -47,7 +48,7 @@ def test_what_learn_reports_is_what_the_served_model_gives(folder, request, name
 
 def test_the_files_hold_no_row_and_a_second_run_reads_only_what_is_missing(folder, minilm):
     warned = learn(minilm, stream="stderr")
-    assert "no fit rows, so they will hardly ever be chosen: 'legal'" in warned
+    assert "no rows to learn from, so they will hardly ever be chosen: 'legal'" in warned
     first = Path("calibration.json").read_bytes()
     for content in (first, Path("calibration.json.features").read_bytes()):
         assert b"Ticket" not in content and TOPICS["billing"][0].encode() not in content
@@ -95,7 +96,9 @@ def test_a_row_that_is_too_long_is_reported_and_batch_writes_whether_to_act(fold
 def test_with_too_few_rows_there_is_no_threshold_and_it_says_how_many_are_needed(folder, minilm):
     learn(minilm, "--max-error 0.05")
     assert "had a threshold, and answers will now have no x_act" in learn(minilm, stream="stderr")
-    assert "It needs 230 rows even if all of them are right, and there are 120" in learn(minilm, "--max-error 0.01")
+    assert "It needs 230 held-out rows even if all of them are right, and there are 112" in learn(
+        minilm, "--max-error 0.01"
+    )
     with Decider(minilm, calibration="calibration.json") as decider:
         assert decider.decide("A box.", QUESTIONS).answers["team"].x_act is None
 
@@ -106,7 +109,7 @@ def test_a_test_part_that_is_unlike_the_fit_part_takes_the_threshold_away(folder
     Path("shifted.csv").write_text("\n".join(["text,label,part", *rows]))
     invoke("suite build shifted.csv --label label --split part -o shifted")
     printed = invoke(f"learn shifted --model {minilm} --max-error 0.05")
-    assert "of the test rows that it accepted" in printed and "no x_act" in printed
+    assert "no x_act" in printed and "no better than a blind guess" in printed
 
 
 def test_copies_of_a_state_count_once_so_labels_that_can_only_be_memorised_are_not_recommended(folder, minilm):

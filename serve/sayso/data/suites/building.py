@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from sayso.core import documents
+from sayso.core.arguments import argument
 from sayso.data.suites import feedback, labels
 from sayso.data.suites.freezing import freeze
 from sayso.data.suites.new_options import NewOptions
 from sayso.data.suites.reading import Labelled
+from sayso.data.suites.splitting import DEFAULT_FIT_SHARE
 from sayso.data.suites.suite import JOINED, QUESTIONS, TEMPORARY, Notes, Suite
 from sayso.data.tables import cells
 from sayso.data.tables.header import fold
@@ -55,7 +57,7 @@ def build_suite(
         text: The column that is the state, or several that make an object. The default is `text`.
         split: A column that says train or test.
         rows: The most rows to choose. The default is all.
-        fit_share: Without `split`, the share of the rows to fit on. The default is half.
+        fit_share: Without `split`, the share of each label's states to fit on. The default is 0.8.
         seed: It decides which rows are chosen, and their parts.
         encoding, sheet, header_line, quoting: How every file is read, where that cannot be found out.
         tenant: Whose feedback to take from a log that has several tenants.
@@ -79,18 +81,24 @@ def build_suite(
     has_file = _is_path(states) or any(isinstance(table, Table) for table in tables)
     mistakes = {
         "Give a frame, a file or a decision log's folder to build the suite from.": not given,
-        "--rows and --header-line should be 1 or more.": any(n is not None and n < 1 for n in (rows, header_line)),
-        "--fit-share should be from 0 to 1.": not 0 <= (fit_share or 0) <= 1,
-        "Give --split or --fit-share, not both.": split and fit_share is not None,
-        "--tenant and --states are for a decision log's folder, and none is given.": not logs
-        and (tenant or has_states),
-        "A folder is read as a decision log. Give --states and --question together, or neither.": (
+        f"{argument('rows')} should be 1 or more.": rows is not None and rows < 1,
+        f"{argument('header_line')} should be 1 or more.": header_line is not None and header_line < 1,
+        f"{argument('fit_share')} should be from 0 to 1.": not 0 <= (fit_share or 0) <= 1,
+        f"Give {argument('split')} or {argument('fit_share')}, not both.": split and fit_share is not None,
+        f"{_named('tenant', 'states')} are for a decision log's folder, and none is given.": (
+            not logs and (tenant or has_states)
+        ),
+        f"A folder is read as a decision log. Give {_named('states', 'questions')} together, or neither.": (
             not questions if has_states else questions and not tables
         ),
-        "A folder is read as a decision log, which has no column for --split.": logs and split,
-        "A folder is read as a decision log, which has no column for --label.": label and not tables,
-        "--text and --split need --question or --label.": (text or split) and not (questions or label),
-        "--encoding, --sheet, --header-line and --quoting are for files.": not has_file and set(reading) != {None},
+        f"A folder is read as a decision log, which has no column for {argument('split')}.": logs and split,
+        f"A folder is read as a decision log, which has no column for {argument('label')}.": label and not tables,
+        f"{_named('text', 'split')} need {argument('questions')} or {argument('label')}.": (
+            (text or split) and not (questions or label)
+        ),
+        f"{_named('encoding', 'sheet', 'header_line', 'quoting')} are for files.": (
+            not has_file and set(reading) != {None}
+        ),
     }
     if mistake := next((message for message, is_made in mistakes.items() if is_made), None):
         raise SettingsError(mistake)
@@ -112,7 +120,7 @@ def build_suite(
         if logs:
             sources[joined := Table(folder / JOINED)] = None
             joined.name = JOINED
-        suite = freeze(sources, folder, seed, rows, 0.5 if fit_share is None else fit_share, notes)
+        suite = freeze(sources, folder, seed, rows, DEFAULT_FIT_SHARE if fit_share is None else fit_share, notes)
         if has_new_options or options.changed:
             written = {question.name: question.written() for question in options.changed.values()}
             written |= labelled.questions if labelled else {}
@@ -128,6 +136,10 @@ def _remove(folder: Path, owner: int) -> None:
     """A forked child runs its parent's finalizers too."""
     if os.getpid() == owner:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _named(*names: str) -> str:
+    return f"{', '.join(map(argument, names[:-1]))} and {argument(names[-1])}"
 
 
 def _is_path(value: object) -> bool:
@@ -189,5 +201,7 @@ def _label_columns(names: list[str], given: Mapping[str, str], *, is_by_name: bo
         elif len(names) == 1 and not is_by_name:
             columns[names[0]] = value
         else:
-            raise SettingsError(f"--label {key} should be QUESTION=COLUMN. The questions are {', '.join(names)}.")
+            raise SettingsError(
+                f"{argument('label', key)} should be QUESTION=COLUMN. The questions are {', '.join(names)}."
+            )
     return columns

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from sayso.core import documents
-from sayso.data.suites import reading
+from sayso.data.suites import reading, splitting
 from sayso.data.suites.reading import CheckedRow, Labelled
-from sayso.data.suites.suite import MANIFEST, ROWS, Manifest, Notes, Part, Source, Suite, part_at, rank
+from sayso.data.suites.suite import MANIFEST, ROWS, Manifest, Notes, Part, Source, Suite, rank, without_questions
 from sayso.data.tables.table import BaseTable, Table
 from sayso.errors import DataError
 
@@ -33,7 +33,7 @@ def freeze(
     mode = functools.reduce(operator.and_, (table.mode for table in tables))
     sources: list[Source] = []
 
-    def ranked() -> Iterator[tuple[bytes, int, Part | None, bytes]]:
+    def ranked() -> Iterator[tuple[bytes, int, Part | None, bytes, str, bytes]]:
         index, has_labels = 0, None
         for table, how in tables.items():
             start = index
@@ -48,7 +48,8 @@ def freeze(
                     raise table.refuse(str(error), row.place) from None
                 place = f"{table.name}, {row.place}" if len(tables) > 1 else row.place
                 database.executemany("INSERT INTO given VALUES (?, ?, ?)", _given(row, place))
-                yield rank(seed, index), index, row.part, fields
+                state = rank(seed, documents.digest(without_questions(row.request)))
+                yield rank(seed, index), index, row.part, state, json.dumps(row.labels, sort_keys=True), fields
                 index += 1
             if index == start:
                 raise table.refuse(" ".join(["it has no rows.", *notes.lines()]))
@@ -60,18 +61,23 @@ def freeze(
     # With no name, SQLite makes a temporary file, and sorts there what memory could not hold.
     with closing(sqlite3.connect("")) as database:
         try:
-            database.execute("CREATE TABLE chosen (rank, place, part, fields)")
+            database.execute("CREATE TABLE chosen (rank, place, part, state, labels, fields)")
             database.execute("CREATE TABLE given (asked, label, place)")
             chosen = heapq.nsmallest(most, ranked()) if most else ranked()
-            size = database.executemany("INSERT INTO chosen VALUES (?, ?, ?, ?)", chosen).rowcount
+            size = database.executemany("INSERT INTO chosen VALUES (?, ?, ?, ?, ?, ?)", chosen).rowcount
             notes.warnings += _disagreements(database)
             database.execute("CREATE INDEX by_rank ON chosen (rank)")
-            fit_rows = round(size * share)
-            if split:
-                [[fit_rows]] = database.execute("SELECT count(*) FROM chosen WHERE part = 'fit'")
-                if fit_rows == size:
-                    raise first.refuse(f"no chosen row has test in {split!r}. Validation rows are fitted on")
-            documents.write(folder / ROWS, _lines(database, fit_rows, labelled.questions if labelled else None), mode)
+            if not split:
+                splitting.stratify(database, share)
+            elif moved := splitting.follow_column(database):
+                notes.warnings.append(f"Test rows moved to the fit part, which has the same state: {moved:,}.")
+            [[fit_rows]] = database.execute("SELECT count(*) FROM chosen WHERE state NOT IN tested")
+            if split and fit_rows == size:
+                raise first.refuse(
+                    f"no chosen row has test in {split!r}, and a state that no fit row has. "
+                    "Validation rows are fitted on"
+                )
+            documents.write(folder / ROWS, _lines(database, labelled.questions if labelled else None), mode)
         except sqlite3.OperationalError as error:
             raise DataError(
                 f"The rows cannot be sorted in a temporary file: {error}. TMPDIR names its folder."
@@ -90,12 +96,11 @@ def freeze(
     return Suite(folder, manifest, notes)
 
 
-def _lines(database: sqlite3.Connection, fit_rows: int, questions: dict[str, Any] | None) -> Iterator[bytes]:
+def _lines(database: sqlite3.Connection, questions: dict[str, Any] | None) -> Iterator[bytes]:
     """`questions` are those of the labelled rows. A line leaves them out if the line before it has them too."""
     follows_labelled = False
-    rows = database.execute("SELECT place, part, fields FROM chosen ORDER BY rank")
-    for position, (index, part, fields) in enumerate(rows):
-        line = {"index": index, "part": part or part_at(position, fit_rows), **json.loads(fields)}
+    for index, is_tested, fields in database.execute("SELECT place, state IN tested, fields FROM chosen ORDER BY rank"):
+        line = {"index": index, "part": "test" if is_tested else "fit", **json.loads(fields)}
         is_labelled = "questions" not in line["request"]
         if is_labelled and not follows_labelled:
             line["request"]["questions"] = questions

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from sayso.core.arguments import argument
 from sayso.core.questions import StateOnly, validate
 from sayso.core.requests import SystemOneRequest
 from sayso.data.suites import labels
@@ -92,9 +93,8 @@ def logged_rows(table: BaseTable, notes: Notes) -> Iterator[CheckedRow]:
 def _logged_row(row: Row, ignored: dict[str, None]) -> CheckedRow:
     """Returns a logged request, and apart from it the `label` of each question."""
     if row.problem or "questions" not in row.whole:
-        raise ValueError(
-            row.problem or "this is no System One request. For rows with labels, give --question or --label"
-        )
+        advice = f"For rows with labels, give {argument('questions')} or {argument('label')}"
+        raise ValueError(row.problem or f"this is no System One request. {advice}")
     request = {name: row.whole[name] for name in ("state", "questions", *_IMAGE_FIELDS) if name in row.whole}
     unknown = {key: value for key, value in row.whole.items() if key not in SystemOneRequest.model_fields}
     found, wordings, keys = {}, {}, list(unknown)

@@ -39,13 +39,13 @@ class Source(documents.Record):
 
 class Manifest(documents.Document):
     FORMAT = "sayso-suite"
-    LATEST_VERSION = 2
+    LATEST_VERSION = 3
 
     algorithm: Literal["ascending-sha256(seed:index)"] = "ascending-sha256(seed:index)"
     seed: int
     source: Source
     more_sources: tuple[Source, ...] | None = documents.optional()
-    # Without it, the first `fit_rows` lines are the fit part.
+    # Without it, Sayso has split the rows.
     split_column: str | None = documents.optional()
     fit_rows: int = Field(ge=0)
     test_rows: int = Field(ge=0)
@@ -61,7 +61,7 @@ class Manifest(documents.Document):
 
 
 class _Line(documents.Record):
-    """In version 2, a request without questions has those of the line before it."""
+    """From version 2, a request without questions has those of the line before it."""
 
     # This is the row's position among those of all the sources, from 0. Titles, the header and empty rows do not count.
     index: int
@@ -225,12 +225,8 @@ def without_questions(request: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in request.items() if name != "questions"}
 
 
-def rank(seed: int, index: int) -> bytes:
-    return hashlib.sha256(f"{seed}:{index}".encode()).digest()
-
-
-def part_at(position: int, fit_rows: int) -> Part:
-    return "fit" if position < fit_rows else "test"
+def rank(seed: int, key: int | str) -> bytes:
+    return hashlib.sha256(f"{seed}:{key}".encode()).digest()
 
 
 def as_suite(given: object) -> Suite:
@@ -247,21 +243,17 @@ def open_suite(folder: Path) -> Suite:
     if not (folder / MANIFEST).exists():
         raise DataError(f"{folder} is not a suite's folder: it has no {MANIFEST}. Make one with sayso suite build.")
     suite = Suite(folder, manifest := Manifest.read(folder / MANIFEST))
-    indices, parts = [], []
+    indices, fit_rows = [], 0
     for number, case in enumerate(suite.cases(), 1):
         indices.append(case.index)
-        parts.append(case.part)
+        fit_rows += case.part == "fit"
         options = {question.name: question.options for question in case.questions}
         if any(label not in options.get(name, ()) for name, label in case.labels.items()):
             raise DataError(f"{folder / ROWS}, line {number}: the label is not among its question's options.")
     if documents.file_digest(folder / ROWS) != manifest.suite_sha256:
         raise DataError(f"{folder / ROWS} has changed: its SHA-256 is not the one in {MANIFEST}.")
     chosen = heapq.nsmallest(suite.size, range(manifest.source_rows), key=lambda index: rank(manifest.seed, index))
-    parts = sorted(parts) if manifest.split_column else parts
-    if len(indices) != suite.size or (indices, parts) != (
-        chosen,
-        [part_at(at, manifest.fit_rows) for at in range(suite.size)],
-    ):
+    if (indices, len(indices), fit_rows) != (chosen, suite.size, manifest.fit_rows):
         raise DataError(f"{folder / MANIFEST} has changed: its seed and counts do not choose the rows of {ROWS}.")
     return suite
 
