@@ -78,8 +78,8 @@ class ModelSettings(BaseModel):
     device: Literal["auto", "cpu", "cuda", "mps"] = Field(
         "auto", description="Where the transformers engine runs. vLLM runs where its build does."
     )
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        "auto", description="auto is float32 for transformers on a CPU, else the checkpoint's own."
+    dtype: Literal["auto", "float32", "bfloat16", "float16", "int8"] = Field(
+        "auto", description="auto is that of the fits, or else the fastest that suits the model. int8 is for encoders."
     )
     merge_adapter: bool | None = Field(
         None, description="Add an adapter to its base model's weights at load. Default: wherever that is possible."

@@ -1,17 +1,15 @@
 """The two ways in which a family brings a network of its own. Each turns a prompt's marks into scores."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from sayso.runtime.checkpoint.backbone import Backbone
-from sayso.runtime.prompts import Marks
+from sayso.runtime.prompts import Marks, Prompt
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
-# It takes a padded batch of tokens, which of those are real, and each row's marks. It returns a vector for each row.
-Encode = Callable[["Tensor", "Tensor", Sequence[Marks]], Sequence["Tensor"]]
 # It takes the final hidden states of a prompt's last tokens, and the prompt's marks.
 Score = Callable[["Tensor", Marks], "Tensor"]
 
@@ -23,7 +21,18 @@ class Encoder(Protocol):
     def reading(self) -> list[Any]:
         """What decides the answers besides the weights and the prompts. It is part of the prompts' hash."""
 
-    def load(self, backbone: Backbone, dtype: str, device: str) -> Encode: ...
+    @property
+    def example(self) -> Prompt:
+        """A prompt with the model's own tokens and marks. Words may be inserted after its first token."""
+
+    def count_scores(self, marks: Marks) -> int:
+        """Returns how many of a row's scores belong to a prompt with these marks."""
+
+    def load(self, backbone: Backbone, dtype: str, device: str) -> "nn.Module":
+        """Returns a network that takes the tensors of a `Padded` batch, and returns its features and its scores.
+
+        On a CPU it is traced, so what it computes for a batch with marks must be right for any other batch too.
+        """
 
 
 class Scorer(Protocol):

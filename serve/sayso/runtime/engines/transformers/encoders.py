@@ -1,19 +1,19 @@
 """The transformers engine for an encoder. Prompts that wait together are read together, sorted by length."""
 
-import asyncio
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from array import array
+from collections.abc import Sequence
 from functools import partial
+from typing import Protocol
 
-import numpy
 import torch
 
-from sayso.errors import EngineError, one_line
 from sayso.operation.settings import ModelSettings
 from sayso.runtime.checkpoint import Weights
-from sayso.runtime.engines.base import Engine, Job, JobResult, Output
+from sayso.runtime.engines.base import Job, JobResult, Output
 from sayso.runtime.engines.placement import Placement, choose_dtype
+from sayso.runtime.engines.transformers import preparation
+from sayso.runtime.engines.transformers.batcher import Batcher, like_lengths
+from sayso.runtime.engines.transformers.padded import Outputs, Padded
 from sayso.runtime.prompts import Prompt
 
 # By device, the tokens of a batch with its padding, and the padding that costs less than another batch would.
@@ -21,85 +21,74 @@ _BATCH_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 32_768}
 _PADDING_TOKENS = {"cpu": 64, "mps": 512, "cuda": 4096}
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class _Text:
-    prompt: Prompt
-    reply: asyncio.Future[list[float]]
+class Runtime(Protocol):
+    """What computes an encoder's network."""
+
+    # So many batches are best given to it at once.
+    batches: int
+
+    def run(self, batches: Sequence[Padded]) -> list[Outputs]: ...
 
 
-class EncoderEngine(Engine):
-    """It reads every prompt whole, and caches nothing."""
-
-    name = "transformers"
+class EncoderEngine(Batcher[Prompt, Output]):
+    """It reads every prompt whole, and caches nothing: in an encoder, each token depends on all the others."""
 
     def __init__(self, weights: Weights, settings: ModelSettings, device: str) -> None:
         assert weights.encoder
+        super().__init__()
         self.precision = dtype = choose_dtype(weights, settings, Placement(self.name, device))
-        self._encode, self._device = weights.encoder.load(weights.backbone, dtype, device), device
-        self._padding = weights.backbone.padding
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="sayso-engine")
-        self._waiting: list[_Text] = []
-        self._worker: asyncio.Task[None] | None = None
+        graph = preparation.graph_of(weights, dtype) if device == "cpu" else None
+        self._runtime: Runtime = graph or Eager(weights, dtype, device)
+        self._count_scores, self._padding = weights.encoder.count_scores, weights.backbone.padding
+        self._tokens, self._most_padding = _BATCH_TOKENS[device], _PADDING_TOKENS[device]
 
     async def run(self, job: Job) -> JobResult:
-        texts = [_Text(prompt, asyncio.get_running_loop().create_future()) for prompt in job.prompts]
-        self._waiting += texts
-        if self._worker is None or self._worker.done():
-            self._worker = asyncio.create_task(self._work())
-        outputs = [Output((), values=vector) for vector in await asyncio.gather(*(text.reply for text in texts))]
-        return JobResult(outputs, sum(map(len, job.prompts)), is_cached=False)
+        return JobResult(await self.submit(job.prompts), sum(map(len, job.prompts)), is_cached=False)
 
-    async def _work(self) -> None:
-        """Groups the texts anew after each batch, so that late ones fill the batches. The oldest goes next."""
-        while waiting := [text for text in self._waiting if not text.reply.done()]:
-            self._waiting = waiting
-            await self._serve(next(batch for batch in _batches(waiting, self._device) if waiting[0] in batch))
-            self.progress += 1
-        self._waiting = []
+    def choose(self, waiting: Sequence[Prompt]) -> Sequence[int]:
+        count = self._runtime.batches
+        return like_lengths([len(prompt) for prompt in waiting], count * self._tokens, count * self._most_padding)
 
-    async def _serve(self, batch: list[_Text]) -> None:
-        prompts = [text.prompt for text in batch]
-        try:
-            vectors = await asyncio.get_running_loop().run_in_executor(self._thread, self._read, prompts)
-        except Exception as error:
-            for text in batch:
-                if not text.reply.done():
-                    text.reply.set_exception(EngineError(f"The model failed: {one_line(error)}"))
-            return
-        for text, vector in zip(batch, vectors, strict=True):
-            if not text.reply.done():
-                text.reply.set_result(vector)
-
-    @torch.inference_mode()
-    def _read(self, prompts: list[Prompt]) -> list[list[float]]:
-        lengths = numpy.array([[len(prompt)] for prompt in prompts])
-        is_real = numpy.arange(lengths.max()) < lengths
-        tokens = numpy.full(is_real.shape, self._padding)
-        tokens[is_real] = [token for prompt in prompts for token in prompt.tokens]
-        on_device = partial(torch.as_tensor, device=self._device)
-        vectors = self._encode(on_device(tokens), on_device(is_real), [prompt.marks for prompt in prompts])
-        # One copy from the device is faster than one for each row.
-        joined = torch.cat(list(vectors)).float().cpu()
-        return [vector.tolist() for vector in joined.split_with_sizes([len(vector) for vector in vectors])]
+    def read(self, batch: Sequence[Prompt]) -> list[Output]:
+        """The prompts come sorted by length, so each of the parts needs less padding than the whole would."""
+        tokens = sum(map(len, batch))
+        count = min(self._runtime.batches, len(batch), 1 + tokens // self._most_padding)
+        parts = [batch[len(batch) * at // count : len(batch) * (at + 1) // count] for at in range(count)]
+        found = self._runtime.run([Padded.of(part, self._padding) for part in parts])
+        outputs = []
+        for part, (features, scores) in zip(parts, found, strict=True):
+            for row, prompt in enumerate(part):
+                vector = scores[row, : self._count_scores(prompt.marks)] if prompt.marks else features[row]
+                outputs.append(Output((), values=array("f", vector.tobytes())))
+        return outputs
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
-        del self._encode
+        super().close()
+        del self._runtime
 
 
-def mean_of_tokens(hidden: torch.Tensor, is_real: torch.Tensor) -> torch.Tensor:
-    return hidden.float().masked_fill(~is_real[..., None], 0).sum(1) / is_real.sum(1, keepdim=True)
+class Eager:
+    """Runs the network in PyTorch, one operation after another."""
+
+    batches = 1
+
+    def __init__(self, weights: Weights, dtype: str, device: str) -> None:
+        assert weights.encoder
+        self._device, is_mixed = device, (device, dtype) == ("cpu", "bfloat16")
+        self._network = weights.encoder.load(weights.backbone, "float32" if is_mixed else dtype, device)
+        if is_mixed:
+            for layer in self._network.modules():
+                if type(layer) is torch.nn.Linear:
+                    layer.forward = partial(_in_bfloat16, layer.bfloat16())  # type: ignore[method-assign]
+
+    def run(self, batches: Sequence[Padded]) -> list[Outputs]:
+        return [batch.through(self._network, self._device) for batch in batches]
 
 
-def _batches(texts: list[_Text], device: str) -> Iterator[list[_Text]]:
-    """Groups texts of like length."""
-    batch: list[_Text] = []
-    real = 0
-    for text in sorted(texts, key=lambda text: len(text.prompt)):
-        padded = len(batch) * (length := len(text.prompt))
-        if batch and (padded + length > _BATCH_TOKENS[device] or padded - real > _PADDING_TOKENS[device]):
-            yield batch
-            batch, real = [], 0
-        batch.append(text)
-        real += length
-    yield batch
+def _in_bfloat16(layer: torch.nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
+    """As in a graph, only the products for each token are taken in 16 bits. A head's input has one axis fewer."""
+    if hidden.dim() < 3:
+        return torch.nn.functional.linear(
+            hidden, layer.weight.float(), None if layer.bias is None else layer.bias.float()
+        )
+    return torch.nn.functional.linear(hidden.bfloat16(), layer.weight, layer.bias).float()

@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.functional import linear, scaled_dot_product_attention
 
 from sayso.core.decision import MAX_OPTIONS, Content, Kind, Question, Request, as_text
 from sayso.errors import TooLongError
@@ -17,10 +17,9 @@ from sayso.operation.settings import ModelSettings
 from sayso.runtime.calibration.scale import Scale
 from sayso.runtime.checkpoint import Weights
 from sayso.runtime.checkpoint.backbone import Backbone, read_encoder
-from sayso.runtime.checkpoint.networks import Encode
 from sayso.runtime.checkpoint.source import Source
-from sayso.runtime.engines.transformers.encoders import mean_of_tokens
 from sayso.runtime.engines.transformers.model import load_from_tensors, load_module, shapes_of
+from sayso.runtime.engines.transformers.padded import at_positions, mean_of_tokens
 from sayso.runtime.formats import release
 from sayso.runtime.formats.planner import FEATURE_QUESTION, Checkpoint, Plan
 from sayso.runtime.formats.prompts.placeholders import Gallery
@@ -57,12 +56,16 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
     dtype = _DTYPES[config.get("amp_dtype") or "fp16"]
     backbone = dataclasses.replace(backbone, parameters=backbone.parameters + head_size, dtype=dtype)
     tokenizer = PromptTokenizer(original, tags_are_text=True)
+    cls, sep, mask = special
+    network = _Laya(layers, Prompt(Prefix([]), [cls, sep, mask, mask, sep, sep], marks=(1, -4, -3)))
     return Checkpoint(
         format="laya",
         source=source,
         release_date=source.date(CONFIG),
-        weights=Weights(backbone, None, (), limit, causal=False, encoder=_Network(layers)),
-        writer=_Writer(tokenizer, *special, original.mask_token, config.count("head_max_len") or 192, temperatures),
+        weights=Weights(backbone, None, (), limit, causal=False, encoder=network),
+        writer=_Writer(
+            tokenizer, cls, sep, mask, original.mask_token, config.count("head_max_len") or 192, temperatures
+        ),
         temperature=temperatures,
         calibrated=set(temperatures.values()) != {1.0},
         # An option takes at least two tokens, and the heading at least eight.
@@ -162,35 +165,64 @@ class _Head(nn.Module):
         self.head: Any = nn.ModuleDict({"layers": nn.ModuleList(stack)})
         self.scorer = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, 1))
 
-    def forward(self, hidden: torch.Tensor, is_real: torch.Tensor, marks: Sequence[Marks]) -> list[torch.Tensor]:
-        # Shorter rows are filled with a position whose score is then dropped.
-        width = max(map(len, marks))
-        table = torch.tensor(
-            [[*(own or (0,)), *[-1] * (width - max(len(own), 1))] for own in marks], device=hidden.device
-        )
-        masks = (is_real.sum(1, keepdim=True) + table[:, 1:])[..., None]
-        hidden, is_padding = hidden + self.type_emb(table[:, :1]), ~is_real
+    def forward(self, hidden: Tensor, mask: Tensor, marks: Tensor) -> Tensor:
+        # A row with fewer options reads its last token in their place, and those scores are dropped.
+        positions = mask.sum(1, keepdim=True) + marks[:, 1:].clamp(max=-1)
+        hidden, is_real = hidden + self.type_emb(marks[:, :1]), mask[:, None, None] != 0
         for layer in self.head["layers"][:-1]:
-            hidden = layer(hidden, src_key_padding_mask=is_padding)
-        at_masks = hidden.take_along_dim(masks, 1)
+            hidden = _through(layer, hidden, hidden, is_real)
+        at_masks = at_positions(hidden, positions)
         # Only the masks are read after the last layer, so it computes no other position.
         for layer in self.head["layers"][-1:]:
-            keys = layer.norm1(hidden)
-            at_masks += layer.self_attn(keys.take_along_dim(masks, 1), keys, keys, is_padding, need_weights=False)[0]
-            at_masks += layer.linear2(layer.linear1(layer.norm2(at_masks)).relu())
-        scores = self.scorer(at_masks)[..., 0].float()
-        return [row[: len(own[1:])] for row, own in zip(scores, marks, strict=True)]
+            at_masks = _through(layer, at_masks, hidden, is_real)
+        scores: Tensor = self.scorer(at_masks.flatten(0, 1))
+        return scores.view(positions.shape)
+
+
+def _through(layer: Any, wanted: Tensor, hidden: Tensor, is_real: Tensor) -> Tensor:
+    """Returns what a `TransformerEncoderLayer` makes of the `wanted` positions of `hidden`."""
+    attention, normed = layer.self_attn, layer.norm1(hidden)
+    inputs = normed if wanted is hidden else layer.norm1(wanted), normed, normed
+    parts = map(linear, inputs, attention.in_proj_weight.chunk(3), attention.in_proj_bias.chunk(3))
+    queries, keys, values = (part.unflatten(2, (attention.num_heads, -1)).transpose(1, 2) for part in parts)
+    attended = scaled_dot_product_attention(queries, keys, values, is_real).transpose(1, 2).flatten(2)
+    wanted = wanted + attention.out_proj(attended)
+    added: Tensor = layer.linear2(layer.linear1(layer.norm2(wanted)).relu())
+    return wanted + added
+
+
+class _Network(nn.Module):
+    def __init__(self, encoder: Any, head: _Head, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.encoder, self.head, self.products = encoder, head, dtype
+        # As in the makers' package, only the products are taken in 16 bits. The sums between layers grow large.
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear | nn.MultiheadAttention):
+                layer.to(dtype)
+            elif isinstance(layer, nn.Embedding | nn.LayerNorm):
+                layer.float()
+
+    def forward(self, tokens: Tensor, mask: Tensor, marks: Tensor, positions_read: Tensor) -> tuple[Tensor, Tensor]:
+        is_asked = bool(marks.any())
+        with nullcontext() if self.products == torch.float32 else torch.autocast(tokens.device.type, self.products):
+            hidden = self.encoder(input_ids=tokens, attention_mask=mask).last_hidden_state
+            scores = self.head(hidden, mask, marks) if is_asked else marks[:, 1:]
+        return mean_of_tokens(hidden, mask), scores
 
 
 @dataclass(frozen=True, slots=True)
-class _Network:
+class _Laya:
     head_layers: int
+    example: Prompt
 
     @property
     def reading(self) -> list[Any]:
         return [self.head_layers]
 
-    def load(self, backbone: Backbone, dtype: str, device: str) -> Encode:
+    def count_scores(self, marks: Marks) -> int:
+        return len(marks) - 1
+
+    def load(self, backbone: Backbone, dtype: str, device: str) -> nn.Module:
         tensors = release.read_tensors(backbone.source, backbone.files())
         inner = {
             name.removeprefix("encoder."): tensors.pop(name) for name in list(tensors) if name.startswith("encoder.")
@@ -200,19 +232,4 @@ class _Network:
         own = {name: tensor for name, tensor in tensors.items() if not name.startswith(("act_head.", "temperature"))}
         build = partial(_Head, backbone.hidden_size, self.head_layers)
         release.check_tensors(backbone.source, backbone.files()[0].name, own, shapes_of(build))
-        head = load_module(build, own, device)
-        # As in the makers' package, only the products are taken in 16 bits. The sums between layers grow large.
-        for layer in (*encoder.modules(), *head.modules()):
-            if isinstance(layer, nn.Linear | nn.MultiheadAttention):
-                layer.to(getattr(torch, dtype))
-            elif isinstance(layer, nn.Embedding | nn.LayerNorm):
-                layer.float()
-
-        def encode(tokens: torch.Tensor, is_real: torch.Tensor, marks: Sequence[Marks]) -> list[torch.Tensor]:
-            with nullcontext() if dtype == "float32" else torch.autocast(device, getattr(torch, dtype)):
-                hidden = encoder(input_ids=tokens, attention_mask=is_real.long()).last_hidden_state
-                scores = head(hidden, is_real, marks) if any(marks) else []
-            features = hidden if all(marks) else mean_of_tokens(hidden, is_real)
-            return [scores[row] if own else features[row] for row, own in enumerate(marks)]
-
-        return encode
+        return _Network(encoder, load_module(build, own, device), getattr(torch, dtype))

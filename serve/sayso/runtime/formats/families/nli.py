@@ -1,10 +1,11 @@
 """A classifier for natural language inference. The state is the premise, and each option makes a hypothesis."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
 from sayso.core.decision import KINDS, MAX_OPTIONS, Question, Request, as_text
@@ -12,10 +13,9 @@ from sayso.operation.settings import ModelSettings
 from sayso.runtime.calibration.scale import Scale
 from sayso.runtime.checkpoint import Weights
 from sayso.runtime.checkpoint.backbone import CONFIG, Backbone, read_encoder
-from sayso.runtime.checkpoint.networks import Encode
 from sayso.runtime.checkpoint.source import Source
-from sayso.runtime.engines.transformers.encoders import mean_of_tokens
 from sayso.runtime.engines.transformers.model import load
+from sayso.runtime.engines.transformers.padded import last_feed_forward, mean_of_tokens, only_first
 from sayso.runtime.formats import release
 from sayso.runtime.formats.planner import Checkpoint, Plan
 from sayso.runtime.formats.prompts import hypotheses
@@ -41,11 +41,12 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
     if types != sorted(types) or any(types[: premise[-1] + 1]) or max(types, default=0) > 1:
         raise source.refuse("tokenizer.json", "should give the premise the token type 0, and the hypothesis 0 or 1")
     limit = release.context_limit(backbone, settings, original.model_max_length)
+    network = _Classifier(*classes, any(types), Prompt(Prefix([]), tokens, marks=(-sum(types),)))
     return Checkpoint(
         format="nli",
         source=source,
         release_date=source.date(CONFIG),
-        weights=Weights(backbone, None, (), limit, causal=False, encoder=_Classifier(*classes, any(types))),
+        weights=Weights(backbone, None, (), limit, causal=False, encoder=network),
         writer=_Writer(
             tokenizer=PromptTokenizer(original, tags_are_text=True),
             before=tokens[: premise[0]],
@@ -123,25 +124,38 @@ class _Classifier:
     against: int
     entailed: int
     has_token_types: bool
+    example: Prompt
 
     @property
     def reading(self) -> list[Any]:
         return [self.against, self.entailed]
 
-    def load(self, backbone: Backbone, dtype: str, device: str) -> Encode:
+    def count_scores(self, marks: Marks) -> int:
+        return 2
+
+    def load(self, backbone: Backbone, dtype: str, device: str) -> torch.nn.Module:
         model = load(AutoModelForSequenceClassification, backbone, dtype, device)
         model.config.use_cache, model.config.pad_token_id = False, backbone.padding
+        return _Network(model, [self.against, self.entailed], self.has_token_types)
 
-        def encode(tokens: torch.Tensor, is_real: torch.Tensor, marks: Sequence[Marks]) -> list[torch.Tensor]:
-            inputs = {"input_ids": tokens, "attention_mask": is_real.long()}
-            if self.has_token_types:
-                second = is_real.sum(1, keepdim=True) + tokens.new_tensor([own or (0,) for own in marks])
-                inputs["token_type_ids"] = (is_real & (torch.arange(tokens.shape[1], device=device) >= second)).long()
-            # Only the base model returns the hidden states, which a row without marks needs.
-            hidden: list[torch.Tensor] = []
-            with model.base_model.register_forward_hook(lambda _, __, output: hidden.append(output[0])):
-                scores = model(**inputs).logits[:, [self.against, self.entailed]].float()
-            features = scores if all(marks) else mean_of_tokens(hidden[0], is_real)
-            return [scores[row] if own else features[row] for row, own in enumerate(marks)]
 
-        return encode
+class _Network(torch.nn.Module):
+    """Any of transformers' sequence classifiers. Its scores are the logits of `classes`."""
+
+    def __init__(self, model: Any, classes: list[int], has_token_types: bool) -> None:
+        super().__init__()
+        self.model, self.classes, self.has_token_types = model, classes, has_token_types
+        reads_first = getattr(model.config, "classifier_pooling", "cls") == "cls"
+        self.only_first = partial(only_first, part=last_feed_forward(model) if reads_first else None)
+
+    def forward(self, tokens: Tensor, mask: Tensor, marks: Tensor, positions_read: Tensor) -> tuple[Tensor, Tensor]:
+        inputs = {"input_ids": tokens, "attention_mask": mask}
+        if self.has_token_types:
+            second = mask.sum(1, keepdim=True) + marks[:, :1]
+            inputs["token_type_ids"] = mask * (torch.arange(tokens.shape[1], device=tokens.device) >= second)
+        # Only the base model returns the hidden states, which a row without marks needs.
+        hidden: list[Tensor] = []
+        keeping = self.model.base_model.register_forward_hook(lambda _, __, output: hidden.append(output[0]))
+        with keeping, self.only_first(positions_read):
+            logits = self.model(**inputs).logits
+        return mean_of_tokens(hidden[0], mask), logits[:, self.classes]

@@ -1,10 +1,11 @@
 """A sentence-transformers model. It has no words to answer with, so only a learned fit can answer from it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import AutoModel
 
 from sayso.core.decision import KINDS, Request, as_text
@@ -12,10 +13,9 @@ from sayso.operation.settings import ModelSettings
 from sayso.runtime.calibration.scale import Scale
 from sayso.runtime.checkpoint import Weights
 from sayso.runtime.checkpoint.backbone import CONFIG, Backbone, read_encoder
-from sayso.runtime.checkpoint.networks import Encode
 from sayso.runtime.checkpoint.source import Source
-from sayso.runtime.engines.transformers.encoders import mean_of_tokens
 from sayso.runtime.engines.transformers.model import load
+from sayso.runtime.engines.transformers.padded import at_positions, last_feed_forward, mean_of_tokens, only_first
 from sayso.runtime.formats import release
 from sayso.runtime.formats.planner import Checkpoint, Plan
 from sayso.runtime.formats.prompts.placeholders import Gallery
@@ -53,28 +53,39 @@ class _Pooling:
 
     mode: str
     normalizes: bool
+    example: Prompt
 
     @property
     def reading(self) -> list[Any]:
         return [self.mode, self.normalizes]
 
-    def load(self, backbone: Backbone, dtype: str, device: str) -> Encode:
-        model = load(AutoModel, backbone, dtype, device)
+    def count_scores(self, marks: Marks) -> int:
+        return 0
 
-        def encode(tokens: torch.Tensor, is_real: torch.Tensor, marks: Sequence[Marks]) -> list[torch.Tensor]:
-            hidden = model(input_ids=tokens, attention_mask=is_real.long()).last_hidden_state.float()
-            match self.mode:
-                case "mean":
-                    pooled = mean_of_tokens(hidden, is_real)
-                case "max":
-                    pooled = hidden.masked_fill(~is_real[..., None], -torch.inf).amax(1)
-                case "cls":
-                    pooled = hidden[:, 0]
-                case _:
-                    pooled = hidden[range(len(hidden)), is_real.sum(1) - 1]
-            return list(torch.nn.functional.normalize(pooled) if self.normalizes else pooled)
+    def load(self, backbone: Backbone, dtype: str, device: str) -> torch.nn.Module:
+        return _Network(load(AutoModel, backbone, dtype, device), self)
 
-        return encode
+
+class _Network(torch.nn.Module):
+    def __init__(self, model: Any, pooling: _Pooling) -> None:
+        super().__init__()
+        self.model, self.pooling = model, pooling
+        self.only_first = partial(only_first, 1, last_feed_forward(model) if pooling.mode == "cls" else None)
+
+    def forward(self, tokens: Tensor, mask: Tensor, marks: Tensor, positions_read: Tensor) -> tuple[Tensor, Tensor]:
+        with self.only_first():
+            hidden = self.model(input_ids=tokens, attention_mask=mask).last_hidden_state.float()
+        match self.pooling.mode:
+            case "mean":
+                pooled = mean_of_tokens(hidden, mask)
+            case "max":
+                pooled = hidden.masked_fill(mask[..., None] == 0, -torch.inf).amax(1)
+            case "cls":
+                pooled = hidden[:, 0]
+            case _:
+                pooled = at_positions(hidden, mask.sum(1, keepdim=True) - 1)[:, 0]
+        # It has no scores, so the marks stand in for them.
+        return torch.nn.functional.normalize(pooled) if self.pooling.normalizes else pooled, marks.float()
 
 
 def read(source: Source, settings: ModelSettings) -> Checkpoint:
@@ -89,11 +100,12 @@ def read(source: Source, settings: ModelSettings) -> Checkpoint:
     limit = release.context_limit(backbone, settings, trained_limit or original.model_max_length)
     specimen = original("a", return_special_tokens_mask=True)
     tokens, is_special = specimen["input_ids"], specimen["special_tokens_mask"]
+    network = _Pooling(_mode(pooling), normalizes, Prompt(Prefix([]), tokens))
     return Checkpoint(
         format="sentence-encoder",
         source=source,
         release_date=source.date(CONFIG),
-        weights=Weights(backbone, None, (), limit, causal=False, encoder=_Pooling(_mode(pooling), normalizes)),
+        weights=Weights(backbone, None, (), limit, causal=False, encoder=network),
         writer=_Writer(
             tokenizer=PromptTokenizer(original),
             before=tokens[: is_special.index(0)],
