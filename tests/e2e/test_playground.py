@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 
 import numpy
@@ -330,6 +331,35 @@ def test_the_keyboard_alone_asks_once_and_cancels(page):
         assert len(sent) == count
     page.locator("#state").press("Control+Enter")
     expect(page.locator(".answer")).to_have_count(3)
+
+
+def test_a_double_press_on_ask_asks_once_even_if_the_answer_comes_between_its_halves(page):
+    sent, keyboard, now = requests_to_decide(page), page.context.new_cdp_session(page), time.time()
+
+    def enter(after):
+        key = {"key": "Enter", "text": "\r", "windowsVirtualKeyCode": 13, "timestamp": now + after}
+        keyboard.send("Input.dispatchKeyEvent", {"type": "keyDown", **key})
+        expect(page.locator("#ask")).to_be_enabled()
+
+    press_ask(page)
+    page.mouse.down(click_count=2), page.mouse.up(click_count=2)
+    for after, count in ((0, 2), (0.2, 2), (2, 3)):
+        enter(after)
+        assert len(sent) == count
+
+
+def test_an_answer_from_a_newer_fit_has_that_fits_text(page):
+    def as_it_was(route):
+        old = [each | {"fit_id": "old", "instructions": "Old text."} for each in route.fetch().json()["questions"]]
+        route.fulfill(json={"questions": old})
+
+    page.route("**/v1/questions?*", as_it_was, times=1)
+    page.get_by_label("Model").select_option("fitted")
+    page.get_by_label("Example").select_option("The saved questions")
+    expect(page.get_by_text("Old text.")).to_have_count(3)
+    press_ask(page)
+    expect(page.get_by_text(REFUND["instructions"])).to_have_count(2)
+    expect(page.get_by_text("Old text.")).to_have_count(0)
 
 
 def test_axe_finds_no_fault_at_any_width_in_either_scheme(page, tmp_path):
