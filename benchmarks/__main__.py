@@ -45,6 +45,7 @@ CLINC150_PARTS = {
     "nli-accuracy": encoders.nli_accuracy,
     "cascade": catalog.cascade,
     "learning-accuracy": learning.accuracy,
+    "learning-gate": learning.gate,
     "learning-promise": learning.promise,
     "learning-fitting": learned_speed.fitting,
 }

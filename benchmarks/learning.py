@@ -1,4 +1,4 @@
-"""`sayso learn` on CLINC150: its accuracy beside scikit-learn's, what its gate refers, and how well it keeps its promise."""
+"""`sayso learn` on CLINC150: its accuracy beside scikit-learn's, what its gate refers, and its promise."""
 
 import copy
 import dataclasses
