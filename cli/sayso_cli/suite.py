@@ -52,7 +52,7 @@ def build(
     ] = None,
     states: Annotated[
         Path | None,
-        typer.Option(help="For a decision log without states: a file of them. It needs --question.", metavar="FILE"),
+        typer.Option(help="For a decision log without states: a file of them.", metavar="FILE"),
     ] = None,
 ) -> None:
     """Freeze labelled rows and their questions, logged requests, or a decision log's feedback as a suite."""

@@ -69,6 +69,6 @@ def test_a_log_of_version_2_opens_whole_and_knows_what_was_asked_by_name(tmp_pat
     for kind, stem in lines.STEMS.items():
         written = [json.loads(text) for path in sorted(log.glob(f"{stem}-*")) for text in path.read_text().splitlines()]
         assert written and [line.model_dump() for line in lines.read(log, kind)] == written
-    invoke(f"suite build {log} --states {STORED}/tickets.csv --question {STORED}/questions.json -o {tmp_path}")
+    invoke(f"suite build {log} --states {STORED}/tickets.csv -o {tmp_path}")
     [case] = open_suite(tmp_path).cases()
     assert (case.labels, list(case.questions[0].options)) == ({"topic": "loan"}, ["loan", "pay", "close"])

@@ -19,6 +19,7 @@ from sayso.fitting import heads, method, temperatures
 from sayso.fitting.estimate import Estimate
 from sayso.fitting.from_suite import Learnable
 from sayso.fitting.rows import Rows, TrainingSet
+from sayso.fitting.summary import Summary
 from sayso.fitting.thresholds import Promise, is_in_share
 from sayso.runtime.calibration.file import Asked, question_hash
 
@@ -92,7 +93,7 @@ def learned(inputs, labels, copies=1, **question):
     return method.fit(found.training_set(found.questions[0], features), PROMISE)
 
 
-def calibrated(logits, labels, copies=1, *, has_hashes=True, options=OPTIONS):
+def run_of(logits, labels, copies=1, *, has_hashes=True, options=OPTIONS, fits=()):
     """The copies are in both parts, as in a run of a stored suite."""
     kind, outcomes = "noul" if len(options) == 2 else "choice", []
     for index in range(copies * len(labels)):
@@ -100,9 +101,13 @@ def calibrated(logits, labels, copies=1, *, has_hashes=True, options=OPTIONS):
         answer = AnswerRecord(question="q", question_sha256="q", type=kind, label=options[labels[at]], probabilities=p)
         part, state = "fit" if index < 0.8 * len(labels) else "test", documents.digest(at) if has_hashes else None
         outcomes.append(RowRecord(index=index, part=part, state_sha256=state, answers=[answer]))
-    target = Identity.model_construct(model="m", provenance={"model_id": "m"})
+    target = Identity.model_construct(model="m", provenance={"model_id": "m", "fits": list(fits)})
     header = Header.model_construct(suite_sha256="s", rows=len(outcomes), target=target, has_own_split=False)
-    return sayso.calibrate(Run(None, header, outcomes), max_error=PROMISE.max_error)
+    return Run(None, header, outcomes)
+
+
+def calibrated(*given, **options):
+    return sayso.calibrate(run_of(*given, **options), max_error=PROMISE.max_error)
 
 
 def test_ten_copies_of_each_row_teach_and_promise_what_one_does():
@@ -132,3 +137,20 @@ def test_a_noul_has_a_threshold_only_if_it_finds_its_few_positives(tool, signal)
         [fitted] = calibrated(inputs, labels, options=["false", "true"]).fitted
     assert bool(fitted.fit.threshold) == bool(signal)
     assert signal or "whose label is not 'false', which is no better than a blind guess" in fitted.cut.reason
+
+
+def test_copies_do_not_help_an_evaluation_to_a_threshold():
+    [once], [often] = (Summary.of(run_of(*drawn(30, 0, 0.2), n), 0.9, PROMISE).questions for n in (1, 10))
+    assert "there are 30" in often.no_threshold_because == once.no_threshold_because
+
+
+def test_an_evaluation_does_not_score_x_act_on_the_test_rows_that_chose_its_threshold():
+    fit = {"name": "question:q", "suite_sha256": "s", "threshold": {"top": 0.5, "test_share": 0.5}}
+    run = run_of(*drawn(500, 0), fits=[fit])
+    for row in run.outcomes:
+        row.answers[0] = row.answers[0].model_copy(
+            update={"fit": "question:q", "act": not is_in_share(row.state_sha256, 0.5)}
+        )
+    summary = Summary.of(run, 0.9, PROMISE)
+    assert summary.parts["test"] == summary.questions[0].scores
+    assert (summary.parts["test"].rows, summary.parts["test"].acts_on) == (100, 1)

@@ -3,17 +3,21 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from sayso.data.run import AnswerRecord, Run
+from sayso.data.run import AnswerRecord, RowRecord, Run
 from sayso.fitting import scores
+from sayso.fitting.from_runs import state_of
+from sayso.fitting.rows import Parts, drop_copies
 from sayso.fitting.scores import Graded, OptionScores, Scores
-from sayso.fitting.thresholds import Promise
+from sayso.fitting.thresholds import Promise, is_in_share
 
 _COMMONEST = 10
 # Logged requests may ask thousands of different questions.
 _MOST_QUESTIONS = 256
+
+_Answer = tuple[RowRecord, AnswerRecord]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,11 +37,13 @@ class QuestionSummary:
     served_threshold: dict[str, float] | None
 
     @classmethod
-    def of(cls, run: Run, answers: Sequence[AnswerRecord], part: str, promise: Promise) -> Self:
-        graded = Graded.of(answers)
+    def of(cls, run: Run, given: Sequence[_Answer], part: str, promise: Promise) -> Self:
+        """`given` are the question's labelled answers in both parts."""
+        chosen = [(row, answer) for row, answer in given if part in ("all", row.part)]
+        answers, graded = [answer for _, answer in chosen], Graded.of(_once(run, given, part))
         cut = promise.choose(graded.top, graded.right)
         top = cut.threshold.top if cut.threshold else None
-        scored = scores.score(answers)
+        scored = _score(run, chosen)
         names = {answer.fit for answer in answers}
         fits = [fit for fit in run.header.target.fits if fit["name"] in names]
         # Fits for different questions may have one name.
@@ -49,16 +55,17 @@ class QuestionSummary:
 
     def advice(self, promise: Promise) -> str:
         if served := self.served_threshold:
-            found = f"{self.scores.wrong_when_acting:.1%}" if self.scores.acts_on else "none"
+            wrong = self.scores.wrong_when_acting
+            found = "" if wrong is None else f" Of those test rows, {wrong:.1%} were wrong."
             return (
                 f"{self.question}: its fit sets x_act from a top probability of {rounded_up(served['top'])}, and "
-                f"promises {Promise(served['max_error'], served['risk'])}. Of those test rows, {found} were wrong."
+                f"promises {Promise(served['max_error'], served['risk'])}.{found}"
             )
         if self.safe_threshold is None:
             return f"{self.question}: no threshold can promise {promise}. {self.no_threshold_because}."
         return (
             f"{self.question}: from a top probability of {rounded_up(self.safe_threshold)}, answers are {promise}. "
-            f"That is {self.safe_coverage:.1%} of {'all' if self.part == 'all' else 'the test'} rows."
+            f"That is {self.safe_coverage:.1%} of the {'test ' if self.part == 'test' else ''}rows, which chose it."
         )
 
 
@@ -78,24 +85,48 @@ class Summary:
 
     @classmethod
     def of(cls, run: Run, precision: float, promise: Promise) -> Self:
-        parts = {part: scores.answers_of(run.outcomes, part) for part in ("all", "fit", "test")}
+        every = [(row, answer) for row in run.outcomes for answer in row.answers]
+        parts = {part: [each for each in every if part in ("all", each[0].part)] for part in ("all", "fit", "test")}
         reasons = Counter(outcome.error for outcome in run.outcomes if outcome.error).most_common(_COMMONEST)
         unseen = scores.unseen_part(run)
-        groups: dict[tuple[str, str], list[AnswerRecord]] = {}
-        for answer in (answer for answer in parts[unseen] if answer.label is not None):
-            groups.setdefault((answer.question, answer.question_sha256), []).append(answer)
-        commonest = sorted(groups.values(), key=lambda answers: -len(answers))[:_MOST_QUESTIONS]
+        groups: dict[tuple[str, str], list[_Answer]] = {}
+        for row, answer in (each for each in every if each[1].label is not None):
+            groups.setdefault((answer.question, answer.question_sha256), []).append((row, answer))
+        counts = Counter((a.question, a.question_sha256) for _, a in parts[unseen] if a.label is not None)
         return cls(
             run.header.target.model,
             run.header.suite_sha256,
             precision,
-            {part: scores.score(answers) for part, answers in parts.items() if answers},
-            scores.commonest_confusions(parts[unseen], _COMMONEST),
+            {part: _score(run, answers) for part, answers in parts.items() if answers},
+            scores.commonest_confusions(scores.answers_of(run.outcomes, unseen), _COMMONEST),
             [{"reason": reason, "rows": count} for reason, count in reasons],
-            sum(answer.estimated for answer in parts["all"]),
+            sum(answer.estimated for _, answer in every),
             promise,
-            [QuestionSummary.of(run, answers, unseen, promise) for answers in commonest],
+            [QuestionSummary.of(run, groups[key], unseen, promise) for key, _ in counts.most_common(_MOST_QUESTIONS)],
         )
+
+
+def _once(run: Run, given: Sequence[_Answer], part: str) -> list[AnswerRecord]:
+    """Returns an answer for each state in `part`. A test row whose state is also a fit row's is a fit row."""
+    parts: Parts = {"fit": {}, "test": {}}
+    for at, (row, answer) in enumerate(given):
+        parts[row.part][at] = answer.label or ""
+    drop_copies(parts, [state_of(row, run, by_answers=True) for row, _ in given], [row.index for row, _ in given])
+    kept = (pair for name, labels in parts.items() if part in ("all", name) for pair in labels.items())
+    return [given[at][1].model_copy(update={"label": label}) for at, label in kept]
+
+
+def _score(run: Run, given: Sequence[_Answer]) -> Scores:
+    """The measures of `x_act` leave out the test rows that chose the served fit's threshold."""
+    own = (fit for fit in run.header.target.fits if fit.get("suite_sha256") == run.header.suite_sha256)
+    shares = {fit["name"]: (fit.get("threshold") or {}).get("test_share") for fit in own}
+    scored = scores.score([answer for _, answer in given])
+    if not any(shares.values()):
+        return scored
+    rest = scores.score(
+        [a for row, a in given if row.part == "fit" or not is_in_share(row.state_sha256 or "0", shares.get(a.fit))]
+    )
+    return replace(scored, acts_on=rest.acts_on, wrong_when_acting=rest.wrong_when_acting)
 
 
 def rounded_up(threshold: float) -> float:

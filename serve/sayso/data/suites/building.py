@@ -61,7 +61,7 @@ def build_suite(
         seed: It decides which rows are chosen, and their parts.
         encoding, sheet, header_line, quoting: How every file is read, where that cannot be found out.
         tenant: Whose feedback to take from a log that has several tenants.
-        states: A table or a file of the states, for a log that does not hold them. It needs `questions`.
+        states: A table or a file of the states, for a log that does not hold them.
 
     A row that cannot be read raises `DataError`. `suite.notes` tell what was left out or merged.
     """
@@ -88,13 +88,13 @@ def build_suite(
         f"{_named('tenant', 'states')} are for a decision log's folder, and none is given.": (
             not logs and (tenant or has_states)
         ),
-        f"A folder is read as a decision log. Give {_named('states', 'questions')} together, or neither.": (
-            not questions if has_states else questions and not tables
+        f"A folder is read as a decision log, where {argument('questions')} goes only with {argument('states')}.": (
+            questions and not (has_states or tables)
         ),
         f"A folder is read as a decision log, which has no column for {argument('split')}.": logs and split,
         f"A folder is read as a decision log, which has no column for {argument('label')}.": label and not tables,
         f"{_named('text', 'split')} need {argument('questions')} or {argument('label')}.": (
-            (text or split) and not (questions or label)
+            ((text and not has_states) or split) and not (questions or label)
         ),
         f"{_named('encoding', 'sheet', 'header_line', 'quoting')} are for files.": (
             not has_file and set(reading) != {None}
@@ -107,9 +107,9 @@ def build_suite(
         labelled, has_new_options = _labelled(tables, questions, label, columns, split, notes)
     options = NewOptions(cells.typed(labelled.questions) if labelled else ())
     own = None
-    if has_states and questions:
-        asked = labelled.questions if labelled else cells.checked(*_unchecked(questions))
-        own = feedback.States(opened(states, "The frame of states"), columns, cells.typed(asked))
+    if has_states:
+        asked = labelled.questions if labelled else questions and cells.checked(*_unchecked(questions))
+        own = feedback.States(opened(states, "The frame of states"), columns, cells.typed(asked) if asked else ())
     with documents.named(Path(tempfile.gettempdir())):
         folder = Path(tempfile.mkdtemp(prefix=TEMPORARY))
     try:
