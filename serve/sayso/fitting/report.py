@@ -46,7 +46,7 @@ def _option_names(run: Run, excerpts: Excerpts) -> dict[tuple[str, str], str]:
     """Returns, by a question's hash and an option, the words for an option whose own name says too little."""
     # The run itself has the levels of a question with many rows.
     levels = {digest: asked.options for digest, asked in (run.header.questions or {}).items()} | excerpts.levels
-    names = {}
+    names: dict[tuple[str, str], str] = {}
     for digest, kind in {(answer.question_sha256, answer.type) for answer in scores.answers_of(run.outcomes)}:
         if kind == "noul":
             names |= {(digest, "false"): "no", (digest, "true"): "yes"}
