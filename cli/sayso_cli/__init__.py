@@ -9,7 +9,7 @@ import typer
 
 from sayso.core import arguments
 from sayso.errors import SaysoError
-from sayso_cli import evaluate, suite
+from sayso_cli import evaluate, fits, suite
 from sayso_cli.ask import ask
 from sayso_cli.batch import batch
 from sayso_cli.bench import bench
@@ -22,7 +22,7 @@ from sayso_cli.terminal import echo
 
 # Rich tracebacks could show a state among the local variables, and Rich's help cuts long flags short.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (serve, ask, inspect, bench, calibrate, learn, batch, mcp):
+for command in (serve, ask, inspect, bench, calibrate, learn, fits.fits, batch, mcp):
     app.command()(command)
 app.add_typer(suite.app, name="suite")
 app.add_typer(evaluate.app, name="eval")

@@ -21,10 +21,12 @@ def calibrate(
     ] = None,
     max_error: fits.MaxError = None,
     risk: fits.Risk = None,
+    force: fits.Force = False,
     as_json: AsJson = False,
 ) -> None:
     """Fit temperatures on the fit part, score them on the test part, and write a calibration file."""
     from sayso.fitting import fit_file, pipeline
 
     fit_file.read_earlier(output)
-    fits.save_and_show(pipeline.calibrate(runs, per=per, max_error=max_error, risk=risk), output, as_json=as_json)
+    calibrated = pipeline.calibrate(runs, per=per, max_error=max_error, risk=risk)
+    fits.save_and_show(calibrated, output, force=force, as_json=as_json)

@@ -8,10 +8,10 @@ import typer
 from typer.core import TyperGroup
 
 from sayso.errors import SaysoError, SettingsError
-from sayso.operation.settings import ModelSettings
 from sayso_cli import fits
-from sayso_cli.flags import AsJson, Model, Timeout, Url, local_model, with_flags
-from sayso_cli.rows import Concurrency, TargetOptions, UrlModel
+from sayso_cli.flags import AsJson
+from sayso_cli.rows import TargetOptions
+from sayso_cli.target import with_target
 from sayso_cli.terminal import echo, print_json, print_table
 
 if TYPE_CHECKING:
@@ -33,12 +33,10 @@ app = typer.Typer(
 
 
 @app.command()
-@with_flags(ModelSettings)
+@with_target
 def run(
-    suite: Annotated[Path, typer.Argument(help="A folder from sayso suite build.")],
+    suite: fits.SuiteFolder,
     output: Annotated[Path, typer.Option("--output", "-o", help="The run's folder.", metavar="DIR")] = Path("run"),
-    url: Url = None,
-    model: Model = None,
     precision: Annotated[float, typer.Option(help="The accuracy that is wanted.", min=0, max=1)] = 0.9,
     max_error: Annotated[
         float | None,
@@ -47,20 +45,17 @@ def run(
     risk: fits.Risk = None,
     texts: Annotated[bool, typer.Option(help="Quote the wrong rows' texts in the report.")] = True,
     as_json: AsJson = False,
-    url_model: UrlModel = "jev-latest",
-    concurrency: Concurrency = None,
-    timeout: Timeout = 600,
-    **flags: Any,
+    *,
+    target: TargetOptions,
 ) -> None:
     """Ask a suite's rows, or those that an earlier attempt left, and score the answers."""
-    options = TargetOptions(url, local_model(url, model, flags), url_model, timeout, concurrency)
     from sayso.data.suites.suite import open_suite
     from sayso.fitting import evaluation
 
     # A model is slow to load, so what can be refused without it is refused first.
     evaluation.promise_at(precision, max_error, risk)
     opened = open_suite(suite)
-    with options.open() as (decider, progress):
+    with target.open() as (decider, progress):
         report = evaluation.evaluate(
             opened,
             decider,
@@ -69,7 +64,7 @@ def run(
             max_error=max_error,
             risk=risk,
             texts=texts,
-            concurrency=concurrency,
+            concurrency=target.concurrency,
             progress=progress,
         )
     every = report.summary.parts["all"]

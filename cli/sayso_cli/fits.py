@@ -1,4 +1,4 @@
-"""The flags and printing of the commands that fit and score, and how `sayso ask` compares a question with fits."""
+"""`sayso fits`, what the commands that fit and score share, and how `sayso ask` compares a question with fits."""
 
 import dataclasses
 import difflib
@@ -12,13 +12,14 @@ import typer
 
 from sayso.core.decision import Question
 from sayso.errors import UnsupportedRequestError
-from sayso.fitting.display import Shown, printable
+from sayso.fitting.display import Shown
 from sayso_cli.terminal import echo, print_json, print_table
 
 if TYPE_CHECKING:
     from sayso.fitting.method import Fitted
     from sayso.fitting.pipeline import Fits
 
+SuiteFolder = Annotated[Path, typer.Argument(help="A folder from sayso suite build.")]
 Output = Annotated[
     Path, typer.Option("--output", "-o", help="The file to write. Its other fits are kept.", metavar="FILE")
 ]
@@ -27,6 +28,34 @@ MaxError = Annotated[
     typer.Option(help="Choose a threshold above which at most this share of the answers is wrong, such as 0.05."),
 ]
 Risk = Annotated[float | None, typer.Option(help="The chance that this promise fails.", show_default="0.1")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Replace the file's fits even with ones that are worse, or cannot be compared.")
+]
+
+
+def fits(
+    file: Annotated[Path, typer.Argument(help="A file from sayso learn or sayso calibrate.")],
+    retire: Annotated[
+        list[str] | None, typer.Option(help="Take this fit out of the file; may be repeated.", metavar="ID")
+    ] = None,
+) -> None:
+    """List a calibration file's fits, newest first, or retire some."""
+    from sayso.runtime.calibration.file import Calibration
+
+    if retire:
+        from sayso.fitting import fit_file
+
+        for note in fit_file.retire(file, retire):
+            echo(note, err=True)
+    found = Calibration.read(file)
+    earlier = {fit.id for _, *rest in found.saved_questions().values() for fit in rest}
+    rows = [["fit", "id", "options", "date", "rows", "accuracy", "acts on"]]
+    for fit in found.fits:
+        shares = (fit.scores.accuracy, fit.scores.acts_on) if fit.scores else (None, None)
+        name, options = fit.name + (" (earlier)" if fit.id in earlier else ""), fit.asked and len(fit.asked.options)
+        cells = [name, fit.id, f"{options or '-'}", fit.date or "-", f"{fit.rows:,}"]
+        rows.append(cells + ["-" if share is None else f"{share:.1%}" for share in shares])
+    print_table(rows)
 
 
 def show(result: Shown, *, as_json: bool) -> None:
@@ -35,14 +64,14 @@ def show(result: Shown, *, as_json: bool) -> None:
         if isinstance(block, str):
             echo(block)
         else:
-            print_table([list(map(printable, row)) for row in block])
+            print_table(block)
     for warning in result.warnings:
         echo(warning, err=True)
 
 
-def save_and_show(fits: "Fits", output: Path, *, as_json: bool) -> None:
+def save_and_show(fits: "Fits", output: Path, *, force: bool, as_json: bool) -> None:
     show(fits, as_json=as_json)
-    for note in fits.save(output):
+    for note in fits.save(output, force=force):
         echo(note, err=True)
     if as_json:
         print_json([_as_json(each) for each in fits.fitted])
@@ -53,10 +82,10 @@ def save_and_show(fits: "Fits", output: Path, *, as_json: bool) -> None:
 
 
 def _as_json(each: "Fitted") -> dict[str, object]:
-    fields: dict[str, object] = {"fit": each.fit.model_dump(exclude={"asked"})}
+    fields: dict[str, object] = {"fit": each.fit.summary() | each.fit.model_dump(include={"mix"})}
     scored = {"before": each.sample_before, "after": each.test}
     if each.fit.head:
-        fields = {"fit": each.fit.summary(), **each.settings, "options_without_rows": each.options_without_rows}
+        fields |= {**each.settings, "options_without_rows": each.options_without_rows}
         scored = {"test": each.test, "sample": each.sample, "sample_before": each.sample_before, "guess": each.guess}
     return {
         **fields,

@@ -40,6 +40,7 @@ def print_json(value: object) -> None:
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     """The first row has the headings, and the first column the names."""
+    rows = [list(map(printable, row)) for row in rows]
     out, columns = console(), list(zip_longest(*rows, fillvalue=""))
     # Rich would break words and numbers to fit. Where that leaves room for the names, cells wrap at their spaces.
     whole = sum(max(map(cell_len, column)) + 2 for column in columns) - 2

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from sayso.data.suites.suite import open_suite
+from sayso.runtime.calibration.file import Calibration
 from tests.commands import ROOT, SAYSO, environment, serving
 
 
@@ -58,6 +59,10 @@ def test_the_tutorial_goes_from_a_data_frame_to_a_corrected_answer(follow, capsy
     assert len(names["decided"]) == 750 and names["decided"]["intent.act"].any()
     [added] = (case for case in names["corrected"].cases() if case.index == 750)
     assert added.labels == {"intent": "report_fraud"} and added.questions == next(names["suite"].cases()).questions
+    assert Path("tutorial/fits.json.old-1").exists() == (names["retrained"].fitted[0].fit.id != fitted.fit.id)
+    assert [fit.id for fit in Calibration.read(Path("tutorial/fits.json")).fits] == [
+        names["retrained"].fitted[0].fit.id
+    ]
 
 
 @pytest.mark.long

@@ -98,7 +98,7 @@ def test_a_fit_that_makes_the_test_part_worse_is_not_recommended(folder, llama):
     invoke(f"eval steady --model {llama} -o good")
     assert "Serve with" in invoke("calibrate good --per question -o served.json")
     before = Path("served.json").read_bytes()
-    with pytest.raises(DataError, match=r"is not recommended, so served\.json keeps its old one"):
+    with pytest.raises(DataError, match=r"is not recommended.* served\.json is unchanged"):
         invoke("calibrate run --per question -o served.json")
     assert Path("served.json").read_bytes() == before
 

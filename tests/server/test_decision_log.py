@@ -13,7 +13,6 @@ from pathlib import Path
 import httpx
 import pytest
 
-from sayso import SettingsError
 from sayso.data.suites.suite import open_suite
 from sayso.errors import DataError
 from sayso.operation import metrics
@@ -132,8 +131,8 @@ async def test_states_that_were_not_logged_are_found_in_the_users_file_and_can_b
 
     with pytest.raises(DataError, match="their state is not logged; give --states: 18"):
         invoke("suite build log -o suite")
-    with pytest.raises(SettingsError, match="together"):
-        invoke("suite build log --states tickets.csv -o suite")
+    with pytest.raises(DataError, match="their question is not logged, nor in --question: 15"):
+        invoke("suite build log --states tickets.csv --text body -o suite")
     notes = invoke("suite build log --states tickets.csv --text body --question questions.json -o suite", "stderr")
     assert "does not have their state: 3" in notes and set(cases()) == {json.dumps(s.strip()) for s in states[1:]}
     logged = {answer.question_sha256 for answer in decisions()[0].answers.values()}

@@ -56,7 +56,10 @@ def training_sets(
         question = first.record.type, name, digest, texts.get(digest or ""), list(first.record.probabilities or ())
         # A run that does not say may have one.
         has_own_split = first.run.header.has_own_split is not False
-        sets.append(TrainingSet(*question, estimator, fit, test, has_own_split, before=test))
+        suites = sorted({each.run.header.suite_sha256 for each in answers})
+        suite = suites[0] if len(suites) == 1 else documents.digest(suites)
+        has_states = all(each.row.state_sha256 for each in answers)
+        sets.append(TrainingSet(*question, estimator, fit, test, has_own_split, test, suite, has_states))
     for name in sorted({name for name, _ in learned}):
         warnings.append(f"{name} is left out, because a learned fit answered it. Learn it again instead.")
     for run in (run for run in runs if has_promise and not run.outcomes[0].state_sha256):

@@ -119,9 +119,8 @@ class Learnable:
         check_rows(question.name, fit.labels.tolist())
         asked = Asked(instructions=question.instructions, options=question.options)
         named = question.kind, question.name, labels.question_sha256, asked, options
-        return TrainingSet(
-            *named, partial(heads.fit, options=len(options)), fit, test, self.suite.has_own_split, before
-        )
+        estimator, suite = partial(heads.fit, options=len(options)), self.suite
+        return TrainingSet(*named, estimator, fit, test, suite.has_own_split, before, suite.manifest.suite_sha256)
 
     def _cases(self, asked: Iterable[tuple[int, str]]) -> Iterator[Case]:
         """Yields each of these rows, which are in order, with only the question that has the hash."""

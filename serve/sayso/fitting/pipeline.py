@@ -3,7 +3,8 @@
 import functools
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from os import PathLike
 from pathlib import Path
 from typing import Literal
@@ -21,9 +22,12 @@ from sayso.fitting.estimate import MAX_TEMPERATURE
 from sayso.fitting.evaluation import Report
 from sayso.fitting.from_suite import Learnable
 from sayso.fitting.method import Fitted
+from sayso.fitting.replacement import Candidate
 from sayso.fitting.rows import TrainingSet
 from sayso.fitting.summary import rounded_up, table
 from sayso.fitting.thresholds import DEFAULT_RISK, Cut, Promise
+from sayso.runtime.calibration.file import HeldOutScores
+from sayso.runtime.calibration.seen import SeenStates
 
 _Answers = Report | Run | str | PathLike[str]
 
@@ -44,13 +48,15 @@ class Fits(Shown):
     def recommended(self) -> bool:
         return not any(each.objection for each in self.fitted)
 
-    def save(self, path: str | PathLike[str]) -> list[str]:
+    def save(self, path: str | PathLike[str], *, force: bool = False) -> list[str]:
         """Adds the fits to the calibration file at `path`, and returns notes on what became of its earlier fits.
 
-        It raises `DataError`, and leaves the file unchanged, if a fit that is not recommended would replace one.
+        A fit replaces that of the same wording, and the earlier file is kept beside the new one. Without `force`, it
+        raises `DataError` and leaves the file unchanged if a fit is worse than the one that it would replace, cannot
+        be compared with it, or is not recommended.
         """
-        fits, doubted = [each.fit for each in self.fitted], [each.fit for each in self.fitted if each.objection]
-        return fit_file.add(Path(path), self.target.model, self.target.provenance or {}, fits, doubted, self.mode)
+        new = [Candidate(each.fit, each.roles.held_out, each.objection) for each in self.fitted]
+        return fit_file.add(Path(path), self.target.model, self.target.provenance or {}, new, self.mode, force=force)
 
     def blocks(self) -> Iterator[Block]:
         for each in self.fitted:
@@ -138,10 +144,22 @@ def _fit_all(
     fitted, progress = list[Fitted](), progress or (lambda *_: None)
     progress("Fitting", 0, len(sets))
     for rows in sets:
-        fitted.append(method.fit(rows, promise))
+        fitted.append(_with_history(method.fit(rows, promise), rows))
         progress("Fitting", len(fitted), len(sets))
     warnings = warnings + [f"For {_name(each)}, {doubt}." for each in fitted for doubt in _doubts(each)]
     return Fits(fitted, warnings, promise, target, mode)
+
+
+def _with_history(each: Fitted, rows: TrainingSet) -> Fitted:
+    """Records in the fit what it was made from, when, and what it scored."""
+    scored = {name: getattr(each.test, name) for name in HeldOutScores.model_fields}
+    history = {
+        "suite_sha256": rows.suite_sha256,
+        "date": datetime.now(UTC).date().isoformat(),
+        "scores": None if each.test.accuracy is None else HeldOutScores(**scored),
+        "seen": SeenStates.of(each.roles.learned.states) if rows.has_states else None,
+    }
+    return replace(each, fit=each.fit.model_copy(update=history))
 
 
 def _name(each: Fitted) -> str:

@@ -95,6 +95,10 @@ class TrainingSet:
     has_own_split: bool = False
     # The test rows that the model has also answered without the new fit. Their inputs are those answers' logprobs.
     before: Rows | None = None
+    # For rows from several suites, it is a hash of their hashes.
+    suite_sha256: str | None = None
+    # In a run of version 1 or 2, other hashes stand in for those of the states.
+    has_states: bool = True
 
 
 def drop_copies(parts: Parts, states: Sequence[object], indexes: Sequence[int]) -> int:

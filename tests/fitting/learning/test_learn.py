@@ -11,9 +11,8 @@ import pytest
 
 from sayso import Decider
 from sayso.errors import DataError
-from sayso.fitting import fit_file
 from tests import samples
-from tests.fitting.parts import QUESTIONS, ROWS, TOPICS, fit_for
+from tests.fitting.parts import QUESTIONS, ROWS, TOPICS
 from tests.tickets import invoke, lines
 
 
@@ -95,9 +94,10 @@ def test_a_row_that_is_too_long_is_reported_and_batch_writes_whether_to_act(fold
 
 def test_with_too_few_rows_there_is_no_threshold_and_it_says_how_many_are_needed(folder, minilm):
     learn(minilm, "--max-error 0.05")
-    assert "had a threshold, and answers will now have no x_act" in learn(minilm, stream="stderr")
+    with pytest.raises(DataError, match=r"would lose x_act.* --max-error 0\.05"):
+        learn(minilm)
     assert "It needs 230 held-out rows even if all of them are right, and there are 112" in learn(
-        minilm, "--max-error 0.01"
+        minilm, "--max-error 0.01 --force"
     )
     with Decider(minilm, calibration="calibration.json") as decider:
         assert decider.decide("A box.", QUESTIONS).answers["team"].x_act is None
@@ -121,21 +121,8 @@ def test_copies_of_a_state_count_once_so_labels_that_can_only_be_memorised_are_n
     assert (found["fit"]["rows"], found["test"]["rows"]) == (60, 60)
     assert not found["recommended"] and "threshold" not in found["fit"]
     before = Path("calibration.json").read_text()
-    with pytest.raises(DataError, match=r"is not recommended, so calibration\.json keeps its old one"):
-        invoke(f"learn copies --model {minilm}")
+    assert "has these fits already" in invoke(f"learn copies --model {minilm}", "stderr")
     assert Path("calibration.json").read_text() == before
-
-
-@pytest.mark.parametrize("order", [1, -1])
-def test_of_two_wordings_under_one_name_the_old_fits_own_decides_whether_it_is_replaced(tmp_path, order):
-    old, same = (fit_for("q", samples.noul("Bills?"), temperature=temperature) for temperature in (2, 3))
-    path, served = tmp_path / "fits.json", {"model_id": "m", "prompt_sha256": "p", "rotations": 1}
-    new = [same, other := fit_for("q", samples.noul("Boxes?"))][::order]
-    fit_file.add(path, "m", served, [old])
-    with pytest.raises(DataError, match="is not recommended"):
-        fit_file.add(path, "m", served, new, [same])
-    assert fit_file.add(path, "m", served, new, [other]) == ["The file's earlier fit question:q is replaced."]
-    assert fit_file.read_earlier(path).fits == new
 
 
 def test_a_rare_wording_among_logged_requests_is_named_and_the_common_one_is_learned(folder, minilm):

@@ -106,7 +106,7 @@ class Join:
                     known[key] = self.states.question(name, answer)
                 asked = answer.asked.question(name, answer.type) if answer.asked else known.get(key)
                 if not asked:
-                    self._leave_out(1, f"{argument('questions')} has no question of the same wording")
+                    self._leave_out(1, f"their question is not logged, nor in {argument('questions')}")
                 elif (decision.state_hash, answer.question_sha256) in seen:
                     # Copies would fall into both parts, and make a fit look better than it is.
                     self._leave_out(1, "an earlier request had the same state and question")

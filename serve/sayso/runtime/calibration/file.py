@@ -13,11 +13,12 @@ from sayso.core import documents
 from sayso.core.decision import Content, Kind, Provenance, Question, is_made_up
 from sayso.errors import SettingsError
 from sayso.runtime.calibration.gate import Gate
+from sayso.runtime.calibration.seen import SeenStates
 
 Matrix = NDArray[numpy.float32]
 _STORED_FLOAT = numpy.dtype("<f2")
 # These fields of a fit say how it was made. No answer depends on them.
-_HISTORY = {"rows", "mix", "suite_sha256", "date", "scores"}
+_HISTORY = {"rows", "mix", "suite_sha256", "date", "scores", "seen"}
 
 
 def question_hash(question: Question) -> str:
@@ -121,15 +122,17 @@ class Fit(documents.Record):
     # Versions 1 and 2 have none of the rest.
     gate: Gate | None = documents.optional()
     suite_sha256: str | None = documents.optional()
-    # When it was made, in ISO 8601 and UTC.
+    # The day on which it was made, in ISO 8601 and UTC.
     date: str | None = documents.optional()
     scores: HeldOutScores | None = documents.optional()
+    # The states that it learned from, so that its replacement can be compared with it on others.
+    seen: SeenStates | None = documents.optional()
 
     @property
     def id(self) -> str:
         """This is an answer's `x_fit_id`: a hash of all that its answers depend on. A head makes it slow to compute."""
-        # The default bias is the integer 0, which a file gives back as 0.0.
-        return documents.digest(self.model_dump(exclude=_HISTORY) | {"bias": float(self.bias)})[:12]
+        # Without the defaults, a field that a later version adds changes no stored fit's id.
+        return documents.digest(self.model_dump(exclude=_HISTORY, exclude_defaults=True))[:12]
 
     @property
     def name(self) -> str:
@@ -144,7 +147,7 @@ class Fit(documents.Record):
 
     def summary(self) -> dict[str, Any]:
         """Returns its name, its id and its fields, less the large ones."""
-        return {"name": self.name, "id": self.id, **self.model_dump(exclude={"asked", "head", "mix", "gate"})}
+        return {"name": self.name, "id": self.id, **self.model_dump(exclude={"asked", "head", "mix", "gate", "seen"})}
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:

@@ -1,0 +1,122 @@
+"""Decides whether a new fit may replace an old one of the same question."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy
+from scipy.stats import norm, sem
+
+from sayso.core.arguments import argument
+from sayso.fitting.estimate import Estimate
+from sayso.fitting.rows import Rows
+from sayso.fitting.scores import Column, Graded
+from sayso.runtime.calibration.file import Fit
+
+FEWEST_COMPARED = 30
+# A measure may fall by what chance explains, within these bounds. Without the lower one, a fit that is a shade less
+# sure of every row would count as worse. Without the upper one, few rows would excuse a large fall.
+_LEAST_ALLOWANCE, _MOST_ALLOWANCE = 0.005, 0.05
+# The chance of refusing an equally good fit for one measure. All the fits that are saved together share it.
+_FALSE_ALARMS = 0.05
+# Rows that score so far below the old fit's own test rows may have wrong labels.
+_SUSPECT_FALL = 0.1
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Candidate:
+    """A fit that is to be saved."""
+
+    fit: Fit
+    # The labelled rows that it did not learn from.
+    held_out: Rows | None = None
+    # Why it is not recommended, if it is not.
+    objection: str | None = None
+
+
+class Finding(NamedTuple):
+    may_replace: bool
+    # It is a sentence about the new fit, which it calls "it".
+    evidence: str
+
+
+def judge(new: Candidate, old: Fit, *, is_same_model: bool, among: int = 1) -> Finding:
+    """`among` is the number of fits that are judged together."""
+    if old.threshold and not new.fit.threshold:
+        advice = f"Its threshold came from {argument('max_error', old.threshold.max_error)}"
+        return Finding(False, f"Answers would lose x_act, which only the old one gives. {advice}.")
+    rows = new.held_out
+    # A head reads one model's features, and a temperature its answers to one prompt.
+    has_same_inputs = bool(new.fit.head and old.head) or (
+        not (new.fit.head or old.head) and new.fit.question_sha256 == old.question_sha256
+    )
+    if rows is None or not (is_same_model and has_same_inputs):
+        return _by_recorded_scores(new.fit, old)
+    if old.seen and new.fit.seen:
+        rows = rows.take(old.seen.lacks(rows.states))
+        which = "that neither learned from"
+    else:
+        # If the new fit holds its own against a flattered one, it is no worse.
+        which = "that the old one may have learned from, which would flatter it"
+    if (count := len(rows.labels)) >= FEWEST_COMPARED:
+        return _by_rows(rows, new.fit, old, f"On {count:,} rows {which}", among)
+    if _is_same_suite(new.fit, old):
+        return Finding(True, "Both are made from one suite, which has too few other rows to compare them on.")
+    return Finding(False, f"There are {count} rows {which}, and a comparison needs {FEWEST_COMPARED}.")
+
+
+def _is_same_suite(new: Fit, old: Fit) -> bool:
+    return new.suite_sha256 is not None and new.suite_sha256 == old.suite_sha256
+
+
+def _by_recorded_scores(new: Fit, old: Fit) -> Finding:
+    """Without the old fit's answers, only its scores on the same suite's test part can be compared."""
+    ours, theirs = new.scores, old.scores
+    if not (_is_same_suite(new, old) and ours and theirs and min(ours.rows, theirs.rows) >= FEWEST_COMPARED):
+        return Finding(
+            False,
+            "The old one is of another model, precision, kind or order of options, so the two can be compared only if "
+            f"both were scored on {FEWEST_COMPARED} or more test rows of one suite.",
+        )
+    return Finding(
+        ours.accuracy >= theirs.accuracy,
+        f"On their suite's test part, its accuracy is {ours.accuracy:.1%} against the old one's {theirs.accuracy:.1%}.",
+    )
+
+
+def _by_rows(rows: Rows, new: Fit, old: Fit, where: str, among: int) -> Finding:
+    ours, theirs = _graded(rows, new), _graded(_in_order_of(old, new, rows), old)
+    is_worse = _is_fall(theirs.right - ours.right, among) or _is_fall(ours.brier - theirs.brier, among)
+    found = [
+        f"its accuracy is {ours.right.mean():.1%} against the old one's {theirs.right.mean():.1%}",
+        f"its Brier score is {ours.brier.mean():.3f} against {theirs.brier.mean():.3f}",
+    ]
+    if new.threshold and old.threshold:
+        found.append(f"it acts on {ours.acts.mean():.0%} against {theirs.acts.mean():.0%}")
+        # A stricter promise is meant to act on less.
+        is_stricter = new.threshold.max_error < old.threshold.max_error or new.threshold.risk < old.threshold.risk
+        is_worse |= not is_stricter and bool(ours.acts.mean() < theirs.acts.mean() / 2)
+    evidence = f"{where}, {', '.join(found[:-1])}, and {found[-1]}."
+    # Wrong labels lower both fits' scores, and so hide the harm. If the rows are only harder, the new fit gains there.
+    suspect_from = ours.right.mean() + max(_SUSPECT_FALL, 3 * sem(ours.right))
+    if old.scores and old.scores.accuracy > suspect_from and ours.right.sum() <= theirs.right.sum():
+        doubt = f"The old one scored {old.scores.accuracy:.1%} on its own suite, so many new labels may be wrong."
+        return Finding(False, f"{evidence} {doubt}")
+    return Finding(not is_worse, evidence)
+
+
+def _is_fall(losses: Column, among: int) -> bool:
+    by_chance = norm.isf(_FALSE_ALARMS / among) * sem(losses)
+    return bool(losses.mean() > numpy.clip(by_chance, _LEAST_ALLOWANCE, _MOST_ALLOWANCE))
+
+
+def _graded(rows: Rows, fit: Fit) -> Graded:
+    return rows.grade(Estimate(fit.temperature, fit.biases, fit.head), fit.threshold, fit.gate)
+
+
+def _in_order_of(old: Fit, new: Fit, rows: Rows) -> Rows:
+    """Two heads of one question may have its options in different orders."""
+    if not (old.asked and new.asked):
+        return rows
+    positions = {option: at for at, option in enumerate(old.asked.options)}
+    return dataclasses.replace(rows, labels=numpy.array([positions[o] for o in new.asked.options])[rows.labels])
