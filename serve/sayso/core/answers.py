@@ -168,7 +168,7 @@ def decision_of(model: str, request: Request, result: Result, in_order: Iterable
 
 
 def result_origin(result: Result) -> Origin | None:
-    parts = result.parts and tuple(part.origin for part in result.parts if part.origin)
+    parts = tuple(part.origin for part in result.parts if part.origin)
     return Origin(result.model or "", None, parts=parts) if parts else result.origin
 
 

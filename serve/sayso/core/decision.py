@@ -4,6 +4,7 @@ They pass between gateway and replica, and have no slots because frozen slots pi
 """
 
 import copy
+import dataclasses
 import hashlib
 import json
 import re
@@ -88,6 +89,12 @@ class Question:
         """About how many characters an answer to it has."""
         texts = [as_text(level or "") for level in self.options.values()] if self.kind == "score" else self.options
         return _PROBABILITY_CHARACTERS * len(texts) + sum(map(len, texts))
+
+    def named(self, name: str) -> Self:
+        """Returns the same question under another name, without hashing it again."""
+        renamed = dataclasses.replace(self, name=name)
+        vars(renamed)["_measures"] = self._measures
+        return renamed
 
     def sent(self) -> str | dict[str, Any]:
         """Returns what stands for it in a System One request."""

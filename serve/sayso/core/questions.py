@@ -223,7 +223,7 @@ def _parsed(questions: Any, info: ValidationInfo) -> tuple[Question, ...]:
     """Checks only the questions that are new. A server's context is the tenant, because tenants share no cache."""
     if not isinstance(questions, Mapping) or not 1 <= len(questions) <= MAX_QUESTIONS:
         return to_questions(_QUESTIONS_OR_NAMES.validate_python(questions))
-    keys = {name: _key((info.context, name, question)) for name, question in questions.items()}
+    keys = {name: question_key((info.context, name, question)) for name, question in questions.items()}
     found = {name: known for name, key in keys.items() if (known := _PARSED.get(key))}
     if new := {name: question for name, question in questions.items() if name not in found}:
         checked = _QUESTIONS_OR_NAMES.validate_python(new, extra="ignore", context=info.context)
@@ -234,7 +234,7 @@ def _parsed(questions: Any, info: ValidationInfo) -> tuple[Question, ...]:
     return tuple(map(found.__getitem__, keys))
 
 
-def _key(value: object) -> bytes | None:
+def question_key(value: object) -> bytes | None:
     """Unlike equality, a pickle tells apart the orders of keys, and 1 from 1.0 and True. It is never loaded."""
     try:
         return pickle.dumps(value)

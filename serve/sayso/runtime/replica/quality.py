@@ -39,6 +39,7 @@ class Quality:
 
     def expect(self, fits: Sequence[LoadedFit]) -> None:
         """Takes the fits that are now served. One that has changed starts its count anew."""
+        mixes: Mapping[_FitId, Mapping[str, int]]
         mixes = {(each.name, each.id): each.fit.mix for each in fits if each.fit.mix}
         for name, digest in [key for key in self._latest if mixes.get(key) != self._mixes[key]]:
             del self._latest[name, digest]

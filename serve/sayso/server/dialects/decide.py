@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from sayso.core import decision
 from sayso.core.answers import Act, FitId, FitName, ModelName, Refer, verdict_fields
 from sayso.core.decision import KINDS, MAX_LEARNED_OPTIONS, MAX_OPTIONS, Content, Kind, Question, as_text
+from sayso.core.memo import Memo
 from sayso.core.misspelling import refuse_lookalikes
 from sayso.core.questions import CheckedContent, Text
 from sayso.errors import InvalidRequestError, UnsupportedRequestError
@@ -18,11 +19,13 @@ from sayso.server.body.image_urls import ImageCollector
 from sayso.server.body.reading import read_query
 from sayso.server.errors import DecideErrorBody
 from sayso.server.handler import RequestHandler, documented, reply
+from sayso.server.observe import exchange
 
 _FIXED_OPTIONS = {"noul": ["false", "true"], "score": list("012345")}
 _PROTOCOLS = {"jev": "jev27-bare-v1", "bonsai": "jev27-bare-v1"}
 # That protocol's head has labels for this many options.
 _BARE_OPTIONS = 16
+_QUESTIONS = Memo[Question](2**22)
 _STATE = 'Text, an object, or a list of parts that are joined in order. A part {"image": URL} is an image.'
 _Model = Annotated[Text | None, Field(description="A model, a route or an alias. It may be left out.")]
 
@@ -145,6 +148,16 @@ def _part(part: Any, collector: ImageCollector) -> str:
     return collector.place(url)
 
 
+def _known_question(query: DecideRequest, http: Request) -> Question:
+    """Tenants share no cache."""
+    caller = exchange(http.scope).key
+    key = caller and caller.tenant, query.kind, query.question, *(query.options or ())
+    if not (question := _QUESTIONS.get(key)):
+        question = _question(query.kind, query.question, query.options)
+        _QUESTIONS.add(key, question, question.size)
+    return question
+
+
 def _question(kind: Kind, text: str, options: list[str] | None) -> Question:
     if fixed := _FIXED_OPTIONS.get(kind):
         if options and options != fixed:
@@ -205,7 +218,7 @@ def routes(handler: RequestHandler) -> APIRouter:
         began, collector = time.perf_counter(), handler.image_collector()
         query = await read_query(http, DecideRequest)
         handler.choose_route(http, query.model)
-        question, state = _question(query.kind, query.question, query.options), _state(query.state, collector)
+        question, state = _known_question(query, http), _state(query.state, collector)
         request = decision.Request(state, (question,), images=await collector.read(), with_readouts=query.debug)
         try:
             answered = await handler.decide(http, request)

@@ -4,12 +4,22 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from sayso.core import decision
 from sayso.core.decision import MAX_LEARNED_OPTIONS, MAX_LEVELS, Content, Question, as_text
+from sayso.core.memo import Memo
 from sayso.core.misspelling import refuse_lookalikes
-from sayso.core.questions import FEW_ENOUGH, CheckedContent, Text
+from sayso.core.questions import FEW_ENOUGH, CheckedContent, Text, question_key
 from sayso.errors import UnsupportedRequestError
 from sayso.server.body.image_urls import ImageCollector
 
@@ -106,6 +116,9 @@ class _Asked(BaseModel):
     name: Text | None = None
     instructions: Parts
 
+    # It is kept once it is known, unless the instructions have images. Those have new placeholders in each request.
+    _translation: Question | None = None
+
 
 class PredicateQuestion(_Asked):
     type: Literal["predicate"]
@@ -138,6 +151,15 @@ class ScoreQuestion(_Asked):
 
 
 Asked = PredicateQuestion | ChoiceQuestion | ScoreQuestion
+_CHECKED = Memo[Asked](2**21)
+
+
+def _checked_once(question: Any, check: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+    if not (asked := _CHECKED.get(key := question_key((info.context, question)))):
+        asked = check(question)
+        if key:
+            _CHECKED.add(key, asked, len(key))
+    return asked
 
 
 class DecisionsRequest(BaseModel):
@@ -152,7 +174,14 @@ class DecisionsRequest(BaseModel):
     model: Text | None = None
     input: Items
     questions: Annotated[
-        list[Annotated[Asked, Field(discriminator="type"), _tagged("predicate", "choice", "score")]],
+        list[
+            Annotated[
+                Asked,
+                Field(discriminator="type"),
+                _tagged("predicate", "choice", "score"),
+                WrapValidator(_checked_once),
+            ]
+        ],
         Field(min_length=1),
         FEW_ENOUGH,
     ]
@@ -191,7 +220,15 @@ def _state(items: Sequence[Item], collector: ImageCollector) -> Content:
 
 
 def _question(asked: Asked, index: int, collector: ImageCollector) -> Question:
-    name, instructions = asked.name or f"questions[{index}]", _content(asked.instructions, collector)
+    name = asked.name or f"questions[{index}]"
+    if any(isinstance(part, ImagePart) for part in asked.instructions):
+        return _translated(asked, name, collector)
+    asked._translation = asked._translation or _translated(asked, name, collector)
+    return asked._translation.named(name)
+
+
+def _translated(asked: Asked, name: str, collector: ImageCollector) -> Question:
+    instructions = _content(asked.instructions, collector)
     if isinstance(asked, PredicateQuestion):
         return Question(name, "noul", instructions, {"false": None, "true": None})
     if isinstance(asked, ScoreQuestion):
