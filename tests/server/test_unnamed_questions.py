@@ -50,6 +50,8 @@ async def test_only_a_name_that_a_caller_chose_is_refused_with_another_wording(a
 
 @pytest.mark.parametrize("has_drifted", [False, True])
 async def test_fits_with_one_name_each_drift_from_their_own_mix(ask, backend, serve_fits, monkeypatch, has_drifted):
+    # A replica whose metrics are discarded counts nothing.
+    monkeypatch.setattr(backend.replica, "_record", lambda *_: None)
     answers = (await ask({"team": TEAM, "tone": TONE})).json()["answers"]
     team, tone = ({answers[name]["choice"]: 100} for name in ("team", "tone"))
     await serve_fits(fit_for("choice", TEAM, mix=tone if has_drifted else team), fit_for("choice", TONE, mix=tone))

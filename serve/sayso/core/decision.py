@@ -274,6 +274,8 @@ class Provenance:
     weights_sha256: str | None = None
     # This is the hash in an `Origin`. It is known only once the model is loaded.
     model_sha256: str | None = None
+    # The dtype that the model computes in. It too is known only then, and never for a remote server.
+    precision: str | None = None
     tokenizer_revision: str
     prompt_sha256: str
     format: str

@@ -75,7 +75,9 @@ class Match:
     def logits(self, features: Sequence[float]) -> Sequence[float]:
         assert self.loaded.head
         weights, intercepts = self.loaded.head
-        return self.in_wire_order((weights @ numpy.asarray(features, numpy.float32) + intercepts).tolist())
+        # A matrix product could start BLAS's threads, which then spin against the engine's.
+        logits = numpy.vecdot(weights, numpy.asarray(features, numpy.float32)) + intercepts
+        return self.in_wire_order(logits.tolist())
 
     def verdict(self, probabilities: Sequence[float], features: Sequence[float]) -> Verdict:
         """Only a learned fit reads `features`. A state that is both unfamiliar and unsure counts as unfamiliar."""

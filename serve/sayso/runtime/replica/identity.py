@@ -7,6 +7,7 @@ from sayso.core.decision import Provenance
 from sayso.operation.settings import ModelSettings
 from sayso.runtime.engines.base import Engine
 from sayso.runtime.formats.planner import Checkpoint
+from sayso.runtime.replica.precision import precision_of
 
 # These change no answer, and the cluster sets them for replicas that share a GPU.
 _MEMORY_ARGUMENTS = ("gpu_memory_utilization", "kv_cache_memory_bytes")
@@ -19,4 +20,6 @@ def provenance_of(checkpoint: Checkpoint, engine: Engine, settings: ModelSetting
     weights = found.model_id, found.weights_sha256, settings.engine_model, settings.merge_adapter
     prompt = found.prompt_sha256, found.rotations, repr(sorted(settings.image_args.items()))
     arithmetic = engine.name, engine.precision, repr(sorted(arguments.items()))
-    return dataclasses.replace(found, model_sha256=documents.digest([weights, prompt, arithmetic]))
+    return dataclasses.replace(
+        found, model_sha256=documents.digest([weights, prompt, arithmetic]), precision=precision_of(engine)
+    )

@@ -24,7 +24,7 @@ from sayso.runtime.formats import open_checkpoint, with_fits
 from sayso.runtime.formats.planner import Checkpoint, Plan, distinct_prompts
 from sayso.runtime.health import HealthState
 from sayso.runtime.prompts import with_salt
-from sayso.runtime.replica import probe
+from sayso.runtime.replica import precision, probe
 from sayso.runtime.replica.identity import provenance_of
 from sayso.runtime.replica.quality import Quality
 from sayso.runtime.replica.recovery import Recovery
@@ -81,7 +81,8 @@ class Replica:
         if not settings.is_remote:
             # This refuses a context that is too short, before the wait for the weights.
             probe.for_start(checkpoint)
-        engine, weights = await load_engine(checkpoint.weights, checkpoint.writer.tokenizer, settings, export)
+        loading = precision.for_checkpoint(settings, checkpoint)
+        engine, weights = await load_engine(checkpoint.weights, checkpoint.writer.tokenizer, loading, export)
         try:
             checkpoint = dataclasses.replace(checkpoint, weights=weights)
             if checkpoint.calibration:
@@ -99,6 +100,7 @@ class Replica:
         """A request keeps the checkpoint that it began with. The caches hold nothing that a fit has touched."""
         settings = self._settings.model_copy(update={"calibration": source and str(source)})
         checkpoint = await asyncio.to_thread(with_fits, self.checkpoint, settings)
+        precision.check_running(settings, checkpoint, self.engine)
         self._serve(checkpoint, await asyncio.to_thread(provenance_of, checkpoint, self.engine, settings))
 
     def _serve(self, checkpoint: Checkpoint, provenance: Provenance) -> None:
