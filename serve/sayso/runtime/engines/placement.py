@@ -101,7 +101,7 @@ def cache_bytes(settings: ModelSettings) -> int:
 def weights_bytes(weights: Weights, settings: ModelSettings, dtype: str) -> int:
     """Returns the size of the weights. For a quantized model it is a lower bound, at 4 bits each."""
     is_quantized = weights.backbone.quantized or settings.engine_args.get("quantization")
-    return weights.parameters * (4 if is_quantized else 32 if dtype == "float32" else 16) // 8
+    return weights.parameters * (4 if is_quantized else {"float32": 32, "int8": 8}.get(dtype, 16)) // 8
 
 
 def check_memory(weights: Weights, settings: ModelSettings, placement: Placement, copies: int = 1) -> None:

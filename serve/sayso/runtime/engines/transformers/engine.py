@@ -19,10 +19,8 @@ from sayso.runtime.engines.transformers.packing import common_length
 from sayso.runtime.engines.transformers.reader import EMPTY, Reader, State
 from sayso.runtime.prompts import Prefix, Prompt
 
-# The tokens of a batch, beside the state that all of it shares.
-_BATCH_TOKENS = 2048
-# How many of them may be padding, where each question has a row.
-_PADDING_TOKENS = 128
+# By device, the tokens of a batch beside the state that all of it shares. Where it has rows, a fifth may be padding.
+_BATCH_TOKENS = {"cpu": 1024, "mps": 2048, "cuda": 2048}
 # A state is short up to this length, if rows for its questions would also compute at most so many of its tokens again.
 _SHORT_STATE = 256
 _REPEATED_TOKENS = 128
@@ -40,6 +38,7 @@ class TransformersEngine(Batcher[Prompt, tuple[Output, int]]):
         merging.check(weights, settings)
         merge = merging.should_merge(weights, settings)
         self._reader = self.on_thread(lambda: Reader(load_model(weights, dtype, device, merge=merge), device, weights))
+        self._batch_tokens = _BATCH_TOKENS[device]
         self._columns = {label: column for column, label in enumerate(weights.labels)}
         capacity = cache_bytes(settings)
         # An oversized state is kept too, alone, or a request would compute it again for each batch of its questions.
@@ -86,8 +85,8 @@ class TransformersEngine(Batcher[Prompt, tuple[Output, int]]):
         lengths = [len(waiting[at]) - shared for at in places]
         if self._reader.packs(first):
             totals = itertools.accumulate(lengths)
-            return [at for at, total in zip(places, totals, strict=True) if at == 0 or total <= _BATCH_TOKENS]
-        return [places[at] for at in like_lengths(lengths, _BATCH_TOKENS, _PADDING_TOKENS)]
+            return [at for at, total in zip(places, totals, strict=True) if at == 0 or total <= self._batch_tokens]
+        return [places[at] for at in like_lengths(lengths, self._batch_tokens, self._batch_tokens // 5)]
 
     def read(self, batch: Sequence[Prompt]) -> list[tuple[Output, int]]:
         """Returns each prompt's output, and the number of tokens that were computed for it."""

@@ -19,6 +19,7 @@ from sayso.runtime.checkpoint.merging import merged
 from sayso.runtime.engines.hardware import onednn_takes_bfloat16
 
 _ONEDNN_WEIGHTS = 2**18
+_KEPT_BYTES = 31 * 2**20
 
 
 class LabelHead(torch.nn.Module):
@@ -61,6 +62,9 @@ def load_model(weights: Weights, dtype: str, device: str, *, merge: bool) -> Any
     model.set_output_embeddings(torch.nn.Identity() if weights.scorer else head)
     if (device, dtype) == ("cpu", "bfloat16"):
         _mix_precisions(model)
+        # Once a block this large has been freed, glibc keeps smaller ones. Else it would hand a layer's activations
+        # back to the system, and faulting them in again takes a tenth of a long pass.
+        torch.empty(_KEPT_BYTES, dtype=torch.uint8)
     return model
 
 
