@@ -10,6 +10,7 @@ from benchmarks import (
     catalog,
     encoders,
     interfaces,
+    language_model,
     learned_speed,
     learning,
     limits,
@@ -34,6 +35,7 @@ PARTS = {
     "batch-route": batches.route,
     "batch-engine": batches.transformers_engine,
     "encoders": encoders.speed,
+    "llama-cpp": language_model.speed,
     "merging-speed": merging.speed,
     "merging-error": merging.error,
     "overload": overload.measure,
@@ -69,13 +71,18 @@ def main() -> None:
     parser.add_argument(
         "--rows", nargs="+", default=(), metavar="TEXT", help="time only the interfaces whose names have such a text"
     )
+    parser.add_argument(
+        "--llama-cpp", type=Path, metavar="DIR", help="the folder that holds llama-cpp-python, built for this CPU"
+    )
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"no part is named {', '.join(sorted(unknown))}; there are {', '.join(PARTS)}")
     named = {"hybrid": args.hybrid_model, "attention": args.attention_model}
     setup = Setup(args.repeats, named, args.workloads, args.clinc150)
     parts = PARTS | {"interfaces": partial(interfaces.measure, chosen=args.rows)}
-    for name in args.parts or [name for name in PARTS if args.clinc150 or name not in CLINC150_PARTS]:
+    parts["llama-cpp"] = partial(language_model.speed, package=args.llama_cpp)
+    needs = dict.fromkeys(CLINC150_PARTS, args.clinc150) | {"llama-cpp": args.llama_cpp}
+    for name in args.parts or [name for name in PARTS if needs.get(name, True)]:
         began = time.monotonic()
         figures = parts[name](setup)
         print(figures, flush=True)
