@@ -13,6 +13,7 @@ from huggingface_hub import constants
 
 from sayso import Decider
 from sayso.errors import CheckpointError
+from sayso.runtime.engines import hardware
 from sayso.runtime.engines.transformers import graph, preparation
 from sayso.runtime.engines.transformers.encoders import Eager
 from tests import head_families
@@ -104,8 +105,15 @@ async def features_of(folder, dtype, states=STATES):
         return numpy.array(alone), numpy.array(together[: len(states)])
 
 
-@pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 0.02), ("int8", 0.25)])
-async def test_a_real_models_features_are_near_float32s_whatever_they_are_batched_with(minilm, cache, dtype, bound):
+@pytest.mark.parametrize(
+    ("dtype", "is_native", "bound"), [("bfloat16", True, 0.02), ("bfloat16", False, 0.02), ("int8", False, 0.25)]
+)
+async def test_a_real_models_features_are_near_float32s_whatever_they_are_batched_with(
+    minilm, cache, monkeypatch, dtype, is_native, bound
+):
+    monkeypatch.setattr(hardware, "cpu_has_bfloat16", lambda: is_native and hardware.onednn_takes_bfloat16())
+    # With two threads, a batch is shared between two streams.
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     (exact, _), (alone, together) = await features_of(minilm, "float32"), await features_of(minilm, dtype)
     assert len(list(cache.iterdir())) == 1
     errors = numpy.linalg.norm(alone - exact, axis=1)

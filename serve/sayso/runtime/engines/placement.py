@@ -33,7 +33,7 @@ def choose_engine(settings: ModelSettings, weights: Weights | None = None) -> st
     return "vllm" if wants_gpu and importlib.util.find_spec("vllm") and gpu_count() else "transformers"
 
 
-def place(settings: ModelSettings, weights: Weights) -> Placement:
+def place(settings: ModelSettings, weights: Weights | None = None) -> Placement:
     """Resolves `auto`, and refuses an engine or a device that this machine lacks."""
     engine = choose_engine(settings, weights)
     device = _vllm_device(settings) if engine == "vllm" else _transformers_device(settings)

@@ -23,7 +23,7 @@ def for_checkpoint(settings: ModelSettings, checkpoint: Checkpoint) -> ModelSett
 
 
 def for_file(settings: ModelSettings, weights: Weights, file: Calibration | None) -> ModelSettings:
-    dtype = _dtype_of(file, settings, weights) if file and not settings.is_remote else settings.dtype
+    dtype = dtype_of(file, settings, weights) if file else settings.dtype
     if dtype != "int8":
         return settings.model_copy(update={"dtype": dtype})
     if not weights.encoder:
@@ -36,7 +36,10 @@ def for_file(settings: ModelSettings, weights: Weights, file: Calibration | None
     return settings.model_copy(update={"dtype": dtype, "device": "cpu"})
 
 
-def _dtype_of(file: Calibration, settings: ModelSettings, weights: Weights) -> str:
+def dtype_of(file: Calibration, settings: ModelSettings, weights: Weights | None = None) -> str:
+    """Returns the setting `dtype` that serves the file."""
+    if settings.is_remote:
+        return settings.dtype
     if file.precision not in (None, *_PRECISIONS):
         raise SettingsError(f"The calibration's precision is {file.precision!r}, which this release cannot run.")
     if settings.dtype == "auto":
@@ -53,8 +56,10 @@ def _dtype_of(file: Calibration, settings: ModelSettings, weights: Weights) -> s
 
 def check_running(settings: ModelSettings, checkpoint: Checkpoint, engine: Engine) -> None:
     """Refuses new fits unless a start with them would choose the precision that the engine has."""
-    running = precision_of(engine)
-    if running and (needed := for_checkpoint(settings, checkpoint).dtype) not in ("auto", running):
+    if not (checkpoint.calibration and (running := precision_of(engine))):
+        return
+    file = checkpoint.calibration.file
+    if (needed := file.precision or dtype_of(file, settings, checkpoint.weights)) not in ("auto", running):
         raise SettingsError(
             f"The new calibration is served in {needed}, and the model is running in {running}. Restart the server, "
             f"or fit into a new file with --dtype {running}."

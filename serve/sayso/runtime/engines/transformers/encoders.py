@@ -37,8 +37,7 @@ class EncoderEngine(Batcher[Prompt, Output]):
         assert weights.encoder
         super().__init__()
         self.precision = dtype = choose_dtype(weights, settings, Placement(self.name, device))
-        graph = preparation.graph_of(weights, dtype) if device == "cpu" else None
-        self._runtime: Runtime = graph or Eager(weights, dtype, device)
+        self._runtime = self.on_thread(partial(_load, weights, dtype, device))
         self._count_scores, self._padding = weights.encoder.count_scores, weights.backbone.padding
         self._tokens, self._most_padding = _BATCH_TOKENS[device], _PADDING_TOKENS[device]
 
@@ -65,6 +64,11 @@ class EncoderEngine(Batcher[Prompt, Output]):
     def close(self) -> None:
         super().close()
         del self._runtime
+
+
+def _load(weights: Weights, dtype: str, device: str) -> Runtime:
+    graph = preparation.graph_of(weights, dtype) if device == "cpu" else None
+    return graph or Eager(weights, dtype, device)
 
 
 class Eager:

@@ -6,6 +6,7 @@ import inspect
 import logging
 import math
 import os
+import platform
 import random
 import shutil
 import tempfile
@@ -42,6 +43,11 @@ def can_be_traced(weights: Weights) -> bool:
 
 def is_worth_tracing(weights: Weights) -> bool:
     return can_be_traced(weights) and weights.parameters >= FEWEST_PARAMETERS
+
+
+def gains_from_int8(weights: Weights) -> bool:
+    """OpenVINO has fast kernels for it on x86."""
+    return is_worth_tracing(weights) and platform.machine() == "x86_64"
 
 
 def graph_of(weights: Weights, dtype: str) -> "Graph | None":
