@@ -1,28 +1,25 @@
-"""Encoders beside their makers' own packages, and an NLI classifier's accuracy on CLINC150's domains."""
+"""Encoders beside ONNX Runtime and OpenVINO, and an NLI classifier's accuracy on CLINC150's domains."""
 
-import asyncio
 import json
 import random
-import sys
 import tempfile
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy
 from scipy.stats import binomtest
 
-from benchmarks import page, ratios
+from benchmarks import learning, page, ratios
 from benchmarks.learning import rows_of
 from benchmarks.setup import Setup, log
-from sayso import Decider
+from sayso import Decider, Decision
 from sayso.bench.workloads import WORDS
-from tests import head_families, makers, releases
-from tests.commands import ROOT
-from tests.features import read_features
+from tests import head_families, releases
 
-IN_FLIGHT = 32
-SPEEDS = ("a lone request", "its time in ms", f"{IN_FLIGHT} in flight", "requests a second")
+NLI = "MoritzLaurer/deberta-v3-xsmall-zeroshot-v1.1-all-33"
+OPTIONS = 77
 TEAMS = ["billing", "shipping", "sales"]
 TEAM = {"type": "choice", "criteria": dict.fromkeys(TEAMS)}
 LAYA_QUESTIONS = {
@@ -32,97 +29,103 @@ LAYA_QUESTIONS = {
 # Every 15th test row is two of each intent.
 ACCURACY_STEP = 15
 
-# How Sayso answers one state, and each of the ways in which the makers' package answers some.
-Sides = tuple[Callable[[str], Awaitable[object]], list[Callable[[list[str]], object]]]
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """Questions that a model answers at Sayso's default settings."""
+
+    model: Path
+    questions: dict[str, dict]
+    # It takes a count and the number of a piece of work, and returns states that no other piece has.
+    states: Callable[[int, int], list[str]]
+    # The states of one call in bulk.
+    bulk: int
+    calibration: Path | None = None
 
 
-@contextmanager
-def laya(folder: Path, device: str) -> Iterator[Sides]:
-    whole = partial(makers.module("laya").load(str(folder), device=device).predict_batch, questions=LAYA_QUESTIONS)
-    with Decider(folder, repeat_cache_mib=0) as decider:
-        ours = partial(decider.adecide, questions=LAYA_QUESTIONS)
-        yield ours, [whole, partial(whole, batch_size=8, sort_by_length=True)]
+def of_words(count: int, piece: int) -> list[str]:
+    """Every piece has the same lengths, spread evenly from 5 to 60 words, so that no way gets easier pieces."""
+    draw = random.Random(f"{count} {piece}")
+    lengths = draw.sample([5 + round(55 * (at + 0.5) / count) for at in range(count)], count)
+    return [" ".join(draw.choices(WORDS, k=length)) for length in lengths]
 
 
-@contextmanager
-def nli(folder: Path, device: str) -> Iterator[Sides]:
-    from transformers import pipeline
+def _learned(setup: Setup, folder: Path) -> Task:
+    """`sayso learn` makes the fit, and so chooses the precision."""
+    fit, test = rows_of(setup, "val"), rows_of(setup, "test")
+    intents, model = sorted({row["label"] for row in fit})[:OPTIONS], releases.download(releases.MINILM)
+    (folder / "rows.jsonl").write_text("\n".join(json.dumps(row) for row in fit if row["label"] in intents))
+    learning.run("suite", "build", folder / "rows.jsonl", "--label", "label", "-o", folder / "suite")
+    learning.run("learn", folder / "suite", "--model", model, "-o", folder / "fits.json")
+    [stored] = json.loads((folder / "fits.json").read_text())["fits"]
+    question = {
+        "type": "choice",
+        "instructions": stored["asked"]["instructions"],
+        "criteria": stored["asked"]["options"],
+    }
+    texts = [row["text"] for row in test if row["label"] in intents]
 
-    with Decider(folder, repeat_cache_mib=0) as decider:
-        classify = pipeline("zero-shot-classification", model=str(folder), device=device)
+    def states(count: int, piece: int) -> list[str]:
+        """A number makes each one new, so that no cache has its answer."""
+        draw = random.Random(f"{count} {piece}")
+        return [f"{draw.randrange(10**6)} {text}" for text in draw.sample(texts, count)]
 
-        def theirs(states: list[str]) -> object:
-            return classify(sorted(states, key=len), candidate_labels=TEAMS, batch_size=96 if device == "cuda" else 12)
-
-        yield partial(decider.adecide, questions={"team": TEAM}), [theirs]
-
-
-@contextmanager
-def sentence_encoder(folder: Path, device: str) -> Iterator[Sides]:
-    sys.path.append(str(ROOT / ".cache/scikit-learn"))
-    from sentence_transformers import SentenceTransformer
-
-    with Decider(folder, repeat_cache_mib=0) as decider:
-        model = SentenceTransformer(str(folder), device=device)
-        yield lambda state: read_features(decider, state), [model.encode]
+    return Task(model, {stored["question"]: question}, states, 1024, folder / "fits.json")
 
 
-# By name, what puts a model into a folder or finds it, and what opens its two sides.
-MODELS = {
-    "Laya on ModernBERT-base": (head_families.laya, laya),
-    "bart-large-mnli": (lambda _: releases.download(head_families.BART), nli),
-    "all-MiniLM-L6-v2": (lambda _: releases.download(releases.MINILM), sentence_encoder),
+TASKS: dict[str, Callable[[Setup, Path], Task]] = {
+    f"all-MiniLM-L6-v2, a learned choice of {OPTIONS}": _learned,
+    "DeBERTa-v3-xsmall, a choice of 3": lambda *_: Task(releases.download(NLI), {"team": TEAM}, of_words, 32),
+    "Laya on ModernBERT-base, two questions": lambda _, folder: Task(
+        head_families.laya(folder / "laya"), LAYA_QUESTIONS, of_words, 16
+    ),
 }
+LOADS = ("one state", "in bulk")
 
 
-def _compare(sides: Sides, in_flight: int, count: int, pace: ratios.Pace) -> ratios.Ratio:
-    """Returns the ratio to the fastest of the makers' ways. They get `in_flight` states in each call."""
-    ask, calls = sides
+def compare(task: Task, folder: Path, pace: ratios.Pace) -> Iterator[list[str]]:
+    """Yields a row for each of `LOADS`."""
+    from benchmarks import encoder_peers
 
-    def states(piece: int) -> list[str]:
-        """Every piece has the same lengths, spread evenly over the range, so that no way gets easier pieces."""
-        draw = random.Random(piece)
-        lengths = draw.sample([5 + round(55 * (at + 0.5) / count) for at in range(count)], count)
-        return [" ".join(draw.choices(WORDS, k=length)) for length in lengths]
+    def way(answer: Callable[[list[str]], object], count: int, each: int, piece: int) -> tuple[int, float]:
+        states = task.states(count, piece)
+        return count, ratios.timed(lambda: [answer(states[at : at + each]) for at in range(0, count, each)])
 
-    async def clients(texts: list[str]) -> None:
-        waiting = iter(texts)
+    def ours(states: list[str]) -> list[Decision]:
+        if len(states) == 1:
+            return [decider.decide(states[0], task.questions)]
+        found = decider.decide_many(states, task.questions)
+        if not all(isinstance(each, Decision) for each in found):
+            raise SystemExit("A state was not answered.")
+        return found
 
-        async def client() -> None:
-            for state in waiting:
-                await ask(state)
-
-        await asyncio.gather(*(client() for _ in range(in_flight)))
-
-    def ours(piece: int) -> tuple[int, float]:
-        return count, ratios.timed(partial(runner.run, clients(states(piece))))
-
-    def theirs(call: Callable[[list[str]], object], piece: int) -> tuple[int, float]:
-        texts = states(piece)
-        return count, ratios.timed(lambda: [call(texts[at : at + in_flight]) for at in range(0, count, in_flight)])
-
-    with asyncio.Runner() as runner:
-        ways = [ours, *(partial(theirs, call) for call in (calls if in_flight > 1 else calls[:1]))]
-        for way in ways:
-            way(0)
-        return min(ratios.compare(*ways, pace=pace), key=lambda ratio: ratio.value)
-
-
-def speeds(sides: Sides, scale: int, pace: ratios.Pace = ratios.THOROUGH) -> list[str]:
-    """Returns a cell for each of `SPEEDS`."""
-    lone, busy = _compare(sides, 1, 4 * scale, pace), _compare(sides, IN_FLIGHT, IN_FLIGHT * scale, pace)
-    return [str(lone), f"{1000 / lone.ours:.1f}", str(busy), f"{busy.ours:,.1f}"]
+    with Decider(task.model, calibration=task.calibration and str(task.calibration)) as decider:
+        peers, states = encoder_peers.build(task, folder), task.states(8, -1)
+        expected = [list(next(iter(each.answers.values())).probabilities.values()) for each in ours(states)]
+        if (gap := numpy.abs(peers[0][0](states)[0] - expected).mean()) > 0.02:
+            raise SystemExit(f"The first peer's probabilities differ from Sayso's by {gap:.2f}.")
+        for count, each in ((task.bulk // 8, 1), (task.bulk, task.bulk)):
+            own, rivals = partial(way, ours, count, each), []
+            own(0)
+            for variants in peers:
+                ways = [partial(way, variant, count, each) for variant in variants]
+                rivals.append(min(ways, key=lambda way: min(way(0)[1] for _ in range(2))))
+            found = ratios.compare(own, *rivals, pace=pace)
+            speed = f"{1000 / found[0].ours:.3g} ms" if each == 1 else f"{found[0].ours:,.0f} a second"
+            yield [decider.provenance.precision, speed, *map(str, found)]
 
 
-def speed(setup: Setup) -> str:
-    device, hardware = ("cuda", "GPU") if setup.gpus else ("cpu", "CPU")
-    rows = page.Rows("encoders", ("model", *SPEEDS), [f"{name}, {each}" for each in ("CPU", "GPU") for name in MODELS])
-    for name, (build, sides_of) in MODELS.items():
+def speed(setup: Setup, pace: ratios.Pace = ratios.THOROUGH) -> str:
+    from benchmarks.encoder_peers import PEERS
+
+    table = []
+    for name, build in TASKS.items():
         log(name)
-        with tempfile.TemporaryDirectory() as folder, sides_of(build(Path(folder)), device) as sides:
-            cells = speeds(sides, setup.scale)
-        rows.add(f"{name}, {hardware}", cells, setup.describe(method=f"states of 5 to 60 words; {ratios.METHOD}"))
-    return str(rows)
+        with tempfile.TemporaryDirectory() as folder:
+            rows = compare(build(setup, Path(folder)), Path(folder), pace)
+            table += [(f"{name}, {load}", *row) for load, row in zip(LOADS, rows, strict=True)]
+    headings = ("model", "precision", "speed", *(f"against {peer}" for peer in PEERS))
+    return f"{page.table(headings, table)}\n\n{setup.describe(method=f'`Decider` on the CPU; {ratios.METHOD}')}"
 
 
 def nli_accuracy(setup: Setup) -> str:
