@@ -43,7 +43,7 @@ class Finding(NamedTuple):
 def judge(new: Candidate, old: Fit, *, is_same_model: bool, among: int = 1) -> Finding:
     """`among` is the number of fits that are judged together."""
     if old.threshold and not new.fit.threshold:
-        advice = f"Its threshold came from {argument('max_error', old.threshold.max_error)}"
+        advice = f"That was made with {argument('max_error', old.threshold.max_error)}"
         return Finding(False, f"Answers would lose x_act, which only the old one gives. {advice}.")
     rows = new.held_out
     # A head reads one model's features, and a temperature its answers to one prompt.
