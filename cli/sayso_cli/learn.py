@@ -1,5 +1,6 @@
 """`sayso learn`."""
 
+import dataclasses
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ from sayso_cli import fits
 from sayso_cli.flags import AsJson
 from sayso_cli.rows import TargetOptions
 from sayso_cli.target import with_target
+from sayso_cli.terminal import Steps, echo
 
 
 @with_target
@@ -26,12 +28,19 @@ def learn(
     """Learn each of a suite's questions from the fit part's labels, and score it on the test part."""
     from sayso.data.jobs import PinnedDecider
     from sayso.data.suites.suite import open_suite
-    from sayso.fitting import fit_file, pipeline
+    from sayso.fitting import fit_file, pipeline, precision
     from sayso.fitting.from_suite import Learnable
 
     # A model is slow to load, so what can be refused without it is refused first.
     pipeline.promise_of(max_error, risk)
     earlier, found = fit_file.read_earlier(output), Learnable.of(open_suite(suite))
+    if target.settings:
+        with Steps() as steps:
+            steps("Choosing a precision")
+            choice = precision.choose(target.settings, found, earlier)
+        if choice.reason:
+            echo(choice.reason, err=True)
+        target = dataclasses.replace(target, settings=choice.settings)
     with target.open() as (decider, progress):
         if earlier:
             names = {each.question.name for each in found.questions}

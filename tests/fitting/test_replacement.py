@@ -124,6 +124,6 @@ def test_a_head_with_its_options_in_another_order_is_compared_by_their_names(row
 @pytest.mark.parametrize(("count", "share"), [(1001, 0.78), (100_000, 0.13)])
 def test_a_fits_record_of_its_states_misses_none_stays_small_and_takes_many_others_for_them(count, share):
     learned = [documents.digest(f"learned {at}") for at in range(count)]
-    seen = SeenStates.model_validate_json(text := SeenStates.of(learned).model_dump_json())
+    seen = SeenStates.model_validate_json(text := SeenStates.holding(learned).model_dump_json())
     assert not seen.lacks(learned).any() and len(text) < 11_000
     assert seen.lacks(STATES).mean() == pytest.approx(share, abs=0.04)

@@ -34,8 +34,8 @@ def _mismatch(path: Path, file: Calibration, provenance: Mapping[str, Any]) -> D
     made_in = file.precision or ("floating point" if precision == "int8" else precision)
     if made_in != precision:
         return DataError(
-            f"{path} has fits that were made in {made_in}, and these are made in {precision}. A file has one "
-            f"precision, so run the model in {made_in}, or name another file."
+            f"{path} has fits that were made in {made_in}, and these are made in {precision or 'an unknown type'}. "
+            f"A file has one precision, so run the model in {made_in}, or name another file."
         )
     return None
 

@@ -157,7 +157,7 @@ def _with_history(each: Fitted, rows: TrainingSet) -> Fitted:
         "suite_sha256": rows.suite_sha256,
         "date": datetime.now(UTC).date().isoformat(),
         "scores": None if each.test.accuracy is None else HeldOutScores(**scored),
-        "seen": SeenStates.of(each.roles.learned.states) if rows.has_states else None,
+        "seen": SeenStates.holding(each.roles.learned.states) if rows.has_states else None,
     }
     return replace(each, fit=each.fit.model_copy(update=history))
 

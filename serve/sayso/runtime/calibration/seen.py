@@ -31,7 +31,7 @@ class SeenStates(documents.Record):
     bits: str = Field(repr=False)
 
     @classmethod
-    def of(cls, hashes: Collection[str]) -> Self:
+    def holding(cls, hashes: Collection[str]) -> Self:
         """Each of `hashes` is a row's `state_sha256`."""
         bits = numpy.zeros(count := _SLOTS_PER_STATE * len(hashes), bool)
         bits[_slots(hashes, count)] = True
