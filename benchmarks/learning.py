@@ -36,7 +36,8 @@ FOLDER = ROOT / ".cache/bench/clinc150"
 ENCODER = "all-MiniLM-L6-v2"
 MODELS = {ENCODER: releases.MINILM, "SmolLM2-135M": releases.SMOL}
 PROMISE = Promise(0.05, 0.1)
-RESAMPLES, SUITE_ROWS, SEEDS = 200, 1500, 20
+RESAMPLES, SEEDS = 200, 20
+DRAWN_ROWS, DRAWN_INTENTS, TEST_ROWS = 750, 50, 1500
 LEFT_OUT_INTENTS = 30
 
 
@@ -205,7 +206,6 @@ def gate(setup: Setup) -> str:
             data.training_set(data.frame(every[~is_new]), split="part"), data.features[is_new & ~data.is_fit]
         ),
     }
-    log(f"off-topic acts by seed: {[each[-1] for each in seeds]}")
     for name, each in found.items():
         shares = [f"{share:.1%}" for share in each]
         cells.append((name, ", ".join(shares[:2]), shares[2], ", ".join(shares[3:])))
@@ -222,9 +222,9 @@ def promise(setup: Setup, resamples: int = RESAMPLES) -> str:
     """Each resample builds a suite and learns from it. The rows that are not in that suite judge the fit."""
     data, cells = Data.read(setup, ENCODER), []
     ways = {
-        f"{SUITE_ROWS:,} rows drawn from all": partial(_drawn, data, 1),
+        f"{DRAWN_ROWS} rows of {DRAWN_INTENTS} intents, both drawn at random": partial(_drawn, data, 1),
         "as many, each ten times": partial(_drawn, data, 10),
-        f"the validation rows to fit on, and {SUITE_ROWS:,} test rows": partial(_own_split, data, {}),
+        f"the validation rows to fit on, and {TEST_ROWS:,} test rows": partial(_own_split, data, {}),
     }
     for number, (name, way) in enumerate(ways.items()):
         found = []
@@ -242,13 +242,14 @@ def promise(setup: Setup, resamples: int = RESAMPLES) -> str:
 
 
 def _drawn(data: Data, copies: int, draw: numpy.random.Generator) -> tuple[TrainingSet, numpy.ndarray]:
-    chosen, rest = numpy.split(draw.permutation(len(data.labels)), [SUITE_ROWS])
+    rows = numpy.flatnonzero(numpy.isin(data.labels, draw.permutation(len(data.intents))[:DRAWN_INTENTS]))
+    chosen, rest = numpy.split(draw.permutation(rows), [DRAWN_ROWS])
     return data.training_set(data.frame(numpy.tile(chosen, copies))), rest
 
 
 def _own_split(data: Data, heads: dict, draw: numpy.random.Generator) -> tuple[TrainingSet, numpy.ndarray]:
     """The head is learned from the same rows each time, and so `heads` keeps it."""
-    chosen, rest = numpy.split(draw.permutation(numpy.flatnonzero(~data.is_fit)), [SUITE_ROWS])
+    chosen, rest = numpy.split(draw.permutation(numpy.flatnonzero(~data.is_fit)), [TEST_ROWS])
     rows = data.training_set(data.frame(numpy.append(numpy.flatnonzero(data.is_fit), chosen)), split="part")
 
     def estimator(inputs: numpy.ndarray, labels: numpy.ndarray) -> Estimate:
