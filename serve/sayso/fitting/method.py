@@ -62,8 +62,8 @@ def fit(rows: TrainingSet, promise: Promise | None) -> Fitted:
         cut,
         [option for option, count in zip(rows.options, counts, strict=True) if not count] if estimate.head else [],
         given.scored.score(estimate, threshold, gate),
-        before and _sample(rows, before).score(estimate, threshold, gate),
-        before and before.score(Estimate()),
+        _sample(rows, before).score(estimate, threshold, gate) if before else None,
+        before.score(Estimate()) if before else None,
         _blind_guess(given.scored, len(rows.options)).score(Estimate()) if estimate.head else None,
         _objection(rows, given.held_out, estimate),
     )
@@ -78,12 +78,12 @@ def _choose(promise: Promise, given: Roles, estimate: Estimate, gate: Gate | Non
     graded = familiar.grade(estimate)
     # Where one label has nearly all rows, always to answer with it would keep the promise, and decide nothing.
     shares = numpy.bincount(rows.fit.labels, minlength=len(rows.options)) / len(rows.fit.labels)
-    is_rare = familiar.labels != shares.argmax()
+    is_rare = familiar.labels != (commonest := int(shares.argmax()))
     count, found = int(is_rare.sum()), int(graded.right[is_rare].sum())
     if not found or binom.sf(found - 1, count, shares[familiar.labels[is_rare]].mean()) > _LUCK:
         reason = (
             f"The fit is right on {found:,} of the {count:,} held-out rows whose label is not "
-            f"{rows.options[shares.argmax()]!r}, which is no better than a blind guess. Add rows with the other labels"
+            f"{rows.options[commonest]!r}, which is no better than a blind guess. Add rows with the other labels"
         )
         return Cut(len(familiar.labels), reason=reason)
     cut = promise.choose(graded.top, graded.right)

@@ -51,8 +51,8 @@ class Rows:
 
     def __add__(self, other: "Rows") -> "Rows":
         """Both must have the same inputs."""
-        pairs = (self.positions, other.positions), (self.labels, other.labels), (self.states, other.states)
-        positions, labels, states = map(numpy.concatenate, pairs)
+        positions, labels = numpy.append(self.positions, other.positions), numpy.append(self.labels, other.labels)
+        states = numpy.append(self.states, other.states)
         return Rows(self.inputs, positions, labels, states, [*self.failed, *other.failed])
 
     def familiar(self, gate: Gate | None) -> NDArray[numpy.bool]:

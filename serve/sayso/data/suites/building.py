@@ -108,7 +108,7 @@ def build_suite(
     options = NewOptions(cells.typed(labelled.questions) if labelled else ())
     own = None
     if has_states:
-        asked = labelled.questions if labelled else questions and cells.checked(*_unchecked(questions))
+        asked = labelled.questions if labelled else cells.checked(*_unchecked(questions)) if questions else None
         own = feedback.States(opened(states, "The frame of states"), columns, cells.typed(asked) if asked else ())
     with documents.named(Path(tempfile.gettempdir())):
         folder = Path(tempfile.mkdtemp(prefix=TEMPORARY))
