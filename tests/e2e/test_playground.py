@@ -31,7 +31,7 @@ FEATURES = 256
 @pytest.fixture(scope="module")
 def fits(llama, open_checkpoint):
     """The first is acted on, the second is never sure enough, and the third finds every state unfamiliar."""
-    shut = Gate.of(numpy.eye(1, FEATURES), cut=1)
+    shut = Gate.around(numpy.eye(1, FEATURES), cut=1)
     return file_for(
         open_checkpoint(llama),
         fit_for("refund", REFUND, threshold=ALWAYS),

@@ -51,7 +51,7 @@ async def server(llama, checkpoint, backend, oracle_for, tmp_path, monkeypatch):
     Path("keys").write_text("all\nfew models=old\n")
     features = numpy.array([oracle_for(llama).features(STATE)], numpy.float32)
     more = (
-        learned(GATED, name="gated", gate=Gate.of(features, cut=0.9999)),
+        learned(GATED, name="gated", gate=Gate.around(features, cut=0.9999)),
         learned(DOUBT, top=1, name="doubt"),
         fit_for("level", LEVEL, scores=SCORES),
     )
@@ -194,7 +194,7 @@ async def test_a_shadow_answers_a_name_in_its_own_wording_or_else_in_the_live_on
 
 
 def test_a_start_says_once_how_a_fit_gets_a_gate(caplog, checkpoint):
-    gated = learned(GATED, name="gated", gate=Gate.of(numpy.eye(1, 256), cut=0))
+    gated = learned(GATED, name="gated", gate=Gate.around(numpy.eye(1, 256), cut=0))
     text = fits_text(checkpoint, learned(OLD, name="from before gates"), gated, fit_for("level", LEVEL))
     source.open_fits(source.pin(text))
     [message] = caplog.messages

@@ -30,9 +30,9 @@ def fit(rows: Rows) -> Gate:
     for fold in folds(rows.labels):
         # The smallest group shrinks with the rows, so that these gates are like the one that is kept.
         means = _means(directions, rows.labels, numpy.delete(every, fold), _SMALLEST_GROUP * (FOLDS - 1) // FOLDS)
-        likenesses.append(Gate.of(means, -1).likeness_of_rows(directions, fold))
+        likenesses.append(Gate.around(means, -1).likeness(directions, fold))
     cut = float(numpy.quantile(numpy.concatenate(likenesses), _REFERRED)) - _ROUNDING
-    return Gate.of(_means(directions, rows.labels, every, _SMALLEST_GROUP), min(max(cut, -1), 1))
+    return Gate.around(_means(directions, rows.labels, every, _SMALLEST_GROUP), min(max(cut, -1), 1))
 
 
 def _means(directions: Matrix, labels: Indices, rows: Indices, smallest: int) -> Matrix:

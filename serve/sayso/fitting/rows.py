@@ -58,7 +58,7 @@ class Rows:
     def familiar(self, gate: Gate | None) -> NDArray[numpy.bool]:
         if not gate:
             return numpy.ones(len(self.labels), bool)
-        return gate.likeness_of_rows(self.inputs, self.positions) >= gate.cut
+        return gate.likeness(self.inputs, self.positions) >= gate.cut
 
     def answers(self, estimate: Estimate) -> Indices:
         """Returns the position of each row's likeliest option."""

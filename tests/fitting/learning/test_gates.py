@@ -33,7 +33,7 @@ def fitted(features, labels):
 def test_the_gate_refers_other_topics_and_few_of_its_own(label_of, offset):
     topics = numpy.random.default_rng(3).integers(20, size=1000)
     gate = fitted(about(topics, 1, offset), label_of(topics).astype(int))
-    own, other = (gate.likeness(about(topics + shift, 2, offset)) >= gate.cut for shift in (0, 20))
+    own, other = (gate.likeness(about(topics + shift, 2, offset), numpy.arange(1000)) >= gate.cut for shift in (0, 20))
     assert own.mean() > 0.96 and other.mean() < 0.05
     assert (list(map(gate.is_familiar, about(topics, 2, offset).tolist())) == own).mean() > 0.995
 
@@ -56,4 +56,4 @@ def test_features_that_never_vary_are_familiar(value):
 @pytest.mark.parametrize("change", [{"feature_count": 5}, {"means": "not base64"}, {"means": "AHwAfAB8AHw="}])
 def test_a_damaged_gate_is_refused(change):
     with pytest.raises(ValueError, match="validation error"):
-        Gate(**Gate.of(unit(numpy.ones((3, 4))), 0.5).model_dump() | change)
+        Gate(**Gate.around(unit(numpy.ones((3, 4))), 0.5).model_dump() | change)

@@ -17,9 +17,9 @@ _STORED_FLOAT = numpy.dtype("<f2")
 _ROWS_AT_ONCE = 1024
 
 
-def unit(vectors: Matrix) -> Matrix:
+def unit(vectors: NDArray[numpy.floating]) -> Matrix:
     """Scales each vector to a length of 1. One of length 0 stays as it is."""
-    scaled: Matrix = vectors / numpy.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-30)
+    scaled: Matrix = vectors / numpy.maximum(numpy.sqrt(numpy.vecdot(vectors, vectors)), 1e-30)[..., None]
     return scaled
 
 
@@ -42,7 +42,7 @@ class Gate(documents.Record):
     cut: float = Field(ge=-1, le=1)
 
     @classmethod
-    def of(cls, means: Matrix, cut: float) -> Self:
+    def around(cls, means: Matrix, cut: float) -> Self:
         stored = base64.b64encode(unit(means).astype(_STORED_FLOAT).tobytes()).decode()
         return cls(means=stored, feature_count=means.shape[1], cut=cut)
 
@@ -54,17 +54,14 @@ class Gate(documents.Record):
         # A language model's cosines are all near 1, where a length that is off by its rounding would decide.
         return _Decoded(unit(stored.astype(numpy.float32).reshape(-1, self.feature_count)))
 
-    def likeness(self, features: ArrayLike) -> Matrix:
-        """Returns the cosine to the nearest mean, for one state's features or for each row of a matrix."""
-        nearest: Matrix = (unit(numpy.asarray(features, numpy.float32)) @ self._decoded.means.T).max(axis=-1)
-        return nearest
-
-    def likeness_of_rows(self, matrix: NDArray[numpy.floating], rows: NDArray[numpy.intp]) -> Matrix:
-        pieces = numpy.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1)
-        return numpy.concatenate([self.likeness(matrix[piece]) for piece in pieces])
+    def likeness(self, matrix: NDArray[numpy.floating], rows: NDArray[numpy.intp]) -> Matrix:
+        """Returns the cosine to the nearest mean, for these rows of a matrix of features."""
+        pieces = (matrix[piece] for piece in numpy.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1))
+        return numpy.concatenate([(unit(piece) @ self._decoded.means.T).max(axis=1) for piece in pieces])
 
     def is_familiar(self, features: ArrayLike) -> bool:
-        return bool(self.likeness(features) >= self.cut)
+        # A matrix product could start BLAS's threads, which then spin against the engine's.
+        return bool(numpy.vecdot(self._decoded.means, unit(numpy.asarray(features, numpy.float32))).max() >= self.cut)
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
