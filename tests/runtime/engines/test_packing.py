@@ -10,8 +10,8 @@ from sayso import Decider
 from sayso.operation.settings import ModelSettings
 from sayso.runtime.engines.base import Job
 from sayso.runtime.prompts import Prefix, Prompt
-from tests import samples
-from tests.oracle import assert_agrees
+from tests import pictures, samples
+from tests.oracle import BFLOAT16, assert_agrees, vector
 
 # The bounds of `dtype: auto` on SmolLM2-135M, in the form of those in tests/oracle.py.
 AUTO = (0.025, 0.12)
@@ -91,3 +91,26 @@ def test_auto_multiplies_in_bfloat16_sums_in_float32_and_stays_near_the_oracle(s
         for name, answer in decider.decide(state, questions).answers.items():
             assert_agrees(answer, oracle_for(smol).probabilities(state, questions[name]), AUTO)
     assert seen == {("Linear", torch.bfloat16), ("LlamaDecoderLayer", torch.float32), ("LlamaRMSNorm", torch.float32)}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("jev", {}),
+        ("kev-attention", {}),
+        ("lora", {"merge_adapter": False}),
+        *(pytest.param(name, {}, marks=pytest.mark.long) for name in ("kev", "clef", "d3", "decider-images")),
+    ],
+)
+def test_auto_stays_near_float32_with_images_scorers_and_adapters(release_of, cpu_with_bfloat16, name, settings):
+    def answers(dtype):
+        with Decider(release_of(name), engine="transformers", device="cpu", dtype=dtype, **settings) as decider:
+            images = [pictures.shape()] if decider.provenance.max_images else []
+            questions = {"a": samples.noul(), "b": samples.choice(5)}
+            found = decider.decide(samples.words(60, "auto"), questions, images=images).answers.values()
+            return list(found), decider._replica.engine._reader.layout
+
+    (found, layout), (exact, exact_layout) = answers("auto"), answers("float32")
+    assert layout == exact_layout
+    for answer, expected in zip(found, exact, strict=True):
+        assert_agrees(answer, vector(expected), BFLOAT16)

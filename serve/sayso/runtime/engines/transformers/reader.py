@@ -107,7 +107,9 @@ class Reader:
             # The other layouts are checked against this one, so it leaves nothing out.
             return forward(hidden)
         found = forward(hidden[:, self._read])
-        return found.new_zeros(*hidden.shape[:2], found.shape[2]).index_copy_(1, self._read, found)
+        output = found.new_zeros(*hidden.shape[:2], found.shape[2])
+        output[:, self._read] = found
+        return output
 
     @torch.inference_mode()
     def extend(self, state: State, prefix: Prefix) -> State:
