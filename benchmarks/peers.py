@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 
 from benchmarks import page, ratios, systems
@@ -26,11 +27,12 @@ CASES = (
     Case("rubric", 16),
 )
 OFFLINE, SERVER, TUNED = "offline vLLM", "untuned server", "tuned server"
-QUESTION_FIRST = "question-first"
-WORKLOADS = (*dict.fromkeys(case.workload for case in CASES), QUESTION_FIRST)
-_PEERS = (TUNED, SERVER, OFFLINE)
-_HEADINGS = ("workload, questions", "questions/s", *_PEERS, "work ratio", "offline vLLM's")
-_REFUSES = "refused"
+QUESTION_FIRST, LIMIT = "question-first", "limit"
+WORKLOADS = (*dict.fromkeys(case.workload for case in CASES), QUESTION_FIRST, LIMIT)
+# By their names on the command line.
+PEERS = {"tuned": TUNED, "untuned": SERVER, "offline": OFFLINE}
+_HEADINGS = ("workload, questions", "questions/s", *PEERS.values(), "work ratio", "offline vLLM's")
+_REFUSES, _NOT_RUN = "refused", "not run"
 
 
 def _label(name: str) -> str:
@@ -53,14 +55,19 @@ def _race(name: str, ours: Asking, peers: Mapping[str, Asking]) -> dict[str, Rat
     return against
 
 
+def _prefill(setup: Setup, offline: System, seed: str) -> tuple[int, float]:
+    """Returns the tokens that the bare engine prefilled, and its seconds. Four such prompts fill a batch on a CPU."""
+    items = list(generate("unique", Shape(1, min_words=920, max_words=920), seed, 4 * setup.scale))
+    run = offline(items, len(items))
+    return run.computed_tokens, run.engine_seconds
+
+
 def prefill_rate(setup: Setup, offline: System, seed: str, at_least: float) -> float:
-    """Returns the tokens a second that the bare engine prefills. Four such prompts fill a batch on a CPU."""
-    shape, tokens, seconds = Shape(1, min_words=920, max_words=920), 0, 0.0
-    while seconds < at_least:
-        items = list(generate("unique", shape, f"{seed} {tokens}", 4 * setup.scale))
-        run = offline(items, len(items))
-        tokens, seconds = tokens + run.computed_tokens, seconds + run.engine_seconds
-    return tokens / seconds
+    """Returns the tokens a second that the bare engine prefills."""
+    runs: list[tuple[int, float]] = []
+    while (seconds := sum(taken for _, taken in runs)) < at_least:
+        runs.append(_prefill(setup, offline, f"{seed} {len(runs)}"))
+    return sum(tokens for tokens, _ in runs) / seconds
 
 
 def _state_first(setup: Setup, case: Case, sayso: System, peers: Mapping[str, System]) -> list[str]:
@@ -71,8 +78,25 @@ def _state_first(setup: Setup, case: Case, sayso: System, peers: Mapping[str, Sy
     }
     against = _race(case.name, ours, ways)
     rate = sum(len(item.questions) for item in items) / len(items) / ours.mean("seconds")
-    work = (f"{way.mean('computed_tokens') / ours.mean('floor_tokens'):.2f}" for way in (ours, ways[OFFLINE]))
-    return [f"{rate:.1f}", *(str(against.get(peer, _REFUSES)) for peer in _PEERS), *work]
+    speeds = (str(against.get(peer, _REFUSES if peer in peers else _NOT_RUN)) for peer in PEERS.values())
+    floor = ours.mean("floor_tokens")
+    work = (f"{way.mean('computed_tokens') / floor:.2f}" if way else _NOT_RUN for way in (ours, ways.get(OFFLINE)))
+    return [f"{rate:.1f}", *speeds, *work]
+
+
+def _share_of_the_limit(setup: Setup, sayso: System, offline: System) -> str:
+    """Returns the table that compares the floor's tokens a second, with 64 questions, to the bare engine's."""
+    asking = Asking(setup, Case("unique", 3, 64), sayso)
+
+    def ours(piece: int) -> tuple[int, float]:
+        # The pieces of the earlier case with this name are still cached.
+        _, seconds = asking(-piece)
+        return round(asking.runs[-1].floor_tokens), seconds
+
+    log(LIMIT)
+    [share] = ratios.compare(ours, lambda piece: _prefill(setup, offline, f"{LIMIT} {piece}"))
+    row = (f"{share.ours:,.0f}", f"{share.theirs:,.0f}", share)
+    return page.table(("the floor's tokens a second", "the limit", "share"), [row])
 
 
 def _question_first(setup: Setup, sayso: System, offline: System) -> str:
@@ -92,22 +116,31 @@ def _compare(setup: Setup, kind: str) -> str:
     model, turns, caption = setup.model(kind), Turns(setup, setup.engine_cores), _caption(setup, kind)
     rows = rows_of(kind)
     tuning = systems.fastest_safe_arguments(setup, hybrid=kind == "hybrid")
-    workloads = setup.workloads or WORKLOADS
-    log(f"starting four systems on the {kind} model")
-    with (
-        turns.start(systems.vllm_offline(setup, model)) as offline,
-        turns.start(systems.vllm_server(setup, model)) as server,
-        turns.start(systems.vllm_server(setup, model, **tuning)) as tuned,
-    ):
-        peers = {OFFLINE: offline, SERVER: server, TUNED: tuned}
-        if cases := [case for case in CASES if case.workload in workloads]:
+    workloads, chosen = setup.workloads or WORKLOADS, [PEERS[name] for name in setup.peers or PEERS]
+    cases = [case for case in CASES if case.workload in workloads]
+    # Only a hybrid model's page has this table.
+    has_limit = LIMIT in workloads and kind == "hybrid"
+    starts = {
+        OFFLINE: systems.vllm_offline(setup, model),
+        SERVER: systems.vllm_server(setup, model),
+        TUNED: systems.vllm_server(setup, model, **tuning),
+    }
+    needed = {*(chosen if cases else ()), *([OFFLINE] if has_limit or QUESTION_FIRST in workloads else ())}
+    log(f"starting the systems on the {kind} model")
+    with ExitStack() as stack:
+        running = {name: stack.enter_context(turns.start(start)) for name, start in starts.items() if name in needed}
+        if cases or has_limit:
             with turns.start(systems.sayso(setup, model)) as sayso:
                 for case in cases:
+                    peers = {name: running[name] for name in chosen}
                     rows.add(_label(case.name), _state_first(setup, case, sayso, peers), caption)
                     page.write(f"peers-{kind}", str(rows))
+                if has_limit:
+                    page.write(LIMIT, f"{_share_of_the_limit(setup, sayso, running[OFFLINE])}\n\n{caption}")
         if QUESTION_FIRST in workloads:
             with turns.start(systems.sayso(setup, model, "--prompt-layout", QUESTION_FIRST)) as sayso:
-                page.write(f"{QUESTION_FIRST}-{kind}", f"{_question_first(setup, sayso, offline)}\n\n{caption}")
+                table = _question_first(setup, sayso, running[OFFLINE])
+                page.write(f"{QUESTION_FIRST}-{kind}", f"{table}\n\n{caption}")
     return str(rows)
 
 

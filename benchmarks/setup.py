@@ -50,6 +50,8 @@ class Setup:
     # If this is not empty, the peers are compared on these workloads only.
     workloads: Collection[str] = ()
     clinc150: Path | None = None
+    # If this is not empty, only these peers are started.
+    peers: Collection[str] = ()
 
     @cached_property
     def gpus(self) -> int:

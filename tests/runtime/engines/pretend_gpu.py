@@ -4,6 +4,7 @@ No kernel runs. A process has one platform for life, so these functions need a p
 """
 
 import functools
+import inspect
 import os
 import pkgutil
 import sys
@@ -69,16 +70,26 @@ def model_classes(folder):
     return [base.__module__ for base in model.registry.resolve_model_cls(model.architectures, model)[0].__mro__]
 
 
-def schedule(folder, waves, cancel=None):
+def loaded_by_clef(folder, names):
+    """Which of the tensors with these names the class for Clef passes on to vLLM's loader."""
+    from sayso.runtime.engines.vllm.plugins.models import SaysoClef
+
+    model = SaysoClef.__new__(SaysoClef)
+    model.model_config = config_of(folder).model_config
+    with mock.patch.object(SaysoClef.__base__, "load_weights", lambda _, weights: [name for name, _ in weights]):
+        return model.load_weights((name, None) for name in names)
+
+
+def schedule(folder, waves, cancel=None, late=(), **cache):
     """Runs waves of (tokens, keep) through the real scheduler. A wave's prompts arrive together.
 
     Returns the steps of the last wave. Each maps a prompt's number to the range of its tokens that the step computes.
-    The prompt with the number `cancel` is cancelled after the first step.
+    The prompt with the number `cancel` is cancelled after the first step, and the `late` prompts arrive then.
     """
     from vllm.v1.outputs import ModelRunnerOutput
     from vllm.v1.request import RequestStatus
 
-    scheduler = scheduler_of(config_of(folder))
+    scheduler = scheduler_of(config_of(folder), **cache)
     for wave in waves:
         requests, steps = {str(name): add(scheduler, str(name), *prompt) for name, prompt in enumerate(wave)}, []
         while scheduler.get_num_unfinished_requests():
@@ -90,6 +101,8 @@ def schedule(folder, waves, cancel=None):
             sampled = [[0] if end == requests[name].num_prompt_tokens else [] for name, end in ends.items()]
             scheduler.update_from_output(step, ModelRunnerOutput(list(counts), sampled))
             scheduler.finish_requests(str(cancel), RequestStatus.FINISHED_ABORTED)
+            for name, prompt in enumerate(late if len(steps) == 1 else (), len(wave)):
+                requests[str(name)] = add(scheduler, str(name), *prompt)
     return steps
 
 
@@ -106,20 +119,17 @@ def add(scheduler, name, tokens, keep):
 
 
 def start_without(folder, owner, name):
-    """Builds the scheduler over a vLLM in which one class, or each of its instances, lacks a name."""
+    """Builds the scheduler over a vLLM in which one class has renamed a method or an attribute."""
     kind = pkgutil.resolve_name(owner)
-    init = kind.__init__
-
-    def without(self, *args, **kwargs):
-        init(self, *args, **kwargs)
-        delattr(self, name)
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(kind, name) if name in vars(kind) else patch.setattr(kind, "__init__", without)
+        for _, method in inspect.getmembers(kind, inspect.isfunction):
+            names = tuple("renamed" if each == name else each for each in method.__code__.co_names)
+            patch.setattr(method, "__code__", method.__code__.replace(co_names=names))
+        patch.delattr(kind, name, raising=False)
         scheduler_of(config_of(folder))
 
 
-def scheduler_of(config, block=BLOCK, blocks=200, checkpoints=True):
+def scheduler_of(config, block=BLOCK, blocks=200, checkpoints=True, device="cuda"):
     """Over the cache that a worker would report: two recurrent groups and one of attention.
 
     `checkpoints` says whether the recurrent kernels can leave a snapshot in the middle of a step.
@@ -132,7 +142,7 @@ def scheduler_of(config, block=BLOCK, blocks=200, checkpoints=True):
     from vllm.v1.structured_output import StructuredOutputManager
 
     init_none_hash(sha256)
-    cache = config.cache_config
+    cache, config.device_config.device_type = config.cache_config, device
     cache.block_size, cache.mamba_block_size, cache.num_gpu_blocks = block, block, blocks
     attention = FullAttentionManager.layer_config(AttentionSpec(block, num_kv_heads=1, head_size=128, dtype=torch.half))
     recurrent = MambaManager.layer_config(

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from sayso import ResourceError, SettingsError
 from sayso.operation.settings import ModelSettings
@@ -56,6 +56,12 @@ def test_vllm_accepts_our_arguments_for_the_other_layouts(on_cuda, smol, release
 @pytest.mark.parametrize("release", ["pplx", "clef"])
 def test_a_checkpoint_with_a_head_of_its_own_runs_in_the_fused_class(on_cuda, release_of, release):
     assert "vllm.models.qwen3_5.nvidia.model" in on_cuda(pretend_gpu.model_classes, release_of(release))
+
+
+@pytest.mark.vllm
+def test_clef_loads_every_tensor_but_those_of_its_head(on_cuda, release_of):
+    folder, kept = release_of("clef"), ["model.visual.norm.weight", "language_model.model.norm.weight"]
+    assert on_cuda(pretend_gpu.loaded_by_clef, folder, [*load_file(folder / "joint_head.safetensors"), *kept]) == kept
 
 
 def question(state, number=0, keep=True):
@@ -119,6 +125,41 @@ def test_when_the_prompt_that_computes_a_state_is_cancelled_the_next_takes_over(
     assert found == [{0: (0, 5 * BLOCK)}, {1: (5 * BLOCK, end)}, {1: (end, end + 40), 2: (end, end + 40)}]
 
 
+def forked(fork, ending, length=256):
+    return question([*state(fork), *[ending] * length])
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("fork", [128, BLOCK - 64, BLOCK, BLOCK + 192])
+def test_states_that_arrive_together_compute_their_opening_once_and_keep_it(steps, fork):
+    wave, end = [forked(fork, ending) for ending in (1, 2)], fork + 256
+    assert steps([wave]) == [{0: (0, fork)}, dict.fromkeys((0, 1), (fork, end)), dict.fromkeys((0, 1), (end, end + 40))]
+    assert steps([wave, [forked(fork, 3)]])[0] == {0: (fork, end)}
+
+
+@pytest.mark.vllm
+def test_the_second_state_with_an_opening_keeps_it_for_the_third(steps):
+    assert steps([[forked(320, ending)] for ending in (1, 2, 3)])[0] == {0: (320, 576)}
+
+
+@pytest.mark.vllm
+def test_a_short_opening_is_not_worth_a_step(steps):
+    assert steps([[forked(64, ending) for ending in (1, 2)]])[0] == {0: (0, 320), 1: (0, 320)}
+
+
+@pytest.mark.vllm
+def test_on_a_cpu_the_first_state_of_a_burst_learns_of_its_fork_in_time(steps):
+    found = steps([[forked(1024, 1)]], late=[forked(1024, 2)], device="cpu")
+    assert found[:3] == [{0: (0, 256)}, {0: (256, 1024)}, {0: (1024, 1280), 1: (1024, 1280)}]
+    assert steps([[forked(1024, 1), question(state(640, first=1))]], device="cpu")[0] == {0: (0, 1280), 1: (0, 640)}
+
+
+@pytest.mark.vllm
+def test_a_prompt_waits_for_an_attention_block_that_it_shares(steps):
+    other = question([*state(BLOCK), 1], keep=False)
+    assert steps([[question(state(BLOCK + 256)), other]])[0] == {0: (0, BLOCK + 256)}
+
+
 @pytest.fixture
 def faults(on_cuda, jade_hybrid):
     return partial(on_cuda, pretend_worker.faults, jade_hybrid)
@@ -128,8 +169,15 @@ def faults(on_cuda, jade_hybrid):
 @pytest.mark.parametrize("seeds", [range(5, 10), pytest.param(range(10, 150), marks=pytest.mark.long)], ids=len)
 @pytest.mark.parametrize(
     "setup",
-    [{}, {"checkpoints": False}, {"blocks": 40}, {"block": 576, "blocks": 1400}, {"engine_args": WITHOUT_OURS}],
-    ids=["usual", "no checkpoints", "small cache", "small blocks", "vLLM's scheduler"],
+    [
+        {},
+        {"checkpoints": False},
+        {"checkpoints": False, "device": "cpu"},
+        {"blocks": 40},
+        {"block": 576, "blocks": 1400},
+        {"engine_args": WITHOUT_OURS},
+    ],
+    ids=["usual", "no checkpoints", "as on a CPU", "small cache", "small blocks", "vLLM's scheduler"],
 )
 def test_under_random_traffic_every_prompt_ends_and_reads_only_its_own_tokens(faults, seeds, setup):
     assert faults(seeds, **setup) == {}
@@ -168,7 +216,7 @@ def test_vllms_own_scheduler_chains_block_copies_if_it_gets_our_unit(faults):
     ],
 )
 def test_the_scheduler_does_not_start_on_a_vllm_that_lacks_a_name(on_cuda, jade_hybrid, owner, name):
-    with pytest.raises(AttributeError, match=name):
+    with pytest.raises((AttributeError, ResourceError), match=name):
         on_cuda(pretend_gpu.start_without, jade_hybrid, f"vllm.v1.core.{owner}", name)
 
 
@@ -198,6 +246,15 @@ def test_engine_args_change_the_tuning_but_not_what_answers_depend_on(arguments)
     assert arguments(A100, engine_args=given).items() >= given.items()
     with pytest.raises(SettingsError, match="cannot set logprobs_mode"):
         arguments(A100, engine_args={"logprobs_mode": "processed_logprobs"})
+
+
+def test_on_a_cpu_a_user_may_have_a_worker_extension_unless_the_checkpoint_needs_ours(
+    open_checkpoint, llama, checkpoint
+):
+    settings = ModelSettings(model="m", engine_args=(given := {"worker_extension_cls": "mine.Extension"}))
+    assert engine_args(open_checkpoint(llama).weights, settings, "cpu", hybrid=False).items() >= given.items()
+    with pytest.raises(SettingsError, match="cannot set worker_extension_cls"):
+        engine_args(checkpoint.weights, settings, "cpu", hybrid=False)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,9 @@ from sayso.runtime.checkpoint.source import Source
 if TYPE_CHECKING:
     import torch
 
+# The files of Clef's head, which scores all of a request's options at once.
+CLEF_CONFIG, CLEF_HEAD = "joint_head_config.json", "joint_head.safetensors"
+
 
 @dataclass(frozen=True, slots=True)
 class HeadFile:

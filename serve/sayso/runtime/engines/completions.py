@@ -19,7 +19,7 @@ MIN_SAVING = 128
 class Reply:
     """The engine's answer to one call."""
 
-    # By label. They are taken over the whole vocabulary, so those of one prompt's chunks can simply be joined.
+    # By label. They do not depend on which labels were asked for, so those of one prompt's chunks can simply be joined.
     logprobs: dict[int, float]
     cached_tokens: int
     # The labels that the engine did not return, and whose logprobs are estimates.

@@ -56,7 +56,7 @@ class VllmEngine(BlockCacheEngine):
         cache, unit = llm.vllm_config.cache_config, None
         if llm.vllm_config.model_config.is_hybrid and cache.enable_prefix_caching:
             unit = cache.prefix_match_unit or cache.block_size
-        uses_custom_scheduler = bool(unit) and vllm_scheduler.is_active(llm.vllm_config)
+        uses_custom_scheduler = bool(unit) and vllm_scheduler.is_active_in(llm.vllm_config)
         super().__init__(max_labels, unit, cache.block_size, cache.num_gpu_blocks, uses_custom_scheduler)
 
     @classmethod
@@ -101,12 +101,15 @@ class VllmEngine(BlockCacheEngine):
                 await engine._load_adapter(weights.adapter)
             elif weights.adapter and not all(await engine._llm.collective_rpc("sayso_has_merged")):
                 raise EngineError("vLLM loaded the base model without its adapter. Set merge_adapter to false.")
+            speeds_up_cpu = device == "cpu" and arguments.worker_extension_cls == vllm_args.EXTENSION
+            if speeds_up_cpu and engine.snapshot_unit:
+                await engine._llm.collective_rpc("sayso_copy_whole_blocks")
             if weights.scorer:
                 await engine._attach_scorer()
             elif weights.causal and device == "cuda":
                 await engine._compile_label_kernels()
-            elif weights.causal:
-                await engine._llm.collective_rpc("sayso_convert_head_once")
+            elif weights.causal and speeds_up_cpu:
+                await engine._llm.collective_rpc("sayso_cut_head", args=(weights.labels,))
             await engine._check_cache(weights, vocabulary, device)
         except BaseException:
             engine.close()

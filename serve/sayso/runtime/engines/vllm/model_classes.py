@@ -4,9 +4,7 @@ from typing import Any
 
 from sayso.runtime.checkpoint import Weights
 from sayso.runtime.checkpoint.backbone import CONFIG
-
-# vLLM runs a folder that has this file in its own class for Clef, which lacks the fused kernels.
-_CLEF_FILE = "joint_head_config.json"
+from sayso.runtime.checkpoint.head import CLEF_CONFIG
 
 
 def scorer_args(weights: Weights) -> dict[str, Any]:
@@ -14,7 +12,8 @@ def scorer_args(weights: Weights) -> dict[str, Any]:
     arguments: dict[str, Any] = {"runner": "pooling", "convert": "embed"}
     if weights.backbone.bare:
         arguments["hf_overrides"] = {"architectures": [weights.backbone.architecture]}
-    elif weights.backbone.source.has(_CLEF_FILE):
+    elif weights.backbone.source.has(CLEF_CONFIG):
+        # vLLM would run such a folder in its own class for Clef, which lacks the fused kernels.
         arguments |= _fused(weights, "SaysoClef")
     return arguments if weights.shares_prefixes else arguments | {"enable_prefix_caching": False}
 

@@ -24,6 +24,7 @@ _GRAPH_TOKENS = 2048
 # Full graphs serve only decoding. With them, a hybrid model does not start unless the cache has a block for each of
 # max_num_seqs.
 GRAPHS = {"cudagraph_mode": "PIECEWISE", "max_prefill_cudagraph_capture_tokens": _GRAPH_TOKENS}
+EXTENSION = "sayso.runtime.engines.vllm.plugins.worker.Extension"
 _SPECULATION = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 # The key in vLLM's `additional_config` for the files of a text model whose vision encoder is kept apart.
@@ -56,7 +57,7 @@ def environment(device: str, present: dict[str, str]) -> dict[str, str]:
 def cache_args(device: str, *, hybrid: bool) -> dict[str, int]:
     """Cache hits land on the end of a unit or of a block, so these make that finer than vLLM's defaults do."""
     if device == "cpu":
-        return {"prefix_match_unit": 16} if hybrid else {"block_size": 32}
+        return {"prefix_match_unit": 8} if hybrid else {"block_size": 32}
     # vLLM grows a hybrid model's block in steps of block_size, and the unit must divide the result.
     return {"prefix_match_unit": 64, "block_size": 64} if hybrid else {}
 
@@ -83,6 +84,8 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
         tuning["enforce_eager"] = True
         # It would only warm the encoder up, on the largest image that there can be.
         tuning["skip_mm_profiling"] = True
+        # Unless the checkpoint needs it too, it only makes the worker faster.
+        tuning["worker_extension_cls"] = EXTENSION
     else:
         tuning["compilation_config"] = GRAPHS
         if isinstance(users := given.get("compilation_config"), dict):
@@ -124,8 +127,8 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
         fixed |= {"model": str(weights.backbone.config_file.parent), "tokenizer": fixed["model"]}
         fixed |= {"load_format": "safetensors", "additional_config": {TEXT_FILES: text_files}}
         fixed["hf_overrides"] = {"architectures": [weights.backbone.architecture]}
-    if weights.adapter or weights.scorer or weights.backbone.vision_file or device == "cpu":
-        fixed["worker_extension_cls"] = "sayso.runtime.engines.vllm.plugins.worker.Extension"
+    if weights.adapter or weights.scorer or weights.backbone.vision_file:
+        fixed["worker_extension_cls"] = EXTENSION
     if weights.adapter and not lora:
         fixed |= vllm_adapter.merging_args(weights, weights.adapter)
     if lora:
@@ -138,7 +141,8 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
             "from the settings dtype, context_limit, max_images, image_args and tensor_parallel."
         )
     arguments = tuning | given | fixed
-    if hybrid and not _runs_our_scheduler(arguments):
+    caches, speculates = arguments["enable_prefix_caching"], any(map(arguments.get, _SPECULATION))
+    if hybrid and not vllm_scheduler.is_active(arguments["scheduler_cls"], caches=caches, speculates=speculates):
         # With a unit, vLLM's own scheduler can copy a block in the step that fills it, and its CUDA worker then dies.
         del arguments["prefix_match_unit"]
         if given.get("prefix_match_unit"):
@@ -146,11 +150,6 @@ def engine_args(weights: Weights, settings: ModelSettings, device: str, *, hybri
     if weights.causal and not weights.scorer and not _has_quantized_head(weights.backbone):
         arguments["hf_overrides"] = _with_float32_head(arguments.get("hf_overrides") or {}, weights.backbone)
     return arguments
-
-
-def _runs_our_scheduler(arguments: dict[str, Any]) -> bool:
-    is_plain = arguments["enable_prefix_caching"] and not any(map(arguments.get, _SPECULATION))
-    return bool(is_plain) and vllm_scheduler.is_ours(arguments["scheduler_cls"])
 
 
 def _with_float32_head(overrides: dict[str, Any], backbone: Backbone) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from sayso.runtime.calibration.scale import Scale
 from sayso.runtime.checkpoint import Weights
 from sayso.runtime.checkpoint.backbone import CONFIG as MODEL_CONFIG
 from sayso.runtime.checkpoint.backbone import Backbone, read_backbone
+from sayso.runtime.checkpoint.head import CLEF_CONFIG, CLEF_HEAD
 from sayso.runtime.checkpoint.networks import Score
 from sayso.runtime.checkpoint.processor import Processor
 from sayso.runtime.checkpoint.source import Source
@@ -28,7 +29,7 @@ from sayso.runtime.formats.prompts.placeholders import Gallery, numbered
 from sayso.runtime.formats.prompts.tokenizer import PromptTokenizer, load_tokenizer
 from sayso.runtime.prompts import Marks, Prefix, Prompt
 
-CONFIG, HEAD = "joint_head_config.json", "joint_head.safetensors"
+CONFIG, HEAD = CLEF_CONFIG, CLEF_HEAD
 _CONTEXT_LIMIT = 16_384
 _SIZES = ("hidden_size", "width", "routing_layers", "layers", "heads", "feedforward")
 _OPENING = (

@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from vllm.model_executor.models.utils import WeightsMapper
 
 # This package picks the class for the device, and on CUDA that has fused kernels.
 from vllm.models.qwen3_5 import Qwen3_5ForConditionalGeneration
+
+from sayso.runtime.checkpoint.head import CLEF_HEAD
 
 _HEAD = "lm_head.weight"
 
@@ -19,7 +22,9 @@ _HEAD = "lm_head.weight"
 class SaysoClef(Qwen3_5ForConditionalGeneration):  # type: ignore[misc]
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Any:
         # When the weights have no index, vLLM lists the file of Clef's own head among them.
-        return super().load_weights((name, weight) for name, weight in weights if name.startswith("model."))
+        with safe_open(Path(self.model_config.model) / CLEF_HEAD, "pt") as head:
+            in_head = set(head.keys())
+        return super().load_weights((name, weight) for name, weight in weights if name not in in_head)
 
 
 class SaysoReadout(Qwen3_5ForConditionalGeneration):  # type: ignore[misc]

@@ -3,6 +3,7 @@
 A hybrid model can resume only from a snapshot of its recurrent layers, and a prompt must end an engine step to leave
 one. So each prompt names the one position where it wants a snapshot, which is usually the end of its state. The first
 prompt about a new state stops there, and the others wait for that step. In the next step they all go on together.
+A *fork* is where two states part, as at the end of a shared opening. It gets a snapshot in the same way.
 
 A snapshot is as large as some 3,000 tokens of state. No later prompt continues a question, so a snapshot of each
 question would do nothing but push the states out.
@@ -13,9 +14,11 @@ question's tokens, and a token that comes from the cache has none.
 
 import inspect
 import pkgutil
-from collections.abc import Callable
-from operator import attrgetter
+from itertools import pairwise
 from typing import Any
+
+from sayso.operation.patching import require_names
+from sayso.runtime.engines.completions import MIN_SAVING
 
 NAME = f"{__name__}.scheduler"
 # The key among a request's extra arguments. Its value is the number of leading tokens to keep in the cache.
@@ -25,18 +28,21 @@ RUNNING_SHARE = 1 / 3
 FEWEST_RUNNING = 8
 # A state of so many blocks is also kept at its last whole one, in case it comes back with another ending.
 SECOND_SNAPSHOT_BLOCKS = 4
-# The argument of vLLM's allocate_slots for the tokens that a starting prompt has found in the cache.
-_FOUND = "num_new_computed_tokens"
+# On a CPU, a step of so many tokens already takes much longer than reading the weights.
+FIRST_STEP = 256
+# The forks are looked for among so many units of recent states, which take about 10 MB.
+_REMEMBERED_UNITS = 2**16
 
 
-def is_ours(scheduler_cls: object) -> bool:
-    return isinstance(scheduler_cls, str) and inspect.unwrap(pkgutil.resolve_name(scheduler_cls)) is scheduler
+def is_active(scheduler_cls: object, *, caches: bool, speculates: bool) -> bool:
+    """Says whether vLLM runs with our changes under these arguments. Speculation would move the snapshots."""
+    is_ours = isinstance(scheduler_cls, str) and inspect.unwrap(pkgutil.resolve_name(scheduler_cls)) is scheduler
+    return is_ours and caches and not speculates
 
 
-def is_active(config: Any) -> bool:
-    """Says whether vLLM runs with our changes under this config. Speculation would move the snapshots."""
-    is_plain = config.cache_config.enable_prefix_caching and not config.speculative_config
-    return bool(is_plain) and is_ours(config.scheduler_config.scheduler_cls)
+def is_active_in(config: Any) -> bool:
+    caches, speculates = config.cache_config.enable_prefix_caching, bool(config.speculative_config)
+    return is_active(config.scheduler_config.scheduler_cls, caches=caches, speculates=speculates)
 
 
 def scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
@@ -49,21 +55,17 @@ def scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
 
     kind = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
     built = kind(vllm_config=vllm_config, **arguments)
-    if not is_active(vllm_config):
+    if not is_active_in(vllm_config):
         return built
     if not vllm_config.model_config.is_hybrid:
         coordinator = built.kv_cache_manager.coordinator
         cache_blocks = coordinator.cache_blocks
         coordinator.cache_blocks = lambda request, tokens: cache_blocks(request, min(tokens, _kept(request)))
         return built
-    unit = built.hash_block_size if built.mamba_partial_cache_hit else built.block_size
-
-    def snapshot_of(request: Any) -> int:
-        return int(_kept(request) // unit * unit)
-
-    _stop_at_snapshots(built, snapshot_of)
-    _cache_up_to_snapshots(built.kv_cache_manager.coordinator, snapshot_of)
-    _compute_each_snapshot_once(built, snapshot_of)
+    snapshots = _Snapshots(built, is_cpu=vllm_config.device_config.device_type == "cpu")
+    _stop_at_snapshots(built, snapshots)
+    _cache_up_to_snapshots(built.kv_cache_manager.coordinator, snapshots)
+    _compute_each_snapshot_once(built, snapshots)
     _share_snapshots_without_delay(built.kv_cache_manager)
     if vllm_config.scheduler_config.max_num_active_seqs is None:
         # A running prompt holds a block in each group of layers.
@@ -78,69 +80,122 @@ def _kept(request: Any) -> int:
     return int((extra or {}).get(KEEP, 0))
 
 
-def _stop_at_snapshots(built: Any, snapshot_of: Callable[[Any], int]) -> None:
+class _Snapshots:
+    """Where a prompt leaves snapshots. It finds the forks by vLLM's hashes, each of which stands for a whole prefix."""
+
+    def __init__(self, built: Any, *, is_cpu: bool) -> None:
+        self._built, self._is_cpu, self._block = built, is_cpu, built.block_size
+        self._unit: int = built.hash_block_size if built.mamba_partial_cache_hit else built.block_size
+        self._hashes_in_unit = self._unit // built.hash_block_size
+        # For each prefix of a recent state, the prefix that is one unit longer in the first such state.
+        self._longer: dict[bytes, bytes] = {}
+        self._forks: set[bytes] = set()
+
+    def note(self, request: Any) -> None:
+        if len(self._longer) > _REMEMBERED_UNITS:
+            # This loses little, because the forks' snapshots stay in the cache.
+            self._longer, self._forks = {}, set()
+        for prefix, longer in pairwise(self._prefixes(request)):
+            if self._longer.setdefault(prefix, longer) != longer:
+                self._forks.add(prefix)
+
+    def _prefixes(self, request: Any) -> list[bytes]:
+        step = self._hashes_in_unit
+        return list(request.block_hashes[step - 1 : self.last(request) // self._unit * step : step])
+
+    def hash_at(self, request: Any, position: int) -> bytes:
+        return bytes(request.block_hashes[position // self._unit * self._hashes_in_unit - 1])
+
+    def last(self, request: Any) -> int:
+        return _kept(request) // self._unit * self._unit
+
+    def forks(self, request: Any) -> list[int]:
+        return [units * self._unit for units, prefix in enumerate(self._prefixes(request), 1) if prefix in self._forks]
+
+    def ahead(self, request: Any, start: int) -> list[int]:
+        """Returns the positions of the snapshots that a prompt has yet to leave."""
+        if start >= (last := self.last(request)):
+            return []
+        last_block = last // self._block * self._block
+        second = [last_block] if last_block - start >= SECOND_SNAPSHOT_BLOCKS * self._block else []
+        # A state that was edited again and again has many forks, so only the last is kept.
+        return [last, *second, *(fork for fork in self.forks(request)[-1:] if fork - start >= MIN_SAVING)]
+
+    def begins_slowly(self, request: Any) -> bool:
+        """The rest of a burst arrives during its first step, and by then a whole state would be past their fork.
+
+        So a state that is alone in the engine begins with a short step. On a GPU that step would cost more than
+        it saves, and vLLM schedules the next one before it has ended.
+        """
+        if not self._is_cpu or (last := self.last(request)) < 2 * FIRST_STEP:
+            return False
+        others, state = self._built.requests.values(), self.hash_at(request, last)
+        return all(self.last(other) == last and self.hash_at(other, last) == state for other in others)
+
+
+def _stop_at_snapshots(built: Any, snapshots: _Snapshots) -> None:
     """vLLM would also stop at a prompt's last block and last unit, and at the end of a block that it has begun."""
-    vllms_own, block = built._mamba_block_aligned_split, built.block_size
+    vllms_own, add_request = built._mamba_block_aligned_split, built.add_request
+
+    def add(request: Any) -> None:
+        snapshots.note(request)
+        add_request(request)
 
     def next_chunk(request: Any, room: int, *found: int) -> int:
-        start, snapshot = request.num_computed_tokens + sum(found), snapshot_of(request)
-        stop = request.num_prompt_tokens
-        if start < snapshot:
-            last_block = snapshot // block * block
-            second_snapshot = last_block if last_block - start >= SECOND_SNAPSHOT_BLOCKS * block else 0
-            # This is where vLLM has seen another prompt part from this one.
-            fork = request.shared_prefix_boundary // block * block
-            stop = min(stop for stop in (snapshot, second_snapshot, fork) if stop > start)
+        start = request.num_computed_tokens + sum(found)
+        stop = min(snapshots.ahead(request, start), default=request.num_prompt_tokens)
+        if not start and snapshots.begins_slowly(request):
+            stop = min(stop, FIRST_STEP)
         return int(stop - start if 0 < stop - start <= room else vllms_own(request, room, *found))
 
-    built._mamba_block_aligned_split = next_chunk
+    built.add_request, built._mamba_block_aligned_split = add, next_chunk
 
 
-def _cache_up_to_snapshots(coordinator: Any, snapshot_of: Callable[[Any], int]) -> None:
+def _cache_up_to_snapshots(coordinator: Any, snapshots: _Snapshots) -> None:
     """A block that was never cached is the first to be used again."""
     cache_blocks = coordinator.cache_blocks
 
     def cache(request: Any, tokens: int) -> None:
-        if tokens <= (snapshot := snapshot_of(request)):
+        if tokens > (last := snapshots.last(request)):
+            return
+        length, forks = request.num_prompt_tokens, snapshots.forks(request)
+        # When more of an attention block is cached, vLLM forgets the fork within it, so that is named again.
+        passed = [fork for fork in forks if fork <= request.num_computed_tokens]
+        for snapshot in (tokens if tokens in forks else last, *passed):
             # vLLM keeps the snapshot at the last unit before a prompt's final token, so it is shown such a prompt.
-            length, request.num_prompt_tokens = request.num_prompt_tokens, snapshot + 1
+            request.num_prompt_tokens = snapshot + 1
             cache_blocks(request, tokens)
-            request.num_prompt_tokens = length
+        request.num_prompt_tokens = length
 
     coordinator.cache_blocks = cache
 
 
-def _compute_each_snapshot_once(built: Any, snapshot_of: Callable[[Any], int]) -> None:
-    """A prompt waits while a running one is on its way to the same snapshot. Other prompts may pass it."""
-    from vllm.v1.request import RequestStatus
+def _compute_each_snapshot_once(built: Any, snapshots: _Snapshots) -> None:
+    """A prompt waits while a running one is on its way to a snapshot that it can use. Other prompts may pass it.
 
-    manager, is_ready = built.kv_cache_manager, built._handle_blocked_waiting_request
-    allocate_slots, new_step_starts = manager.allocate_slots, manager.new_step_starts
-    if _FOUND not in inspect.signature(allocate_slots).parameters:
-        raise AttributeError(f"vLLM's allocate_slots has no argument named {_FOUND}.")
-    # By the snapshot's hash, the request that computes it.
-    computing: dict[bytes, Any] = {}
-
-    def hash_of(request: Any) -> bytes | None:
-        units = snapshot_of(request) // built.hash_block_size
-        return request.block_hashes[units - 1] if units else None
-
-    def allocate(request: Any, *args: Any, **kwargs: Any) -> Any:
-        blocks = allocate_slots(request, *args, **kwargs)
-        start = request.num_computed_tokens + kwargs.get(_FOUND, 0)
-        if blocks is not None and start < snapshot_of(request) and (key := hash_of(request)):
-            computing[key] = request
-        return blocks
+    It also waits for the attention blocks that they share. vLLM counts those as cached before the step has filled
+    them, so a prompt with an older snapshot in one of them would copy it while it is empty.
+    """
+    manager, is_ready, block = built.kv_cache_manager, built._handle_blocked_waiting_request, built.block_size
+    next_chunk, new_step_starts = built._mamba_block_aligned_split, manager.new_step_starts
+    # vLLM schedules the running prompts first. So if one of them was cancelled or preempted, nobody waits for it.
+    computing: set[bytes] = set()
 
     def start_step() -> None:
         new_step_starts()
-        # If that request was cancelled or preempted, the next one takes its place.
-        for key, request in list(computing.items()):
-            if request.status != RequestStatus.RUNNING or request.num_computed_tokens >= snapshot_of(request):
-                del computing[key]
+        computing.clear()
 
-    manager.allocate_slots, manager.new_step_starts = allocate, start_step
-    built._handle_blocked_waiting_request = lambda request: hash_of(request) not in computing and is_ready(request)
+    def announce_chunk(request: Any, room: int, *found: int) -> int:
+        start = request.num_computed_tokens + sum(found)
+        block_ends = range(start // block * block + block, snapshots.last(request), block)
+        computing.update(snapshots.hash_at(request, end) for end in (*block_ends, *snapshots.ahead(request, start)))
+        return int(next_chunk(request, room, *found))
+
+    def may_start(request: Any) -> bool:
+        return computing.isdisjoint(request.block_hashes) and is_ready(request)
+
+    manager.new_step_starts = start_step
+    built._mamba_block_aligned_split, built._handle_blocked_waiting_request = announce_chunk, may_start
 
 
 def _share_snapshots_without_delay(manager: Any) -> None:
@@ -155,8 +210,7 @@ def _share_snapshots_without_delay(manager: Any) -> None:
     groups = [group for group in manager.coordinator.single_type_managers if isinstance(group, MambaManager)]
     if not groups:
         raise AttributeError("vLLM has no MambaManager for this hybrid model's recurrent layers.")
-    for group in groups:
-        attrgetter("cached_blocks_this_step", "_pending_cow_copies")(group)
+    require_names(MambaManager, "cached_blocks_this_step", "_pending_cow_copies")
 
     def allocate(request: Any, *args: Any, **kwargs: Any) -> Any:
         earlier = [len(group._pending_cow_copies) for group in groups]
