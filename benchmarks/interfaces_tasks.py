@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +14,8 @@ from typing import Any
 
 from sayso import Decider
 from sayso.bench.workloads import WORDS
-from sayso.core.questions import Query, validate
+from sayso.core.decision import Request
+from sayso.core.questions import parse_questions
 from sayso.operation.settings import ModelSettings
 from sayso.runtime.engines.base import Job
 from sayso.runtime.formats import open_checkpoint
@@ -79,9 +81,11 @@ class Loaded:
 
     def engine_seconds(self, texts: list[str], *, warm_only: bool = False) -> float:
         """The engine gets all the prompts at once, already tokenized, and nothing is made of its outputs."""
-        replica = self.decider._replica
-        queries = (validate(Query, {"state": text, "questions": self.task.questions}) for text in texts)
-        jobs = [Job(replica.checkpoint.prompts(query.to_request()), warm_only=warm_only) for query in queries]
+        replica, questions, by_prefix = self.decider._replica, parse_questions(self.task.questions), defaultdict(list)
+        for text in texts:
+            for prompt in replica.checkpoint.prompts(Request(text, questions)):
+                by_prefix[prompt.prefix.key].append(prompt)
+        jobs = [Job(prompts, warm_only=warm_only) for prompts in by_prefix.values()]
 
         async def run() -> float:
             began = time.perf_counter()
