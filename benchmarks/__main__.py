@@ -34,7 +34,6 @@ PARTS = {
     "shadow": catalog.shadow,
     "batch-route": batches.route,
     "batch-engine": batches.transformers_engine,
-    "encoders": encoders.speed,
     "llama-cpp": language_model.speed,
     "merging-speed": merging.speed,
     "merging-error": merging.error,
@@ -44,6 +43,7 @@ PARTS = {
     "learned-speed": learned_speed.answering,
 }
 CLINC150_PARTS = {
+    "encoders": encoders.speed,
     "nli-accuracy": encoders.nli_accuracy,
     "cascade": catalog.cascade,
     "learning-accuracy": learning.accuracy,
@@ -65,6 +65,7 @@ def main() -> None:
     parser.add_argument(
         "--workloads", nargs="+", default=(), choices=peers.WORKLOADS, help="measure only these rows against the peers"
     )
+    parser.add_argument("--peers", nargs="+", default=(), choices=peers.PEERS, help="start only these of vLLM's peers")
     parser.add_argument(
         "--clinc150", type=Path, metavar="DIR", help="the folder of clinc150-val.jsonl, -test.jsonl and -domains.json"
     )
@@ -78,7 +79,7 @@ def main() -> None:
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"no part is named {', '.join(sorted(unknown))}; there are {', '.join(PARTS)}")
     named = {"hybrid": args.hybrid_model, "attention": args.attention_model}
-    setup = Setup(args.repeats, named, args.workloads, args.clinc150)
+    setup = Setup(args.repeats, named, args.workloads, args.clinc150, peers=args.peers)
     parts = PARTS | {"interfaces": partial(interfaces.measure, chosen=args.rows)}
     parts["llama-cpp"] = partial(language_model.speed, package=args.llama_cpp)
     needs = dict.fromkeys(CLINC150_PARTS, args.clinc150) | {"llama-cpp": args.llama_cpp}
