@@ -252,8 +252,8 @@ def _own_split(data: Data, heads: dict, draw: numpy.random.Generator) -> tuple[T
     chosen, rest = numpy.split(draw.permutation(numpy.flatnonzero(~data.is_fit)), [TEST_ROWS])
     rows = data.training_set(data.frame(numpy.append(numpy.flatnonzero(data.is_fit), chosen)), split="part")
 
-    def estimator(inputs: numpy.ndarray, labels: numpy.ndarray) -> Estimate:
-        key = hashlib.sha256(inputs.tobytes() + labels.tobytes()).digest()
-        return heads.get(key) or heads.setdefault(key, rows.estimator(inputs, labels))
+    def estimator(inputs: numpy.ndarray, positions: numpy.ndarray, labels: numpy.ndarray) -> Estimate:
+        key = hashlib.sha256(inputs[positions].tobytes() + labels.tobytes()).digest()
+        return heads.get(key) or heads.setdefault(key, rows.estimator(inputs, positions, labels))
 
     return dataclasses.replace(rows, estimator=estimator), rest

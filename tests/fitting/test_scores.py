@@ -87,7 +87,7 @@ def test_a_paired_interval_is_scipys():
 
 
 def fit(labels, p, biased):
-    estimate = temperatures.fit(numpy.log(p), numpy.array(labels), biased=biased)
+    estimate = temperatures.fit(numpy.log(p), numpy.arange(len(p)), numpy.array(labels), biased=biased)
     return estimate.temperature, list(estimate.biases)
 
 

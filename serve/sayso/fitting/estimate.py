@@ -40,7 +40,8 @@ class Estimate:
         return ((piece, softmax(logits, axis=1)) for piece, logits in self.logits(inputs, rows))
 
 
-Estimator = Callable[[Inputs, Indices], Estimate]
+# It takes the inputs, the positions of the rows to fit on, and those rows' labels.
+Estimator = Callable[[Inputs, Indices, Indices], Estimate]
 
 
 def folds(labels: Indices) -> list[Indices]:

@@ -104,14 +104,14 @@ class _Folds:
         return best
 
 
-def fit(features: Inputs, labels: Indices, *, options: int) -> Estimate:
+def fit(features: Inputs, positions: Indices, labels: Indices, *, options: int) -> Estimate:
     # NumPy and SciPy each have a pool of threads, which would fight over the cores. So the rows are shared out here.
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(len(hardware.cores())) as threads:
-        return _fit(features, labels, options, threads)
+        return _fit(features, positions, labels, options, threads)
 
 
-def _fit(features: Inputs, labels: Indices, options: int, threads: Executor) -> Estimate:
-    centre, transform, variances = _principal_axes(features)
+def _fit(features: Inputs, positions: Indices, labels: Indices, options: int, threads: Executor) -> Estimate:
+    centre, transform, variances = _principal_axes(features, positions)
 
     def in_folds(rows: Indices, wanted: Indices, width: int) -> _Folds:
         def block(at: Indices) -> _Block:
@@ -121,7 +121,7 @@ def _fit(features: Inputs, labels: Indices, options: int, threads: Executor) -> 
         size = max(256, min(4096, _BLOCK_LOGITS // width))
         return _Folds([list(map(block, _pieces(fold, size))) for fold in folds(wanted)], width, variances, threads)
 
-    every = in_folds(numpy.arange(len(labels)), labels, options)
+    every = in_folds(positions, labels, options)
     whitenings = _WHITENINGS if len(labels) >= _ROWS_TO_WHITEN * features.shape[1] else ()
     if options <= _MOST_SEARCHED_OPTIONS:
         best = every.best(whitenings)
@@ -129,8 +129,8 @@ def _fit(features: Inputs, labels: Indices, options: int, threads: Executor) -> 
         # The work grows with rows times options, so some of the options choose the penalty. One fold of them all then
         # gives the temperature.
         some = numpy.random.default_rng(0).permutation(numpy.unique(labels))[:_MOST_SEARCHED_OPTIONS]
-        rows = numpy.flatnonzero(numpy.isin(labels, some))
-        best = in_folds(rows, numpy.unique(labels[rows], return_inverse=True)[1], len(some)).best(whitenings)
+        kept = numpy.isin(labels, some)
+        best = in_folds(positions[kept], numpy.unique(labels[kept], return_inverse=True)[1], len(some)).best(whitenings)
         best = every.attempt(best.penalty, best.whitening, [every.zeros()])
     final = every.solve(_penalties(variances, best.penalty, best.whitening), numpy.mean(best.weights, axis=0))
     head = Head.rounded((transform @ final[:-1]).T, final[-1], centre)
@@ -148,19 +148,19 @@ def _pieces(rows: Indices, size: int) -> list[Indices]:
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
-def _principal_axes(features: Inputs) -> tuple[Matrix, Matrix, Column]:
+def _principal_axes(features: Inputs, positions: Indices) -> tuple[Matrix, Matrix, Column]:
     """Returns the features' centre, a matrix that standardises and rotates them, and each input's variance after it.
 
     The rotation lets each axis have a penalty of its own, and lets the solver scale it by itself.
     """
-    centre = features.mean(axis=0, dtype=float)
-    pieces = (features[rows] - centre for rows in _pieces(numpy.arange(len(features)), 4096))
-    covariance = sum(piece.T @ piece for piece in pieces) / len(features)
+    centre = sum(features[rows].sum(axis=0, dtype=float) for rows in _pieces(positions, 4096)) / len(positions)
+    pieces = (features[rows] - centre for rows in _pieces(positions, 4096))
+    covariance = sum(piece.T @ piece for piece in pieces) / len(positions)
     spreads = numpy.sqrt(numpy.diag(covariance))
     spreads = spreads.clip(min=max(_LEAST_SPREAD * spreads.mean(), 0.001))
     variances, axes = numpy.linalg.eigh(covariance / numpy.outer(spreads, spreads))
     transform = (axes / spreads[:, None]).astype(numpy.float32)
-    return centre.astype(numpy.float32), transform, numpy.append(variances.clip(min=0), 1)
+    return numpy.array(centre, numpy.float32), transform, numpy.append(variances.clip(min=0), 1)
 
 
 def _solve(blocks: Sequence[_Block], variances: Column, penalties: Column, start: Matrix, threads: Executor) -> Matrix:

@@ -70,7 +70,7 @@ def fit(rows: TrainingSet, promise: Promise | None) -> Fitted:
 
 
 def _estimate(rows: TrainingSet, learned: Rows) -> Estimate:
-    return rows.estimator(learned.inputs[learned.positions], learned.labels)
+    return rows.estimator(learned.inputs, learned.positions, learned.labels)
 
 
 def _choose(promise: Promise, given: Roles, estimate: Estimate, gate: Gate | None, rows: TrainingSet) -> Cut:

@@ -109,6 +109,6 @@ def _accuracy(labels: Mapping[int, str], features: Mapping[int, heads.Matrix], s
     rows = Rows.of(inputs, dict(enumerate(wanted)), [states[row] for row in ordered])
     halves, right = [rows.take(rows.positions % 2 == half) for half in (0, 1)], 0
     for learned, asked in (halves, halves[::-1]):
-        estimate = heads.fit(inputs[learned.positions], learned.labels, options=len(options))
+        estimate = heads.fit(inputs, learned.positions, learned.labels, options=len(options))
         right += int((asked.answers(estimate) == asked.labels).sum())
     return right / len(ordered)

@@ -16,8 +16,9 @@ _BIASES = (-1000.0, 1000.0)
 _OPTION_BIAS_SPREAD = 2.0
 
 
-def fit(logprobs: Inputs, labels: Indices, *, biased: Biased) -> Estimate:
+def fit(inputs: Inputs, positions: Indices, labels: Indices, *, biased: Biased) -> Estimate:
     """Returns the temperature and biases of least log loss. The loss is convex in the biases and 1 / temperature."""
+    logprobs = inputs[positions]
     present, width, slack = numpy.isfinite(logprobs), logprobs.shape[1], smoothing(len(labels))
     logs, wanted = numpy.where(present, logprobs, 0), slack * present / present.sum(axis=1, keepdims=True)
     wanted[numpy.arange(len(labels)), labels] += 1 - slack

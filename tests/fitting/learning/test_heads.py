@@ -17,7 +17,7 @@ def made(rows, options, seed=0):
 
 
 def learn(features, labels, options):
-    return heads.fit(features, labels, options=options)
+    return heads.fit(features, numpy.arange(len(labels)), labels, options=options)
 
 
 def logits(learned, features):
