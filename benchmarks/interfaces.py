@@ -7,9 +7,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from benchmarks import interfaces_tasks as tasks
 from benchmarks import interfaces_ways as ways
@@ -62,42 +63,46 @@ def _beside_engine(ask: ways.Ask, loaded: Loaded, name: str = "") -> Cells:
     return cells
 
 
+class _Slot:
+    """Keeps one thing open, until another is asked for."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack, self._key, self._value = stack.enter_context(ExitStack()), None, None
+
+    def get(self, start: Callable, *arguments: object) -> Any:
+        if self._key != (start, arguments):
+            self.close()
+            self._value, self._key = self._stack.enter_context(start(*arguments)), (start, arguments)
+        return self._value
+
+    def close(self) -> None:
+        self._stack.close()
+        self._key = self._value = None
+
+
 class Run:
-    """Loads a model when a row first needs it. Only one server runs at a time, because an idle one takes time too."""
+    """It has one model loaded and one server running at a time, because a second one would slow the first."""
 
     def __init__(self, folder: Path, stack: ExitStack) -> None:
-        self._folder, self._stack = folder, stack
-        self._runner, self._open = stack.enter_context(asyncio.Runner()), stack.enter_context(ExitStack())
-        self._opened: tuple[object, object] = (None, None)
+        self._folder, self._runner = folder, stack.enter_context(asyncio.Runner())
+        self._model, self._server = _Slot(stack), _Slot(stack)
+        self._task = cache(lambda model: tasks.TASKS[model](folder))
         self._start_seconds: dict[tuple[str, str], float] = {}
 
-    @cached_property
-    def learned(self) -> Loaded:
-        return self._stack.enter_context(tasks.learned(self._folder).loaded())
+    def _loaded(self, model: str = "learned") -> Loaded:
+        return self._model.get(self._loading, model)
 
-    @cached_property
-    def widest(self) -> Loaded:
-        return self._stack.enter_context(tasks.widest(self._folder).loaded())
+    def _loading(self, model: str) -> AbstractContextManager[Loaded]:
+        return self._task(model).loaded()
 
-    @cached_property
-    def unlearned(self) -> Loaded:
-        return self._stack.enter_context(tasks.unlearned().loaded())
-
-    def _only(self, start: Callable, *arguments: object):
-        """Returns what `start` yields, which stays open until a row needs something else."""
-        if self._opened[0] != (start, arguments):
-            self._close()
-            self._opened = (start, arguments), self._open.enter_context(start(*arguments))
-        return self._opened[1]
-
-    def _close(self) -> None:
-        self._open.close()
-        self._opened = None, None
+    @property
+    def precision(self) -> str:
+        return self._loaded().precision
 
     @contextmanager
     def _serving(self, model: str, mode: str) -> Iterator[ways.Connected]:
         """The server has what every route needs: a key, the features' route and a decision log."""
-        task = getattr(self, model).task
+        task = self._task(model)
         flags = [*task.flags, *MODES[mode], "--features-route", "--decision-log", self._folder / "log"]
         began = time.perf_counter()
         with serving(task.model, *flags, SAYSO_API_KEYS=ways.KEY) as server:
@@ -106,23 +111,23 @@ class Run:
                 yield clients
 
     def library(self, model: str, method: str) -> Cells:
-        loaded = getattr(self, model)
+        loaded = self._loaded(model)
         return _beside_engine(ways.method(loaded.decider, method, loaded.task, self._runner), loaded)
 
     def served(self, model: str, mode: str, name: str) -> Cells:
-        return _beside_engine(self._only(self._serving, model, mode).way(name), getattr(self, model), name)
+        return _beside_engine(self._server.get(self._serving, model, mode).way(name), self._loaded(model), name)
 
     def tool(self, name: str) -> Cells:
-        return _beside_engine(self._only(ways.agent, self.learned.task)[name], self.learned)
+        return _beside_engine(self._server.get(ways.agent, self._task("learned"))[name], self._loaded())
 
     def start(self, mode: str | None) -> Cells:
         """The engine's own time is that of a load in a process that has already imported the libraries."""
         cells = []
         for model in ("learned", "unlearned"):
-            task = getattr(self, model).task
+            task = self._task(model)
             if mode and (model, mode) not in self._start_seconds:
-                self._only(self._serving, model, mode)
-            self._close()
+                self._server.get(self._serving, model, mode)
+            self._server.close()
             script = f"import sayso; sayso.Decider({str(task.model)!r}, calibration={task.fits!r})"
             run = partial(subprocess.run, [sys.executable, "-c", script], env=environment(), check=True)
             seconds = self._start_seconds[model, mode] if mode else ratios.timed(run)
@@ -131,8 +136,8 @@ class Run:
 
     def command(self, name: str, sizes: Sequence[int] = (FEW_ROWS, MANY_ROWS), options: int = tasks.OPTIONS) -> Cells:
         """Times the whole command, with its start. The engine's time is scaled up from the first rows."""
-        self._close()
-        task, cells = self.learned.task, []
+        self._server.close()
+        task, cells = self._task("learned"), []
         for count in sizes:
             folder = Path(tempfile.mkdtemp(dir=self._folder))
             texts = tasks.write_rows(folder / "rows.jsonl", count, options)[:TIMED_ROWS]
@@ -147,16 +152,16 @@ class Run:
             }[name]
             if name in ("eval", "learn"):
                 invoke(" ".join(map(str, build)))
-            engine = _duration(self.learned.engine_seconds(texts) * count / len(texts))
+            engine = _duration(self._loaded().engine_seconds(texts) * count / len(texts))
             cells += [_time_command(line, folder), "none" if line is build else engine]
         return ["", "", *cells][-4:]
 
     def targets(self, names: list[str]) -> list[Cells]:
         """The server has the default settings, and shares the cores with its clients."""
-        self._close()
-        task = self.learned.task
+        self._server.close()
+        task = self._task("learned")
         with serving(task.model, *task.flags, "--no-cluster") as server, ways.connected(server, task) as clients:
-            own = _way(ways.method(self.learned.decider, "decide_many", task, self._runner), TARGET_STATES)
+            own = _way(ways.method(self._loaded().decider, "decide_many", task, self._runner), TARGET_STATES)
             batch = partial(self._batch, server)
             others = [
                 batch if way == "batch" else _way(clients.way(way), TARGET_STATES) for way in map(TARGETS.get, names)
@@ -212,23 +217,21 @@ def measure(setup: Setup, chosen: Sequence[str] = ()) -> str:
     def is_chosen(name: str) -> bool:
         return not chosen or any(text in name.replace("`", "") for text in chosen)
 
-    def caption() -> str:
-        return setup.describe(method=f"all-MiniLM-L6-v2 in {run.learned.precision}; {ratios.METHOD}")
-
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         rows = _rows(run := Run(Path(folder), stack))
         names, targets = list(filter(is_chosen, rows)), [name for name in TARGETS if is_chosen(f"target {name}")]
         if not (names or targets):
             known = [*rows, *(f"target {name}" for name in TARGETS)]
             raise SystemExit(f"No row's name has such a text. The rows are: {'; '.join(known).replace('`', '')}.")
+        caption = setup.describe(method=f"all-MiniLM-L6-v2 in {run.precision}; {ratios.METHOD}")
         if targets:
             table = page.Rows("interfaces-targets", TARGET_HEADINGS, list(TARGETS))
             for name, cells in zip(targets, run.targets(targets), strict=True):
-                table.add(name, cells, caption())
+                table.add(name, cells, caption)
             print(table, end="\n\n", flush=True)
             page.write("interfaces-targets", str(table))
         table = page.Rows("interfaces", HEADINGS, list(rows))
         for name in names:
-            table.add(name, cells := rows[name](), caption())
+            table.add(name, cells := rows[name](), caption)
             log(f"  {name}: {', '.join(cells)}")
     return str(table)

@@ -24,7 +24,7 @@ from tests.commands import ROOT
 from tests.fitting.parts import file_for, fit_for, wide
 from tests.tickets import invoke
 
-OPTIONS, MOST_OPTIONS, ROWS_TO_LEARN = 77, 4096, 1540
+OPTIONS, MOST_OPTIONS, ROWS_TO_LEARN = 77, 4096, 3080
 REQUESTS = [json.loads(line) for line in (ROOT / "tests/e2e/clinc150/sample.jsonl").read_text().splitlines()]
 INTENTS = dict.fromkeys(row["label"] for row in REQUESTS[:OPTIONS])
 INTENT = {"intent": {"type": "choice", "instructions": "Which intent?", "criteria": INTENTS}}
@@ -117,6 +117,9 @@ def widest(folder: Path) -> Task:
     return Task(model, {"q": question}, 32, str(file))
 
 
-def unlearned() -> Task:
+def unlearned(folder: Path) -> Task:
     questions = {f"q{at}": samples.noul(f"Is it about {word}?") for at, word in enumerate(WORDS[:4])}
     return Task(releases.download(), questions, 4)
+
+
+TASKS = {"learned": learned, "widest": widest, "unlearned": unlearned}
