@@ -60,7 +60,7 @@ class _Output(torch.nn.Module):
 
 
 def _export(checkpoint: Checkpoint, file: Path) -> None:
-    weights, names = checkpoint.weights, Padded._fields[:3]
+    weights, names = checkpoint.weights, list(Padded._fields[:3])
     network = weights.encoder.load(weights.backbone, "float32", "cpu")
     for layer in network.modules():
         vars(layer).pop("forward", None)

@@ -17,7 +17,7 @@ from sayso.runtime.engines import hardware
 from sayso.runtime.engines.transformers import graph, preparation
 from sayso.runtime.engines.transformers.encoders import Eager
 from tests import head_families
-from tests.commands import environment
+from tests.commands import ROOT, environment
 from tests.features import read_features
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
@@ -127,6 +127,14 @@ def test_in_int8_a_prompts_neighbours_change_none_of_its_bits(bert, open_checkpo
     others = batch._replace(tokens=numpy.vstack([batch.tokens[:1], numpy.full((2, 20), 102, numpy.int32)]))
     [(features, _)], [(again, _)] = compiled.run([batch]), compiled.run([others])
     assert (features[0] == again[0]).all() and (features[1] != again[1]).any()
+
+
+@pytest.mark.long
+def test_int8_gives_the_same_answer_on_a_cpu_without_vnni(bert, cache):
+    script = f"from tests.runtime.engines.test_graphs import answer; print(answer({str(bert)!r}))"
+    older = environment(ONEDNN_MAX_CPU_ISA="AVX2", HF_ASSETS_CACHE=cache)
+    done = subprocess.run([sys.executable, "-c", script], env=older, cwd=ROOT, capture_output=True, text=True, check=True)
+    assert float(done.stdout) == pytest.approx(answer(bert), abs=1e-4)
 
 
 def answer(folder, dtype="int8"):

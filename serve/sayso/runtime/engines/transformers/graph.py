@@ -22,7 +22,8 @@ from openvino import opset13 as ops  # noqa: E402
 
 # A short text takes a model of up to this width so little time that one thread is faster than two.
 _NARROW = 384
-_TOP = 127
+# A CPU without VNNI adds two products in 16 bits. Larger weights would overflow there, and give other answers.
+_LARGEST_WEIGHT = 63
 _LARGE_TABLE = 2**20
 
 
@@ -209,8 +210,8 @@ def _in_bfloat16(hidden: Any, weights: NDArray[numpy.float32]) -> Any:
 
 def _in_int8(hidden: Any, weights: NDArray[numpy.float32]) -> Any:
     """Each token has a scale of its own, so that no other token or prompt changes how it is rounded."""
-    tiny, low, high = numpy.float32([1e-20, -(_TOP + 1) / _TOP, 1])
-    steps = numpy.maximum(numpy.abs(weights).max(axis=1, keepdims=True), tiny) / numpy.float32(_TOP)
+    tiny, low, high = numpy.float32([1e-20, -128 / 127, 1])
+    steps = numpy.maximum(numpy.abs(weights).max(axis=1, keepdims=True), tiny) / numpy.float32(_LARGEST_WEIGHT)
     rounded = ops.multiply(ops.convert(numpy.round(weights / steps).astype(numpy.int8), "f32"), steps)
     largest = ops.maximum(ops.reduce_max(ops.abs(hidden), [-1], keep_dims=True), tiny)
     scaled = ops.fake_quantize(ops.divide(hidden, largest), low, high, low, high, 256)
