@@ -1,18 +1,17 @@
 """`sayso batch`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from sayso.errors import SaysoError
-from sayso.operation.settings import ModelSettings
 from sayso_cli import rows
-from sayso_cli.flags import Model, Timeout, Url, local_model, with_flags
+from sayso_cli.target import with_target
 from sayso_cli.terminal import echo
 
 
-@with_flags(ModelSettings)
+@with_target
 def batch(
     file: rows.RowsFile,
     question: Annotated[
@@ -30,15 +29,10 @@ def batch(
     sheet: rows.Sheet = None,
     header_line: rows.HeaderLine = None,
     quoting: rows.Quoting = None,
-    url: Url = None,
-    model: Model = None,
-    url_model: rows.UrlModel = "jev-latest",
-    concurrency: rows.Concurrency = None,
-    timeout: Timeout = 600,
-    **flags: Any,
+    *,
+    target: rows.TargetOptions,
 ) -> None:
     """Decide every row of a file, or those that an earlier attempt left."""
-    options = rows.TargetOptions(url, local_model(url, model, flags), url_model, timeout, concurrency)
     from sayso.data import batch
     from sayso.data.jobs import PinnedDecider
     from sayso.data.tables import cells
@@ -48,8 +42,8 @@ def batch(
     is_name = name == question.stem and not question.is_file()
     questions = cells.checked({name: name} if is_name else cells.read_unchecked(question), name, with_names=True)
     prepared = batch.prepare(table, questions, text or ["text"], ids or [], output, keep_all=keep_columns)
-    with options.open() as (decider, progress):
-        failed = batch.write(prepared, PinnedDecider.of(decider, concurrency, progress), output)
+    with target.open() as (decider, progress):
+        failed = batch.write(prepared, PinnedDecider.of(decider, target.concurrency, progress), output)
     echo(f"Wrote {output}: {prepared.size:,} rows, of which {failed:,} failed.")
     if failed == prepared.size:
         raise SaysoError(f"Every row failed. The reasons are in {output}.")

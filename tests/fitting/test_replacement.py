@@ -112,6 +112,13 @@ def test_worse_means_less_right_or_less_calibrated_or_acting_on_far_less(rows, c
     assert found.may_replace == may_replace and "1,000 rows that the old one may have learned from" in found.evidence
 
 
+@pytest.mark.parametrize(("learned_from", "may_replace"), [(20, True), (10, False)])
+def test_chance_excuses_a_small_fall_unless_the_new_fit_has_fewer_rows(rows, learned_from, may_replace):
+    old, few = fit_for("team", TEAM, temperature=1), rows.take(numpy.arange(len(STATES)) < 100)
+    new = old.model_copy(update={"option_biases": [0.2, 0, 0], "rows": learned_from})
+    assert judge(Candidate(new, few), old, is_same_model=True).may_replace == may_replace
+
+
 def test_a_head_with_its_options_in_another_order_is_compared_by_their_names(rows):
     old = fit_for("team", TEAM, 3)
     head = type(old.head).rounded(old.head.matrix()[::-1], numpy.zeros(3), numpy.zeros(3))

@@ -65,4 +65,4 @@ def _answer(answers: Any, question: Question) -> Answer:
     if given.keys() != question.options.keys() or not is_distribution(list(given.values())):
         raise BadReplyError(f"The probabilities for question {question.name!r} are not those of its options.")
     verdict = Verdict(*map(found.get, ("x_fit", "x_act", "x_model", "x_fit_id", "x_refer")))
-    return answer(question, list(map(given.get, question.options)), verdict)
+    return answer(question, [given[option] for option in question.options], verdict)

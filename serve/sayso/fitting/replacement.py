@@ -19,6 +19,7 @@ FEWEST_COMPARED = 30
 _LEAST_ALLOWANCE, _MOST_ALLOWANCE = 0.005, 0.05
 # The chance of refusing an equally good fit for one measure. All the fits that are saved together share it.
 _FALSE_ALARMS = 0.05
+_FEWER_ROWS = 0.8
 # Rows that score so far below the old fit's own test rows may have wrong labels.
 _SUSPECT_FALL = 0.1
 
@@ -86,7 +87,9 @@ def _by_recorded_scores(new: Fit, old: Fit) -> Finding:
 
 def _by_rows(rows: Rows, new: Fit, old: Fit, where: str, among: int) -> Finding:
     ours, theirs = _graded(rows, new), _graded(_in_order_of(old, new, rows), old)
-    is_worse = _is_fall(theirs.right - ours.right, among) or _is_fall(ours.brier - theirs.brier, among)
+    # A fit from clearly fewer rows is likely worse, so chance excuses none of its fall.
+    errors = 0 if new.rows < _FEWER_ROWS * old.rows else norm.isf(_FALSE_ALARMS / among)
+    is_worse = _is_fall(theirs.right - ours.right, errors) or _is_fall(ours.brier - theirs.brier, errors)
     found = [
         f"its accuracy is {ours.right.mean():.1%} against the old one's {theirs.right.mean():.1%}",
         f"its Brier score is {ours.brier.mean():.3f} against {theirs.brier.mean():.3f}",
@@ -105,9 +108,8 @@ def _by_rows(rows: Rows, new: Fit, old: Fit, where: str, among: int) -> Finding:
     return Finding(not is_worse, evidence)
 
 
-def _is_fall(losses: Column, among: int) -> bool:
-    by_chance = norm.isf(_FALSE_ALARMS / among) * sem(losses)
-    return bool(losses.mean() > numpy.clip(by_chance, _LEAST_ALLOWANCE, _MOST_ALLOWANCE))
+def _is_fall(losses: Column, standard_errors: float) -> bool:
+    return bool(losses.mean() > numpy.clip(standard_errors * sem(losses), _LEAST_ALLOWANCE, _MOST_ALLOWANCE))
 
 
 def _graded(rows: Rows, fit: Fit) -> Graded:
