@@ -22,15 +22,23 @@ async def follow(reloader: Reloader, source: object, *, has_fallback: bool = Fal
         # Ray sends a process no requests while it is reconfigured, so the new source is read afterwards.
         reloader.source = source
         return
-    # The job's id keeps out what an earlier `sayso serve` left on the same Ray cluster.
-    key = f"sayso {ray.get_runtime_context().get_job_id()} {serve.get_replica_context().app_name} {reloader.kind}"
-    reloader.on_file = lambda file, content: _internal_kv_put(f"{key} {file}", content)
-    if isinstance(source, Path) and (kept := await asyncio.to_thread(_internal_kv_get, f"{key} {source}")):
+    reloader.on_file = lambda file, content: _internal_kv_put(_key(reloader.kind, file), content)
+    if kept := await last_good(reloader.kind, source):
         with tempfile.TemporaryDirectory() as folder:
-            (copy := Path(folder, source.name)).write_bytes(kept)
+            (copy := Path(folder, Path(str(source)).name)).write_bytes(kept)
             try:
                 await reloader.apply(copy)
                 has_fallback = True
             except SaysoError as error:
                 logging.getLogger("sayso").warning("The last good %s no longer apply. %s", reloader.kind, error)
     await reloader.start(source, strict=not has_fallback)
+
+
+async def last_good(kind: str, source: object) -> bytes | None:
+    """Returns the version of a file that a process accepted last."""
+    return await asyncio.to_thread(_internal_kv_get, _key(kind, source)) if isinstance(source, Path) else None
+
+
+def _key(kind: str, file: Path) -> str:
+    # The job's id keeps out what an earlier `sayso serve` left on the same Ray cluster.
+    return f"sayso {ray.get_runtime_context().get_job_id()} {serve.get_replica_context().app_name} {kind} {file}"

@@ -10,6 +10,7 @@ from sayso.operation.settings import Settings
 from sayso.runtime.engines import hardware
 from sayso.runtime.engines.placement import check_memory, place
 from sayso.runtime.formats.planner import Checkpoint
+from sayso.runtime.replica import precision
 from sayso.server import keys
 from sayso.server.catalog import routes
 from sayso.server.decision_log import lines
@@ -88,11 +89,12 @@ def fit_to_machine(settings: Settings, checkpoint: Checkpoint) -> Settings:
     if settings.is_remote:
         return size(settings, 0, len(hardware.cores()))
     on_cpu = {"device": "cpu"} if settings.gpus_per_replica == 0 and hardware.gpu_count() else {}
-    placement = place(settings.model_copy(update=on_cpu), checkpoint.weights)
+    loading = precision.for_checkpoint(settings.model_copy(update=on_cpu), checkpoint)
+    placement = place(loading, checkpoint.weights)
     gpus = hardware.gpu_count() if placement.device == "cuda" else 0
     settings = size(settings, gpus, len(hardware.cores()))
     check_gpus(settings, gpus)
     replicas = settings.replica_bounds[1]
     copies = min(replicas, max(1, int(1 / settings.gpus_per_replica))) if settings.gpus_per_replica else replicas
-    check_memory(checkpoint.weights, settings, placement, copies)
+    check_memory(checkpoint.weights, loading, placement, copies)
     return settings.model_copy(update={"engine": placement.engine})

@@ -1,5 +1,6 @@
 """The engine deployment: one replica for each GPU, each share of the cores, or each remote server."""
 
+import asyncio
 import dataclasses
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,12 +16,13 @@ from sayso.core.saved import SavedQuestion
 from sayso.errors import SaysoError
 from sayso.operation.metrics import Recorder
 from sayso.operation.settings import Settings
-from sayso.runtime.calibration.source import followed_file
+from sayso.runtime.calibration.file import Calibration
+from sayso.runtime.calibration.source import followed_file, open_fits
 from sayso.runtime.engines.base import Export
 from sayso.runtime.health import HealthState
 from sayso.runtime.scheduler.limits import Limits
 from sayso_cluster import exporter
-from sayso_cluster.following import follow
+from sayso_cluster.following import follow, last_good
 from sayso_cluster.worker.leases import lease
 from sayso_cluster.worker.sharing import take_share, turn_to_load
 
@@ -47,6 +49,10 @@ class Worker:
         self._first_core = first_core
         context, record = serve.get_replica_context(), exporter.recorder(settings.name)
         rank, limits = context.rank.local_rank if context.rank else 0, Limits.for_server(settings.deadline)
+        # Ray hands `user_config` over only after this call, and the model's precision cannot change by then.
+        configured = (context._deployment_config.user_config or {}).get("calibration")
+        if not settings.calibration and (later := fits_file or followed_file(configured) or configured):
+            settings = await _in_precision_of(later, settings)
         with keeping_log_files():
             self._replica = await self._load(settings, rank, limits, context.replica_id.unique_id, record)
         if fits_file:
@@ -102,3 +108,12 @@ class Worker:
         # Ray calls this itself, and then again when the object is collected.
         if replica := self.__dict__.pop("_replica", None):
             replica.close()
+
+
+async def _in_precision_of(fits: Path | str, settings: Settings) -> Settings:
+    """These fits are applied once the model has loaded. The version that the running replicas use comes first."""
+    from sayso.runtime.replica.precision import dtype_of
+
+    kept = await last_good("fits", fits)
+    file = Calibration.parse(kept, str(fits)) if kept else (await asyncio.to_thread(open_fits, str(fits))).file
+    return settings.model_copy(update={"dtype": dtype_of(file, settings)})
