@@ -46,7 +46,7 @@ class Batcher(Engine, Generic[Item, Result]):
     async def submit(self, items: Iterable[Item]) -> list[Result]:
         """Cancelling the call drops those of the items that still wait."""
         loop = asyncio.get_running_loop()
-        entries = [(item, loop.create_future()) for item in items]
+        entries: list[tuple[Item, asyncio.Future[Result]]] = [(item, loop.create_future()) for item in items]
         self._arrived.append(entries)
         if self._worker is None or self._worker.done():
             self._worker = loop.create_task(self._work())

@@ -80,7 +80,7 @@ def _mix_precisions(model: Any) -> None:
     inner = set(layers.modules())
     for module in model.get_decoder().modules():
         if type(module) is torch.nn.Linear:
-            module.forward = partial(_multiply, module)
+            module.forward = partial(_multiply, module)  # type: ignore[method-assign]
         elif "Norm" in type(module).__name__ and not any(module.children()):
             module.float()
             if module in inner:
