@@ -127,6 +127,16 @@ def test_states_that_part_just_after_a_block_resume_from_the_right_place(subject
 
 
 @pytest.mark.only("vllm jade_hybrid")
+def test_states_that_share_an_opening_resume_from_its_end(subject):
+    opening, questions = samples.words(300, "shared opening"), {"q": samples.choice(17)}
+    states = [f"{opening} {samples.words(220, ending)}" for ending in "abc"]
+    decisions = subject.decider.decide_many(states[:2], questions)
+    for state, decision in zip(states, decisions, strict=False):
+        subject.check(state, questions, decision)
+    assert subject.ask(states[2], questions).cached_tokens >= 300
+
+
+@pytest.mark.only("vllm jade_hybrid")
 def test_questions_match_when_a_new_turn_runs_past_a_blocks_end(subject):
     words = samples.words(BLOCK + 60, "past the end").split()
     for length in (BLOCK - 150, BLOCK - 75, BLOCK + 60):
@@ -137,8 +147,8 @@ def test_questions_match_when_a_new_turn_runs_past_a_blocks_end(subject):
 @pytest.mark.parametrize("length", [213, 767, 1290])
 def test_no_request_computes_more_than_its_floor_and_a_cache_unit_for_each_prompt(subject, length):
     usage = subject.decider.decide(samples.words(length, "floor"), samples.short_questions(8, length)).usage
-    # On a CPU, an attention-only model's block is 32 tokens and a hybrid model's unit is 16.
-    assert usage.computed_tokens <= usage.input_tokens + (8 + 1) * (16 if subject.is_hybrid else 32)
+    # On a CPU, an attention-only model's block is 32 tokens and a hybrid model's unit is 8.
+    assert usage.computed_tokens <= usage.input_tokens + (8 + 1) * (8 if subject.is_hybrid else 32)
 
 
 def test_short_states_of_mixed_length_match_when_they_are_asked_together(subject):
