@@ -115,7 +115,7 @@ def test_worse_means_less_right_or_less_calibrated_or_acting_on_far_less(rows, c
 @pytest.mark.parametrize(("learned_from", "may_replace"), [(20, True), (10, False)])
 def test_chance_excuses_a_small_fall_unless_the_new_fit_has_fewer_rows(rows, learned_from, may_replace):
     old, few = fit_for("team", TEAM, temperature=1), rows.take(numpy.arange(len(STATES)) < 100)
-    new = old.model_copy(update={"option_biases": [0.2, 0, 0], "rows": learned_from})
+    new = old.model_copy(update={"option_biases": [0, 0.3, 0], "rows": learned_from})
     assert judge(Candidate(new, few), old, is_same_model=True).may_replace == may_replace
 
 
