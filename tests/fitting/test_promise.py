@@ -154,3 +154,9 @@ def test_an_evaluation_does_not_score_x_act_on_the_test_rows_that_chose_its_thre
     summary = Summary.of(run, 0.9, PROMISE)
     assert summary.parts["test"] == summary.questions[0].scores
     assert (summary.parts["test"].rows, summary.parts["test"].acts_on) == (100, 1)
+
+
+@pytest.mark.parametrize(("test_rows", "share"), [(5000, None), (15_000, 0.5)])
+def test_a_large_suites_test_part_chooses_nothing_unless_it_has_much_of_the_rows(test_rows, share):
+    fitted = method.fit(training_set("calibrate", drawn(20_000, 0), drawn(test_rows, 1)), PROMISE)
+    assert fitted.fit.threshold.test_share == share

@@ -38,7 +38,7 @@ def with_threshold(rows: TrainingSet, promise: Promise) -> Roles:
     # So many rows can pass with an error among them. With fewer, none is left over to score the fit.
     enough = 2 * promise.fewest_rows
     share: float | None
-    if test_rows and (rows.has_own_split or test_rows // 2 > spare):
+    if test_rows and (rows.has_own_split or test_rows // 2 > fit_rows // 3):
         spare, share = 0, 0.5 if test_rows // 2 >= enough else 1.0
     else:
         share = None if spare >= enough or not test_rows else 1.0
