@@ -16,6 +16,7 @@ from sayso.operation import metrics
 from sayso.operation.reloading import Reloader
 from sayso.operation.settings import NAME_PATTERN, Settings
 from sayso.server.key_lines import KeyLines, entry_of
+from sayso.server.rates import Rates
 
 VARIABLE = "SAYSO_API_KEYS"
 _OPTIONS = {
@@ -105,8 +106,7 @@ class Keys:
         self._fixed, file = fixed, Path(path).expanduser() if path else None
         self._inode: int | None = None
         self._lines, self._keys = KeyLines(), list(fixed)
-        # For each tenant and rate, the time at which its bucket will be full again.
-        self._full_at: dict[tuple[str, float], float] = {}
+        self.rates = Rates()
         self.reloader = Reloader("keys", self._reload, record, file)
         problems = self._read(file) if file else []
         if strict and (problems or not self._keys):
@@ -122,21 +122,18 @@ class Keys:
             raise AuthenticationError("The key is not one of this server's.")
         return found[0]
 
+    @property
+    def has_rates(self) -> bool:
+        return any(key.rate for key in self._keys)
+
     def spend(self, key: Key) -> None:
-        if refusal := self.refusal(key):
+        if refusal := self.refusal(key, is_first=True):
             raise refusal
 
-    def refusal(self, key: Key) -> RateLimitError | None:
-        """Takes a request from a token bucket of one second's worth, or returns the error if the bucket is empty.
-
-        A tenant's keys with one rate share a bucket.
-        """
-        if key.rate:
-            now = time.monotonic()
-            full_at = max(now, self._full_at.get((key.tenant, key.rate), now))
-            if (wait := full_at - now - (max(1, key.rate) - 1) / key.rate) > 1e-9:
-                return RateLimitError(f"This key may send {key.rate:g} requests a second.", math.ceil(wait))
-            self._full_at[key.tenant, key.rate] = full_at + 1 / key.rate
+    def refusal(self, key: Key, *, is_first: bool = False) -> RateLimitError | None:
+        """Counts one state of a request, or returns its error. A tenant's keys with one rate share a bucket."""
+        if key.rate and (wait := self.rates.take((key.tenant, key.rate), time.monotonic(), is_first=is_first)):
+            return RateLimitError(f"This key may send {key.rate:g} requests a second.", math.ceil(wait))
         return None
 
     async def _reload(self, file: Path) -> None:
