@@ -7,12 +7,15 @@ from ray.serve.config import AutoscalingContext
 
 from sayso.operation import metrics
 from sayso.operation.settings import Settings
+from sayso.runtime.engines import hardware
 from sayso.runtime.scheduler.meters import Load
 from sayso_cluster import exporter, scaling
 
 # Ray restarts every replica when a policy's arguments change, and none when target_ongoing_requests does.
 # So that field holds the target, in thousands of tokens.
 _TARGET_UNIT = 1000
+# By default, gateways may be added until there is one for so many cores, which leaves the rest to the replicas and Ray.
+_CORES_PER_GATEWAY = 4
 
 
 def config(settings: Settings) -> dict[str, Any]:
@@ -29,11 +32,15 @@ def config(settings: Settings) -> dict[str, Any]:
     }
 
 
+def most_gateways(settings: Settings) -> int:
+    return settings.max_gateways or max(settings.gateways, len(hardware.cores()) // _CORES_PER_GATEWAY)
+
+
 def gateway_config(settings: Settings) -> dict[str, Any]:
     """Returns the gateway deployment's `autoscaling_config`. The chart writes the same."""
     return {
         "min_replicas": settings.gateways,
-        "max_replicas": settings.max_gateways or settings.gateways,
+        "max_replicas": most_gateways(settings),
         **_timing(settings),
         "policy": {"policy_function": f"{__name__}:{gateway_policy.__name__}"},
     }

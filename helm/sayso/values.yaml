@@ -74,8 +74,8 @@ worker:
 # The pods that read and answer HTTP requests, one gateway in each.
 gateway:
   count: 2
-  # If this is above count, gateways are added under load, up to this many. Each counts a key's rate by itself.
-  maxCount: 0
+  # If this is above count, gateways are added under load, up to this many.
+  maxCount: 8
   resources:
     requests: {cpu: 1, memory: 2Gi}
     limits: {memory: 4Gi}

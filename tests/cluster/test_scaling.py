@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from sayso.operation.settings import Settings
 from sayso.runtime.scheduler import meters
 from sayso.runtime.scheduler.meters import Backlog, Load
 from sayso_cluster import scaling
@@ -120,3 +121,15 @@ def test_a_steady_demand_settles_on_a_count_of_gateways_that_carries_it(demand, 
         counts.append(scaling.wanted_gateways([min(1, demand / counts[-1])] * counts[-1]))
     assert counts[-1] == counts[-2]
     assert demand / counts[-1] <= 0.6
+
+
+@pytest.mark.parametrize(
+    ("cores", "given", "bounds"),
+    [(2, {}, (1, 1)), (32, {}, (1, 8)), (8, {"gateways": 3}, (3, 3)), (32, {"gateways": 2, "max_gateways": 2}, (2, 2))],
+)
+def test_gateways_autoscale_by_default_where_there_are_cores_for_more(monkeypatch, cores, given, bounds):
+    from sayso_cluster import autoscaling
+
+    monkeypatch.setattr(autoscaling.hardware, "cores", lambda: list(range(cores)))
+    config = autoscaling.gateway_config(Settings(model="m", **given))
+    assert (config["min_replicas"], config["max_replicas"]) == bounds

@@ -49,8 +49,8 @@ def test_the_serve_config_has_the_given_settings_and_the_code_s_autoscaling(valu
         "scale_up_seconds": replicas["scaleUpSeconds"],
         "scale_down_seconds": replicas["scaleDownSeconds"],
     }
-    gateway = {"count": 2} | given.get("gateway", {})
-    scaling |= {"gateways": gateway["count"], "max_gateways": gateway.get("maxCount")}
+    gateway = yaml.safe_load((CHART / "values.yaml").read_text())["gateway"] | given.get("gateway", {})
+    scaling |= {"gateways": gateway["count"], "max_gateways": gateway["maxCount"]}
     settings = Settings.parse(application.args | scaling)
     assert application.deployments[0].autoscaling_config == autoscaling.gateway_config(settings)
     assert application.deployments[1].autoscaling_config == autoscaling.config(settings)

@@ -17,6 +17,7 @@ worker:
     limits: {memory: 8Gi}
 gateway:
   count: 1
+  maxCount: 1
   resources:
     requests: {cpu: 200m, memory: 768Mi}
 head:

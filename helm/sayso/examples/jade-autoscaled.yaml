@@ -9,8 +9,6 @@ model:
 replicas:
   min: 2
   max: 8
-gateway:
-  maxCount: 6
 worker:
   resources:
     requests: {cpu: 8, memory: 64Gi}
