@@ -115,6 +115,8 @@ async def _run(settings: Settings, listen: Callable[[], socket.socket], on_ready
         )
         # A full collection would walk every object of the libraries, while all requests wait.
         gc.freeze()
+        # By default the requests in flight start collections all the time. Full ones stay about as frequent.
+        gc.set_threshold(10_000, 2, 2)
         listener = listen()
         on_ready(failures.causes)
         # uvicorn raises the signal again once it has drained.
