@@ -110,7 +110,7 @@ async def read_body(request: Request) -> tuple[Any, dict[str, bytearray]]:
 
 async def validated(request: Request, schema: type[QueryT], body: Any) -> QueryT:
     key = exchange(request.scope).key
-    return await off_loop_if_large(request, partial(validate, context=key.tenant if key else None), schema, body)
+    return await off_loop_if_large(request, lambda: validate(schema, body, context=key.tenant if key else None))
 
 
 async def off_loop_if_large(request: Request, check: Callable[..., T], *args: Any) -> T:
