@@ -33,7 +33,6 @@ PARTS = {
     "overhead": overhead.measure,
     "shadow": catalog.shadow,
     "batch-route": batches.route,
-    "batch-engine": batches.transformers_engine,
     "llama-cpp": language_model.speed,
     "merging-speed": merging.speed,
     "merging-error": merging.error,

@@ -1,4 +1,4 @@
-"""Many short states with one question: the batch route, and the transformers engine's batches."""
+"""Many short states with one question: the batch route against a request for each."""
 
 import asyncio
 from functools import partial
@@ -7,16 +7,12 @@ import aiohttp
 
 from benchmarks import page, ratios, systems
 from benchmarks.overhead import SETTINGS
-from benchmarks.setup import Setup, log
-from benchmarks.whole import WholePrompts
-from sayso import Decider, Decision
+from benchmarks.setup import Setup
 from sayso.bench.workloads import Shape, generate
-from sayso.core.questions import Query, validate
 from tests import releases
 
 QUESTIONS = {"refund": {"type": "noul", "instructions": "Does the customer want a refund?"}}
 ROUTE_STATES, IN_FLIGHT = 256, 32
-ENGINE_STATES, PADDED_ROWS = 64, 16
 
 
 def _states(count: int, seed: object) -> list[str]:
@@ -62,38 +58,3 @@ def route(setup: Setup) -> str:
     return (
         f"{table}\n\n{setup.describe(method=f'HAProxy mode; two replicas whose engine takes no time; {ratios.METHOD}')}"
     )
-
-
-def transformers_engine(setup: Setup) -> str:
-    import torch
-
-    log("the transformers engine against padded batches")
-    model, device = releases.download(), "cuda" if setup.gpus else "cpu"
-    whole, dtype = WholePrompts(model), "bfloat16" if setup.gpus else "float32"
-    network = releases.load_base(model).to(device, getattr(torch, dtype))
-
-    @torch.inference_mode()
-    def padded(states: list[str]) -> None:
-        """As a careful user would write it: sorted by length, padded on the left, and logits for one position."""
-        requests = (validate(Query, {"state": state, "questions": QUESTIONS}).to_request() for state in states)
-        prompts = sorted((prompt for request in requests for prompt in whole.prompts(request)), key=lambda p: len(p[0]))
-        for start in range(0, len(prompts), PADDED_ROWS):
-            rows, labels = zip(*prompts[start : start + PADDED_ROWS], strict=True)
-            ids = torch.tensor([[0] * (len(rows[-1]) - len(row)) + row for row in rows], device=device)
-            mask = torch.tensor([[0] * (len(rows[-1]) - len(row)) + [1] * len(row) for row in rows], device=device)
-            logits = network(ids, attention_mask=mask, use_cache=False, logits_to_keep=1).logits
-            logits[:, -1, list(labels[0])].softmax(-1).tolist()
-
-    def ours(states: list[str]) -> None:
-        if not all(isinstance(each, Decision) for each in decider.decide_many(states, QUESTIONS)):
-            raise SystemExit("A state was not answered.")
-
-    def way(work, piece: int) -> tuple[int, float]:
-        return ENGINE_STATES, ratios.timed(partial(work, _states(ENGINE_STATES, piece)))
-
-    with Decider(model, engine="transformers", device=device, dtype=dtype) as decider:
-        way(ours, 0), way(padded, 0)
-        [ratio] = ratios.compare(partial(way, ours), partial(way, padded))
-    theirs = f"sorted and padded batches of {PADDED_ROWS} in transformers"
-    table = page.speed(f"`decide_many` on {ENGINE_STATES} states", theirs, ratio)
-    return f"{table}\n\n{setup.describe(method=f'SmolLM2-135M in {dtype}; {ratios.METHOD}')}"

@@ -32,7 +32,8 @@ def answering(setup: Setup) -> str:
     def opened(model: Path, questions: dict) -> Decider:
         checkpoint = open_checkpoint(ModelSettings(model=str(model)))
         fits = [fit_for(name, question, checkpoint.feature_count) for name, question in questions.items()]
-        return Decider(model, engine="transformers", calibration=file_for(checkpoint, *fits), repeat_cache_mib=0)
+        file = file_for(checkpoint, *fits)
+        return Decider(model, engine="transformers", dtype="float32", calibration=file, repeat_cache_mib=0)
 
     def choices(decider: Decider, questions: dict, count: int, piece: int) -> tuple[int, float]:
         draw, found = random.Random(f"{piece} {list(questions)}"), []
@@ -53,20 +54,14 @@ def answering(setup: Setup) -> str:
         ways[0](0)
         [wide] = ratios.compare(*ways)
         [many] = ratios.compare(*(partial(about_a_long_state, each) for each in (nouls, {"q0": nouls["q0"]})))
-    with opened(releases.download(releases.MINILM), {"intent": intent}) as minilm:
-        alone, together = ratios.rates(*(partial(choices, minilm, {"intent": intent}, n) for n in (1, STATES)))
     compared = [
         (f"a learned choice of 150 options, {STATES} states at a time", "the same choice unlearned", wide),
         (f"{NOULS} learned nouls about a new state of {STATE_TOKENS} tokens", "one of them", many),
     ]
     headings = ("on SmolLM2-135M", "against", "requests a second", "requests")
     table = page.table(headings, [(*row, f"{row[2].requests:,}") for row in compared])
-    encoder = page.table(
-        ("that choice on all-MiniLM-L6-v2", "one state at a time", f"{STATES} at a time"),
-        [("time for each state", f"{1000 / alone:.1f} ms", f"{1000 / together:.1f} ms")],
-    )
     method = f"`Decider` on the transformers engine in float32; {ratios.METHOD}"
-    return f"{table}\n\n{encoder}\n\n{setup.describe(method=method)}"
+    return f"{table}\n\n{setup.describe(method=method)}"
 
 
 def fitting(setup: Setup) -> str:
