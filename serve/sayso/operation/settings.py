@@ -237,7 +237,9 @@ class Settings(ModelSettings):
         None, ge=1, description="Default: 1 beside a GPU, else an equal share of the cores."
     )
     gateways: int = Field(1, ge=1, description="The number of processes that read and answer HTTP requests.")
-    max_gateways: int | None = Field(None, ge=1, description="Add gateways under load, up to this many.")
+    max_gateways: int | None = Field(
+        None, ge=1, description="Add gateways under load, up to this many. Default: one for every four cores."
+    )
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
     api_keys_file: str | None = Field(
