@@ -69,6 +69,9 @@ def _export(checkpoint: Checkpoint, file: Path) -> None:
     with warnings.catch_warnings(action="ignore"):
         example = sample(weights, (16, 12)).tensors("cpu")[:3]
         torch.onnx.export(model, example, file, dynamo=False, input_names=names, dynamic_axes=axes)
+        # OpenVINO cannot compile the ONNX file of a DeBERTa.
+        converted = openvino.convert_model(model, example_input=example, input=[(name, [-1, -1]) for name in names])
+    openvino.save_model(converted, file.with_suffix(".xml"), compress_to_fp16=False)
 
 
 def _inputs(batch: Padded, names: list[str]) -> dict[str, numpy.ndarray]:
@@ -85,8 +88,8 @@ def _onnx(file: Path, threads: int, lanes: int) -> Run:
 
 def _openvino(file: Path, threads: int, lanes: int) -> Run:
     settings = {"INFERENCE_PRECISION_HINT": "bf16", "INFERENCE_NUM_THREADS": threads * lanes, "NUM_STREAMS": lanes}
-    compiled, own = openvino.Core().compile_model(file, "CPU", settings), threading.local()
-    names = [each.any_name for each in compiled.inputs]
+    compiled, own = openvino.Core().compile_model(file.with_suffix(".xml"), "CPU", settings), threading.local()
+    names = [name for name in Padded._fields if any(name in each.names for each in compiled.inputs)]
 
     def run(batch: Padded) -> numpy.ndarray:
         if not hasattr(own, "request"):

@@ -15,7 +15,7 @@ from sayso.fitting import heads
 from sayso.fitting.from_suite import Learnable
 from sayso.fitting.rows import Rows
 from sayso.operation.settings import ModelSettings
-from sayso.runtime.calibration.file import Calibration
+from sayso.runtime.calibration.file import Calibration, Matrix
 from sayso.runtime.decider import Decider
 from sayso.runtime.engines.placement import Placement, place
 from sayso.runtime.engines.transformers.preparation import gains_from_int8
@@ -92,7 +92,7 @@ def never_held_out(labels: Labels, readable: Collection[int], states: Sequence[s
     return rows
 
 
-def _features(settings: ModelSettings, suite: Suite, rows: set[int]) -> tuple[str | None, dict[int, heads.Matrix]]:
+def _features(settings: ModelSettings, suite: Suite, rows: set[int]) -> tuple[str | None, dict[int, Matrix]]:
     """Returns the precision that was used, and the features of those rows that the model can read."""
     cases = itertools.compress(suite.cases(), map(rows.__contains__, itertools.count()))
     with Decider(**settings.model_dump()) as decider:
@@ -101,7 +101,7 @@ def _features(settings: ModelSettings, suite: Suite, rows: set[int]) -> tuple[st
         return decider.provenance.precision, found
 
 
-def _accuracy(labels: Mapping[int, str], features: Mapping[int, heads.Matrix], states: Sequence[str]) -> float:
+def _accuracy(labels: Mapping[int, str], features: Mapping[int, Matrix], states: Sequence[str]) -> float:
     """Each half of the rows is answered by a head that was learned from the other half."""
     ordered = sorted(labels, key=lambda row: (labels[row], states[row]))
     options, wanted = numpy.unique([labels[row] for row in ordered], return_inverse=True)

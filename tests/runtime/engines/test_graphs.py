@@ -71,7 +71,7 @@ def bert(classifier_of):
 def traced(weights):
     network = weights.encoder.load(weights.backbone, "float32", "cpu")
     model = graph.trace(network, preparation.sample(weights, (16, 12)), "float32")
-    return graph.Graph(model, "float32", weights.backbone.hidden_size)
+    return graph.Graph(model, "float32")
 
 
 def assert_same_at_every_shape(weights):
@@ -101,7 +101,7 @@ def test_layas_graph_is_right_at_every_shape(tmp_path, open_checkpoint):
 async def features_of(folder, dtype, states=STATES):
     async with Decider(folder, dtype=dtype, repeat_cache_mib=0) as decider:
         alone = [await read_features(decider, state) for state in states]
-        together = await asyncio.gather(*(read_features(decider, state) for state in states * 8))
+        together = await asyncio.gather(*(read_features(decider, state) for state in states * 16))
         return numpy.array(alone), numpy.array(together[: len(states)])
 
 
@@ -112,7 +112,7 @@ async def test_a_real_models_features_are_near_float32s_whatever_they_are_batche
     minilm, cache, monkeypatch, dtype, is_native, bound
 ):
     monkeypatch.setattr(hardware, "cpu_has_bfloat16", lambda: is_native and hardware.onednn_takes_bfloat16())
-    # With two threads, a batch is shared between two streams.
+    # With two threads, a batch is shared between two copies of the graph.
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     (exact, _), (alone, together) = await features_of(minilm, "float32"), await features_of(minilm, dtype)
     assert len(list(cache.iterdir())) == 1
@@ -133,7 +133,9 @@ def test_in_int8_a_prompts_neighbours_change_none_of_its_bits(bert, open_checkpo
 def test_int8_gives_the_same_answer_on_a_cpu_without_vnni(bert, cache):
     script = f"from tests.runtime.engines.test_graphs import answer; print(answer({str(bert)!r}))"
     older = environment(ONEDNN_MAX_CPU_ISA="AVX2", HF_ASSETS_CACHE=cache)
-    done = subprocess.run([sys.executable, "-c", script], env=older, cwd=ROOT, capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=older, cwd=ROOT, capture_output=True, text=True, check=True
+    )
     assert float(done.stdout) == pytest.approx(answer(bert), abs=1e-4)
 
 

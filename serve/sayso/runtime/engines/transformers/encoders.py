@@ -26,6 +26,8 @@ class Runtime(Protocol):
 
     # So many batches are best given to it at once.
     batches: int
+    # A further one repays the cost of its call from about so many tokens.
+    part_tokens: int
 
     def run(self, batches: Sequence[Padded]) -> list[Outputs]: ...
 
@@ -51,11 +53,11 @@ class EncoderEngine(Batcher[Prompt, Output]):
     def read(self, batch: Sequence[Prompt]) -> list[Output]:
         """The prompts come sorted by length, so each of the parts needs less padding than the whole would."""
         tokens = sum(map(len, batch))
-        count = min(self._runtime.batches, len(batch), 1 + tokens // self._most_padding)
-        parts = [batch[len(batch) * at // count : len(batch) * (at + 1) // count] for at in range(count)]
+        count = min(self._runtime.batches, len(batch), 1 + tokens // self._runtime.part_tokens)
+        parts = [batch[len(batch) * at // count : len(batch) * (at + 1) // count] for at in reversed(range(count))]
         found = self._runtime.run([Padded.of(part, self._padding) for part in parts])
         outputs = []
-        for part, (features, scores) in zip(parts, found, strict=True):
+        for part, (features, scores) in zip(parts[::-1], found[::-1], strict=True):
             for row, prompt in enumerate(part):
                 vector = scores[row, : self._count_scores(prompt.marks)] if prompt.marks else features[row]
                 outputs.append(Output((), values=array("f", vector.tobytes())))
@@ -74,7 +76,7 @@ def _load(weights: Weights, dtype: str, device: str) -> Runtime:
 class Eager:
     """Runs the network in PyTorch, one operation after another."""
 
-    batches = 1
+    batches = part_tokens = 1
 
     def __init__(self, weights: Weights, dtype: str, device: str) -> None:
         assert weights.encoder

@@ -1,5 +1,6 @@
 """An encoder's network as an OpenVINO graph, which is traced from the PyTorch module and has no logic of its own."""
 
+import math
 import sys
 import warnings
 from collections import defaultdict
@@ -20,38 +21,46 @@ sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
 import openvino.passes  # noqa: E402
 from openvino import opset13 as ops  # noqa: E402
 
-# A short text takes a model of up to this width so little time that one thread is faster than two.
-_NARROW = 384
+# A model with up to so many multiplied weights is small: a call's own cost is then that of many tokens.
+_SMALL_MODEL = 2**24
 # A CPU without VNNI adds two products in 16 bits. Larger weights would overflow there, and give other answers.
 _LARGEST_WEIGHT = 63
 _LARGE_TABLE = 2**20
 
 
 class Graph:
-    """A graph, compiled for this CPU. `width` is the size of the model's hidden states."""
+    """A graph, compiled for this CPU. Two batches run side by side, each on half of the threads.
 
-    def __init__(self, model: Any, dtype: str, width: int) -> None:
-        threads = torch.get_num_threads()
-        streams = min(threads, 2) if width <= _NARROW else 1
+    Threads that share one batch wait for each other after every operation, which is slow on a busy machine.
+    """
+
+    def __init__(self, model: Any, dtype: str) -> None:
+        core, threads = openvino.Core(), torch.get_num_threads()
+        model = core.read_model(model) if isinstance(model, Path) else model
+        shapes = (node.get_input_partial_shape(1) for node in model.get_ops() if node.get_type_name() == "MatMul")
+        size = sum(math.prod(shape.to_shape()) for shape in shapes if shape.is_static)
+        lanes, is_small = min(threads, 2), size <= _SMALL_MODEL
+        # Streams share their weights, but take half as long again over a small model's lone prompt.
+        copies = lanes if is_small else 1
+        self.part_tokens = 200 if is_small else 32
         is_native = dtype == "bfloat16" and hardware.cpu_has_bfloat16()
         settings = {
             # A CPU without those instructions multiplies the same weights in float32, and does not emulate them.
             "INFERENCE_PRECISION_HINT": "bf16" if is_native else "f32",
-            "INFERENCE_NUM_THREADS": threads,
-            "NUM_STREAMS": streams,
+            "INFERENCE_NUM_THREADS": threads // copies,
+            "NUM_STREAMS": lanes // copies,
             # Replicas that share a machine would all pin their threads to its first cores.
             "ENABLE_CPU_PINNING": False,
         }
-        core = openvino.Core()
-        model = core.read_model(model) if isinstance(model, Path) else model
         for node in model.get_ops():
             if node.get_type_name() == "Convert" and node.get_input_element_type(0) == openvino.Type.bf16:
                 # Without this mark, which no file keeps, each weight would get a copy in float32.
                 node.get_rt_info()["decompression_0"] = ""
-        compiled = core.compile_model(model, "CPU", settings)
-        # With several batches for each stream, one that shares its core with the event loop takes fewer of them.
-        self.batches = 1 if streams == 1 else 3 * streams
-        self._requests = [compiled.create_infer_request() for _ in range(self.batches)]
+        compiled = [core.compile_model(model, "CPU", settings) for _ in range(copies)]
+        # Batches come longest first, so in this order both copies get about the same work.
+        order = (0, 1, 1, 0) if copies > 1 else (0,) * lanes
+        self._requests = [compiled[at].create_infer_request() for at in order]
+        self.batches = len(self._requests)
 
     def run(self, batches: Sequence[Padded]) -> list[Outputs]:
         requests = self._requests[: len(batches)]
@@ -210,7 +219,7 @@ def _in_bfloat16(hidden: Any, weights: NDArray[numpy.float32]) -> Any:
 
 def _in_int8(hidden: Any, weights: NDArray[numpy.float32]) -> Any:
     """Each token has a scale of its own, so that no other token or prompt changes how it is rounded."""
-    tiny, low, high = numpy.float32([1e-20, -128 / 127, 1])
+    tiny, low, high = map(numpy.float32, (1e-20, -128 / 127, 1))
     steps = numpy.maximum(numpy.abs(weights).max(axis=1, keepdims=True), tiny) / numpy.float32(_LARGEST_WEIGHT)
     rounded = ops.multiply(ops.convert(numpy.round(weights / steps).astype(numpy.int8), "f32"), steps)
     largest = ops.maximum(ops.reduce_max(ops.abs(hidden), [-1], keep_dims=True), tiny)

@@ -93,7 +93,7 @@ def _cached(weights: Weights, dtype: str) -> "Graph | None":
     try:
         if os.access(file.parent, os.W_OK):
             os.utime(file.parent)
-        return Graph(file, dtype, weights.backbone.hidden_size)
+        return Graph(file, dtype)
     except (OSError, RuntimeError) as error:
         _log.warning("The graph in %s cannot be read, so it is made again: %s", file.parent, one_line(error))
         shutil.rmtree(file.parent, ignore_errors=True)
@@ -118,7 +118,7 @@ def _prepare(weights: Weights, dtype: str) -> "Graph":
     except (OSError, RuntimeError) as error:
         _log.warning("The graph cannot be cached, so each start will make it again: %s", one_line(error))
     try:
-        compiled = graph.Graph(model, dtype, weights.backbone.hidden_size)
+        compiled = graph.Graph(model, dtype)
         for batch, expected in checks:
             _check(compiled.run([batch])[0], expected, dtype)
         if isinstance(model, Path):

@@ -184,11 +184,11 @@ def _through(layer: Any, wanted: Tensor, hidden: Tensor, is_real: Tensor) -> Ten
     attention, normed = layer.self_attn, layer.norm1(hidden)
     inputs = normed if wanted is hidden else layer.norm1(wanted), normed, normed
     parts = map(linear, inputs, attention.in_proj_weight.chunk(3), attention.in_proj_bias.chunk(3))
-    queries, keys, values = (part.unflatten(2, (attention.num_heads, -1)).transpose(1, 2) for part in parts)
+    queries, keys, values = (torch.unflatten(part, 2, (attention.num_heads, -1)).transpose(1, 2) for part in parts)
     attended = scaled_dot_product_attention(queries, keys, values, is_real).transpose(1, 2).flatten(2)
     wanted = wanted + attention.out_proj(attended)
-    added: Tensor = layer.linear2(layer.linear1(layer.norm2(wanted)).relu())
-    return wanted + added
+    result: Tensor = wanted + layer.linear2(layer.linear1(layer.norm2(wanted)).relu())
+    return result
 
 
 class _Network(nn.Module):
