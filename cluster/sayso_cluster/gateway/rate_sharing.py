@@ -57,7 +57,7 @@ class RateSharing:
 
     def _send(self, report: Report) -> Reply:
         if self._actor is None:
-            totals: Any = ray.remote(num_cpus=0, resources=_ON_THE_HEAD, enable_task_events=False)(RateTotals)
-            self._actor = totals.options(name=self._name, get_if_exists=True).remote()
+            totals: Any = ray.remote(num_cpus=0, resources=_ON_THE_HEAD)(RateTotals)
+            self._actor = totals.options(name=self._name, get_if_exists=True, enable_task_events=False).remote()
         reply: Reply = ray.get(self._actor.add.remote(self._gateway, report))
         return reply
