@@ -22,7 +22,7 @@ from tests.tickets import invoke
 
 # The figures of the large table have no interval, and so need only short turns.
 BRIEF = ratios.Pace(0.2, ratios.FEWEST_ROUNDS)
-TARGET_PACE = ratios.Pace(ratios.RUN_SECONDS, most_rounds=4)
+TARGET_PACE = ratios.Pace(ratios.RUN_SECONDS, ratios.FEWEST_ROUNDS)
 TARGET_STATES = 2048
 # A state of a large input joins up to so many requests, each of about 8 words.
 MOST_REQUESTS = 6

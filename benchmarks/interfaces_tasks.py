@@ -106,7 +106,7 @@ def learned(folder: Path) -> Task:
     (folder / "intent.json").write_text(json.dumps(INTENT))
     invoke(f"suite build {folder}/learned.jsonl --question {folder}/intent.json --label label -o {folder}/learned")
     invoke(f"learn {folder}/learned --model {model} -o {folder}/fits.json")
-    return Task(model, INTENT, 128, f"{folder}/fits.json")
+    return Task(model, INTENT, 64, f"{folder}/fits.json")
 
 
 def widest(folder: Path) -> Task:
