@@ -19,6 +19,7 @@ from sayso.server.catalog.failures import Absent
 from sayso.server.keys import Key
 from sayso_cluster import exporter, names, scaling
 from sayso_cluster.following import follow
+from sayso_cluster.gateway.rate_sharing import RateSharing
 from sayso_cluster.gateway.replicas import Replicas
 
 
@@ -47,7 +48,9 @@ class Gateway:
         self._tracer = tracer_for(settings.traces_url, "sayso-gateway")
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._catalog, self._settings, self._record, fixed_keys=self._keys, tracer=self._tracer)
+        app = create_app(self._catalog, self._settings, self._record, fixed_keys=self._keys, tracer=self._tracer)
+        self._rate_sharing = RateSharing(app.state.keys) if app.state.keys else None
+        return app
 
     async def reconfigure(self, config: Mapping[str, Any]) -> None:
         """Ray calls this with the deployment's `user_config`, before the first request and after each change.
