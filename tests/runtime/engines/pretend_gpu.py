@@ -81,7 +81,7 @@ def loaded_by_clef(folder, names):
 
 
 def schedule(folder, waves, cancel=None, late=(), **cache):
-    """Runs waves of (tokens, keep) through the real scheduler. A wave's prompts arrive together.
+    """Runs waves of (tokens, keep, the state's length) through the real scheduler. A wave's prompts arrive together.
 
     Returns the steps of the last wave. Each maps a prompt's number to the range of its tokens that the step computes.
     The prompt with the number `cancel` is cancelled after the first step, and the `late` prompts arrive then.
@@ -106,13 +106,13 @@ def schedule(folder, waves, cancel=None, late=(), **cache):
     return steps
 
 
-def add(scheduler, name, tokens, keep):
+def add(scheduler, name, tokens, keep, state):
     from vllm import SamplingParams
     from vllm.utils.hashing import sha256
     from vllm.v1.core.kv_cache_utils import get_request_block_hasher
     from vllm.v1.request import Request
 
-    params = SamplingParams(max_tokens=1, extra_args={vllm_scheduler.KEEP: keep})
+    params = SamplingParams(max_tokens=1, extra_args={vllm_scheduler.KEEP: keep, vllm_scheduler.STATE: state})
     hasher = get_request_block_hasher(scheduler.hash_block_size, sha256)
     scheduler.add_request(request := Request(name, tokens, params, None, block_hasher=hasher))
     return request

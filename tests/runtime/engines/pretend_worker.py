@@ -120,12 +120,13 @@ class Traffic:
         return self._states[-1]
 
     def prompts(self):
-        """Yields one request's prompts as (tokens, keep). Its questions begin alike, as real ones do."""
+        """Yields one request's prompts as (tokens, keep, the state's length). Its questions begin alike."""
         draw, state, opening = self._draw, self._state(), self._tokens(self._draw.choice([0, 5]))
         keeps = draw.choices(["state", "nothing", "options"], [8, 1, 1])[0]
         for _ in range(draw.choice([1, 2, 5])):
             tokens = state + opening + self._tokens(draw.choice([1, 5, 40, 100, 300, 1000]))
-            yield tokens, {"state": len(state) // UNIT * UNIT, "nothing": 0, "options": len(tokens) - 1}[keeps]
+            keep = {"state": len(state) // UNIT * UNIT, "nothing": 0, "options": len(tokens) - 1}[keeps]
+            yield tokens, keep, len(state)
 
 
 def faults(folder, seeds, engine_args=(), forced_unit=None, **cache):

@@ -65,7 +65,7 @@ def test_clef_loads_every_tensor_but_those_of_its_head(on_cuda, release_of):
 
 
 def question(state, number=0, keep=True):
-    return [*state, *[number] * 40], len(state) if keep else 0
+    return [*state, *[number] * 40], len(state) if keep else 0, len(state)
 
 
 def state(length, first=0):
@@ -95,7 +95,7 @@ def test_a_new_turn_takes_two_steps_also_across_a_blocks_end(steps, old):
 
 @pytest.mark.vllm
 def test_a_question_about_a_cached_state_takes_one_step_and_is_not_kept(steps):
-    asked = ([*state(BLOCK - 64), *[0] * 200], BLOCK - 64)
+    asked = ([*state(BLOCK - 64), *[0] * 200], BLOCK - 64, BLOCK - 64)
     assert steps([[asked], [asked]]) == [{0: (BLOCK - 64, BLOCK + 136)}]
 
 
@@ -143,8 +143,9 @@ def test_the_second_state_with_an_opening_keeps_it_for_the_third(steps):
 
 
 @pytest.mark.vllm
-def test_a_short_opening_is_not_worth_a_step(steps):
-    assert steps([[forked(64, ending) for ending in (1, 2)]])[0] == {0: (0, 320), 1: (0, 320)}
+def test_a_short_opening_is_kept_once_several_states_have_had_it_even_if_they_are_not(steps):
+    waves = [[question([*state(64), *[ending] * 64], keep=False)] for ending in (1, 2, 3, 4)]
+    assert [steps(waves[:count])[0] for count in (2, 3, 4)] == [{0: (0, 168)}, {0: (0, 64)}, {0: (64, 168)}]
 
 
 @pytest.mark.vllm

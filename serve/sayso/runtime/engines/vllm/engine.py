@@ -86,8 +86,10 @@ class VllmEngine(BlockCacheEngine):
 
         try:
             arguments = _arguments(weights, settings, device)
-            # The offline class's batch sizes suit prefill; AsyncLLM's own default is 2,048 tokens.
-            options: dict[str, Any] = {"usage_context": UsageContext.LLM_CLASS}
+            # On a GPU, the offline class's large batches suit prefill. A CPU gains nothing beyond the server's 2,048
+            # tokens, and it would idle whenever all of its requests had ended in one step.
+            usage = UsageContext.OPENAI_API_SERVER if device == "cpu" else UsageContext.LLM_CLASS
+            options: dict[str, Any] = {"usage_context": usage}
             if export:
                 arguments.served_model_name = export.model
                 options["stat_loggers"] = [_stat_logger(export)]
@@ -172,14 +174,14 @@ class VllmEngine(BlockCacheEngine):
             # A prompt that could not be split does not say where its state ends, so all of it is kept.
             keep = keep if prompt.prefix.tokens else len(prompt) - 1
             reply = await (
-                self._score(request, prompt, keep) if self._scorer else self._generate(request, labels, keep)
+                self._score(request, prompt, keep) if self._scorer else self._generate(request, prompt, labels, keep)
             )
         except Exception as error:
             raise (EngineCrashError if self._llm.errored else EngineError)(f"vLLM failed: {one_line(error)}") from error
         self.record_request(prompt, reply.cached_tokens, keep=keep)
         return reply
 
-    async def _generate(self, request: Any, labels: Sequence[int], keep: int) -> Reply:
+    async def _generate(self, request: Any, prompt: Prompt, labels: Sequence[int], keep: int) -> Reply:
         from vllm import SamplingParams
 
         count = next(count for count in _LABEL_COUNTS if count >= len(labels))
@@ -189,7 +191,7 @@ class VllmEngine(BlockCacheEngine):
             detokenize=False,
             logprob_token_ids=[*labels, *[labels[-1]] * (count - len(labels))],
             skip_clone=True,
-            extra_args={vllm_scheduler.KEEP: keep},
+            extra_args={vllm_scheduler.KEEP: keep, vllm_scheduler.STATE: len(prompt.prefix.tokens)},
         )
         outputs = self._llm.generate(request, params, str(next(self._request_ids)), lora_request=self._adapter)
         output = [output async for output in outputs][-1]
@@ -204,6 +206,7 @@ class VllmEngine(BlockCacheEngine):
         asked = {
             # Only a hybrid model has to choose which states are worth keeping.
             vllm_scheduler.KEEP: keep if self.snapshot_unit else len(prompt.prefix.tokens),
+            vllm_scheduler.STATE: len(prompt.prefix.tokens),
             vllm_args.MARKS: prompt.marks,
             vllm_args.TAIL: tail if prompt.marks else 1,
         }

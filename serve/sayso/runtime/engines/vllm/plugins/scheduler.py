@@ -23,6 +23,8 @@ from sayso.runtime.engines.completions import MIN_SAVING
 NAME = f"{__name__}.scheduler"
 # The key among a request's extra arguments. Its value is the number of leading tokens to keep in the cache.
 KEEP = "sayso_keep"
+# The key for the length of its state, whose opening may be worth keeping even if the state is not.
+STATE = "sayso_state"
 # The share of the cache that running prompts may take, unless that leaves a batch fewer prompts than this.
 RUNNING_SHARE = 1 / 3
 FEWEST_RUNNING = 8
@@ -60,7 +62,7 @@ def scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
     if not vllm_config.model_config.is_hybrid:
         coordinator = built.kv_cache_manager.coordinator
         cache_blocks = coordinator.cache_blocks
-        coordinator.cache_blocks = lambda request, tokens: cache_blocks(request, min(tokens, _kept(request)))
+        coordinator.cache_blocks = lambda request, tokens: cache_blocks(request, min(tokens, _argument(request, KEEP)))
         return built
     snapshots = _Snapshots(built, is_cpu=vllm_config.device_config.device_type == "cpu")
     _stop_at_snapshots(built, snapshots)
@@ -75,9 +77,9 @@ def scheduler(*, vllm_config: Any, **arguments: Any) -> Any:
     return built
 
 
-def _kept(request: Any) -> int:
+def _argument(request: Any, key: str) -> int:
     extra = request.pooling_params.extra_kwargs if request.pooling_params else request.sampling_params.extra_args
-    return int((extra or {}).get(KEEP, 0))
+    return int((extra or {}).get(key, 0))
 
 
 class _Snapshots:
@@ -89,37 +91,43 @@ class _Snapshots:
         self._hashes_in_unit = self._unit // built.hash_block_size
         # For each prefix of a recent state, the prefix that is one unit longer in the first such state.
         self._longer: dict[bytes, bytes] = {}
-        self._forks: set[bytes] = set()
+        # For each prefix where other states have parted from that one, a few of their longer prefixes.
+        self._branches: dict[bytes, set[bytes]] = {}
 
     def note(self, request: Any) -> None:
         if len(self._longer) > _REMEMBERED_UNITS:
             # This loses little, because the forks' snapshots stay in the cache.
-            self._longer, self._forks = {}, set()
+            self._longer, self._branches = {}, {}
         for prefix, longer in pairwise(self._prefixes(request)):
             if self._longer.setdefault(prefix, longer) != longer:
-                self._forks.add(prefix)
+                branches = self._branches.setdefault(prefix, set())
+                if len(branches) * self._unit < MIN_SAVING:
+                    branches.add(longer)
 
     def _prefixes(self, request: Any) -> list[bytes]:
-        step = self._hashes_in_unit
-        return list(request.block_hashes[step - 1 : self.last(request) // self._unit * step : step])
+        step, length = self._hashes_in_unit, max(_argument(request, KEEP), _argument(request, STATE))
+        return list(request.block_hashes[step - 1 : length // self._unit * step : step])
 
     def hash_at(self, request: Any, position: int) -> bytes:
         return bytes(request.block_hashes[position // self._unit * self._hashes_in_unit - 1])
 
     def last(self, request: Any) -> int:
-        return _kept(request) // self._unit * self._unit
+        return _argument(request, KEEP) // self._unit * self._unit
 
-    def forks(self, request: Any) -> list[int]:
-        return [units * self._unit for units, prefix in enumerate(self._prefixes(request), 1) if prefix in self._forks]
+    def forks(self, request: Any) -> dict[int, int]:
+        """Returns the number of branches at each of the state's forks, by position."""
+        prefixes = enumerate(self._prefixes(request), 1)
+        return {units * self._unit: len(self._branches[each]) for units, each in prefixes if each in self._branches}
 
     def ahead(self, request: Any, start: int) -> list[int]:
         """Returns the positions of the snapshots that a prompt has yet to leave."""
-        if start >= (last := self.last(request)):
-            return []
+        last = self.last(request)
         last_block = last // self._block * self._block
         second = [last_block] if last_block - start >= SECOND_SNAPSHOT_BLOCKS * self._block else []
+        # A short opening, such as a system prompt, is worth a step only once several states have had it.
+        forks = [fork for fork, branches in self.forks(request).items() if (fork - start) * branches >= MIN_SAVING]
         # A state that was edited again and again has many forks, so only the last is kept.
-        return [last, *second, *(fork for fork in self.forks(request)[-1:] if fork - start >= MIN_SAVING)]
+        return [position for position in (last, *second, *forks[-1:]) if position > start]
 
     def begins_slowly(self, request: Any) -> bool:
         """The rest of a burst arrives during its first step, and by then a whole state would be past their fork.
@@ -144,7 +152,7 @@ def _stop_at_snapshots(built: Any, snapshots: _Snapshots) -> None:
     def next_chunk(request: Any, room: int, *found: int) -> int:
         start = request.num_computed_tokens + sum(found)
         stop = min(snapshots.ahead(request, start), default=request.num_prompt_tokens)
-        if not start and snapshots.begins_slowly(request):
+        if start < MIN_SAVING and snapshots.begins_slowly(request):
             stop = min(stop, FIRST_STEP)
         return int(stop - start if 0 < stop - start <= room else vllms_own(request, room, *found))
 
@@ -156,9 +164,9 @@ def _cache_up_to_snapshots(coordinator: Any, snapshots: _Snapshots) -> None:
     cache_blocks = coordinator.cache_blocks
 
     def cache(request: Any, tokens: int) -> None:
-        if tokens > (last := snapshots.last(request)):
+        length, last, forks = request.num_prompt_tokens, snapshots.last(request), snapshots.forks(request)
+        if tokens > last and tokens not in forks:
             return
-        length, forks = request.num_prompt_tokens, snapshots.forks(request)
         # When more of an attention block is cached, vLLM forgets the fork within it, so that is named again.
         passed = [fork for fork in forks if fork <= request.num_computed_tokens]
         for snapshot in (tokens if tokens in forks else last, *passed):
@@ -187,8 +195,9 @@ def _compute_each_snapshot_once(built: Any, snapshots: _Snapshots) -> None:
 
     def announce_chunk(request: Any, room: int, *found: int) -> int:
         start = request.num_computed_tokens + sum(found)
-        block_ends = range(start // block * block + block, snapshots.last(request), block)
-        computing.update(snapshots.hash_at(request, end) for end in (*block_ends, *snapshots.ahead(request, start)))
+        ahead = snapshots.ahead(request, start)
+        block_ends = range(start // block * block + block, max(ahead, default=0), block)
+        computing.update(snapshots.hash_at(request, end) for end in (*block_ends, *ahead))
         return int(next_chunk(request, room, *found))
 
     def may_start(request: Any) -> bool:
