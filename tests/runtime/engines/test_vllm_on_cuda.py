@@ -119,6 +119,12 @@ def test_a_long_state_that_comes_back_with_another_ending_resumes_from_its_last_
 
 
 @pytest.mark.vllm
+def test_a_long_state_is_kept_at_its_last_block_however_its_steps_fall(steps):
+    waves = [[forked(4 * BLOCK, ending)] for ending in (1, 2)]
+    assert steps(waves, device="cpu")[0] == {0: (4 * BLOCK, 4 * BLOCK + 256)}
+
+
+@pytest.mark.vllm
 def test_when_the_prompt_that_computes_a_state_is_cancelled_the_next_takes_over(steps):
     long, end = state(5 * BLOCK + 256), 5 * BLOCK + 256
     found = steps([[question(long, number) for number in range(3)]], 0)

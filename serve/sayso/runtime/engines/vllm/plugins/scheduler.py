@@ -16,6 +16,7 @@ import inspect
 import pkgutil
 from itertools import pairwise
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from sayso.operation.patching import require_names
 from sayso.runtime.engines.completions import MIN_SAVING
@@ -93,6 +94,8 @@ class _Snapshots:
         self._longer: dict[bytes, bytes] = {}
         # For each prefix where other states have parted from that one, a few of their longer prefixes.
         self._branches: dict[bytes, set[bytes]] = {}
+        # The tokens that each prompt found in the cache.
+        self._found: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
     def note(self, request: Any) -> None:
         if len(self._longer) > _REMEMBERED_UNITS:
@@ -121,9 +124,12 @@ class _Snapshots:
 
     def ahead(self, request: Any, start: int) -> list[int]:
         """Returns the positions of the snapshots that a prompt has yet to leave."""
+        if not request.num_computed_tokens:
+            self._found[request] = start
         last = self.last(request)
         last_block = last // self._block * self._block
-        second = [last_block] if last_block - start >= SECOND_SNAPSHOT_BLOCKS * self._block else []
+        new_blocks = (last_block - self._found.get(request, 0)) // self._block
+        second = [last_block] if new_blocks >= SECOND_SNAPSHOT_BLOCKS else []
         # A short opening, such as a system prompt, is worth a step only once several states have had it.
         forks = [fork for fork, branches in self.forks(request).items() if (fork - start) * branches >= MIN_SAVING]
         # A state that was edited again and again has many forks, so only the last is kept.
