@@ -86,8 +86,8 @@ class VllmEngine(BlockCacheEngine):
 
         try:
             arguments = _arguments(weights, settings, device)
-            # On a GPU, the offline class's large batches suit prefill. A CPU gains nothing beyond the server's 2,048
-            # tokens, and it would idle whenever all of its requests had ended in one step.
+            # On a GPU, the offline class's large batches suit prefill. A CPU gains little beyond the server's 2,048
+            # tokens, and a new request waits for the step that is running.
             usage = UsageContext.OPENAI_API_SERVER if device == "cpu" else UsageContext.LLM_CLASS
             options: dict[str, Any] = {"usage_context": usage}
             if export:
