@@ -234,7 +234,8 @@ def _requests(states: Iterable[Content], questions: QuestionMap | type[BaseModel
     is_no_list = isinstance(states, str | bytes | Mapping | set | frozenset) or hasattr(states, "columns")
     if is_no_list or not isinstance(states, Iterable):
         raise InvalidRequestError([Problem(loc=["states"], msg="Input should be a list", type="list_type")])
-    requests = about_each(states, _request("", questions))
+    # Its answers are not sent as one response, so their number needs no limit.
+    requests = about_each(states, _request("", questions).changed(batch_size=1))
     return [each if isinstance(each, SaysoError) else _with_own_state(each) for each in requests]
 
 

@@ -134,8 +134,8 @@ class Request:
     is_overflow: bool = False
     # A cascade has sent these questions on, because an earlier model was unsure of them.
     is_referred: bool = False
-    # The number of states in its HTTP batch. Only a replica knows how large the answers to a saved question are.
-    batch_size: int = 1
+    # The number of states in its HTTP batch, or 0. Only a replica knows how large the answers to a saved question are.
+    batch_size: int = 0
     # If the request is traced: its gateway's span, in the form of a traceparent header.
     trace: str | None = None
 

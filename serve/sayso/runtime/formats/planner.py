@@ -148,7 +148,7 @@ class Checkpoint:
         fits, questions = self.calibration, request.questions
         matches = fits.match_jointly(questions) if self.answers_jointly else list(map(fits.match, questions))
         if saved := [match.question for match in matches if match and match.question.saved]:
-            check_echoed(request.batch_size * sum(question.echoed for question in saved))
+            check_echoed(max(1, request.batch_size) * sum(question.echoed for question in saved))
         pairs = zip(request.questions, matches, strict=True)
         asked = (match.question if match else question for question, match in pairs if not _is_learned(match))
         plans = self._unfitted_plans(request, tuple(asked), with_features=any(map(_is_learned, matches)))

@@ -12,7 +12,7 @@ from typing import Self, TypeVar
 
 from sayso.core.decision import Outcome, Provenance, Request, Result, Usage, Work
 from sayso.core.saved import SavedQuestion
-from sayso.errors import OUT_OF_TIME, OverloadedError, RequestError, SaysoError, UnanswerableError
+from sayso.errors import OUT_OF_TIME, OverloadedError, RequestError, SaysoError, TooLongError, UnanswerableError
 from sayso.operation import metrics
 from sayso.operation.reloading import Reloader
 from sayso.operation.settings import ModelSettings
@@ -139,12 +139,8 @@ class Replica:
                             await room.acquire()
                             tasks.create_task(decide(slice(at, at + size), started := asyncio.Event()))
                             await started.wait()
-        if len(requests) == 1 and isinstance(refusal := outcomes[0], RequestError):
-            # A lone state's questions are checked apart only after a refusal, to see whether they caused it.
-            try:
-                await _prepared(checkpoint, requests[0])
-            except RequestError:
-                raise refusal from None
+        if len(requests) == 1:
+            await _raise_if_of_questions(checkpoint, requests[0], outcomes[0])
         return outcomes
 
     async def _outcomes(
@@ -276,6 +272,16 @@ async def _prepared(checkpoint: Checkpoint, request: Request) -> Checkpoint:
     """Raises if the request's questions are at fault."""
     questions_alone = dataclasses.replace(request, state="", images=())
     return await _off_loop_if_large(partial(checkpoint.prepared_for, questions_alone), checkpoint, [questions_alone])
+
+
+async def _raise_if_of_questions(checkpoint: Checkpoint, request: Request, outcome: Outcome) -> None:
+    """A lone state's questions are checked apart only after a refusal, to see whether they caused it."""
+    # For a length, that tokenizes them all again, and only a batch needs to know.
+    if isinstance(outcome, RequestError) and (request.batch_size or not isinstance(outcome, TooLongError)):
+        try:
+            await _prepared(checkpoint, request)
+        except RequestError:
+            raise outcome from None
 
 
 async def _off_loop_if_large(tokenize: Callable[[], T], checkpoint: Checkpoint, requests: Sequence[Request]) -> T:
