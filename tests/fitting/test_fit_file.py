@@ -17,6 +17,7 @@ PATH = Path("fits.json")
 EVERY_CHOICE = Fit(type="choice", temperature=2, rows=20)
 REORDERED = TEAM | {"criteria": dict.fromkeys(reversed(TEAMS))}
 WIDER = TEAM | {"criteria": dict.fromkeys([*TEAMS, "legal"])}
+CUT = Threshold(top=0.9, max_error=0.1, risk=0.1)
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -79,9 +80,29 @@ def test_of_wordings_that_are_saved_together_the_widest_and_then_the_commonest_i
     ],
 )
 def test_a_replacement_may_take_neither_the_name_nor_x_act_from_clients(new, reason):
-    add(fit_for("team", TEAM, threshold=Threshold(top=0.9, max_error=0.1, risk=0.1)))
+    add(fit_for("team", TEAM, threshold=CUT))
     with pytest.raises(DataError, match=reason):
         add(new)
+
+
+@pytest.mark.parametrize(
+    ("new", "reason"),
+    [
+        (fit_for("team", WIDER), "would lose x_act"),
+        (fit_for("team", TEAM | {"criteria": dict.fromkeys(TEAMS[:2])}, threshold=CUT), "lacks 1 of .* 'other'"),
+    ],
+)
+def test_a_new_wording_may_take_neither_x_act_nor_an_option_from_clients_that_ask_by_name(new, reason):
+    add(old := fit_for("team", TEAM, threshold=CUT))
+    with pytest.raises(DataError, match=f"clients that ask by name.* {reason}"):
+        add(new)
+    assert f"by name now gets {new.id}" in " ".join(add(new, force=True)) and saved() == [new, old]
+
+
+def test_a_lost_threshold_is_put_down_to_the_rows_if_one_was_asked_for():
+    add(fit_for("team", TEAM, threshold=CUT))
+    with pytest.raises(DataError, match=r"has no threshold\. Too few rows\."):
+        fit_file.add(PATH, "m", SERVED, [Candidate(fit_for("team", TEAM), why_no_threshold="Too few rows")])
 
 
 def test_a_fit_of_another_kind_or_model_is_compared_by_its_scores_on_the_same_suite():

@@ -57,6 +57,16 @@ def test_a_suite_that_has_grown_replaces_its_fit_and_wrong_labels_do_not(folder,
     assert Path("fits.json.old-2").read_bytes() == good
 
 
+def test_a_new_option_is_saved_unless_the_old_ones_get_much_worse(folder, learn):
+    learn(BANKING[BANKING["intent"] != "report_fraud"][:350]).save("fits.json")
+    noisy = misled(BANKING, 0.6).where(BANKING.index.to_series() % 4 > 0, BANKING, axis=0)
+    noisy["part"] = ["train" if at % 4 else "test" for at in noisy.index]
+    with pytest.raises(DataError, match=r"ask by name\. On \d+ rows of the old options"):
+        learn(noisy, split="part").save("fits.json")
+    learn(BANKING).save("fits.json")
+    assert [len(fit.asked.options) for fit in Calibration.read(Path("fits.json")).fits] == [15, 14]
+
+
 def test_rows_that_the_old_fit_learned_from_do_not_count(folder, learn):
     learn(BANKING[:300], fit_share=1).save("fits.json")
     with pytest.raises(DataError, match="There are 0 rows that neither learned from, and a comparison needs 30"):

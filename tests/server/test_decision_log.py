@@ -108,11 +108,12 @@ async def test_feedback_at_another_gateway_joins_only_its_own_tenants_decisions(
     with pytest.raises(DataError, match="--tenant: 'acme', 'bolt'"):
         invoke("suite build log -o suite")
     notes = invoke("suite build log --tenant acme -o suite", "stderr")
-    assert {state: case.labels for state, case in cases().items()} == {
-        '{"text": "own"}': {"late": "true", "team": "shipping", "urgency": "2"},
-        '"two"': {"urgency": "1"},
-    }
-    for reason in ("decision of this tenant: 3", "no such question: 1", "options: 1", "same state and question: 1"):
+    assert sorted(list(case.labels.items()) for case in open_suite(Path("suite")).cases()) == [
+        [("late", "true")],
+        [("late", "true"), ("team", "shipping"), ("urgency", "2")],
+        [("urgency", "1")],
+    ]
+    for reason in ("decision of this tenant: 3", "no such question: 1", "options: 1"):
         assert reason in notes
     invoke("suite build log --tenant bolt -o other")
     assert [case.labels for case in cases("other").values()] == [{"late": "false"}]

@@ -37,6 +37,7 @@ ROUTES = {
     "trial": {"model": "new", "shadow": "old"},
     "steps": {"cascade": ["new", "plain"]},
     "late": {"cascade": ["plain", "new"]},
+    "onto": {"cascade": ["new", "old"]},
 }
 
 
@@ -161,6 +162,11 @@ async def test_a_cascade_sends_a_referred_name_on_in_its_wording(server, llama, 
         assert_agrees(answer, oracle_for(llama).probabilities(OTHER, question), FLOAT32)
     assert (await server.ask("late", "intent"))["x_fit_id"] == NEW_FIT.id
     assert [line.answers["q"].saved for line in (await logged(lines.DecisionLine, 4))[1:3]] == ["gated", "doubt"]
+
+
+async def test_a_referred_answer_stands_if_the_cascades_last_model_lacks_its_wording(server):
+    answer = (await server.post("onto", {"intent": DOUBT})).json()["answers"]["intent"]
+    assert (answer["x_model"], answer["x_act"], answer["x_refer"]) == ("new", False, "unsure")
 
 
 async def test_a_split_asks_the_model_that_knows_the_question_even_at_a_weight_of_0(server):

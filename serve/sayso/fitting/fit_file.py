@@ -9,7 +9,7 @@ from sayso.core import documents
 from sayso.core.arguments import argument
 from sayso.core.decision import is_made_up
 from sayso.errors import DataError
-from sayso.fitting.replacement import Candidate, Finding, judge
+from sayso.fitting.replacement import Candidate, Finding, harm_by_name, judge
 from sayso.runtime.calibration.file import Calibration, Fit
 from sayso.runtime.calibration.fits import sorted_text
 from sayso.runtime.calibration.source import MAX_BYTES
@@ -83,6 +83,12 @@ def add(
         for new in changed
         if new.objection and (old := next((old for old in kept if _wins_over(new.fit, old)), None))
     ]
+    by_name = _taking_names(earlier, file, kept, changed)
+    refusals += [
+        f"The new wording of {old.question!r} would answer the clients that ask by name. {harm}"
+        for old, new in by_name
+        if (harm := harm_by_name(new, old))
+    ]
     if refusals and not force:
         documents.write(aside := Path(f"{path}.refused"), [text], mode & documents.mode_from(path))
         raise DataError(
@@ -92,6 +98,7 @@ def add(
 
     notes = [f"The file's earlier fit {old.name} is replaced. {found.evidence}" for old, found in findings]
     notes += _kept_notes(kept, candidates, path)
+    notes += [f"A client that asks for {old.question!r} by name now gets {new.fit.id}." for old, new in by_name]
     if earlier and documents.mode_from(path) & ~mode:
         notes.append(f"{path} is now as private as the rows that were fitted. Check that your server can read it.")
     if earlier:
@@ -148,6 +155,19 @@ def _wordings(fit: Fit) -> list[str]:
 
 def _saved_name(fit: Fit) -> str | None:
     return fit.question if fit.question and not is_made_up(fit.question, fit.type) else None
+
+
+def _taking_names(
+    earlier: Calibration | None, file: Calibration, kept: Sequence[Fit], candidates: Sequence[Candidate]
+) -> list[tuple[Fit, Candidate]]:
+    """Returns each kept fit that was the newest of its name, with the new wording that now is."""
+    by_id, saved = {new.fit.id: new for new in candidates}, file.saved_questions()
+    before = earlier.saved_questions() if earlier else {}
+    return [
+        (old, by_id[saved[name][0].id])
+        for name, (old, *_) in before.items()
+        if old in kept and saved[name][0].id in by_id
+    ]
 
 
 def _wins_over(new: Fit, kept: Fit) -> bool:

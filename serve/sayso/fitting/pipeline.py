@@ -55,7 +55,10 @@ class Fits(Shown):
         raises `DataError` and leaves the file unchanged if a fit is worse than the one that it would replace, cannot
         be compared with it, or is not recommended.
         """
-        new = [Candidate(each.fit, each.roles.held_out, each.objection) for each in self.fitted]
+        new = [
+            Candidate(each.fit, each.roles.held_out, each.objection, each.cut and each.cut.reason)
+            for each in self.fitted
+        ]
         return fit_file.add(Path(path), self.target.model, self.target.provenance or {}, new, self.mode, force=force)
 
     def blocks(self) -> Iterator[Block]:

@@ -33,6 +33,8 @@ class Candidate:
     held_out: Rows | None = None
     # Why it is not recommended, if it is not.
     objection: str | None = None
+    # Why it has no threshold, if one was asked for.
+    why_no_threshold: str | None = None
 
 
 class Finding(NamedTuple):
@@ -43,9 +45,8 @@ class Finding(NamedTuple):
 
 def judge(new: Candidate, old: Fit, *, is_same_model: bool, among: int = 1) -> Finding:
     """`among` is the number of fits that are judged together."""
-    if old.threshold and not new.fit.threshold:
-        advice = f"That was made with {argument('max_error', old.threshold.max_error)}"
-        return Finding(False, f"Answers would lose x_act, which only the old one gives. {advice}.")
+    if loss := _loss_of_act(new, old):
+        return Finding(False, loss)
     rows = new.held_out
     # A head reads one model's features, and a temperature its answers to one prompt.
     has_same_inputs = bool(new.fit.head and old.head) or (
@@ -64,6 +65,39 @@ def judge(new: Candidate, old: Fit, *, is_same_model: bool, among: int = 1) -> F
     if _is_same_suite(new.fit, old):
         return Finding(True, "Both are made from one suite, which has too few other rows to compare them on.")
     return Finding(False, f"There are {count} rows {which}, and a comparison needs {FEWEST_COMPARED}.")
+
+
+def harm_by_name(new: Candidate, old: Fit) -> str | None:
+    """A new wording replaces nothing, but takes the clients that ask by name. This says what they would lose."""
+    if loss := _loss_of_act(new, old):
+        return loss
+    if not (old.asked and new.fit.asked and new.fit.type == old.type):
+        return None
+    if lost := [option for option in old.asked.options if option not in new.fit.asked.options]:
+        return f"It lacks {len(lost):,} of the old one's options, such as {lost[0][:80]!r}."
+    if not (new.held_out and new.fit.head and old.head and old.seen):
+        return None
+    is_old_option = numpy.array([option in old.asked.options for option in new.fit.asked.options])
+    rows = new.held_out.take(is_old_option[new.held_out.labels] & old.seen.lacks(new.held_out.states))
+    if len(rows.labels) < FEWEST_COMPARED:
+        return None
+    ours, theirs = _graded(rows, new.fit).right, _graded(_in_order_of(old, new.fit, rows), old).right
+    # A new option takes a few rows from those that are near it, so only a large fall counts.
+    if (theirs - ours).mean() <= _MOST_ALLOWANCE + sem(theirs - ours):
+        return None
+    return (
+        f"On {len(ours):,} rows of the old options that neither learned from, its accuracy is {ours.mean():.1%} "
+        f"against the old one's {theirs.mean():.1%}."
+    )
+
+
+def _loss_of_act(new: Candidate, old: Fit) -> str | None:
+    if not old.threshold or new.fit.threshold:
+        return None
+    cause = f"That was made with {argument('max_error', old.threshold.max_error)}"
+    if new.why_no_threshold:
+        cause = f"The new one has no threshold. {new.why_no_threshold}"
+    return f"Answers would lose x_act, which only the old one gives. {cause}."
 
 
 def _is_same_suite(new: Fit, old: Fit) -> bool:
@@ -117,8 +151,8 @@ def _graded(rows: Rows, fit: Fit) -> Graded:
 
 
 def _in_order_of(old: Fit, new: Fit, rows: Rows) -> Rows:
-    """Two heads of one question may have its options in different orders."""
+    """Two heads may have their options in different orders. The rows' labels must be among the old one's."""
     if not (old.asked and new.asked):
         return rows
     positions = {option: at for at, option in enumerate(old.asked.options)}
-    return dataclasses.replace(rows, labels=numpy.array([positions[o] for o in new.asked.options])[rows.labels])
+    return dataclasses.replace(rows, labels=numpy.array([positions.get(o, -1) for o in new.asked.options])[rows.labels])

@@ -23,7 +23,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def write_log(*labelled, fit="learned:team", with_states=True):
+def write_log(*labelled, fit="learned:team", with_states=True, sent="team"):
     """Each of `labelled` is a question and a label. The states are "logged 0" and so on."""
     key, decisions, feedback = lines.make_key(Path("log")), [], []
     for at, (written, label) in enumerate(labelled):
@@ -37,9 +37,9 @@ def write_log(*labelled, fit="learned:team", with_states=True):
             act=None,
             asked=Asked(instructions=question.instructions, options=question.options) if with_states else None,
         )
-        fields = {"model": "m", "state_hash": lines.state_hash(key, state), "images": 0, "answers": {"team": answer}}
+        fields = {"model": "m", "state_hash": lines.state_hash(key, state), "images": 0, "answers": {sent: answer}}
         decisions.append(lines.DecisionLine(**common, **fields, state=state if with_states else None))
-        feedback.append(lines.FeedbackLine(**common, labels={"team": label}))
+        feedback.append(lines.FeedbackLine(**common, labels={sent: label}))
     for stem, written in (("decisions", decisions), ("feedback", feedback)):
         documents.write(Path(f"log/{stem}-0.jsonl"), (documents.line(line.model_dump()) for line in written))
 
@@ -63,6 +63,11 @@ def test_after_the_option_is_served_the_rows_of_old_clients_and_of_the_table_joi
     write_log((TEAM, "Legal"), (WIDER, "legal"), (TEAM, "other"), (WIDER, "fraud"))
     suite = build_suite([FRAME, "log"], questions={"team": TEAM})
     assert options(suite) == {(*TEAMS, "legal", "fraud")} and suite.label_counts()["team"]["legal"] == 2
+
+
+def test_feedback_reaches_the_fitted_question_whatever_its_client_called_it():
+    write_log((TEAM, "legal"), sent="topic")
+    assert build_suite([FRAME, "log"], questions={"team": TEAM}).questions == {"team": WIDER}
 
 
 def test_a_log_without_states_needs_only_the_newest_wording():

@@ -10,7 +10,7 @@ from typing import Any
 
 from sayso.core import documents, strict_json
 from sayso.core.arguments import argument
-from sayso.core.decision import Content, Question
+from sayso.core.decision import Content, Question, is_made_up
 from sayso.core.questions import Query, validate
 from sayso.data.suites.new_options import NewOptions
 from sayso.data.suites.suite import Notes
@@ -42,6 +42,15 @@ class States:
                 if question_hash(wording) == answer.question_sha256:
                     return dataclasses.replace(wording, name=name)
         return None
+
+
+def _lasting_name(sent: str, decision: DecisionLine) -> str:
+    """Clients name a question as they like, so its rows take the name of its saved question or its fit."""
+    answer = decision.answers[sent]
+    kind, _, fitted = (answer.fit or "type:").partition(":")
+    name = answer.saved or (sent if kind == "type" or is_made_up(fitted, answer.type) else fitted)
+    # Another of the request's questions may have that name.
+    return sent if name in decision.answers else name
 
 
 @dataclass(slots=True)
@@ -94,27 +103,24 @@ class Join:
     def _requests(self) -> Iterator[bytes]:
         feedback = self._feedback()
         known: dict[tuple[str, str], Question | None] = {}
-        seen: set[tuple[str, str]] = set()
         for decision, labels, state in self._with_states(self._decisions(feedback)):
-            questions = {}
+            questions, used = {}, []
             self._leave_out(len(labels.keys() - decision.answers.keys()), "their request had no such question")
-            for name, answer in decision.answers.items():
-                if name not in labels:
+            for sent, answer in decision.answers.items():
+                if sent not in labels:
                     continue
+                name = _lasting_name(sent, decision)
                 key = name, answer.question_sha256
                 if self.states and not answer.asked and key not in known:
                     known[key] = self.states.question(name, answer)
                 asked = answer.asked.question(name, answer.type) if answer.asked else known.get(key)
                 if not asked:
                     self._leave_out(1, f"their question is not logged, nor in {argument('questions')}")
-                elif (decision.state_hash, answer.question_sha256) in seen:
-                    # Copies would fall into both parts, and make a fit look better than it is.
-                    self._leave_out(1, "an earlier request had the same state and question")
-                elif written := self._labelled(asked, labels[name], answer.fit):
-                    seen.add((decision.state_hash, answer.question_sha256))
+                elif written := self._labelled(asked, labels[sent], answer.fit):
                     questions[name] = written
+                    used.append(answer)
             if questions and (text := self._request(state, questions)):
-                for answer in (decision.answers[name] for name in questions):
+                for answer in used:
                     # A cascade keeps an answer that has no threshold only from its last model.
                     is_referred = answer.act is False or (answer.act is None and bool(answer.model))
                     self.acted, self.referred = self.acted + (answer.act is True), self.referred + is_referred

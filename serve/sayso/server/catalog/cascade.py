@@ -36,7 +36,10 @@ async def decide(
         for at, outcome in zip(asked, found, strict=True):
             if isinstance(outcome, Result):
                 results[at] = _merged(name, results.get(at), _judged(asked[at], outcome))
-            elif isinstance(outcome, RequestError) and model is not models[-1]:
+            elif isinstance(outcome, RequestError) and (
+                model is not models[-1] or (outcome.lacks_fit and at in results)
+            ):
+                # If the last model lacks this wording, an earlier one's answer stands, with its x_act false.
                 _pass_over(name, model, outcome)
             else:
                 errors[at] = outcome
