@@ -71,4 +71,4 @@ def test_a_log_of_version_2_opens_whole_and_knows_what_was_asked_by_name(tmp_pat
         assert written and [line.model_dump() for line in lines.read(log, kind)] == written
     invoke(f"suite build {log} --states {STORED}/tickets.csv -o {tmp_path}")
     [case] = open_suite(tmp_path).cases()
-    assert (case.labels, list(case.questions[0].options)) == ({"topic": "loan"}, ["loan", "pay", "close"])
+    assert (case.labels, list(case.questions[0].options)) == ({"intent": "loan"}, ["loan", "pay", "close"])

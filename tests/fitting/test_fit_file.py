@@ -60,7 +60,7 @@ def test_a_new_wording_replaces_nothing_and_retraining_an_earlier_one_leaves_it_
     add(old)
     notes = add(wider)
     assert saved() == [wider, old] and (f"--retire {old.id}" in notes[0]) == (name == "team")
-    add(again, force=True)
+    assert "--retire" not in " ".join(add(again, force=True))
     assert saved() == [wider, again]
 
 

@@ -57,9 +57,17 @@ def test_a_suite_that_has_grown_replaces_its_fit_and_wrong_labels_do_not(folder,
     assert Path("fits.json.old-2").read_bytes() == good
 
 
+def test_labels_that_have_all_changed_their_meaning_replace_nothing(folder, learn):
+    learn(BANKING).save("fits.json")
+    names = sorted(set(BANKING["intent"]))
+    shifted = BANKING.assign(intent=BANKING["intent"].map(dict(zip(names, numpy.roll(names, 1), strict=True))))
+    with pytest.raises(DataError, match="the labels may have changed their meaning"):
+        learn(shifted).save("fits.json")
+
+
 def test_a_new_option_is_saved_unless_the_old_ones_get_much_worse(folder, learn):
     learn(BANKING[BANKING["intent"] != "report_fraud"][:350]).save("fits.json")
-    noisy = misled(BANKING, 0.6).where(BANKING.index.to_series() % 4 > 0, BANKING, axis=0)
+    noisy = misled(BANKING, 0.8).where(BANKING.index.to_series() % 4 > 0, BANKING, axis=0)
     noisy["part"] = ["train" if at % 4 else "test" for at in noisy.index]
     with pytest.raises(DataError, match=r"ask by name\. On \d+ rows of the old options"):
         learn(noisy, split="part").save("fits.json")

@@ -165,7 +165,7 @@ async def test_a_cascade_sends_a_referred_name_on_in_its_wording(server, llama, 
 
 
 async def test_a_referred_answer_stands_if_the_cascades_last_model_lacks_its_wording(server):
-    answer = (await server.post("onto", {"intent": DOUBT})).json()["answers"]["intent"]
+    answer = (await server.post("onto", {"intent": DOUBT}, state=STATE)).json()["answers"]["intent"]
     assert (answer["x_model"], answer["x_act"], answer["x_refer"]) == ("new", False, "unsure")
 
 

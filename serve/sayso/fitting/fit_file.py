@@ -97,7 +97,7 @@ def add(
         )
 
     notes = [f"The file's earlier fit {old.name} is replaced. {found.evidence}" for old, found in findings]
-    notes += _kept_notes(kept, candidates, path)
+    notes += _kept_notes(kept, candidates, file, path)
     notes += [f"A client that asks for {old.question!r} by name now gets {new.fit.id}." for old, new in by_name]
     if earlier and documents.mode_from(path) & ~mode:
         notes.append(f"{path} is now as private as the rows that were fitted. Check that your server can read it.")
@@ -115,7 +115,10 @@ def retire(path: Path, ids: Collection[str]) -> list[str]:
     if not (kept := [fit for fit in file.fits if fit.id not in ids]):
         raise DataError(f"{path} would have no fit left, and needs one. Serve the model without the file instead.")
     rest = file.model_copy(update={"fits": kept})
-    notes, saved = [f"{fit.name} ({fit.id}) is retired." for fit in file.fits if fit.id in ids], rest.saved_questions()
+    saved, retired = rest.saved_questions(), (fit for fit in file.fits if fit.id in ids)
+    notes = [
+        f"{fit.name} ({fit.id}) is retired. A request in its wording is refused, or gets no fit." for fit in retired
+    ]
     for name, (newest, *_) in file.saved_questions().items():
         if newest.id in ids:
             outcome = f"gets {saved[name][0].id}" if name in saved else "is refused"
@@ -203,14 +206,17 @@ def _merged(olds: Sequence[Fit], successors: Sequence[Candidate | None], candida
     return list(fits.values())
 
 
-def _kept_notes(kept: Sequence[Fit], candidates: Sequence[Candidate], path: Path) -> list[str]:
-    names = {_saved_name(new.fit) for new in candidates} - {None}
-    notes = [
-        f"The file keeps {fit.name} for clients that send its other wording. To retire that, run: "
-        f"sayso fits {path} --retire {fit.id}"
-        for fit in kept
-        if fit.question in names
-    ]
+def _kept_notes(kept: Sequence[Fit], candidates: Sequence[Candidate], file: Calibration, path: Path) -> list[str]:
+    names, notes = {_saved_name(new.fit) for new in candidates} - {None}, []
+    newest = {fits[0].id for fits in file.saved_questions().values()}
+    for fit in (fit for fit in kept if fit.question in names):
+        if fit.id in newest:
+            notes.append(f"A client that asks for {fit.question!r} by name still gets {fit.id}, of a newer wording.")
+        else:
+            notes.append(
+                f"The file keeps {fit.name} for clients that send its other wording. To retire that, run: "
+                f"sayso fits {path} --retire {fit.id}"
+            )
     if others := ", ".join(dict.fromkeys(fit.name for fit in kept if fit.question not in names)):
         notes.append(f"The file keeps {others}. A question's own fit wins over its type's.")
     return notes

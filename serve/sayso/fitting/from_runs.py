@@ -49,6 +49,9 @@ def training_sets(
         asked = [(state, each.record.question_sha256) for state, each in zip(states, answers, strict=True)]
         copies = drop_copies(parts, asked, [each.row.index for each in answers])
         usable = {at: label for at, label in parts["fit"].items() if answers[at].record.probabilities}
+        if parts["fit"] and not usable:
+            reason = answers[min(parts["fit"])].row.error
+            raise DataError(f"Every fit row for {name or kind} failed. The first did so: {reason}")
         warnings += check_rows(str(name or kind), list(usable.values()), copies)
         first, logprobs = answers[min(usable)], _logprobs(answers)
         fit, test = (Rows.of(logprobs, _positions(labels, answers), states) for labels in parts.values())

@@ -130,6 +130,8 @@ def _by_rows(rows: Rows, new: Fit, old: Fit, where: str, among: int) -> Finding:
     ]
     if new.threshold and old.threshold:
         found.append(f"it acts on {ours.acts.mean():.0%} against {theirs.acts.mean():.0%}")
+        if new.threshold.max_error != old.threshold.max_error:
+            found.append(f"it may be wrong on {new.threshold.max_error:.1%} against {old.threshold.max_error:.1%}")
         # A stricter promise is meant to act on less.
         is_stricter = new.threshold.max_error < old.threshold.max_error or new.threshold.risk < old.threshold.risk
         is_worse |= not is_stricter and bool(ours.acts.mean() < theirs.acts.mean() / 2)
@@ -139,6 +141,9 @@ def _by_rows(rows: Rows, new: Fit, old: Fit, where: str, among: int) -> Finding:
     if old.scores and old.scores.accuracy > suspect_from and ours.right.sum() <= theirs.right.sum():
         doubt = f"The old one scored {old.scores.accuracy:.1%} on its own suite, so many new labels may be wrong."
         return Finding(False, f"{evidence} {doubt}")
+    if old.scores and theirs.right.mean() < old.scores.accuracy / 2:
+        doubt = f"The old one scored {old.scores.accuracy:.1%} on its own suite"
+        return Finding(False, f"{evidence} {doubt}, so the labels may have changed their meaning.")
     return Finding(not is_worse, evidence)
 
 

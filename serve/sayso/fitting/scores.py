@@ -179,9 +179,14 @@ def _is_wrong(answer: AnswerRecord) -> bool:
 
 
 def wrong_answers(outcomes: Iterable[RowRecord]) -> list[tuple[RowRecord, AnswerRecord]]:
-    """Returns each answer that differs from its label, with its row. The highest top probability comes first."""
-    wrong = ((row, answer) for row in outcomes for answer in row.answers if _is_wrong(answer))
-    return sorted(wrong, key=lambda pair: -max((pair[1].probabilities or {}).values()))
+    """Returns each wrong answer with its row, and one of a state's copies. The highest top probability comes first."""
+    wrong = {
+        (row.state_sha256 or row.index, answer.question, answer.question_sha256, answer.label): (row, answer)
+        for row in outcomes
+        for answer in row.answers
+        if _is_wrong(answer)
+    }
+    return sorted(wrong.values(), key=lambda pair: -max((pair[1].probabilities or {}).values()))
 
 
 def commonest_confusions(answers: Iterable[AnswerRecord], most: int) -> list[dict[str, Any]]:

@@ -191,6 +191,6 @@ def _reworded(name: str, *, is_joint: bool) -> RequestError:
             "with the questions, their options and their keys in the same order. Or else fit them again."
         )
     return UnsupportedRequestError(
-        f"Question {name!r} was fitted with other instructions or options. Send those, give this "
+        f"Question {name!r} was fitted with other instructions or options. Send those, ask for it by name, give this "
         "one another name, or fit it again. sayso ask --diff shows how they differ."
     )
