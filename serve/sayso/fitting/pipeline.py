@@ -56,7 +56,7 @@ class Fits(Shown):
         be compared with it, or is not recommended.
         """
         new = [
-            Candidate(each.fit, each.roles.held_out, each.objection, each.cut and each.cut.reason)
+            Candidate(each.fit, each.roles.held_out, each.objection, each.cut.reason if each.cut else None)
             for each in self.fitted
         ]
         return fit_file.add(Path(path), self.target.model, self.target.provenance or {}, new, self.mode, force=force)
