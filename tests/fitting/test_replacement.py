@@ -27,7 +27,12 @@ STATES = [documents.digest(at) for at in range(1000)]
 def learn(minilm, tmp_path_factory):
     store = tmp_path_factory.mktemp("store") / "features"
     with sayso.Decider(minilm, engine="transformers") as decider:
-        yield lambda frame, **more: sayso.learn(sayso.build_suite(frame, label="intent", **more), decider, store=store)
+
+        def learned(frame, max_error=None, **more):
+            suite = sayso.build_suite(frame, label="intent", **more)
+            return sayso.learn(suite, decider, max_error=max_error, store=store)
+
+        yield learned
 
 
 def misled(frame, share):
@@ -57,11 +62,25 @@ def test_a_suite_that_has_grown_replaces_its_fit_and_wrong_labels_do_not(folder,
     assert Path("fits.json.old-2").read_bytes() == good
 
 
+def test_a_threshold_can_be_added_though_it_takes_rows_from_the_fit(folder, learn):
+    learn(BANKING).save("fits.json")
+    learn(BANKING, max_error=0.05).save("fits.json")
+    assert Calibration.read(Path("fits.json")).fits[0].threshold
+
+
+def test_an_evaluation_says_that_fits_from_another_suite_may_have_seen_its_rows(folder, learn, minilm):
+    learn(BANKING[:200]).save("fits.json")
+    with sayso.Decider(minilm, calibration="fits.json") as decider:
+        for seed in (0, 1):
+            report = sayso.evaluate(sayso.build_suite(BANKING[:200], label="intent", seed=seed), decider)
+            assert ("from another suite" in str(report)) == bool(seed)
+
+
 def test_labels_that_have_all_changed_their_meaning_replace_nothing(folder, learn):
     learn(BANKING).save("fits.json")
     names = sorted(set(BANKING["intent"]))
     shifted = BANKING.assign(intent=BANKING["intent"].map(dict(zip(names, numpy.roll(names, 1), strict=True))))
-    with pytest.raises(DataError, match="the labels may have changed their meaning"):
+    with pytest.raises(DataError, match="labels may have changed their meaning"):
         learn(shifted).save("fits.json")
 
 

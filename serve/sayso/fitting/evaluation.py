@@ -44,7 +44,10 @@ class Report(Shown):
         if len(shown := self.summary.questions[:_QUESTIONS_SHOWN]) > 1:
             yield by_question(shown)
         yield from (question.advice(self.summary.promise) for question in shown)
-        if unseen_part(self.run) == "test" and shown and "fit" in self.summary.parts:
+        suites = {fit.get("suite_sha256") for fit in self.run.header.target.fits} - {None}
+        if shown and suites - {self.summary.suite_sha256}:
+            yield "The model has fits from another suite. Any row that is in both flatters them, also in the test part."
+        elif unseen_part(self.run) == "test" and shown and "fit" in self.summary.parts:
             yield "The model's fits may have been made from the fit part, so judge it by the test part."
 
     def _page(self, excerpts: Excerpts) -> bytes:

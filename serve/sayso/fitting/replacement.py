@@ -121,8 +121,8 @@ def _by_recorded_scores(new: Fit, old: Fit) -> Finding:
 
 def _by_rows(rows: Rows, new: Fit, old: Fit, where: str, among: int) -> Finding:
     ours, theirs = _graded(rows, new), _graded(_in_order_of(old, new, rows), old)
-    # A fit from clearly fewer rows is likely worse, so chance excuses none of its fall.
-    errors = 0 if new.rows < _FEWER_ROWS * old.rows else norm.isf(_FALSE_ALARMS / among)
+    # A fit from a clearly smaller suite is likely worse, so chance excuses none of its fall.
+    errors = 0 if _suite_rows(new) < _FEWER_ROWS * _suite_rows(old) else norm.isf(_FALSE_ALARMS / among)
     is_worse = _is_fall(theirs.right - ours.right, errors) or _is_fall(ours.brier - theirs.brier, errors)
     found = [
         f"its accuracy is {ours.right.mean():.1%} against the old one's {theirs.right.mean():.1%}",
@@ -141,10 +141,17 @@ def _by_rows(rows: Rows, new: Fit, old: Fit, where: str, among: int) -> Finding:
     if old.scores and old.scores.accuracy > suspect_from and ours.right.sum() <= theirs.right.sum():
         doubt = f"The old one scored {old.scores.accuracy:.1%} on its own suite, so many new labels may be wrong."
         return Finding(False, f"{evidence} {doubt}")
-    if old.scores and theirs.right.mean() < old.scores.accuracy / 2:
-        doubt = f"The old one scored {old.scores.accuracy:.1%} on its own suite"
-        return Finding(False, f"{evidence} {doubt}, so the labels may have changed their meaning.")
+    if old.scores and old.scores.accuracy > theirs.right.mean() + _SUSPECT_FALL:
+        # Rows from feedback are often only harder, so it takes a far larger fall to refuse them.
+        evidence += f" The old one scored {old.scores.accuracy:.1%} on its own suite, so these rows are harder, or the"
+        evidence += " labels may have changed their meaning."
+        is_worse |= bool(theirs.right.mean() < old.scores.accuracy / 2)
     return Finding(not is_worse, evidence)
+
+
+def _suite_rows(fit: Fit) -> int:
+    """A fit's own `rows` leave out those that chose its threshold."""
+    return sum(fit.mix.values()) if fit.mix else fit.rows
 
 
 def _is_fall(losses: Column, standard_errors: float) -> bool:
