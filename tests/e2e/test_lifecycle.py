@@ -19,6 +19,7 @@ import pytest
 from sayso_cluster.launch import folders
 from tests import samples
 from tests.commands import SAYSO, alive, assert_fails_in_one_line, environment, free_port, sayso, serving
+from tests.helm.chart import eventually
 from tests.oracle import FLOAT32, assert_agrees, vector
 
 ONE = {"q": samples.noul()}
@@ -76,9 +77,36 @@ def test_haproxy_starts_under_a_low_limit_on_open_files_in_the_longest_temporary
             assert server.ask("A box.", ONE).status_code == 200
 
 
+def assert_gateways_share_a_rate_and_outlive_its_actor(server, key, rate):
+    """The bodies are empty, so a request that is let in gets a 422 and costs no replica anything."""
+    with httpx.Client(headers={"authorization": f"Bearer {key}"}, timeout=30, trust_env=False) as client:
+
+        def flood(seconds):
+            """Returns the requests let in each second."""
+            statuses, end = [], time.monotonic() + seconds
+            while time.monotonic() < end:
+                statuses.append(client.post(f"{server.url}/v1/systemone", json={}).status_code)
+                time.sleep(0.02)
+            assert set(statuses) == {422, 429}
+            return statuses.count(422) / seconds
+
+        def holds():
+            return flood(4) == pytest.approx(rate, rel=0.2)
+
+        [actor] = eventually(lambda: server.named("ray::RateTotals"), server.log.read_text)
+        eventually(holds, server.log.read_text, period=0)
+        actor.suspend()
+        assert flood(4) >= 0.5 * rate
+        actor.kill()
+        eventually(lambda: set(server.named("ray::RateTotals")) - {actor}, server.log.read_text)
+        eventually(holds, server.log.read_text, period=0)
+
+
 def test_a_dead_replica_or_frozen_proxy_is_passed_over_none_left_is_503_and_a_dead_ray_ends_the_command(llama):
     flags = ("--replicas", 2, "--gateways", 2, "--repeat-cache-mib", 0, "--no-haproxy")
-    with serving(llama, *TRANSFORMERS, *flags) as server:
+    with serving(llama, *TRANSFORMERS, *flags, SAYSO_API_KEYS="any,limited rate=4") as server:
+        assert_gateways_share_a_rate_and_outlive_its_actor(server, "limited", 4)
+
         states = [f"ticket {i}" for i in range(24)]
         before = [server.ask(state, ONE) for state in states]
         homes = [response.headers["x-sayso-replica"] for response in before]
