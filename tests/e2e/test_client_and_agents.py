@@ -85,15 +85,12 @@ def test_a_client_picks_a_model_waits_out_a_rate_limit_and_names_what_is_wrong(s
         client.decide("A box.", {"q": samples.noul()})
 
 
-def test_on_a_split_a_client_raises_only_if_every_state_is_refused(server):
+def test_on_a_split_the_model_that_takes_the_questions_answers_every_state(server):
     questions, states = {"q": samples.score()}, list("abcdefgh")
     with Client(server.url, model="half", key="key") as client:
         models = [each.model for each in client.decide_many(states, {"q": samples.choice(2)})]
-        refused, answered = (states[models.index(name)] for name in ("picky", "plain"))
-        error, decision = client.decide_many([refused, answered], questions)
-        assert isinstance(error, UnsupportedRequestError) and decision.model == "plain"
-        with pytest.raises(UnsupportedRequestError, match="not trained on"):
-            client.decide_many([refused, refused], questions)
+        assert set(models) == {"picky", "plain"}
+        assert {each.model for each in client.decide_many(states, questions)} == {"plain"}
 
 
 def test_both_answer_stored_requests_and_read_features_alike_and_say_what_made_them(both):

@@ -73,7 +73,7 @@ def test_the_python_sdks_parse_every_answer_and_each_dialect_says_whether_to_act
         answers = client.system_one(state=STATE, questions=QUESTIONS).answers
     assert (answers["team"].choice, answers["money"].noul > 0.5, answers["urgency"].score > 0.5) == ("billing", 1, 1)
     expected = server.ask(STATE, QUESTIONS).json()["answers"]["money"]
-    assert expected.keys() == {"type", "noul", "x_fit", "x_act"}
+    assert expected.keys() - {"x_refer"} == {"type", "noul", "x_fit", "x_fit_id", "x_act"}
     text = QUESTIONS["money"]["instructions"]
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, _strict_response_validation=True) as client:
         asked = [{"type": "predicate", "instructions": text}]

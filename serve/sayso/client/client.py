@@ -163,9 +163,7 @@ class Client(BaseDecider):
         rows, pace, began = list(map(self._row, requests)), Pace(None), time.monotonic()
         results = {rows[0]: (first := await self._alone(rows[0], pace))}
         empty = _Row(rows[0].fields | {"state": ""}, rows[0].questions)
-        # A split's other models may take the questions that this state's model has refused.
-        is_split = isinstance(first, _REFUSALS) and "split" in (await self._card()).get("x_route", {})
-        if isinstance(first, _REFUSALS) and not is_split and str(await self._alone(empty, pace)) == str(first):
+        if isinstance(first, _REFUSALS) and str(await self._alone(empty, pace)) == str(first):
             raise first
 
         async def ask(some: list[_Row]) -> None:
@@ -186,8 +184,6 @@ class Client(BaseDecider):
         except SaysoError as error:
             # The answers that came before the server went away are kept.
             results = dict.fromkeys(rows, error) | results
-        if is_split and all(isinstance(result, errors.RequestError) for result in results.values()):
-            raise cast(SaysoError, first)
         return [cast(Decision | SaysoError, results[row]) for row in rows]
 
     async def _answer(self, query: StateRequest, pace: Pace) -> RowResult:
