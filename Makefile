@@ -22,7 +22,7 @@ SLOW += tests/test_surface.py tests/cluster/test_worker.py tests/server/test_fuz
 # These start many processes.
 SLOW += tests/data/test_batch.py tests/data/test_run.py
 
-.PHONY: demo programs test-fast test test-all test-cluster bench gpu-check gpu-check-setup soak lint format generate constraints
+.PHONY: demo programs test-fast test test-all test-cluster test-hosts bench gpu-check gpu-check-setup soak lint format generate constraints
 
 demo: .venv/.sayso
 	$(BIN)/python examples/demo.py
@@ -46,6 +46,9 @@ test-cluster:
 	@$(PYTHON) tests/kubernetes/needs.py
 	@$(MAKE) --no-print-directory .venv/.tests programs $(CPU_VLLM)
 	$(BIN)/python -m tests.kubernetes $(ARGS)
+
+test-hosts: .venv/.tests $(CPU_VLLM)
+	$(BIN)/python -m tests.hosts $(ARGS)
 
 bench: $(BENCH)/.tests $(ORACLES) $(if $(HAS_GPU),,$(CPU_VLLM))
 	$(BENCH)/bin/python -m benchmarks $(ARGS)

@@ -1,4 +1,4 @@
-"""`sayso serve`."""
+"""`sayso serve` and `sayso join`."""
 
 import signal
 from collections.abc import Mapping
@@ -36,6 +36,17 @@ def serve(
         _serve_standalone(settings)
 
 
+def join(
+    address: Annotated[str, typer.Argument(help="The HOST or HOST:PORT that sayso serve --head was given.")],
+) -> None:
+    """Add this machine to a cluster. RAY_AUTH_TOKEN_PATH must name a copy of the head's token."""
+    from sayso_cluster.launch.joining import stay_joined
+
+    _stop_on_signals()
+    with suppress(KeyboardInterrupt):
+        stay_joined(address, lambda text: echo(text, err=True))
+
+
 def _announce(settings: Settings, failed: Mapping[str, str]) -> None:
     for name, cause in failed.items():
         echo(f"The model {name} did not load, and its requests get 503. {cause}", err=True)
@@ -70,6 +81,8 @@ def _serve_cluster(settings: Settings, verbose: bool) -> None:
             cluster = stack.enter_context(launch(settings, report, verbose=verbose))
         if cluster.ray:
             typer.echo(f"Logs are in {cluster.ray.logs}", err=True)
+        if settings.head:
+            echo(f"To add a host, run there: sayso join {settings.head}", err=True)
         _announce(settings, cluster.failed)
         with suppress(KeyboardInterrupt):
             cluster.watch(lambda text: echo(text, err=True))

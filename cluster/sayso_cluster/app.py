@@ -17,6 +17,7 @@ from sayso.server import keys
 from sayso.server.catalog import routes
 from sayso_cluster import autoscaling
 from sayso_cluster.gateway.deployment import Gateway
+from sayso_cluster.head import SILENCE_SECONDS
 from sayso_cluster.names import ENGINE, GATEWAY
 from sayso_cluster.sizing import size
 from sayso_cluster.worker.deployment import Worker
@@ -25,6 +26,10 @@ from sayso_cluster.worker.deployment import Worker
 REQUESTS_PER_REPLICA = 2048
 # Ray replaces a replica after three failures in a row.
 _HEALTH: dict[str, Any] = {"health_check_period_s": 3, "health_check_timeout_s": 10}
+# Across hosts, a silent network must not cost every replica its loaded model. The gateways avoid them meanwhile.
+_HEALTH_ACROSS_HOSTS = _HEALTH | {"health_check_timeout_s": SILENCE_SECONDS // 3}
+# A gateway drops a connection whose packets go unanswered. Otherwise TCP would make a silence last up to twice as long.
+_RECONNECTING = {"RAY_grpc_client_keepalive_timeout_ms": "5000"}
 _DRAINING: dict[str, Any] = {"graceful_shutdown_timeout_s": DRAIN_SECONDS, "graceful_shutdown_wait_loop_s": 0.5}
 QUEUED_PER_GATEWAY = 1024
 REQUESTS_PER_GATEWAY = 16_384
@@ -53,7 +58,7 @@ def one_model(args: Mapping[str, Any]) -> Settings:
     settings = Settings.parse(args)
     if settings.models:
         raise SettingsError("A catalog is several applications: build_gateways, and build_model for each model.")
-    settings = _pin(settings)
+    settings = pin_model(settings)
     if not ray.is_initialized():
         return size(settings, hardware.gpu_count(), len(hardware.cores()))
     # A replica's cores must all be on one node.
@@ -111,7 +116,7 @@ def _replicas(
         max_queued_requests=QUEUED_PER_GATEWAY,
         request_router_config=RequestRouterConfig(**_ROUTER) if by_state else RequestRouterConfig(),
         **_DRAINING,
-        **_HEALTH,
+        **(_HEALTH_ACROSS_HOSTS if settings.head else _HEALTH),
     )(worker)
     file, pinned = followed_file(settings.calibration), settings.calibration and pin(settings.calibration)
     # A small file's text travels with the settings, for replicas that cannot read it. A large one is only followed.
@@ -125,12 +130,16 @@ def _gateways(
     settings: Settings, front: type[Gateway], engine: serve.Application | None, absent: Sequence[str] = (), **more: Any
 ) -> serve.Application:
     count: dict[str, Any] = {"num_replicas": settings.gateways}
-    if settings.max_gateways:
+    if not settings.head and autoscaling.most_gateways(settings) > settings.gateways:
         count = {"autoscaling_config": autoscaling.gateway_config(settings)}
+    actor: dict[str, Any] = {"num_cpus": 0}
+    if settings.head:
+        count |= {"max_replicas_per_node": settings.gateways, **_HEALTH_ACROSS_HOSTS}
+        actor["runtime_env"] = {"env_vars": _RECONNECTING}
     gateway: Any = serve.deployment(
         name=GATEWAY,
         **count,
-        ray_actor_options={"num_cpus": 0},
+        ray_actor_options=actor,
         max_ongoing_requests=REQUESTS_PER_GATEWAY,
         **_DRAINING,
         **more,
@@ -140,7 +149,7 @@ def _gateways(
     return application
 
 
-def _pin(settings: Settings) -> Settings:
+def pin_model(settings: Settings) -> Settings:
     """Makes the settings mean the same model on every replica, also on one that starts much later."""
     update: dict[str, Any] = {"served_name": settings.name}
     # A whole path may exist only on the replicas' nodes.

@@ -14,16 +14,19 @@ from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 
 from sayso.errors import SaysoError
 from sayso.operation.reloading import Reloader
+from sayso_cluster.copies import Copy
 
 
 async def follow(reloader: Reloader, source: object, *, has_fallback: bool = False) -> None:
     """The first call applies `source` before it returns. It raises only if that leaves nothing to serve."""
+    # Each process has its copy of the head's file at another path.
+    origin, source = (source.origin, source.path) if isinstance(source, Copy) else (None, source)
     if reloader.is_started:
         # Ray sends a process no requests while it is reconfigured, so the new source is read afterwards.
         reloader.source = source
         return
-    reloader.on_file = lambda file, content: _internal_kv_put(_key(reloader.kind, file), content)
-    if kept := await last_good(reloader.kind, source):
+    reloader.on_file = lambda file, content: _internal_kv_put(_key(reloader.kind, origin or file), content)
+    if kept := await last_good(reloader.kind, origin or source):
         with tempfile.TemporaryDirectory() as folder:
             (copy := Path(folder, Path(str(source)).name)).write_bytes(kept)
             try:

@@ -36,6 +36,27 @@ def shared_out(settings: Settings, cores: int) -> dict[str, Settings]:
     }
 
 
+def for_hosts(settings: Settings, gpus: int, cores: int) -> dict[str, Settings]:
+    """Returns each model's settings in a cluster of hosts that are like its first one."""
+    models = {}
+    for name, own in settings.catalog.items():
+        one = size(own.model_copy(update={"replicas": None}), gpus, cores // len(settings.catalog))
+        replicas = max(1, room(one, gpus, cores)) if fills_hosts(settings) else own.replicas or len(own.engine_url) or 1
+        models[name] = one.model_copy(update={"replicas": replicas})
+    return models
+
+
+def fills_hosts(settings: Settings) -> bool:
+    """Says whether each host that joins adds replicas. If not, it takes those that have had no place."""
+    return not (settings.replicas or settings.models or settings.is_remote)
+
+
+def room(sized: Settings, gpus: int, cores: int) -> int:
+    """Returns the replicas that a host gets by default: one for each GPU, or without GPUs what its cores hold."""
+    by_cores = cores // (sized.cpus_per_replica or 1)
+    return min(by_cores, gpus // math.ceil(sized.gpus_per_replica)) if sized.gpus_per_replica else by_cores
+
+
 def check_total_gpus(models: Iterable[Settings], gpus: float) -> None:
     """Refuses a catalog whose first replicas cannot all start."""
     if (needed := sum(max(1, own.replica_bounds[0]) * (own.gpus_per_replica or 0) for own in models)) > gpus + 1e-9:

@@ -39,15 +39,15 @@ def _without_unused_resolvers(calls):
         yield call
 
 
-def assert_only_loopback(file):
+def assert_only_loopback(file, and_hosts=()):
     if not HAS_STRACE:
         pytest.skip("strace is not installed")
     calls = _without_unused_resolvers(file.read_text().splitlines())
     contacted = set(re.findall(r'port=htons\((\d+)\).*?inet_(?:addr\(|pton\(AF_INET6, )"([^"]*)"', "\n".join(calls)))
     assert contacted
-    loopback = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
+    inside = {"::1", *(prefix + address for address in ("127.0.0.1", *and_hosts) for prefix in ("", "::ffff:"))}
     # Those ports would be a name look-up through a resolver on loopback, and the machine's syslog.
-    assert {(port, address) for port, address in contacted if port in ("53", "514") or address not in loopback} == set()
+    assert {(port, address) for port, address in contacted if port in ("53", "514") or address not in inside} == set()
 
 
 def assert_the_further_cases_pass(server):

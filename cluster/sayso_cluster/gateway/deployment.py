@@ -18,6 +18,7 @@ from sayso.server.catalog.catalog import Catalog
 from sayso.server.catalog.failures import Absent
 from sayso.server.keys import Key
 from sayso_cluster import exporter, names, scaling
+from sayso_cluster.copies import Copy
 from sayso_cluster.following import follow
 from sayso_cluster.gateway.rate_sharing import RateSharing
 from sayso_cluster.gateway.replicas import Replicas
@@ -35,6 +36,12 @@ class Gateway:
         keys: Sequence[Key] = (),
         absent: Sequence[str] = (),
     ) -> None:
+        self._routes: Copy | Path | None = Path(settings.routes_file) if settings.routes_file else None
+        if settings.head and settings.routes_file:
+            self._routes = Copy(settings.head, Path(settings.routes_file))
+        if settings.head and settings.api_keys_file:
+            copy = Copy(settings.head, Path(settings.api_keys_file))
+            settings = settings.model_copy(update={"api_keys_file": str(copy.path)})
         self._settings, self._keys, self._process = settings, keys, psutil.Process()
         models = {}
         for name in settings.models or [settings.name]:
@@ -57,10 +64,10 @@ class Gateway:
 
         With a routes file, the config's routes are only what the first gateways fall back on if they cannot read it.
         """
-        reloader, routes, file = self._catalog.reloader, config.get("routes"), self._settings.routes_file
+        reloader, routes, file = self._catalog.reloader, config.get("routes"), self._routes
         if file and routes is not None and not reloader.is_started:
             await reloader.apply(routes)
-        await follow(reloader, Path(file) if file else routes or {}, has_fallback=bool(file) and routes is not None)
+        await follow(reloader, file or routes or {}, has_fallback=bool(file) and routes is not None)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """Reports the share of a core that this gateway has used since Ray last asked."""

@@ -7,8 +7,11 @@ Importing this module checks that every patch applies, so the image's build and 
 import json
 import socket
 from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
 
 from ray.serve._private import haproxy, haproxy_templates, http_util
+from ray.serve._private.constants import RAY_SERVE_HAPROXY_CONFIG_FILE_LOC
 from ray.serve._private.proxy import HTTPProxy
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -19,7 +22,9 @@ from sayso.server.connection import Connection
 
 # A new proxy opens its port before it knows any route. Ray would answer 404 then, which no client retries.
 _STARTING = json.dumps({"detail": {"error_type": "unavailable_error", "message": "The server is starting."}})
+_STAND_IN = "backup on-marked-down shutdown-sessions"
 _route: Callable[[HTTPProxy, Scope, Receive, Send], Awaitable[None]] = HTTPProxy.__call__
+_make_api = haproxy.HAProxyApi.__init__
 
 
 def _local_template(template: str) -> str:
@@ -30,6 +35,10 @@ def _local_template(template: str) -> str:
     changes = {
         "return status 404 .*": rule,
         "bind {{ config.frontend_host }}": f"bind {host}",
+        # Another host's gateways only stand in for this one's. If that host vanishes, no connection would ever close.
+        "{{ server.port }} check": r"\g<0>{% if server.host not in ('127.0.0.1', '::1') %} "
+        + _STAND_IN
+        + "{% endif %}",
         # The gateways listen only on the server's host. Ray looks for them on 127.0.0.1 whatever that is.
         r"{{ \S*server\.host }}": r"{% if config.frontend_host == '*' %}\g<0>{% else %}" + host + "{% endif %}",
         # This line stays. RAY_SERVE_HAPROXY_BALANCE_ALGORITHM adds the time limit for headers through it.
@@ -62,6 +71,16 @@ def prepare_local() -> None:
 def prepare_local_haproxy() -> None:
     """Changes HAProxy's configuration. Ray has no callback there, so every process runs this."""
     haproxy.HAPROXY_CONFIG_TEMPLATE = _LOCAL_TEMPLATE  # type: ignore[attr-defined]
+    haproxy.HAProxyApi.__init__ = _in_own_folder  # type: ignore[method-assign,assignment]
+
+
+def _in_own_folder(self: haproxy.HAProxyApi, cfg: haproxy.HAProxyConfig, config_file_path: str, **more: Any) -> None:
+    """Ray gives every host the paths of the head's private folder. Each has its own, which is removed at its end."""
+    heads, own = str(Path(config_file_path).parents[1]), str(Path(RAY_SERVE_HAPROXY_CONFIG_FILE_LOC).parent)
+    for name, value in vars(cfg).items():
+        if isinstance(value, str) and value.startswith(heads):
+            setattr(cfg, name, own + value.removeprefix(heads))
+    _make_api(self, cfg=cfg, config_file_path=own + config_file_path.removeprefix(heads), **more)
 
 
 async def _route_once_started(self: HTTPProxy, scope: Scope, receive: Receive, send: Send) -> None:

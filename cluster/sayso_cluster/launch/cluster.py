@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -12,15 +12,17 @@ from sayso.runtime.engines import hardware
 from sayso.runtime.formats import open_checkpoint
 from sayso.runtime.formats.planner import Checkpoint
 from sayso.server.catalog.failures import Failures
-from sayso_cluster import names
+from sayso_cluster import head, names
 from sayso_cluster.launch import haproxy, local, preflight
 from sayso_cluster.launch.frozen_proxy import ending_frozen_proxies
-from sayso_cluster.sizing import check_gpus, check_total_gpus, shared_out, size
+from sayso_cluster.sizing import check_gpus, check_total_gpus, for_hosts, shared_out, size
 
 
 @dataclass(frozen=True, slots=True)
 class Cluster:
-    url: str
+    settings: Settings
+    # By model, its settings with the sizes filled in.
+    models: Mapping[str, Settings]
     ray: local.LocalRay | None
     # By model, why it did not load.
     failed: Mapping[str, str]
@@ -28,11 +30,14 @@ class Cluster:
     def watch(self, warn: Callable[[str], None]) -> NoReturn:
         """Waits until it is interrupted, or until the Ray that was started for it dies."""
         from sayso_cluster.launch.deploy import reporting_restarts
+        from sayso_cluster.launch.hosts import following_hosts
 
         with ExitStack() as stack:
             stack.enter_context(reporting_restarts(warn, self.ray.logs if self.ray else None, self.failed))
             if self.ray:
-                stack.enter_context(ending_frozen_proxies(self.url, warn))
+                stack.enter_context(ending_frozen_proxies(self.settings.url, warn))
+            if self.settings.head:
+                stack.enter_context(following_hosts(self.settings, self.models, warn))
             while True:
                 time.sleep(1)
                 if self.ray:
@@ -42,47 +47,102 @@ class Cluster:
 @contextmanager
 def launch(settings: Settings, report: Callable[[str], None], *, verbose: bool = False) -> Iterator[Cluster]:
     preflight.check_settings(settings)
-    failures, checkpoints, models = Failures(settings), {}, {}
+    failures, checkpoints = Failures(settings), {}
     for name, own in settings.catalog.items():
         report(f"Checking {own.model}")
         with failures.of(name):
             checkpoints[name] = open_checkpoint(own)
 
     with ExitStack() as stack:
-        ray = None
-        if settings.ray_address:
-            report(f"Joining Ray at {settings.ray_address}")
-            stack.enter_context(local.join_ray(settings.ray_address, verbose=verbose))
-        gpus, cores = _free_in_cluster() if settings.ray_address else (hardware.gpu_count(), len(hardware.cores()))
-        for name, own in shared_out(settings, cores).items():
-            if checkpoint := checkpoints.get(name):
-                with failures.of(name):
-                    models[name] = _sized(own, checkpoint)
-        check_total_gpus(models.values(), gpus)
-        if not settings.ray_address:
-            for name in [name for name, own in models.items() if not own.is_remote]:
-                # The download happens once and shows its progress, which it could not do in the replicas.
-                report("Fetching the weights")
-                with failures.of(name):
-                    checkpoints[name].weights.fetch()
-            models = {name: own for name, own in models.items() if name not in failures.causes}
-            report("Starting Ray")
-            ray = stack.enter_context(
-                local.start_ray(
-                    cpus=max(cores, sum(map(_cores, models.values()))),
-                    gpus=hardware.gpu_count(),
-                    haproxy=haproxy.is_wanted(settings),
-                    metrics_port=settings.metrics_port,
-                    verbose=verbose,
-                )
-            )
+        start = _on_hosts if settings.head else _on_one_ray
+        ray, models = start(settings, checkpoints, failures, stack, report, verbose)
 
         # Ray may be imported only now that `local` has set its environment.
         from sayso_cluster.launch.deploy import deployed
 
         applications = _applications(settings, models)
         stack.enter_context(deployed(applications, settings, report, ray.logs if ray else None, verbose, failures))
-        yield Cluster(settings.url, ray, failures.causes)
+        yield Cluster(settings, models, ray, failures.causes)
+
+
+def _on_one_ray(
+    settings: Settings,
+    checkpoints: Mapping[str, Checkpoint],
+    failures: Failures,
+    stack: ExitStack,
+    report: Callable[[str], None],
+    verbose: bool,
+) -> tuple[local.LocalRay | None, dict[str, Settings]]:
+    """Starts Ray on this machine or connects to a running one, and sizes the models for it."""
+    if settings.ray_address:
+        report(f"Joining Ray at {settings.ray_address}")
+        stack.enter_context(local.join_ray(settings.ray_address, verbose=verbose))
+    gpus, cores = _free_in_cluster() if settings.ray_address else (hardware.gpu_count(), len(hardware.cores()))
+    models = {}
+    for name, own in shared_out(settings, cores).items():
+        if checkpoint := checkpoints.get(name):
+            with failures.of(name):
+                models[name] = _sized(own, checkpoint)
+    check_total_gpus(models.values(), gpus)
+    if settings.ray_address:
+        return None, models
+    models = _fetched(models, checkpoints, failures, report)
+    report("Starting Ray")
+    cpus = max(cores, sum(map(_cores, models.values())))
+    return stack.enter_context(_start_ray(settings, cpus, hardware.gpu_count(), verbose)), models
+
+
+def _on_hosts(
+    settings: Settings,
+    checkpoints: Mapping[str, Checkpoint],
+    failures: Failures,
+    stack: ExitStack,
+    report: Callable[[str], None],
+    verbose: bool,
+) -> tuple[local.LocalRay | None, dict[str, Settings]]:
+    """Starts a head, and sizes the models for the first host that can run them."""
+    models = {name: own for name, own in settings.catalog.items() if name in checkpoints}
+    cpus, gpus = 0, 0
+    if settings.head_replicas:
+        models, cpus, gpus = (
+            _fetched(models, checkpoints, failures, report),
+            len(hardware.cores()),
+            hardware.gpu_count(),
+        )
+    listener = stack.enter_context(preflight.listen(*head.split(settings.head or ""), "--head"))
+    report("Starting Ray")
+    ray = stack.enter_context(_start_ray(settings, cpus, gpus, verbose, listener.getsockname()[0]))
+    from sayso_cluster import app
+    from sayso_cluster.launch import hosts
+
+    report("Hashing the weights")
+    revisions = {name: {"revision": checkpoints[name].source.revision} for name in models}
+    pinned = {name: app.pin_model(own.model_copy(update=revisions[name])) for name, own in models.items()}
+    stack.enter_context(hosts.admitting(listener, settings, pinned, checkpoints))
+    report(f"Waiting for a host to run: sayso join {settings.head}")
+    sized = for_hosts(settings, *hosts.first_that_computes())
+    return ray, {name: sized[name].model_copy(update=revisions[name]) for name in models}
+
+
+def _fetched(
+    models: Mapping[str, Settings],
+    checkpoints: Mapping[str, Checkpoint],
+    failures: Failures,
+    report: Callable[[str], None],
+) -> dict[str, Settings]:
+    for name in [name for name, own in models.items() if not own.is_remote]:
+        # The download happens once and shows its progress, which it could not do in the replicas.
+        report("Fetching the weights")
+        with failures.of(name):
+            checkpoints[name].weights.fetch()
+    return {name: own for name, own in models.items() if name not in failures.causes}
+
+
+def _start_ray(
+    settings: Settings, cpus: int, gpus: int, verbose: bool, address: str | None = None
+) -> AbstractContextManager[local.LocalRay]:
+    mode, port = haproxy.is_wanted(settings), settings.metrics_port
+    return local.start_ray(cpus=cpus, gpus=gpus, haproxy=mode, metrics_port=port, address=address, verbose=verbose)
 
 
 def _sized(settings: Settings, checkpoint: Checkpoint) -> Settings:

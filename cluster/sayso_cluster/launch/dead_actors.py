@@ -15,16 +15,18 @@ from sayso_cluster.launch.watching import watching
 _PERIOD_SECONDS = 2
 
 
-def ending_dead_actors(raylet: psutil.Process) -> AbstractContextManager[None]:
-    return watching(partial(_watch, raylet))
+def ending_dead_actors(node: str, raylet: psutil.Process) -> AbstractContextManager[None]:
+    return watching(partial(_watch, node, raylet))
 
 
-def _watch(raylet: psutil.Process, stopped: threading.Event) -> None:
+def _watch(node: str, raylet: psutil.Process, stopped: threading.Event) -> None:
     # The public way to list actors needs Ray's dashboard.
     from ray._private.state import actors
 
     while not stopped.wait(_PERIOD_SECONDS):
         for actor in actors(actor_state_name="DEAD").values():
+            if actor["Address"]["NodeID"] != node:
+                continue
             with suppress(psutil.Error):
                 process = psutil.Process(actor["Pid"])
                 # The id may since have gone to another process.

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ray import serve
 from ray.exceptions import RayError
@@ -53,8 +54,9 @@ def deployed(
             raise ResourceError(
                 f"Cannot serve on {settings.host}, port {settings.port}: {failures.cause(str(error))}"
             ) from error
+        options: dict[str, Any] = {"logging_config": _LOGGING, "external_scaler_enabled": bool(settings.head)}
         targets = [
-            serve.RunTarget(each, name, "/" if name == names.APPLICATION else None, logging_config=_LOGGING)
+            serve.RunTarget(each, name, "/" if name == names.APPLICATION else None, **options)
             for name, each in applications.items()
         ]
         serve.run_many(targets, wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)

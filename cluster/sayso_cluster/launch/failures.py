@@ -2,17 +2,19 @@
 
 import re
 from pathlib import Path
-
-from ray.serve.schema import ApplicationStatusOverview
+from typing import TYPE_CHECKING
 
 from sayso.errors import one_line
+
+if TYPE_CHECKING:
+    from ray.serve.schema import ApplicationStatusOverview
 
 _OUR_ERROR = re.compile(r"^sayso\.errors\.\w+: (.+)", re.MULTILINE)
 _ANY_ERROR = re.compile(r"\b\w*(?:Error|Exception): (.+)")
 _NO_MEMORY = re.compile(r"out of memory|OutOfMemory|low on memory|OOM|memory pressure", re.IGNORECASE)
 
 
-def start_failure(status: ApplicationStatusOverview, logs: Path | None) -> str | None:
+def start_failure(status: "ApplicationStatusOverview", logs: Path | None) -> str | None:
     """Returns the cause of the latest failed start, or None if Serve reports none."""
     messages = [d.message for d in status.deployments.values() if "failed to start" in d.message]
     if not messages and status.status != "DEPLOY_FAILED":

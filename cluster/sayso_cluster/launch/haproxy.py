@@ -29,22 +29,22 @@ _LONGEST_TEMPORARY_FOLDER = 23
 
 
 def is_wanted(settings: Settings) -> bool:
-    return not _obstacle() if settings.haproxy is None else settings.haproxy
+    return not obstacle() if settings.haproxy is None else settings.haproxy
 
 
 def check(settings: Settings) -> None:
     """Tells the user what keeps HAProxy from running here. That is an error if they asked for it."""
     if settings.haproxy and settings.ray_address:
         raise SettingsError("Setting haproxy is for a Ray that Sayso starts. A running one keeps its own mode.")
-    if settings.haproxy is False or settings.ray_address or not (obstacle := _obstacle()):
+    if settings.haproxy is False or settings.ray_address or not (found := obstacle()):
         return
     if settings.haproxy:
-        raise ResourceError(f"Ray's HAProxy mode {obstacle}. Sayso can run without it: leave --haproxy out.")
+        raise ResourceError(f"Ray's HAProxy mode {found}. Sayso can run without it: leave --haproxy out.")
     if sys.platform == "linux":
-        logging.getLogger("sayso").warning("Requests take Ray's slower proxy, because HAProxy mode %s.", obstacle)
+        logging.getLogger("sayso").warning("Requests take Ray's slower proxy, because HAProxy mode %s.", found)
 
 
-def _obstacle() -> str | None:
+def obstacle() -> str | None:
     if sys.platform != "linux":
         return "runs only on Linux"
     # Ray pastes the path into HAProxy's configuration without quotes.
@@ -73,12 +73,13 @@ def local_environment(private: Path) -> dict[str, str]:
         "METRICS_SOCKET_PATH": "m",
         "LOG_TARGET": "log",
     }
-    with socket.create_server(("127.0.0.1", 0)) as metrics, socket.create_server(("127.0.0.1", 0)) as fallback:
+    with socket.create_server(("127.0.0.1", 0)) as fallback:
         return {
             **ENVIRONMENT,
             **{f"RAY_SERVE_HAPROXY_{name}": str(private / file) for name, file in files.items()},
             "RAY_SERVE_HAPROXY_MAXCONN": os.environ.get("RAY_SERVE_HAPROXY_MAXCONN", str(_connections())),
-            "RAY_SERVE_HAPROXY_METRICS_PORT": str(metrics.getsockname()[1]),
+            # A port that is chosen now may be taken by the time that Ray opens it.
+            "RAY_SERVE_HAPROXY_METRICS_PORT": "0",
             "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(fallback.getsockname()[1]),
             # Otherwise this mode holds back what a gateway or a replica warns of, until it has a thousand lines.
             "RAY_SERVE_LOG_TO_STDERR": "1",

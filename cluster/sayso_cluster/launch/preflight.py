@@ -14,12 +14,14 @@ from sayso.runtime.replica import precision
 from sayso.server import keys
 from sayso.server.catalog import routes
 from sayso.server.decision_log import lines
+from sayso_cluster import head
 from sayso_cluster.launch import haproxy
 from sayso_cluster.sizing import check_gpus, size
 
 
 def check_settings(settings: Settings) -> None:
     haproxy.check(settings)
+    check_head(settings)
     if settings.metrics_port:
         check_metrics_port(settings, settings.metrics_port)
     check_keys(settings)
@@ -35,6 +37,25 @@ def check_settings(settings: Settings) -> None:
         listen(settings.host, settings.port).close()
         if settings.decision_log:
             check_decision_log(Path(settings.decision_log).expanduser())
+
+
+def check_head(settings: Settings) -> None:
+    if not settings.head:
+        if not settings.head_replicas:
+            raise SettingsError("Setting head_replicas needs head, the address at which other hosts join.")
+        return
+    if settings.ray_address:
+        raise SettingsError("Setting head is for a Ray that Sayso starts, so it cannot go with ray_address.")
+    if settings.max_gateways:
+        raise SettingsError("Setting max_gateways cannot go with head, where gateways is the count for each host.")
+    if settings.host != "0.0.0.0":
+        raise SettingsError("With head, every host serves the API at its own address. Pass --host 0.0.0.0.")
+    if (address := head.split(settings.head))[1] in (settings.port, settings.metrics_port):
+        raise SettingsError(f"Setting head needs a port of its own, and not {address[1]}.")
+    head.token()
+    with listen(*address, "--head") as listener:
+        if is_loopback(found := listener.getsockname()[0]) or found == "0.0.0.0":
+            raise SettingsError(f"Setting head should be the address at which other hosts reach this one, not {found}.")
 
 
 def check_decision_log(folder: Path) -> None:

@@ -22,7 +22,9 @@ from sayso.runtime.engines.base import Export
 from sayso.runtime.health import HealthState
 from sayso.runtime.scheduler.limits import Limits
 from sayso_cluster import exporter
+from sayso_cluster.copies import Copy
 from sayso_cluster.following import follow, last_good
+from sayso_cluster.head import Head
 from sayso_cluster.worker.leases import lease
 from sayso_cluster.worker.sharing import take_share, turn_to_load
 
@@ -49,14 +51,17 @@ class Worker:
         self._first_core = first_core
         context, record = serve.get_replica_context(), exporter.recorder(settings.name)
         rank, limits = context.rank.local_rank if context.rank else 0, Limits.for_server(settings.deadline)
+        self._fits = Copy(settings.head, fits_file) if settings.head and fits_file else None
         # Ray hands `user_config` over only after this call, and the model's precision cannot change by then.
         configured = (context._deployment_config.user_config or {}).get("calibration")
         if not settings.calibration and (later := fits_file or followed_file(configured) or configured):
-            settings = await _in_precision_of(later, settings)
+            settings = await _in_precision_of(later, self._fits, settings)
         with keeping_log_files():
             self._replica = await self._load(settings, rank, limits, context.replica_id.unique_id, record)
+        if settings.head:
+            await asyncio.to_thread(Head(settings.head).check_model, settings.name, self._replica.checkpoint)
         if fits_file:
-            await follow(self._replica.reloader, fits_file, has_fallback=bool(settings.calibration))
+            await follow(self._replica.reloader, self._fits or fits_file, has_fallback=bool(settings.calibration))
         self._replica.start_reports(settings.traces_url)
         self._read_load = self._replica.scheduler.backlog.meter()
 
@@ -78,6 +83,8 @@ class Worker:
     async def decide(
         self, requests: Sequence[Request], seconds: float | None, ticket: None = None
     ) -> list[Outcome] | SaysoError:
+        if self._fits:
+            await self._fits.catch_up(self._replica.reloader.apply)
         try:
             return await self._replica.decide(requests, seconds)
         except SaysoError as error:
@@ -110,10 +117,10 @@ class Worker:
             replica.close()
 
 
-async def _in_precision_of(fits: Path | str, settings: Settings) -> Settings:
+async def _in_precision_of(fits: Path | str, copy: Copy | None, settings: Settings) -> Settings:
     """These fits are applied once the model has loaded. The version that the running replicas use comes first."""
     from sayso.runtime.replica.precision import dtype_of
 
-    kept = await last_good("fits", fits)
-    file = Calibration.parse(kept, str(fits)) if kept else (await asyncio.to_thread(open_fits, str(fits))).file
+    kept, place = await last_good("fits", fits), str(copy.path if copy else fits)
+    file = Calibration.parse(kept, place) if kept else (await asyncio.to_thread(open_fits, place)).file
     return settings.model_copy(update={"dtype": dtype_of(file, settings)})

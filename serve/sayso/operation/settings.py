@@ -43,7 +43,7 @@ _LOCAL_ONLY = (
     "image_args",
     "gpus_per_replica",
 )
-_CLUSTER_ONLY = ("gateways", "max_gateways", "haproxy", "ray_address", "gpus_per_replica", "cpus_per_replica")
+_CLUSTER_ONLY = ("gateways", "max_gateways", "haproxy", "ray_address", "head", "gpus_per_replica", "cpus_per_replica")
 _SIZES = ("replicas", "target_tokens", "scale_up_seconds", "scale_down_seconds", "gpus_per_replica", "cpus_per_replica")
 # In a catalog, these stand only under a model. Its other settings may also stand beside `models`, as a default.
 _OF_ONE_MODEL = ("model", "revision", "base_model", "calibration", "engine_url", "engine_model")
@@ -272,6 +272,10 @@ class Settings(ModelSettings):
         None, description="Start Ray in its HAProxy mode, which has less overhead. Default: wherever it can run."
     )
     ray_address: str | None = Field(None, description="Join the Ray cluster at HOST:PORT; do not start one.")
+    head: str | None = Field(
+        None, min_length=1, description="Let other hosts join at HOST or HOST:PORT, which is this machine's address."
+    )
+    head_replicas: bool = Field(True, description="Run replicas on the head too, and not only on the hosts that join.")
 
     @field_validator("replicas", mode="before")
     @classmethod
