@@ -43,6 +43,7 @@ def test_provenance_describes_the_release(checkpoint, jade_llama, llama):
         "fits": (),
         "weights_sha256": None,
         "model_sha256": None,
+        "precision": None,
         "rotations": 1,
         "tokenizer_revision": f"sha256:{hashlib.sha256((llama / 'tokenizer.json').read_bytes()).hexdigest()}",
         "context_limit_tokens": 8192,
