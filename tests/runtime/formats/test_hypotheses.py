@@ -76,3 +76,22 @@ def test_a_stored_fit_holds_unless_it_calibrates_a_hypothesis_that_was_json(
     else:
         with pytest.raises(SettingsError, match="Sayso's wording has changed"):
             open_checkpoint(folder, calibration=str(stored))
+
+
+@pytest.mark.parametrize(
+    ("question", "expected"),
+    [
+        (
+            {"type": "choice", "criteria": {"card_lost": None, "cardLost": "", "iOS": None}},
+            ["card lost", "card Lost", "iOS"],
+        ),
+        (
+            {"type": "choice", "criteria": {"pay": {"covers": ["Charges", "refunds"], "not": "Fraud"}}},
+            ["pay: Charges, refunds"],
+        ),
+        ({"type": "score", "criteria": ["Calm", "Angry"]}, ["Calm", "Angry"]),
+        ({"type": "noul", "criteria": {"true": "It is broken."}}, ["", "It is broken."]),
+    ],
+)
+def test_an_options_text_is_its_name_in_words_and_its_description_in_prose(make_request, question, expected):
+    assert hypotheses.option_texts(make_request("", {"q": question}).questions[0]) == expected

@@ -21,6 +21,17 @@ _EXCLUSION = re.compile(
 )
 # A field of such a name says nothing, so what is asked can only be in the framing.
 _GENERIC_FIELDS = ("answer", "result", "value", "response", "output", "decision", "verdict")
+# Where the words of a name such as `card_lost` or `cardLost` meet.
+_WORD_BREAK = re.compile(r"_+|(?<=[a-z])(?=[A-Z][a-z])")
+
+
+def option_texts(question: Question) -> list[str]:
+    """Returns what a sentence encoder reads for each option, as if it were a state. It is empty if there is nothing.
+
+    Only a choice's options have names that say anything.
+    """
+    names = (_WORD_BREAK.sub(" ", name).strip() if question.kind == "choice" else "" for name in question.options)
+    return [": ".join(filter(None, both)) for both in zip(names, map(_prose, question.options.values()), strict=True)]
 
 
 def of_options(question: Question) -> list[str]:
