@@ -104,7 +104,7 @@ def _features(name: str, suite: Suite) -> numpy.ndarray:
     """They are kept on disk, as `sayso learn` keeps them, so a second part need not read them again."""
     log(f"reading the features of {name}")
     with sayso.Decider(MODELS[name], engine="transformers", dtype="float32") as decider:
-        return read_features(PinnedDecider.of(decider), suite, FOLDER / f"{name}.json.features").matrix
+        return read_features(PinnedDecider.of(decider), suite.states, FOLDER / f"{name}.json.features").matrix
 
 
 def _score(fit: Fit, features: numpy.ndarray, labels: numpy.ndarray, *, gated: bool) -> Scores:

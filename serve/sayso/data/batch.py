@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 from sayso.client.base import BaseDecider
 from sayso.core import documents
 from sayso.core.answers import Decision
+from sayso.core.questions import parse_questions
 from sayso.data.batch_output import output_for
 from sayso.data.columns import Columns, Decided
 from sayso.data.jobs import Body, PinnedDecider, decide_rows
@@ -53,7 +54,7 @@ class Batch:
         """Nothing says beforehand whether a route's models have thresholds, so its answers always get room for them."""
         is_route = bool(pinned and not pinned.origin)
         has_threshold = bool(pinned and any(fit.get("threshold") for fit in pinned.identity.fits))
-        return Columns(cells.typed(self.questions), self.kept, is_route or has_threshold, is_route)
+        return Columns(parse_questions(self.questions), self.kept, is_route or has_threshold, is_route)
 
     def decide(self, pinned: PinnedDecider, store: Store) -> Iterator[Decided]:
         for number, ((place, kept), result) in enumerate(decide_rows(pinned, self._rows(), self.size, store), 1):
@@ -104,7 +105,7 @@ def prepare(
     """Checks all that needs no model: the output's name, the table, and the names of the columns."""
     if os.path.lexists(path):
         raise DataError(f"{path} exists. Delete it, or name another file with -o.")
-    output_for(path, Columns(cells.typed(questions), ids))
+    output_for(path, Columns(parse_questions(questions), ids))
     batch = survey(table, questions, text, ids, keep_all=keep_all)
     output_for(path, batch.columns())
     return batch

@@ -1,15 +1,14 @@
 """Asks a decider about many rows: in order, in bounded memory, and only for what an earlier attempt has left."""
 
 import hashlib
-import itertools
 import json
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy
 from pydantic import TypeAdapter
@@ -21,7 +20,6 @@ from sayso.core.answers import Answer, Decision, NoulAnswer
 from sayso.core.decision import Origin
 from sayso.data.identity import Identity, has_other_route, identify
 from sayso.data.store import Store, open_store
-from sayso.data.suites.suite import Suite
 from sayso.errors import DataError, ModelChangedError, SaysoError
 from sayso.runtime.calibration.file import Matrix
 
@@ -127,21 +125,9 @@ def decide_rows(
     model has changed, and `store` keeps those before it.
     """
     answers = _Answers(pinned, store)
-
-    def looked_up() -> Iterator[_Row[tuple[T, str]]]:
-        for row, body in rows:
-            if isinstance(body, SaysoError):
-                yield _Row((row, ""), {}, body)
-            else:
-                yield _Row((row, key := answers.key(body)), body, answers.get(key))
-
     pinned.progress(step, kept := min(finished + answers.count(), total), total)
-    ask = partial(pinned.decider.decide_each, concurrency=pinned.concurrency)
-    for done, (row, result) in enumerate(_in_order(looked_up(), ask), finished + 1):
-        item, key = row.item
-        if not row.known and isinstance(result, Decision):
-            answers.put(key, result)
-        yield item, result
+    for done, found in enumerate(_in_order(pinned, iter(rows), answers), finished + 1):
+        yield found
         pinned.progress(step, max(done, kept), total)
     if not pinned.origin and isinstance(pinned.decider, Client) and has_other_route(pinned.decider, pinned.identity):
         # Nothing tells the old route's answers from the new one's, so none may be used again.
@@ -149,94 +135,75 @@ def decide_rows(
         raise ModelChangedError("The route was changed during the job, so its rows are mixed. Run the job again.")
 
 
-@dataclass(frozen=True, slots=True)
-class _Row(Generic[T]):
-    item: T
-    body: Body
-    # With a result, the row need not be asked.
-    known: Any
-
-
 def _in_order(
-    rows: Iterator[_Row[T]], ask: Callable[[Iterable[Body]], Generator[Any, None, None]]
-) -> Iterator[tuple[_Row[T], Any]]:
+    pinned: PinnedDecider, rows: Iterator[tuple[T, Body | SaysoError]], answers: _Answers
+) -> Iterator[tuple[T, Decision | SaysoError]]:
     """Yields each row with its result, whether that was known or had to be asked for."""
-    waiting: deque[_Row[T]] = deque()
-    known_read = known_yielded = 0
+    # Each row that is being asked and its key, after the rows before it whose results are known.
+    asked: deque[tuple[list[tuple[T, Decision | SaysoError]], T, str]] = deque()
+    known: list[tuple[T, Decision | SaysoError]] = []
+    waiting = 0
 
-    def bodies(first: _Row[T]) -> Iterator[Body]:
-        nonlocal known_read
-        for row in itertools.chain([first], rows):
-            waiting.append(row)
-            if not row.known:
-                yield row.body
-            elif (known_read := known_read + 1) - known_yielded > _MAX_WAITING:
+    def bodies() -> Iterator[Body]:
+        nonlocal known, waiting
+        for row, body in rows:
+            if isinstance(body, SaysoError):
+                known.append((row, body))
+            elif stored := answers.get(key := answers.key(body)):
+                known.append((row, stored))
+            else:
+                asked.append((known, row, key))
+                known, waiting = [], waiting + len(known)
+                yield body
+            if known and waiting + len(known) > _MAX_WAITING:
                 return
 
-    def known() -> Iterator[tuple[_Row[T], Any]]:
-        nonlocal known_yielded
-        while waiting and waiting[0].known:
-            known_yielded += 1
-            yield (row := waiting.popleft()), row.known
-
-    for first in rows:
-        if first.known:
-            yield first, first.known
-            continue
-        with closing(ask(bodies(first))) as results:
+    while True:
+        with closing(pinned.decider.decide_each(bodies(), concurrency=pinned.concurrency)) as results:
             for result in results:
-                yield from known()
-                yield waiting.popleft(), result
-        yield from known()
+                before, row, key = asked.popleft()
+                waiting -= len(before)
+                yield from before
+                if isinstance(result, Decision):
+                    answers.put(key, result)
+                yield row, result
+        if not known:
+            return
+        yield from known
+        known = []
 
 
 @dataclass(frozen=True, slots=True)
 class FeatureMatrix:
-    # It has a row for each line of the suite. That of a line that failed holds zeros.
+    # It has a row for each state that was given. That of a state that failed holds zeros.
     matrix: Matrix
-    # Why a line failed, by its position in the suite.
+    # Why a state failed, by its position.
     failures: dict[int, str]
 
 
-def read_features(pinned: PinnedDecider, suite: Suite, path: Path | None) -> FeatureMatrix:
-    """Reads each state's features once. The file at `path` keeps them for later jobs."""
+def read_features(
+    pinned: PinnedDecider, bodies: Callable[[], Iterable[Body]], path: Path | None = None, mode: int = documents.PRIVATE
+) -> FeatureMatrix:
+    """Reads each state's features once. `bodies` gives requests without questions, and `path` keeps the results."""
     model, errors = pinned.origin and pinned.origin.model_sha256, dict[str, str]()
+    keys = [documents.digest([model, body]) for body in bodies()]
     # Without a hash, a later job could not tell whether its model is this one.
-    with open_store(path if model else None, "features", suite.mode) as store:
-        keys = [documents.digest([model, case.without_questions()]) for case in suite.cases()]
-        missing = {key for key in keys if not store.get(key)}
-        total = len(set(keys))
-
-        def rows() -> Iterator[_Row[str]]:
-            for key, case in zip(keys, suite.cases(), strict=True) if missing else ():
-                if key in missing:
-                    missing.remove(key)
-                    yield _Row(key, case.without_questions(), None)
-
+    with open_store(path if model else None, "features", mode) as store:
+        missing = {at: key for key, at in {key: at for at, key in enumerate(keys)}.items() if not store.get(key)}
+        asked, total = (body for at, body in enumerate(bodies() if missing else ()) if at in missing), len(set(keys))
         pinned.progress("Reading features", kept := total - len(missing), total)
-        ask = partial(pinned.decider.features, concurrency=pinned.concurrency)
-        for done, (row, result) in enumerate(_in_order(rows(), ask), kept + 1):
-            if isinstance(result, SaysoError):
-                errors[row.item] = str(result)
-            elif (result.origin and result.origin.model_sha256) != model:
-                raise ModelChangedError(
-                    "The server's model changed while its features were read. Run the command again."
-                )
-            else:
-                store.put(row.item, numpy.array(result.values, _FLOAT).tobytes())
-            pinned.progress("Reading features", done, total)
+        with closing(pinned.decider.features(asked, concurrency=pinned.concurrency)) as results:
+            for done, (at, result) in enumerate(zip(sorted(missing), results, strict=True), kept + 1):
+                if isinstance(result, SaysoError):
+                    errors[keys[at]] = str(result)
+                elif (result.origin and result.origin.model_sha256) != model:
+                    raise ModelChangedError("The server's model changed while its features were read. Run this again.")
+                else:
+                    store.put(keys[at], numpy.array(result.values, _FLOAT).tobytes())
+                pinned.progress("Reading features", done, total)
         failures = {at: errors[key] for at, key in enumerate(keys) if key in errors}
-        if len(failures) == len(keys):
+        if not (first := next(filter(None, map(store.get, keys)), None)):
             raise DataError(f"Every row failed. The first did so: {failures[0]}")
-        return FeatureMatrix(_matrix(store, keys), failures)
-
-
-def _matrix(store: Store, keys: list[str]) -> Matrix:
-    matrix = None
-    for at, key in enumerate(keys):
-        if stored := store.get(key):
-            vector = numpy.frombuffer(stored, _FLOAT)
-            matrix = numpy.zeros((len(keys), len(vector)), numpy.float32) if matrix is None else matrix
-            matrix[at] = vector
-    assert matrix is not None
-    return matrix
+        vectors = (numpy.frombuffer(store.get(key) or bytes(len(first)), _FLOAT) for key in keys)
+        row = numpy.dtype((numpy.float32, len(first) // _FLOAT.itemsize))
+        return FeatureMatrix(numpy.fromiter(vectors, row, len(keys)), failures)

@@ -92,7 +92,7 @@ class Learnable:
         """Returns a set for each question, and warnings. It asks each of its first `sample` test rows unlearned."""
         if not (provenance := pinned.identity.provenance):
             raise DataError("The server is not Sayso, or the model is a split or a cascade, so it gives no features.")
-        features, warnings = read_features(pinned, self.suite, store), list(self.warnings)
+        features, warnings = read_features(pinned, self.suite.states, store, self.suite.mode), list(self.warnings)
         for reason, _ in Counter(features.failures.values()).most_common(1):
             warnings.append(f"{len(features.failures):,} rows could not be read. The commonest reason: {reason}")
         # A suite's order is random, so its first rows are a fair sample.

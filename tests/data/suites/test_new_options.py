@@ -8,8 +8,8 @@ import pytest
 
 from sayso import build_suite
 from sayso.core import documents
-from sayso.data.tables import cells
-from sayso.runtime.calibration.file import Asked, question_hash
+from sayso.core.questions import parse_questions
+from sayso.runtime.calibration.file import Asked
 from sayso.server.decision_log import lines
 from tests import samples
 from tests.tickets import ROWS, TEAM, TEAMS, invoke
@@ -27,11 +27,11 @@ def write_log(*labelled, fit="learned:team", with_states=True, sent="team"):
     """Each of `labelled` is a question and a label. The states are "logged 0" and so on."""
     key, decisions, feedback = lines.make_key(Path("log")), [], []
     for at, (written, label) in enumerate(labelled):
-        [question], state = cells.typed({"team": written}), f"logged {at}"
+        [question], state = parse_questions({"team": written}), f"logged {at}"
         common = {"time": f"{at:04}", "request_id": f"{at}", "index": 0, "tenant": None}
         answer = lines.LoggedAnswer(
             type=question.kind,
-            question_sha256=question_hash(question),
+            question_sha256=question.sha256,
             probabilities=dict.fromkeys(question.options, 1 / len(question.options)),
             fit=fit,
             act=None,

@@ -17,7 +17,6 @@ from sayso.data.suites.suite import Notes
 from sayso.data.tables import cells
 from sayso.data.tables.table import BaseTable, Wanted
 from sayso.errors import DataError, InvalidRequestError
-from sayso.runtime.calibration.file import question_hash
 from sayso.server.decision_log import lines
 from sayso.server.decision_log.lines import DecisionLine, FeedbackLine, Label, LoggedAnswer
 
@@ -39,7 +38,7 @@ class States:
         for question in self.questions:
             options = {option: question.options.get(option) for option in answer.probabilities}
             for wording in (question, dataclasses.replace(question, options=options)):
-                if question_hash(wording) == answer.question_sha256:
+                if wording.sha256 == answer.question_sha256:
                     return dataclasses.replace(wording, name=name)
         return None
 

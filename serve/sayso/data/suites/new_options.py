@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from sayso.core.decision import Question
+from sayso.core.questions import parse_questions
 from sayso.data.suites.suite import Notes
 from sayso.data.tables import cells
-from sayso.runtime.calibration.file import question_hash
 from sayso.server.decision_log.lines import Label
 
 # A longer label is more likely a remark than an option's name.
@@ -19,7 +19,7 @@ _Key = tuple[str, str]
 
 
 def _key(question: Question) -> _Key:
-    return question.name, question_hash(question)
+    return question.name, question.sha256
 
 
 def _extends(wide: Question, narrow: Question) -> bool:
@@ -82,7 +82,7 @@ class NewOptions:
     def widened(self, questions: dict[str, Any]) -> dict[str, Any]:
         """Takes and returns questions as a client writes them, each with its `label` if it has one."""
         found = dict(questions)
-        for question in cells.typed(questions):
+        for question in parse_questions(questions):
             if wide := self.changed.get(_key(question)):
                 written = found[question.name] = questions[question.name] | {"criteria": wide.options}
                 if "label" in written and written["label"] not in wide.options:

@@ -17,7 +17,6 @@ from sayso.core.decision import Question
 from sayso.core.misspelling import STORED
 from sayso.core.questions import Query, StateOnly, validate
 from sayso.errors import DataError, InvalidRequestError
-from sayso.runtime.calibration.file import question_hash
 
 MANIFEST = "manifest.json"
 # The name of a folder that goes when its suite does begins with this.
@@ -79,8 +78,11 @@ class Case:
     request: dict[str, Any]
     labels: dict[str, str]
     questions: tuple[Question, ...]
-    # The hash of each question.
-    wordings: tuple[str, ...]
+
+    @property
+    def wordings(self) -> tuple[str, ...]:
+        """The hash of each question."""
+        return tuple(question.sha256 for question in self.questions)
 
     def without_questions(self) -> dict[str, Any]:
         return without_questions(self.request)
@@ -93,9 +95,7 @@ class Case:
     def with_one_question(self, at: int) -> "Case":
         name = self.questions[at].name
         request = self.request | {"questions": {name: self.request["questions"][name]}}
-        return dataclasses.replace(
-            self, request=request, questions=(self.questions[at],), wordings=(self.wordings[at],)
-        )
+        return dataclasses.replace(self, request=request, questions=(self.questions[at],))
 
 
 @dataclass(slots=True)
@@ -208,6 +208,10 @@ class Suite:
                     raise DataError(f"{where}: {error}.") from None
                 yield last
 
+    def states(self) -> Iterator[dict[str, Any]]:
+        """Yields each row's request, less its questions."""
+        return map(Case.without_questions, self.cases())
+
     def _case(self, line: _Line, last: Case | None) -> Case:
         request = line.request
         if last and self.manifest.format_version > 1 and "questions" not in request:
@@ -215,9 +219,9 @@ class Suite:
         # Two objects are equal whatever the order of their keys, and the model sees that order.
         if last and ((new := request.get("questions")) is (old := last.request["questions"]) or repr(new) == repr(old)):
             validate(StateOnly, request)
-            return Case(line.index, line.part, request, line.labels, last.questions, last.wordings)
+            return Case(line.index, line.part, request, line.labels, last.questions)
         questions = validate(Query, request, context=STORED).to_request().questions
-        return Case(line.index, line.part, request, line.labels, questions, tuple(map(question_hash, questions)))
+        return Case(line.index, line.part, request, line.labels, questions)
 
 
 def without_questions(request: dict[str, Any]) -> dict[str, Any]:
