@@ -17,7 +17,7 @@ from sayso.data.suites.building import build_suite
 from sayso.data.suites.suite import Suite
 from sayso.errors import DataError, SaysoError
 from tests.data.test_stored_log import STORED as LOG
-from tests.tickets import invoke
+from tests.tickets import TEAM, invoke
 
 COLUMNS = {
     "text": ["One", "Two", "Three", "Four", "Five", "One"],
@@ -156,3 +156,10 @@ def test_a_name_with_two_wordings_is_not_given_as_one_question():
 def test_a_mistake_is_named(data, options, reason):
     with pytest.raises(SaysoError, match=reason):
         build_suite(data, **options)
+
+
+def test_a_suite_without_labels_reads_no_column_of_them(folder):
+    frame = pa.table({"text": ["a", "b"], "label": ["no option", ""], "answer": ["reject", "accept"]})
+    cases = list(build_suite(frame, questions={"team": TEAM}, label=False).cases())
+    assert sorted((case.request["state"], case.labels) for case in cases) == [("a", {}), ("b", {})]
+    assert all(case.request["questions"] == {"team": TEAM} for case in cases)

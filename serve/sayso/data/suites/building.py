@@ -7,10 +7,11 @@ import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from sayso.core import documents
 from sayso.core.arguments import argument
+from sayso.core.questions import parse_questions
 from sayso.data.suites import feedback, labels
 from sayso.data.suites.freezing import freeze
 from sayso.data.suites.new_options import NewOptions
@@ -29,7 +30,7 @@ LabelColumns = str | Sequence[str] | Mapping[str, str]
 def build_suite(
     data: Any,
     *,
-    label: LabelColumns | None = None,
+    label: LabelColumns | Literal[False] | None = None,
     questions: QuestionSource | None = None,
     text: str | Sequence[str] | None = None,
     split: str | None = None,
@@ -51,7 +52,7 @@ def build_suite(
     Args:
         data: A pandas, Polars or Arrow table, a file's path, a decision log's folder, or a list of these.
         label: The column of right answers, several columns, or a column by each question's name. The default is
-            `label`, or with several questions each one's name.
+            `label`, or with several questions each one's name. With False, the suite has no labels.
         questions: Questions by name, or a question file. Without them, each label's column becomes a choice among
             its labels. With neither these nor `label`, a table holds logged requests.
         text: The column that is the state, or several that make an object. The default is `text`.
@@ -103,13 +104,15 @@ def build_suite(
     if mistake := next((message for message, is_made in mistakes.items() if is_made), None):
         raise SettingsError(mistake)
     notes, labelled, has_new_options = Notes(), None, False
-    if tables and (questions or label):
-        labelled, has_new_options = _labelled(tables, questions, label, columns, split, notes)
-    options = NewOptions(cells.typed(labelled.questions) if labelled else ())
+    if tables and questions and label is False:
+        labelled = Labelled(cells.checked(*_unchecked(questions)), columns, {}, split)
+    elif tables and (questions or label):
+        labelled, has_new_options = _labelled(tables, questions, label or None, columns, split, notes)
+    options = NewOptions(parse_questions(labelled.questions) if labelled else ())
     own = None
     if has_states:
         asked = labelled.questions if labelled else cells.checked(*_unchecked(questions)) if questions else None
-        own = feedback.States(opened(states, "The frame of states"), columns, cells.typed(asked) if asked else ())
+        own = feedback.States(opened(states, "The frame of states"), columns, parse_questions(asked) if asked else ())
     with documents.named(Path(tempfile.gettempdir())):
         folder = Path(tempfile.mkdtemp(prefix=TEMPORARY))
     try:

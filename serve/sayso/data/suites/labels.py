@@ -27,7 +27,7 @@ def rows(table: BaseTable, columns: Sequence[str], others: Sequence[str], notes:
     """Yields the rows with the labels' `columns` and the `others`, except those marked as having no right label."""
     asked = set(map(fold, [*columns, *others]))
     rejections = _REJECTIONS | (_ARGILLA_REJECTIONS if "annotation" in map(fold, columns) else {})
-    rejections = {name: values for name, values in rejections.items() if name not in asked}
+    rejections = {name: values for name, values in rejections.items() if columns and name not in asked}
     # Argilla 2 has a list of responses, and a list that says which of them were submitted.
     statuses = {column: f"{column}.status" for column in columns if fold(column).endswith(".responses")}
     verdict = next((column for column in columns if fold(column) == "answer"), None)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sayso.core.arguments import argument
-from sayso.core.questions import StateOnly, validate
+from sayso.core.questions import StateOnly, parse_questions, validate
 from sayso.core.requests import SystemOneRequest
 from sayso.data.suites import labels
 from sayso.data.suites.suite import Notes, Part
@@ -13,7 +13,6 @@ from sayso.data.tables import cells
 from sayso.data.tables.header import fold
 from sayso.data.tables.table import BaseTable, Row, Wanted
 from sayso.errors import InvalidRequestError
-from sayso.runtime.calibration.file import question_hash
 
 # What else a logged request may hold that changes its answer.
 _IMAGE_FIELDS = ("assets", "images")
@@ -32,7 +31,7 @@ class Labelled:
 
     questions: dict[str, Any]
     text: Sequence[str]
-    # Each question's column of labels.
+    # Each question's column of labels. It is empty if no labels are read.
     labels: dict[str, str]
     # The column that gives each row's part.
     split: str | None = None
@@ -50,9 +49,9 @@ class CheckedRow(NamedTuple):
 
 
 def labelled_rows(table: BaseTable, labelled: Labelled, notes: Notes) -> Iterator[CheckedRow]:
-    questions = cells.typed(labelled.questions)
-    readers = {question.name: labels.reader(question, notes) for question in questions}
-    wordings = {question.name: question_hash(question) for question in questions}
+    questions = parse_questions(labelled.questions)
+    readers = {each.name: labels.reader(each, notes) for each in questions if each.name in labelled.labels}
+    wordings = {question.name: question.sha256 for question in questions}
     for row in labels.rows(
         table, list(labelled.labels.values()), [*labelled.text, *filter(None, [labelled.split])], notes
     ):
@@ -64,7 +63,7 @@ def labelled_rows(table: BaseTable, labelled: Labelled, notes: Notes) -> Iterato
                 # Of several questions, a row may leave some unlabelled.
                 if not labels.is_empty(cell := row.cells[column := labelled.labels[name]]) or len(readers) == 1:
                     found[name] = read(cell)
-            if not found:
+            if readers and not found:
                 raise table.refuse("every label is empty", row.place)
         except (ValueError, InvalidRequestError) as error:
             place = f"{row.place}, column {column!r}" if column and len(readers) > 1 else row.place
@@ -99,7 +98,7 @@ def _logged_row(row: Row, ignored: dict[str, None]) -> CheckedRow:
     unknown = {key: value for key, value in row.whole.items() if key not in SystemOneRequest.model_fields}
     found, wordings, keys = {}, {}, list(unknown)
     for question in validate(SystemOneRequest, unknown | request).to_request().questions:
-        written, wordings[question.name] = request["questions"][question.name], question_hash(question)
+        written, wordings[question.name] = request["questions"][question.name], question.sha256
         if (label := written.pop("label", None)) is not None:
             found[question.name] = cells.label_reader(question)(label)
         keys += [key for key in written if key not in _QUESTION_FIELDS]
