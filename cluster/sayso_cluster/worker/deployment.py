@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import logging
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from logging.handlers import MemoryHandler
@@ -104,6 +105,9 @@ class Worker:
 
     async def check_health(self) -> None:
         await self._replica.describe()
+        # The chart's startup probe waits for this file. Ray first calls this once the model and its fits have loaded.
+        if file := os.environ.get("SAYSO_READY_FILE"):
+            Path(file).touch()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return dataclasses.asdict(self._read_load())
