@@ -59,7 +59,7 @@ def import_paths():
 
 def headers():
     result = Result((), Usage(1, 1, 1, 0), Work(0, 0, 0, 1, 0, 0), readouts=(Readout([], [], 1, (0,), (7,)),))
-    sent = {name for name in reply(Answered(0, None, "m", result, []), "").headers if name.startswith("x-sayso-")}
+    sent = {name for name in reply(Answered(0, None, "m", result), "").headers if name.startswith("x-sayso-")}
     assert sent <= set(EXPOSED_HEADERS)
     yield from (f"header {name}" for name in sent)
 

@@ -1,9 +1,8 @@
 """The error hierarchy. No message quotes a state, so any of them may be logged."""
 
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import Self, TypedDict
 
-OUT_OF_TIME = "The batch's time ran out before this state was answered. Send it again, or send fewer states at once."
 NO_LEARNED_FIT = "has no learned fit, and a sentence encoder answers only through one."
 
 
@@ -112,7 +111,11 @@ class OverloadedError(SaysoError):
 
 
 class DeadlineError(OverloadedError):
-    """The caller's own deadline has passed."""
+    """A deadline has passed: the caller's own, or a server's."""
+
+    @classmethod
+    def after(cls, seconds: float | None) -> Self:
+        return cls(f"There was no answer within deadline_seconds, {seconds:g}. Try again, or ask less at once.")
 
 
 class UnavailableError(SaysoError):

@@ -8,6 +8,7 @@ import pytest
 
 from sayso.core.decision import Question, Request, Result, Usage, Work
 from sayso.errors import (
+    DeadlineError,
     EngineCrashError,
     EngineError,
     OverloadedError,
@@ -60,7 +61,7 @@ class Cluster:
         return [self.errors[replica]("why") if replica in self.errors else result] * len(arguments[0])
 
     async def answerer(self, request=REQUEST):
-        return (await batches.decide(self.dispatcher, [request], None))[0].replica
+        return (await batches.decide(self.dispatcher, [request], 2 * FOR_EVER))[0].replica
 
 
 @simulated
@@ -212,7 +213,7 @@ async def test_the_states_of_a_replica_that_fails_go_to_the_others(fault):
 async def test_a_slow_replica_loses_only_its_own_states_at_the_deadline():
     cluster = Cluster([A, B])
     cluster.seconds[A] = FOR_EVER
-    assert set(answerers(await batches.decide(cluster.dispatcher, BATCH, 20))) == {B, OverloadedError}
+    assert set(answerers(await batches.decide(cluster.dispatcher, BATCH, 20))) == {B, DeadlineError}
     assert not cluster.dispatcher._ledger.loads and not cluster.dispatcher.tickets
 
 
@@ -270,10 +271,10 @@ async def test_a_batch_has_one_version_of_the_fits_while_replicas_take_up_anothe
 async def test_one_state_keeps_its_time_limit_and_has_its_refusal_in_its_place():
     cluster = Cluster()
     cluster.errors[A] = TooLongError
-    [refused] = await batches.decide(cluster.dispatcher, [REQUEST], None)
+    [refused] = await batches.decide(cluster.dispatcher, [REQUEST], 20)
     cluster.seconds = dict.fromkeys(REPLICAS, FOR_EVER)
     [late] = await batches.decide(cluster.dispatcher, [REQUEST], 0.1)
-    assert (type(refused), type(late), cluster.asked) == (TooLongError, OverloadedError, [A, A])
+    assert (type(refused), type(late), cluster.asked) == (TooLongError, DeadlineError, [A, A])
 
 
 @pytest.mark.parametrize("states", [1, 20])

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
 
-from sayso.core.answers import answer, choice_confidence, score_confidence
+from sayso.core.answers import answer, confidence
 from sayso.core.decision import Question
 from sayso.runtime.calibration.scale import calibrate
 
@@ -18,7 +18,7 @@ def question(kind, count):
 
 @pytest.mark.parametrize(("p", "expected"), [([0.6, 0.3, 0.1], 0.4), ([0.5, 0.5], 0), ([1.0], 1)])
 def test_choice_confidence_follows_the_formula(p, expected):
-    assert choice_confidence(p) == pytest.approx(expected)
+    assert confidence("choice", p) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ def test_choice_confidence_follows_the_formula(p, expected):
     [([0.1, 0.1, 0.8], 0.55), ([0.5, 0, 0.5], 0), ([0, 0.5, 0.5], 0.25), ([0.2, 0.4, 0.4], 0.1), ([1.0], 1)],
 )
 def test_score_confidence_follows_the_formula(p, expected):
-    assert score_confidence(p) == pytest.approx(expected)
+    assert confidence("score", p) == pytest.approx(expected)
 
 
 def test_a_tie_goes_to_the_first_option():

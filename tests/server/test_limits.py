@@ -80,9 +80,10 @@ async def test_a_requests_tokens_are_bounded_in_all(ask, monkeypatch):
 @pytest.mark.parametrize("settings", [{"deadline_seconds": 3}])
 async def test_at_the_deadline_the_work_is_dropped_and_the_answer_is_a_529(ask, backend):
     work = asyncio.get_running_loop().create_future()
-    backend.decide = lambda *_: work
+    backend.replica.engine.run = lambda job: work
     response = await ask({"q": samples.noul()})
     assert (response.status_code, response.headers["retry-after"], work.cancelled()) == (529, "1", True)
+    assert "deadline_seconds, 3." in response.text
 
 
 @pytest.mark.parametrize("settings", [{"deadline_seconds": 1}])

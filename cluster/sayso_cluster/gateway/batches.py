@@ -2,14 +2,13 @@
 
 import asyncio
 import contextvars
-import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 
 from sayso.core.decision import Outcome, Request, Result
-from sayso.errors import OUT_OF_TIME, EngineError, OverloadedError, SaysoError, UnanswerableError
+from sayso.errors import DeadlineError, EngineError, SaysoError, UnanswerableError
 from sayso_cluster.gateway.dispatch import Dispatcher, ReplicaDiedError
 
 # A replica gets this share of the time that is left, so that the answers that it has by then still arrive.
@@ -18,19 +17,19 @@ _REPLICAS_SHARE = 0.95
 RETRIES_AT_ONCE = 16
 
 
-async def decide(dispatcher: Dispatcher, requests: Sequence[Request], seconds: float | None) -> list[Outcome]:
+async def decide(dispatcher: Dispatcher, requests: Sequence[Request], seconds: float) -> list[Outcome]:
     """This is `Backend.decide` in a cluster."""
     if len(requests) > 1:
-        return await _spread(dispatcher, requests, math.inf if seconds is None else seconds)
+        return await _spread(dispatcher, requests, seconds)
     try:
         async with asyncio.timeout(seconds):
             return [await dispatcher.decide_alone(*requests)]
     except TimeoutError:
-        return [OverloadedError(OUT_OF_TIME)]
+        return [DeadlineError.after(seconds)]
 
 
 async def _spread(dispatcher: Dispatcher, requests: Sequence[Request], seconds: float) -> list[Outcome]:
-    outcomes: list[Outcome] = [OverloadedError(OUT_OF_TIME)] * len(requests)
+    outcomes: list[Outcome] = [DeadlineError.after(seconds)] * len(requests)
     allowed, retrying, ends_at = [], asyncio.Semaphore(RETRIES_AT_ONCE), time.monotonic() + seconds
     for index, request in enumerate(requests):
         try:
@@ -92,9 +91,9 @@ async def _agree_on_fits(
     while others := [
         at for at, o in enumerate(outcomes) if isinstance(o, Result) and o.fits_sha256 != kept.fits_sha256
     ]:
-        for at in others:
-            outcomes[at] = OverloadedError(OUT_OF_TIME)
         seconds, again = ends_at - time.monotonic(), [requests[at] for at in others]
+        for at in others:
+            outcomes[at] = DeadlineError.after(seconds)
         with suppress(TimeoutError):
             asking = dispatcher.decide_together(kept.replica, again, seconds * _REPLICAS_SHARE)
             for at, outcome in zip(others, await asyncio.wait_for(asking, seconds), strict=True):

@@ -34,7 +34,7 @@ class Replicas:
         self._provenance: Provenance | None = None
 
     async def decide(self, requests: Sequence[Request], seconds: float | None) -> list[Outcome]:
-        return await batches.decide(self._dispatcher, requests, seconds)
+        return await batches.decide(self._dispatcher, requests, seconds or 0)
 
     async def provenance(self) -> Provenance:
         """A replica is asked each time if there is one, because another revision may have replaced it."""

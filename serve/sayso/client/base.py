@@ -3,34 +3,37 @@
 import asyncio
 import atexit
 import copy
-import dataclasses
 import itertools
 import secrets
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, Self, TypeVar, cast, overload
+from typing import Any, Self, TypeVar, overload
 
 from pydantic import BaseModel
 
 from sayso.client.background import BackgroundLoop
-from sayso.client.pacing import AHEAD, Pace, all_or_none
+from sayso.client.pacing import AHEAD, MAX_BATCH, Pace, all_or_none
 from sayso.core.answers import Decision, Features
-from sayso.core.decision import Content, Provenance, Request
+from sayso.core.decision import Content, Provenance, Request, as_text, own_copy
 from sayso.core.image_sources import ImageSource
-from sayso.core.questions import Noul, StateOnly, about_each, parse_questions, validate
+from sayso.core.questions import Noul, about_each, parse_questions, validate
 from sayso.core.requests import StateRequest, SystemOneRequest
 from sayso.core.saved import SavedQuestion
 from sayso.core.typed import ModelT, QuestionMap, TypedDecision, questions_of, typed, typed_or_error
-from sayso.errors import DeadlineError, InvalidRequestError, Problem, SaysoError, SettingsError
+from sayso.errors import InvalidRequestError, Problem, SaysoError, SettingsError
 
 T = TypeVar("T")
 R = TypeVar("R")
+Q = TypeVar("Q", bound=StateRequest)
 Images = Sequence[ImageSource] | Mapping[str, ImageSource]
 RowResult = Decision | Features | SaysoError
+# The results so far, each under the `id` of its query.
+Found = dict[int, RowResult]
+_MAX_BATCH_ANSWERS = 1024
+_MAX_BATCH_BYTES = 2**20
 
 
 class BaseDecider(ABC):
@@ -40,7 +43,6 @@ class BaseDecider(ABC):
     """
 
     _background: BackgroundLoop
-    _deadline: float | None
 
     @property
     @abstractmethod
@@ -51,28 +53,36 @@ class BaseDecider(ABC):
         """Lists the saved questions, which a request may ask by name: `decide(state, {"topic": "intent"})`."""
 
     @abstractmethod
-    async def _decide(self, request: Request, images: Images) -> Decision: ...
+    async def _decide(self, query: SystemOneRequest, images: Images) -> Decision: ...
 
     @abstractmethod
     async def _decide_many(self, requests: list[Request]) -> list[Decision | SaysoError]: ...
 
     @abstractmethod
-    async def _answer(self, query: StateRequest, pace: Pace) -> RowResult:
+    async def _alone(self, query: StateRequest, pace: Pace) -> RowResult:
         """Returns features if there are no questions. It returns an error that is this row's, and raises any other."""
 
-    async def _answer_some(self, queries: list[StateRequest], pace: Pace) -> list[RowResult]:
-        return await all_or_none(self._answer(query, pace) for query in queries)
+    @abstractmethod
+    async def _together(self, queries: list[StateRequest], pace: Pace) -> Found:
+        """Answers queries that differ only in their states. It never retries or blames, and leaves out what fails."""
 
     @abstractmethod
     async def _release(self) -> None: ...
 
-    @asynccontextmanager
-    async def _within_deadline(self) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(self._deadline):
-                yield
-        except TimeoutError:
-            raise DeadlineError(f"There was no answer within deadline_seconds, {self._deadline:g}.") from None
+    async def _answer(
+        self, queries: list[StateRequest], pace: Pace, found: Found, alone: Callable[..., Awaitable[RowResult]]
+    ) -> list[RowResult]:
+        """Asks in batches, and then `alone` for each row that is left. If it raises, `found` has what was answered."""
+
+        async def ask_alone(query: StateRequest) -> None:
+            found[id(query)] = await alone(query, pace)
+
+        async def ask(batch: list[StateRequest]) -> None:
+            found.update(await self._together(batch, pace) if len(batch) > 1 else {})
+            await all_or_none(ask_alone(query) for query in batch if id(query) not in found)
+
+        await all_or_none(map(ask, _batches(queries)))
+        return [found[id(query)] for query in queries]
 
     @overload
     def decide(self, state: Content, questions: type[ModelT], *, images: Images = ()) -> TypedDecision[ModelT]: ...
@@ -86,9 +96,8 @@ class BaseDecider(ABC):
         An image is a file's bytes, its path or a Pillow image. A list of them opens the state. In a map, each one's
         key is the placeholder that stands for it in the state or in a question.
         """
-        return typed(
-            questions, self._background.run(partial(self._decide, _request(state, questions), copy.copy(images)))
-        )
+        work = partial(self._decide, _query(state, questions), copy.copy(images))
+        return typed(questions, self._background.run(work))
 
     @overload
     async def adecide(
@@ -100,7 +109,7 @@ class BaseDecider(ABC):
         self, state: Content, questions: QuestionMap | type[BaseModel], *, images: Images = ()
     ) -> Decision:
         """`decide` for asyncio. Concurrent calls are batched; cancelling one drops its work."""
-        work = partial(self._decide, _request(state, questions), copy.copy(images))
+        work = partial(self._decide, _query(state, questions), copy.copy(images))
         return typed(questions, await self._background.arun(work))
 
     @overload
@@ -148,10 +157,11 @@ class BaseDecider(ABC):
             raise SettingsError("concurrency should be at least 1.")
         queries, pace = (_checked(schema, body) for body in bodies), Pace(concurrency)
         pending: deque[Future[list[RowResult]]] = deque()
-        answer, ahead = partial(self._answer_some, pace=pace), 0
+        ahead = 0
         try:
             while True:
                 while ahead < AHEAD * pace.limit and (some := list(itertools.islice(queries, pace.batch_size))):
+                    answer = partial(self._answer, pace=pace, found={}, alone=self._alone)
                     pending.append(self._background.submit(partial(_except_errors, answer, some)))
                     ahead += len(some)
                 if not pending:
@@ -189,9 +199,7 @@ async def adecide_many(
 
 def decide_query(decider: BaseDecider, query: SystemOneRequest) -> Decision:
     """`decide` for a whole System One request. It is for `sayso ask`, and is not public."""
-    if isinstance(result := decider._background.run(partial(decider._answer, query, Pace(1))), SaysoError):
-        raise result
-    return cast(Decision, result)
+    return decider._background.run(partial(decider._decide, query, ()))
 
 
 def probe(*, has_questions: bool) -> StateRequest:
@@ -211,22 +219,22 @@ async def _except_errors(
     return [row if isinstance(row, SaysoError) else next(found) for row in rows]
 
 
-def _checked(schema: type[StateRequest], body: Mapping[str, Any]) -> StateRequest | SaysoError:
+def _checked(schema: type[Q], body: Mapping[str, Any]) -> Q | SaysoError:
+    """The query gets its own state, because another thread reads that later."""
     try:
         query = validate(schema, body)
     except InvalidRequestError as error:
         return error
-    query.state = _own(query.state)
+    query.state = own_copy(query.state)
     return query
 
 
-def _own(state: Content) -> Content:
-    """Another thread reads a state later, and meanwhile the caller may change it."""
-    return copy.deepcopy(state)
-
-
-def _request(state: Content, questions: QuestionMap | type[BaseModel]) -> Request:
-    return Request(_own(validate(StateOnly, {"state": state}).state), parse_questions(questions_of(questions)))
+def _query(state: Content, questions: QuestionMap | type[BaseModel]) -> SystemOneRequest:
+    if isinstance(
+        query := _checked(SystemOneRequest, {"state": state, "questions": questions_of(questions)}), SaysoError
+    ):
+        raise query
+    return query
 
 
 def _requests(states: Iterable[Content], questions: QuestionMap | type[BaseModel]) -> list[Request | SaysoError]:
@@ -234,10 +242,24 @@ def _requests(states: Iterable[Content], questions: QuestionMap | type[BaseModel
     is_no_list = isinstance(states, str | bytes | Mapping | set | frozenset) or hasattr(states, "columns")
     if is_no_list or not isinstance(states, Iterable):
         raise InvalidRequestError([Problem(loc=["states"], msg="Input should be a list", type="list_type")])
-    # Its answers are not sent as one response, so their number needs no limit.
-    requests = about_each(states, _request("", questions).changed(batch_size=1))
-    return [each if isinstance(each, SaysoError) else _with_own_state(each) for each in requests]
+    requests = about_each(states, Request("", parse_questions(questions_of(questions)), in_batch=True))
+    return [each if isinstance(each, SaysoError) else each.changed(state=own_copy(each.state)) for each in requests]
 
 
-def _with_own_state(request: Request) -> Request:
-    return request if isinstance(request.state, str) else dataclasses.replace(request, state=_own(request.state))
+def _batches(queries: Sequence[StateRequest]) -> Iterator[list[StateRequest]]:
+    """Groups the queries that have the same model and questions, and nothing else but a state."""
+    groups: dict[Hashable, list[StateRequest]] = defaultdict(list)
+    for query in queries:
+        has_more = query.images or query.assets or query.prompt_cache_key
+        questions = ((each.name, each.saved, each.sha256) for each in query.asked)
+        groups[id(query) if has_more else (query.model, *questions)].append(query)
+    for group in groups.values():
+        batch, size = list[StateRequest](), 0
+        for query in group:
+            batch.append(query)
+            size += len(as_text(query.state).encode())
+            answers = len(batch) * len(query.asked)
+            if len(batch) == MAX_BATCH or size > _MAX_BATCH_BYTES or answers >= _MAX_BATCH_ANSWERS:
+                yield batch
+                batch, size = [], 0
+        yield batch

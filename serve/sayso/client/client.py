@@ -6,10 +6,8 @@ import base64
 import logging
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 from urllib.parse import urlencode
@@ -19,36 +17,22 @@ from pydantic import TypeAdapter
 from sayso import errors
 from sayso.client import retries
 from sayso.client.background import BackgroundLoop
-from sayso.client.base import BaseDecider, Images, RowResult, probe
-from sayso.client.pacing import MAX_BATCH, Pace, all_or_none
+from sayso.client.base import BaseDecider, Found, Images, RowResult, probe
+from sayso.client.pacing import Pace
 from sayso.client.replies import read_batch_entry, read_reply
 from sayso.client.transport import BUSY, MALFORMED, TIMED_OUT, Reply, Transport
 from sayso.core import documents
 from sayso.core.answers import Decision
-from sayso.core.decision import Provenance, Question, Request, as_text
+from sayso.core.decision import Provenance, Request
 from sayso.core.image_sources import read_sources
-from sayso.core.requests import StateRequest
+from sayso.core.requests import Asset, StateRequest, SystemOneRequest
 from sayso.core.saved import SavedQuestion
 from sayso.errors import SaysoError
 
-_MAX_BATCH_ANSWERS = 1024
-_MAX_BATCH_BYTES = 2**20
 _NO_SUCH_ROUTE = (404, 405, 501, MALFORMED)
 _REFUSALS = (errors.InvalidRequestError, errors.UnsupportedRequestError)
 _PROVENANCE = TypeAdapter(Provenance)
 _SAVED_QUESTIONS = TypeAdapter(list[SavedQuestion])
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class _Row:
-    # The request, less its questions.
-    fields: dict[str, Any]
-    # A row without questions asks for features.
-    questions: tuple[Question, ...]
-
-
-def _body(fields: dict[str, Any], questions: Sequence[Question]) -> bytes:
-    return documents.line(fields | {"questions": {q.name: q.sent() for q in questions}} if questions else fields)
 
 
 class Client(BaseDecider):
@@ -120,13 +104,14 @@ class Client(BaseDecider):
         except (TypeError, ValueError):
             message = "Input should map each question's name to a bool, an int or a string"
             raise errors.InvalidRequestError([errors.Problem(loc=["labels"], msg=message, type="dict_type")]) from None
-        reply = self._background.run(partial(self._send, "feedback", body, "recorded", Pace(1)))[0]
+        reply = self._background.run(partial(self._send, "feedback", body, "recorded", Pace(1), self._deadline))[0]
         if reply.status != 200:
             raise reply.error()
 
     async def _listed(self, route: str) -> Any:
         """A server that lacks the route lists nothing."""
-        reply, _ = await self._send(f"{route}?{urlencode({'model': ''} | self._model)}", None, route, Pace(1))
+        path = f"{route}?{urlencode({'model': ''} | self._model)}"
+        reply, _ = await self._send(path, None, route, Pace(1), self._deadline)
         if reply.status not in (200, *_NO_SUCH_ROUTE):
             raise reply.error()
         return reply.body.get(route, [])
@@ -138,149 +123,118 @@ class Client(BaseDecider):
             return dict(next((card for card in cards if card.get("name") == self._model.get("model")), cards[0]))
         return {}
 
-    def _row(self, request: Request) -> _Row:
-        return _Row(self._model | {"state": request.state}, request.questions)
+    def _body(self, query: StateRequest, **instead: Any) -> bytes:
+        """A batch gives its `states`, `instead` of the query's state."""
+        fields = self._model | query.model_dump(exclude={"state", "questions"}, exclude_none=True)
+        fields |= instead or {"state": query.state}
+        questions = {"questions": {each.name: each.sent() for each in query.asked}} if query.asked else {}
+        return documents.line(fields | questions)
 
-    def _row_of_query(self, query: StateRequest) -> _Row:
-        fields = query.model_dump(exclude={"questions"}, exclude_none=True, warnings=False)
-        return _Row(self._model | fields, query.to_request().questions)
-
-    async def _decide(self, request: Request, images: Images) -> Decision:
-        row = self._row(request)
+    async def _decide(self, query: SystemOneRequest, images: Images) -> Decision:
         # Only the server knows how many images its model takes.
         for image in await asyncio.to_thread(read_sources, images, sys.maxsize) if images else ():
             data = base64.b64encode(image.data).decode()
             if image.placeholder:
-                row.fields.setdefault("assets", {})[image.placeholder] = {"data_base64": data}
+                query.assets = {**(query.assets or {}), image.placeholder: Asset(data_base64=data)}
             else:
-                row.fields.setdefault("images", []).append(f"data:application/octet-stream;base64,{data}")
-        if isinstance(result := await self._alone(row, Pace(1)), SaysoError):
+                query.images = [*(query.images or ()), f"data:application/octet-stream;base64,{data}"]
+        if isinstance(result := await self._ask(query, Pace(1), self._deadline), SaysoError):
             raise result
         return cast(Decision, result)
 
     async def _decide_many(self, requests: list[Request]) -> list[Decision | SaysoError]:
         """The first state goes alone. If the questions, the key or the server are at fault, the rest are not sent."""
-        rows, pace, began = list(map(self._row, requests)), Pace(None), time.monotonic()
-        results = {rows[0]: (first := await self._alone(rows[0], pace))}
-        empty = _Row(rows[0].fields | {"state": ""}, rows[0].questions)
-        if isinstance(first, _REFUSALS) and str(await self._alone(empty, pace)) == str(first):
+        empty, pace = SystemOneRequest.model_construct(state="", questions=requests[0].questions), Pace(None)
+        queries: list[StateRequest] = [empty.model_copy(update={"state": each.state}) for each in requests]
+        began, first = time.monotonic(), await self._ask(queries[0], pace, self._deadline)
+        if isinstance(first, _REFUSALS) and str(await self._ask(empty, pace, self._deadline)) == str(first):
             raise first
 
-        async def ask(some: list[_Row]) -> None:
-            results.update(await self._together(some, pace))
-            await all_or_none(ask_alone(row) for row in some if row not in results)
-
-        async def ask_alone(row: _Row) -> None:
+        async def alone(query: StateRequest, pace: Pace) -> RowResult:
             try:
-                results[row] = await self._alone(row, pace)
+                return await self._ask(query, pace, self._deadline)
             except errors.DeadlineError as error:
                 # A missed deadline is one state's error, for as long as the server answers others.
                 if time.monotonic() - (pace.answered_at or began) > retries.PATIENCE_SECONDS:
                     raise
-                results[row] = error
+                return error
 
+        found: Found = {}
         try:
-            await all_or_none(ask(rows[at : at + MAX_BATCH]) for at in range(1, len(rows), MAX_BATCH))
+            rest = await self._answer(queries[1:], pace, found, alone)
         except SaysoError as error:
             # The answers that came before the server went away are kept.
-            results = dict.fromkeys(rows, error) | results
-        return [cast(Decision | SaysoError, results[row]) for row in rows]
+            rest = [found.get(id(query), error) for query in queries[1:]]
+        return cast(list[Decision | SaysoError], [first, *rest])
 
-    async def _answer(self, query: StateRequest, pace: Pace) -> RowResult:
-        return await self._alone(self._row_of_query(query), pace)
+    async def _alone(self, query: StateRequest, pace: Pace) -> RowResult:
+        found = await self._ask(query, pace, None)
+        # If any other request is refused in the same words, as for an unknown model, no row is to blame.
+        if isinstance(found, errors.RequestError) and not (pace.answered_at or errors.NO_LEARNED_FIT in str(found)):
+            other = await self._ask(probe(has_questions=bool(query.asked)), pace, None)
+            if str(other) == str(found):
+                raise found
+        return found
 
-    async def _answer_some(self, queries: list[StateRequest], pace: Pace) -> list[RowResult]:
-        rows = list(map(self._row_of_query, queries))
-        results: dict[_Row, RowResult] = {**await self._together(rows, pace)}
-
-        async def ask_alone(row: _Row) -> None:
-            results[row] = found = await self._alone(row, pace, has_deadline=False)
-            # If any other request is refused in the same words, as for an unknown model, no row is to blame.
-            if isinstance(found, errors.RequestError) and not (pace.answered_at or errors.NO_LEARNED_FIT in str(found)):
-                other = self._row_of_query(probe(has_questions=bool(row.questions)))
-                if str(await self._alone(other, pace, has_deadline=False)) == str(found):
-                    raise found
-
-        await all_or_none(ask_alone(row) for row in rows if row not in results)
-        return [results[row] for row in rows]
-
-    async def _alone(self, row: _Row, pace: Pace, *, has_deadline: bool = True) -> RowResult:
+    async def _ask(self, query: StateRequest, pace: Pace, seconds: float | None) -> RowResult:
         """Returns the error if this row is to blame, and raises any other."""
-        route, expected = ("systemone", "answers") if row.questions else ("features", "features")
-        body = _body(row.fields, row.questions)
-        reply, is_to_blame = await self._send(route, body, expected, pace, has_deadline=has_deadline)
+        route, expected = ("systemone", "answers") if query.asked else ("features", "features")
+        reply, is_to_blame = await self._send(route, self._body(query), expected, pace, seconds)
         if reply.status == 200:
-            return read_reply(reply, row.questions)
-        if reply.status == 404 and not row.questions:
+            return read_reply(reply, query.asked)
+        if reply.status == 404 and not query.asked:
             raise SaysoError("The server gives no features. Start it with --features-route and a key.")
         if is_to_blame:
             return reply.error()
         raise reply.error()
 
     async def _send(
-        self, route: str, body: bytes | None, expected: str, pace: Pace, *, has_deadline: bool = True
+        self, route: str, body: bytes | None, expected: str, pace: Pace, seconds: float | None
     ) -> tuple[Reply, bool]:
-        send = partial(self._transport.send, route, body, expected)
-        async with pace.turn() as slow_down, self._within_deadline() if has_deadline else nullcontext():
-            reply, is_to_blame = await retries.send_patiently(send, pace, partial(self._answers_probe, pace), slow_down)
+        send, answers_probe = partial(self._transport.send, route, body, expected), partial(self._answers_probe, pace)
+        try:
+            async with pace.turn() as slow_down, asyncio.timeout(seconds):
+                reply, is_to_blame = await retries.send_patiently(send, pace, answers_probe, slow_down)
+        except TimeoutError:
+            raise errors.DeadlineError.after(seconds) from None
         if reply.status == 200:
             pace.answered(reply.headers.get("x-sayso-replica"))
         return reply, is_to_blame
 
     async def _answers_probe(self, pace: Pace) -> bool:
-        row = self._row_of_query(probe(has_questions=True))
-        reply = await self._transport.send("systemone", _body(row.fields, row.questions), "answers")
+        reply = await self._transport.send("systemone", self._body(probe(has_questions=True)), "answers")
         # A model that answers only through learned fits shows that it is there by refusing the probe.
         if is_answered := reply.status == 200 or errors.NO_LEARNED_FIT in reply.reason:
             pace.answered(reply.headers.get("x-sayso-replica"))
         return is_answered
 
-    async def _together(self, rows: Sequence[_Row], pace: Pace) -> dict[_Row, Decision]:
-        """Asks through the batch route. It never retries or blames: a row that gets no answer here is sent alone."""
-        found = await all_or_none(self._batch(batch, pace) for batch in _batches(rows) if len(batch) > 1)
-        return {row: decision for batch in found for row, decision in batch.items()}
-
-    async def _batch(self, rows: list[_Row], pace: Pace) -> dict[_Row, Decision]:
-        fields = rows[0].fields | {"states": [row.fields["state"] for row in rows]}
-        del fields["state"]
-        async with pace.turn(len(rows)) as slow_down:
+    async def _together(self, queries: list[StateRequest], pace: Pace) -> Found:
+        # Features have no batch route.
+        if not (questions := queries[0].asked):
+            return {}
+        async with pace.turn(len(queries)) as slow_down:
             if not pace.sends_batches:
                 return {}
-            reply = await self._transport.send("systemone/batch", _body(fields, rows[0].questions), "results")
+            body = self._body(queries[0], states=[query.state for query in queries])
+            reply = await self._transport.send("systemone/batch", body, "results")
             entries = reply.body.get("results")
             if reply.status in (*BUSY, TIMED_OUT) or any(map(_is_busy, entries if isinstance(entries, list) else ())):
                 slow_down()
                 await asyncio.sleep(min(reply.retry_after, retries.PATIENCE_SECONDS))
-        if reply.status == 200 and isinstance(entries, list) and len(entries) == len(rows):
-            found = {row: each for at, row in enumerate(rows) if (each := read_batch_entry(reply, at, row.questions))}
-            for _ in found:
-                pace.answered(reply.headers.get("x-sayso-replica"))
-            return found
-        if reply.status in (200, TIMED_OUT, *_NO_SUCH_ROUTE) and pace.sends_batches:
+        found: Found = {}
+        if reply.status == 200 and isinstance(entries, list) and len(entries) == len(queries):
+            for at, query in enumerate(queries):
+                if decision := read_batch_entry(reply, at, questions):
+                    found[id(query)] = decision
+                    pace.answered(reply.headers.get("x-sayso-replica"))
+        elif reply.status in (200, TIMED_OUT, *_NO_SUCH_ROUTE) and pace.sends_batches:
             # After a timeout, the same rows may well be answered in time when each has all of it.
             pace.sends_batches, why = False, reply.reason or "The server's batch route is not Sayso's."
             logging.getLogger("sayso").info("Each row is sent alone from now on. %s", why)
-        return {}
+        return found
 
     async def _release(self) -> None:
         await self._transport.close()
-
-
-def _batches(rows: Sequence[_Row]) -> Iterator[list[_Row]]:
-    """Groups the rows that have the same questions and nothing else but a state."""
-    groups: dict[Hashable, list[_Row]] = defaultdict(list)
-    for row in rows:
-        if row.questions and row.fields.keys() <= {"model", "state"}:
-            groups[row.fields.get("model"), *((q.name, q.saved, q.sha256) for q in row.questions)].append(row)
-    for group in groups.values():
-        batch, size = list[_Row](), 0
-        for row in group:
-            batch.append(row)
-            size += len(as_text(row.fields["state"]).encode())
-            if size > _MAX_BATCH_BYTES or len(batch) * len(row.questions) >= _MAX_BATCH_ANSWERS:
-                yield batch
-                batch, size = [], 0
-        yield batch
 
 
 def _is_busy(entry: Any) -> bool:

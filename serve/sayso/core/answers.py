@@ -2,14 +2,14 @@
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from sayso.core.decision import Content, Origin, Question, Referral, Request, Result, Usage, Verdict, own_copy
+from sayso.core.decision import Content, Kind, Origin, Question, Referral, Request, Result, Usage, Verdict, own_copy
 from sayso.errors import UnsupportedRequestError
 
 # Pydantic calls this for each field of each answer, and a function of our own would be several times slower.
@@ -103,16 +103,16 @@ def is_distribution(p: Sequence[float]) -> bool:
     return all(0 <= value <= 1 for value in p) and abs(math.fsum(p) - 1) <= min(_ROUNDING * len(p), 0.5) + 1e-9
 
 
-def choice_confidence(p: Sequence[float]) -> float:
-    n = len(p)
-    return _clamp((max(p) - 1 / n) / (1 - 1 / n)) if n > 1 else 1.0
-
-
-def score_confidence(p: Sequence[float]) -> float:
-    n, mode = len(p), p.index(max(p))
+def confidence(kind: Kind, p: Sequence[float]) -> float:
+    """A noul counts as a choice between two options."""
+    if (n := len(p)) == 1:
+        return 1.0
+    if kind != "score":
+        return _clamp((max(p) - 1 / n) / (1 - 1 / n))
+    mode = p.index(max(p))
     spread = math.fsum(value * abs(level - mode) for level, value in enumerate(p))
     uniform_spread = sum(abs(level - (n - 1) / 2) for level in range(n)) / n
-    return _clamp(1 - spread / uniform_spread) if n > 1 else 1.0
+    return _clamp(1 - spread / uniform_spread)
 
 
 def check_echoed(characters: int) -> None:
@@ -139,10 +139,10 @@ def answer(question: Question, p: Sequence[float], verdict: Verdict = NO_FIT) ->
         return NoulAnswer(noul=probabilities["true"], **origin)
     if question.kind == "choice":
         best = list(probabilities)[p.index(max(p))]
-        return ChoiceAnswer(choice=best, confidence=choice_confidence(p), probabilities=probabilities, **origin)
+        return ChoiceAnswer(choice=best, confidence=confidence("choice", p), probabilities=probabilities, **origin)
     return ScoreAnswer(
         score=_clamp(math.fsum(level * value for level, value in enumerate(p)), len(p) - 1),
-        confidence=score_confidence(p),
+        confidence=confidence("score", p),
         # Many requests share one question, and a caller may change what it is given.
         legend={name: own_copy(level) for name, level in question.options.items()},
         probabilities=probabilities,
@@ -162,8 +162,8 @@ def answers(request: Request, result: Result) -> list[Answer]:
     return list(map(answer, worded(request, result), result.probabilities, result.verdicts))
 
 
-def decision_of(model: str, request: Request, result: Result, in_order: Iterable[Answer]) -> Decision:
-    by_name = {question.name: each for question, each in zip(request.questions, in_order, strict=True)}
+def decision_of(model: str, request: Request, result: Result) -> Decision:
+    by_name = {question.name: each for question, each in zip(request.questions, answers(request, result), strict=True)}
     return Decision(model, by_name, result.usage, estimated_options(request, result), origin=result_origin(result))
 
 

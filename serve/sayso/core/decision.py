@@ -11,10 +11,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from sayso.errors import SaysoError
 
+T = TypeVar("T")
 Kind = Literal["noul", "choice", "score"]
 # To warm is to put the questions' state in the cache, and answer nothing. Features are what a learned fit reads of a
 # state, so a request for them has no questions.
@@ -41,8 +42,9 @@ def as_text(content: Content) -> str:
     return content if isinstance(content, str) else _JSON.encode(content)
 
 
-def own_copy(content: Content | None) -> Content | None:
-    return copy.deepcopy(content) if isinstance(content, dict | list) else content
+def own_copy(content: T) -> T:
+    """Returns content that a caller's later changes do not reach."""
+    return copy.deepcopy(content) if isinstance(content, (dict, list)) else content
 
 
 def is_made_up(name: str, kind: Kind) -> bool:
@@ -134,8 +136,10 @@ class Request:
     is_overflow: bool = False
     # A cascade has sent these questions on, because an earlier model was unsure of them.
     is_referred: bool = False
-    # The number of states in its HTTP batch, or 0. Only a replica knows how large the answers to a saved question are.
-    batch_size: int = 0
+    # Its caller has to know whether a refusal is for the state or for the questions.
+    in_batch: bool = False
+    # The states that share its HTTP response. Only a replica knows how large the answers to a saved question are.
+    batch_size: int = 1
     # If the request is traced: its gateway's span, in the form of a traceparent header.
     trace: str | None = None
 

@@ -1,13 +1,12 @@
 """A System One request, as a client sends it and a suite stores it."""
 
-import dataclasses
 from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from sayso.core.decision import Request
+from sayso.core.decision import Question, Request
 from sayso.core.image_sources import InlineImages
 from sayso.core.images import from_base64
 from sayso.core.misspelling import refuse_lookalikes
@@ -56,8 +55,13 @@ class StateRequest(StateOnly):
 
     _lookalikes = refuse_lookalikes(images=("image_url", "image_urls"), assets=(), videos=(), audio=(), instructions=())
 
+    @property
+    def asked(self) -> tuple[Question, ...]:
+        """A request without questions asks for features."""
+        return ()
+
     def to_request(self) -> Request:
-        return Request(self.state, (), self.prompt_cache_key)
+        return Request(self.state, self.asked, self.prompt_cache_key, operation="answer" if self.asked else "features")
 
     async def with_images(self, collector: InlineImages, parts: Mapping[str, bytearray]) -> Request:
         request = self.to_request()
@@ -71,7 +75,7 @@ class StateRequest(StateOnly):
         for placeholder, asset in assets.items():
             name = repr(placeholder[:80])
             collector.add(name, placeholder, partial(asset.read, parts, name))
-        return dataclasses.replace(request, images=await collector.read())
+        return request.changed(images=await collector.read())
 
 
 class SystemOneRequest(StateRequest):
@@ -81,5 +85,6 @@ class SystemOneRequest(StateRequest):
 
     questions: ParsedQuestions
 
-    def to_request(self) -> Request:
-        return Request(self.state, self.questions, self.prompt_cache_key)
+    @property
+    def asked(self) -> tuple[Question, ...]:
+        return self.questions

@@ -2,19 +2,19 @@
 
 import asyncio
 import atexit
-import dataclasses
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from sayso.client.background import BackgroundLoop
-from sayso.client.base import BaseDecider, Images, RowResult, probe
+from sayso.client.base import BaseDecider, Found, Images, RowResult, probe
 from sayso.client.pacing import Pace
-from sayso.core.answers import Decision, Features, answers, decision_of
+from sayso.core.answers import Decision, Features, decision_of
 from sayso.core.decision import Provenance, Request, Result
 from sayso.core.image_sources import InlineImages, read_sources
-from sayso.core.requests import StateRequest
+from sayso.core.requests import StateRequest, SystemOneRequest
 from sayso.core.saved import SavedQuestion
 from sayso.errors import EngineError, RequestError, SaysoError
 from sayso.operation.settings import DeciderSettings
@@ -36,7 +36,6 @@ class Decider(BaseDecider):
         from sayso.runtime.scheduler.limits import Limits
 
         self.settings = parsed = DeciderSettings.parse({"model": os.fspath(model), **settings})
-        self._deadline = parsed.deadline_seconds
         self._background = BackgroundLoop(self, survives_fork=False)
         self._replica = self._background.first(partial(Replica.load, parsed, Limits()))
         atexit.register(self.close)
@@ -48,11 +47,23 @@ class Decider(BaseDecider):
     def questions(self) -> list[SavedQuestion]:
         return self._replica.questions()
 
-    async def _decide_many(self, requests: list[Request]) -> list[Decision | SaysoError]:
-        found = await self._replica.decide(requests, self._deadline)
-        return [self._decision(r, o) if isinstance(o, Result) else o for r, o in zip(requests, found, strict=True)]
+    async def _decide(self, query: SystemOneRequest, images: Images) -> Decision:
+        return cast(Decision, await self._read(query, images))
 
-    async def _answer(self, query: StateRequest, pace: Pace) -> RowResult:
+    async def _decide_many(self, requests: list[Request]) -> list[Decision | SaysoError]:
+        return cast(list[Decision | SaysoError], await self._results(requests))
+
+    async def _together(self, queries: list[StateRequest], pace: Pace) -> Found:
+        found: Found = {}
+        with suppress(RequestError):
+            async with pace.turn(len(queries)):
+                results = await self._results([query.to_request() for query in queries])
+            found = {id(q): each for q, each in zip(queries, results, strict=True) if not isinstance(each, SaysoError)}
+        for _ in found:
+            pace.answered(None)
+        return found
+
+    async def _alone(self, query: StateRequest, pace: Pace) -> RowResult:
         try:
             async with pace.turn():
                 result = await self._read(query)
@@ -65,28 +76,23 @@ class Decider(BaseDecider):
         pace.answered(None)
         return result
 
-    async def _read(self, query: StateRequest) -> Decision | Features:
+    async def _read(self, query: StateRequest, images: Images = ()) -> Decision | Features:
         request = await query.with_images(InlineImages(self.provenance.max_images), {})
-        if request.questions:
-            return self._decision(request, await self._result(request))
-        result = await self._result(dataclasses.replace(request, operation="features"))
-        return Features(result.features, result.origin)
-
-    def _decision(self, request: Request, result: Result) -> Decision:
-        return decision_of(self.provenance.model, request, result, answers(request, result))
-
-    async def _decide(self, request: Request, images: Images) -> Decision:
         if not isinstance(images, list | tuple | Mapping | None) or images:
-            files = await asyncio.to_thread(read_sources, images, self.provenance.max_images)
-            request = dataclasses.replace(request, images=files)
-        return self._decision(request, await self._result(request))
-
-    async def _result(self, request: Request) -> Result:
-        async with self._within_deadline():
-            [result] = await self._replica.decide([request])
+            request = request.changed(images=await asyncio.to_thread(read_sources, images, self.provenance.max_images))
+        [result] = await self._results([request])
         if isinstance(result, SaysoError):
             raise result
         return result
+
+    async def _results(self, requests: list[Request]) -> list[RowResult]:
+        outcomes = await self._replica.decide(requests, self.settings.deadline_seconds)
+        return [self._result(r, o) if isinstance(o, Result) else o for r, o in zip(requests, outcomes, strict=True)]
+
+    def _result(self, request: Request, result: Result) -> Decision | Features:
+        if not request.questions:
+            return Features(result.features, result.origin)
+        return decision_of(self.provenance.model, request, result)
 
     async def _release(self) -> None:
         self._replica.close()

@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 from pydantic import BaseModel, Field
 
-from sayso.core.answers import Answer, Decision, decision_of
+from sayso.core.answers import Answer, answers
 from sayso.core.decision import Outcome, Provenance, Request, Result
 from sayso.core.saved import SavedQuestion
 from sayso.operation.metrics import Recorder
@@ -21,8 +21,7 @@ class Backend(Protocol):
     async def decide(self, requests: Sequence[Request], seconds: float | None) -> list[Outcome]:
         """Answers requests that share their questions, or some of them, as far as it can in so many seconds.
 
-        Without `seconds` there is no time limit. A state's error is in its place, and only one that all of the states
-        would have is raised.
+        A state's error is in its place, and only one that all of the states would have is raised.
         """
 
     async def provenance(self) -> Provenance: ...
@@ -35,17 +34,17 @@ class Backend(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Answered:
-    """A state's answers, in the order of its questions, before a dialect gives them its own shape."""
+    """A state's result, before a dialect gives it its own shape."""
 
     # The state's position in its batch.
     index: int
     request: Request
     model: str
     result: Result
-    answers: list[Answer]
 
-    def decision(self) -> Decision:
-        return decision_of(self.model, self.request, self.result, self.answers)
+    @property
+    def answers(self) -> list[Answer]:
+        return answers(self.request, self.result)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,5 @@
 """What every dialect does between reading its request and writing its response."""
 
-import asyncio
 import dataclasses
 import json
 import time
@@ -13,8 +12,8 @@ from fastapi import Request, Response
 from pydantic import BaseModel
 
 from sayso.core import decision
-from sayso.core.answers import answers, result_origin
-from sayso.errors import STATUSES, EngineError, OverloadedError, SaysoError, UnavailableError
+from sayso.core.answers import result_origin
+from sayso.errors import STATUSES, DeadlineError, EngineError, OverloadedError, SaysoError, UnavailableError
 from sayso.operation.settings import Settings
 from sayso.server.backend import Answered
 from sayso.server.body.image_urls import ImageCollector
@@ -36,7 +35,7 @@ EXPOSED_HEADERS = (
 )
 
 
-def reply(answered: Answered, text: str) -> Response:
+def reply(answered: Answered, text: str | bytes) -> Response:
     headers = cost_headers([answered.result])
     if origin := result_origin(answered.result):
         headers["x-sayso-origin"] = _header(origin)
@@ -81,23 +80,11 @@ class RequestHandler:
     def for_key(self, http: Request, request: decision.Request) -> decision.Request:
         this = exchange(http.scope)
         if key := this.key:
-            return dataclasses.replace(request, tenant=key.tenant, low_priority=key.low_priority, trace=this.trace)
-        return dataclasses.replace(request, trace=this.trace) if this.trace else request
-
-    def _seconds_left(self, http: Request) -> float:
-        if (waited := time.monotonic() - exchange(http.scope).since) > self.settings.deadline / 2:
-            raise OverloadedError("Reading the request took over half of its deadline. Try again shortly.")
-        return self.settings.deadline - waited
+            return request.changed(tenant=key.tenant, low_priority=key.low_priority, trace=this.trace)
+        return request.changed(trace=this.trace) if this.trace else request
 
     async def decide(self, http: Request, request: decision.Request) -> Answered:
-        try:
-            async with asyncio.timeout(self._seconds_left(http)):
-                answered = (await self._decide(http, {0: self.for_key(http, request)}, None))[0]
-        except TimeoutError:
-            raise OverloadedError(
-                f"The request was not answered within this server's deadline_seconds, {self.settings.deadline:g}. "
-                "Try again, or ask less at once."
-            ) from None
+        [answered] = await self._decide(http, {0: self.for_key(http, request)})
         if isinstance(answered, Answered):
             return answered
         try:
@@ -115,52 +102,47 @@ class RequestHandler:
         limited = [None, *(keys.refusal(this.key) if keys else None for _ in requests[1:])]
         entries = dict(enumerate(refusal or request for refusal, request in zip(limited, requests, strict=True)))
         asked = {at: entry for at, entry in entries.items() if isinstance(entry, decision.Request)}
-        found = await self._decide(http, asked, self._seconds_left(http)) if asked else {}
+        found = dict(zip(asked, await self._decide(http, asked) if asked else (), strict=True))
         # Clients retry these statuses, and the alerts count them.
         faults = [each for each in found.values() if isinstance(each, OverloadedError | UnavailableError | EngineError)]
-        if faults and not this.results:
+        if faults and not this.answered:
             raise faults[0]
         this.states = len(requests)
         return [entry if isinstance(entry, SaysoError) else found[at] for at, entry in entries.items()]
 
-    async def _decide(
-        self, http: Request, asked: dict[int, decision.Request], seconds: float | None
-    ) -> dict[int, Answered | SaysoError]:
+    async def _decide(self, http: Request, asked: dict[int, decision.Request]) -> list[Answered | SaysoError]:
         """The keys are the states' positions in their batch."""
-        this, requests = exchange(http.scope), list(asked.values())
+        this, requests, deadline = exchange(http.scope), list(asked.values()), self.settings.deadline
         assert this.name and this.route
+        if (waited := time.monotonic() - this.since) > deadline / 2:
+            raise OverloadedError("Reading the request took over half of its deadline. Try again shortly.")
         this.model = this.route.first_model(requests[0])
-        outcomes = await self.catalog.decide(this.name, this.route, requests, seconds)
-        # An error's traceback is dropped, because its frames hold both the states and the error itself.
-        found = {
-            at: o.with_traceback(None) if isinstance(o, SaysoError) else self._answered(http, at, asked[at], o)
-            for at, o in zip(asked, outcomes, strict=True)
-        }
-        if this.route.shadow and (live := [a for a in found.values() if isinstance(a, Answered) and a.answers]):
-            self._shadow(http, live)
+        outcomes = await self.catalog.decide(this.name, this.route, requests, deadline - waited)
+        found: list[Answered | SaysoError] = []
+        for (at, request), outcome in zip(asked.items(), outcomes, strict=True):
+            if isinstance(outcome, decision.Result):
+                found.append(answered := Answered(at, request, outcome.model or this.model, outcome))
+                this.answered.append(answered)
+                if self.log and outcome.probabilities:
+                    self.log.add(sender_of(http, this.id), at, answered.model, request, outcome)
+            else:
+                # A backend knew only the time that was left. A traceback's frames hold the states and the error itself.
+                is_late = isinstance(outcome, DeadlineError)
+                found.append(DeadlineError.after(deadline) if is_late else outcome.with_traceback(None))
+        if this.route.shadow and this.answered and requests[0].operation == "answer":
+            self._shadow(http, this.name, this.route.shadow)
         return found
 
-    def _shadow(self, http: Request, states: list[Answered]) -> None:
+    def _shadow(self, http: Request, route: str, model: str) -> None:
         this = exchange(http.scope)
-        assert this.name and this.route and this.route.shadow
-        sender, model = sender_of(http, this.id), this.route.shadow
+        sender = sender_of(http, this.id)
 
         def log(live: Answered, result: decision.Result) -> None:
             if self.log:
                 self.log.add(sender, live.index, model, live.request, result, is_shadow=True)
 
         # The holdings end once the response has been sent.
-        this.holdings.callback(self.catalog.shadows.start, this.name, self.catalog.models[model], states, log)
-
-    def _answered(self, http: Request, index: int, request: decision.Request, result: decision.Result) -> Answered:
-        this, found = exchange(http.scope), answers(request, result) if request.operation == "answer" else []
-        this.results.append(result)
-        model = result.model or this.model or self.catalog.default
-        for answer in found:
-            this.answers[answer.x_model or model].append(answer)
-        if self.log and found:
-            self.log.add(sender_of(http, this.id), index, model, request, result)
-        return Answered(index, request, model, result, found)
+        this.holdings.callback(self.catalog.shadows.start, route, self.catalog.models[model], this.answered, log)
 
 
 def sender_of(http: Request, request_id: str) -> Sender:

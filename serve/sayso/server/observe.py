@@ -6,18 +6,18 @@ import os
 import re
 import secrets
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sayso.core.answers import Answer, NoulAnswer
-from sayso.core.decision import Result
+from sayso.core.answers import confidence, worded
 from sayso.operation import metrics
 from sayso.operation.settings import Settings
 from sayso.operation.tracing import Attributes, Tracer
+from sayso.server.backend import Answered
 from sayso.server.catalog.catalog import Catalog
 from sayso.server.catalog.routes import Route
 from sayso.server.keys import Key
@@ -38,11 +38,9 @@ class Exchange:
     since: float = field(default_factory=time.monotonic)
     status: int = 500
     error: str | None = None
-    # Only a batch has a number of states. It has a result for each one that was answered.
+    # Only a batch has a number of states.
     states: int | None = None
-    results: list[Result] = field(default_factory=list)
-    # These are by the model that gave them.
-    answers: defaultdict[str, list[Answer]] = field(default_factory=lambda: defaultdict(list))
+    answered: list[Answered] = field(default_factory=list)
     # The model or route that the request named, and what that name stood for then.
     name: str | None = None
     route: Route | None = None
@@ -61,7 +59,7 @@ class Exchange:
 
     @property
     def failed_states(self) -> int:
-        return self.states - len(self.results) if self.states else 0
+        return self.states - len(self.answered) if self.states else 0
 
 
 def exchange(scope: Scope) -> Exchange:
@@ -93,6 +91,8 @@ def observed(app: ASGIApp, settings: Settings, catalog: Catalog, tracer: Tracer 
             raise
         finally:
             this.holdings.close()
+            # An idle connection keeps its last scope, which must not keep the states.
+            del scope[_KEY]
             # This is the route's own path, never one that a client made up.
             route, seconds = getattr(scope.get("route"), "path", "other"), time.perf_counter() - began
             _record(catalog, this, route, seconds)
@@ -128,22 +128,22 @@ def _record(catalog: Catalog, this: Exchange, route: str, seconds: float) -> Non
         record(metrics.REQUEST_SECONDS, seconds, route)
     if this.states:
         record(metrics.FAILED_STATES, this.failed_states)
-    for model, answers in this.answers.items():
-        _record_answers(catalog.recorder(model), answers)
-    if this.key and (tenant := this.key.name):
-        for part in (part for result in this.results for part in result.parts or [result]):
-            catalog.recorder(part.model)(metrics.TENANT_TOKENS, part.usage.input_tokens, tenant, "input")
-            catalog.recorder(part.model)(metrics.TENANT_TOKENS, part.usage.computed_tokens, tenant, "computed")
-
-
-def _record_answers(record: metrics.Recorder, answers: list[Answer]) -> None:
-    for kind, count in Counter(answer.type for answer in answers).items():
-        record(metrics.QUESTIONS, count, kind)
-    for fit, count in Counter((answer.x_fit or "none").partition(":")[0] for answer in answers).items():
-        record(metrics.FITTED_QUESTIONS, count, fit)
-    for answer in answers:
-        confidence = abs(2 * answer.noul - 1) if isinstance(answer, NoulAnswer) else answer.confidence
-        record(metrics.CONFIDENCE, confidence, answer.type)
+    counts: Counter[tuple[str, metrics.Metric, str]] = Counter()
+    for each in this.answered:
+        result = each.result
+        for question, p, verdict in zip(
+            worded(each.request, result), result.probabilities, result.verdicts, strict=True
+        ):
+            model = verdict.model or each.model
+            catalog.recorder(model)(metrics.CONFIDENCE, confidence(question.kind, p), question.kind)
+            counts[model, metrics.QUESTIONS, question.kind] += 1
+            counts[model, metrics.FITTED_QUESTIONS, (verdict.fit or "none").partition(":")[0]] += 1
+        if this.key and (tenant := this.key.name):
+            for part in result.parts or [result]:
+                catalog.recorder(part.model)(metrics.TENANT_TOKENS, part.usage.input_tokens, tenant, "input")
+                catalog.recorder(part.model)(metrics.TENANT_TOKENS, part.usage.computed_tokens, tenant, "computed")
+    for (model, metric, label), count in counts.items():
+        catalog.recorder(model)(metric, count, label)
 
 
 def _line(this: Exchange, route: str, seconds: float) -> str:
@@ -162,12 +162,13 @@ def _line(this: Exchange, route: str, seconds: float) -> str:
     if this.key and this.key.name:
         fields["tenant"] = this.key.name
     if this.model:
-        fields["model"] = ",".join(this.answers) or this.model
+        models = {verdict.model or each.model: None for each in this.answered for verdict in each.result.verdicts}
+        fields["model"] = ",".join(models) or this.model
     if this.name != this.model:
         fields["model_route"] = this.name
     if this.states:
         fields |= {"states": this.states, "failed_states": this.failed_states}
-    if results := this.results:
+    if results := [each.result for each in this.answered]:
         fields |= {
             "replica": ",".join(sorted({result.replica for result in results})),
             "questions": sum(len(result.probabilities) for result in results),

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from sayso.core.decision import Result
-from sayso.errors import OverloadedError
+from sayso.errors import DeadlineError
 from sayso.operation.settings import ModelSettings
 from sayso.runtime.formats.prompts.encoder import Encoder
 from sayso.runtime.replica.replica import Replica
@@ -54,7 +54,7 @@ async def test_a_batch_may_take_longer_than_a_request_may_wait_and_lets_other_re
 async def test_at_the_deadline_the_answers_so_far_are_kept_and_the_rest_is_dropped(replica, requests):
     replica = replica()
     outcomes = await replica.decide(requests(100), 4.05)
-    assert [type(outcome) for outcome in outcomes] == [Result] * 40 + [OverloadedError] * 60
+    assert [type(outcome) for outcome in outcomes] == [Result] * 40 + [DeadlineError] * 60
     await asyncio.sleep(1)
     # One call was cut short, and then the watchdog sent a probe.
     assert len(replica.engine.calls) <= 40 + 2 and not replica.engine.running

@@ -4,7 +4,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 
-from sayso.core.answers import choice_confidence, score_confidence, worded
+from sayso.core.answers import confidence, worded
 from sayso.core.decision import Request, Result
 from sayso.operation import metrics
 from sayso.runtime.calibration.fits import LoadedFit
@@ -54,8 +54,7 @@ class Quality:
             self._record(metrics.FIT_ANSWERS, 1, label, _ACTS[verdict.act])
             if verdict.refer:
                 self._record(metrics.FIT_REFERRALS, 1, label, verdict.refer)
-            confidence = score_confidence(p) if question.kind == "score" else choice_confidence(p)
-            self._record(metrics.FIT_CONFIDENCE, confidence, label)
+            self._record(metrics.FIT_CONFIDENCE, confidence(question.kind, p), label)
             # A cascade sends on only the hard states, whose mix is not the traffic's.
             if (key := (label, verdict.fit_id)) in self._mixes and not request.is_referred:
                 top = list(question.options)[p.index(max(p))]

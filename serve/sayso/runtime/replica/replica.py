@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
-from sayso.core.decision import Outcome, Provenance, Request, Result, Usage, Work
+from sayso.core.decision import Origin, Outcome, Provenance, Request, Result, Usage, Work
 from sayso.core.saved import SavedQuestion
-from sayso.errors import OUT_OF_TIME, OverloadedError, RequestError, SaysoError, TooLongError, UnanswerableError
+from sayso.errors import DeadlineError, RequestError, SaysoError, TooLongError, UnanswerableError
 from sayso.operation import metrics
 from sayso.operation.reloading import Reloader
 from sayso.operation.settings import ModelSettings
@@ -29,7 +29,7 @@ from sayso.runtime.replica.identity import provenance_of
 from sayso.runtime.replica.quality import Quality
 from sayso.runtime.replica.recovery import Recovery
 from sayso.runtime.replica.repeats import Repeats
-from sayso.runtime.replica.results import Planned, Ran, Results
+from sayso.runtime.replica.results import Labelled, result_of
 from sayso.runtime.replica.watchdog import Watchdog
 from sayso.runtime.scheduler.limits import Limits
 from sayso.runtime.scheduler.scheduler import OnStart, Scheduler
@@ -105,7 +105,15 @@ class Replica:
 
     def _serve(self, checkpoint: Checkpoint, provenance: Provenance) -> None:
         self.checkpoint, self.provenance = checkpoint, provenance
-        self._results = Results(self._name, self._model, provenance)
+        self._labelled: Labelled = partial(
+            Result,
+            replica=self._name,
+            model=self._model,
+            format=provenance.format,
+            shares_prefixes=provenance.shares_prefixes,
+            fits_sha256=provenance.calibration_file_sha256,
+            origin=Origin(self._model, provenance.model_sha256, provenance.calibration_sha256),
+        )
         self._quality.expect(checkpoint.calibration.loaded if checkpoint.calibration else ())
 
     async def decide(self, requests: Sequence[Request], seconds: float | None = None) -> list[Outcome]:
@@ -114,15 +122,14 @@ class Replica:
         Each state joins the queue once the one before it has started. So a batch of any size keeps the engine full,
         and is neither refused for the length of its own queue nor in the way of other requests.
         """
-        checkpoint, results = self.checkpoint, self._results
-        outcomes: list[Outcome] = [OverloadedError(OUT_OF_TIME)] * len(requests)
+        checkpoint, labelled = self.checkpoint, self._labelled
+        outcomes: list[Outcome | None] = [None] * len(requests)
         # A sentence encoder reads a state in less time than scheduling it takes, so its states go in groups.
         size = 1 if checkpoint.max_options else _GROUPED_STATES
-        room = asyncio.Semaphore(_RUNNING_STATES // size)
 
-        async def decide(group: slice, started: asyncio.Event) -> None:
+        async def decide(group: slice, started: asyncio.Event, room: asyncio.Semaphore) -> None:
             try:
-                outcomes[group] = await self._outcomes(requests[group], checkpoint, results, started.set)
+                outcomes[group] = await self._outcomes(requests[group], checkpoint, labelled, started.set)
             finally:
                 started.set()
                 room.release()
@@ -132,87 +139,83 @@ class Replica:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 if len(requests) <= size:
-                    outcomes = await self._outcomes(requests, checkpoint, results, None)
+                    outcomes[:] = await self._outcomes(requests, checkpoint, labelled, None)
                 else:
+                    room = asyncio.Semaphore(_RUNNING_STATES // size)
                     async with asyncio.TaskGroup() as tasks:
                         for at in range(0, len(requests), size):
                             await room.acquire()
-                            tasks.create_task(decide(slice(at, at + size), started := asyncio.Event()))
+                            tasks.create_task(decide(slice(at, at + size), started := asyncio.Event(), room))
                             await started.wait()
-        if len(requests) == 1:
+        if len(requests) == 1 and isinstance(outcomes[0], RequestError):
             await _raise_if_of_questions(checkpoint, requests[0], outcomes[0])
-        return outcomes
+        return [outcome or DeadlineError.after(seconds) for outcome in outcomes]
 
     async def _outcomes(
-        self, requests: Sequence[Request], checkpoint: Checkpoint, results: Results, on_start: OnStart
+        self, requests: Sequence[Request], checkpoint: Checkpoint, labelled: Labelled, on_start: OnStart
     ) -> list[Outcome]:
-        """Puts an error in the place of each state that it befell, and traces the states."""
+        """Puts an error in the place of each state that it befell, and reports on the states."""
         began_ns = time.time_ns()
         try:
-            outcomes = await self._stages(requests, checkpoint, results, on_start)
+            outcomes = await self._stages(requests, checkpoint, labelled, on_start)
         except SaysoError as error:
             if isinstance(error, UnanswerableError) and len(requests) > 1:
                 # One state is to blame, and the others are answered.
-                alone = (self._outcomes([request], checkpoint, results, on_start) for request in requests)
+                alone = (self._outcomes([request], checkpoint, labelled, on_start) for request in requests)
                 return [outcome for [outcome] in await asyncio.gather(*alone)]
             outcomes = [error] * len(requests)
         except asyncio.CancelledError as error:
-            self._trace(requests, began_ns, [error] * len(requests))
+            self._report(requests, began_ns, [error] * len(requests))
             raise
-        self._trace(requests, began_ns, outcomes)
+        self._report(requests, began_ns, outcomes)
         return outcomes
 
     async def _stages(
-        self, requests: Sequence[Request], checkpoint: Checkpoint, results: Results, on_start: OnStart
+        self, requests: Sequence[Request], checkpoint: Checkpoint, labelled: Labelled, on_start: OnStart
     ) -> list[Outcome]:
         """Takes a state, or a group of them, through the four stages."""
         self._watchdog.raise_if_out()
         began, first = time.monotonic(), requests[0]
         with self.scheduler.admitting(first):
             # Plan: find each question's fit, and write its prompts.
-            states = await _off_loop_if_large(partial(_plan, checkpoint, requests), checkpoint, requests)
-            prompts = [prompt for state in states if isinstance(state, Planned) for prompt in state.prompts]
-            preparation = (planned := time.monotonic()) - began
+            states = await _off_loop_if_large(lambda: [_plans(checkpoint, r) for r in requests], checkpoint, requests)
+            preparation = ((planned := time.monotonic()) - began) / len(states)
             if first.operation == "warm":
-                return [await self._warm(s, results, preparation) if isinstance(s, Planned) else s for s in states]
+                return [await self._warm(labelled, first, s, preparation) if isinstance(s, list) else s for s in states]
 
             # Schedule and run: the prompts that are no repeats wait for their turn, and then go to the engine.
-            repeated, missing = self._repeats.find(prompts)
+            plans = [plan for state in states if isinstance(state, list) for plan in state]
+            repeated, missing = self._repeats.find(distinct_prompts(plans))
             done = await self.scheduler.run(first, list(missing), on_start)
         self._repeats.add(missing, done.outputs)
-        seconds = preparation / len(states), done.waited_seconds, time.monotonic() - planned - done.waited_seconds
-        computed = done.computed_tokens if len(states) == 1 else None
-        ran = Ran(repeated | done.outputs, repeated, *seconds, done.prefix_requests, computed)
+        seconds = preparation, done.waited_seconds, time.monotonic() - planned - done.waited_seconds
 
         # Calibrate: turn the engine's outputs into probabilities, and judge those by their fits.
-        return [self._counted(s.request, results.of(s, ran)) if isinstance(s, Planned) else s for s in states]
+        outputs, pairs = repeated | done.outputs, zip(requests, states, strict=True)
+        return [result_of(labelled, r, s, outputs, done, seconds) if isinstance(s, list) else s for r, s in pairs]
 
-    async def _warm(self, state: Planned, results: Results, preparation: float) -> Result:
+    async def _warm(self, labelled: Labelled, request: Request, plans: list[Plan], preparation: float) -> Result:
         """Puts each question's state in the cache. Some formats write the state differently for each type."""
         began, shares, warmed = time.monotonic(), self.provenance.shares_prefixes, []
         computed, prefix_requests, waited = 0, 0, 0.0
-        for prompt in (plan.prompts[0] for plan in state.plans):
-            done = await self.scheduler.run(state.request, [prompt] if shares else [])
+        for prompt in (plan.prompts[0] for plan in plans):
+            done = await self.scheduler.run(request, [prompt] if shares else [])
             length = len(prompt.prefix.tokens if self.provenance.prompt_layout == "state-first" else prompt.suffix)
             warmed.append((length, max(0, length - done.computed_tokens) if shares else 0))
             computed, prefix_requests = computed + done.computed_tokens, prefix_requests + done.prefix_requests
             waited += done.waited_seconds
         usage = Usage(max(length for length, _ in warmed), 0, computed, sum(cached for _, cached in warmed))
         work = Work(preparation, waited, time.monotonic() - began - waited, 0, prefix_requests, 0)
-        return self._counted(state.request, results.plain((), usage, work, warmed=tuple(warmed)))
+        return labelled((), usage, work, warmed=tuple(warmed))
 
-    def _counted(self, request: Request, result: Result) -> Result:
-        if self._record is not metrics.discard:
-            metrics.record_work(self._record, result)
-            self._quality.add(request, result)
-        return result
-
-    def _trace(self, requests: Sequence[Request], began_ns: int, outcomes: Sequence[Result | BaseException]) -> None:
-        if self.tracer:
-            attributes = {"sayso.model": self._model, "sayso.replica": self._name}
-            for request, outcome in zip(requests, outcomes, strict=True):
-                if request.trace:
-                    self.tracer.record_work(request.trace, began_ns, attributes, outcome)
+    def _report(self, requests: Sequence[Request], began_ns: int, outcomes: Sequence[Result | BaseException]) -> None:
+        for request, outcome in zip(requests, outcomes, strict=True):
+            if self._record is not metrics.discard and isinstance(outcome, Result):
+                metrics.record_work(self._record, outcome)
+                self._quality.add(request, outcome)
+            if self.tracer and request.trace:
+                attributes = {"sayso.model": self._model, "sayso.replica": self._name}
+                self.tracer.record_work(request.trace, began_ns, attributes, outcome)
 
     @property
     def health(self) -> HealthState:
@@ -249,35 +252,28 @@ class Replica:
         self.engine.close()
 
 
-def _plan(checkpoint: Checkpoint, requests: Sequence[Request]) -> list[Planned | SaysoError]:
-    states: list[Planned | SaysoError] = []
-    for request in requests:
-        try:
-            plans = _salted(checkpoint.plans(request), request.tenant)
-            states.append(Planned(request, plans, distinct_prompts(plans)))
-        except SaysoError as error:
-            states.append(error)
-    return states
-
-
-def _salted(plans: list[Plan], tenant: str) -> list[Plan]:
-    if not tenant:
+def _plans(checkpoint: Checkpoint, request: Request) -> list[Plan] | SaysoError:
+    try:
+        plans = checkpoint.plans(request)
+    except SaysoError as error:
+        return error
+    if not request.tenant:
         return plans
     prompts = distinct_prompts(plans)
-    salted = dict(zip(prompts, with_salt(prompts, tenant), strict=True))
+    salted = dict(zip(prompts, with_salt(prompts, request.tenant), strict=True))
     return [dataclasses.replace(plan, prompts=[salted[prompt] for prompt in plan.prompts]) for plan in plans]
 
 
 async def _prepared(checkpoint: Checkpoint, request: Request) -> Checkpoint:
     """Raises if the request's questions are at fault."""
-    questions_alone = dataclasses.replace(request, state="", images=())
+    questions_alone = request.changed(state="", images=())
     return await _off_loop_if_large(partial(checkpoint.prepared_for, questions_alone), checkpoint, [questions_alone])
 
 
-async def _raise_if_of_questions(checkpoint: Checkpoint, request: Request, outcome: Outcome) -> None:
+async def _raise_if_of_questions(checkpoint: Checkpoint, request: Request, outcome: RequestError) -> None:
     """A lone state's questions are checked apart only after a refusal, to see whether they caused it."""
     # For a length, that tokenizes them all again, and only a batch needs to know.
-    if isinstance(outcome, RequestError) and (request.batch_size or not isinstance(outcome, TooLongError)):
+    if request.in_batch or not isinstance(outcome, TooLongError):
         try:
             await _prepared(checkpoint, request)
         except RequestError:

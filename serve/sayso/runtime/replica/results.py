@@ -1,71 +1,40 @@
 """Turns the engine's outputs for one state into its result."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
-from sayso.core.decision import Origin, Provenance, Readout, Request, Result, Usage, Work
+from sayso.core.decision import Readout, Request, Result, Usage, Work
 from sayso.runtime.engines.base import Output
-from sayso.runtime.formats.planner import Plan
+from sayso.runtime.formats.planner import Plan, distinct_prompts
 from sayso.runtime.prompts import Cost, Prompt
+from sayso.runtime.scheduler.scheduler import Computed
+
+# It is `Result`, with the fields filled in that say which replica, model and fits these are.
+Labelled = Callable[..., Result]
 
 
-@dataclass(slots=True)
-class Planned:
-    """One state's request, the plan of each of its questions, and the distinct prompts of those."""
-
-    request: Request
-    plans: list[Plan]
-    prompts: list[Prompt]
-
-
-@dataclass(slots=True)
-class Ran:
-    """What the engine and the repeat cache gave for the prompts of one or more states, and what that took."""
-
-    outputs: Mapping[Prompt, Output]
-    repeated: Mapping[Prompt, Output]
-    preparation_seconds: float
-    waiting_seconds: float
-    engine_seconds: float
-    prefix_requests: int
-    # It is None if several states ran together. Those share nothing, so each has computed its own prompts whole.
-    computed_tokens: int | None
-
-
-class Results:
-    """Makes the results of one replica, with one file of fits."""
-
-    def __init__(self, replica: str, model: str, provenance: Provenance) -> None:
-        self._labels = replica, model, provenance.format, provenance.shares_prefixes
-        self._origin = Origin(model, provenance.model_sha256, provenance.calibration_sha256)
-        self._fits_sha256 = provenance.calibration_file_sha256
-
-    def of(self, state: Planned, ran: Ran) -> Result:
-        request, prompts, outputs = state.request, state.prompts, ran.outputs
-        whole = fresh = chunks = repeats = estimated = 0
-        for prompt in prompts:
-            length, output = len(prompt), outputs[prompt]
-            whole, chunks, estimated = whole + length, chunks + output.chunks, estimated + len(output.estimated)
-            if prompt in ran.repeated:
-                repeats += 1
-            else:
-                fresh += length
-        computed = fresh if ran.computed_tokens is None else ran.computed_tokens
-        usage = Usage(Cost.of(prompts).tokens(), len(state.plans), computed, max(0, whole - computed))
-        seconds = ran.preparation_seconds, ran.waiting_seconds, ran.engine_seconds
-        work = Work(*seconds, chunks, ran.prefix_requests, repeats)
-        if request.operation == "features":
-            return self.plain((), usage, work, features=outputs[prompts[0]].features)
-        found = [plan.answer([outputs[prompt] for prompt in plan.prompts]) for plan in state.plans]
-        probabilities, verdicts = zip(*found, strict=True)
-        readouts = tuple(_readout(plan, outputs) for plan in state.plans) if request.with_readouts or estimated else ()
-        return self.plain(probabilities, usage, work, readouts=readouts, verdicts=verdicts)
-
-    def plain(self, probabilities: tuple[list[float], ...], usage: Usage, work: Work, **more: Any) -> Result:
-        return Result(
-            probabilities, usage, work, *self._labels, fits_sha256=self._fits_sha256, origin=self._origin, **more
-        )
+def result_of(
+    labelled: Labelled,
+    request: Request,
+    plans: list[Plan],
+    outputs: Mapping[Prompt, Output],
+    done: Computed,
+    seconds: tuple[float, float, float],
+) -> Result:
+    """`outputs` include the repeats. `done` and the stages' `seconds` may be those of several states."""
+    prompts = distinct_prompts(plans)
+    fresh = [prompt for prompt in prompts if prompt in done.outputs]
+    # States that ran together share nothing, so each has computed its own prompts whole.
+    computed = done.computed_tokens if len(fresh) == len(done.outputs) else sum(map(len, fresh))
+    usage = Usage(Cost.of(prompts).tokens(), len(plans), computed, max(0, sum(map(len, prompts)) - computed))
+    chunks = sum([outputs[prompt].chunks for prompt in fresh])
+    work = Work(*seconds, chunks, done.prefix_requests, len(prompts) - len(fresh))
+    if request.operation == "features":
+        return labelled((), usage, work, features=outputs[prompts[0]].features)
+    found = [plan.answer([outputs[prompt] for prompt in plan.prompts]) for plan in plans]
+    probabilities, verdicts = zip(*found, strict=True)
+    has_readouts = request.with_readouts or any(outputs[prompt].estimated for prompt in fresh)
+    readouts = tuple(_readout(plan, outputs) for plan in plans) if has_readouts else ()
+    return labelled(probabilities, usage, work, readouts=readouts, verdicts=verdicts)
 
 
 def _readout(plan: Plan, outputs: Mapping[Prompt, Output]) -> Readout:

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 from pydantic_core import to_json
 
-from sayso.core.answers import Answer, Decision
+from sayso.core.answers import Answer, Decision, decision_of
 from sayso.core.requests import SystemOneRequest
 from sayso.server.body.reading import read_body, validated
 from sayso.server.handler import RequestHandler, documented, reply
@@ -37,7 +37,7 @@ async def respond(handler: RequestHandler, http: Request, body: Any, parts: Mapp
     handler.choose_route(http, query.model)
     request = await query.with_images(handler.image_collector(), parts)
     answered = await handler.decide(http, request)
-    return reply(answered, to_json(response_to(answered.decision())).decode())
+    return reply(answered, to_json(response_to(decision_of(answered.model, answered.request, answered.result))))
 
 
 def routes(handler: RequestHandler) -> APIRouter:

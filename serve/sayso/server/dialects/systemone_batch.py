@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_json
 
 from sayso.core import decision
-from sayso.core.answers import check_echoed
+from sayso.core.answers import check_echoed, decision_of
 from sayso.core.misspelling import refuse_lookalikes
 from sayso.core.questions import ParsedQuestions, Text, UncheckedState, about_each
 from sayso.errors import SaysoError, UnsupportedRequestError
@@ -72,7 +72,7 @@ def _entry(outcome: Answered | SaysoError) -> dict[str, Any]:
     """Returns the fields of an `AnsweredState` or a `FailedState`."""
     if isinstance(outcome, SaysoError):
         return {"error": dict(zip(StateError.model_fields, classify(outcome), strict=True))}
-    decided = outcome.decision()
+    decided = decision_of(outcome.model, outcome.request, outcome.result)
     tokens = {"x_computed_tokens": decided.usage.computed_tokens, "x_cached_tokens": decided.usage.cached_tokens}
     return response_to(decided) | {"x_origin": decided.origin} | tokens
 
@@ -85,7 +85,9 @@ def routes(handler: RequestHandler) -> APIRouter:
         query = await read_query(http, BatchRequest)
         handler.choose_route(http, query.model)
         _check_size(len(query.states), query.questions)
-        shared = handler.for_key(http, decision.Request("", query.questions, batch_size=len(query.states)))
+        shared = handler.for_key(
+            http, decision.Request("", query.questions, in_batch=True, batch_size=len(query.states))
+        )
         requests = await off_loop_if_large(http, about_each, query.states, shared)
         outcomes = await handler.decide_many(http, requests)
         results = [outcome.result for outcome in outcomes if isinstance(outcome, Answered)]
