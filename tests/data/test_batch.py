@@ -7,11 +7,12 @@ import pytest
 from pyarrow.parquet import read_table, write_table
 
 from sayso import Client, SaysoError
-from sayso.data import batch_parquet, jobs
+from sayso.data import jobs
 from sayso.data.store import open_store
+from sayso.data.tables import writers
 from sayso.errors import DataError
 from tests import samples
-from tests.tickets import ROWS, TEAM, TEAMS, invoke, kill_midway, leaning, lines
+from tests.tickets import ROWS, TEAM, TEAMS, invoke, kill_midway, leaning, lines, saved_rows
 
 
 @pytest.fixture
@@ -108,8 +109,9 @@ def test_columns_that_repeat_a_name_are_numbered_and_all_kept(folder, batch):
 def test_a_batch_that_is_killed_and_resumed_is_the_same_as_an_unbroken_one(folder, server, batch, name):
     batch(f"rows.csv -o whole-{name}")
     command = f"batch rows.csv --question team.json --url {server.url} -o {name}"
-    partial = folder / f"{name}.partial"
-    kill_midway(command, server, lambda number: number >= 30, lambda: partial.exists() and partial.stat().st_size)
+    partial, store = folder / f"{name}.partial", folder / f"{name}.answers"
+    is_held = name == "out.parquet"
+    kill_midway(command, server, lambda at: at >= 30, lambda: saved_rows(store) and (is_held or partial.stat().st_size))
     assert not (folder / name).exists() and b"ticket" not in (folder / f"{name}.answers").read_bytes()
     server.states.clear()
     batch(f"rows.csv -o {name}")
@@ -186,7 +188,7 @@ def test_parquet_has_the_values_of_csv_and_a_type_for_each_column_that_fits_all_
 
 
 def test_parquet_columns_pass_through_with_their_own_types(folder, batch, monkeypatch):
-    monkeypatch.setattr(batch_parquet, "GROUP_ROWS", 70)
+    monkeypatch.setattr(writers, "GROUP_BYTES", 70)
     source = pyarrow.table(
         {
             "text": [f"row {index}" for index in range(300)],

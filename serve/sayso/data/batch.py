@@ -13,11 +13,10 @@ from sayso.client.base import BaseDecider
 from sayso.core import documents
 from sayso.core.answers import Decision
 from sayso.core.questions import parse_questions
-from sayso.data.batch_output import output_for
 from sayso.data.columns import Columns, Decided
 from sayso.data.jobs import Body, PinnedDecider, decide_rows
 from sayso.data.store import Store, open_store
-from sayso.data.tables import cells
+from sayso.data.tables import cells, writers
 from sayso.data.tables.table import BaseTable, Table, Wanted
 from sayso.errors import DataError, ModelChangedError, SaysoError
 
@@ -36,7 +35,7 @@ class Batch:
     text: Sequence[str]
     wanted: Wanted
     # The columns that are passed through.
-    kept: Sequence[str]
+    kept: writers.Types
     size: int
 
     def worded(self, decider: BaseDecider) -> "Batch":
@@ -79,24 +78,21 @@ def survey(
     table: BaseTable, questions: dict[str, Any], text: Sequence[str], ids: Sequence[str], *, keep_all: bool
 ) -> Batch:
     """Reads the whole table once, so that a bad one stops the job before any row is sent."""
-    size, has_usable_row = 0, False
-    default_ids: list[str] = []
-    columns: dict[str, Any] = {}
+    size, has_usable_row, kept = 0, False, dict.fromkeys(() if keep_all else ids, "null")
     problem = table.refuse("it has no rows")
     for row in table.rows(wanted := Wanted([*text, *ids], [DEFAULT_ID], keep_all)):
         if row.problem and not size:
             problem = table.refuse(row.problem, row.place)
         size += 1
         has_usable_row = has_usable_row or not row.problem
-        if DEFAULT_ID in row.cells:
-            default_ids = [DEFAULT_ID]
-        if keep_all:
-            columns |= row.whole
-            if len(columns) > MAX_COLUMNS:
-                raise table.refuse(f"--keep-columns takes at most {MAX_COLUMNS:,} columns", row.place)
+        for name, cell in (row.whole if keep_all else row.cells).items():
+            if (keep_all or name in (ids or [DEFAULT_ID])) and kept.get(name) != "string":
+                kept[name] = writers.widened(kept.get(name, "null"), cell)
+        if len(kept) > MAX_COLUMNS:
+            raise table.refuse(f"--keep-columns takes at most {MAX_COLUMNS:,} columns", row.place)
     if not has_usable_row:
         raise problem
-    return Batch(table, questions, text, wanted, list(columns) if keep_all else ids or default_ids, size)
+    return Batch(table, questions, text, wanted, kept, size)
 
 
 def prepare(
@@ -105,41 +101,44 @@ def prepare(
     """Checks all that needs no model: the output's name, the table, and the names of the columns."""
     if os.path.lexists(path):
         raise DataError(f"{path} exists. Delete it, or name another file with -o.")
-    output_for(path, Columns(parse_questions(questions), ids))
+    as_lines = writers.format_of(path) == ".jsonl"
     batch = survey(table, questions, text, ids, keep_all=keep_all)
-    output_for(path, batch.columns())
+    batch.columns().types(as_lines=as_lines)
     return batch
 
 
 def write(batch: Batch, pinned: PinnedDecider, path: Path) -> int:
     """Decides a file's rows into a new file at `path`. Returns the number of rows that failed."""
     batch = batch.worded(pinned.decider)
-    table, output, failed = batch.table, output_for(path, batch.columns(pinned)), 0
+    table, columns, failed = batch.table, batch.columns(pinned), 0
     assert isinstance(table, Table)
+
+    def rows() -> Iterator[Decided]:
+        nonlocal failed
+        checked_at = time.monotonic()
+        for decided in batch.decide(pinned, store):
+            yield decided
+            failed += bool(decided.error)
+            if time.monotonic() - checked_at > _CHECK_SECONDS:
+                checked_at = time.monotonic()
+                file.flush()
+                _check_files(table, path)
+
     # Only the store says what is done. Each attempt writes the draft from its first row.
     draft, store_path = (path.with_name(f"{path.name}.{suffix}") for suffix in ("partial", "answers"))
     with open_store(store_path, "answers", table.mode) as store:
         with documents.named(draft), _rewriting(draft, table.mode) as file:
-            file.write(output.heading())
-            checked_at = time.monotonic()
-            for decided in batch.decide(pinned, store):
-                file.write(output.line(decided))
-                if decided.error:
-                    failed += 1
-                if time.monotonic() - checked_at > _CHECK_SECONDS:
-                    checked_at = time.monotonic()
-                    file.flush()
-                    _check_files(table, path)
+            if (kind := writers.format_of(path)) == ".jsonl":
+                file.writelines(map(columns.line, rows()))
+            elif kind == ".csv":
+                writers.write_csv(file, columns.types(), map(columns.cells, rows()))
+            else:
+                typed = table.typed_columns(list(batch.kept))
+                writers.write_parquet(file, writers.arrow_tables(columns.types(), map(columns.cells, rows()), typed))
             file.flush()
             os.fsync(file.fileno())
-            finished = output.finish(draft, table)
-        try:
-            _check_files(table, path)
-            _move_to_new(finished, path)
-        finally:
-            if finished != draft:
-                finished.unlink(missing_ok=True)
-        draft.unlink(missing_ok=True)
+        _check_files(table, path)
+        _move_to_new(draft, path)
         store.discard()
     return failed
 
@@ -161,7 +160,7 @@ def _rewriting(draft: Path, mode: int) -> Iterator[BinaryIO]:
                 raise
 
 
-def _check_files(table: Table, path: Path) -> None:
+def _check_files(table: BaseTable, path: Path) -> None:
     table.check_unchanged()
     if os.path.lexists(path):
         raise _appeared(path)

@@ -1,7 +1,6 @@
 """Decides every row of a data frame."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from typing import TypeVar, cast
 
@@ -12,10 +11,9 @@ from pydantic import BaseModel
 from sayso.client.base import BaseDecider
 from sayso.core.typed import QuestionMap, questions_of
 from sayso.data.batch import survey
-from sayso.data.batch_parquet import GROUP_ROWS, as_array
 from sayso.data.jobs import PinnedDecider, Progress
 from sayso.data.store import open_store
-from sayso.data.tables import cells
+from sayso.data.tables import cells, writers
 from sayso.data.tables.table import Frame, Wanted
 
 FrameT = TypeVar("FrameT")
@@ -45,20 +43,16 @@ def decide_table(
     batch = survey(table, asked, _names(text), _names(ids), keep_all=False)
     # The columns that pass through are taken from the frame itself, so they keep their types and its index.
     source = table.frame.rename({name: str(name) for name in table.frame.columns})
-    kept = Wanted(source.columns if keep_columns else batch.kept).find(source.columns, None)
-    pinned, batch = (
-        PinnedDecider.of(decider, concurrency, progress),
-        dataclasses.replace(batch.worded(decider), kept=()),
-    )
+    kept = Wanted(source.columns if keep_columns else list(batch.kept)).find(source.columns, None)
+    pinned = PinnedDecider.of(decider, concurrency, progress)
+    batch = dataclasses.replace(batch.worded(decider), kept={})
     columns = batch.columns(pinned)
-    types = dataclasses.replace(columns, kept=list(kept)).types
-    own = {name: pyarrow.type_for_alias(kind or "int64") for name, kind in types.items() if name not in kept}
-    groups = []
+    types = dataclasses.replace(columns, kept=dict.fromkeys(kept, "null")).types()
+    own = {name: kind for name, kind in types.items() if name not in kept}
     with open_store(None, "answers") as store:
         rows = (columns.cells(decided)[-len(own) :] for decided in batch.decide(pinned, store))
-        while group := list(itertools.islice(rows, GROUP_ROWS)):
-            groups.append(pyarrow.table(list(map(as_array, zip(*group, strict=True), own.values())), names=list(own)))
-    decided = narwhals.from_arrow(pyarrow.concat_tables(groups), backend=source.implementation)
+        found = pyarrow.concat_tables(writers.arrow_tables(own, rows)).combine_chunks()
+    decided = narwhals.from_arrow(found, backend=source.implementation)
     source = source.select(**{name: source[:, at] for name, at in kept.items()}) if kept else source
     return cast("FrameT", source.with_columns(*decided.iter_columns()).select(list(types)).to_native())
 

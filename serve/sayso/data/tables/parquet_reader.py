@@ -4,7 +4,7 @@ import datetime
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
 from typing import IO, Any, Self
@@ -52,6 +52,17 @@ def features(schema: Any) -> dict[str, Any]:
         case {"info": {"features": dict(found)}}:
             return found
     return {}
+
+
+def columns(source: Any, positions: Mapping[str, int]) -> Iterator[Any]:
+    """Yields record batches of some of a file's columns, under new names."""
+    own = [source.schema_arrow.names[at] for at in positions.values()]
+    # This gives the columns' numbers their meaning, such as the names of a ClassLabel.
+    described = features(source.schema_arrow)
+    noted = {name: described[old] for name, old in zip(positions, own, strict=True) if old in described}
+    metadata = {FEATURES_KEY: json.dumps({"info": {"features": noted}})} if noted else None
+    for batch in source.iter_batches(BATCH_ROWS, columns=list(set(own))):
+        yield batch.select(own).rename_columns(list(positions)).replace_schema_metadata(metadata)
 
 
 def rows(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:

@@ -179,15 +179,12 @@ class Table(BaseTable):
                 self._check_unused("a text file", sheet=self.sheet)
                 yield from self._text_rows(readers.open_text(file, start, self.encoding), wanted)
 
-    @contextmanager
-    def as_parquet(self) -> Iterator[Any]:
-        """Yields pyarrow's reader of the file, or None if it has another format."""
+    def typed_columns(self, kept: Sequence[str]) -> Iterator[Any]:
+        """Yields these columns as Arrow's record batches, if the file is Parquet."""
         with self._open() as (file, start):
-            if start == _PARQUET:
+            if start == _PARQUET and kept:
                 with parquet_reader.opened(file) as opened:
-                    yield opened
-            else:
-                yield None
+                    yield from parquet_reader.columns(opened, Wanted(kept).find(opened.schema_arrow.names, None))
 
     @contextmanager
     def _open(self) -> Iterator[tuple[IO[bytes], bytes]]:
