@@ -15,8 +15,9 @@ from sayso.core.questions import Query, validate
 from sayso.errors import DeadlineError, RequestError, SaysoError, SettingsError, UnreachableError
 from sayso.operation.settings import ModelSettings
 from sayso_cli import fits
-from sayso_cli.flags import DEFAULT_URL, AsJson, Model, Timeout, Url, local_model, with_flags
-from sayso_cli.terminal import Steps, console, echo, print_json, printable
+from sayso_cli.flags import AsJson, Model, Timeout, Url, local_model, with_flags
+from sayso_cli.rows import TargetOptions
+from sayso_cli.terminal import console, echo, print_json, printable
 
 if TYPE_CHECKING:
     from sayso.core.requests import SystemOneRequest
@@ -56,7 +57,7 @@ def ask(
         files = (base64.b64encode(_read(str(path))).decode() for path in image)
         body["images"] = [*urls, *(f"data:application/octet-stream;base64,{file}" for file in files)]
     query = validate(SystemOneRequest, body)
-    response = _ask_model(query, settings) if settings else _ask_server(query, url or DEFAULT_URL, timeout)
+    response = _ask(query, TargetOptions(url, settings, None, timeout, None))
     if as_json:
         from pydantic_core import to_jsonable_python
 
@@ -87,33 +88,25 @@ def _read(file: str) -> bytes:
     return sys.stdin.buffer.read()
 
 
-def _ask_model(query: "SystemOneRequest", settings: ModelSettings) -> Decision:
+def _ask(query: "SystemOneRequest", target: TargetOptions) -> Decision:
     import asyncio
 
     from sayso.client.base import decide_query
     from sayso.core.image_sources import InlineImages
-    from sayso.runtime.decider import Decider
 
-    # The images are checked before the model loads, so that a mistake in them is reported at once.
-    asyncio.run(query.with_images(InlineImages(settings.max_images), {}))
-    with Steps() as steps:
-        steps(f"Loading {settings.model}")
-        with Decider(**settings.model_dump()) as decider:
+    if settings := target.settings:
+        # The images are checked before the model loads, so that a mistake in them is reported at once.
+        asyncio.run(query.with_images(InlineImages(settings.max_images), {}))
+    try:
+        with target.open() as (decider, steps):
+            if not settings:
+                return decide_query(decider, query)
             steps("Deciding")
             return dataclasses.replace(decide_query(decider, query), model=settings.name)
-
-
-def _ask_server(query: "SystemOneRequest", url: str, timeout: float) -> Decision:
-    from sayso.client.base import decide_query
-    from sayso.client.client import Client
-
-    with Client(url, deadline_seconds=timeout) as client:
-        try:
-            return decide_query(client, query)
-        except UnreachableError as error:
-            raise SaysoError(f"{error} Start `sayso serve`, or use --model.") from None
-        except DeadlineError:
-            raise SaysoError(f"The server did not answer in {timeout:g} s. Raise --timeout.") from None
+    except UnreachableError as error:
+        raise SaysoError(f"{error} Start `sayso serve`, or use --model.") from None
+    except DeadlineError:
+        raise SaysoError(f"The server did not answer in {target.timeout:g} s. Raise --timeout.") from None
 
 
 def _table(answers: dict[str, Answer]) -> Table:

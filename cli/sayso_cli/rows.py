@@ -1,26 +1,20 @@
-"""The flags, target and progress bar of the commands that read a user's rows."""
+"""The flags and the target of the commands that read a user's rows."""
 
-import math
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.markup import escape
 
 from sayso.errors import ModelChangedError, SaysoError
 from sayso.operation.settings import ModelSettings
 from sayso_cli.flags import DEFAULT_URL
-from sayso_cli.terminal import Steps, echo, printable, progress_bars
+from sayso_cli.terminal import Steps, echo
 
 if TYPE_CHECKING:
     from sayso.client.base import BaseDecider
-    from sayso.data.jobs import Progress
-
-_LOG_SECONDS = 10
 
 RowsFile = Annotated[Path, typer.Argument(help="CSV, TSV, .xlsx, JSON Lines, JSON or Parquet; gzip too.")]
 Text = Annotated[
@@ -55,50 +49,28 @@ class TargetOptions:
 
     url: str | None
     settings: ModelSettings | None
-    url_model: str
+    url_model: str | None
     timeout: float
     concurrency: int | None
 
     @contextmanager
-    def open(self) -> Iterator[tuple["BaseDecider", "Progress"]]:
+    def open(self) -> Iterator[tuple["BaseDecider", Steps]]:
         """Yields the decider, and a callback that shows a job's progress."""
-        from sayso import Client, Decider
+        from sayso import Client
 
         decider: BaseDecider
-        if self.settings:
-            with Steps() as steps:
-                steps(f"Loading {self.settings.model}")
-                decider = Decider(**self.settings.model_dump())
-        else:
-            decider = Client(self.url or DEFAULT_URL, model=self.url_model, deadline_seconds=self.timeout)
-        with decider, ExitStack() as stack:
-            progress = _ShownProgress(stack)
-            try:
-                yield decider, progress
-            except (KeyboardInterrupt, SaysoError) as error:
-                if progress.step and not isinstance(error, ModelChangedError):
-                    echo("Stopped. The rows so far are kept. With the same input, the same command resumes.", err=True)
-                raise
+        try:
+            with (steps := Steps()):
+                if self.settings:
+                    from sayso import Decider
 
-
-class _ShownProgress:
-    """Moves a bar on a terminal, and otherwise logs every 10 s."""
-
-    def __init__(self, stack: ExitStack) -> None:
-        self.step: str | None = None
-        self._stack, self._bars, self._logged_at = stack, progress_bars(), -math.inf
-        self._task = self._bars.add_task("")
-
-    def __call__(self, step: str, done: int, total: int) -> None:
-        if step != self.step:
-            if done:
-                echo(f"Keeping {done:,} rows that were answered earlier.", err=True)
-            if not self.step:
-                self._stack.enter_context(self._bars)
-            self.step, self._logged_at = step, -math.inf
-            self._bars.reset(self._task, description=escape(printable(step)), total=total, completed=done)
-        if not self._bars.disable:
-            self._bars.update(self._task, completed=done)
-        elif time.monotonic() - self._logged_at > _LOG_SECONDS:
-            self._logged_at = time.monotonic()
-            echo(f"{step}: {done:,} of {total:,}", err=True)
+                    steps(f"Loading {self.settings.model}")
+                    decider = Decider(**self.settings.model_dump())
+                else:
+                    decider = Client(self.url or DEFAULT_URL, model=self.url_model, deadline_seconds=self.timeout)
+                with decider:
+                    yield decider, steps
+        except (KeyboardInterrupt, SaysoError) as error:
+            if steps.has_counted and not isinstance(error, ModelChangedError):
+                echo("Stopped. The rows so far are kept. With the same input, the same command resumes.", err=True)
+            raise

@@ -14,14 +14,16 @@ _LABELS_SHOWN = 12
 
 @app.command()
 def build(
+    context: typer.Context,
     data: Annotated[
         list[Path],
         typer.Argument(help="CSV, TSV, .xlsx, JSON Lines, JSON or Parquet; gzip too. Or decision logs' folders."),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The suite's folder.", metavar="DIR")],
-    question: Annotated[
+    questions: Annotated[
         Path | None,
         typer.Option(
+            "--question",
             help="A JSON file of questions. Without it, each --label makes a choice among that column's labels. "
             "With neither, DATA holds logged requests.",
             metavar="FILE",
@@ -59,22 +61,8 @@ def build(
     from sayso.data.suites.building import build_suite
     from sayso.data.suites.suite import QUESTIONS
 
-    suite = build_suite(
-        data,
-        label=label,
-        questions=question,
-        text=text,
-        split=split,
-        rows=rows,
-        fit_share=fit_share,
-        seed=seed,
-        encoding=encoding,
-        sheet=sheet,
-        header_line=header_line,
-        quoting=quoting,
-        tenant=tenant,
-        states=states,
-    )
+    # Each flag is the argument of the same name.
+    suite = build_suite(**{name: value for name, value in context.params.items() if name != "output"})
     suite.save(output)
     if (suite.folder / QUESTIONS).exists():
         echo(f"The options are taken from the labels. Clients must send the questions in {output / QUESTIONS}.")

@@ -6,17 +6,18 @@ import threading
 import time
 from collections.abc import Sequence
 from itertools import zip_longest
-from typing import Self
+from typing import Any, Self
 
 import typer
 from rich.cells import cell_len
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.markup import escape
+from rich.progress import Progress, TaskProgressColumn, TimeElapsedColumn
 from rich.table import Table
 
 from sayso.fitting.display import printable as printable
 
-_HEARTBEAT_SECONDS = 30
+_HEARTBEAT_SECONDS = 20
 _NARROWEST_NAMES = 8
 
 
@@ -25,9 +26,10 @@ def echo(text: str, *, err: bool = False) -> None:
     typer.echo(printable(text), err=err)
 
 
-def progress_bars() -> Progress:
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    return Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+def progress_bars(**options: Any) -> Progress:
+    count = TaskProgressColumn("{task.completed:,.0f} of {task.total:,.0f}")
+    columns = (*Progress.get_default_columns(), TimeElapsedColumn(), count)
+    return Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty(), **options)
 
 
 def console() -> Console:
@@ -56,46 +58,45 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
 
 
 class Steps:
-    """Shows the current step on standard error: a spinner on a terminal, and plain lines in a log."""
+    """Shows the current step on standard error: a bar on a terminal, and plain lines in a log. It is a `Progress`."""
 
     def __init__(self) -> None:
-        self._step = ""
+        # Whether a step has had rows to count.
+        self.has_counted = False
+        self._step, self._done, self._total = "", 0, 0
         self._began = time.monotonic()
-        self._done = threading.Event()
-        self._spinner = Progress(
-            SpinnerColumn(),
-            TextColumn("{task.description}", markup=False),
-            TimeElapsedColumn(),
-            console=Console(stderr=True),
-            transient=True,
-            redirect_stdout=False,
-            # Left alone, a download's own progress bar takes over the line while it runs.
-            redirect_stderr=False,
-        )
-        self._task = self._spinner.add_task("")
+        self._ended = threading.Event()
+        # Left alone, a download's own progress bar takes over the line while it runs.
+        self._bars = progress_bars(redirect_stdout=False, redirect_stderr=False)
 
-    def __call__(self, step: str) -> None:
-        if (step := printable(step)) != self._step:
-            self._step = step
-            self._spinner.update(self._task, description=step)
-            if not self._spinner.live.is_started:
-                self._log()
+    def __call__(self, step: str, done: int = 0, total: int = 0) -> None:
+        is_new, self._step, self._done, self._total = step != self._step, step, done, total
+        if is_new:
+            self.has_counted |= total > 0
+            if done:
+                self._bars.console.out(f"Keeping {done:,} rows that were answered earlier.", highlight=False)
+            for task in self._bars.task_ids:
+                self._bars.remove_task(task)
+            self._task = self._bars.add_task(escape(printable(step)), total=total or None, completed=done)
+        if not self._bars.disable:
+            self._bars.update(self._task, completed=done)
+        elif is_new:
+            self._log()
 
     def _log(self) -> None:
-        print(f"[{time.monotonic() - self._began:4.0f} s] {self._step}", file=sys.stderr, flush=True)
+        count = f": {self._done:,} of {self._total:,}" if self._total else ""
+        echo(f"[{time.monotonic() - self._began:4.0f} s] {self._step}{count}", err=True)
 
     def _beat(self) -> None:
-        while not self._done.wait(_HEARTBEAT_SECONDS):
+        while not self._ended.wait(_HEARTBEAT_SECONDS):
             self._log()
 
     def __enter__(self) -> Self:
-        if sys.stderr.isatty():
-            self._spinner.start()
-        else:
+        if self._bars.disable:
             threading.Thread(target=self._beat, daemon=True).start()
+        self._bars.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._done.set()
-        if self._spinner.live.is_started:
-            self._spinner.stop()
+        self._ended.set()
+        self._bars.stop()
