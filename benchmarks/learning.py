@@ -18,10 +18,9 @@ import sayso
 from benchmarks import page
 from benchmarks.setup import Setup, log
 from sayso.core.decision import Request
-from sayso.data.jobs import FeatureMatrix, PinnedDecider, read_features
+from sayso.data.jobs import PinnedDecider, read_features
 from sayso.data.suites.suite import Suite, open_suite
 from sayso.fitting import method
-from sayso.fitting.estimate import Estimate
 from sayso.fitting.from_suite import Learnable
 from sayso.fitting.rows import Rows, TrainingSet
 from sayso.fitting.scores import Scores
@@ -91,7 +90,7 @@ class Data:
         found = Learnable.of(sayso.build_suite(frame, label="label", **building))
         positions = {text: at for at, text in enumerate(self.texts)}
         features = self.features[[positions[case.request["state"]] for case in found.suite.cases()]]
-        return found.training_set(found.questions[0], FeatureMatrix(features, {}))
+        return found.sets[0].reading(features, ())
 
     def score(self, fit: Fit, rows: numpy.ndarray) -> Scores:
         """A row of an intent that the fit lacks is wrong, whatever its answer."""
@@ -108,8 +107,8 @@ def _features(name: str, suite: Suite) -> numpy.ndarray:
 
 
 def _score(fit: Fit, features: numpy.ndarray, labels: numpy.ndarray, *, gated: bool) -> Scores:
-    rows = Rows(features, numpy.arange(len(labels)), labels, numpy.empty(len(labels), object))
-    return rows.score(Estimate(fit.temperature, head=fit.head), fit.threshold, fit.gate if gated else None)
+    rows = Rows.of(features, dict(enumerate(labels)), [""] * len(labels))
+    return rows.score(fit if gated else fit.model_copy(update={"gate": None}))
 
 
 def accuracy(setup: Setup) -> str:
@@ -252,8 +251,8 @@ def _own_split(data: Data, heads: dict, draw: numpy.random.Generator) -> tuple[T
     chosen, rest = numpy.split(draw.permutation(numpy.flatnonzero(~data.is_fit)), [TEST_ROWS])
     rows = data.training_set(data.frame(numpy.append(numpy.flatnonzero(data.is_fit), chosen)), split="part")
 
-    def estimator(inputs: numpy.ndarray, positions: numpy.ndarray, labels: numpy.ndarray) -> Estimate:
-        key = hashlib.sha256(inputs[positions].tobytes() + labels.tobytes()).digest()
-        return heads.get(key) or heads.setdefault(key, rows.estimator(inputs, positions, labels))
+    def estimator(blank: Fit, learned: Rows) -> tuple[Fit, dict[str, float]]:
+        key = hashlib.sha256(learned.inputs[learned.positions].tobytes() + learned.labels.tobytes()).digest()
+        return heads.get(key) or heads.setdefault(key, rows.estimator(blank, learned))
 
     return dataclasses.replace(rows, estimator=estimator), rest

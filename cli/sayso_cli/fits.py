@@ -91,24 +91,24 @@ def _as_json(each: "Fitted") -> dict[str, object]:
         **fields,
         **{name: scores and dataclasses.asdict(scores) for name, scores in scored.items()},
         "recommended": not each.objection,
-        "no_threshold_because": each.cut and each.cut.reason,
-        "threshold_rows": len(each.roles.choosing.labels),
+        "no_threshold_because": each.why_no_threshold,
+        "threshold_rows": len(each.roles.choosing),
     }
 
 
 def show_differences(questions: Sequence[Question], path: Path) -> None:
     """Names each question's fit. For one without its own, it shows the lines that differ from the nearest."""
-    from sayso.runtime.calibration.file import Calibration, joint_question_hash, question_hash
+    from sayso.runtime.calibration.file import Calibration, joint_question_hash
     from sayso.runtime.calibration.fits import ServedFits, sorted_text
 
     fits = ServedFits(Calibration.read(path), file_sha256="")
-    fitted = [fit.asked.question(fit.question or "", fit.type) for fit in fits.file.fits if fit.asked]
+    fitted = [fit.as_question(fit.question or "") for fit in fits.file.fits if fit.asked]
     # The file does not say whether its model answers jointly, but only then can a hash match in this way.
     context = fits.joint_context(questions)
     hashes = {fit.question_sha256 for fit in fits.file.fits}
     for question in questions:
         try:
-            is_joint = joint_question_hash(question.name, question_hash(question), context) in hashes
+            is_joint = joint_question_hash(question.name, question.sha256, context) in hashes
             match = fits.match(question, context if is_joint else None)
             echo(f"{question.name}: " + (f"its fit is {match.fit.name}." if match else "it has no fit."))
         except UnsupportedRequestError:

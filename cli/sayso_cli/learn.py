@@ -32,18 +32,18 @@ def learn(
     from sayso.fitting.from_suite import Learnable
 
     # A model is slow to load, so what can be refused without it is refused first.
-    pipeline.promise_of(max_error, risk)
+    promise = pipeline.promise_of(max_error, risk)
     earlier, found = fit_file.read_earlier(output), Learnable.of(open_suite(suite))
     if target.settings:
         with Steps() as steps:
             steps("Choosing a precision")
-            choice = precision.choose(target.settings, found, earlier)
+            choice = precision.choose(target.settings, found, earlier, promise)
         if choice.reason:
             echo(choice.reason, err=True)
         target = dataclasses.replace(target, settings=choice.settings)
     with target.open() as (decider, progress):
         if earlier:
-            names = {each.question.name for each in found.questions}
+            names = {str(each.blank.question) for each in found.sets}
             fit_file.check_room(output, PinnedDecider.of(decider).identity.provenance, names)
         learned = pipeline.learn(
             found,

@@ -6,8 +6,8 @@ import random
 
 import numpy
 
-from sayso.data.tables import cells
-from sayso.runtime.calibration.file import Asked, Calibration, Fit, Head, question_hash
+from sayso.core.questions import parse_questions
+from sayso.runtime.calibration.file import Asked, Calibration, Fit, Head
 from tests.tickets import invoke
 
 TOPICS = {
@@ -38,12 +38,12 @@ def write_suite(folder):
 
 def fit_for(name, question, features=0, **more):
     """With `features`, it is a learned fit."""
-    [typed] = cells.typed({name: question})
+    [typed] = parse_questions({name: question})
     if features:
         weights = numpy.random.default_rng(list(name.encode())).normal(0, 0.3, (len(typed.options), features))
         more["head"] = Head.rounded(weights, numpy.zeros(len(weights)), numpy.zeros(features))
     asked = Asked(instructions=typed.instructions, options=typed.options)
-    fields = {"question": name, "question_sha256": question_hash(typed), "temperature": 2, "rows": 20, "asked": asked}
+    fields = {"question": name, "question_sha256": typed.sha256, "temperature": 2, "rows": 20, "asked": asked}
     return Fit(type=typed.kind, **fields | more)
 
 

@@ -105,8 +105,9 @@ def test_a_later_source_corrects_a_states_label():
     labels = list(FRAME["label"])
     corrected = FRAME.assign(label=labels[1:] + labels[:1])
     suite = sayso.build_suite([FRAME, corrected], questions={"team": TEAM})
-    [learnable], states = Learnable.of(suite).questions, [case.request["state"] for case in suite.cases()]
-    found = {states[row]: label for part in learnable.parts.values() for row, label in part.items()}
+    [learnable], states = Learnable.of(suite).sets, [case.request["state"] for case in suite.cases()]
+    rows = learnable.fit + learnable.test
+    found = {states[row]: learnable.options[label] for row, label in zip(rows.positions, rows.labels, strict=True)}
     assert found == dict(zip(corrected["text"], corrected["label"], strict=True))
 
 

@@ -1,7 +1,6 @@
 """The promise of the whole procedure, for learning and calibrating, on rows from a process whose truth is known."""
 
 import dataclasses
-from functools import partial
 
 import numpy
 import pandas
@@ -11,21 +10,18 @@ from scipy.stats import binom
 
 import sayso
 from sayso.core import documents
-from sayso.core.decision import Question
 from sayso.data.identity import Identity
-from sayso.data.jobs import FeatureMatrix
 from sayso.data.run import AnswerRecord, Header, RowRecord, Run
 from sayso.fitting import heads, method, temperatures
-from sayso.fitting.estimate import Estimate
 from sayso.fitting.from_suite import Learnable
 from sayso.fitting.rows import Rows, TrainingSet
 from sayso.fitting.summary import Summary
 from sayso.fitting.thresholds import Promise, is_in_share
-from sayso.runtime.calibration.file import Asked, question_hash
+from tests.fitting.parts import fit_for
 
 PROMISE = Promise(0.05, 0.1)
 OPTIONS = ["a", "b", "c"]
-ESTIMATORS = {"learn": partial(heads.fit, options=3), "calibrate": partial(temperatures.fit, biased="each")}
+ESTIMATORS = {"learn": heads.fit, "calibrate": temperatures.fit}
 RESAMPLES = 30
 
 
@@ -44,10 +40,8 @@ def training_set(tool, fit, test, seed=0, *, has_own_split=False):
     rows = as_rows(*map(numpy.concatenate, zip(fit, test, strict=True)), seed)
     is_fit = rows.positions < len(fit[1])
     parts = rows.take(is_fit), rows.take(~is_fit)
-    question = Question("q", "choice", None, dict.fromkeys(OPTIONS))
-    asked = Asked(instructions=None, options=question.options)
-    digest = question_hash(question)
-    return TrainingSet("choice", "q", digest, asked, OPTIONS, ESTIMATORS[tool], *parts, has_own_split)
+    blank = fit_for("q", {"type": "choice", "criteria": dict.fromkeys(OPTIONS)}, temperature=1)
+    return TrainingSet(blank, OPTIONS, ESTIMATORS[tool], *parts, has_own_split)
 
 
 @pytest.mark.parametrize("tool", ESTIMATORS)
@@ -57,7 +51,7 @@ def test_the_promise_is_broken_no_more_often_than_its_risk_allows(tool, has_own_
     for seed in range(RESAMPLES):
         parts = drawn(900, [seed, 0], 0.6 if has_own_split else 1), drawn(1500 if has_own_split else 200, [seed, 1])
         fit = method.fit(training_set(tool, *parts, seed, has_own_split=has_own_split), PROMISE).fit
-        found.append(future.score(Estimate(fit.temperature, fit.biases, fit.head), fit.threshold, fit.gate))
+        found.append(future.score(fit))
     broken = sum((each.wrong_when_acting or 0) > PROMISE.max_error for each in found)
     assert broken <= binom.ppf(0.95, RESAMPLES, PROMISE.risk)
     assert numpy.mean([each.acts_on or 0 for each in found]) > 0.35
@@ -73,7 +67,7 @@ def test_the_scored_rows_choose_nothing_so_the_printed_error_can_exceed_the_prom
     assert {s for s in rows.test.states if not is_in_share(s, first.fit.threshold.test_share)} == roles[2]
     spoiled = numpy.where([state in roles[2] for state in rows.test.states], 0, rows.test.labels)
     second = method.fit(dataclasses.replace(rows, test=dataclasses.replace(rows.test, labels=spoiled)), PROMISE)
-    assert second.fit == first.fit and second.test.rows == len(roles[2]) and second.test.wrong_when_acting > 0.5
+    assert second.fit.id == first.fit.id and second.test.rows == len(roles[2]) and second.test.wrong_when_acting > 0.5
 
 
 @pytest.mark.parametrize("tool", ESTIMATORS)
@@ -81,7 +75,7 @@ def test_a_small_suite_gets_its_promise_and_no_score_and_one_too_small_for_that_
     small = method.fit(training_set(tool, drawn(120, 0, 0.2), drawn(30, 1, 0.2)), PROMISE)
     assert small.fit.threshold and (small.fit.rows, len(small.roles.choosing.labels), small.test.rows) == (80, 70, 0)
     tiny = method.fit(training_set(tool, drawn(60, 0, 0.2), drawn(15, 1, 0.2)), PROMISE)
-    assert "needs 45" in tiny.cut.reason and (tiny.fit.rows, tiny.test.rows) == (60, 15)
+    assert "needs 45" in tiny.why_no_threshold and (tiny.fit.rows, tiny.test.rows) == (60, 15)
     weak = method.fit(training_set(tool, drawn(600, 0, 5), drawn(150, 1, 5)), PROMISE)
     assert (weak.fit.threshold, weak.fit.gate, weak.fit.rows, weak.test.rows) == (None, None, 600, 150)
 
@@ -89,8 +83,8 @@ def test_a_small_suite_gets_its_promise_and_no_score_and_one_too_small_for_that_
 def learned(inputs, labels, copies=1, **question):
     frame = pandas.DataFrame({"text": [f"row {at}" for at in range(len(labels))], "label": labels})
     found = Learnable.of(sayso.build_suite(pandas.concat([frame] * copies), questions={"q": question}))
-    features = FeatureMatrix(inputs[[case.index % len(labels) for case in found.suite.cases()]], {})
-    return method.fit(found.training_set(found.questions[0], features), PROMISE)
+    features = inputs[[case.index % len(labels) for case in found.suite.cases()]]
+    return method.fit(found.sets[0].reading(features, ()), PROMISE)
 
 
 def run_of(logits, labels, copies=1, *, has_hashes=True, options=OPTIONS, fits=()):
@@ -136,7 +130,7 @@ def test_a_noul_has_a_threshold_only_if_it_finds_its_few_positives(tool, signal)
     else:
         [fitted] = calibrated(inputs, labels, options=["false", "true"]).fitted
     assert bool(fitted.fit.threshold) == bool(signal)
-    assert signal or "whose label is not 'false', which is no better than a blind guess" in fitted.cut.reason
+    assert signal or "whose label is not 'false', which is no better than a blind guess" in fitted.why_no_threshold
 
 
 def test_copies_do_not_help_an_evaluation_to_a_threshold():

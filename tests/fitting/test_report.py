@@ -10,8 +10,8 @@ import pytest
 
 import sayso
 from sayso.data.run import open_run
-from sayso.fitting.excerpts import MOST_CHARACTERS, MOST_WRONG_ROWS
-from sayso.fitting.summary import Summary
+from sayso.fitting.report import MOST_CHARACTERS
+from sayso.fitting.summary import MOST_WRONG_ROWS, Summary
 from sayso.fitting.thresholds import Promise
 
 MARKUP = "</td><script>document.title='run'</script> {{ 7 * 7 }} &amp;"

@@ -7,6 +7,8 @@ from scipy import special, stats
 from sayso.data.identity import Identity
 from sayso.data.run import AnswerRecord, Header, RowRecord, Run
 from sayso.fitting import comparison, scores, temperatures
+from sayso.fitting.rows import Rows
+from sayso.runtime.calibration.file import Fit
 from tests.commands import ROOT
 
 
@@ -87,8 +89,10 @@ def test_a_paired_interval_is_scipys():
 
 
 def fit(labels, p, biased):
-    estimate = temperatures.fit(numpy.log(p), numpy.arange(len(p)), numpy.array(labels), biased=biased)
-    return estimate.temperature, list(estimate.biases)
+    named = {"question": "q", "question_sha256": "q"} if biased == "each" else {}
+    blank = Fit(type="noul" if biased == "yes" else "choice", temperature=1, rows=0, **named)
+    found, _ = temperatures.fit(blank, Rows.of(numpy.log(p), dict(enumerate(labels)), [""] * len(p)))
+    return found.temperature, found.biases
 
 
 @pytest.mark.parametrize(("width", "temperature", "bias"), [(10, 3, 0), (10, 0.4, 0), (2, 2.5, -1.2), (2, 0.5, 0.7)])

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from sayso.client.base import BaseDecider
 from sayso.core import documents
+from sayso.core.decision import Content
 from sayso.data.jobs import PinnedDecider, Progress
 from sayso.data.run import Run, run_suite
 from sayso.data.suites.suite import Suite, as_suite
 from sayso.errors import SettingsError
 from sayso.fitting.display import Block, Shown
-from sayso.fitting.excerpts import Excerpts
-from sayso.fitting.scores import unseen_part
-from sayso.fitting.summary import Summary, by_question, table
+from sayso.fitting.scores import unseen_part, wrong_answers
+from sayso.fitting.summary import MOST_WRONG_ROWS, Summary, by_question, table
 from sayso.fitting.thresholds import DEFAULT_RISK, Promise
 
 REPORT, SCORES = "report.html", "scores.json"
@@ -31,13 +31,14 @@ class Report(Shown):
     summary: Summary
     """It has the fields of `scores.json`, as in `report.summary.parts["test"].accuracy`."""
     warnings: list[str]
-    excerpts: Excerpts = field(default_factory=Excerpts)
-    """What the page quotes from the suite. Without it, the page shows the wrong rows by their index alone."""
+    texts: dict[int, Content] = field(default_factory=dict)
+    """The states of the surest wrong rows, by their index. Without them, the page shows the index alone."""
+    levels: dict[str, dict[str, Content | None]] = field(default_factory=dict)
+    """The levels of each score question, by its hash."""
 
     def save(self, path: str | PathLike[str], *, texts: bool = True) -> None:
         """Writes the report to `path`, as one HTML page. With `texts=False`, it quotes no row's state."""
-        excerpts = self.excerpts if texts else Excerpts(levels=self.excerpts.levels)
-        documents.write(Path(path), [self._page(excerpts)], self.run.mode)
+        documents.write(Path(path), [self._page(self.texts if texts else {})], self.run.mode)
 
     def blocks(self) -> Iterator[Block]:
         yield table(self.summary.parts)
@@ -50,15 +51,15 @@ class Report(Shown):
         elif unseen_part(self.run) == "test" and shown and "fit" in self.summary.parts:
             yield "The model's fits may have been made from the fit part, so judge it by the test part."
 
-    def _page(self, excerpts: Excerpts) -> bytes:
+    def _page(self, texts: dict[int, Content]) -> bytes:
         # Matplotlib is slow to import, and learning does not need it.
         from sayso.fitting.report import page
 
-        return page(self.run, self.summary, excerpts)
+        return page(self.run, self.summary, texts, self.levels)
 
     def _repr_html_(self) -> str:
         """A frame keeps the page's styles out of the notebook."""
-        style, page = "width: 100%; height: 48rem; border: 0", escape(self._page(self.excerpts).decode())
+        style, page = "width: 100%; height: 48rem; border: 0", escape(self._page(self.texts).decode())
         return f'<iframe title="Evaluation" sandbox style="{style}" srcdoc="{page}"></iframe>'
 
 
@@ -93,7 +94,14 @@ def evaluate(
     if summary.failures:
         every, reason = summary.parts["all"], summary.failures[0]["reason"]
         warnings.append(f"{every.failed:,} of {every.rows:,} rows failed, most of them so: {reason}")
-    report = Report(run, summary, warnings, Excerpts.of(suite, run, texts=texts))
+    report = Report(run, summary, warnings)
+    # A run holds no text, so what the page quotes is from the suite.
+    quoted = {row.index for row, _ in wrong_answers(run.outcomes)[:MOST_WRONG_ROWS]} if texts else set()
+    for case in suite.cases():
+        report.texts.update({case.index: case.request["state"]} if case.index in quoted else {})
+        report.levels.update(
+            {q.sha256: q.options for q in case.questions if q.kind == "score" and q.name in case.labels}
+        )
     if folder:
         documents.write(Path(folder, SCORES), [documents.pretty(dataclasses.asdict(summary))], run.mode)
         report.save(Path(folder, REPORT))

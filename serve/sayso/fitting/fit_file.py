@@ -7,11 +7,10 @@ from typing import Any
 
 from sayso.core import documents
 from sayso.core.arguments import argument
-from sayso.core.decision import is_made_up
 from sayso.errors import DataError
 from sayso.fitting.replacement import Candidate, Finding, harm_by_name, judge
 from sayso.runtime.calibration.file import Calibration, Fit
-from sayso.runtime.calibration.fits import sorted_text
+from sayso.runtime.calibration.fits import wordings
 from sayso.runtime.calibration.source import MAX_BYTES
 
 MODEL_FIELDS = ("model_id", "weights_sha256", "prompt_sha256", "rotations", "precision")
@@ -141,23 +140,14 @@ def _successors(olds: Sequence[Fit], candidates: Sequence[Candidate]) -> list[Ca
     """Returns the new fit of each old one's question, if it has one. Of several, that of the same name wins."""
     by_wording: dict[str, list[Candidate]] = {}
     for new in candidates:
-        for wording in _wordings(new.fit):
+        for wording in wordings(new.fit):
             by_wording.setdefault(wording, []).append(new)
 
     def successor(old: Fit) -> Candidate | None:
-        rivals = (new for wording in _wordings(old) for new in by_wording.get(wording, ()))
+        rivals = (new for wording in wordings(old) for new in by_wording.get(wording, ()))
         return min(rivals, key=lambda new: new.fit.question != old.question, default=None)
 
     return list(map(successor, olds))
-
-
-def _wordings(fit: Fit) -> list[str]:
-    """Returns all that a server finds a fit by. It takes wordings that differ only in their order for one."""
-    return [fit.question_sha256 or fit.type, *([sorted_text(fit.asked.question("", fit.type))] if fit.asked else [])]
-
-
-def _saved_name(fit: Fit) -> str | None:
-    return fit.question if fit.question and not is_made_up(fit.question, fit.type) else None
 
 
 def _taking_names(
@@ -177,7 +167,7 @@ def _wins_over(new: Fit, kept: Fit) -> bool:
     """A question's own fit wins over its type's, and a new wording takes the clients that ask by name."""
     if kept.question is None:
         return new.type == kept.type
-    return _saved_name(kept) is not None and new.question == kept.question
+    return kept.saved_name is not None and new.question == kept.question
 
 
 def _finding(path: Path, new: Candidate, old: Fit, among: int, *, is_same_model: bool) -> Finding:
@@ -185,7 +175,7 @@ def _finding(path: Path, new: Candidate, old: Fit, among: int, *, is_same_model:
         raise DataError(f"{path} has a learned fit for {old.question!r}, which would be lost. Use another file.")
     if new.objection:
         return Finding(False, f"It is not recommended, because {new.objection}.")
-    if _saved_name(old) not in (None, new.fit.question):
+    if old.saved_name not in (None, new.fit.question):
         return Finding(False, f"It is named {new.fit.question!r}, so clients could no longer ask by the old name.")
     return judge(new, old, is_same_model=is_same_model, among=among)
 
@@ -207,7 +197,7 @@ def _merged(olds: Sequence[Fit], successors: Sequence[Candidate | None], candida
 
 
 def _kept_notes(kept: Sequence[Fit], candidates: Sequence[Candidate], file: Calibration, path: Path) -> list[str]:
-    names, notes = {_saved_name(new.fit) for new in candidates} - {None}, []
+    names, notes = {new.fit.saved_name for new in candidates} - {None}, []
     newest = {fits[0].id for fits in file.saved_questions().values()}
     for fit in (fit for fit in kept if fit.question in names):
         if fit.id in newest:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy
@@ -13,12 +13,12 @@ from sayso.data.run import AnswerRecord, RowRecord, Run
 from sayso.errors import DataError
 from sayso.fitting import scores, temperatures
 from sayso.fitting.fit_file import MODEL_FIELDS
-from sayso.fitting.rows import Parts, Rows, TrainingSet, check_rows, drop_copies
+from sayso.fitting.rows import Example, Rows, TrainingSet, check_rows, without_copies
 from sayso.fitting.scores import Column
-from sayso.runtime.calibration.file import joint_context, joint_question_hash
+from sayso.runtime.calibration.file import Fit, joint_context, joint_question_hash
 
 
-class _Answer(NamedTuple):
+class RunAnswer(NamedTuple):
     record: AnswerRecord
     row: RowRecord
     run: Run
@@ -29,40 +29,25 @@ def training_sets(
 ) -> tuple[list[TrainingSet], list[str]]:
     """Returns a set for each question or type, and warnings."""
     _check_runs(runs)
-    groups: dict[tuple[str | None, ...], list[_Answer]] = {}
+    groups: dict[tuple[str | None, ...], list[RunAnswer]] = {}
     learned = {_identity(answer) for run in runs for answer in scores.answers_of(run.outcomes) if _is_learned(answer)}
     for run, outcome in ((each, outcome) for each in runs for outcome in each.outcomes):
         for answer in (a for a in _as_served(outcome, run) if a.label is not None and _identity(a) not in learned):
             key = (answer.type, answer.question, answer.question_sha256) if per_question else (answer.type, None, None)
-            groups.setdefault(key, []).append(_Answer(answer, outcome, run))
+            groups.setdefault(key, []).append(RunAnswer(answer, outcome, run))
     if not groups and learned:
         raise DataError("Learned fits gave these answers, and hide the model's own. Run sayso learn to fit them again.")
     if not groups:
         raise DataError("A calibration needs labels, and this suite has none.")
-    texts = {digest: asked for run in runs for digest, asked in (run.header.questions or {}).items()}
     sets, warnings = [], []
     for (kind, name, digest), answers in groups.items():
-        states = [state_of(each.row, each.run, by_answers=has_promise) for each in answers]
-        parts: Parts = {"fit": {}, "test": {}}
-        for at, each in enumerate(answers):
-            parts[each.row.part][at] = each.record.label or ""
-        asked = [(state, each.record.question_sha256) for state, each in zip(states, answers, strict=True)]
-        copies = drop_copies(parts, asked, [each.row.index for each in answers])
-        usable = {at: label for at, label in parts["fit"].items() if answers[at].record.probabilities}
-        if parts["fit"] and not usable:
-            reason = answers[min(parts["fit"])].row.error
+        examples = once(answers, by_answers=has_promise)
+        fit = [each for each in examples if each.part == "fit"]
+        if not (usable := [each.label for each in fit if answers[each.position].record.probabilities]) and fit:
+            reason = answers[fit[0].position].row.error
             raise DataError(f"Every fit row for {name or kind} failed. The first did so: {reason}")
-        warnings += check_rows(str(name or kind), list(usable.values()), copies)
-        first, logprobs = answers[min(usable)], _logprobs(answers)
-        fit, test = (Rows.of(logprobs, _positions(labels, answers), states) for labels in parts.values())
-        estimator = partial(temperatures.fit, biased="yes" if kind == "noul" else "each" if digest else "none")
-        question = first.record.type, name, digest, texts.get(digest or ""), list(first.record.probabilities or ())
-        # A run that does not say may have one.
-        has_own_split = first.run.header.has_own_split is not False
-        suites = sorted({each.run.header.suite_sha256 for each in answers})
-        suite = suites[0] if len(suites) == 1 else documents.digest(suites)
-        has_states = all(each.row.state_sha256 for each in answers)
-        sets.append(TrainingSet(*question, estimator, fit, test, has_own_split, test, suite, has_states))
+        warnings += check_rows(str(name or kind), usable, len(answers) - len(examples))
+        sets.append(_training_set(name, digest, answers, examples))
     for name in sorted({name for name, _ in learned}):
         warnings.append(f"{name} is left out, because a learned fit answered it. Learn it again instead.")
     for run in (run for run in runs if has_promise and not run.outcomes[0].state_sha256):
@@ -73,7 +58,39 @@ def training_sets(
     return sets, warnings
 
 
-def state_of(row: RowRecord, run: Run, *, by_answers: bool) -> str:
+def once(answers: Sequence[RunAnswer], *, by_answers: bool) -> list[Example]:
+    """Returns an example for each state and question. Its position is that of its answer."""
+    examples = [
+        Example(at, row.part, row.index, _state(row, run, by_answers=by_answers), str(a.label), a.question_sha256)
+        for at, (a, row, run) in enumerate(answers)
+    ]
+    return without_copies(examples)
+
+
+def _training_set(name: str | None, digest: str | None, answers: list[RunAnswer], kept: list[Example]) -> TrainingSet:
+    options = [list(answer.record.probabilities or ()) for answer in answers]
+    # A label is a position among its own question's options. A row that failed has none.
+    fit, test = Rows.parts(kept, lambda each: options[each.position].index(each.label) if options[each.position] else 0)
+    first, _, run = next(answer for answer in answers if answer.record.probabilities)
+    suites = sorted({answer.run.header.suite_sha256 for answer in answers})
+    blank = Fit(
+        type=first.type,
+        question=name,
+        question_sha256=digest,
+        asked=(run.header.questions or {}).get(digest or ""),
+        suite_sha256=suites[0] if len(suites) == 1 else documents.digest(suites),
+        temperature=1,
+        rows=0,
+    )
+    # A run that does not say may have one.
+    has_own_split = run.header.has_own_split is not False
+    has_states = all(answer.row.state_sha256 for answer in answers)
+    rows = TrainingSet(blank, next(filter(None, options)), temperatures.fit, fit, test, has_own_split, None, has_states)
+    rows = rows.reading(_logprobs(answers), [at for at, own in enumerate(options) if not own])
+    return replace(rows, before=rows.test)
+
+
+def _state(row: RowRecord, run: Run, *, by_answers: bool) -> str:
     """Returns the hash of a row's state. In a run of version 1 or 2, which has none, another hash stands in for it.
 
     Then only `by_answers` can copies be found, and that also joins states that the model does not tell apart.
@@ -111,19 +128,12 @@ def _as_served(outcome: RowRecord, run: Run) -> list[AnswerRecord]:
     ]
 
 
-def _logprobs(answers: Sequence[_Answer]) -> Column:
+def _logprobs(answers: Sequence[RunAnswer]) -> Column:
     logprobs = numpy.full((len(answers), max(len(each.record.probabilities or ()) for each in answers)), -numpy.inf)
     for at, (answer, _, run) in enumerate(answers):
         if answer.probabilities:
             logprobs[at, : len(answer.probabilities)] = _own_logprobs(answer, run)
     return logprobs
-
-
-def _positions(labels: dict[int, str], answers: Sequence[_Answer]) -> dict[int, int | None]:
-    """Returns each label's position among its own question's options, or None if its row failed."""
-    return {
-        at: list(p).index(label) if (p := answers[at].record.probabilities) else None for at, label in labels.items()
-    }
 
 
 def _own_logprobs(answer: AnswerRecord, run: Run) -> Column:

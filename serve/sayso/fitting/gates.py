@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 import numpy
 
-from sayso.fitting.estimate import FOLDS, folds
-from sayso.fitting.rows import Rows
+from sayso.fitting.rows import FOLDS, Rows
 from sayso.fitting.scores import Indices
 from sayso.runtime.calibration.gate import Gate, Matrix, unit
 
@@ -25,9 +24,9 @@ def fit(rows: Rows) -> Gate:
     """Cross-validation chooses the cut, because a row is nearer to a mean that it is part of."""
     order = numpy.argsort(rows.labels, kind="stable")
     rows = rows.take(order[:: max(1, len(order) // max(_ENOUGH_ROWS, _ENOUGH_FOR_EACH * len(set(rows.labels))))])
-    directions, every = unit(rows.inputs[rows.positions].astype(numpy.float32)), numpy.arange(len(rows.labels))
+    directions, every = unit(rows.inputs[rows.positions].astype(numpy.float32)), numpy.arange(len(rows))
     likenesses = []
-    for fold in folds(rows.labels):
+    for fold in rows.folds():
         # The smallest group shrinks with the rows, so that these gates are like the one that is kept.
         means = _means(directions, rows.labels, numpy.delete(every, fold), _SMALLEST_GROUP * (FOLDS - 1) // FOLDS)
         likenesses.append(Gate.around(means, -1).likeness(directions, fold))

@@ -3,16 +3,16 @@
 import math
 from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy
 from scipy.optimize import minimize, minimize_scalar
 from threadpoolctl import threadpool_limits
 
-from sayso.fitting.estimate import FOLDS, MAX_TEMPERATURE, MIN_TEMPERATURE, Estimate, Inputs, folds, smoothing
+from sayso.fitting.rows import FOLDS, MAX_TEMPERATURE, MIN_TEMPERATURE, Rows, smoothing
 from sayso.fitting.scores import Column, Indices
-from sayso.runtime.calibration.file import Head, Matrix
+from sayso.runtime.calibration.file import Fit, Head, Matrix
 from sayso.runtime.engines import hardware
 
 # No further fold is held out once there are so many held-out rows, which are enough to choose from.
@@ -104,37 +104,43 @@ class _Folds:
         return best
 
 
-def fit(features: Inputs, positions: Indices, labels: Indices, *, options: int) -> Estimate:
+def fit(blank: Fit, rows: Rows) -> tuple[Fit, dict[str, float]]:
     # NumPy and SciPy each have a pool of threads, which would fight over the cores. So the rows are shared out here.
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(len(hardware.cores())) as threads:
-        return _fit(features, positions, labels, options, threads)
+        head, best = _fit(rows, len(blank.as_question().options), threads)
+    made = blank.model_copy(update={"head": head, "temperature": best.temperature})
+    return made, {"penalty": best.penalty, "whitening": best.whitening}
 
 
-def _fit(features: Inputs, positions: Indices, labels: Indices, options: int, threads: Executor) -> Estimate:
-    centre, transform, variances = _principal_axes(features, positions)
+def _fit(rows: Rows, options: int, threads: Executor) -> tuple[Head, _Trial]:
+    centre, transform, variances = _principal_axes(rows.inputs, rows.positions)
 
-    def in_folds(rows: Indices, wanted: Indices, width: int) -> _Folds:
+    def in_folds(rows: Rows, width: int) -> _Folds:
         def block(at: Indices) -> _Block:
-            rotated = (features[rows[at]] - centre) @ transform
-            return _Block(numpy.pad(rotated, [(0, 0), (0, 1)], constant_values=1), wanted[at])
+            rotated = (rows.inputs[rows.positions[at]] - centre) @ transform
+            return _Block(numpy.pad(rotated, [(0, 0), (0, 1)], constant_values=1), rows.labels[at])
 
-        size = max(256, min(4096, _BLOCK_LOGITS // width))
-        return _Folds([list(map(block, _pieces(fold, size))) for fold in folds(wanted)], width, variances, threads)
+        size, groups = (
+            max(256, min(4096, _BLOCK_LOGITS // width)),
+            [*rows.folds(), numpy.flatnonzero(~rows.may_be_held_out)],
+        )
+        return _Folds([list(map(block, _pieces(group, size))) for group in groups], width, variances, threads)
 
-    every = in_folds(positions, labels, options)
-    whitenings = _WHITENINGS if len(labels) >= _ROWS_TO_WHITEN * features.shape[1] else ()
+    every = in_folds(rows, options)
+    whitenings = _WHITENINGS if len(rows) >= _ROWS_TO_WHITEN * len(centre) else ()
     if options <= _MOST_SEARCHED_OPTIONS:
         best = every.best(whitenings)
     else:
         # The work grows with rows times options, so some of the options choose the penalty. One fold of them all then
         # gives the temperature.
-        some = numpy.random.default_rng(0).permutation(numpy.unique(labels))[:_MOST_SEARCHED_OPTIONS]
-        kept = numpy.isin(labels, some)
-        best = in_folds(positions[kept], numpy.unique(labels[kept], return_inverse=True)[1], len(some)).best(whitenings)
+        some = numpy.random.default_rng(0).permutation(numpy.unique(rows.labels))[:_MOST_SEARCHED_OPTIONS]
+        kept = rows.take(numpy.isin(rows.labels, some))
+        best = in_folds(replace(kept, labels=numpy.unique(kept.labels, return_inverse=True)[1]), len(some)).best(
+            whitenings
+        )
         best = every.attempt(best.penalty, best.whitening, [every.zeros()])
     final = every.solve(_penalties(variances, best.penalty, best.whitening), numpy.mean(best.weights, axis=0))
-    head = Head.rounded((transform @ final[:-1]).T, final[-1], centre)
-    return Estimate(best.temperature, head=head, settings={"penalty": best.penalty, "whitening": best.whitening})
+    return Head.rounded((transform @ final[:-1]).T, final[-1], centre), best
 
 
 def _penalties(variances: Column, penalty: float, whitening: float) -> Column:
@@ -148,7 +154,7 @@ def _pieces(rows: Indices, size: int) -> list[Indices]:
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
-def _principal_axes(features: Inputs, positions: Indices) -> tuple[Matrix, Matrix, Column]:
+def _principal_axes(features: Matrix | Column, positions: Indices) -> tuple[Matrix, Matrix, Column]:
     """Returns the features' centre, a matrix that standardises and rotates them, and each input's variance after it.
 
     The rotation lets each axis have a penalty of its own, and lets the solver scale it by itself.

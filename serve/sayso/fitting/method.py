@@ -1,31 +1,30 @@
 """How a fit is made, given its threshold and judged. `fit` has the steps, which are the same for both estimators."""
 
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 
 import numpy
 from scipy.stats import binom, sem
 
 from sayso.fitting import gates, roles, scores
-from sayso.fitting.estimate import Estimate
+from sayso.fitting.replacement import Candidate
 from sayso.fitting.roles import Roles
-from sayso.fitting.rows import Rows, TrainingSet
+from sayso.fitting.rows import UNFITTED, Rows, TrainingSet
 from sayso.fitting.scores import Scores
 from sayso.fitting.thresholds import Cut, Promise
-from sayso.runtime.calibration.file import Fit, Threshold
-from sayso.runtime.calibration.gate import Gate
+from sayso.runtime.calibration.file import Fit, HeldOutScores
+from sayso.runtime.calibration.seen import SeenStates
 
 # A fit beats the blind guess on the rarer labels if a guess would do as well no more often than this.
 _LUCK = 0.05
 
 
-@dataclass(frozen=True, slots=True)
-class Fitted:
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Fitted(Candidate):
     """One fit, and how good it is. Every score is of `roles.scored`, which chose nothing."""
 
-    fit: Fit
     settings: dict[str, float]
     roles: Roles
-    cut: Cut | None
     options_without_rows: list[str]
     test: Scores
     # The scores of the rows that the model answered before, with the fit and without it. Both are None if it could not.
@@ -33,99 +32,87 @@ class Fitted:
     sample_before: Scores | None
     # For a head: what the rows score if each gets the labels' shares among them. No blind guess does better.
     guess: Scores | None
-    # Why the fit is not recommended, if it is not.
-    objection: str | None
 
 
 def fit(rows: TrainingSet, promise: Promise | None) -> Fitted:
     # 1. Set rows aside for the threshold, unless there are too few for any.
-    given = roles.with_threshold(rows, promise) if promise else roles.without_threshold(rows)
-    cut = promise.too_few(len(given.choosing.labels)) if promise else None
-    given = roles.without_threshold(rows) if cut else given
+    given, plain = roles.assign(rows, promise), roles.assign(rows, None)
+    cut = promise.too_few(len(given.choosing)) if promise else None
+    given = plain if cut else given
     # 2. Fit the estimator and the gate. Cross-validation on their own rows chooses their settings.
-    estimate, gate = _estimate(rows, given.learned), None
-    # 3. Choose the threshold, once, for that very estimate behind that very gate.
+    made, settings = rows.estimator(rows.blank, given.learned)
     if promise and not cut:
-        gate = gates.fit(given.learned) if estimate.head else None
-        cut = _choose(promise, given, estimate, gate, rows)
-    if not (threshold := cut.threshold if cut else None):
-        # With no promise to keep, the rows that were set aside go back.
-        estimate = _estimate(rows, rows.fit) if len(given.learned.labels) < len(rows.fit.labels) else estimate
-        given, gate = roles.without_threshold(rows), None
+        gated = made.model_copy(update={"gate": gates.fit(given.learned) if made.head else None})
+        # 3. Choose the threshold, once, for that very estimate behind that very gate.
+        if threshold := (cut := _choose(promise, given.choosing, gated, rows)).threshold:
+            made = gated.model_copy(update={"threshold": threshold.model_copy(update={"test_share": given.test_share})})
+        else:
+            # With no promise to keep, the rows that were set aside go back.
+            if len(given.learned) < len(plain.learned):
+                made, settings = rows.estimator(rows.blank, plain.learned)
+            given = plain
     # 4. Score the fit on the rows that chose nothing, beside the model without it and beside a blind guess.
-    before = rows.before and rows.before.where({*given.scored.states, *given.scored.failed}.__contains__)
+    test, held_out = given.scored.score(made), given.choosing + given.scored.usable()
+    before = rows.before and rows.before.where(set(given.scored.states).__contains__)
     counts = numpy.bincount(given.learned.labels, minlength=len(rows.options))
     return Fitted(
-        _stored(rows, given, estimate, threshold, gate),
-        estimate.settings,
-        given,
-        cut,
-        [option for option, count in zip(rows.options, counts, strict=True) if not count] if estimate.head else [],
-        given.scored.score(estimate, threshold, gate),
-        _sample(rows, before).score(estimate, threshold, gate) if before else None,
-        before.score(Estimate()) if before else None,
-        _blind_guess(given.scored, len(rows.options)).score(Estimate()) if estimate.head else None,
-        _objection(rows, given.held_out, estimate),
+        _with_history(made, rows, given.learned, test),
+        held_out,
+        _objection(rows, held_out, made),
+        cut.reason if cut else None,
+        settings=settings,
+        roles=given,
+        options_without_rows=[rows.options[at] for at in numpy.flatnonzero(counts == 0)] if made.head else [],
+        test=test,
+        sample=_sample(rows, before).score(made) if before else None,
+        sample_before=before.score(UNFITTED) if before else None,
+        guess=_blind_guess(given.scored, len(rows.options)).score(UNFITTED) if made.head else None,
     )
 
 
-def _estimate(rows: TrainingSet, learned: Rows) -> Estimate:
-    return rows.estimator(learned.inputs, learned.positions, learned.labels)
-
-
-def _choose(promise: Promise, given: Roles, estimate: Estimate, gate: Gate | None, rows: TrainingSet) -> Cut:
-    familiar = given.choosing.take(given.choosing.familiar(gate))
-    graded = familiar.grade(estimate)
+def _choose(promise: Promise, choosing: Rows, made: Fit, rows: TrainingSet) -> Cut:
+    familiar = choosing.take(choosing.familiar(made))
+    graded = familiar.grade(made)
     # Where one label has nearly all rows, always to answer with it would keep the promise, and decide nothing.
-    shares = numpy.bincount(rows.fit.labels, minlength=len(rows.options)) / len(rows.fit.labels)
+    shares = numpy.bincount(rows.fit.labels, minlength=len(rows.options)) / len(rows.fit)
     is_rare = familiar.labels != (commonest := int(shares.argmax()))
     count, found = int(is_rare.sum()), int(graded.right[is_rare].sum())
     if not found or binom.sf(found - 1, count, shares[familiar.labels[is_rare]].mean()) > _LUCK:
-        reason = (
-            f"The fit is right on {found:,} of the {count:,} held-out rows whose label is not "
+        return Cut(
+            reason=f"The fit is right on {found:,} of the {count:,} held-out rows whose label is not "
             f"{rows.options[commonest]!r}, which is no better than a blind guess. Add rows with the other labels"
         )
-        return Cut(len(familiar.labels), reason=reason)
-    cut = promise.choose(graded.top, graded.right)
-    return replace(cut, threshold=cut.threshold and cut.threshold.model_copy(update={"test_share": given.test_share}))
+    return promise.choose(graded.top, graded.right)
 
 
 def _sample(rows: TrainingSet, before: Rows) -> Rows:
-    return rows.test.where({*before.states, *before.failed}.__contains__)
+    return rows.test.where(set(before.states).__contains__)
 
 
 def _blind_guess(rows: Rows, options: int) -> Rows:
     """Returns the rows, each with the logprobs of the labels' shares among them."""
-    counts = numpy.bincount(rows.labels, minlength=options)
-    return replace(rows, inputs=numpy.log([counts + scores.EPSILON]), positions=numpy.zeros_like(rows.labels))
+    logprobs = numpy.log(numpy.bincount(rows.usable().labels, minlength=options) + scores.EPSILON)
+    return replace(rows, inputs=numpy.broadcast_to(logprobs, (len(rows.inputs), options)))
 
 
-def _objection(rows: TrainingSet, held_out: Rows, estimate: Estimate) -> str | None:
-    if rows.before and _sample(rows, rows.before).score(estimate).is_worse_than(rows.before.score(Estimate())):
-        return f"the fit is worse on the {'sample' if estimate.head else 'test part'} than the model was without it"
-    if estimate.head:
-        gains = _blind_guess(held_out, len(rows.options)).grade(Estimate()).log_loss - held_out.grade(estimate).log_loss
+def _objection(rows: TrainingSet, held_out: Rows, made: Fit) -> str | None:
+    if rows.before and _sample(rows, rows.before).score(made).is_worse_than(rows.before.score(UNFITTED)):
+        return f"the fit is worse on the {'sample' if made.head else 'test part'} than the model was without it"
+    if made.head:
+        gains = _blind_guess(held_out, len(rows.options)).grade(UNFITTED).log_loss - held_out.grade(made).log_loss
         if len(gains) > 1 and gains.mean() <= 2 * sem(gains):
             return "the held-out rows do not show the fit to be better than a guess that ignores the state"
     return None
 
 
-def _stored(rows: TrainingSet, given: Roles, estimate: Estimate, threshold: Threshold | None, gate: Gate | None) -> Fit:
-    mix, is_noul = None, rows.type == "noul"
-    if rows.question is not None:
-        counts = numpy.bincount((rows.fit + rows.test).answers(estimate), minlength=len(rows.options))
-        mix = {option: int(count) for option, count in zip(rows.options, counts, strict=True) if count}
-    return Fit(
-        type=rows.type,
-        question=rows.question,
-        question_sha256=rows.question_sha256,
-        temperature=estimate.temperature,
-        bias=estimate.biases[1] if is_noul and estimate.biases else 0,
-        option_biases=[] if is_noul else list(estimate.biases),
-        rows=len(given.learned.labels),
-        threshold=threshold,
-        asked=rows.asked,
-        head=estimate.head,
-        mix=mix,
-        gate=gate,
-    )
+def _with_history(made: Fit, rows: TrainingSet, learned: Rows, test: Scores) -> Fit:
+    """Records in the fit what it was made from, when, and what it scored."""
+    history: dict[str, object] = {"rows": len(learned), "date": datetime.now(UTC).date().isoformat()}
+    if made.question is not None:
+        counts = numpy.bincount((rows.fit + rows.test).usable().answers(made))
+        history["mix"] = {rows.options[at]: int(counts[at]) for at in numpy.flatnonzero(counts)}
+    if test.accuracy is not None:
+        history["scores"] = HeldOutScores(**{name: getattr(test, name) for name in HeldOutScores.model_fields})
+    if rows.has_states:
+        history["seen"] = SeenStates.holding(learned.states)
+    return made.model_copy(update=history)

@@ -3,8 +3,7 @@
 import functools
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Literal
@@ -18,16 +17,12 @@ from sayso.data.suites.suite import Suite, as_suite
 from sayso.errors import SettingsError
 from sayso.fitting import fit_file, from_runs, method
 from sayso.fitting.display import Block, Shown, listed
-from sayso.fitting.estimate import MAX_TEMPERATURE
 from sayso.fitting.evaluation import Report
 from sayso.fitting.from_suite import Learnable
 from sayso.fitting.method import Fitted
-from sayso.fitting.replacement import Candidate
-from sayso.fitting.rows import TrainingSet
+from sayso.fitting.rows import MAX_TEMPERATURE, TrainingSet
 from sayso.fitting.summary import rounded_up, table
-from sayso.fitting.thresholds import DEFAULT_RISK, Cut, Promise
-from sayso.runtime.calibration.file import HeldOutScores
-from sayso.runtime.calibration.seen import SeenStates
+from sayso.fitting.thresholds import DEFAULT_RISK, Promise
 
 _Answers = Report | Run | str | PathLike[str]
 
@@ -55,17 +50,14 @@ class Fits(Shown):
         raises `DataError` and leaves the file unchanged if a fit is worse than the one that it would replace, cannot
         be compared with it, or is not recommended.
         """
-        new = [
-            Candidate(each.fit, each.roles.held_out, each.objection, each.cut.reason if each.cut else None)
-            for each in self.fitted
-        ]
-        return fit_file.add(Path(path), self.target.model, self.target.provenance or {}, new, self.mode, force=force)
+        model, provenance = self.target.model, self.target.provenance or {}
+        return fit_file.add(Path(path), model, provenance, self.fitted, self.mode, force=force)
 
     def blocks(self) -> Iterator[Block]:
         for each in self.fitted:
             yield from _scores(each)
-            if each.cut and self.promise:
-                yield from _threshold(each, each.cut, self.promise)
+            if self.promise:
+                yield from _threshold(each, self.promise)
 
 
 def learn(
@@ -90,10 +82,8 @@ def learn(
     a later call reads only new states. `concurrency` limits the requests in flight.
     `progress(step, done, total)` is called as the work goes on.
     """
-    promise, found = (
-        promise_of(max_error, risk),
-        suite if isinstance(suite, Learnable) else Learnable.of(as_suite(suite)),
-    )
+    promise = promise_of(max_error, risk)
+    found = suite if isinstance(suite, Learnable) else Learnable.of(as_suite(suite))
     pinned = PinnedDecider.of(decider, concurrency, progress)
     sets, warnings = found.training_sets(pinned, Path(store) if store else None, sample)
     return _fit_all(sets, warnings, promise, pinned.identity, found.suite.mode, progress)
@@ -147,22 +137,10 @@ def _fit_all(
     fitted, progress = list[Fitted](), progress or (lambda *_: None)
     progress("Fitting", 0, len(sets))
     for rows in sets:
-        fitted.append(_with_history(method.fit(rows, promise), rows))
+        fitted.append(method.fit(rows, promise))
         progress("Fitting", len(fitted), len(sets))
     warnings = warnings + [f"For {_name(each)}, {doubt}." for each in fitted for doubt in _doubts(each)]
     return Fits(fitted, warnings, promise, target, mode)
-
-
-def _with_history(each: Fitted, rows: TrainingSet) -> Fitted:
-    """Records in the fit what it was made from, when, and what it scored."""
-    scored = {name: getattr(each.test, name) for name in HeldOutScores.model_fields}
-    history = {
-        "suite_sha256": rows.suite_sha256,
-        "date": datetime.now(UTC).date().isoformat(),
-        "scores": None if each.test.accuracy is None else HeldOutScores(**scored),
-        "seen": SeenStates.holding(each.roles.learned.states) if rows.has_states else None,
-    }
-    return replace(each, fit=each.fit.model_copy(update=history))
 
 
 def _name(each: Fitted) -> str:
@@ -196,10 +174,10 @@ def _scores(each: Fitted) -> Iterator[Block]:
         yield "The suite has no test rows, so the fit is not scored."
 
 
-def _threshold(each: Fitted, cut: Cut, promise: Promise) -> Iterator[str]:
-    if not cut.threshold:
-        yield f"Answers will have no x_act, because the rows cannot promise {promise}. {cut.reason}."
+def _threshold(each: Fitted, promise: Promise) -> Iterator[str]:
+    if not each.fit.threshold:
+        yield f"Answers will have no x_act, because the rows cannot promise {promise}. {each.why_no_threshold}."
         return
     familiar = ", for a state that is like the fit's rows" if each.fit.gate else ""
-    yield f"x_act is true from a top probability of {rounded_up(cut.threshold.top)}{familiar}: {promise}."
-    yield f"{len(each.roles.choosing.labels):,} rows chose that threshold, and were neither fitted on nor scored."
+    yield f"x_act is true from a top probability of {rounded_up(each.fit.threshold.top)}{familiar}: {promise}."
+    yield f"{len(each.roles.choosing):,} rows chose that threshold, and were neither fitted on nor scored."

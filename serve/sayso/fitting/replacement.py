@@ -8,9 +8,8 @@ import numpy
 from scipy.stats import norm, sem
 
 from sayso.core.arguments import argument
-from sayso.fitting.estimate import Estimate
 from sayso.fitting.rows import Rows
-from sayso.fitting.scores import Column, Graded
+from sayso.fitting.scores import Column
 from sayso.runtime.calibration.file import Fit
 
 FEWEST_COMPARED = 30
@@ -60,7 +59,7 @@ def judge(new: Candidate, old: Fit, *, is_same_model: bool, among: int = 1) -> F
     else:
         # If the new fit holds its own against a flattered one, it is no worse.
         which = "that the old one may have learned from, which would flatter it"
-    if (count := len(rows.labels)) >= FEWEST_COMPARED:
+    if (count := len(rows)) >= FEWEST_COMPARED:
         return _by_rows(rows, new.fit, old, f"On {count:,} rows {which}", among)
     if _is_same_suite(new.fit, old):
         return Finding(True, "Both are made from one suite, which has too few other rows to compare them on.")
@@ -79,9 +78,9 @@ def harm_by_name(new: Candidate, old: Fit) -> str | None:
         return None
     is_old_option = numpy.array([option in old.asked.options for option in new.fit.asked.options])
     rows = new.held_out.take(is_old_option[new.held_out.labels] & old.seen.lacks(new.held_out.states))
-    if len(rows.labels) < FEWEST_COMPARED:
+    if len(rows) < FEWEST_COMPARED:
         return None
-    ours, theirs = _graded(rows, new.fit).right, _graded(_in_order_of(old, new.fit, rows), old).right
+    ours, theirs = rows.grade(new.fit).right, _in_order_of(old, new.fit, rows).grade(old).right
     # A new option takes a few rows from those that are near it, so only a large fall counts.
     if (theirs - ours).mean() <= _MOST_ALLOWANCE + sem(theirs - ours):
         return None
@@ -120,7 +119,7 @@ def _by_recorded_scores(new: Fit, old: Fit) -> Finding:
 
 
 def _by_rows(rows: Rows, new: Fit, old: Fit, where: str, among: int) -> Finding:
-    ours, theirs = _graded(rows, new), _graded(_in_order_of(old, new, rows), old)
+    ours, theirs = rows.grade(new), _in_order_of(old, new, rows).grade(old)
     # A fit from a clearly smaller suite is likely worse, so chance excuses none of its fall.
     errors = 0 if _suite_rows(new) < _FEWER_ROWS * _suite_rows(old) else norm.isf(_FALSE_ALARMS / among)
     is_worse = _is_fall(theirs.right - ours.right, errors) or _is_fall(ours.brier - theirs.brier, errors)
@@ -156,10 +155,6 @@ def _suite_rows(fit: Fit) -> int:
 
 def _is_fall(losses: Column, standard_errors: float) -> bool:
     return bool(losses.mean() > numpy.clip(standard_errors * sem(losses), _LEAST_ALLOWANCE, _MOST_ALLOWANCE))
-
-
-def _graded(rows: Rows, fit: Fit) -> Graded:
-    return rows.grade(Estimate(fit.temperature, fit.biases, fit.head), fit.threshold, fit.gate)
 
 
 def _in_order_of(old: Fit, new: Fit, rows: Rows) -> Rows:

@@ -10,16 +10,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from sayso.core.decision import Content, as_text
 from sayso.data.run import Run
 from sayso.fitting import scores
-from sayso.fitting.excerpts import MOST_CHARACTERS, MOST_WRONG_ROWS, Excerpts, shortened
 from sayso.fitting.scores import Graded
-from sayso.fitting.summary import Summary, by_question, table
+from sayso.fitting.summary import MOST_WRONG_ROWS, Summary, by_question, table
 
+MOST_CHARACTERS = 500
 _INK, _GUIDE = "#2457c5", "#8a8f98"
 
 
-def page(run: Run, summary: Summary, excerpts: Excerpts) -> bytes:
+def page(run: Run, summary: Summary, texts: dict[int, Content], levels: dict[str, dict[str, Content | None]]) -> bytes:
     unseen, wrong = scores.unseen_part(run), scores.wrong_answers(run.outcomes)
     graded = Graded.of(scores.answers_of(run.outcomes, unseen))
     template: jinja2.Template = jinja2.Template(
@@ -35,24 +36,29 @@ def page(run: Run, summary: Summary, excerpts: Excerpts) -> bytes:
         plots=len(graded.top) and (_reliability(graded), _coverage(graded, summary.parts[unseen].rows, summary)),
         wrong=wrong[:MOST_WRONG_ROWS],
         wrong_count=len(wrong),
-        texts=excerpts.texts,
+        texts={index: _shortened(state) for index, state in texts.items()},
         most_characters=MOST_CHARACTERS,
-        names=_option_names(run, excerpts),
+        names=_option_names(run, levels),
         likeliest=scores.likeliest,
     ).encode(errors="backslashreplace")
 
 
-def _option_names(run: Run, excerpts: Excerpts) -> dict[tuple[str, str], str]:
+def _option_names(run: Run, levels: dict[str, dict[str, Content | None]]) -> dict[tuple[str, str], str]:
     """Returns, by a question's hash and an option, the words for an option whose own name says too little."""
     # The run itself has the levels of a question with many rows.
-    levels = {digest: asked.options for digest, asked in (run.header.questions or {}).items()} | excerpts.levels
+    levels = {digest: asked.options for digest, asked in (run.header.questions or {}).items()} | levels
     names: dict[tuple[str, str], str] = {}
     for digest, kind in {(answer.question_sha256, answer.type) for answer in scores.answers_of(run.outcomes)}:
         if kind == "noul":
             names |= {(digest, "false"): "no", (digest, "true"): "yes"}
         elif kind == "score":
-            names |= {(digest, level): shortened(text or level) for level, text in levels.get(digest, {}).items()}
+            names |= {(digest, level): _shortened(text or level) for level, text in levels.get(digest, {}).items()}
     return names
+
+
+def _shortened(content: Content) -> str:
+    text = as_text(content)
+    return text if len(text) <= MOST_CHARACTERS else f"{text[:MOST_CHARACTERS]}…"
 
 
 def _reliability(graded: Graded) -> str:

@@ -6,18 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from sayso.data.run import AnswerRecord, RowRecord, Run
+from sayso.data.run import Run
 from sayso.fitting import scores
-from sayso.fitting.from_runs import state_of
-from sayso.fitting.rows import Parts, drop_copies
+from sayso.fitting.from_runs import RunAnswer, once
 from sayso.fitting.scores import Graded, OptionScores, Scores
 from sayso.fitting.thresholds import Promise, is_in_share
 
+MOST_WRONG_ROWS = 100
 _COMMONEST = 10
 # Logged requests may ask thousands of different questions.
 _MOST_QUESTIONS = 256
-
-_Answer = tuple[RowRecord, AnswerRecord]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,10 +35,13 @@ class QuestionSummary:
     served_threshold: dict[str, float] | None
 
     @classmethod
-    def of(cls, run: Run, given: Sequence[_Answer], part: str, promise: Promise) -> Self:
+    def of(cls, run: Run, given: Sequence[RunAnswer], part: str, promise: Promise) -> Self:
         """`given` are the question's labelled answers in both parts."""
-        chosen = [(row, answer) for row, answer in given if part in ("all", row.part)]
-        answers, graded = [answer for _, answer in chosen], Graded.of(_once(run, given, part))
+        chosen = [each for each in given if part in ("all", each.row.part)]
+        # A test row whose state is also a fit row's is a fit row.
+        distinct = (each for each in once(given, by_answers=True) if part in ("all", each.part))
+        graded = Graded.of(given[each.position].record.model_copy(update={"label": each.label}) for each in distinct)
+        answers = [each.record for each in chosen]
         cut = promise.choose(graded.top, graded.right)
         top = cut.threshold.top if cut.threshold else None
         scored = _score(run, chosen)
@@ -85,14 +86,14 @@ class Summary:
 
     @classmethod
     def of(cls, run: Run, precision: float, promise: Promise) -> Self:
-        every = [(row, answer) for row in run.outcomes for answer in row.answers]
-        parts = {part: [each for each in every if part in ("all", each[0].part)] for part in ("all", "fit", "test")}
+        every = [RunAnswer(answer, row, run) for row in run.outcomes for answer in row.answers]
+        parts = {part: [each for each in every if part in ("all", each.row.part)] for part in ("all", "fit", "test")}
         reasons = Counter(outcome.error for outcome in run.outcomes if outcome.error).most_common(_COMMONEST)
         unseen = scores.unseen_part(run)
-        groups: dict[tuple[str, str], list[_Answer]] = {}
-        for row, answer in (each for each in every if each[1].label is not None):
-            groups.setdefault((answer.question, answer.question_sha256), []).append((row, answer))
-        counts = Counter((a.question, a.question_sha256) for _, a in parts[unseen] if a.label is not None)
+        groups: dict[tuple[str, str], list[RunAnswer]] = {}
+        for each in (each for each in every if each.record.label is not None):
+            groups.setdefault((each.record.question, each.record.question_sha256), []).append(each)
+        counts = Counter((a.question, a.question_sha256) for a, _, _ in parts[unseen] if a.label is not None)
         return cls(
             run.header.target.model,
             run.header.suite_sha256,
@@ -100,31 +101,21 @@ class Summary:
             {part: _score(run, answers) for part, answers in parts.items() if answers},
             scores.commonest_confusions(scores.answers_of(run.outcomes, unseen), _COMMONEST),
             [{"reason": reason, "rows": count} for reason, count in reasons],
-            sum(answer.estimated for _, answer in every),
+            sum(each.record.estimated for each in every),
             promise,
             [QuestionSummary.of(run, groups[key], unseen, promise) for key, _ in counts.most_common(_MOST_QUESTIONS)],
         )
 
 
-def _once(run: Run, given: Sequence[_Answer], part: str) -> list[AnswerRecord]:
-    """Returns an answer for each state in `part`. A test row whose state is also a fit row's is a fit row."""
-    parts: Parts = {"fit": {}, "test": {}}
-    for at, (row, answer) in enumerate(given):
-        parts[row.part][at] = answer.label or ""
-    drop_copies(parts, [state_of(row, run, by_answers=True) for row, _ in given], [row.index for row, _ in given])
-    kept = (pair for name, labels in parts.items() if part in ("all", name) for pair in labels.items())
-    return [given[at][1].model_copy(update={"label": label}) for at, label in kept]
-
-
-def _score(run: Run, given: Sequence[_Answer]) -> Scores:
+def _score(run: Run, given: Sequence[RunAnswer]) -> Scores:
     """The measures of `x_act` leave out the test rows that chose the served fit's threshold."""
     own = (fit for fit in run.header.target.fits if fit.get("suite_sha256") == run.header.suite_sha256)
     shares = {fit["name"]: (fit.get("threshold") or {}).get("test_share") for fit in own}
-    scored = scores.score([answer for _, answer in given])
+    scored = scores.score([each.record for each in given])
     if not any(shares.values()):
         return scored
     rest = scores.score(
-        [a for row, a in given if row.part == "fit" or not is_in_share(row.state_sha256 or "0", shares.get(a.fit))]
+        [a for a, row, _ in given if row.part == "fit" or not is_in_share(row.state_sha256 or "0", shares.get(a.fit))]
     )
     return replace(scored, acts_on=rest.acts_on, wrong_when_acting=rest.wrong_when_acting)
 

@@ -26,7 +26,6 @@ _FEWEST_FOR_ESTIMATE = 30
 class Cut:
     """A threshold and the share of the rows that reach it, or the reason why there is none."""
 
-    rows: int
     threshold: Threshold | None = None
     share: float = 0.0
     reason: str | None = None
@@ -54,7 +53,7 @@ class Promise:
     def too_few(self, rows: int) -> Cut | None:
         """Returns the lack of a threshold, if so many rows could not give one whatever their answers."""
         reason = f"It needs {self.fewest_rows:,} held-out rows even if all of them are right, and there are {rows}"
-        return Cut(rows, reason=reason) if rows < self.fewest_rows else None
+        return Cut(reason=reason) if rows < self.fewest_rows else None
 
     def choose(self, top: Column, right: Column) -> Cut:
         """The rows must be of different states, which the model was not fitted on."""
@@ -75,9 +74,9 @@ class Promise:
             else:
                 level = 0.0
         if best is None:
-            return Cut(rows, reason=self._why_none(rows, errors, accepted))
+            return Cut(reason=self._why_none(rows, errors, accepted))
         threshold = Threshold(top=float(cuts[best]), max_error=self.max_error, risk=self.risk)
-        return Cut(rows, threshold, float(accepted[best] / rows))
+        return Cut(threshold, float(accepted[best] / rows))
 
     def _fewest_rows(self, level: float) -> int:
         """Returns how many rows without an error pass one test."""

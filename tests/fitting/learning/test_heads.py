@@ -5,6 +5,8 @@ import pytest
 from scipy.special import softmax
 
 from sayso.fitting import heads, scores
+from sayso.fitting.rows import Rows
+from tests.fitting.parts import fit_for, wide
 
 
 def made(rows, options, seed=0):
@@ -16,8 +18,12 @@ def made(rows, options, seed=0):
     return features.astype(numpy.float32), labels
 
 
+def learn_with_settings(features, labels, options):
+    return heads.fit(fit_for("q", wide(options)), Rows.of(features, dict(enumerate(labels)), [""] * len(labels)))
+
+
 def learn(features, labels, options):
-    return heads.fit(features, numpy.arange(len(labels)), labels, options=options)
+    return learn_with_settings(features, labels, options)[0]
 
 
 def logits(learned, features):
@@ -28,11 +34,12 @@ def logits(learned, features):
 def test_the_head_is_scikit_learns_at_the_chosen_penalty_and_whitening(sklearn, noise):
     features, labels = made(1500, 6)
     features += noise * features.std(0) * numpy.random.default_rng(1).normal(size=(1500, 1)).astype(numpy.float32)
-    learned, standard = learn(features, labels, 6), (features - features.mean(0)) / features.std(0)
+    learned, settings = learn_with_settings(features, labels, 6)
+    standard = (features - features.mean(0)) / features.std(0)
     variances, axes = numpy.linalg.eigh(numpy.cov(standard.T, bias=True))
-    inputs = standard @ axes / (variances + 1e-4) ** (learned.settings["whitening"] / 2)
-    inputs /= numpy.mean((variances + 1e-4) ** (1 - learned.settings["whitening"])) ** 0.5
-    expected = sklearn.linear_model.LogisticRegression(C=1 / learned.settings["penalty"], tol=1e-8, max_iter=5000)
+    inputs = standard @ axes / (variances + 1e-4) ** (settings["whitening"] / 2)
+    inputs /= numpy.mean((variances + 1e-4) ** (1 - settings["whitening"])) ** 0.5
+    expected = sklearn.linear_model.LogisticRegression(C=1 / settings["penalty"], tol=1e-8, max_iter=5000)
     expected = expected.fit(inputs, labels).predict_proba(inputs)
     assert abs(softmax(logits(learned, features), axis=1) - expected).mean() < 0.005
 

@@ -35,23 +35,21 @@ def with_few_rows(monkeypatch):
     monkeypatch.setattr(precision, "FEWEST_ROWS", 50)
 
 
+@pytest.mark.usefixtures("with_few_rows")
 @pytest.mark.parametrize("seed", range(4))
-def test_no_row_of_the_trial_chooses_a_threshold_or_is_scored(seed):
-    draw, count = random.Random(seed), 900
+def test_no_row_of_the_trial_chooses_a_threshold_or_is_scored(minilm, seed, monkeypatch):
+    draw, count, trial = random.Random(seed), 900, set()
     # One question has labels with very few rows, and the other divides the same states differently.
     rare = [f"option {int(draw.expovariate(0.05))}" for _ in range(count)]
     frame = tickets(count).assign(rare=rare)
     found = Learnable.of(sayso.build_suite(frame, label=["team", "rare"], text="text", seed=seed))
-    failures = dict.fromkeys(draw.sample(range(count), 200), "too long")
-    labels = [each.parts["fit"] for each in found.questions]
-    highest = sorted(set().union(*labels), key=found.states.__getitem__)[-draw.choice([300, count]) :]
-    trial = precision.never_held_out(labels, set(highest) - failures.keys(), found.states)
+    monkeypatch.setattr(precision, "_features", lambda settings, found, lines: (trial.update(lines), None))
+    monkeypatch.setattr(precision, "_accuracy", lambda *_: 1)
+    precision.choose(ModelSettings(model=str(minilm)), found, None, promise := Promise(0.02, 0.1))
     assert len(trial) > 100
-    for question in found.questions:
-        rows = found.training_set(question, FeatureMatrix(numpy.zeros((count, 1), numpy.float32), failures))
-        given = roles.with_threshold(rows, Promise(0.02, 0.1))
-        assert len(given.learned.labels) < len(rows.fit.labels)
-        assert not trial & set(given.held_out.positions.tolist())
+    for rows in found.sets:
+        given = roles.assign(rows.reading(numpy.zeros((count, 1)), draw.sample(range(count), 200)), promise)
+        assert len(given.choosing) > 100 and not trial & set((given.choosing + given.scored).positions)
 
 
 @pytest.mark.usefixtures("with_few_rows")
@@ -73,22 +71,24 @@ def test_learn_takes_int8_where_it_is_as_accurate_and_the_fit_is_served_in_it(mi
 
 @pytest.mark.usefixtures("with_few_rows")
 def test_int8_is_left_where_it_is_less_accurate(minilm, found, monkeypatch):
-    def with_noise_in_int8(settings, suite, rows):
-        draw, labels = numpy.random.default_rng(0), found.questions[0].parts["fit"]
-        noise = 1.0 if settings.dtype == "int8" else 0.01
-        exact = {row: numpy.eye(3)[list(TOPICS).index(labels[row])] for row in rows}
-        return "float32", {row: numpy.float32(each + draw.normal(0, noise, 3)) for row, each in exact.items()}
+    def with_noise_in_int8(settings, found, lines):
+        labels = dict(zip(found.sets[0].fit.positions, found.sets[0].fit.labels, strict=True))
+        noise = numpy.random.default_rng(0).normal(0, 1.0 if settings.dtype == "int8" else 0.01, (len(lines), 3))
+        return "float32", FeatureMatrix(numpy.float32(numpy.eye(3)[[labels[at] for at in lines]] + noise), {})
 
     monkeypatch.setattr(precision, "_features", with_noise_in_int8)
-    choice = precision.choose(ModelSettings(model=str(minilm)), found, None)
+    choice = precision.choose(ModelSettings(model=str(minilm)), found, None, None)
     assert choice.settings.dtype == "auto" and "float32 100.0%. So the model runs in float32" in choice.reason
 
 
 def test_int8_is_not_tried_on_few_rows_or_against_the_users_dtype(minilm, found, monkeypatch):
     monkeypatch.delattr(precision, "_features")
-    assert precision.choose(ModelSettings(model=str(minilm)), found, None).settings.dtype == "auto"
+    assert precision.choose(ModelSettings(model=str(minilm)), found, None, None).settings.dtype == "auto"
     monkeypatch.setattr(precision, "FEWEST_ROWS", 50)
-    assert precision.choose(ModelSettings(model=str(minilm), dtype="float32"), found, None).settings.dtype == "float32"
+    assert (
+        precision.choose(ModelSettings(model=str(minilm), dtype="float32"), found, None, None).settings.dtype
+        == "float32"
+    )
 
 
 @pytest.mark.parametrize(("recorded", "expected"), [("int8", "int8"), ("bfloat16", "bfloat16"), (None, "float32")])
@@ -96,4 +96,4 @@ def test_a_file_that_exists_keeps_its_precision(minilm, found, open_checkpoint, 
     file = json.loads(file_for(open_checkpoint(minilm), fit_for("q", samples.noul(), 384)))
     file |= {"format_version": 3, "precision": recorded} if recorded else {}
     earlier = Calibration.parse(json.dumps(file).encode(), "fits.json")
-    assert precision.choose(ModelSettings(model=str(minilm)), found, earlier).settings.dtype == expected
+    assert precision.choose(ModelSettings(model=str(minilm)), found, earlier, None).settings.dtype == expected

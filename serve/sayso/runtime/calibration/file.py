@@ -21,11 +21,6 @@ _STORED_FLOAT = numpy.dtype("<f2")
 _HISTORY = {"rows", "mix", "suite_sha256", "date", "scores", "seen"}
 
 
-def question_hash(question: Question) -> str:
-    """Returns a hash of all that the model sees of a question."""
-    return question.sha256
-
-
 def joint_question_hash(name: str, wording_sha256: str, context: str) -> str:
     """Returns a question's hash on a model that answers jointly. `context` is from `joint_context`."""
     return documents.digest([name, wording_sha256, context])
@@ -142,8 +137,18 @@ class Fit(documents.Record):
         return f"{'learned' if self.head else 'question'}:{self.question}"
 
     @property
+    def saved_name(self) -> str | None:
+        """Its question's name, unless a dialect made that up."""
+        return None if not self.question or is_made_up(self.question, self.type) else self.question
+
+    @property
     def biases(self) -> list[float]:
         return [0.0, self.bias] if self.bias else self.option_biases
+
+    def as_question(self, name: str = "") -> Question:
+        """It needs `asked`."""
+        assert self.asked
+        return self.asked.question(name, self.type)
 
     def summary(self) -> dict[str, Any]:
         """Returns its name, its id and its fields, less the large ones."""
@@ -157,7 +162,7 @@ class Fit(documents.Record):
             raise ValueError("option_biases are for one choice or score")
         if self.threshold and self.question is None:
             raise ValueError("a threshold is for one question")
-        if self.asked and question_hash(self.asked.question("", self.type)) != self.question_sha256:
+        if self.asked and self.as_question().sha256 != self.question_sha256:
             raise ValueError("asked is not the question that was fitted")
         if self.gate and not (self.head and self.gate.feature_count == self.head.matrix().shape[1]):
             raise ValueError("a gate needs a head that reads the same features")
@@ -188,8 +193,8 @@ class Calibration(documents.Document):
         """Returns the fits of each name that a request may ask by, newest first. All of them have `asked`."""
         saved: dict[str, list[Fit]] = {}
         for fit in self.fits:
-            if fit.question and fit.asked and not is_made_up(fit.question, fit.type):
-                saved.setdefault(fit.question, []).append(fit)
+            if fit.saved_name and fit.asked:
+                saved.setdefault(fit.saved_name, []).append(fit)
         return saved
 
     def has_weights(self, model_id: str, weights_sha256: str | None) -> bool:

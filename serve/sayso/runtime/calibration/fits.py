@@ -25,6 +25,11 @@ def sorted_text(question: Question, indent: int | None = None) -> str:
     return json.dumps(json.loads(json.dumps(fields)), sort_keys=True, indent=indent, ensure_ascii=False)
 
 
+def wordings(fit: Fit) -> list[str]:
+    """Returns all that a server finds a fit by. It takes wordings that differ only in their order for one."""
+    return [fit.question_sha256 or fit.type, *([sorted_text(fit.as_question())] if fit.asked else [])]
+
+
 def lacking_fit(error: RequestError) -> RequestError:
     error.lacks_fit = True
     return error
@@ -48,10 +53,9 @@ class LoadedFit:
     def wording(self) -> dict[str, Any]:
         """Returns the fields of its `Wording`."""
         fit = self.fit
-        assert fit.asked
         recorded = dict.fromkeys(("date", "threshold", "scores"))
         recorded |= fit.model_dump(include=set(recorded))
-        written = fit.asked.question("", fit.type).written()
+        written = fit.as_question().written()
         return written | recorded | {"fit": self.name, "fit_id": self.id, "has_gate": bool(fit.gate)}
 
 
@@ -97,19 +101,11 @@ class ServedFits:
     def __init__(self, file: Calibration, file_sha256: str) -> None:
         self.file, self.file_sha256 = file, file_sha256
         self.loaded = list(map(LoadedFit, file.fits))
-        self._names = {fit.question for fit in file.fits if fit.question and not is_made_up(fit.question, fit.type)}
+        self._names = {fit.saved_name for fit in file.fits}
         by_identity = {id(each.fit): each for each in self.loaded}
         self._saved = {name: [by_identity[id(fit)] for fit in fits] for name, fits in file.saved_questions().items()}
         # The file has the newest fit first, and so the newest of several alike wins.
-        self._by_wording: dict[str, LoadedFit] = {}
-        self._by_sorted_text: dict[str, LoadedFit] = {}
-        self._by_type: dict[str, LoadedFit] = {}
-        for each in self.loaded:
-            fit = each.fit
-            index = self._by_wording if fit.question_sha256 else self._by_type
-            index.setdefault(fit.question_sha256 or fit.type, each)
-            if fit.asked:
-                self._by_sorted_text.setdefault(sorted_text(fit.asked.question("", fit.type)), each)
+        self._by_wording = {wording: each for each in reversed(self.loaded) for wording in wordings(each.fit)}
         # A question that has no fit of its own is remembered too, so each entry is a list of one.
         self._known = Memo[list[Match | None]](2**22)
 
@@ -152,7 +148,7 @@ class ServedFits:
         # A choice that is too wide to be asked without a fit is refused for that, later.
         if is_reworded and len(question.options) <= MAX_OPTIONS:
             raise lacking_fit(_reworded(question.name, is_joint=bool(context)))
-        of_type = self._by_type.get(question.kind)
+        of_type = self._by_wording.get(question.kind)
         return Match(of_type, dataclasses.replace(question, saved=None)) if of_type else None
 
     def _own(self, question: Question) -> Match | None:
@@ -164,23 +160,17 @@ class ServedFits:
 
     def _find(self, question: Question) -> Match | None:
         if question.saved and (fits := self._saved.get(question.saved)):
-            return Match(fits[0], dataclasses.replace(_fitted(fits[0], question.name), saved=question.saved))
+            return Match(fits[0], dataclasses.replace(fits[0].fit.as_question(question.name), saved=question.saved))
         if not question.options:
             raise unknown_name(question, list(self._saved))
-        exact = self._by_wording.get(question.sha256)
-        if not (found := exact or self._by_sorted_text.get(sorted_text(question))):
-            return None
-        if exact:
+        if exact := self._by_wording.get(question.sha256):
             return Match(exact, dataclasses.replace(question, saved=None))
-        fitted = _fitted(found, question.name)
+        if not (found := self._by_wording.get(sorted_text(question))):
+            return None
+        fitted = found.fit.as_question(question.name)
         positions = {option: position for position, option in enumerate(fitted.options)}
         order = tuple(positions[option] for option in question.options)
         return Match(found, fitted, () if list(order) == sorted(order) else order)
-
-
-def _fitted(loaded: LoadedFit, name: str) -> Question:
-    assert loaded.fit.asked
-    return loaded.fit.asked.question(name, loaded.fit.type)
 
 
 def _reworded(name: str, *, is_joint: bool) -> RequestError:
