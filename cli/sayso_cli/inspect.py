@@ -37,7 +37,7 @@ def inspect(
         raise SettingsError("This command takes one model, and the settings list a catalog. Name the model alone.")
     from sayso.runtime.engines.placement import choose_engine, weights_bytes
     from sayso.runtime.formats import open_checkpoint
-    from sayso.runtime.formats.prompts.bare import BareWriter
+    from sayso.runtime.formats.prompts.bare import Bare
 
     checkpoint = open_checkpoint(settings)
     backbone = checkpoint.weights.backbone
@@ -57,7 +57,7 @@ def inspect(
     rows["fits"] = [fit["name"] for fit in provenance.fits]
     sizes = [f"{_size(need)} in {dtype}" for dtype, need in needs.items()]
     rows["weights_memory"] = f"at least {_size(min(needs.values()))}, quantized" if backbone.quantized else sizes
-    if isinstance(checkpoint.writer, BareWriter):
+    if isinstance(checkpoint.family, Bare):
         rows["shares_prefixes"] = "yes, among questions of one kind"
     width = max(map(len, rows))
     for name, value in rows.items():

@@ -147,12 +147,8 @@ def test_bonsais_gguf_alone_says_what_it_needs(release_of, open_checkpoint):
 
 def test_bonsai_without_a_fit_has_no_bias_and_is_uncalibrated(llama, copy_of, open_checkpoint):
     (folder := copy_of(llama)).joinpath(BONSAI).write_text("{}")
-    checkpoint = open_checkpoint(folder)
-    assert (set(checkpoint.temperature.values()), set(checkpoint.writer.bias), checkpoint.calibrated) == (
-        {1},
-        {0},
-        False,
-    )
+    family = open_checkpoint(folder).family
+    assert (set(family.temperature.values()), set(family.bias), family.calibrated) == ({1}, {0}, False)
     (folder / BONSAI).write_text('{"family": "another"}')
     with pytest.raises(CheckpointError, match="not Bonsai's"):
         open_checkpoint(folder)

@@ -154,12 +154,12 @@ def test_a_decision_model_that_cannot_be_served_is_named(
 
 def test_a_marker_that_is_null_marks_nothing(llama, copy_of, open_checkpoint):
     edit_json((folder := copy_of(llama)) / "config.json", knowline_config=None, modeling_overrides=None)
-    assert open_checkpoint(folder).format == "instruct"
+    assert open_checkpoint(folder).family.format == "instruct"
 
 
 def test_d1_is_told_from_its_base_by_the_prompt_that_it_ships(llama, copy_of, open_checkpoint):
     ((folder := copy_of(llama)) / "prompt.py").touch()
-    assert open_checkpoint(folder).format == "instruct"
+    assert open_checkpoint(folder).family.format == "instruct"
     edit_json(folder / "config.json", model_type="lfm2_vl")
     with pytest.raises(CheckpointError, match=r"prompt\.py: this marks d1"):
         open_checkpoint(folder)
@@ -194,7 +194,7 @@ def test_a_lora_uses_its_own_chat_template_and_takes_a_chat_models_settings(copy
         shutil.copy(folder / "base" / name, folder)
     (folder / "chat_template.jinja").write_text("{% for m in messages %}[{{ m.content }}]{% endfor %} Tuned:\n\n")
     checkpoint = open_checkpoint(folder, rotations=2)
-    assert [checkpoint.writer.tokenizer.decode(p.tokens)[-8:] for p in checkpoint.prompts(request)] == [" Tuned:\n"] * 2
+    assert [checkpoint.family.tokenizer.decode(p.tokens)[-8:] for p in checkpoint.prompts(request)] == [" Tuned:\n"] * 2
 
 
 @pytest.mark.parametrize(
@@ -237,7 +237,7 @@ def test_a_loras_tokenizer_must_fit_its_base_and_may_lack_a_chat_template(copy, 
     tokenizer = AutoTokenizer.from_pretrained((folder := copy("lora")) / "base")
     tokenizer.chat_template = None
     tokenizer.save_pretrained(folder)
-    assert open_checkpoint(folder).format == "lora"
+    assert open_checkpoint(folder).family.format == "lora"
     tokenizer.add_tokens(["sayso"])
     tokenizer.save_pretrained(folder)
     with pytest.raises(CheckpointError, match="has 49153 tokens, and the base model has embeddings for 49152"):

@@ -23,7 +23,7 @@ def test_a_vocabulary_that_was_cut_short_is_refused(release_of, copy_of, open_ch
 
 def test_a_tokenizer_needs_half_as_many_tokens_as_the_model_has_embeddings(llama, copy_of, open_checkpoint):
     edit_json((folder := copy_of(llama)) / "config.json", vocab_size=2 * 49152)
-    assert open_checkpoint(folder).format == "instruct"
+    assert open_checkpoint(folder).family.format == "instruct"
     edit_json(folder / "config.json", vocab_size=2 * 49152 + 1)
     with pytest.raises(CheckpointError, match="has 49152 tokens, and the model has embeddings for 98305"):
         open_checkpoint(folder)

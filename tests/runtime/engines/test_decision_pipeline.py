@@ -100,7 +100,7 @@ def test_tokens_and_probabilities_are_the_pipelines(cases, make_request, engine,
 def test_a_planted_fault_is_caught(cases):
     (folder, expected), [request, _] = cases["one each"], requests_for("one each")
     # The mark goes unseen, so the labels are read at the very end of the text.
-    fault = mock.patch.multiple(template, _MARK_ID=-3, _check=mock.DEFAULT)
-    with fault, Decider(folder, engine="transformers", dtype="float32") as decider:
+    fault, unchecked = mock.patch.object(template, "_MARK_ID", -3), mock.patch.object(template.Template, "_check")
+    with fault, unchecked, Decider(folder, engine="transformers", dtype="float32") as decider:
         answer = decider.decide(**request).answers["team"]
     assert not agrees(vector(answer), vector(expected["results"][0]["answers"]["team"]), FLOAT32)

@@ -35,18 +35,18 @@ texts = st.lists(pieces | st.text(st.characters(max_codepoint=0x17F), max_size=5
 @given(text=texts, times=st.sampled_from([1, 1, 1, 300]))
 def test_the_fast_tokenizer_gives_the_same_ids(pair, text, times):
     encoder, reference = pair
-    assert encoder.is_fast
+    assert encoder._fast
     assert encoder([text * times]) == [reference.encode(text * times, add_special_tokens=False).ids]
 
 
 def test_a_chat_model_s_frames_pass_the_comparison(smol):
-    assert ChatTokenizer(resolve(str(smol)), "Be brief.", exact=True)._encoder.is_fast
+    assert ChatTokenizer(resolve(str(smol)), "Be brief.", exact=True)._encoder._fast
 
 
 def test_a_tokenizer_of_another_kind_is_read_by_its_own_library_without_a_warning(caplog):
     reference = as_text(unigram(None)[0])
     encoder = Encoder(reference, NO_FRAME)
-    assert not encoder.is_fast and not caplog.text
+    assert not encoder._fast and not caplog.text
     assert encoder(["a wet box"]) == [reference.encode("a wet box", add_special_tokens=False).ids]
 
 

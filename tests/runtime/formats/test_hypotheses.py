@@ -1,6 +1,6 @@
 """What an NLI classifier reads of instructions and criteria that are objects or arrays."""
 
-import dataclasses
+from unittest import mock
 
 import pytest
 
@@ -69,7 +69,8 @@ def test_a_stored_fit_holds_unless_it_calibrates_a_hypothesis_that_was_json(
 ):
     checkpoint = open_checkpoint(folder := release_of("nli-bert"))
     fit = fit_for("late", {"type": "noul", "instructions": instructions}, checkpoint.feature_count * is_learned)
-    (stored := tmp_path / "fits.json").write_text(file_for(dataclasses.replace(checkpoint, writes_prose=False), fit))
+    with mock.patch.object(checkpoint.family, "writes_prose", False):
+        (stored := tmp_path / "fits.json").write_text(file_for(checkpoint, fit))
     assert open_checkpoint(folder, calibration=file_for(checkpoint, fit)).calibration.file.fits == [fit]
     if holds:
         assert open_checkpoint(folder, calibration=str(stored)).calibration.file.fits == [fit]

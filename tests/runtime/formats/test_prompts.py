@@ -86,7 +86,7 @@ def test_a_prompt_fits_exactly_when_its_answer_token_does(checkpoint, open_check
 
 
 def test_megabytes_of_state_are_refused_without_being_tokenized(checkpoint, make_request, monkeypatch):
-    monkeypatch.setattr(checkpoint.writer.tokenizer, "encode_user_text", lambda *_, **__: pytest.fail("tokenized"))
+    monkeypatch.setattr(checkpoint.family.tokenizer, "encode_user_text", lambda *_, **__: pytest.fail("tokenized"))
     with pytest.raises(TooLongError, match=r"needs about \d+ tokens"):
         checkpoint.prompts(make_request("wet box " * 3_000_000, {"q": samples.noul()}))
 

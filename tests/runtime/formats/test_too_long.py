@@ -43,7 +43,7 @@ def test_the_tokens_of_a_huge_text_are_estimated_from_all_of_it(request, make_re
     # The text begins with few tokens to a character, and ends with many.
     units, repeats = (" information", " 7, 1;"), repeats if where == "state" else repeats // 2 + 2000
     text = "".join(unit * repeats for unit in units)
-    tokens = repeats * sum(map(len, checkpoint.writer.tokenizer.encode_user_text(list(units))))
+    tokens = repeats * sum(map(len, checkpoint.family.tokenizer.encode_user_text(list(units))))
     parts = {"state": "A box.", "instructions": "Which?", "option": "a"} | {where: text}
     question = {"type": "choice", "instructions": parts["instructions"], "criteria": {"a": parts["option"], "b": None}}
     asked = make_request(parts["state"], {"q": question})

@@ -1,8 +1,7 @@
-"""The steps that the families share when they read a checkpoint."""
+"""Reading a checkpoint's small files. Each error names the file and the field."""
 
-import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,108 +9,12 @@ from typing import Any
 from safetensors import SafetensorError
 
 from sayso.core.decision import KINDS
-from sayso.errors import CheckpointError, SettingsError, one_line
-from sayso.operation.settings import ModelSettings, is_bucket
-from sayso.runtime.checkpoint import adapter, processor
-from sayso.runtime.checkpoint.backbone import Backbone, read_backbone
-from sayso.runtime.checkpoint.processor import Processor
-from sayso.runtime.checkpoint.source import Source, resolve
-from sayso.runtime.formats import table
-from sayso.runtime.formats.prompts.tokenizer import PromptTokenizer, load_tokenizer
+from sayso.errors import one_line
+from sayso.runtime.checkpoint.source import Source
+from sayso.runtime.formats.prompts.tokenizer import PromptTokenizer
 
-DEFAULT_CONTEXT_LIMIT = 32_768
 # The values that each field of a config may have.
 Allowed = dict[str, Sequence[object]]
-
-
-def context_limit(backbone: Backbone, settings: ModelSettings, trained_limit: int | None = None) -> int:
-    most = min(filter(None, (backbone.context_limit, trained_limit)), default=None)
-    if settings.context_limit and most and settings.context_limit > most:
-        raise SettingsError(f"Setting context_limit is {settings.context_limit}, but this model takes at most {most}.")
-    return settings.context_limit or min(filter(None, (most, backbone.short_context, DEFAULT_CONTEXT_LIMIT)))
-
-
-def named_base(settings: ModelSettings) -> Source | None:
-    if not settings.base_model:
-        return None
-    if not (is_bucket(settings.base_model) or Path(settings.base_model).expanduser().is_dir()):
-        raise SettingsError(f"Setting base_model should be a folder or an s3:// URL, not {settings.base_model}.")
-    return resolve(settings.base_model)
-
-
-def open_base(source: Source, config: "Config", field: str, revision_field: str, settings: ModelSettings) -> Source:
-    """Returns the base model that a config names, unless the setting names another place."""
-    name, revision = config.get(field), config.get(revision_field)
-    if named := named_base(settings):
-        return named
-    if not isinstance(name, str) or not name or not isinstance(revision, str | None):
-        raise config.refuse(f"{field} should name the base model. Or else, set base_model")
-    # Only a local checkpoint may name a folder as its base, by a relative or an absolute path.
-    if source.revision is None and (source.folder / name).is_dir():
-        return resolve(str(source.folder / name))
-    try:
-        return resolve(name, revision)
-    except CheckpointError as error:
-        raise config.refuse(f"{field}: {error} To take the base model from a folder, set base_model") from error
-
-
-def open_peft_adapter(source: Source, settings: ModelSettings) -> tuple[Backbone, adapter.Adapter]:
-    """Reads an adapter that lies at the top of its folder and names its own base, as PEFT saves one."""
-    config = Config(source, adapter.CONFIG)
-    config.require({"task_type": (None, "CAUSAL_LM")})
-    base = open_base(source, config, "base_model_name_or_path", "revision", settings)
-    # A folder may hold a whole model beside the adapter, and be its own base.
-    if base != source and (family := table.family_of(base)) != table.CHAT:
-        raise config.refuse(f"its base, {base.name}, is of the {family} family, and should be a plain chat model")
-    backbone = read_backbone(base)
-    return backbone, adapter.read_adapter(source, "", backbone)
-
-
-def tokenizer_source(source: Source, backbone: Backbone) -> Source:
-    """A fine-tune that was saved with a tokenizer and a chat template was trained with those."""
-    if source == backbone.source or not (source.folder / "tokenizer_config.json").is_file():
-        return backbone.source
-    own = load_tokenizer(source)
-    if len(own) > backbone.vocabulary and len(own) > len(load_tokenizer(backbone.source)):
-        raise source.refuse(
-            "tokenizer.json",
-            f"has {len(own)} tokens, and the base model has embeddings for {backbone.vocabulary}. Merge the adapter "
-            "into the model that it was trained on, and serve that",
-        )
-    return source if own.chat_template else backbone.source
-
-
-def refuse_base(source: Source, settings: ModelSettings) -> None:
-    if settings.base_model:
-        raise SettingsError(f"Setting base_model is for adapters, and {source.name} is a whole model.")
-
-
-def open_processor(
-    backbone: Backbone, settings: ModelSettings, check: Callable[[Processor], None], trained: Mapping[str, Any] = {}
-) -> Processor | None:
-    """Returns the model's image processor, if it passes `check`. `trained` holds the arguments of its training."""
-    source = backbone.source.inside(backbone.config_folder) if backbone.config_folder else backbone.source
-    has_files = any((source.folder / name).is_file() for name in processor.FILES)
-    if settings.engine == "vllm-http" or not (settings.max_images and backbone.vision_parameters and has_files):
-        if settings.image_args:
-            raise SettingsError(f"Setting image_args has no use, since {source.name} is served without images.")
-        return None
-    if trained and settings.image_args:
-        raise SettingsError(f"Setting image_args is not for {source.name}, which was trained on images of one size.")
-    try:
-        opened = Processor(source, {**trained, **settings.image_args}, settings.max_images)
-        check(opened)
-    except Exception as error:
-        if settings.image_args:
-            raise SettingsError(f"Setting image_args: the model's processor fails: {one_line(error)}") from error
-        logging.getLogger("sayso").warning("%s is served without images: %s", source.name, one_line(error))
-        return None
-    return opened
-
-
-def require_inline_marker(opened: Processor) -> None:
-    if not opened.inline_marker:
-        raise ValueError("this format's prompt has a marker only for Qwen's images.")
 
 
 def read_tensors(source: Source, files: Sequence[Path]) -> dict[str, Any]:
@@ -143,7 +46,7 @@ def is_number(value: object) -> bool:
 
 
 class Config:
-    """One of a checkpoint's JSON files. Its errors name the file and the field."""
+    """One of a checkpoint's JSON files."""
 
     def __init__(self, source: Source, file: str, values: dict[str, Any] | None = None) -> None:
         """`values` is for a file that is not JSON, or that may be missing."""
@@ -171,9 +74,10 @@ class Config:
             raise self.refuse(f"{field} should be a positive, finite number")
         return float(value)
 
-    def temperatures(self, field: str, default: float = 1.0) -> dict[str, float]:
+    def temperatures(self, field: str, default: float = 1.0, *, is_optional: bool = False) -> dict[str, float]:
         """Returns a temperature for each question type."""
-        if not isinstance(value := self.get(field), dict) or not value.keys() <= set(KINDS):
+        value = self.get(field)
+        if (value or not is_optional) and not (isinstance(value, dict) and value.keys() <= set(KINDS)):
             raise self.refuse(f"{field} should map noul, choice and score to temperatures")
         return {kind: self.temperature(f"{field}.{kind}", default) for kind in KINDS}
 

@@ -7,7 +7,7 @@ from sayso.runtime.checkpoint.backbone import CONFIG
 from sayso.runtime.checkpoint.source import Source
 from sayso.runtime.formats.sentence_transformers import MODULES, read_modules
 
-CHAT = "instruct"
+CHAT = "instruct:Instruct"
 _TEMPLATE_FIELDS = {"labels", "temperature", "noul_options", "sanitize_control_tokens", "adapter", "chat_template"}
 BONSAI_FIELDS = {"head_bias", "per_kind_temperature", "verbalizer_ids", "ranges"}
 
@@ -30,21 +30,20 @@ def _is_sentence_encoder(source: Source) -> bool:
     return not (_is_classifier(source) and read_modules(source) == [("Transformer", "")])
 
 
-# Each family's module in families/, and the file or the test that marks it. The first that matches reads the
-# checkpoint, with its `read(source, settings)`.
+# Each family's module in families/ and its class, with the file or the test that marks it. The first match reads it.
 _FAMILIES: dict[str, str | Callable[[Source], bool]] = {
-    "jade": "vllm-adapter",
-    "readout": "readout.safetensors",
-    "jev": "adapter_vllm",
-    "decider": "decider_config.json",
-    "laya": "rl_agent_config.json",
-    "kev": "head.pt",
-    "clef": "joint_head_config.json",
-    "template": _is_in_transformers_format,
-    "bonsai": "decision.json",
-    "sentence_encoder": _is_sentence_encoder,
-    "lora": "adapter_config.json",
-    "nli": _is_classifier,
+    "jade:Jade": "vllm-adapter",
+    "readout:Readout": "readout.safetensors",
+    "jev:Jev": "adapter_vllm",
+    "decider:Decider": "decider_config.json",
+    "laya:Laya": "rl_agent_config.json",
+    "kev:Kev": "head.pt",
+    "clef:Clef": "joint_head_config.json",
+    "template:Template": _is_in_transformers_format,
+    "bonsai:Bonsai": "decision.json",
+    "sentence_encoder:SentenceEncoder": _is_sentence_encoder,
+    "instruct:Lora": "adapter_config.json",
+    "nli:Nli": _is_classifier,
 }
 # These files mark decision models that Sayso cannot run. Most would load as one of the families, and answer wrongly.
 _OTHER_MODELS = {
@@ -76,7 +75,7 @@ _OTHER_CONFIGS = {
     r"'architectures': \[[^]]*Deci(de|sion)": "a decision model of an unknown kind",
 }
 # These families run any language model, so a part of another checkpoint would go unnoticed beside them.
-_GENERAL = (CHAT, "lora", "template")
+_GENERAL = ("instruct", "template")
 _FRAGMENTS = {
     "decision_config.json": "a decision checkpoint with neither vllm-adapter nor readout.safetensors",
     "judge_config.json": "a JEV checkpoint without adapter_vllm",
@@ -87,7 +86,7 @@ _FRAGMENTS = {
 
 
 def family_of(source: Source) -> str:
-    """Returns the name of the module that reads the checkpoint, or refuses one that none of them can."""
+    """Returns the module and the class that read the checkpoint, or refuses one that none of them can."""
 
     def has(marker: str | Callable[[Source], bool]) -> bool:
         return marker(source) if callable(marker) else (source.folder / marker).exists()
@@ -96,17 +95,17 @@ def family_of(source: Source) -> str:
         return source.refuse(where, f"this marks {what}, which Sayso cannot run")
 
     family = next((name for name, marker in _FAMILIES.items() if has(marker)), CHAT)
-    config = source.optional_json(CONFIG)
+    module, config = family.partition(":")[0], source.optional_json(CONFIG)
     is_gemma = "gemma" in str(config.get("model_type") or source.optional_json("adapter/adapter_config.json")).lower()
     if has("judge_config.json") and (is_gemma or source.optional_json("judge_config.json").get("softcap")):
         raise refuse("judge_config.json", "GEV, the JEV on Gemma")
-    for file, what in (_OTHER_MODELS | (_FRAGMENTS if family in _GENERAL else {})).items():
+    for file, what in (_OTHER_MODELS | (_FRAGMENTS if module in _GENERAL else {})).items():
         if has(file):
             raise refuse(file, what)
     # d1 has the config of LFM2-VL, which is a chat model, and ships the prompt that it was trained with.
     if str(config.get("model_type")).startswith("lfm") and has("prompt.py"):
         raise refuse("prompt.py", "d1")
-    for pattern, what in _OTHER_CONFIGS.items() if family in (*_GENERAL, "nli", "sentence_encoder") else ():
+    for pattern, what in _OTHER_CONFIGS.items() if module in (*_GENERAL, "nli", "sentence_encoder") else ():
         if re.search(pattern, str(config)):
             raise refuse(CONFIG, what)
     for pattern, what in _OTHER_NAMES.items() if family == CHAT else ():

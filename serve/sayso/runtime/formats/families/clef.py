@@ -12,21 +12,18 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn.functional import cosine_similarity
 
-from sayso.core.decision import KINDS, MAX_OPTIONS, Content, Question, Request
-from sayso.operation.settings import ModelSettings
-from sayso.runtime.calibration.scale import Scale
+from sayso.core.decision import KINDS, Content, Question, Request
 from sayso.runtime.checkpoint import Weights
 from sayso.runtime.checkpoint.backbone import CONFIG as MODEL_CONFIG
 from sayso.runtime.checkpoint.backbone import Backbone, read_backbone
 from sayso.runtime.checkpoint.head import CLEF_CONFIG, CLEF_HEAD
 from sayso.runtime.checkpoint.networks import Score
-from sayso.runtime.checkpoint.processor import Processor
-from sayso.runtime.checkpoint.source import Source
 from sayso.runtime.engines.transformers.model import load_module, shapes_of
-from sayso.runtime.formats import release
-from sayso.runtime.formats.planner import Checkpoint, Plan
+from sayso.runtime.formats.family import Family
+from sayso.runtime.formats.plan import Plan
 from sayso.runtime.formats.prompts.placeholders import Gallery, numbered
 from sayso.runtime.formats.prompts.tokenizer import PromptTokenizer, load_tokenizer
+from sayso.runtime.formats.release import Config, check_tensors, read_tensors
 from sayso.runtime.prompts import Marks, Prefix, Prompt
 
 CONFIG, HEAD = CLEF_CONFIG, CLEF_HEAD
@@ -44,49 +41,35 @@ _NOUL_DEFAULTS = {
 _LARGEST_SCALE = 100
 
 
-def read(source: Source, settings: ModelSettings) -> Checkpoint:
-    release.refuse_base(source, settings)
-    release.Config(source, MODEL_CONFIG).require({"architectures": (["Qwen3_5ForConditionalGeneration"],)})
-    config, backbone = release.Config(source, CONFIG), read_backbone(source)
-    config.require({"hidden_size": (backbone.hidden_size,)} | dict.fromkeys(_SIZES[1:], range(1, 2**16)))
-    if unknown := config.values.keys() - {*_SIZES, "dropout"}:
-        raise config.refuse(f"{min(unknown)} is a field that Sayso does not know in this format")
-    if config.get("width") % config.get("heads"):
-        raise config.refuse("width should be a multiple of heads")
-    sizes = tuple(int(config.get(name)) for name in _SIZES)
-    shapes = shapes_of(lambda: _Head(*sizes))
-    source.fetch([HEAD])
-    release.check_tensors(source, HEAD, release.read_tensors(source, [source.folder / HEAD]), shapes)
+class Clef(Family):
+    format = "clef"
+    answers_jointly = True
 
-    tokenizer = PromptTokenizer(load_tokenizer(source))
-    processor = release.open_processor(backbone, settings, release.require_inline_marker)
-    scorer = _Joint(source.folder / HEAD, sum(map(math.prod, shapes.values())), sizes, backbone)
-    limit = release.context_limit(backbone, settings, _CONTEXT_LIMIT)
-    return Checkpoint(
-        format="clef",
-        source=source,
-        release_date=source.date(CONFIG),
-        weights=Weights(backbone, None, (), limit, processor=processor, scorer=scorer),
-        writer=_Writer(tokenizer, tokenizer.encode_trusted(_OPENING), tokenizer.encode_trusted(_CLOSING), processor),
-        temperature=1.0,
-        max_options=MAX_OPTIONS,
-        answers_jointly=True,
-    )
+    def read(self) -> None:
+        source = self.source
+        Config(source, MODEL_CONFIG).require({"architectures": (["Qwen3_5ForConditionalGeneration"],)})
+        config, backbone = Config(source, CONFIG), read_backbone(source)
+        config.require({"hidden_size": (backbone.hidden_size,)} | dict.fromkeys(_SIZES[1:], range(1, 2**16)))
+        if unknown := config.values.keys() - {*_SIZES, "dropout"}:
+            raise config.refuse(f"{min(unknown)} is a field that Sayso does not know in this format")
+        if config.get("width") % config.get("heads"):
+            raise config.refuse("width should be a multiple of heads")
+        sizes = tuple(int(config.get(name)) for name in _SIZES)
+        shapes = shapes_of(lambda: _Head(*sizes))
+        source.fetch([HEAD])
+        check_tensors(source, HEAD, read_tensors(source, [source.folder / HEAD]), shapes)
 
-
-@dataclass(frozen=True, slots=True)
-class _Writer:
-    """A prompt has a mark for each question: its type, and the spans of its instructions and of each option.
-
-    A span is the position of its first token, and its tokens.
-    """
-
-    tokenizer: PromptTokenizer
-    opening: list[int]
-    closing: list[int]
-    processor: Processor | None
+        self.tokenizer = PromptTokenizer(load_tokenizer(source))
+        self._opening, self._closing = map(self.tokenizer.encode_trusted, (_OPENING, _CLOSING))
+        scorer = _Joint(source.folder / HEAD, sum(map(math.prod, shapes.values())), sizes, backbone)
+        limit = self.context_limit(backbone, _CONTEXT_LIMIT)
+        self.weights = Weights(backbone, None, (), limit, processor=self.open_processor(backbone), scorer=scorer)
 
     def write(self, request: Request, gallery: Gallery | None) -> list[Plan]:
+        """A prompt has a mark for each question: its type, and the spans of its instructions and of each option.
+
+        A span is the position of its first token, and its tokens.
+        """
         texts = [_render(request.state), "\n\nSCHEMA FIELDS:\n"]
         # For each question, which of the texts are its spans, and where the head's scores have its options.
         spans: list[list[int]] = []
@@ -109,24 +92,20 @@ class _Writer:
         pieces = self.tokenizer.encode_user_text(
             [numbered(text, list(gallery.images)) for text in texts] if gallery else texts
         )
-        pieces.append(self.closing)
+        pieces.append(self._closing)
         starts = list(itertools.accumulate(map(len, pieces), initial=-sum(map(len, pieces))))
         marks = tuple(
             (KINDS.index(question.kind), *((starts[at], tuple(pieces[at])) for at in own))
             for question, own in zip(request.questions, spans, strict=True)
         )
         prompt = Prompt(self._prefix(pieces[0], gallery), list(itertools.chain(*pieces[1:])), marks=marks)
-        return [Plan([prompt], Scale(1.0), columns=own) for own in columns]
+        return [Plan([prompt], columns=own) for own in columns]
 
     def _prefix(self, state: list[int], gallery: Gallery | None) -> Prefix:
         if not gallery:
-            return Prefix(self.opening + state)
-        assert self.processor
-        markers = list(gallery.images)
-        text = str(self.processor.inline_marker) * len(markers) + "\n"
-        tokens = self.opening + self.processor.expand(text, gallery.pictures(markers))
-        bare = self.opening + self.tokenizer.encode_trusted(text)
-        return Prefix(tokens + state, gallery.prompt_start(markers, text, bare, tokens))
+            return Prefix(self._opening + state)
+        images = gallery.expand(list(gallery.images), gallery.inline_marker * len(gallery.images) + "\n", self._opening)
+        return Prefix(images.tokens + state, images)
 
 
 def _render(value: Content | None) -> str:

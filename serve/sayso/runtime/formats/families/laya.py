@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -13,17 +14,16 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 
 from sayso.core.decision import MAX_OPTIONS, Content, Kind, Question, Request, as_text
 from sayso.errors import TooLongError
-from sayso.operation.settings import ModelSettings
 from sayso.runtime.calibration.scale import Scale
 from sayso.runtime.checkpoint import Weights
 from sayso.runtime.checkpoint.backbone import Backbone, read_encoder
-from sayso.runtime.checkpoint.source import Source
 from sayso.runtime.engines.transformers.model import load_from_tensors, load_module, shapes_of
 from sayso.runtime.engines.transformers.padded import at_positions, mean_of_tokens
-from sayso.runtime.formats import release
-from sayso.runtime.formats.planner import FEATURE_QUESTION, Checkpoint, Plan
+from sayso.runtime.formats.family import Family, described, text_of
+from sayso.runtime.formats.plan import FEATURE_QUESTION, Plan
 from sayso.runtime.formats.prompts.placeholders import Gallery
-from sayso.runtime.formats.prompts.tokenizer import PromptTokenizer, check_total, load_tokenizer
+from sayso.runtime.formats.prompts.tokenizer import PromptTokenizer, load_tokenizer
+from sayso.runtime.formats.release import Config, check_tensors, is_number, read_tensors
 from sayso.runtime.prompts import Marks, Prefix, Prompt
 
 CONFIG = "rl_agent_config.json"
@@ -39,93 +39,74 @@ _NOUL_DEFAULTS = {"false": "no, the statement does not hold", "true": "yes, the 
 _DEFAULT_INSTRUCTIONS = {"choice": "Which option fits?", "score": "Which level fits?", "noul": "Is the answer yes?"}
 
 
-def read(source: Source, settings: ModelSettings) -> Checkpoint:
-    release.refuse_base(source, settings)
-    config = release.Config(source, CONFIG)
-    config.require({"option_layout": (None, "sequential"), "head_layers": range(65), "amp_dtype": (None, *_DTYPES)})
-    temperatures, layers = _temperatures(config), int(config.get("head_layers"))
-    backbone = dataclasses.replace(read_encoder(source.inside("encoder")), source=source, config_folder="encoder")
-    original = load_tokenizer(source.inside("tokenizer"))
-    if None in (special := (original.cls_token_id, original.sep_token_id, original.mask_token_id)):
-        raise source.refuse("tokenizer/tokenizer_config.json", "should name a cls_token, a sep_token and a mask_token")
-    # The setting may raise the limit as far as the encoder's own, as the makers' argument may.
-    limit = release.context_limit(
-        backbone, settings, None if settings.context_limit else config.count("max_len") or 512
-    )
-    head_size = sum(map(math.prod, shapes_of(partial(_Head, backbone.hidden_size, layers)).values()))
-    dtype = _DTYPES[config.get("amp_dtype") or "fp16"]
-    backbone = dataclasses.replace(backbone, parameters=backbone.parameters + head_size, dtype=dtype)
-    tokenizer = PromptTokenizer(original, tags_are_text=True)
-    cls, sep, mask = special
-    network = _Laya(layers, Prompt(Prefix([]), [cls, sep, mask, mask, sep, sep], marks=(1, -4, -3)))
-    return Checkpoint(
-        format="laya",
-        source=source,
-        release_date=source.date(CONFIG),
-        weights=Weights(backbone, None, (), limit, causal=False, encoder=network),
-        writer=_Writer(
-            tokenizer, cls, sep, mask, original.mask_token, config.count("head_max_len") or 192, temperatures
-        ),
-        temperature=temperatures,
-        calibrated=set(temperatures.values()) != {1.0},
-        # An option takes at least two tokens, and the heading at least eight.
-        max_options=max(2, min(MAX_OPTIONS, (limit - 8) // 2)),
-    )
-
-
-def _temperatures(config: release.Config) -> dict[str, float]:
+def _temperatures(config: Config) -> dict[str, float]:
     """Returns one for each type, and for each of the keys such as `choice:3-5` that the config has."""
     by_type, by_options = config.get("temperature", [1.0] * 3), config.get("temperature_by_options", {})
-    if not isinstance(by_type, list) or len(by_type) != len(_KINDS) or not all(map(release.is_number, by_type)):
+    if not isinstance(by_type, list) or len(by_type) != len(_KINDS) or not all(map(is_number, by_type)):
         raise config.refuse("temperature should be three finite numbers, for choice, score and noul")
-    if not isinstance(by_options, dict) or not all(map(release.is_number, by_options.values())):
+    if not isinstance(by_options, dict) or not all(map(is_number, by_options.values())):
         raise config.refuse("temperature_by_options should map keys such as choice:3-5 to finite numbers")
     found = dict(zip(_KINDS, by_type, strict=True)) | by_options
     return {key: min(max(float(value), _LOWEST_TEMPERATURE), _HIGHEST_TEMPERATURE) for key, value in found.items()}
 
 
-@dataclass(frozen=True, slots=True)
-class _Writer:
-    """A prompt's marks are its question's type, and then the position of each option's mask."""
+class Laya(Family):
+    format = "laya"
+    temperature: dict[str, float]
 
-    tokenizer: PromptTokenizer
-    cls: int
-    sep: int
-    mask: int
-    mask_text: str
-    # The tokens that a question and its options share.
-    question_tokens: int
-    temperatures: dict[str, float]
+    def read(self) -> None:
+        source, config = self.source, Config(self.source, CONFIG)
+        config.require({"option_layout": (None, "sequential"), "head_layers": range(65), "amp_dtype": (None, *_DTYPES)})
+        self.temperature, layers = _temperatures(config), int(config.get("head_layers"))
+        self.calibrated = set(self.temperature.values()) != {1.0}
+        # The tokens that a question and its options share.
+        self._question_tokens = config.count("head_max_len") or 192
+        backbone = dataclasses.replace(read_encoder(source.inside("encoder")), source=source, config_folder="encoder")
+        original = load_tokenizer(source.inside("tokenizer"))
+        self._special = cls, sep, mask = original.cls_token_id, original.sep_token_id, original.mask_token_id
+        if None in self._special:
+            raise source.refuse(
+                "tokenizer/tokenizer_config.json", "should name a cls_token, a sep_token and a mask_token"
+            )
+        self.tokenizer, self._mask_text = PromptTokenizer(original, tags_are_text=True), original.mask_token
+        # The setting may raise the limit as far as the encoder's own, as the makers' argument may.
+        limit = self.context_limit(backbone, None if self.settings.context_limit else config.count("max_len") or 512)
+        # An option takes at least two tokens, and the heading at least eight.
+        self.max_options = max(2, min(MAX_OPTIONS, (limit - 8) // 2))
+        head_size = sum(map(math.prod, shapes_of(partial(_Head, backbone.hidden_size, layers)).values()))
+        dtype = _DTYPES[config.get("amp_dtype") or "fp16"]
+        backbone = dataclasses.replace(backbone, parameters=backbone.parameters + head_size, dtype=dtype)
+        network = _Laya(layers, Prompt(Prefix([]), [cls, sep, mask, mask, sep, sep], marks=(1, -4, -3)))
+        self.weights = Weights(backbone, None, (), limit, causal=False, encoder=network)
 
-    def write(self, request: Request, gallery: Gallery | None) -> list[Plan]:
+    def write(self, request: Request, gallery: Gallery | None) -> Iterator[Plan]:
+        """A prompt's marks are its question's type, and then the position of each option's mask."""
         [state] = self._encode([as_text(request.state)])
-        plans, total, nothing = [], 0, Prefix([])
+        (cls, sep, mask), nothing = self._special, Prefix([])
         for question in request.questions:
             asked = as_text(question.instructions or _DEFAULT_INSTRUCTIONS[question.kind])
             texts = (f" {_option(question.kind, *option)}" for option in question.options.items())
             heading, *options = self._encode([f"{question.kind} question: {asked}", *texts])
             self._check_budgets(question, heading, options, state)
-            tokens, masks = [self.cls, *heading, self.sep], []
+            tokens, masks = [cls, *heading, sep], []
             for option in options:
                 masks.append(len(tokens))
-                tokens += [self.mask, *option]
-            tokens += [self.sep, *state, self.sep]
-            check_total(total := total + len(tokens))
+                tokens += [mask, *option]
+            tokens += [sep, *state, sep]
             prompt = Prompt(nothing, tokens, marks=(_KINDS.index(question.kind), *(at - len(tokens) for at in masks)))
             bucket = next(name for name, most in _BUCKETS.items() if len(options) <= most)
-            temperature = self.temperatures.get(f"{question.kind}:{bucket}", self.temperatures[question.kind])
-            plans.append(Plan([prompt], Scale(temperature), columns=tuple(range(len(options)))))
-        return plans
+            temperature = self.temperature.get(f"{question.kind}:{bucket}", self.temperature[question.kind])
+            yield Plan([prompt], Scale(temperature), columns=tuple(range(len(options))))
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        return self.tokenizer.encode_user_text([text.replace(self.mask_text, " ") for text in texts])
+        return self.tokenizer.encode_user_text([text.replace(self._mask_text, " ") for text in texts])
 
     def _check_budgets(
         self, question: Question, heading: list[int], options: list[list[int]], state: list[int]
     ) -> None:
         """Refuses exactly what the makers' package would cut."""
         # Each option has a mask, and the options should leave the heading 16 tokens.
-        taken, for_options = sum(map(len, options)) + len(options), self.question_tokens - 16
+        taken, for_options = sum(map(len, options)) + len(options), self._question_tokens - 16
         each = max(4, for_options // len(options)) - 1 if taken > for_options else _OPTION_TOKENS
         name, longest = max(zip(question.options, map(len, options), strict=True), key=lambda option: option[1])
         if longest > _OPTION_TOKENS:
@@ -135,7 +116,7 @@ class _Writer:
                 f"its {len(options)} options have {taken} tokens, and {for_options} fit. Send fewer or shorter ones, "
                 f"or keep each within {each} tokens"
             )
-        elif len(heading) > (room := max(8, self.question_tokens - taken)):
+        elif len(heading) > (room := max(8, self._question_tokens - taken)):
             problem = f"its instructions have {len(heading)} tokens, and {room} fit beside its options. Shorten them"
         elif (room := self.tokenizer.context_limit - len(heading) - taken - 4) < 0:
             problem = f"it has {-room} tokens too many, even without a state. Send fewer options"
@@ -148,9 +129,9 @@ class _Writer:
 
 
 def _option(kind: Kind, name: str, description: Content | None) -> str:
-    text = "" if description is None else as_text(description)
     if kind == "choice":
-        return f"{name}: {text}" if text else name
+        return described(name, description)
+    text = text_of(description)
     return f"level {name}: {text}" if kind == "score" else f"{name}: {text or _NOUL_DEFAULTS[name]}"
 
 
@@ -223,7 +204,7 @@ class _Laya:
         return len(marks) - 1
 
     def load(self, backbone: Backbone, dtype: str, device: str) -> nn.Module:
-        tensors = release.read_tensors(backbone.source, backbone.files())
+        tensors = read_tensors(backbone.source, backbone.files())
         inner = {
             name.removeprefix("encoder."): tensors.pop(name) for name in list(tensors) if name.startswith("encoder.")
         }
@@ -231,5 +212,5 @@ class _Laya:
         # The makers' second head, which says whether to act, and their buffer of temperatures change no probability.
         own = {name: tensor for name, tensor in tensors.items() if not name.startswith(("act_head.", "temperature"))}
         build = partial(_Head, backbone.hidden_size, self.head_layers)
-        release.check_tensors(backbone.source, backbone.files()[0].name, own, shapes_of(build))
+        check_tensors(backbone.source, backbone.files()[0].name, own, shapes_of(build))
         return _Network(encoder, load_module(build, own, device), getattr(torch, dtype))

@@ -1,5 +1,6 @@
 """A classifier for natural language inference. The state is the premise, and each option makes a hypothesis."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,19 +9,17 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
-from sayso.core.decision import KINDS, MAX_OPTIONS, Question, Request, as_text
-from sayso.operation.settings import ModelSettings
-from sayso.runtime.calibration.scale import Scale
+from sayso.core.decision import KINDS, Question, Request, as_text
 from sayso.runtime.checkpoint import Weights
 from sayso.runtime.checkpoint.backbone import CONFIG, Backbone, read_encoder
-from sayso.runtime.checkpoint.source import Source
 from sayso.runtime.engines.transformers.model import load
 from sayso.runtime.engines.transformers.padded import last_feed_forward, mean_of_tokens, only_first
-from sayso.runtime.formats import release
-from sayso.runtime.formats.planner import Checkpoint, Plan
+from sayso.runtime.formats.family import Family
+from sayso.runtime.formats.plan import Plan
 from sayso.runtime.formats.prompts import hypotheses
 from sayso.runtime.formats.prompts.placeholders import Gallery
-from sayso.runtime.formats.prompts.tokenizer import PromptTokenizer, check_total, load_tokenizer
+from sayso.runtime.formats.prompts.tokenizer import PromptTokenizer, load_tokenizer
+from sayso.runtime.formats.release import Config
 from sayso.runtime.formats.sentence_transformers import default_prompt
 from sayso.runtime.prompts import Marks, Prefix, Prompt
 
@@ -28,42 +27,44 @@ from sayso.runtime.prompts import Marks, Prefix, Prompt
 _AGAINST, _ENTAILED = 0, 1
 
 
-def read(source: Source, settings: ModelSettings) -> Checkpoint:
-    release.refuse_base(source, settings)
-    config = release.Config(source, CONFIG)
-    classes, backbone = _classes(config), read_encoder(source, classifier=True)
-    original = load_tokenizer(source)
-    if original.padding_side != "right" or config.get("pad_token_id", original.pad_token_id) is None:
-        raise source.refuse("tokenizer_config.json", "the model should have a padding token, and pad on the right")
-    pair = original("a", "a", return_special_tokens_mask=True)
-    premise, hypothesis = ([at for at, each in enumerate(pair.sequence_ids()) if each == part] for part in (0, 1))
-    tokens, types = pair["input_ids"], pair.get("token_type_ids") or []
-    if types != sorted(types) or any(types[: premise[-1] + 1]) or max(types, default=0) > 1:
-        raise source.refuse("tokenizer.json", "should give the premise the token type 0, and the hypothesis 0 or 1")
-    limit = release.context_limit(backbone, settings, original.model_max_length)
-    network = _Classifier(*classes, any(types), Prompt(Prefix([]), tokens, marks=(-sum(types),)))
-    return Checkpoint(
-        format="nli",
-        source=source,
-        release_date=source.date(CONFIG),
-        weights=Weights(backbone, None, (), limit, causal=False, encoder=network),
-        writer=_Writer(
-            tokenizer=PromptTokenizer(original, tags_are_text=True),
-            before=tokens[: premise[0]],
-            between=tokens[premise[-1] + 1 : hypothesis[0]],
-            after=tokens[hypothesis[-1] + 1 :],
-            typed_tokens=sum(types) - len(hypothesis),
-            opening=default_prompt(source),
-        ),
-        temperature=1.0,
-        calibrated=False,
-        max_options=MAX_OPTIONS,
-        untrained_types=KINDS,
-        writes_prose=True,
-    )
+class Nli(Family):
+    format = "nli"
+    calibrated = False
+    untrained_types = KINDS
+    writes_prose = True
+
+    def read(self) -> None:
+        source, config = self.source, Config(self.source, CONFIG)
+        classes, backbone = _classes(config), read_encoder(source, classifier=True)
+        original = load_tokenizer(source)
+        if original.padding_side != "right" or config.get("pad_token_id", original.pad_token_id) is None:
+            raise source.refuse("tokenizer_config.json", "the model should have a padding token, and pad on the right")
+        pair = original("a", "a", return_special_tokens_mask=True)
+        premise, hypothesis = ([at for at, each in enumerate(pair.sequence_ids()) if each == part] for part in (0, 1))
+        tokens, types = pair["input_ids"], pair.get("token_type_ids") or []
+        if types != sorted(types) or any(types[: premise[-1] + 1]) or max(types, default=0) > 1:
+            raise source.refuse("tokenizer.json", "should give the premise the token type 0, and the hypothesis 0 or 1")
+        # The tokenizer's own tokens around a pair of texts, and how many of them have the second type.
+        self._before, self._after = tokens[: premise[0]], tokens[hypothesis[-1] + 1 :]
+        self._between, self._typed_tokens = tokens[premise[-1] + 1 : hypothesis[0]], sum(types) - len(hypothesis)
+        self.tokenizer, self._opening = PromptTokenizer(original, tags_are_text=True), default_prompt(source)
+        limit = self.context_limit(backbone, original.model_max_length)
+        network = _Classifier(*classes, any(types), Prompt(Prefix([]), tokens, marks=(-sum(types),)))
+        self.weights = Weights(backbone, None, (), limit, causal=False, encoder=network)
+
+    def write(self, request: Request, gallery: Gallery | None) -> Iterator[Plan]:
+        """Writes a prompt for each hypothesis. Its one mark is where the tokens of the second type begin."""
+        [state] = self.tokenizer.encode_user_text([self._opening + as_text(request.state)])
+        premise = Prefix(self._before + state)
+        for texts, columns in map(_hypotheses, request.questions):
+            prompts = [
+                Prompt(premise, self._between + ids + self._after, marks=(-len(ids) - self._typed_tokens,))
+                for ids in self.tokenizer.encode_user_text(texts)
+            ]
+            yield Plan(prompts, columns=columns)
 
 
-def _classes(config: release.Config) -> tuple[int, int]:
+def _classes(config: Config) -> tuple[int, int]:
     """Returns the class that speaks against a hypothesis, and the class for entailment."""
     named = config.get("label2id") or {name: at for at, name in (config.get("id2label") or {}).items()}
     ids = {str(name).lower(): int(at) for name, at in named.items()}
@@ -75,33 +76,6 @@ def _classes(config: release.Config) -> tuple[int, int]:
             "natural language inference, which have the class entailment, and contradiction or one other"
         )
     return against[0], entailed[0]
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class _Writer:
-    """Writes a prompt for each hypothesis. Its one mark is where the tokens of the second type begin."""
-
-    tokenizer: PromptTokenizer
-    # The tokenizer's own tokens around a pair of texts, and how many of them have the second type.
-    before: list[int]
-    between: list[int]
-    after: list[int]
-    typed_tokens: int
-    # A CrossEncoder's default prompt.
-    opening: str
-
-    def write(self, request: Request, gallery: Gallery | None) -> list[Plan]:
-        [state] = self.tokenizer.encode_user_text([self.opening + as_text(request.state)])
-        premise, plans, total = Prefix(self.before + state), [], 0
-        for question in request.questions:
-            texts, columns = _hypotheses(question)
-            prompts = [
-                Prompt(premise, self.between + ids + self.after, marks=(-len(ids) - self.typed_tokens,))
-                for ids in self.tokenizer.encode_user_text(texts)
-            ]
-            check_total(total := total + sum(map(len, prompts)))
-            plans.append(Plan(prompts, Scale(1.0), columns=columns))
-        return plans
 
 
 def _competing(texts: list[str]) -> tuple[list[str], tuple[int, ...]]:

@@ -9,17 +9,16 @@ from torch import Tensor
 from transformers import AutoModel
 
 from sayso.core.decision import KINDS, Request, as_text
-from sayso.operation.settings import ModelSettings
-from sayso.runtime.calibration.scale import Scale
 from sayso.runtime.checkpoint import Weights
 from sayso.runtime.checkpoint.backbone import CONFIG, Backbone, read_encoder
 from sayso.runtime.checkpoint.source import Source
 from sayso.runtime.engines.transformers.model import load
 from sayso.runtime.engines.transformers.padded import at_positions, last_feed_forward, mean_of_tokens, only_first
-from sayso.runtime.formats import release
-from sayso.runtime.formats.planner import Checkpoint, Plan
+from sayso.runtime.formats.family import Family
+from sayso.runtime.formats.plan import Plan
 from sayso.runtime.formats.prompts.placeholders import Gallery
 from sayso.runtime.formats.prompts.tokenizer import PromptTokenizer, load_tokenizer
+from sayso.runtime.formats.release import Config
 from sayso.runtime.formats.sentence_transformers import MODULES, default_prompt, read_modules
 from sayso.runtime.prompts import Marks, Prefix, Prompt
 
@@ -29,22 +28,36 @@ _MODES = ("mean", "cls", "max", "lasttoken")
 _FLAGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls", "pooling_mode_max_tokens": "max"}
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class _Writer:
-    """Writes the state alone, whatever the question."""
+class SentenceEncoder(Family):
+    format = "sentence-encoder"
+    calibrated = False
+    max_options = 0
+    untrained_types = KINDS
+    reads_state_alone = True
 
-    tokenizer: PromptTokenizer
-    # The tokenizer's own tokens around a text, such as [CLS] and [SEP].
-    before: list[int]
-    after: list[int]
-    # The repository's default prompt, such as "query: ".
-    opening: str
-    lower_case: bool
+    def read(self) -> None:
+        source = self.source
+        pooling_file, normalizes = _modules(source)
+        pooling, lengths = Config(source, pooling_file), Config(source, _LENGTHS, source.optional_json(_LENGTHS))
+        self._opening, self._lower_case = default_prompt(source), bool(lengths.get("do_lower_case"))
+        if self._opening:
+            pooling.require({"include_prompt": (None, True)})
+
+        backbone, original = read_encoder(source), load_tokenizer(source)
+        limit = self.context_limit(backbone, lengths.count("max_seq_length") or original.model_max_length)
+        specimen = original("a", return_special_tokens_mask=True)
+        tokens, is_special = specimen["input_ids"], specimen["special_tokens_mask"]
+        # The tokenizer's own tokens around a text, such as [CLS] and [SEP].
+        self._before, self._after = tokens[: is_special.index(0)], tokens[len(tokens) - is_special[::-1].index(0) :]
+        self.tokenizer = PromptTokenizer(original)
+        network = _Pooling(_mode(pooling), normalizes, Prompt(Prefix([]), tokens))
+        self.weights = Weights(backbone, None, (), limit, causal=False, encoder=network)
 
     def write(self, request: Request, gallery: Gallery | None) -> list[Plan]:
-        text = self.opening + as_text(request.state)
-        [tokens] = self.tokenizer.encode_user_text([text.lower() if self.lower_case else text])
-        return [Plan([Prompt(Prefix([]), self.before + tokens + self.after, ())], Scale(1.0))] * len(request.questions)
+        """Writes the state alone, whatever the question."""
+        text = self._opening + as_text(request.state)
+        [tokens] = self.tokenizer.encode_user_text([text.lower() if self._lower_case else text])
+        return [Plan([Prompt(Prefix([]), self._before + tokens + self._after)])] * len(request.questions)
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,38 +101,6 @@ class _Network(torch.nn.Module):
         return torch.nn.functional.normalize(pooled) if self.pooling.normalizes else pooled, marks.float()
 
 
-def read(source: Source, settings: ModelSettings) -> Checkpoint:
-    release.refuse_base(source, settings)
-    pooling_file, normalizes = _modules(source)
-    pooling, lengths = release.Config(source, pooling_file), source.optional_json(_LENGTHS)
-    if opening := default_prompt(source):
-        pooling.require({"include_prompt": (None, True)})
-
-    backbone, original = read_encoder(source), load_tokenizer(source)
-    trained_limit = release.Config(source, _LENGTHS).count("max_seq_length") if lengths else None
-    limit = release.context_limit(backbone, settings, trained_limit or original.model_max_length)
-    specimen = original("a", return_special_tokens_mask=True)
-    tokens, is_special = specimen["input_ids"], specimen["special_tokens_mask"]
-    network = _Pooling(_mode(pooling), normalizes, Prompt(Prefix([]), tokens))
-    return Checkpoint(
-        format="sentence-encoder",
-        source=source,
-        release_date=source.date(CONFIG),
-        weights=Weights(backbone, None, (), limit, causal=False, encoder=network),
-        writer=_Writer(
-            tokenizer=PromptTokenizer(original),
-            before=tokens[: is_special.index(0)],
-            after=tokens[len(tokens) - is_special[::-1].index(0) :],
-            opening=opening,
-            lower_case=bool(lengths.get("do_lower_case")),
-        ),
-        temperature=1.0,
-        calibrated=False,
-        max_options=0,
-        untrained_types=KINDS,
-    )
-
-
 def _modules(source: Source) -> tuple[str, bool]:
     """Returns the name of the pooling's config, and whether the pooled vector is scaled to a length of 1."""
     modules = read_modules(source)
@@ -132,7 +113,7 @@ def _modules(source: Source) -> tuple[str, bool]:
     return f"{paths[1]}/{CONFIG}", "Normalize" in kinds
 
 
-def _mode(config: release.Config) -> str:
+def _mode(config: Config) -> str:
     flags = [key for key, value in config.values.items() if key.startswith("pooling_mode_") and value]
     named = config.get("pooling_mode") or [_FLAGS.get(flag, flag.removeprefix("pooling_mode_")) for flag in flags]
     modes = named if isinstance(named, list) else [named]

@@ -5,7 +5,7 @@ import itertools
 import os
 import secrets
 import string
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -15,18 +15,18 @@ import torch
 
 from sayso.core.decision import KINDS, MAX_OPTIONS, Content, Kind, Question, Request, as_text
 from sayso.errors import SaysoError, TooLongError, UnsupportedRequestError, one_line
-from sayso.operation.settings import ModelSettings
 from sayso.runtime.calibration.scale import Scale
 from sayso.runtime.checkpoint import Weights, adapter
 from sayso.runtime.checkpoint.backbone import CONFIG as MODEL_CONFIG
 from sayso.runtime.checkpoint.backbone import HEAD, Backbone, read_backbone
 from sayso.runtime.checkpoint.networks import Score
 from sayso.runtime.checkpoint.source import Source
-from sayso.runtime.formats import release
-from sayso.runtime.formats.planner import SPECIMEN, Checkpoint, Plan
+from sayso.runtime.formats.family import Family, described, text_of
+from sayso.runtime.formats.plan import SPECIMEN, Plan
 from sayso.runtime.formats.prompts.chat import render_chat
 from sayso.runtime.formats.prompts.placeholders import Gallery
-from sayso.runtime.formats.prompts.tokenizer import PromptTokenizer, check_total, load_tokenizer
+from sayso.runtime.formats.prompts.tokenizer import PromptTokenizer, load_tokenizer
+from sayso.runtime.formats.release import Config
 from sayso.runtime.prompts import Marks, Prefix, Prompt
 
 CONFIG, TEMPLATE = "decision.json", "decision_template.jinja"
@@ -44,50 +44,87 @@ _OVERLAP_CHARACTERS, _LOOSE_TOKENS = 256, 4
 _PLAIN_HEADS = ("Llama", "Mistral", "Qwen", "SmolLM")
 
 
-def read(source: Source, settings: ModelSettings) -> Checkpoint:
-    has_config = (source.folder / CONFIG).is_file()
-    config = release.Config(source, CONFIG, None if has_config else {})
-    config.require({"noul_options": (None, ["true", "false"], ["false", "true"])})
-    if not isinstance(named := config.get("labels") or {}, dict) or not named.keys() <= set(KINDS):
-        raise config.refuse("labels should map noul, choice and score to lists of labels")
-    temperatures = config.temperatures("temperature") if config.get("temperature") else dict.fromkeys(KINDS, 1.0)
-    lora: adapter.Adapter | None
-    if (source.folder / adapter.CONFIG).is_file() and not config.get("adapter"):
-        backbone, lora = release.open_peft_adapter(source, settings)
-    else:
-        release.refuse_base(source, settings)
-        release.Config(source, MODEL_CONFIG).require({"is_causal": (None, True), "text_config.is_causal": (None, True)})
-        backbone = read_backbone(source)
-        lora = adapter.read_adapter(source, config.folder("adapter"), backbone) if config.get("adapter") else None
+class Template(Family):
+    format = "transformers"
+    temperature: dict[str, float]
 
-    original = load_tokenizer(release.tokenizer_source(source, backbone))
-    template = _Template(source, config, original)
-    tokenizer = PromptTokenizer(original, template=template.text, sentinels=(_MARK, _SPLIT))
-    template.protect(tokenizer)
-    labels = {kind: _labels(config, kind, words, tokenizer) for kind, words in template.words.items()}
-    writer = _Writer(tokenizer, template, labels, {kind: Scale(value) for kind, value in temperatures.items()})
-    try:
-        _check(writer, original)
-    except SaysoError as error:
-        raise source.refuse(template.file, str(error)) from None
-    every_label = tuple(dict.fromkeys(itertools.chain(*labels.values())))
-    weights = Weights(backbone, lora, every_label, release.context_limit(backbone, settings))
-    if template.is_joint:
-        weights = dataclasses.replace(weights, labels=(), scorer=_LabelsAtMarks.of(weights))
-    return Checkpoint(
-        format="transformers",
-        source=source,
-        release_date=source.date(CONFIG if has_config else TEMPLATE),
-        weights=weights,
-        writer=writer,
-        temperature=dict(temperatures.items()),
-        calibrated=bool(config.get("temperature")),
-        max_options=len(labels["choice"]),
-        answers_jointly=template.is_joint or template.shows_names(),
-    )
+    def read(self) -> None:
+        source, config = self.source, Config(self.source, CONFIG, self.source.optional_json(CONFIG))
+        config.require({"noul_options": (None, ["true", "false"], ["false", "true"])})
+        if not isinstance(named := config.get("labels") or {}, dict) or not named.keys() <= set(KINDS):
+            raise config.refuse("labels should map noul, choice and score to lists of labels")
+        self.temperature = config.temperatures("temperature", is_optional=True)
+        self.calibrated = bool(config.get("temperature"))
+        if config.get("adapter") or not source.has(adapter.CONFIG):
+            Config(source, MODEL_CONFIG).require({"is_causal": (None, True), "text_config.is_causal": (None, True)})
+        lora: adapter.Adapter | None
+        if config.get("adapter"):
+            backbone, tokenizer_source = read_backbone(source), source
+            lora = adapter.read_adapter(source, config.folder("adapter"), backbone)
+        else:
+            backbone, lora, tokenizer_source = self.open_language_model()
+
+        original = load_tokenizer(tokenizer_source)
+        self._template = template = _Template(source, config, original)
+        self.tokenizer = PromptTokenizer(original, template=template.text, sentinels=(_MARK, _SPLIT))
+        template.protect(self.tokenizer)
+        self._labels = {kind: _labels(config, kind, words, self.tokenizer) for kind, words in template.words.items()}
+        try:
+            self._check(original)
+        except SaysoError as error:
+            raise source.refuse(template.file, str(error)) from None
+        self.max_options = len(self._labels["choice"])
+        self.answers_jointly = template.is_joint or template.shows_names()
+        every_label = tuple(dict.fromkeys(itertools.chain(*self._labels.values())))
+        self.weights = Weights(backbone, lora, every_label, self.context_limit(backbone))
+        if template.is_joint:
+            self.weights = dataclasses.replace(self.weights, labels=(), scorer=_LabelsAtMarks.of(self.weights))
+
+    def _check(self, original: Any) -> None:
+        """Compares each specimen prompt with the plain template's tokens, and makes sure that the state is in it."""
+        original.add_tokens([_SPLIT], special_tokens=True)
+        split = original.convert_tokens_to_ids(_SPLIT)
+        for question in SPECIMEN.questions:
+            [plan], [other] = (self.write(Request(state, (question,)), None) for state in (SPECIMEN.state, "Another."))
+            text = self._template.render(SPECIMEN.state, [question], protected=False).partition(_MARK)[0]
+            if plan.prompts[0].tokens != [t for t in original.encode(text, add_special_tokens=False) if t != split]:
+                raise UnsupportedRequestError("it cannot be tokenized with the user's text kept apart from it")
+            if plan.prompts[0].tokens == other.prompts[0].tokens:
+                raise UnsupportedRequestError("it does not write the state before the mark")
+        list(self.write(SPECIMEN, None))
+
+    def write(self, request: Request, gallery: Gallery | None) -> Iterator[Plan]:
+        groups = [request.questions] if self._template.is_joint else [(question,) for question in request.questions]
+        if (characters := len(groups) * len(as_text(request.state))) > _MAX_RENDERED_CHARACTERS:
+            raise TooLongError(
+                f"This model's template writes the state for each question, which makes {characters} characters. The "
+                f"limit is {_MAX_RENDERED_CHARACTERS}, far over its maximum context length. Ask fewer questions."
+            )
+        openings: dict[str, _Opening] = {}
+        for group in groups:
+            text, kind = self._template.render(request.state, group), group[0].kind
+            if kind not in openings:
+                opening = self._template.opening(request.state, kind)
+                alike = (known for known in openings.values() if known.text == opening)
+                openings[kind] = next(alike, None) or _Opening(self.tokenizer, opening)
+            prefix, rest = openings[kind].split(text)
+            suffix, marks = _up_to_last_mark(rest, len(group))
+            labels = list(map(self._labels_of, group))
+            if not self._template.is_joint:
+                yield Plan([Prompt(prefix, suffix, labels[0])], Scale(self.temperature[kind]))
+                continue
+            prompt = Prompt(prefix, suffix, marks=tuple(zip(marks, labels, strict=True)))
+            spans = itertools.pairwise(itertools.accumulate(map(len, labels), initial=0))
+            for question, span in zip(group, spans, strict=True):
+                yield Plan([prompt], Scale(self.temperature[question.kind]), columns=tuple(range(*span)))
+
+    def _labels_of(self, question: Question) -> tuple[int, ...]:
+        order = self._template.noul_options if question.kind == "noul" else question.options
+        by_option = dict(zip(order, self._labels[question.kind], strict=False))
+        return tuple(by_option[option] for option in question.options)
 
 
-def _labels(config: release.Config, kind: str, words: list[str], tokenizer: PromptTokenizer) -> tuple[int, ...]:
+def _labels(config: Config, kind: str, words: list[str], tokenizer: PromptTokenizer) -> tuple[int, ...]:
     encoded = list(map(tokenizer.encode_trusted, words))
     if len({ids[0] for ids in encoded if len(ids) == 1}) != len(words):
         raise config.refuse(f"labels.{kind} should be distinct single tokens of the tokenizer")
@@ -97,7 +134,7 @@ def _labels(config: release.Config, kind: str, words: list[str], tokenizer: Prom
 class _Template:
     """Renders prompts through transformers, which runs every template in Jinja's immutable sandbox."""
 
-    def __init__(self, source: Source, config: release.Config, original: Any) -> None:
+    def __init__(self, source: Source, config: Config, original: Any) -> None:
         self._original, self.noul_options = original, config.get("noul_options") or ["true", "false"]
         self.words = {kind: config.get(f"labels.{kind}") or words for kind, words in _DEFAULT_LABELS.items()}
         for kind, words in self.words.items():
@@ -169,11 +206,11 @@ class _Template:
 def _standard_message(state: Content, question: dict[str, Any]) -> str:
     """Returns the message that transformers' decision pipeline writes for a model without a template."""
     kind, labels = question["type"], question["labels"]
-    lines = ["" if question["instructions"] is None else as_text(question["instructions"])]
+    lines = [text_of(question["instructions"])]
     for name, label, description in zip(question["options"], labels, question["descriptions"], strict=True):
-        text = "" if description is None else as_text(description)
+        text = text_of(description)
         if kind == "choice":
-            lines.append(f"{label}. {name}: {text}" if text else f"{label}. {name}")
+            lines.append(f"{label}. {described(name, text)}")
         elif kind == "score":
             lines.append(f"{label}. {text}")
         elif text or labels != _DEFAULT_LABELS["noul"]:
@@ -186,47 +223,6 @@ def _standard_message(state: Content, question: dict[str, Any]) -> str:
         )
         closing = f"Answer with the {sign} of the {thing} that fits best ({labels[0]} to {labels[-1]}) only."
     return f"{as_text(state)}\n\n" + "\n".join(filter(None, lines)) + f"\n{closing}"
-
-
-@dataclass(frozen=True, slots=True)
-class _Writer:
-    tokenizer: PromptTokenizer
-    template: _Template
-    labels: dict[str, tuple[int, ...]]
-    scales: dict[Any, Scale]
-
-    def write(self, request: Request, gallery: Gallery | None) -> list[Plan]:
-        groups = [request.questions] if self.template.is_joint else [(question,) for question in request.questions]
-        if (characters := len(groups) * len(as_text(request.state))) > _MAX_RENDERED_CHARACTERS:
-            raise TooLongError(
-                f"This model's template writes the state for each question, which makes {characters} characters. The "
-                f"limit is {_MAX_RENDERED_CHARACTERS}, far over its maximum context length. Ask fewer questions."
-            )
-        openings: dict[str, _Opening] = {}
-        plans, total = [], 0
-        for group in groups:
-            text, kind = self.template.render(request.state, group), group[0].kind
-            if kind not in openings:
-                opening = self.template.opening(request.state, kind)
-                alike = (known for known in openings.values() if known.text == opening)
-                openings[kind] = next(alike, None) or _Opening(self.tokenizer, opening)
-            prefix, rest = openings[kind].split(text)
-            suffix, marks = _up_to_last_mark(rest, len(group))
-            check_total(total := total + len(suffix))
-            labels = list(map(self._labels, group))
-            if not self.template.is_joint:
-                plans.append(Plan([Prompt(prefix, suffix, labels[0])], self.scales[kind]))
-                continue
-            prompt = Prompt(prefix, suffix, marks=tuple(zip(marks, labels, strict=True)))
-            spans = itertools.pairwise(itertools.accumulate(map(len, labels), initial=0))
-            for question, span in zip(group, spans, strict=True):
-                plans.append(Plan([prompt], self.scales[question.kind], columns=tuple(range(*span))))
-        return plans
-
-    def _labels(self, question: Question) -> tuple[int, ...]:
-        order = self.template.noul_options if question.kind == "noul" else question.options
-        by_option = dict(zip(order, self.labels[question.kind], strict=False))
-        return tuple(by_option[option] for option in question.options)
 
 
 def _up_to_last_mark(tokens: list[int], questions: int) -> tuple[list[int], list[int]]:
@@ -275,10 +271,6 @@ class _LabelsAtMarks:
         return score
 
 
-def _without_sentinels(tokens: list[int]) -> list[int]:
-    return [token for token in tokens if token >= 0]
-
-
 class _Opening:
     """The text that several prompts begin with. It is tokenized once."""
 
@@ -288,7 +280,7 @@ class _Opening:
         self._shared, self._settled = tokens[:-_LOOSE_TOKENS], overlap[:-_LOOSE_TOKENS]
         # The overlap may begin within a token. It must have fallen into step with the whole text well before its end.
         self._is_in_step = tokens[-2 * _LOOSE_TOKENS :] == overlap[-2 * _LOOSE_TOKENS :]
-        self._prefix = Prefix(_without_sentinels(self._shared))
+        self._prefix = Prefix([token for token in self._shared if token >= 0])
 
     def split(self, text: str) -> tuple[Prefix, list[int]]:
         """Returns the ids that a prompt's text has when it is tokenized whole, as a shared prefix and the rest."""
@@ -299,21 +291,3 @@ class _Opening:
         [tokens] = self._tokenizer.encode_protected([text])
         is_shared = tokens[: len(self._shared)] == self._shared
         return (self._prefix, tokens[len(self._shared) :]) if is_shared else (Prefix([]), tokens)
-
-
-def _check(writer: _Writer, original: Any) -> None:
-    """Compares each specimen prompt with the tokens of the plain template's text, and makes sure the state is in it."""
-    for question in SPECIMEN.questions:
-        [plan], [other] = (writer.write(Request(state, (question,)), None) for state in (SPECIMEN.state, "Another."))
-        text = writer.template.render(SPECIMEN.state, [question], protected=False).partition(_MARK)[0]
-        if plan.prompts[0].tokens != _plain_tokens(original, text):
-            raise UnsupportedRequestError("it cannot be tokenized with the user's text kept apart from it")
-        if plan.prompts[0].tokens == other.prompts[0].tokens:
-            raise UnsupportedRequestError("it does not write the state before the mark")
-    writer.write(SPECIMEN, None)
-
-
-def _plain_tokens(original: Any, text: str) -> list[int]:
-    original.add_tokens([_SPLIT], special_tokens=True)
-    split = original.convert_tokens_to_ids(_SPLIT)
-    return [token for token in original.encode(text, add_special_tokens=False) if token != split]

@@ -2,17 +2,16 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from sayso.core.decision import Content, Kind, Question, Request, as_text
 from sayso.runtime.calibration.scale import Scale
-from sayso.runtime.checkpoint.processor import Processor
 from sayso.runtime.checkpoint.source import Source
-from sayso.runtime.formats import release
-from sayso.runtime.formats.planner import Plan
+from sayso.runtime.formats.family import Family, described, text_of
+from sayso.runtime.formats.plan import Plan
 from sayso.runtime.formats.prompts.placeholders import Gallery
 from sayso.runtime.formats.prompts.tokenizer import Cut, Part, PromptTokenizer, load_tokenizer, prepend_images
+from sayso.runtime.formats.release import Config, is_number
 from sayso.runtime.prompts import Prompt
 
 # The head has 24 slots, one for each of these words. Each kind of question uses a range of them.
@@ -30,54 +29,44 @@ _DEFAULT_INSTRUCTIONS = {
 }
 
 
-def open_tokenizer(source: Source) -> PromptTokenizer:
-    if "gemma" in str(source.read_json("config.json").get("model_type")):
-        raise source.refuse("config.json", "model_type is a Gemma, as GEV's is, whose prompt differs from Qwen's")
-    return PromptTokenizer(load_tokenizer(source), _CUT)
-
-
-def read_slots(config: release.Config, declared: Any, tokenizer: PromptTokenizer) -> tuple[int, ...]:
-    """Returns the token of each of the head's slots. Any `declared` tokens must match the tokenizer's."""
-    if declared is None:
-        declared = [-1 if label is None else label for label in tokenizer.labels(WORDS)]
-    if not isinstance(declared, list) or len({label for label in declared if type(label) is int}) != len(WORDS):
-        raise config.refuse(f"verbalizer_ids should be {len(WORDS)} distinct tokens")
-    config.check_labels("verbalizer_ids", WORDS, declared, tokenizer)
-    return tuple(declared)
-
-
-def read_bias(config: release.Config, field: str, default: list[float] | None = None) -> tuple[float, ...]:
-    bias = config.get(field, default)
-    if not isinstance(bias, list) or len(bias) != len(WORDS) or not all(map(release.is_number, bias)):
-        raise config.refuse(f"{field} should be {len(WORDS)} finite numbers")
-    return tuple(bias)
-
-
-@dataclass(frozen=True, slots=True)
-class BareWriter:
-    tokenizer: PromptTokenizer
+class Bare(Family):
     # Each slot has a word, a label and a bias. A choice may use labels past the head's 24, which have no bias.
-    words: Sequence[str]
+    words: Sequence[str] = WORDS
     labels: tuple[int, ...]
-    bias: tuple[float, ...]
-    temperatures: dict[str, float]
-    processor: Processor | None
+    temperature: dict[str, float]
+    max_options = TRAINED_OPTIONS
+
+    def read_bias(self, config: Config, field: str, default: list[float] | None = None) -> None:
+        self.bias = config.get(field, default)
+        if not isinstance(self.bias, list) or len(self.bias) != len(WORDS) or not all(map(is_number, self.bias)):
+            raise config.refuse(f"{field} should be {len(WORDS)} finite numbers")
+
+    def read_slots(self, base: Source, config: Config, declared: Any) -> None:
+        """Opens the tokenizer, and finds the token of each of the head's slots. Any `declared` ones must match."""
+        if "gemma" in str(base.read_json("config.json").get("model_type")):
+            raise base.refuse("config.json", "model_type is a Gemma, as GEV's is, whose prompt differs from Qwen's")
+        self.tokenizer = PromptTokenizer(load_tokenizer(base), _CUT)
+        if declared is None:
+            declared = [-1 if label is None else label for label in self.tokenizer.labels(WORDS)]
+        if not isinstance(declared, list) or len({label for label in declared if type(label) is int}) != len(WORDS):
+            raise config.refuse(f"verbalizer_ids should be {len(WORDS)} distinct tokens")
+        config.check_labels("verbalizer_ids", WORDS, declared, self.tokenizer)
+        self.labels = tuple(declared)
 
     def write(self, request: Request, gallery: Gallery | None) -> list[Plan]:
-        state, plans = as_text(request.state), {}
+        plans = {}
         # The kind stands before the state, so only questions of one kind share a prefix.
         for kind in dict.fromkeys(map(_kind, request.questions)):
             questions = {index: q for index, q in enumerate(request.questions) if _kind(q) == kind}
-            texts = [self._text(question, gallery) for question in questions.values()]
-            parts = self._encode(_OPENING.format(kind), state, texts, not isinstance(request.state, str), gallery)
+            parts = self._encode(_OPENING.format(kind), request, list(map(self._text, questions.values())), gallery)
             for (index, question), part in zip(questions.items(), parts, strict=True):
                 first, count = RANGES[kind][0], len(question.options)
                 bias = (*self.bias[first : first + count], *[0.0] * (count - TRAINED_OPTIONS))
                 prompt = Prompt(*part, self.labels[first : first + count])
-                plans[index] = Plan([prompt], Scale(self.temperatures[kind], bias))
+                plans[index] = Plan([prompt], Scale(self.temperature[kind], bias))
         return [plans[index] for index in range(len(plans))]
 
-    def _text(self, question: Question, gallery: Gallery | None) -> str:
+    def _text(self, question: Question) -> str:
         asked = as_text(question.instructions or _DEFAULT_INSTRUCTIONS[question.kind])
         if _kind(question) == "choice":
             options = [_option(question.kind, name, description) for name, description in question.options.items()]
@@ -88,23 +77,20 @@ class BareWriter:
             for name in reversed(lines) if question.kind == "noul" else lines:
                 if question.options[name] not in (None, "", name):
                     asked += f"\n{name} means: {as_text(question.options[name] or '')}"
-        if gallery:
-            gallery.refuse_in(question)
         return "\n".join([asked, "[options]", *lines, "[decision]:"])
 
-    def _encode(self, opening: str, state: str, texts: list[str], is_json: bool, gallery: Gallery | None) -> list[Part]:
+    def _encode(self, opening: str, request: Request, texts: list[str], gallery: Gallery | None) -> list[Part]:
+        state, is_json = as_text(request.state), not isinstance(request.state, str)
         if not gallery:
             return self.tokenizer.encode(state, texts, is_json=is_json, opening=opening)
-        assert self.processor
-        markers, marker = gallery.at_each_mention(state, self.processor.max_images), str(self.processor.inline_marker)
-        state = opening + "".join(gallery.unmentioned) + state
-        *before, rest = gallery.pattern.split(state)
+        markers, marker = gallery.at_each_mention(request), gallery.inline_marker
+        *before, rest = gallery.pattern.split(opening + "".join(gallery.unmentioned) + state)
         bare: list[int] = []
         tokens: list[int] = []
         # No token spans a control token, so the text between images is tokenized by itself.
         for piece, picture in zip(self.tokenizer.encode_user_text(before), gallery.pictures(markers), strict=True):
             bare += piece + self.tokenizer.encode_trusted(marker)
-            tokens += piece + self.processor.expand(marker, [picture])
+            tokens += piece + gallery.processor.expand(marker, [picture])
         parts = self.tokenizer.encode(rest, texts, is_json=is_json, opening="")
         return prepend_images(gallery.prompt_start(markers, marker * len(markers), bare, tokens), parts)
 
@@ -115,7 +101,6 @@ def _kind(question: Question) -> Kind:
 
 
 def _option(kind: Kind, name: str, description: Content | None) -> str:
-    text = "" if description is None else as_text(description)
-    line = text if kind == "score" else f"{name}: {text}" if text else name
+    line = text_of(description) if kind == "score" else described(name, description)
     # An option is one line, or its second one could pass for another option.
     return json.dumps(line, ensure_ascii=False) if "\n" in line or "\r" in line else line

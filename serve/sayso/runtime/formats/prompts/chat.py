@@ -1,7 +1,8 @@
 """Prompts in a model's chat template: a system message, then a user message of images, the state and a question."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from typing import Any
@@ -13,7 +14,8 @@ from sayso.errors import one_line
 from sayso.runtime.calibration.scale import Scale
 from sayso.runtime.checkpoint.processor import Processor
 from sayso.runtime.checkpoint.source import Source
-from sayso.runtime.formats.planner import Plan
+from sayso.runtime.formats.family import Family
+from sayso.runtime.formats.plan import Plan
 from sayso.runtime.formats.prompts.placeholders import Gallery, numbered
 from sayso.runtime.formats.prompts.tokenizer import (
     Cut,
@@ -25,8 +27,6 @@ from sayso.runtime.formats.prompts.tokenizer import (
 )
 from sayso.runtime.prompts import Images, Prompt
 
-CUT = Cut("State:\n", "\n\nQuestion", ":\n")
-QUESTION_FIRST_CUT = Cut("Question:\n", "\n\nState", ":\n")
 # Without it, a chat model would reply to the state itself.
 QUESTION_FIRST_ENDING = "\n\nNow answer the question about this state."
 # Some templates print today's date, which would make replicas disagree. transformers passes them no function of ours,
@@ -52,7 +52,7 @@ def render_chat(original: Any, messages: list[dict[str, Any]], chat_template: st
 class ChatTokenizer(PromptTokenizer):
     """Tokenizes inside a chat template. Unless `exact` is set, the system text may move into the user message."""
 
-    cut = CUT
+    cut = Cut("State:\n", "\n\nQuestion", ":\n")
 
     def __init__(self, source: Source, system: str, *, exact: bool) -> None:
         self._source, self._system, self._exact = source, system, exact
@@ -65,29 +65,24 @@ class ChatTokenizer(PromptTokenizer):
             raise source.refuse("tokenizer_config.json", "there is no chat_template, so this is not a chat model")
         before, after = self._around(0)
         super().__init__(original, self.cut, before, after)
-        self._before_state = self.encode_trusted(before + self._first_word)
+        self.before_state = self.encode_trusted(before + self._first_word)
         [(prefix, suffix)] = self.encode(_STATE, [_QUESTION])
         if prefix.tokens + suffix != self.encode_trusted(self._render(self.message(_STATE, _QUESTION), 0)):
             raise source.refuse("chat template", "cannot be tokenized with the user's text kept apart from it")
 
     def message(self, state: str, question: str) -> str:
         """Returns the user's message as text."""
-        return CUT.opening + state + CUT.joint + CUT.after_joint + question
+        return self.cut.opening + state + self.cut.joint + self.cut.after_joint + question
 
     def opening(self, images: int) -> str:
         """Returns the text before the message's first colon, in a prompt with this many images."""
         return self._around(images)[0] + self._first_word
 
-    def prepend_images(self, images: Images, parts: Sequence[Part]) -> list[Part]:
-        return prepend_images(images, parts, self._before_state)
-
     def check_images(self, processor: Processor) -> None:
         """Compares a prompt that is put together here with the processor's own."""
         pictures = [Image.new("RGB", (64, 64))]
-        tokens = processor.expand(self.opening(1), pictures)
-        [(prefix, suffix)] = self.prepend_images(
-            Images(b"", (), pictures, "", [], tokens), self.encode(_STATE, [_QUESTION])
-        )
+        images = Images(b"", (), pictures, "", [], processor.expand(self.opening(1), pictures))
+        [(prefix, suffix)] = prepend_images(images, self.encode(_STATE, [_QUESTION]), self.before_state)
         if prefix.tokens + suffix != processor.expand(self._render(self.message(_STATE, _QUESTION), 1), pictures):
             raise ValueError("its images cannot be tokenized apart from the user's text.")
 
@@ -129,10 +124,10 @@ class ChatTokenizer(PromptTokenizer):
 class QuestionFirstTokenizer(ChatTokenizer):
     """Writes the question before the state, so that the question is the prefix that prompts share."""
 
-    cut = QUESTION_FIRST_CUT
+    cut = Cut("Question:\n", "\n\nState", ":\n")
 
     def message(self, state: str, question: str) -> str:
-        return self.cut.opening + question + self.cut.joint + self.cut.after_joint + state + QUESTION_FIRST_ENDING
+        return super().message(question, state + QUESTION_FIRST_ENDING)
 
     def encode(
         self, state: str, questions: Sequence[str], *, is_json: bool = False, opening: str | None = None
@@ -154,13 +149,15 @@ class Wording:
     labels: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class ChatWriter:
+class Chat(Family):
+    """A family that asks each question in the chat template, and reads the answer's first token."""
+
     tokenizer: ChatTokenizer
-    word: Callable[[Question], Wording]
-    scale: Scale
-    processor: Processor | None = None
-    empty_state: str = ""
+    temperature: float
+    empty_state = ""
+
+    @abstractmethod
+    def word(self, question: Question) -> Wording: ...
 
     def write(self, request: Request, gallery: Gallery | None) -> list[Plan]:
         state, is_json = as_text(request.state) or self.empty_state, not isinstance(request.state, str)
@@ -170,11 +167,11 @@ class ChatWriter:
             parts = self._with_images(state, texts, is_json, gallery)
         else:
             parts = self.tokenizer.encode(state, texts, is_json=is_json)
-        return [Plan([Prompt(*part, w.labels)], self.scale) for part, w in zip(parts, wordings, strict=True)]
+        scale = Scale(self.temperature)
+        return [Plan([Prompt(*part, w.labels)], scale) for part, w in zip(parts, wordings, strict=True)]
 
     def _with_images(self, state: str, texts: list[str], is_json: bool, gallery: Gallery) -> list[Part]:
         """A prompt opens with the state's images and then its own question's, and its text names them by number."""
-        assert self.processor
         shared = [*gallery.unmentioned, *gallery.pattern.findall(state)]
         groups: dict[tuple[str, ...], list[int]] = {}
         for index, text in enumerate(texts):
@@ -186,12 +183,10 @@ class ChatWriter:
             named = [numbered(text, markers) for text in (state, *(texts[index] for index in indices))]
             encoded = self.tokenizer.encode(named[0], named[1:], is_json=is_json)
             if markers:
-                opening = self.tokenizer.opening(len(markers))
-                tokens = self.processor.expand(opening, gallery.pictures(markers))
-                images = gallery.prompt_start(markers, opening, self.tokenizer.encode_trusted(opening), tokens)
+                images = gallery.expand(markers, self.tokenizer.opening(len(markers)))
                 # Each prefix is about to get a copy of the images' tokens.
-                check_total(total + len(tokens) * len({prefix for prefix, _ in encoded}))
-                encoded = self.tokenizer.prepend_images(images, encoded)
+                check_total(total + len(images.tokens) * len({prefix for prefix, _ in encoded}))
+                encoded = prepend_images(images, encoded, self.tokenizer.before_state)
             check_total(total := total + sum(len(prefix.tokens) for prefix in {prefix for prefix, _ in encoded}))
             parts.update(zip(indices, encoded, strict=True))
         return [parts[index] for index in range(len(texts))]

@@ -40,10 +40,6 @@ class Encoder:
         except Exception as error:
             _LOG.warning("Prompts are tokenized more slowly, because fastokens cannot be used: %s", one_line(error))
 
-    @property
-    def is_fast(self) -> bool:
-        return self._fast is not None
-
     def __call__(self, texts: list[str]) -> list[list[int]]:
         if self._fast and _is_compared("".join(texts)):
             try:

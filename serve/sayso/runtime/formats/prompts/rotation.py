@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from sayso.core.decision import Question
-from sayso.runtime.prompts import Prompt
+from sayso.runtime.formats.plan import Plan
 
 T = TypeVar("T")
 
@@ -17,13 +17,24 @@ def shifts(question: Question, rotations: int) -> list[int]:
     return [turn * options // count for turn in range(count)]
 
 
-def rotated(question: Question, shift: int) -> Question:
-    return dataclasses.replace(question, options=dict(_turned(list(question.options.items()), shift)))
+def rotated(questions: Sequence[Question], rotations: int) -> tuple[Question, ...]:
+    return tuple(
+        dataclasses.replace(question, options=dict(_turned(list(question.options.items()), shift)))
+        for question in questions
+        for shift in shifts(question, rotations)
+    )
 
 
-def in_wire_order(prompt: Prompt, shift: int) -> Prompt:
-    """Returns a rotated question's prompt with its labels back in the order of the request's options."""
-    return dataclasses.replace(prompt, labels=tuple(_turned(prompt.labels, -shift)))
+def gathered(questions: Sequence[Question], plans: list[Plan], rotations: int) -> list[Plan]:
+    """Joins the plans of each question's rotations, with their labels back in the order of the request's options."""
+    written, joined = iter(plans), []
+    for question in questions:
+        turns = list(zip(shifts(question, rotations), written, strict=False))
+        prompts = [
+            dataclasses.replace(p, labels=tuple(_turned(p.labels, -by))) for by, each in turns for p in each.prompts
+        ]
+        joined.append(Plan(prompts, turns[0][1].scale))
+    return joined
 
 
 def _turned(items: Sequence[T], shift: int) -> list[T]:

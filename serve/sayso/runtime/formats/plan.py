@@ -1,0 +1,53 @@
+"""How one question is answered: its prompts, and how their outputs are read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sayso.core.answers import NO_FIT
+from sayso.core.decision import Question, Request, Verdict
+from sayso.runtime.calibration.fits import Match
+from sayso.runtime.calibration.scale import Scale, log_softmax
+from sayso.runtime.engines.base import Output
+from sayso.runtime.prompts import Prompt
+
+# Calibration files hold a hash of this request's prompts, so changing it would invalidate them all.
+SPECIMEN = Request(
+    "A state.",
+    (
+        Question("", "noul", "Is it?", {"false": None, "true": None}),
+        Question("", "noul", None, {"false": "Not so", "true": "So"}),
+        Question("", "choice", "Which?", {"one": "The first", "other": None}),
+        Question("", "score", "How much?", {"0": "Little", "1": "Much"}),
+    ),
+)
+# A language model's features are the logprobs of its first labels, after this question and this start of an answer.
+# Learned fits are right only for these three values.
+FEATURE_QUESTION = Question("features", "noul", "What is it about?", {"false": None, "true": None})
+FEATURE_ANSWER = 'In one word: "'
+FEATURE_LABELS = 256
+_UNSCALED = Scale(1.0)
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    prompts: list[Prompt]
+    scale: Scale = _UNSCALED
+    match: Match | None = None
+    # For a model with a head of its own: where each option's score is, among the scores of all the prompts in a row.
+    columns: tuple[int, ...] = ()
+
+    def readings(self, outputs: Sequence[Output]) -> list[Sequence[float]]:
+        """Turns the outputs of this plan's prompts into what its scale reads."""
+        if self.match and self.match.fit.head:
+            return [self.match.logits(outputs[0].features)]
+        if self.columns:
+            places = (divmod(column, len(outputs[0].values)) for column in self.columns)
+            return [log_softmax([outputs[prompt].values[at] for prompt, at in places])]
+        return [output.logprobs for output in outputs]
+
+    def answer(self, outputs: Sequence[Output]) -> tuple[list[float], Verdict]:
+        """Returns the probabilities, and what the question's fit makes of them."""
+        probabilities = self.scale.apply(self.readings(outputs))
+        if not self.match:
+            return probabilities, NO_FIT
+        return probabilities, self.match.verdict(probabilities, outputs[0].features if self.match.fit.gate else ())
