@@ -27,9 +27,9 @@ def _start(model: Path, engine_args: dict) -> tuple[float, float, float]:
     """Returns the largest gap, and the seconds of the check and of the whole start."""
     measured = []
 
-    async def timed_check(*args, block: int, is_fast: bool, **_) -> None:
+    async def timed_check(engine, weights, vocabulary, _, device: str) -> None:
         began = time.perf_counter()
-        gaps = await cache_check.measure(*args, block=block, is_fast=is_fast)
+        gaps = await cache_check.measure(engine, weights, vocabulary, device)
         measured.extend([max(gaps.values()), time.perf_counter() - began])
 
     began = time.perf_counter()

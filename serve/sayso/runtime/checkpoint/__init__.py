@@ -47,7 +47,7 @@ class Weights:
     def fetch(self) -> None:
         """Downloads the model's weights if need be, and makes the checks that need them."""
         self.backbone.fetch()
-        manifest.verify_weights(self.backbone.source)
+        manifest.verify(self.backbone.source, weights=True)
         if self.adapter:
             self.adapter.check_head_copy(self.backbone)
 

@@ -1,6 +1,8 @@
 """The model itself: a chat model, the base of an adapter, or an encoder."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -74,12 +76,9 @@ class Backbone:
                 raise self.source.refuse(name, "the file is missing; weights must be in safetensors")
 
     def _file_names(self) -> list[str]:
-        return self._shards() + ([self.vision_file] if self.vision_file else [])
-
-    def _shards(self) -> list[str]:
-        if self.source.has(_INDEX) and not self.source.has(_SINGLE_FILE):
-            return sorted(set(self.source.read_json(_INDEX).get("weight_map", {}).values())) or [_SINGLE_FILE]
-        return [_SINGLE_FILE]
+        is_sharded = self.source.has(_INDEX) and not self.source.has(_SINGLE_FILE)
+        shards = sorted(set(self.source.read_json(_INDEX).get("weight_map", {}).values())) if is_sharded else []
+        return (shards or [_SINGLE_FILE]) + ([self.vision_file] if self.vision_file else [])
 
     def head(self) -> "torch.Tensor":
         """Returns the language head's weights, which may be the embeddings."""
@@ -101,18 +100,12 @@ def read_backbone(source: Source, *, bare: bool = False) -> Backbone:
     import torch
     import transformers
 
-    _check_known(source)
-    try:
-        config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+    with _building(source, "a causal language model") as config:
         text = config.get_text_config()
         has_vision = text is not config and not config.is_encoder_decoder
         has_vision = has_vision and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         loader: Any = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
-        with torch.device("meta"):
-            model = loader.from_config(config, trust_remote_code=False)
-    except Exception as error:
-        reason = one_line(error).partition(" Model type should be")[0]
-        raise source.refuse(CONFIG, f"does not describe a causal language model ({reason})") from error
+        model = loader.from_config(config, trust_remote_code=False)
     language = (
         torch.nn.ModuleDict({"model": model.get_decoder(), HEAD: model.get_output_embeddings()})
         if has_vision
@@ -147,15 +140,10 @@ def read_encoder(source: Source, *, classifier: bool = False) -> Backbone:
     import torch
     import transformers
 
-    _check_known(source)
-    try:
-        config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+    with _building(source, "a text encoder") as config:
         loader: Any = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModel
-        with torch.device("meta"):
-            model = loader.from_config(config, trust_remote_code=False)
+        model = loader.from_config(config, trust_remote_code=False)
         embeddings = model.get_input_embeddings()
-    except Exception as error:
-        raise source.refuse(CONFIG, f"does not describe a text encoder ({one_line(error)})") from error
     if (config.is_encoder_decoder and not classifier) or hasattr(config, "text_config"):
         raise source.refuse(CONFIG, "describes a text encoder inside a larger model, which Sayso cannot run")
     positions = getattr(config, "max_position_embeddings", None)
@@ -181,11 +169,21 @@ def in_multimodal_model(tensor: str) -> str:
     return re.sub(r"^model\.(?!language_model\.|visual\.)", "model.language_model.", tensor)
 
 
-def _check_known(source: Source) -> None:
+@contextmanager
+def _building(source: Source, kind: str) -> Iterator[Any]:
+    """Yields the model's config. What is built from it meanwhile has no storage."""
+    import torch
     import transformers
 
     if (model_type := source.read_json(CONFIG).get("model_type")) not in list(transformers.CONFIG_MAPPING):
         raise source.refuse(CONFIG, f"transformers knows no model_type {model_type!r}, and no remote code is run")
+    try:
+        config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+        with torch.device("meta"):
+            yield config
+    except Exception as error:
+        reason = one_line(error).partition(" Model type should be")[0]
+        raise source.refuse(CONFIG, f"does not describe {kind} ({reason})") from error
 
 
 def _count(module: Any) -> int:

@@ -1,21 +1,28 @@
 """Downloads from the model hub, and says why when that fails."""
 
+from functools import partial
 from pathlib import Path
 
 from sayso.errors import CheckpointError, one_line
 from sayso.runtime.checkpoint.busy import is_busy, retry_while_busy
 
 
-def download(name: str, revision: str | None, patterns: list[str], *, shown_as: str) -> Path:
-    """Returns the download's folder. A busy hub is asked again, and the files that have arrived are kept."""
+def download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """Returns the repository's folder. A busy hub is asked again, and the files that have arrived are kept."""
     from huggingface_hub import snapshot_download
 
+    repository, inner = split(name)
+    fetch = partial(snapshot_download, repository, revision=revision, allow_patterns=[inner + p for p in patterns])
     try:
-        return retry_while_busy(
-            lambda: Path(snapshot_download(name, revision=revision, allow_patterns=patterns)), _status, "hub", name
-        )
+        return Path(retry_while_busy(fetch, _status, "hub", repository))
     except Exception as error:
-        raise CheckpointError(f"Model {shown_as} {_explain(error, revision)}") from error
+        raise CheckpointError(f"Model {name} {_explain(error, revision)}") from error
+
+
+def split(name: str) -> tuple[str, str]:
+    """Returns the repository's name, and what the names of the model's files begin with there."""
+    parts = name.split("/")
+    return "/".join(parts[:2]), "".join(f"{part}/" for part in parts[2:])
 
 
 def _status(error: BaseException | None) -> int:

@@ -16,12 +16,14 @@ def is_present(source: Source) -> bool:
     return (source.folder / MANIFEST).exists()
 
 
-def verify(source: Source) -> str | None:
-    """Checks every listed file except a whole model's weights. Returns the release's id, if it has a manifest."""
+def verify(source: Source, *, weights: bool = False) -> str | None:
+    """Checks a whole model's `weights`, or all the other listed files. Returns the release's id, if it has one."""
     if not is_present(source):
         return None
-    release_id, files = _read(source)
-    _verify_files(source, {name: digest for name, digest in files.items() if not _WEIGHTS.fullmatch(name)})
+    release_id, listed = _read(source)
+    source.fetch(names := [name for name in listed if bool(_WEIGHTS.fullmatch(name)) == weights])
+    for name in names:
+        _verify_file(source, name, listed[name])
     return release_id
 
 
@@ -30,11 +32,6 @@ def require_listed(source: Source, names: Iterable[str]) -> None:
     for name in names:
         if PurePosixPath(name) not in listed:
             raise source.refuse(MANIFEST, f"files does not list {name}, so it cannot be verified")
-
-
-def verify_weights(source: Source) -> None:
-    if is_present(source):
-        _verify_files(source, {name: digest for name, digest in _read(source)[1].items() if _WEIGHTS.fullmatch(name)})
 
 
 def _read(source: Source) -> tuple[str, dict[str, object]]:
@@ -49,12 +46,6 @@ def _read(source: Source) -> tuple[str, dict[str, object]]:
         if path.is_absolute() or ".." in path.parts or "\\" in name or "\0" in name:
             raise source.refuse(MANIFEST, f"the name {name!r} leaves the release's folder")
     return release_id, files
-
-
-def _verify_files(source: Source, files: dict[str, object]) -> None:
-    source.fetch(files)
-    for name, expected in files.items():
-        _verify_file(source, name, expected)
 
 
 def _verify_file(source: Source, name: str, expected: object) -> None:

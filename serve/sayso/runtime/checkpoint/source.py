@@ -54,7 +54,7 @@ class Source:
 
     def _download(self, patterns: list[str]) -> None:
         if self.revision and patterns:
-            download = bucket.download if is_bucket(self.name) else _download_from_hub
+            download = bucket.download if is_bucket(self.name) else hub.download
             download(self.name, self.revision, patterns)
 
     def has(self, name: str) -> bool:
@@ -115,18 +115,7 @@ def resolve(name: str, revision: str | None = None) -> Source:
         raise CheckpointError(
             f"Model {name} is neither a folder nor a hub name like owner/model, nor s3://BUCKET/PREFIX."
         )
-    snapshot, inner = _download_from_hub(name, revision, _DESCRIPTIVE_FILES), _split(name)[1]
+    snapshot, (repository, inner) = hub.download(name, revision, _DESCRIPTIVE_FILES), hub.split(name)
     if not (snapshot / inner).is_dir():
-        raise CheckpointError(f"Model {_split(name)[0]} has no model in a folder named {inner.rstrip('/')}.")
+        raise CheckpointError(f"Model {repository} has no model in a folder named {inner.rstrip('/')}.")
     return Source(name, snapshot.name, snapshot / inner).with_vocabulary()
-
-
-def _split(name: str) -> tuple[str, str]:
-    """Returns the repository's name, and what the names of the model's files begin with there."""
-    parts = name.split("/")
-    return "/".join(parts[:2]), "".join(f"{part}/" for part in parts[2:])
-
-
-def _download_from_hub(name: str, revision: str | None, patterns: list[str]) -> Path:
-    repository, inner = _split(name)
-    return hub.download(repository, revision, [inner + pattern for pattern in patterns], shown_as=name)

@@ -59,14 +59,7 @@ class LlamaServerEngine(CompletionEngine):
         lora = [
             {"id": a["id"], "scale": 1.0 if name == chosen else 0.0} for a, name in zip(loaded, adapters, strict=True)
         ]
-
-        async def tokenize(text: str) -> Any:
-            return (await server.post("/tokenize", {"content": text, "add_special": False}))["tokens"]
-
-        async def detokenize(tokens: list[int]) -> str:
-            return str((await server.post("/detokenize", {"tokens": tokens}))["content"])
-
-        await remote.check_tokenizer(weights, tokenizer, tokenize, detokenize)
+        await remote.check_tokenizer(server, weights, tokenizer, "content", add_special=False)
         weights = dataclasses.replace(
             weights,
             context_limit=min(weights.context_limit, props["default_generation_settings"]["n_ctx"]),

@@ -14,8 +14,8 @@ _COUNTED_LOGPROB = -14.0
 
 def read_vllm(body: Any, vocabulary: int, prompt_tokens: int) -> tuple[dict[int, float], int | None]:
     """Returns the logprobs by token, and the number of cached tokens if the server tells it."""
-    logprobs = _field(_only(_field(body, "choices"), "choices"), "logprobs")
-    sampled, value, top = (_only(_field(logprobs, name), name) for name in ("tokens", "token_logprobs", "top_logprobs"))
+    logprobs = _field(_only(body, "choices"), "logprobs")
+    sampled, value, top = (_only(logprobs, name) for name in ("tokens", "token_logprobs", "top_logprobs"))
     if not isinstance(top, dict):
         raise BadReplyError("The engine's top_logprobs is no map of tokens.")
     entries = _entries(((_token_id(name), entry) for name, entry in top.items()), vocabulary)
@@ -34,7 +34,7 @@ def read_llama(body: Any, vocabulary: int, prompt_tokens: int | None, forced: in
 
     A token that it was `forced` to sample may be outside them.
     """
-    step = _only(_field(body, "completion_probabilities"), "completion_probabilities")
+    step = _only(body, "completion_probabilities")
     if not isinstance(top := _field(step, "top_logprobs"), list):
         raise BadReplyError("The engine's top_logprobs is no array.")
     entries = _entries(((_field(entry, "id"), _field(entry, "logprob")) for entry in top), vocabulary)
@@ -59,8 +59,8 @@ def _field(value: Any, name: str) -> Any:
     return value[name]
 
 
-def _only(values: Any, name: str) -> Any:
-    if not isinstance(values, list) or len(values) != 1:
+def _only(value: Any, name: str) -> Any:
+    if not isinstance(values := _field(value, name), list) or len(values) != 1:
         raise BadReplyError(f"The engine's {name} should be an array of length 1, for the one token asked for.")
     return values[0]
 

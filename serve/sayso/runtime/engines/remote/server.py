@@ -3,7 +3,7 @@
 import asyncio
 import json
 import os
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import aiohttp
@@ -117,17 +117,17 @@ def choose(weights: Weights, bases: Sequence[str], adapters: Sequence[str], name
     return candidates[0]
 
 
-async def check_tokenizer(
-    weights: Weights,
-    tokenizer: Vocabulary,
-    tokenize: Callable[[str], Awaitable[Any]],
-    detokenize: Callable[[list[int]], Awaitable[str]],
-) -> None:
-    """Prompts are sent as ids, so the labels and a spread of other ids must mean the same text on the server."""
+async def check_tokenizer(server: Server, weights: Weights, tokenizer: Vocabulary, field: str, **more: Any) -> None:
+    """Prompts are sent as ids, so the labels and a spread of other ids must mean the same text on the server.
+
+    `field` is the server's name for a text, and `more` goes into both of its requests.
+    """
     spread = range(0, weights.backbone.vocabulary, max(1, weights.backbone.vocabulary // _SAMPLED_TOKENS))
     # Servers differ in how they write control tokens, single bytes and spaces.
     words = [token for token in spread if (text := tokenizer.decode([token]).strip()).isascii() and text.isalnum()]
     sample = [*weights.labels, *words]
-    is_same = await tokenize(_SENTENCE) == tokenizer.encode_trusted(_SENTENCE)
-    if not is_same or "".join((await detokenize(sample)).split()) != "".join(tokenizer.decode(sample).split()):
+    tokens = (await server.post("/tokenize", {field: _SENTENCE, **more}))["tokens"]
+    text = (await server.post("/detokenize", {"tokens": sample, **more}))[field]
+    is_same = "".join(text.split()) == "".join(tokenizer.decode(sample).split())
+    if not is_same or tokens != tokenizer.encode_trusted(_SENTENCE):
         raise EngineError(f"Its tokenizer is not that of {weights.backbone.source.name}. Does it run another model?")

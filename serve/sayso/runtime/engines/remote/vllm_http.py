@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Self
 
 from packaging.version import InvalidVersion, Version
 from prometheus_client.parser import text_string_to_metric_families
@@ -46,7 +46,6 @@ class VllmHttpEngine(BlockCacheEngine):
         unit_size = (int(unit) if unit.isdecimal() else block_size) if resumes else None
         super().__init__(vllm_args.MAX_LABELS, unit_size, block_size, int(cache["num_gpu_blocks"]))
         self._server, self._model, self._vocabulary = server, model, weights.backbone.vocabulary
-        self._has_warned = False
         if unit_size and unit_size < block_size:
             logging.getLogger("sayso").warning(
                 "The vLLM server has --prefix-match-unit, which can crash it on a GPU. Start it without that flag."
@@ -63,15 +62,7 @@ class VllmHttpEngine(BlockCacheEngine):
         adapters = [card["id"] for card in cards if card.get("parent")]
         # Several names of one base are the same model.
         model = remote.choose(weights, [card["id"] for card in (bases if named else bases[:1])], adapters, named)
-
-        async def tokenize(text: str) -> Any:
-            asked = {"model": model, "prompt": text, "add_special_tokens": False}
-            return (await server.post("/tokenize", asked))["tokens"]
-
-        async def detokenize(tokens: list[int]) -> str:
-            return str((await server.post("/detokenize", {"model": model, "tokens": tokens}))["prompt"])
-
-        await remote.check_tokenizer(weights, tokenizer, tokenize, detokenize)
+        await remote.check_tokenizer(server, weights, tokenizer, "prompt", model=model, add_special_tokens=False)
         limit = min(weights.context_limit, bases[0].get("max_model_len") or weights.context_limit)
         if (lora := weights.adapter) and model in adapters and (lora is ELSEWHERE or HEAD in lora.layers):
             await _check_head_is_applied(server, model, weights.labels[0])
@@ -84,8 +75,8 @@ class VllmHttpEngine(BlockCacheEngine):
             request["cache_salt"] = prompt.prefix.salt
         body = await self._server.post("/v1/completions", request)
         logprobs, cached = read_vllm(body, self._vocabulary, len(prompt))
-        if cached is None and not self._has_warned:
-            self._has_warned = True
+        # The start has the first reply, so this is said once.
+        if cached is None and not self.progress:
             logging.getLogger("sayso").warning(
                 "The vLLM server does not report cached tokens, so all count as computed. "
                 "Start it with --enable-prompt-tokens-details."

@@ -8,12 +8,13 @@ import asyncio
 import random
 import secrets
 import statistics
+from typing import Any
 
 from sayso.errors import EngineError
 from sayso.runtime.checkpoint import Weights
 from sayso.runtime.engines.base import Vocabulary
-from sayso.runtime.engines.completions import CompletionEngine
 from sayso.runtime.engines.replies import logprob
+from sayso.runtime.engines.vllm.block_cache import BlockCacheEngine
 from sayso.runtime.engines.vllm.plugins.scheduler import SECOND_SNAPSHOT_BLOCKS
 from sayso.runtime.prompts import Prefix, Prompt
 
@@ -23,37 +24,34 @@ TOLERANCES = {"float32": 0.02, "float16": 0.05, "bfloat16": 0.1, "quantized": 0.
 QUESTION = " Late?"
 _THINGS = ("lamp", "chair", "kettle", "printer", "jacket", "bicycle", "mirror", "ladder")
 _EVENTS = ("arrived broken", "was sent back", "is still missing", "came on time", "was paid twice", "got wet")
+_PLAIN_CACHES = ("auto", "float16", "bfloat16")
+_WITHOUT_OUR_SCHEDULER = 'To turn off what Sayso changes in that cache, put "scheduler_cls": null in engine_args.'
+_WITHOUT_THE_CACHE = 'To turn the cache off, put "enable_prefix_caching": false in engine_args.'
 
 
-async def check(
-    engine: CompletionEngine,
-    weights: Weights,
-    vocabulary: Vocabulary,
-    *,
-    block: int,
-    is_fast: bool,
-    precision: str,
-    remedy: str,
-) -> None:
-    """Raises `EngineError`, ending in `remedy`, if two answers are further apart than `precision` explains."""
-    for case, found in (await measure(engine, weights, vocabulary, block=block, is_fast=is_fast)).items():
-        if found > (tolerance := TOLERANCES[precision]):
+async def check(engine: BlockCacheEngine, weights: Weights, vocabulary: Vocabulary, config: Any, device: str) -> None:
+    """Raises `EngineError` if two answers are further apart than rounding explains. `config` is vLLM's."""
+    # Sayso changes only a hybrid model's cache, and on a CPU, checking another model would slow its start.
+    if not config.cache_config.enable_prefix_caching or not (engine.snapshot_unit or device == "cuda"):
+        return
+    is_quantized = config.model_config.quantization or config.cache_config.cache_dtype not in _PLAIN_CACHES
+    tolerance = TOLERANCES["quantized" if is_quantized else engine.precision.removeprefix("torch.")]
+    remedy = _WITHOUT_OUR_SCHEDULER if config.scheduler_config.scheduler_cls else _WITHOUT_THE_CACHE
+    for case, found in (await measure(engine, weights, vocabulary, device)).items():
+        if found > tolerance:
             raise EngineError(
                 f"vLLM's cache gives wrong answers here. For {case}, one question's logprobs changed by {found:.0%} "
                 f"of their spread, and rounding explains at most {tolerance:.0%}. {remedy}"
             )
 
 
-async def measure(
-    engine: CompletionEngine, weights: Weights, vocabulary: Vocabulary, *, block: int, is_fast: bool
-) -> dict[str, float]:
+async def measure(engine: BlockCacheEngine, weights: Weights, vocabulary: Vocabulary, device: str) -> dict[str, float]:
     """Asks one question about a state as it grows. Returns, by case, the gap to the first answer at that length.
 
-    An engine that `is_fast` also computes each length cold, and grows the state by several blocks. On a CPU that would
-    multiply the cost.
+    A GPU also computes each length cold, and grows the state by several blocks. On a CPU that would multiply the cost.
     """
     question, labels = vocabulary.encode_trusted(QUESTION), weights.labels[: engine.max_labels]
-    unit = engine.snapshot_unit or block
+    block, unit, is_fast = engine.block_size, engine.snapshot_unit or engine.block_size, device == "cuda"
     short, grown = max(block - unit, unit), block + unit
     # The case, the state's length, and whether the state stays in the cache.
     steps = [("a new state", short, True), ("a cached state", short, False)]

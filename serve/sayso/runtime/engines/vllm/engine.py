@@ -6,7 +6,8 @@ import itertools
 import logging
 import pickle
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -30,9 +31,6 @@ _ADAPTER_ID = 1
 # On a GPU, Triton compiles two kernels for each new power of two of labels, and the request waits for that. So labels
 # are padded to one of these counts, and each count is asked once at the start.
 _LABEL_COUNTS = (8, 32, vllm_args.MAX_LABELS)
-_PLAIN_CACHES = ("auto", "float16", "bfloat16")
-_WITHOUT_OUR_SCHEDULER = 'To turn off what Sayso changes in that cache, put "scheduler_cls": null in engine_args.'
-_WITHOUT_THE_CACHE = 'To turn the cache off, put "enable_prefix_caching": false in engine_args.'
 
 
 class VllmEngine(BlockCacheEngine):
@@ -61,104 +59,55 @@ class VllmEngine(BlockCacheEngine):
 
     @classmethod
     async def start(
-        cls,
-        weights: Weights,
-        vocabulary: Vocabulary,
-        settings: ModelSettings,
-        device: str,
-        export: Export | None = None,
+        cls, weights: Weights, vocabulary: Vocabulary, settings: ModelSettings, device: str, export: Export | None
     ) -> Self:
         merging.check(weights, settings)
         vllm_args.set_environment(device)
         # vLLM reads an adapter's files once, and keeps it.
-        with tempfile.TemporaryDirectory(prefix="sayso-adapter-") as folder:
+        with tempfile.TemporaryDirectory(prefix="sayso-adapter-") as folder, ExitStack() as on_failure:
             if weights.adapter and weights.adapter.needs_renaming and not merging.should_merge(weights, settings):
                 adapter = vllm_adapter.rewrite(weights, weights.adapter, Path(folder))
                 weights = dataclasses.replace(weights, adapter=adapter)
-            return await cls._start(weights, vocabulary, settings, device, export)
-
-    @classmethod
-    async def _start(
-        cls, weights: Weights, vocabulary: Vocabulary, settings: ModelSettings, device: str, export: Export | None
-    ) -> Self:
-        from vllm.usage.usage_lib import UsageContext
-        from vllm.v1.engine.async_llm import AsyncLLM
-
-        try:
-            arguments = _arguments(weights, settings, device)
-            # On a GPU, the offline class's large batches suit prefill. A CPU gains little beyond the server's 2,048
-            # tokens, and a new request waits for the step that is running.
-            usage = UsageContext.OPENAI_API_SERVER if device == "cpu" else UsageContext.LLM_CLASS
-            options: dict[str, Any] = {"usage_context": usage}
-            if export:
-                arguments.served_model_name = export.model
-                options["stat_loggers"] = [_stat_logger(export)]
-            engine = cls(AsyncLLM.from_engine_args(arguments, **options), weights)
-        except SaysoError:
-            raise
-        except Exception as error:
-            raise EngineError(f"vLLM did not start: {one_line(error)}") from error
-        try:
-            if weights.adapter and engine._adapter:
-                await engine._load_adapter(weights.adapter)
-            elif weights.adapter and not all(await engine._llm.collective_rpc("sayso_has_merged")):
-                raise EngineError("vLLM loaded the base model without its adapter. Set merge_adapter to false.")
-            speeds_up_cpu = device == "cpu" and arguments.worker_extension_cls == vllm_args.EXTENSION
-            if speeds_up_cpu and engine.snapshot_unit:
-                await engine._llm.collective_rpc("sayso_copy_whole_blocks")
-            if weights.scorer:
-                await engine._attach_scorer()
-            elif weights.causal and device == "cuda":
-                await engine._compile_label_kernels()
-            elif weights.causal and speeds_up_cpu:
-                await engine._llm.collective_rpc("sayso_cut_head", args=(weights.labels,))
-            await engine._check_cache(weights, vocabulary, device)
-        except BaseException:
-            engine.close()
-            raise
+            with _explaining("vLLM did not start"):
+                engine = cls(_launch(_arguments(weights, settings, device), device, export), weights)
+            on_failure.callback(engine.close)
+            await engine._prepare(weights, device)
+            await cache_check.check(engine, weights, vocabulary, engine._llm.vllm_config, device)
+            on_failure.pop_all()
         return engine
 
+    async def _prepare(self, weights: Weights, device: str) -> None:
+        if weights.adapter and self._adapter:
+            await self._load_adapter(weights.adapter)
+        elif weights.adapter and not all(await self._llm.collective_rpc("sayso_has_merged")):
+            raise EngineError("vLLM loaded the base model without its adapter. Set merge_adapter to false.")
+        extension = self._llm.vllm_config.parallel_config.worker_extension_cls
+        speeds_up_cpu = device == "cpu" and extension == vllm_args.EXTENSION
+        if speeds_up_cpu and self.snapshot_unit:
+            await self._llm.collective_rpc("sayso_copy_whole_blocks")
+        if weights.scorer:
+            with _explaining("vLLM did not load the model's head"):
+                await self._llm.collective_rpc("sayso_attach_scorer", args=(pickle.dumps(self._scorer),))
+            self._task = next(task for task in await self._llm.get_supported_tasks() if task.startswith("token_"))
+        elif weights.causal and device == "cuda":
+            await self._compile_label_kernels()
+        elif weights.causal and speeds_up_cpu:
+            await self._llm.collective_rpc("sayso_cut_head", args=(weights.labels,))
+
     async def _load_adapter(self, adapter: Adapter) -> None:
-        try:
+        with _explaining("vLLM did not load the adapter"):
             await self._llm.add_lora(self._adapter)
             unapplied = (await self._llm.collective_rpc("sayso_unapplied_layers", args=(_ADAPTER_ID,)))[0]
-        except Exception as error:
-            raise EngineError(f"vLLM did not load the adapter: {one_line(error)}") from error
         if unapplied:
             raise CheckpointError(
                 f"{adapter.folder}: vLLM would silently drop {len(unapplied)} of the adapter's layers, such as "
                 f"{unapplied[0]}. Leave lora_target_modules and enable_lora_embedding_modules out of engine_args."
             )
 
-    async def _attach_scorer(self) -> None:
-        try:
-            await self._llm.collective_rpc("sayso_attach_scorer", args=(pickle.dumps(self._scorer),))
-        except Exception as error:
-            raise EngineError(f"vLLM did not load the model's head: {one_line(error)}") from error
-        self._task = next(task for task in await self._llm.get_supported_tasks() if task.startswith("token_"))
-
     async def _compile_label_kernels(self) -> None:
         label = self._labels[0]
         for count in _LABEL_COUNTS:
             await self.complete(Prompt(Prefix([label]), [label], (label,)), [label] * count)
-
-    async def _check_cache(self, weights: Weights, vocabulary: Vocabulary, device: str) -> None:
-        config, is_fast = self._llm.vllm_config, device == "cuda"
-        # Sayso changes only a hybrid model's cache, and on a CPU, checking another model would slow its start.
-        if not config.cache_config.enable_prefix_caching or not (self.snapshot_unit or is_fast):
-            return
-        is_quantized = config.model_config.quantization or config.cache_config.cache_dtype not in _PLAIN_CACHES
-        precision = "quantized" if is_quantized else str(config.model_config.dtype).removeprefix("torch.")
-        remedy = _WITHOUT_OUR_SCHEDULER if config.scheduler_config.scheduler_cls else _WITHOUT_THE_CACHE
-        await cache_check.check(
-            self,
-            weights,
-            vocabulary,
-            block=self.block_size,
-            is_fast=is_fast,
-            precision=precision,
-            remedy=remedy,
-        )
 
     async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: int = 0) -> Reply:
         from vllm.inputs import tokens_input
@@ -193,8 +142,7 @@ class VllmEngine(BlockCacheEngine):
             skip_clone=True,
             extra_args={vllm_scheduler.KEEP: keep, vllm_scheduler.STATE: len(prompt.prefix.tokens)},
         )
-        outputs = self._llm.generate(request, params, str(next(self._request_ids)), lora_request=self._adapter)
-        output = [output async for output in outputs][-1]
+        output = await self._ask(self._llm.generate, request, params)
         logprobs = {label: entry.logprob for label, entry in output.outputs[0].logprobs[0].items()}
         return Reply(logprobs, output.num_cached_tokens or 0)
 
@@ -211,18 +159,20 @@ class VllmEngine(BlockCacheEngine):
             vllm_args.TAIL: tail if prompt.marks else 1,
         }
         params = PoolingParams(task=self._task, skip_reading_prefix_cache=False, extra_kwargs=asked)
-        outputs = self._llm.encode(request, params, str(next(self._request_ids)), lora_request=self._adapter)
-        output = [output async for output in outputs][-1]
+        output = await self._ask(self._llm.encode, request, params)
         return Reply({}, output.num_cached_tokens or 0, values=output.outputs.data.tolist())
 
     async def _classify(self, request: Any, labels: Sequence[int]) -> Reply:
         from vllm import PoolingParams
 
         params = PoolingParams(task="classify", use_activation=False)
-        outputs = self._llm.encode(request, params, str(next(self._request_ids)))
-        logits = [output async for output in outputs][-1].outputs.data
+        logits = (await self._ask(self._llm.encode, request, params)).outputs.data
         logprobs = dict(zip(self._labels, logits.double().log_softmax(-1).tolist(), strict=True))
         return Reply({label: logprobs[label] for label in labels}, 0)
+
+    async def _ask(self, method: Any, request: Any, params: Any) -> Any:
+        outputs = method(request, params, str(next(self._request_ids)), lora_request=self._adapter)
+        return [output async for output in outputs][-1]
 
     async def check(self) -> None:
         if self._llm.errored:
@@ -242,14 +192,29 @@ def _processes(llm: Any) -> list[psutil.Process]:
     return [process for core in cores for process in (core, *core.children(recursive=True))]
 
 
-def _stat_logger(export: Export) -> Any:
-    if export.through_ray:
-        from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
+@contextmanager
+def _explaining(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except SaysoError:
+        raise
+    except Exception as error:
+        raise EngineError(f"{failure}: {one_line(error)}") from error
 
-        return RayPrometheusStatLogger
-    from vllm.v1.metrics.loggers import PrometheusStatLogger
 
-    return PrometheusStatLogger
+def _launch(arguments: Any, device: str, export: Export | None) -> Any:
+    from vllm.usage.usage_lib import UsageContext
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.metrics.loggers import PrometheusStatLogger as Logger
+
+    if export and export.through_ray:
+        from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger as Logger
+    if export:
+        arguments.served_model_name = export.model
+    # On a GPU, the offline class's large batches suit prefill. A CPU gains little beyond the server's 2,048 tokens,
+    # and a new request waits for the step that is running.
+    usage = UsageContext.OPENAI_API_SERVER if device == "cpu" else UsageContext.LLM_CLASS
+    return AsyncLLM.from_engine_args(arguments, usage_context=usage, stat_loggers=[Logger] if export else None)
 
 
 def _arguments(weights: Weights, settings: ModelSettings, device: str) -> Any:
