@@ -1,11 +1,11 @@
 """Engines that compute nothing, so that what is measured is everything around it."""
 
 import asyncio
-from collections.abc import Sequence
 from typing import Any
 
 from sayso.operation.settings import ModelSettings
-from sayso.runtime.engines.completions import CompletionEngine, Reply
+from sayso.runtime.engines.base import Output
+from sayso.runtime.engines.completions import CompletionEngine
 from sayso.runtime.formats import open_checkpoint
 from sayso.runtime.prompts import Prompt
 from sayso.runtime.replica.replica import Replica
@@ -26,11 +26,11 @@ class InstantEngine(CompletionEngine):
     def footprint(self, tokens: int) -> float:
         return tokens / _CACHE_TOKENS
 
-    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: int = 0) -> Reply:
+    async def complete(self, prompt: Prompt, *, keep: int = 0) -> Output:
         # A prefix request has one label.
-        cached = 0 if len(labels) == 1 else len(prompt.prefix.tokens)
-        self.turnover += (len(prompt) - cached) / _CACHE_TOKENS
-        return Reply(dict.fromkeys(labels, -8.0), cached)
+        computed = len(prompt if len(prompt.labels) == 1 else prompt.suffix)
+        self.turnover += computed / _CACHE_TOKENS
+        return Output([-8.0] * len(prompt.labels), computed_tokens=computed)
 
     def close(self) -> None:
         pass
@@ -41,9 +41,9 @@ class PacedEngine(InstantEngine):
 
     _free_at = 0.0
 
-    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: int = 0) -> Reply:
-        reply, now = await super().complete(prompt, labels), asyncio.get_running_loop().time()
-        self._free_at = max(self._free_at, now) + (len(prompt) - reply.cached_tokens) / PACED_TOKENS_A_SECOND
+    async def complete(self, prompt: Prompt, *, keep: int = 0) -> Output:
+        reply, now = await super().complete(prompt), asyncio.get_running_loop().time()
+        self._free_at = max(self._free_at, now) + reply.computed_tokens / PACED_TOKENS_A_SECOND
         await asyncio.sleep(self._free_at - now)
         return reply
 

@@ -2,7 +2,8 @@
 
 import asyncio
 
-from sayso.runtime.engines.completions import CompletionEngine, Reply
+from sayso.runtime.engines.base import Output
+from sayso.runtime.engines.completions import CompletionEngine
 
 
 class ScriptedEngine(CompletionEngine):
@@ -23,11 +24,11 @@ class ScriptedEngine(CompletionEngine):
     def footprint(self, tokens):
         return tokens / self.cache_tokens
 
-    async def complete(self, prompt, labels, *, keep=0):
+    async def complete(self, prompt, *, keep=0):
         self.salts.append(prompt.prefix.salt)
         tokens = tuple(prompt.tokens)
         cached = max((len(c) for c in self.snapshots if tokens[:-1][: len(c)] == c), default=0)
-        self.calls.append((len(tokens), cached, len(labels)))
+        self.calls.append((len(tokens), cached, len(prompt.labels)))
         self.running += 1
         try:
             await asyncio.sleep(self.seconds)
@@ -36,7 +37,7 @@ class ScriptedEngine(CompletionEngine):
             self.running -= 1
         if keep and (unit := self.snapshot_unit):
             self.snapshots.add(tokens[: (len(tokens) - 1) // unit * unit])
-        reply = Reply({label: -8.0 - label % 7 for label in labels}, cached)
+        reply = Output([-8.0 - label % 7 for label in prompt.labels], computed_tokens=len(tokens) - cached)
         return self.fault(reply) if self.fault else reply
 
     def close(self):

@@ -42,7 +42,7 @@ def of_vllm(reply, labels, vocabulary):
             for name in ("tokens", "token_logprobs", "top_logprobs")
         ),
         put(read["top_logprobs"], 0, [None, [], "x"], "no map"),
-        put(read["top_logprobs"], 0, without, "lacks the label|not that of its entry"),
+        put(read["top_logprobs"], 0, without, "no number for the token|not that of its entry"),
         put(read["tokens"], 0, [*malformed, 7, None], "placeholder"),
         st.sampled_from(malformed).map(lambda name: (top, name, -30.0, "placeholder")),
         st.integers(vocabulary, 10**9).map(lambda token: (top, f"token_id:{token}", -30.0, "outside the vocabulary")),

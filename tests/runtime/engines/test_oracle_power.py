@@ -1,14 +1,13 @@
 """The oracle tests can fail: each fault that they exist for lands outside even the bfloat16 bound."""
 
-import dataclasses
 import math
 
 import pytest
 
 from sayso import Decider
 from sayso.runtime.engines import replies
-from sayso.runtime.engines.base import Job
-from sayso.runtime.engines.completions import CompletionEngine, Reply
+from sayso.runtime.engines.base import Job, Output
+from sayso.runtime.engines.completions import CompletionEngine
 from sayso.runtime.engines.transformers.engine import TransformersEngine
 from tests import releases, samples
 from tests.oracle import BFLOAT16, FLOAT32, agrees, vector
@@ -30,10 +29,10 @@ class InChunks(CompletionEngine):
         super().__init__(128, None)
         self.model = TransformersEngine(*arguments)
 
-    async def complete(self, prompt, labels, *, keep=0):
-        [output] = (await self.model.run(Job([dataclasses.replace(prompt, labels=labels)]))).outputs
+    async def complete(self, prompt, *, keep=0):
+        [output] = (await self.model.run(Job([prompt]))).outputs
         total = math.log(sum(map(math.exp, output.logprobs))) if self.normalises else 0
-        return Reply({label: p - total for label, p in zip(labels, output.logprobs, strict=True)}, 0)
+        return Output([p - total for p in output.logprobs], computed_tokens=len(prompt))
 
     def close(self):
         self.model.close()

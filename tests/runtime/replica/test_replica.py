@@ -6,7 +6,7 @@ import pytest
 
 from sayso import EngineError, TooLongError
 from sayso.operation.settings import ModelSettings
-from sayso.runtime.engines.completions import Reply
+from sayso.runtime.engines.base import Output
 from sayso.runtime.replica.replica import Replica
 from sayso.runtime.scheduler.limits import Limits
 from tests import samples
@@ -68,7 +68,7 @@ class TestRepeats:
             assert (await decide({"q": question}, state)).usage.computed_tokens > 0
 
     async def test_a_refused_reply_is_not_kept(self, decide, engine):
-        engine.fault = lambda reply: Reply({}, 0) if len(reply.logprobs) == 3 else reply
+        engine.fault = lambda reply: Output([]) if len(reply.logprobs) == 3 else reply
         with pytest.raises(EngineError):
             await decide({"q": samples.choice(3)}, "Wet.")
         engine.fault = None

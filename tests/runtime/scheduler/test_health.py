@@ -7,14 +7,14 @@ import pytest
 
 from sayso import EngineError
 from sayso.errors import EngineCrashError, UnanswerableError
-from sayso.runtime.engines.completions import Reply
+from sayso.runtime.engines.base import Output
 from tests.clock import simulated
 from tests.runtime.scheduler.rig import PROBE_LABELS, Rig
 from tests.scripted import ScriptedEngine
 
 
 def spoilt(reply, value=math.nan):
-    return Reply(dict.fromkeys(reply.logprobs, value), 0)
+    return Output([value] * len(reply.logprobs))
 
 
 def failing(times, kind=EngineError):

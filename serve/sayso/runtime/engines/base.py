@@ -37,6 +37,8 @@ class Output:
     chunks: int = 1
     # A prompt without labels gets these instead: the scores of the model's own head, or its features.
     values: Sequence[float] = ()
+    # The first prompt that needs a shared token pays for it.
+    computed_tokens: int = 0
 
     @property
     def features(self) -> Sequence[float]:

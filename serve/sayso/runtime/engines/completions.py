@@ -3,29 +3,15 @@
 import asyncio
 import dataclasses
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from sayso.errors import BadReplyError
 from sayso.runtime.engines.base import Engine, Job, JobResult, Output
 from sayso.runtime.prompts import Prompt
 
 # A snapshot costs an engine step, so it is taken only if it can save at least this many tokens.
 MIN_SAVING = 128
-
-
-@dataclass(frozen=True, slots=True)
-class Reply:
-    """The engine's answer to one call."""
-
-    # By label. They do not depend on which labels were asked for, so those of one prompt's chunks can simply be joined.
-    logprobs: dict[int, float]
-    cached_tokens: int
-    # The labels that the engine did not return, and whose logprobs are estimates.
-    estimated: tuple[int, ...] = ()
-    # What the model's own head gave for a prompt without labels.
-    values: Sequence[float] = ()
 
 
 @dataclass(slots=True)
@@ -48,8 +34,8 @@ class CompletionEngine(Engine):
         self._prefix_requests: dict[bytes, _PrefixRequest] = {}
 
     @abstractmethod
-    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: int = 0) -> Reply:
-        """Returns each label's logprob as the next token. Later calls will begin with the first `keep` tokens."""
+    async def complete(self, prompt: Prompt, *, keep: int = 0) -> Output:
+        """Later calls will begin with the first `keep` tokens. No logprob may depend on which labels were asked for."""
 
     async def run(self, job: Job) -> JobResult:
         length, unit = len(job.prefix.tokens), self.snapshot_unit
@@ -70,39 +56,27 @@ class CompletionEngine(Engine):
             finally:
                 for task in tasks:
                     task.cancel()
-        pairs = list(zip(job.prompts, replies, strict=True))
-        computed = sum(len(prompt) - reply.cached_tokens for prompt, chunks in pairs for reply in chunks)
         # A hit alone proves nothing, because it may be on a longer prompt's snapshot and not on the state's.
         was_kept = not unit or goes_first or job.is_cached
-        has_missed = any(chunks[0].cached_tokens < snapshot for chunks in replies)
-        is_cached = bool(keep) or (was_kept and not has_missed)
-        outputs = [self._join(prompt.labels, chunks) for prompt, chunks in pairs]
-        return JobResult(
-            outputs, prefix_tokens + computed, is_cached, 1 if prefix_tokens or (keep and has_missed) else 0
-        )
+        hits = (len(prompt) - chunks[0].computed_tokens for prompt, chunks in zip(job.prompts, replies, strict=True))
+        has_missed = any(cached < snapshot for cached in hits)
+        is_cached, outputs = bool(keep) or (was_kept and not has_missed), list(map(self._joined, replies))
+        computed = prefix_tokens + sum(output.computed_tokens for output in outputs)
+        return JobResult(outputs, computed, is_cached, 1 if prefix_tokens or (keep and has_missed) else 0)
 
-    async def _call(self, prompt: Prompt, labels: Sequence[int], *, keep: int) -> Reply:
-        reply = await self.complete(prompt, labels, keep=keep)
-        self.progress += 1
-        return reply
-
-    async def _complete_chunks(self, prompt: Prompt, keep: int) -> list[Reply]:
+    async def _complete_chunks(self, prompt: Prompt, keep: int) -> list[Output]:
         """Asks for the chunks one after the other, so that the later ones find the option list in the cache."""
-        labels, size = prompt.labels, self.max_labels
-        return [
-            await self._call(
-                prompt, labels[start : start + size], keep=len(prompt) - 1 if start + size < len(labels) else keep
-            )
-            for start in range(0, len(labels) or 1, size)
-        ]
+        labels, size, chunks = prompt.labels, self.max_labels, []
+        for start in range(0, len(labels) or 1, size):
+            chunk = Prompt(prompt.prefix, prompt.suffix, labels[start : start + size], prompt.marks)
+            chunks.append(await self.complete(chunk, keep=len(prompt) - 1 if start + size < len(labels) else keep))
+            self.progress += 1
+        return chunks
 
-    def _join(self, labels: Sequence[int], chunks: list[Reply]) -> Output:
-        try:
-            logprobs = [chunks[at // self.max_labels].logprobs[label] for at, label in enumerate(labels)]
-        except KeyError as error:
-            raise BadReplyError(f"The engine's reply lacks the label {error}.") from None
-        estimated = tuple(labels.index(label) for reply in chunks for label in reply.estimated)
-        return Output(logprobs, estimated, len(chunks), chunks[0].values)
+    def _joined(self, chunks: list[Output]) -> Output:
+        logprobs = [logprob for chunk in chunks for logprob in chunk.logprobs]
+        estimated = tuple(nth * self.max_labels + at for nth, chunk in enumerate(chunks) for at in chunk.estimated)
+        return Output(logprobs, estimated, len(chunks), chunks[0].values, sum(c.computed_tokens for c in chunks))
 
     @asynccontextmanager
     async def _prefix_first(self, prompt: Prompt, length: int) -> AsyncIterator[int]:
@@ -133,5 +107,5 @@ class CompletionEngine(Engine):
         end = max(length, len(prompt.prefix.images.tokens) - 1) if prompt.prefix.images else length
         # One token past the snapshot is the least that leaves the snapshot behind.
         state = dataclasses.replace(prompt.prefix, tokens=prompt.prefix.tokens[:end])
-        request = Prompt(state, [prompt.tokens[end]], prompt.labels[:1])
-        return len(request) - (await self._call(request, request.labels, keep=end)).cached_tokens
+        [output] = await self._complete_chunks(Prompt(state, [prompt.tokens[end]], prompt.labels[:1]), end)
+        return output.computed_tokens

@@ -4,7 +4,6 @@ import asyncio
 import base64
 import dataclasses
 import io
-from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import PurePath
 from typing import Any, Self
@@ -15,8 +14,8 @@ from cachetools import LRUCache
 from sayso.core.decision import MAX_OPTIONS
 from sayso.errors import SettingsError, UnsupportedRequestError
 from sayso.runtime.checkpoint import Weights
-from sayso.runtime.engines.base import Vocabulary
-from sayso.runtime.engines.completions import CompletionEngine, Reply
+from sayso.runtime.engines.base import Output, Vocabulary
+from sayso.runtime.engines.completions import CompletionEngine
 from sayso.runtime.engines.remote import server as remote
 from sayso.runtime.engines.remote.replies import llama_computed, read_llama
 from sayso.runtime.prompts import Images, Prompt
@@ -67,8 +66,8 @@ class LlamaServerEngine(CompletionEngine):
         )
         return cls(server, weights, tokenizer, props, lora), weights
 
-    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: int = 0) -> Reply:
-        images, salt = prompt.prefix.images, prompt.prefix.salt
+    async def complete(self, prompt: Prompt, *, keep: int = 0) -> Output:
+        images, salt, labels = prompt.prefix.images, prompt.prefix.salt, prompt.labels
         # Only a prefix request is kept. A hybrid model resumes here from a prompt's very end, so it is the state alone.
         tokens = prompt.tokens[: max(keep or len(prompt), len(images.tokens) if images else 1)]
         request = self._common | {"prompt": await self._with_images(images, tokens, bool(keep)) if images else tokens}
@@ -77,25 +76,22 @@ class LlamaServerEngine(CompletionEngine):
             request["cache_prompt"] = not salt or prompt.prefix.key in self._sent
             self._sent[prompt.prefix.key] = True
             if keep:
-                return self._reply(prompt, {}, llama_computed(await self._server.post("/completion", request)))
-            top, computed = await self._top(request, max(_FEWEST_TOP, TOP_PER_LABEL * len(labels)), labels[0])
-            if not top.keys() >= set(labels):
+                top, computed = dict[int, float](), llama_computed(await self._server.post("/completion", request))
+            else:
+                top, computed = await self._top(request, max(_FEWEST_TOP, TOP_PER_LABEL * len(labels)), labels[0])
+            if not keep and not top.keys() >= set(labels):
                 top, more = await self._top(request | {"cache_prompt": True}, LARGER_TOP, labels[0])
                 computed += more
-        floor = min(top.values()) - 1
-        reply = self._reply(prompt, {label: top.get(label, floor) for label in labels}, computed)
-        return dataclasses.replace(reply, estimated=tuple(label for label in labels if label not in top))
+        if computed >= len(prompt.prefix.tokens):
+            # A new state has taken a slot, and a state is trusted for half a turnover.
+            self.turnover += 0.5 / self._slots
+        floor, missing = min(top.values(), default=0) - 1, (at for at, label in enumerate(labels) if label not in top)
+        return Output([top.get(label, floor) for label in labels], tuple(missing), computed_tokens=computed)
 
     def _turn(self, prompt: Prompt) -> AbstractAsyncContextManager[None]:
         if len(prompt.prefix.tokens) < _ONE_SLOT_TOKENS:
             return nullcontext()
         return self._turns.setdefault(prompt.prefix.key, asyncio.Lock())
-
-    def _reply(self, prompt: Prompt, logprobs: dict[int, float], computed: int) -> Reply:
-        if computed >= len(prompt.prefix.tokens):
-            # A new state has taken a slot, and a state is trusted for half a turnover.
-            self.turnover += 0.5 / self._slots
-        return Reply(logprobs, len(prompt) - computed)
 
     async def _top(self, request: dict[str, Any], count: int, label: int) -> tuple[dict[int, float], int]:
         vocabulary, forced, computed = self._weights.backbone.vocabulary, None, 0

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Self
 
@@ -13,10 +12,10 @@ from sayso.errors import EngineError, SettingsError
 from sayso.runtime.checkpoint import Weights
 from sayso.runtime.checkpoint.adapter import ELSEWHERE
 from sayso.runtime.checkpoint.backbone import HEAD
-from sayso.runtime.engines.base import Vocabulary
-from sayso.runtime.engines.completions import Reply
+from sayso.runtime.engines.base import Output, Vocabulary
 from sayso.runtime.engines.remote import server as remote
 from sayso.runtime.engines.remote.replies import read_vllm
+from sayso.runtime.engines.replies import logprob
 from sayso.runtime.engines.vllm import vllm_args
 from sayso.runtime.engines.vllm.block_cache import BlockCacheEngine
 from sayso.runtime.prompts import Prompt
@@ -69,8 +68,8 @@ class VllmHttpEngine(BlockCacheEngine):
         engine = cls(server, model, weights, await _cache_config(server))
         return engine, dataclasses.replace(weights, context_limit=limit)
 
-    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: int = 0) -> Reply:
-        request = _ONE_TOKEN | {"model": self._model, "prompt": prompt.tokens, "logprob_token_ids": list(labels)}
+    async def complete(self, prompt: Prompt, *, keep: int = 0) -> Output:
+        request = _ONE_TOKEN | {"model": self._model, "prompt": prompt.tokens, "logprob_token_ids": prompt.labels}
         if prompt.prefix.salt:
             request["cache_salt"] = prompt.prefix.salt
         body = await self._server.post("/v1/completions", request)
@@ -82,7 +81,8 @@ class VllmHttpEngine(BlockCacheEngine):
                 "Start it with --enable-prompt-tokens-details."
             )
         self.record_request(prompt, cached or 0)
-        return Reply(logprobs, cached or 0)
+        found = [logprob(logprobs.get(label), label) for label in prompt.labels]
+        return Output(found, computed_tokens=len(prompt) - (cached or 0))
 
     async def check(self) -> None:
         await self._server.text("/health")

@@ -6,6 +6,7 @@ Short new states with few questions would each take a small pass. So those that 
 import itertools
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from cachetools import LRUCache
 
@@ -29,7 +30,7 @@ _OPENING_UNIT = 16
 _REMEMBERED_STATES = 16_384
 
 
-class TransformersEngine(Batcher[Prompt, tuple[Output, int]]):
+class TransformersEngine(Batcher[Prompt, Output]):
     """It reads all of a prompt's labels at once and continues any state, so it needs no chunks or prefix requests."""
 
     def __init__(self, weights: Weights, settings: ModelSettings, device: str) -> None:
@@ -39,7 +40,6 @@ class TransformersEngine(Batcher[Prompt, tuple[Output, int]]):
         merge = merging.should_merge(weights, settings)
         self._reader = self.on_thread(lambda: Reader(load_model(weights, dtype, device, merge=merge), device, weights))
         self._batch_tokens = _BATCH_TOKENS[device]
-        self._columns = {label: column for column, label in enumerate(weights.labels)}
         capacity = cache_bytes(settings)
         # An oversized state is kept too, alone, or a request would compute it again for each batch of its questions.
         self._states: LRUCache[bytes, State] = LRUCache(capacity, getsizeof=lambda state: min(state.size, capacity))
@@ -51,11 +51,11 @@ class TransformersEngine(Batcher[Prompt, tuple[Output, int]]):
     async def run(self, job: Job) -> JobResult:
         if job.warm_only:
             self._seen[job.prefix.key] = None
-            [(_, computed)] = await self.submit([self._as_read(Prompt(job.prefix, job.prompts[0].suffix[:1]))])
-            return JobResult([], computed, prefix_requests=1)
-        outputs, costs = zip(*await self.submit(map(self._as_read, job.prompts)), strict=True)
+            [output] = await self.submit([self._as_read(Prompt(job.prefix, job.prompts[0].suffix[:1]))])
+            return JobResult([], output.computed_tokens, prefix_requests=1)
+        outputs = await self.submit(map(self._as_read, job.prompts))
         self._seen[job.prefix.key] = None
-        return JobResult(list(outputs), sum(costs), is_cached=job.prefix.packed in self._states)
+        return JobResult(outputs, sum(output.computed_tokens for output in outputs), job.prefix.packed in self._states)
 
     def _as_read(self, prompt: Prompt) -> Prompt:
         if self._is_long(prompt) or self._reader.layout == "whole":
@@ -88,8 +88,7 @@ class TransformersEngine(Batcher[Prompt, tuple[Output, int]]):
             return [at for at, total in zip(places, totals, strict=True) if at == 0 or total <= self._batch_tokens]
         return [places[at] for at in like_lengths(lengths, self._batch_tokens, self._batch_tokens // 5)]
 
-    def read(self, batch: Sequence[Prompt]) -> list[tuple[Output, int]]:
-        """Returns each prompt's output, and the number of tokens that were computed for it."""
+    def read(self, batch: Sequence[Prompt]) -> list[Output]:
         prefixes = list({prompt.prefix.key: prompt.prefix for prompt in batch}.values())
         prefix = prefixes[0] if len(prefixes) == 1 else _common_opening(prefixes)
         known = start = self._cached(prefix)
@@ -98,15 +97,10 @@ class TransformersEngine(Batcher[Prompt, tuple[Output, int]]):
             opening, self._latest = _common_opening([prefix, self._latest]), prefix
             if known.length < len(opening.tokens) < len(prefix.tokens):
                 self._keep(opening, start := self._reader.extend(known, opening))
-        state, rows, costs = self._reader.read(start, prefix, batch)
+        state, (first, *others) = self._reader.read(start, prefix, batch)
         if state is not start:
             self._keep(prefix, state)
-        costs[0] += start.length - known.length
-        outputs = [
-            Output([row[self._columns[label]] for label in prompt.labels]) if prompt.labels else Output((), values=row)
-            for prompt, row in zip(batch, rows, strict=True)
-        ]
-        return list(zip(outputs, costs, strict=True))
+        return [replace(first, computed_tokens=first.computed_tokens + start.length - known.length), *others]
 
     def _cached(self, prefix: Prefix) -> State:
         """Returns the state after `prefix`, or after its longest cached beginning, such as earlier turns."""

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,6 +16,7 @@ from transformers.cache_utils import DynamicLayer
 from sayso.errors import one_line
 from sayso.runtime.checkpoint import Weights
 from sayso.runtime.checkpoint.networks import scores_or_features
+from sayso.runtime.engines.base import Output
 from sayso.runtime.engines.transformers.model import decoder_layers
 from sayso.runtime.engines.transformers.packing import Pack
 from sayso.runtime.prompts import Images, Prefix, Prompt
@@ -33,14 +34,6 @@ class State:
 
 
 EMPTY = State(0, None, 0)
-
-
-class Reading(NamedTuple):
-    state: State
-    # For each prompt, its logprobs over all the labels, or what the scorer makes of its marks.
-    rows: list[list[float]]
-    # For each prompt, the tokens that were computed. The first that needs a shared token pays for it.
-    costs: list[int]
 
 
 # packed: a state and its questions in one row. rows: a row and a copy of the state for each question.
@@ -62,6 +55,7 @@ class Reader:
         # Pixels are kept for as long as the request lasts, since a prompt that is read whole needs them again.
         self._pixels: WeakKeyDictionary[Images, dict[str, Any]] = WeakKeyDictionary()
         self._is_causal = weights.causal
+        self._columns = {label: column for column, label in enumerate(weights.labels)}
         self._score = weights.scorer.load(device) if weights.scorer else None
         # Such a model would take its positions from the last image that it saw, in whichever prompt.
         self._rope_index = getattr(model.base_model, "get_rope_index", None)
@@ -129,8 +123,8 @@ class Reader:
         return self.layout == "packed" and len(prompt) <= self.short_context and not is_whole_with_images
 
     @torch.inference_mode()
-    def read(self, known: State, prefix: Prefix, prompts: Sequence[Prompt]) -> Reading:
-        """All the `prompts` begin with `prefix`, which begins with the tokens of `known`."""
+    def read(self, known: State, prefix: Prefix, prompts: Sequence[Prompt]) -> tuple[State, list[Output]]:
+        """Also returns the state after `prefix`, which begins with `known`, and with which all the prompts begin."""
         if self.packs(prompts[0]):
             start = self.extend(known, prefix) if prefix.images and not known.length else known
             state, tails, costs = self._packed(start, len(prefix.tokens), prompts)
@@ -142,10 +136,14 @@ class Reader:
             tails = [tail for part in parts for tail in self._rows(state, part, images)]
             costs = [len(prompt) - state.length for prompt in prompts]
         costs[0] += start.length - known.length
-        if score := self._score:
-            pairs = zip(tails, prompts, strict=True)
-            return Reading(state, [scores_or_features(score, tail, p.marks).tolist() for tail, p in pairs], costs)
-        return Reading(state, torch.cat(tails).cpu().double().log_softmax(-1).tolist(), costs)
+        rows = tails if self._score else torch.cat(tails).cpu().double().log_softmax(-1).tolist()
+        return state, list(map(self._output, prompts, rows, costs))
+
+    def _output(self, prompt: Prompt, row: Any, cost: int) -> Output:
+        """`row` has the hidden states that a scorer reads, or else the logprobs of all the labels."""
+        if self._score:
+            return Output((), values=scores_or_features(self._score, row, prompt.marks).tolist(), computed_tokens=cost)
+        return Output([row[self._columns[label]] for label in prompt.labels], computed_tokens=cost)
 
     def _tail(self, prompt: Prompt) -> int:
         """Returns how many of a prompt's last positions are read."""
@@ -182,10 +180,10 @@ class Reader:
 
     def _find_layout(self, tokens: list[int]) -> Layout:
         """Tries each layout on short prompts, against the same prompts read whole."""
-        prefix, suffixes = Prefix(tokens[:32]), [tokens[64:92], tokens[92:]]
+        prefix, suffixes, labels = Prefix(tokens[:32]), [tokens[64:92], tokens[92:]], tuple(self._columns)
 
-        def read_whole(state: list[int]) -> list[list[float]]:
-            return self.read(EMPTY, Prefix([]), [Prompt(Prefix(state), suffix) for suffix in suffixes]).rows
+        def read_whole(state: list[int]) -> list[Output]:
+            return self.read(EMPTY, Prefix([]), [Prompt(Prefix(state), suffix, labels) for suffix in suffixes])[1]
 
         expected, tolerance = read_whole(prefix.tokens), _FLOAT32_TOLERANCE
         if self._model.dtype != torch.float32:
@@ -195,14 +193,14 @@ class Reader:
             self.layout = layout
             # Each architecture that cannot do it fails in a way of its own.
             try:
-                state, rows = self.extend(EMPTY, Prefix(prefix.tokens[:16])), []
+                state, found = self.extend(EMPTY, Prefix(prefix.tokens[:16])), []
                 if layout == "packed" and not self._attends_plainly(state):
                     continue
                 # The first question computes the rest of the state, and the second reads what was kept of it.
                 for suffix in suffixes:
-                    state, [row], _ = self.read(state, prefix, [Prompt(prefix, suffix)])
-                    rows.append(row)
-                if _gap(rows, expected) <= tolerance:
+                    state, [output] = self.read(state, prefix, [Prompt(prefix, suffix, labels)])
+                    found.append(output)
+                if _gap(found, expected) <= tolerance:
                     return layout
             except Exception as error:
                 logging.getLogger("sayso").info("This model cannot be read as %s: %s", layout, one_line(error))
@@ -225,9 +223,10 @@ def _last_steps(model: Any) -> list[Any]:
     return [parts[name] for name in names if name in parts]
 
 
-def _gap(rows: list[list[float]], others: list[list[float]]) -> float:
+def _gap(outputs: list[Output], others: list[Output]) -> float:
     """Returns the root mean square of the differences."""
-    return float((torch.tensor(rows) - torch.tensor(others)).square().mean().sqrt())
+    ours, theirs = (torch.tensor([each.logprobs or each.values for each in side]) for side in (outputs, others))
+    return float((ours - theirs).square().mean().sqrt())
 
 
 def _size(past: Any) -> int:

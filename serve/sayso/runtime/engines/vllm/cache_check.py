@@ -72,8 +72,8 @@ async def measure(engine: BlockCacheEngine, weights: Weights, vocabulary: Vocabu
 
     async def ask(length: int, salt: str, keep: bool) -> list[float]:
         prompt = Prompt(Prefix(state[:length], salt=salt), question, labels)
-        reply = await engine.complete(prompt, labels, keep=length if keep else 0)
-        return [logprob(reply.logprobs.get(label), label) for label in labels] or list(reply.values)
+        output = await engine.complete(prompt, keep=length if keep else 0)
+        return list(map(logprob, output.logprobs, labels) if labels else output.values)
 
     # Nothing is cached under a new salt.
     lengths = {length for _, length, _ in steps} if is_fast else ()

@@ -6,7 +6,7 @@ import itertools
 import logging
 import pickle
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -17,8 +17,8 @@ from sayso.errors import CheckpointError, EngineCrashError, EngineError, SaysoEr
 from sayso.operation.settings import ModelSettings
 from sayso.runtime.checkpoint import Weights, merging
 from sayso.runtime.checkpoint.adapter import Adapter
-from sayso.runtime.engines.base import Export, Vocabulary
-from sayso.runtime.engines.completions import Reply
+from sayso.runtime.engines.base import Export, Output, Vocabulary
+from sayso.runtime.engines.replies import logprob
 from sayso.runtime.engines.vllm import adapter as vllm_adapter
 from sayso.runtime.engines.vllm import cache_check, vllm_args
 from sayso.runtime.engines.vllm.block_cache import BlockCacheEngine
@@ -107,72 +107,55 @@ class VllmEngine(BlockCacheEngine):
     async def _compile_label_kernels(self) -> None:
         label = self._labels[0]
         for count in _LABEL_COUNTS:
-            await self.complete(Prompt(Prefix([label]), [label], (label,)), [label] * count)
+            await self.complete(Prompt(Prefix([label]), [label], (label,) * count))
 
-    async def complete(self, prompt: Prompt, labels: Sequence[int], *, keep: int = 0) -> Reply:
+    async def complete(self, prompt: Prompt, *, keep: int = 0) -> Output:
         from vllm.inputs import tokens_input
 
         await self.check()
+        # A prompt that could not be split does not say where its state ends, so all of it is kept.
+        keep = keep if prompt.prefix.tokens else len(prompt) - 1
+        images, salt = prompt.prefix.images, prompt.prefix.salt
+        ask = self._llm.generate if self._causal and not self._scorer else self._llm.encode
         try:
-            images, salt = prompt.prefix.images, prompt.prefix.salt
             request = await self._images.input(images, prompt.tokens, salt) if images else tokens_input(prompt.tokens)
             if salt:
                 request["cache_salt"] = salt
-            if not self._causal:
-                return await self._classify(request, labels)
-            # A prompt that could not be split does not say where its state ends, so all of it is kept.
-            keep = keep if prompt.prefix.tokens else len(prompt) - 1
-            reply = await (
-                self._score(request, prompt, keep) if self._scorer else self._generate(request, prompt, labels, keep)
-            )
+            replies = ask(request, self._params(prompt, keep), str(next(self._request_ids)), lora_request=self._adapter)
+            reply = [reply async for reply in replies][-1]
+            logprobs, values = self._read(reply)
         except Exception as error:
             raise (EngineCrashError if self._llm.errored else EngineError)(f"vLLM failed: {one_line(error)}") from error
-        self.record_request(prompt, reply.cached_tokens, keep=keep)
-        return reply
+        self.record_request(prompt, cached := reply.num_cached_tokens or 0, keep=keep)
+        found = [logprob(logprobs.get(label), label) for label in prompt.labels]
+        return Output(found, values=values, computed_tokens=len(prompt) - cached)
 
-    async def _generate(self, request: Any, prompt: Prompt, labels: Sequence[int], keep: int) -> Reply:
-        from vllm import SamplingParams
+    def _params(self, prompt: Prompt, keep: int) -> Any:
+        from vllm import PoolingParams, SamplingParams
 
-        count = next(count for count in _LABEL_COUNTS if count >= len(labels))
-        params = SamplingParams(
-            temperature=0,
-            max_tokens=1,
-            detokenize=False,
-            logprob_token_ids=[*labels, *[labels[-1]] * (count - len(labels))],
-            skip_clone=True,
-            extra_args={vllm_scheduler.KEEP: keep, vllm_scheduler.STATE: len(prompt.prefix.tokens)},
-        )
-        output = await self._ask(self._llm.generate, request, params)
-        logprobs = {label: entry.logprob for label, entry in output.outputs[0].logprobs[0].items()}
-        return Reply(logprobs, output.num_cached_tokens or 0)
-
-    async def _score(self, request: Any, prompt: Prompt, keep: int) -> Reply:
-        from vllm import PoolingParams
-
-        assert self._scorer
-        tail = len(prompt) if self._scorer.reads_state else len(prompt.suffix)
-        asked = {
+        if not self._causal:
+            return PoolingParams(task="classify", use_activation=False)
+        labels, state = prompt.labels, len(prompt.prefix.tokens)
+        asked: dict[str, Any] = {vllm_scheduler.KEEP: keep, vllm_scheduler.STATE: state}
+        if self._scorer:
+            tail = len(prompt) if self._scorer.reads_state else len(prompt.suffix)
+            asked |= {vllm_args.MARKS: prompt.marks, vllm_args.TAIL: tail if prompt.marks else 1}
             # Only a hybrid model has to choose which states are worth keeping.
-            vllm_scheduler.KEEP: keep if self.snapshot_unit else len(prompt.prefix.tokens),
-            vllm_scheduler.STATE: len(prompt.prefix.tokens),
-            vllm_args.MARKS: prompt.marks,
-            vllm_args.TAIL: tail if prompt.marks else 1,
-        }
-        params = PoolingParams(task=self._task, skip_reading_prefix_cache=False, extra_kwargs=asked)
-        output = await self._ask(self._llm.encode, request, params)
-        return Reply({}, output.num_cached_tokens or 0, values=output.outputs.data.tolist())
+            asked[vllm_scheduler.KEEP] = keep if self.snapshot_unit else state
+            return PoolingParams(task=self._task, skip_reading_prefix_cache=False, extra_kwargs=asked)
+        count = next(count for count in _LABEL_COUNTS if count >= len(labels))
+        padded = [*labels, *[labels[-1]] * (count - len(labels))]
+        return SamplingParams(
+            temperature=0, max_tokens=1, detokenize=False, logprob_token_ids=padded, skip_clone=True, extra_args=asked
+        )
 
-    async def _classify(self, request: Any, labels: Sequence[int]) -> Reply:
-        from vllm import PoolingParams
-
-        params = PoolingParams(task="classify", use_activation=False)
-        logits = (await self._ask(self._llm.encode, request, params)).outputs.data
-        logprobs = dict(zip(self._labels, logits.double().log_softmax(-1).tolist(), strict=True))
-        return Reply({label: logprobs[label] for label in labels}, 0)
-
-    async def _ask(self, method: Any, request: Any, params: Any) -> Any:
-        outputs = method(request, params, str(next(self._request_ids)), lora_request=self._adapter)
-        return [output async for output in outputs][-1]
+    def _read(self, reply: Any) -> tuple[dict[int, float], list[float]]:
+        """Returns the logprobs by label, or a scorer's values."""
+        if self._scorer:
+            return {}, reply.outputs.data.tolist()
+        if self._causal:
+            return {label: entry.logprob for label, entry in reply.outputs[0].logprobs[0].items()}, []
+        return dict(zip(self._labels, reply.outputs.data.double().log_softmax(-1).tolist(), strict=True)), []
 
     async def check(self) -> None:
         if self._llm.errored:
