@@ -3,8 +3,6 @@
 import math
 from collections.abc import Iterable, Sequence
 
-import numpy
-
 from sayso.errors import BadReplyError
 from sayso.runtime.engines.base import Job, Output
 
@@ -37,5 +35,5 @@ def check_outputs(job: Job, outputs: Sequence[Output]) -> None:
     for prompt, output in zip(prompts, outputs, strict=True):
         tolerance = CHUNKED_MASS_TOLERANCE if output.chunks > 1 else MASS_TOLERANCE
         check_mass(map(logprob, output.logprobs, prompt.labels), tolerance)
-        if not (prompt.labels or output.values) or not numpy.isfinite(output.values).all():
+        if not (prompt.labels or output.values) or not math.isfinite(sum(output.values)):
             raise BadReplyError("The engine gave no scores, or one that is not finite.")

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -37,8 +37,6 @@ class _Turn:
 
     queue: _Queue
     queued_at: float
-    # An earlier slice of its request has run.
-    has_begun: bool
     cost: Cost
     # It holds this share of the cache from its start until its first job ends. By then its state is safely in use.
     cache_share: float
@@ -72,8 +70,8 @@ class Scheduler:
         # Only queues that are not empty are here. The one that was served longest ago comes first.
         self._waiting: dict[_Queue, deque[_Turn]] = {}
         # The charges of the running turns, by their queue and by its `is_low` and `is_large`.
-        self._running: Counter[_Queue] = Counter()
-        self._running_by_kind: Counter[tuple[bool, bool]] = Counter()
+        self._running: defaultdict[_Queue, int] = defaultdict(int)
+        self._running_by_kind: defaultdict[tuple[bool, bool], int] = defaultdict(int)
         self._cache_share = 0.0
         # Live work has been running without a break since then.
         self._live_since = 0.0
@@ -139,7 +137,7 @@ class Scheduler:
     async def run(self, request: Request, prompts: list[Prompt], on_start: OnStart = None) -> Computed:
         """Computes all the prompts, or raises."""
         limits, is_low, outcome = self._limits, request.low_priority, Computed()
-        uncached = self._cache.uncached_tokens(Cost.of(prompts, self._shares_prefixes))
+        uncached = self._cache.uncached_tokens(cost := Cost.of(prompts, self._shares_prefixes))
         tokens = self._corrected(uncached)
         with self.backlog.holding(tokens, is_low=is_low), self._tokens.holding(request, uncached):
             if not prompts:
@@ -150,33 +148,32 @@ class Scheduler:
             job_tokens = min(limits.request_tokens / 2, self._slice() if is_low else math.inf)
             batches = jobs.split(prompts, limits.request_prompts // 2, job_tokens, self._shares_prefixes)
             try:
-                for index, group in enumerate([[batch] for batch in batches] if is_low else [batches]):
-                    turn = self._enqueue(queue, queued_at, group, has_begun=index > 0)
+                for group in [[batch] for batch in batches] if is_low else [batches]:
+                    if is_low:
+                        prompts, cost = group[0], Cost.of(group[0], self._shares_prefixes)
+                    turn = _Turn(queue, queued_at, cost, self._footprint(prompts, cost))
                     await self._take_turn(request, turn, group, outcome, on_start)
             finally:
                 self._start_all()
         return outcome
 
-    def _enqueue(self, queue: _Queue, queued_at: float, batches: list[jobs.Batch], *, has_begun: bool) -> _Turn:
-        prompts = [prompt for batch in batches for prompt in batch]
-        cost, limits = Cost.of(prompts, self._shares_prefixes), self._limits
+    def _footprint(self, prompts: list[Prompt], cost: Cost) -> float:
         lengths = [len(prefix.tokens) for prefix in cost.prefixes]
-        lengths += [len(prompt.suffix) for prompt in prompts[: limits.request_prompts]]
-        share = sum(map(self._engine.footprint, lengths))
-        turn = _Turn(queue, queued_at, has_begun, cost, min(share, limits.cache_share / 2))
-        waiting = self._waiting.setdefault(queue, deque())
-        waiting.insert(0 if has_begun else len(waiting), turn)
-        self._start_all()
-        return turn
+        lengths += [len(prompt.suffix) for prompt in prompts[: self._limits.request_prompts]]
+        return min(sum(map(self._engine.footprint, lengths)), self._limits.cache_share / 2)
 
     async def _take_turn(
         self, request: Request, turn: _Turn, batches: list[jobs.Batch], outcome: Computed, on_start: OnStart
     ) -> None:
+        # Once a slice of a request has run, its next one goes to the front, and is never refused.
+        waiting, has_begun = self._waiting.setdefault(turn.queue, deque()), bool(outcome.outputs)
+        waiting.insert(0 if has_begun else len(waiting), turn)
+        self._start_all()
         try:
             if not turn.started.is_set():
                 began, patience = time.monotonic(), 0 if request.is_overflow else self._limits.waiting_seconds
                 try:
-                    async with asyncio.timeout(None if turn.has_begun or patience == math.inf else patience):
+                    async with asyncio.timeout(None if has_begun or patience == math.inf else patience):
                         await turn.started.wait()
                 except TimeoutError:
                     raise overloaded(request) from None
