@@ -12,14 +12,19 @@ from sayso.runtime.engines.transformers.batcher import Batcher, like_lengths
 class Doubler(Batcher):
     """It takes three numbers at a time, and holds each batch until `go` is set."""
 
-    def __init__(self):
-        super().__init__()
+    def __init__(self, lanes=1):
+        super().__init__(lanes)
+        self.threads = set()
         self.batches, self.began, self.go = [], threading.Event(), threading.Event()
 
     def choose(self, waiting):
         return range(min(3, len(waiting)))
 
+    def is_quick(self, item):
+        return item == 0
+
     def read(self, batch):
+        self.threads.add(threading.current_thread())
         self.batches.append(list(batch))
         self.began.set()
         self.go.wait(60)
@@ -45,6 +50,25 @@ async def test_what_arrives_during_a_batch_shares_the_next_unless_its_caller_has
     engine.go.set()
     assert await asyncio.gather(*tasks) == [[2], [4, 6], [10, 12]]
     assert engine.batches == [[1], [2, 3, 5], [6]]
+
+
+async def test_two_lanes_read_side_by_side():
+    engine = Doubler(lanes=2)
+    # Each batch waits for another to be under way.
+    engine.go = threading.Barrier(2)
+    assert await engine.run(range(1, 7)) == [2, 4, 6, 8, 10, 12]
+    assert sorted(engine.batches) == [[1, 2, 3], [4, 5, 6]]
+
+
+async def test_only_a_quick_item_that_is_alone_is_read_on_the_event_loop():
+    engine, tasks = await busy_with([1], [0])
+    engine.go.set()
+    await asyncio.gather(*tasks)
+    assert await asyncio.gather(engine.run([0]), engine.run([0])) == [[0], [0]]
+    assert engine.batches == [[1], [0], [0, 0]]
+    assert threading.current_thread() not in engine.threads
+    assert await engine.run([0]) == [0]
+    assert threading.current_thread() in engine.threads
 
 
 async def test_a_batch_that_fails_leaves_the_next_to_be_answered():

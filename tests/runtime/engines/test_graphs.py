@@ -36,8 +36,8 @@ CONFIGS = {
     "Roberta": SIZES,
     "XLMRoberta": SIZES,
 }
-# Alone and in company, padded and not, and within and beyond a window or a bucket of positions.
-SHAPES = [(6,), (7, 7), (33,), (400,), (300, 8, 130, 70), (9, 10, 11, 12, 13, 14, 15)]
+# Alone and in company, at a fixed shape, padded and not, and within and beyond a window or a bucket of positions.
+SHAPES = [(6,), (16,), (7, 7), (33,), (400,), (300, 8, 130, 70), (9, 10, 11, 12, 13, 14, 15)]
 STATES = ["Where is my card?", "ok", "The parcel came late, and the box was broken. " * 12]
 
 
@@ -71,7 +71,7 @@ def bert(classifier_of):
 def traced(weights):
     network = weights.encoder.load(weights.backbone, "float32", "cpu")
     model = graph.trace(network, preparation.sample(weights, (16, 12)), "float32")
-    return graph.Graph(model, "float32")
+    return graph.Graph(model, "float32", longest=16)
 
 
 def assert_same_at_every_shape(weights):
@@ -79,11 +79,11 @@ def assert_same_at_every_shape(weights):
     for lengths in SHAPES:
         batch = preparation.sample(weights, lengths)
         whole = batch._replace(positions_read=numpy.array(max(lengths), numpy.int32))
-        [(features, scores)], [expected] = (way.run([whole]) for way in ways)
+        (features, scores), expected = (way.run(whole) for way in ways)
         numpy.testing.assert_allclose(features, expected[0], atol=2e-4)
         numpy.testing.assert_allclose(scores, expected[1], atol=2e-4)
         for way in ways:
-            [(_, scores)] = way.run([batch._replace(positions_read=numpy.array(1, numpy.int32))])
+            _, scores = way.run(batch._replace(positions_read=numpy.array(1, numpy.int32)))
             numpy.testing.assert_allclose(scores, expected[1], atol=2e-4)
 
 
@@ -112,7 +112,7 @@ async def test_a_real_models_features_are_near_float32s_whatever_they_are_batche
     minilm, cache, monkeypatch, dtype, is_native, bound
 ):
     monkeypatch.setattr(hardware, "cpu_has_bfloat16", lambda: is_native and hardware.onednn_takes_bfloat16())
-    # With two threads, a batch is shared between two copies of the graph.
+    # With two threads, batches run in two lanes.
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     (exact, _), (alone, together) = await features_of(minilm, "float32"), await features_of(minilm, dtype)
     assert len(list(cache.iterdir())) == 1
@@ -125,7 +125,7 @@ def test_in_int8_a_prompts_neighbours_change_none_of_its_bits(bert, open_checkpo
     weights = open_checkpoint(bert).weights.hashed()
     compiled, batch = preparation.graph_of(weights, "int8"), preparation.sample(weights, (20, 20, 20))
     others = batch._replace(tokens=numpy.vstack([batch.tokens[:1], numpy.full((2, 20), 102, numpy.int32)]))
-    [(features, _)], [(again, _)] = compiled.run([batch]), compiled.run([others])
+    (features, _), (again, _) = compiled.run(batch), compiled.run(others)
     assert (features[0] == again[0]).all() and (features[1] != again[1]).any()
 
 
@@ -170,6 +170,19 @@ def test_the_cache_keeps_only_the_graphs_that_were_used_last(bert, classifier_of
     answer(classifier_of("Roberta"))
     [second] = cache.iterdir()
     assert second != first
+
+
+def test_an_answer_is_the_same_from_a_fixed_shape_from_one_lane_and_from_two(bert, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(preparation, "FEWEST_PARAMETERS", 0)
+    monkeypatch.setattr(hardware, "cpu_has_bfloat16", lambda: False)
+    questions = [(f"q{at}", {"type": "noul", "instructions": f"It is {at} days late."}) for at in range(40)]
+    found = []
+    for dtype in ("float32", "bfloat16"):
+        with Decider(bert, dtype=dtype, repeat_cache_mib=0) as decider:
+            decisions = [decider.decide(STATES[0], dict(questions[:count])) for count in (1, 2, 31, 40)]
+        found.append([each.noul for decision in decisions for each in decision.answers.values()])
+    numpy.testing.assert_allclose(*found, atol=0.02)
 
 
 def test_a_toy_is_not_prepared(bert, cache):

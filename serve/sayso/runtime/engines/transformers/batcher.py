@@ -1,8 +1,8 @@
 """The embedded engine's one queue, for encoders and language models alike."""
 
 import asyncio
+import threading
 from abc import abstractmethod
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
@@ -13,84 +13,119 @@ from sayso.runtime.engines.base import Engine
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Loaded = TypeVar("Loaded")
+_Entry = tuple[Item, asyncio.Future[Result]]
 
 
 class Batcher(Engine, Generic[Item, Result]):
-    """An engine that reads one batch at a time on a thread of its own. What arrives meanwhile joins later batches."""
+    """An engine that reads a batch at a time on each of its `lanes`. What arrives meanwhile joins later batches."""
 
     name = "transformers"
 
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="sayso-engine")
-        # The event loop appends to it, and the engine's thread takes from it.
-        self._arrived: deque[list[tuple[Item, asyncio.Future[Result]]]] = deque()
+    def __init__(self, lanes: int = 1) -> None:
+        self.lanes, self.busy_lanes = lanes, 0
+        self._threads = ThreadPoolExecutor(lanes, thread_name_prefix="sayso-engine")
+        self._waiting: list[_Entry[Item, Result]] = []
+        # It guards `busy_lanes` and `_waiting`, which the event loop and the lanes all change.
+        self._lock = threading.Lock()
         self._is_closed = False
-        self._worker: asyncio.Task[None] | None = None
 
     def on_thread(self, load: Callable[[], Loaded]) -> Loaded:
-        """Runs `load` on the engine's thread, which should be the only one that computes with torch.
+        """Runs `load` on the thread of an engine with one lane, which should be the only one that computes with torch.
 
         OpenMP keeps a team for each thread that does. With two teams, their threads sleep after every operation, and
         waking them takes a third of a small model's time.
         """
-        return self._thread.submit(load).result()
+        return self._threads.submit(load).result()
 
     @abstractmethod
     def choose(self, waiting: Sequence[Item]) -> Sequence[int]:
-        """Returns the positions of the next batch in `waiting`. The oldest item is at 0, and must be among them."""
+        """Returns the positions of a free lane's batch in `waiting`. The oldest item is at 0, and must be among them.
+
+        While another lane is busy, it may return none, and so leave the items to that lane.
+        """
 
     @abstractmethod
     def read(self, batch: Sequence[Item]) -> Sequence[Result]:
-        """Returns a result for each item. Like `choose`, it runs on the engine's thread."""
+        """Returns a result for each item."""
+
+    def is_quick(self, item: Item) -> bool:
+        """Whether it takes so little time that an idle engine reads it on the event loop, and wakes no thread."""
+        return False
 
     async def submit(self, items: Iterable[Item]) -> list[Result]:
         """Cancelling the call drops those of the items that still wait."""
         loop = asyncio.get_running_loop()
-        entries: list[tuple[Item, asyncio.Future[Result]]] = [(item, loop.create_future()) for item in items]
-        self._arrived.append(entries)
-        if self._worker is None or self._worker.done():
-            self._worker = loop.create_task(self._work())
+        entries: list[_Entry[Item, Result]] = [(item, loop.create_future()) for item in items]
+        with self._lock:
+            self._waiting += entries
+        # What else arrives in this turn of the loop shares the batch.
+        loop.call_soon(self._start)
         return await asyncio.gather(*(reply for _, reply in entries))
 
-    async def _work(self) -> None:
-        loop = asyncio.get_running_loop()
-        while self._arrived:
-            await loop.run_in_executor(None if self._is_closed else self._thread, self._read_all, loop)
+    def _start(self) -> None:
+        with self._lock:
+            is_lone = len(self._waiting) == 1 and not (self.busy_lanes or self._is_closed)
+            batch = self._take([0]) if is_lone and self.is_quick(self._waiting[0][0]) else None
+        if batch:
+            _deliver(batch, self._results(batch))
+        else:
+            self._fill_lanes()
 
-    def _read_all(self, loop: asyncio.AbstractEventLoop) -> None:
-        """It starts each batch without waiting for the event loop, which may be busy with other requests."""
-        waiting: list[tuple[Item, asyncio.Future[Result]]] = []
-        while True:
-            while self._arrived:
-                waiting += self._arrived.popleft()
-            if not (waiting := [(item, reply) for item, reply in waiting if not reply.done()]):
-                return
-            places: Sequence[int] = [0]
+    def _fill_lanes(self) -> None:
+        with self._lock:
             try:
-                if self._is_closed:
-                    raise RuntimeError("It was closed.")
-                places = self.choose([item for item, _ in waiting])
-                results: Sequence[Result | EngineError] = self.read([waiting[at][0] for at in places])
+                while self.busy_lanes < self.lanes and (places := self._choose()):
+                    self._threads.submit(self._run_lane, self._take(places))
             except Exception as error:
-                results = [EngineError(f"The model failed: {one_line(error)}") for _ in places]
-            self.progress += 1
-            loop.call_soon_threadsafe(_deliver, [waiting[at][1] for at in places], results)
-            for at in sorted(places, reverse=True):
-                del waiting[at]
+                failed, self._waiting = self._waiting, []
+                _hand_over(failed, error)
+
+    def _choose(self) -> Sequence[int]:
+        if self._is_closed:
+            raise RuntimeError("It was closed.")
+        self._waiting = [entry for entry in self._waiting if not entry[1].done()]
+        return self.choose([item for item, _ in self._waiting]) if self._waiting else ()
+
+    def _take(self, places: Sequence[int]) -> list[_Entry[Item, Result]]:
+        batch = [self._waiting[at] for at in places]
+        for at in sorted(places, reverse=True):
+            del self._waiting[at]
+        self.busy_lanes += 1
+        return batch
+
+    def _run_lane(self, batch: list[_Entry[Item, Result]]) -> None:
+        """It starts the next batch without waiting for the event loop, which may be busy with other requests."""
+        _hand_over(batch, self._results(batch))
+        self._fill_lanes()
+
+    def _results(self, batch: list[_Entry[Item, Result]]) -> Sequence[Result] | Exception:
+        try:
+            return self.read([item for item, _ in batch])
+        except Exception as error:
+            return error
+        finally:
+            with self._lock:
+                self.progress, self.busy_lanes = self.progress + 1, self.busy_lanes - 1
 
     def close(self) -> None:
-        self._is_closed = True
-        self._thread.shutdown()
+        with self._lock:
+            self._is_closed = True
+        self._threads.shutdown()
 
 
-def _deliver(replies: list[asyncio.Future[Result]], results: Sequence[Result | EngineError]) -> None:
-    for reply, result in zip(replies, results, strict=True):
+def _hand_over(batch: list[_Entry[Item, Result]], results: Sequence[Result] | Exception) -> None:
+    if batch:
+        batch[0][1].get_loop().call_soon_threadsafe(_deliver, batch, results)
+
+
+def _deliver(batch: list[_Entry[Item, Result]], results: Sequence[Result] | Exception) -> None:
+    for at, (_, reply) in enumerate(batch):
         if reply.done():
             continue
-        if isinstance(result, EngineError):
-            reply.set_exception(result)
+        if isinstance(results, Exception):
+            reply.set_exception(EngineError(f"The model failed: {one_line(results)}"))
         else:
-            reply.set_result(result)
+            reply.set_result(results[at])
 
 
 def like_lengths(lengths: Sequence[int], tokens: int, padding: int) -> list[int]:

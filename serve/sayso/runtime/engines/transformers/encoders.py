@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Sequence
 from functools import partial
-from typing import Protocol
 
 import torch
 
@@ -17,19 +16,10 @@ from sayso.runtime.engines.transformers.padded import Outputs, Padded
 from sayso.runtime.prompts import Prompt
 
 # By device, the tokens of a batch with its padding, and the padding that costs less than another batch would.
-_BATCH_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 32_768}
-_PADDING_TOKENS = {"cpu": 64, "mps": 512, "cuda": 4096}
-
-
-class Runtime(Protocol):
-    """What computes an encoder's network."""
-
-    # So many batches are best given to it at once.
-    batches: int
-    # A further one repays the cost of its call from about so many tokens.
-    part_tokens: int
-
-    def run(self, batches: Sequence[Padded]) -> list[Outputs]: ...
+_BATCH_TOKENS = {"cpu": 512, "mps": 4096, "cuda": 32_768}
+_PADDING_TOKENS = {"cpu": 48, "mps": 512, "cuda": 4096}
+# A small model's call costs as much as dozens of tokens. So fewer than these wait for the lane that is already busy.
+_SMALL_MODELS_LANE_TOKENS = 128
 
 
 class EncoderEngine(Batcher[Prompt, Output]):
@@ -37,46 +27,48 @@ class EncoderEngine(Batcher[Prompt, Output]):
 
     def __init__(self, weights: Weights, settings: ModelSettings, device: str) -> None:
         assert weights.encoder
-        super().__init__()
         self.precision = dtype = choose_dtype(weights, settings, Placement(self.name, device))
-        self._runtime = self.on_thread(partial(_load, weights, dtype, device))
+        graph = preparation.graph_of(weights, dtype) if device == "cpu" else None
+        super().__init__(graph.lanes if graph else 1)
+        self._network = graph or self.on_thread(partial(Eager, weights, dtype, device))
+        self._fixed_lengths = graph.fixed_lengths if graph else []
         self._count_scores, self._padding = weights.encoder.count_scores, weights.backbone.padding
         self._tokens, self._most_padding = _BATCH_TOKENS[device], _PADDING_TOKENS[device]
+        self._lane_tokens = _SMALL_MODELS_LANE_TOKENS if self._fixed_lengths else 0
 
     async def run(self, job: Job) -> JobResult:
         return JobResult(await self.submit(job.prompts), sum(map(len, job.prompts)), is_cached=False)
 
     def choose(self, waiting: Sequence[Prompt]) -> Sequence[int]:
-        count = self._runtime.batches
-        return like_lengths([len(prompt) for prompt in waiting], count * self._tokens, count * self._most_padding)
+        lengths = [len(prompt) for prompt in waiting]
+        if self.busy_lanes and sum(lengths) < self._lane_tokens:
+            return []
+        places = like_lengths(lengths, self._tokens, self._most_padding)
+        if self.lanes - self.busy_lanes > 1 and len(places) == len(waiting) and sum(lengths) >= 3 * self._lane_tokens:
+            # The other lane has nothing to do, so it gets a half.
+            half = (len(places) + 1) // 2
+            return places[:half] if 0 in places[:half] else places[half:]
+        return places
+
+    def is_quick(self, item: Prompt) -> bool:
+        return len(item) <= max(self._fixed_lengths, default=0)
 
     def read(self, batch: Sequence[Prompt]) -> list[Output]:
-        """The prompts come sorted by length, so each of the parts needs less padding than the whole would."""
-        tokens = sum(map(len, batch))
-        count = min(self._runtime.batches, len(batch), 1 + tokens // self._runtime.part_tokens)
-        parts = [batch[len(batch) * at // count : len(batch) * (at + 1) // count] for at in reversed(range(count))]
-        found = self._runtime.run([Padded.of(part, self._padding) for part in parts])
-        outputs = []
-        for part, (features, scores) in zip(parts[::-1], found[::-1], strict=True):
-            for row, prompt in enumerate(part):
-                vector = scores[row, : self._count_scores(prompt.marks)] if prompt.marks else features[row]
-                outputs.append(Output((), values=array("f", vector.tobytes())))
-        return outputs
+        fixed = (length for length in self._fixed_lengths if len(batch) == 1 and length >= len(batch[0]))
+        features, scores = self._network.run(Padded.of(batch, self._padding, next(fixed, 0)))
+        vectors = (
+            scores[row, : self._count_scores(prompt.marks)] if prompt.marks else features[row]
+            for row, prompt in enumerate(batch)
+        )
+        return [Output((), values=array("f", vector.tobytes())) for vector in vectors]
 
     def close(self) -> None:
         super().close()
-        del self._runtime
-
-
-def _load(weights: Weights, dtype: str, device: str) -> Runtime:
-    graph = preparation.graph_of(weights, dtype) if device == "cpu" else None
-    return graph or Eager(weights, dtype, device)
+        del self._network
 
 
 class Eager:
     """Runs the network in PyTorch, one operation after another."""
-
-    batches = part_tokens = 1
 
     def __init__(self, weights: Weights, dtype: str, device: str) -> None:
         assert weights.encoder
@@ -87,8 +79,8 @@ class Eager:
                 if type(layer) is torch.nn.Linear:
                     layer.forward = partial(_in_bfloat16, layer.bfloat16())  # type: ignore[method-assign]
 
-    def run(self, batches: Sequence[Padded]) -> list[Outputs]:
-        return [batch.through(self._network, self._device) for batch in batches]
+    def run(self, batch: Padded) -> Outputs:
+        return batch.through(self._network, self._device)
 
 
 def _in_bfloat16(layer: torch.nn.Linear, hidden: torch.Tensor) -> torch.Tensor:

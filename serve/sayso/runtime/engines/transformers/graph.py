@@ -2,9 +2,9 @@
 
 import math
 import sys
+import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,32 +23,32 @@ from openvino import opset13 as ops  # noqa: E402
 
 # A model with up to so many multiplied weights is small: a call's own cost is then that of many tokens.
 _SMALL_MODEL = 2**24
+# At a shape that was not fixed, each operation is planned at each call. That doubles a small model's time for a short
+# prompt. Each fixed shape takes a copy of the multiplied weights.
+_FIXED_LENGTHS = (16, 24, 32, 48)
 # A CPU without VNNI adds two products in 16 bits. Larger weights would overflow there, and give other answers.
 _LARGEST_WEIGHT = 63
 _LARGE_TABLE = 2**20
 
 
 class Graph:
-    """A graph, compiled for this CPU. Two batches run side by side, each on half of the threads.
+    """A graph, compiled for this CPU. It has two lanes, which run batches side by side on half of the threads each.
 
     Threads that share one batch wait for each other after every operation, which is slow on a busy machine.
     """
 
-    def __init__(self, model: Any, dtype: str) -> None:
+    def __init__(self, model: Any, dtype: str, longest: int = 0) -> None:
+        """A small model is also compiled for one prompt of each of the `fixed_lengths`, up to `longest`."""
         core, threads = openvino.Core(), torch.get_num_threads()
         model = core.read_model(model) if isinstance(model, Path) else model
         shapes = (node.get_input_partial_shape(1) for node in model.get_ops() if node.get_type_name() == "MatMul")
-        size = sum(math.prod(shape.to_shape()) for shape in shapes if shape.is_static)
-        lanes, is_small = min(threads, 2), size <= _SMALL_MODEL
-        # Streams share their weights, but take half as long again over a small model's lone prompt.
-        copies = lanes if is_small else 1
-        self.part_tokens = 200 if is_small else 32
+        is_small = sum(math.prod(shape.to_shape()) for shape in shapes if shape.is_static) <= _SMALL_MODEL
+        self.lanes = min(threads, 2)
+        self.fixed_lengths = [length for length in _FIXED_LENGTHS if is_small and length <= longest]
         is_native = dtype == "bfloat16" and hardware.cpu_has_bfloat16()
         settings = {
             # A CPU without those instructions multiplies the same weights in float32, and does not emulate them.
             "INFERENCE_PRECISION_HINT": "bf16" if is_native else "f32",
-            "INFERENCE_NUM_THREADS": threads // copies,
-            "NUM_STREAMS": lanes // copies,
             # Replicas that share a machine would all pin their threads to its first cores.
             "ENABLE_CPU_PINNING": False,
         }
@@ -56,23 +56,26 @@ class Graph:
             if node.get_type_name() == "Convert" and node.get_input_element_type(0) == openvino.Type.bf16:
                 # Without this mark, which no file keeps, each weight would get a copy in float32.
                 node.get_rt_info()["decompression_0"] = ""
-        compiled = [core.compile_model(model, "CPU", settings) for _ in range(copies)]
-        # Batches come longest first, so in this order both copies get about the same work.
-        order = (0, 1, 1, 0) if copies > 1 else (0,) * lanes
-        self._requests = [compiled[at].create_infer_request() for at in order]
-        self.batches = len(self._requests)
 
-    def run(self, batches: Sequence[Padded]) -> list[Outputs]:
-        requests = self._requests[: len(batches)]
-        if len(batches) == 1:
+        def requests(threads: int, streams: int) -> defaultdict[int, Any]:
+            """Each thread that calls gets a request of its own."""
+            sharing = {"INFERENCE_NUM_THREADS": threads, "NUM_STREAMS": streams}
+            return defaultdict(core.compile_model(model, "CPU", settings | sharing).create_infer_request)
+
+        self._any_shape, self._fixed = requests(threads, self.lanes), {}
+        for length in self.fixed_lengths:
+            model.reshape({0: [1, length], 1: [1, length], 2: [1, 2]})
+            self._fixed[(1, length), (1, 2)] = requests(1, 1)
+
+    def run(self, batch: Padded) -> Outputs:
+        if (fixed := self._fixed.get((batch.tokens.shape, batch.marks.shape))) is not None:
             # This runs on the caller's thread, and so wakes no other.
-            requests[0].infer(list(batches[0]), share_inputs=True, share_outputs=True)
+            (request := fixed[threading.get_ident()]).infer(list(batch), share_inputs=True, share_outputs=True)
         else:
-            for request, batch in zip(requests, batches, strict=True):
-                request.start_async(list(batch), share_inputs=True)
-            for request in requests:
-                request.wait()
-        return [(each.get_output_tensor(0).data.copy(), each.get_output_tensor(1).data.copy()) for each in requests]
+            # Only such a call goes to whichever stream is free.
+            (request := self._any_shape[threading.get_ident()]).start_async(list(batch), share_inputs=True)
+            request.wait()
+        return request.get_output_tensor(0).data.copy(), request.get_output_tensor(1).data.copy()
 
 
 def save(model: Any, file: Path) -> None:
@@ -222,7 +225,8 @@ def _in_int8(hidden: Any, weights: NDArray[numpy.float32]) -> Any:
     tiny, low, high = map(numpy.float32, (1e-20, -128 / 127, 1))
     steps = numpy.maximum(numpy.abs(weights).max(axis=1, keepdims=True), tiny) / numpy.float32(_LARGEST_WEIGHT)
     rounded = ops.multiply(ops.convert(numpy.round(weights / steps).astype(numpy.int8), "f32"), steps)
-    largest = ops.maximum(ops.reduce_max(ops.abs(hidden), [-1], keep_dims=True), tiny)
+    least, most = (end(hidden, [-1], keep_dims=True) for end in (ops.reduce_min, ops.reduce_max))
+    largest = ops.maximum(ops.maximum(ops.negative(least), most), tiny)
     scaled = ops.fake_quantize(ops.divide(hidden, largest), low, high, low, high, 256)
     return ops.multiply(ops.matmul(scaled, rounded, False, True), largest)
 

@@ -30,8 +30,8 @@ class Padded(NamedTuple):
     positions_read: NDArray[numpy.int32]
 
     @classmethod
-    def of(cls, prompts: Sequence[Prompt], padding: int) -> Self:
-        length, own_marks = max(map(len, prompts)), [prompt.marks for prompt in prompts]
+    def of(cls, prompts: Sequence[Prompt], padding: int, least_length: int = 0) -> Self:
+        length, own_marks = max(least_length, *map(len, prompts)), [prompt.marks for prompt in prompts]
         return cls(
             _table([prompt.tokens for prompt in prompts], length, padding),
             _table([[1] * len(prompt) for prompt in prompts], length, 0),

@@ -93,7 +93,7 @@ def _cached(weights: Weights, dtype: str) -> "Graph | None":
     try:
         if os.access(file.parent, os.W_OK):
             os.utime(file.parent)
-        return Graph(file, dtype)
+        return Graph(file, dtype, weights.context_limit)
     except (OSError, RuntimeError) as error:
         _log.warning("The graph in %s cannot be read, so it is made again: %s", file.parent, one_line(error))
         shutil.rmtree(file.parent, ignore_errors=True)
@@ -118,9 +118,9 @@ def _prepare(weights: Weights, dtype: str) -> "Graph":
     except (OSError, RuntimeError) as error:
         _log.warning("The graph cannot be cached, so each start will make it again: %s", one_line(error))
     try:
-        compiled = graph.Graph(model, dtype)
+        compiled = graph.Graph(model, dtype, weights.context_limit)
         for batch, expected in checks:
-            _check(compiled.run([batch])[0], expected, dtype)
+            _check(compiled.run(batch), expected, dtype)
         if isinstance(model, Path):
             _keep(model.parent, folder)
         return compiled
@@ -135,7 +135,7 @@ def _traced(weights: Weights, dtype: str) -> tuple[Any, list[tuple[Padded, Outpu
 
     assert weights.encoder
     network = weights.encoder.load(weights.backbone, "float32", "cpu")
-    example, *others = (sample(weights, lengths) for lengths in ((16, 12), (21, 21), (150, 20, 90)))
+    example, *others = (sample(weights, lengths) for lengths in ((16, 12), (24,), (21, 21), (150, 20, 90)))
     checks = [(batch, batch.through(network, "cpu")) for batch in others]
     return graph.trace(network, example, dtype), checks
 
