@@ -68,22 +68,21 @@ def _serve_standalone(settings: Settings) -> None:
 
 
 def _serve_cluster(settings: Settings, verbose: bool) -> None:
-    from sayso_cluster.launch.cluster import launch
+    from sayso_cluster.launch.cluster import Cluster
 
-    with suppress(KeyboardInterrupt), ExitStack() as stack:
+    def report(step: str) -> None:
+        # Ray puts in a SIGTERM handler of its own when it starts.
+        _stop_on_signals()
+        steps(step)
+
+    with suppress(KeyboardInterrupt), Cluster(settings, report, verbose=verbose) as cluster:
         with Steps() as steps:
-
-            def report(step: str) -> None:
-                # Ray puts in a SIGTERM handler of its own when it starts.
-                _stop_on_signals()
-                steps(step)
-
-            cluster = stack.enter_context(launch(settings, report, verbose=verbose))
-        if cluster.ray:
-            typer.echo(f"Logs are in {cluster.ray.logs}", err=True)
+            cluster.start()
+        if cluster.logs:
+            typer.echo(f"Logs are in {cluster.logs}", err=True)
         if settings.head:
             echo(f"To add a host, run there: sayso join {settings.head}", err=True)
-        _announce(settings, cluster.failed)
+        _announce(settings, cluster.failures.causes)
         with suppress(KeyboardInterrupt):
             cluster.watch(lambda text: echo(text, err=True))
         typer.echo("Stopping once the requests in flight are answered. Press Ctrl-C again to stop now.", err=True)

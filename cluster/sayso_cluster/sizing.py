@@ -1,7 +1,7 @@
 """How many replicas there are, and what each one gets."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from sayso.errors import ResourceError, SettingsError
 from sayso.operation.settings import Settings
@@ -44,6 +44,20 @@ def for_hosts(settings: Settings, gpus: int, cores: int) -> dict[str, Settings]:
         replicas = max(1, room(one, gpus, cores)) if fills_hosts(settings) else own.replicas or len(own.engine_url) or 1
         models[name] = one.model_copy(update={"replicas": replicas})
     return models
+
+
+def fit_to_cluster(settings: Settings, gpus: float, nodes: Sequence[int], free: Mapping[str, float]) -> Settings:
+    """Sizes a model for a running Ray, which has `gpus` in all, each node's cores, and the `free` resources."""
+    settings = size(settings, gpus, max(nodes))
+    # Only the first replicas must fit now: the cluster may gain nodes for the others.
+    replicas, each = max(1, settings.replica_bounds[0]), settings.cpus_per_replica or 1
+    check_gpus(settings.model_copy(update={"replicas": replicas}), free.get("GPU", 0))
+    if replicas * each > free.get("CPU", 0) or replicas > sum(cores // each for cores in nodes):
+        raise ResourceError(
+            f"Too few CPUs: {replicas} x {each} for each replica does not fit the {free.get('CPU', 0):g} that "
+            "this Ray cluster has free. Lower --replicas or --cpus-per-replica."
+        )
+    return settings
 
 
 def fills_hosts(settings: Settings) -> bool:

@@ -1,12 +1,11 @@
 """Starts a cluster from its settings, and stops it afterwards."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, NoReturn
 
-from sayso.errors import ResourceError
 from sayso.operation.settings import Settings
 from sayso.runtime.engines import hardware
 from sayso.runtime.formats import open_checkpoint
@@ -15,139 +14,107 @@ from sayso.server.catalog.failures import Failures
 from sayso_cluster import head, names
 from sayso_cluster.launch import haproxy, local, preflight
 from sayso_cluster.launch.frozen_proxy import ending_frozen_proxies
-from sayso_cluster.sizing import check_gpus, check_total_gpus, for_hosts, shared_out, size
+from sayso_cluster.sizing import check_total_gpus, fit_to_cluster, for_hosts, shared_out
 
 
-@dataclass(frozen=True, slots=True)
-class Cluster:
-    settings: Settings
-    # By model, its settings with the sizes filled in.
-    models: Mapping[str, Settings]
-    ray: local.LocalRay | None
-    # By model, why it did not load.
-    failed: Mapping[str, str]
+class Cluster(ExitStack):
+    """It runs from `start` to the end of its block. Ray is imported only once `local` has set its environment."""
+
+    def __init__(self, settings: Settings, report: Callable[[str], None], *, verbose: bool) -> None:
+        super().__init__()
+        self._settings, self._report, self._verbose = settings, report, verbose
+        self._checkpoints: dict[str, Checkpoint] = {}
+        self._models: dict[str, Settings] = {}
+        self._ray: local.LocalRay | None = None
+        self.failures = Failures(settings)
+        self.logs: Path | None = None
+
+    def start(self) -> None:
+        preflight.check_settings(settings := self._settings)
+        for name, own in settings.catalog.items():
+            self._report(f"Checking {own.model}")
+            with self.failures.of(name):
+                self._checkpoints[name] = open_checkpoint(own)
+        if settings.head:
+            self._start_head(settings.head)
+        elif settings.ray_address:
+            self._join_ray(settings.ray_address)
+        else:
+            self._start_alone()
+        from sayso_cluster.launch.deploy import deployed
+
+        applications = _applications(settings, self._models)
+        self.enter_context(deployed(applications, settings, self._report, self.logs, self._verbose, self.failures))
 
     def watch(self, warn: Callable[[str], None]) -> NoReturn:
         """Waits until it is interrupted, or until the Ray that was started for it dies."""
         from sayso_cluster.launch.deploy import reporting_restarts
         from sayso_cluster.launch.hosts import following_hosts
 
-        with ExitStack() as stack:
-            stack.enter_context(reporting_restarts(warn, self.ray.logs if self.ray else None, self.failed))
-            if self.ray:
-                stack.enter_context(ending_frozen_proxies(self.settings.url, warn))
-            if self.settings.head:
-                stack.enter_context(following_hosts(self.settings, self.models, warn))
-            while True:
-                time.sleep(1)
-                if self.ray:
-                    self.ray.check()
+        self.enter_context(reporting_restarts(warn, self.logs, self.failures.causes))
+        if self._ray:
+            self.enter_context(ending_frozen_proxies(self._settings.url, warn))
+        if self._settings.head:
+            self.enter_context(following_hosts(self._settings, self._models, warn))
+        while True:
+            time.sleep(1)
+            if self._ray:
+                self._ray.check()
 
+    def _start_alone(self) -> None:
+        gpus, cores = hardware.gpu_count(), len(hardware.cores())
+        self._take(shared_out(self._settings, cores), preflight.fit_to_machine)
+        check_total_gpus(self._models.values(), gpus)
+        self._take(self._models, self._fetch)
+        self._start_ray(max(cores, sum(map(_cores, self._models.values()))), gpus)
 
-@contextmanager
-def launch(settings: Settings, report: Callable[[str], None], *, verbose: bool = False) -> Iterator[Cluster]:
-    preflight.check_settings(settings)
-    failures, checkpoints = Failures(settings), {}
-    for name, own in settings.catalog.items():
-        report(f"Checking {own.model}")
-        with failures.of(name):
-            checkpoints[name] = open_checkpoint(own)
+    def _join_ray(self, address: str) -> None:
+        self._report(f"Joining Ray at {address}")
+        self.enter_context(local.join_ray(address, verbose=self._verbose))
+        import ray
 
-    with ExitStack() as stack:
-        start = _on_hosts if settings.head else _on_one_ray
-        ray, models = start(settings, checkpoints, failures, stack, report, verbose)
+        from sayso_cluster.app import cores_of_nodes
 
-        # Ray may be imported only now that `local` has set its environment.
-        from sayso_cluster.launch.deploy import deployed
+        nodes, free, gpus = cores_of_nodes(), ray.available_resources(), ray.cluster_resources().get("GPU", 0)
+        self._take(shared_out(self._settings, max(nodes)), lambda own, _: fit_to_cluster(own, gpus, nodes, free))
+        check_total_gpus(self._models.values(), free.get("GPU", 0))
 
-        applications = _applications(settings, models)
-        stack.enter_context(deployed(applications, settings, report, ray.logs if ray else None, verbose, failures))
-        yield Cluster(settings, models, ray, failures.causes)
+    def _start_head(self, address: str) -> None:
+        """Sizes the models for the first host that can run them."""
+        computes = self._settings.head_replicas
+        self._take(self._settings.catalog, self._fetch if computes else lambda own, _: own)
+        listener = self.enter_context(preflight.listen(*head.split(address), "--head"))
+        cpus, gpus = (len(hardware.cores()), hardware.gpu_count()) if computes else (0, 0)
+        self._start_ray(cpus, gpus, listener.getsockname()[0])
+        from sayso_cluster.launch import hosts
 
+        self._report("Hashing the weights")
+        self.enter_context(hosts.admitting(listener, self._settings, self._models, self._checkpoints))
+        self._report(f"Waiting for a host to run: sayso join {address}")
+        self._take(for_hosts(self._settings, *hosts.first_that_computes()), lambda own, _: own)
 
-def _on_one_ray(
-    settings: Settings,
-    checkpoints: Mapping[str, Checkpoint],
-    failures: Failures,
-    stack: ExitStack,
-    report: Callable[[str], None],
-    verbose: bool,
-) -> tuple[local.LocalRay | None, dict[str, Settings]]:
-    """Starts Ray on this machine or connects to a running one, and sizes the models for it."""
-    if settings.ray_address:
-        report(f"Joining Ray at {settings.ray_address}")
-        stack.enter_context(local.join_ray(settings.ray_address, verbose=verbose))
-    gpus, cores = _free_in_cluster() if settings.ray_address else (hardware.gpu_count(), len(hardware.cores()))
-    models = {}
-    for name, own in shared_out(settings, cores).items():
-        if checkpoint := checkpoints.get(name):
-            with failures.of(name):
-                models[name] = _sized(own, checkpoint)
-    check_total_gpus(models.values(), gpus)
-    if settings.ray_address:
-        return None, models
-    models = _fetched(models, checkpoints, failures, report)
-    report("Starting Ray")
-    cpus = max(cores, sum(map(_cores, models.values())))
-    return stack.enter_context(_start_ray(settings, cpus, hardware.gpu_count(), verbose)), models
+    def _take(self, models: Mapping[str, Settings], step: Callable[[Settings, Checkpoint], Settings]) -> None:
+        """Keeps what `step` makes of each model that has not failed, at the revision that was checked."""
+        self._models = {}
+        for name, own in models.items():
+            if name not in self.failures.causes:
+                checked = own.model_copy(update={"revision": self._checkpoints[name].source.revision})
+                with self.failures.of(name):
+                    self._models[name] = step(checked, self._checkpoints[name])
 
+    def _fetch(self, own: Settings, checkpoint: Checkpoint) -> Settings:
+        """The download happens once and shows its progress, which it could not do in the replicas."""
+        if not own.is_remote:
+            self._report("Fetching the weights")
+            checkpoint.weights.fetch()
+        return own
 
-def _on_hosts(
-    settings: Settings,
-    checkpoints: Mapping[str, Checkpoint],
-    failures: Failures,
-    stack: ExitStack,
-    report: Callable[[str], None],
-    verbose: bool,
-) -> tuple[local.LocalRay | None, dict[str, Settings]]:
-    """Starts a head, and sizes the models for the first host that can run them."""
-    models = {name: own for name, own in settings.catalog.items() if name in checkpoints}
-    cpus, gpus = 0, 0
-    if settings.head_replicas:
-        models, cpus, gpus = (
-            _fetched(models, checkpoints, failures, report),
-            len(hardware.cores()),
-            hardware.gpu_count(),
-        )
-    listener = stack.enter_context(preflight.listen(*head.split(settings.head or ""), "--head"))
-    report("Starting Ray")
-    ray = stack.enter_context(_start_ray(settings, cpus, gpus, verbose, listener.getsockname()[0]))
-    from sayso_cluster import app
-    from sayso_cluster.launch import hosts
-
-    report("Hashing the weights")
-    revisions = {name: {"revision": checkpoints[name].source.revision} for name in models}
-    pinned = {name: app.pin_model(own.model_copy(update=revisions[name])) for name, own in models.items()}
-    stack.enter_context(hosts.admitting(listener, settings, pinned, checkpoints))
-    report(f"Waiting for a host to run: sayso join {settings.head}")
-    sized = for_hosts(settings, *hosts.first_that_computes())
-    return ray, {name: sized[name].model_copy(update=revisions[name]) for name in models}
-
-
-def _fetched(
-    models: Mapping[str, Settings],
-    checkpoints: Mapping[str, Checkpoint],
-    failures: Failures,
-    report: Callable[[str], None],
-) -> dict[str, Settings]:
-    for name in [name for name, own in models.items() if not own.is_remote]:
-        # The download happens once and shows its progress, which it could not do in the replicas.
-        report("Fetching the weights")
-        with failures.of(name):
-            checkpoints[name].weights.fetch()
-    return {name: own for name, own in models.items() if name not in failures.causes}
-
-
-def _start_ray(
-    settings: Settings, cpus: int, gpus: int, verbose: bool, address: str | None = None
-) -> AbstractContextManager[local.LocalRay]:
-    mode, port = haproxy.is_wanted(settings), settings.metrics_port
-    return local.start_ray(cpus=cpus, gpus=gpus, haproxy=mode, metrics_port=port, address=address, verbose=verbose)
-
-
-def _sized(settings: Settings, checkpoint: Checkpoint) -> Settings:
-    settings = settings.model_copy(update={"revision": checkpoint.source.revision})
-    return _fit_to_cluster(settings) if settings.ray_address else preflight.fit_to_machine(settings, checkpoint)
+    def _start_ray(self, cpus: int, gpus: int, address: str | None = None) -> None:
+        self._report("Starting Ray")
+        mode, port, verbose = haproxy.is_wanted(self._settings), self._settings.metrics_port, self._verbose
+        ray = local.start_ray(cpus=cpus, gpus=gpus, haproxy=mode, metrics_port=port, address=address, verbose=verbose)
+        self._ray = self.enter_context(ray)
+        self.logs = self._ray.logs
 
 
 def _cores(settings: Settings) -> int:
@@ -161,37 +128,9 @@ def _applications(settings: Settings, models: Mapping[str, Settings]) -> dict[st
         return {names.APPLICATION: app.build(models[settings.name].model_dump())}
     applications, first_core = {}, 0
     for name, own in models.items():
-        applications[names.application(name)] = app.assemble_model(
-            app.one_model(own.model_dump()), first_core=first_core
-        )
+        pinned = app.one_model(own.model_dump())
+        applications[names.application(name)] = app.assemble_model(pinned, first_core=first_core)
         first_core += _cores(own)
     front = settings.model_copy(update={"deadline_seconds": max(own.deadline for own in models.values())})
     absent = [name for name in settings.models if name not in models]
     return applications | {names.APPLICATION: app.assemble_gateways(front, absent)}
-
-
-def _free_in_cluster() -> tuple[float, int]:
-    """Returns the free GPUs, and the cores of the largest node."""
-    import ray
-
-    from sayso_cluster.app import cores_of_nodes
-
-    return ray.available_resources().get("GPU", 0), max(cores_of_nodes())
-
-
-def _fit_to_cluster(settings: Settings) -> Settings:
-    import ray
-
-    from sayso_cluster.app import cores_of_nodes
-
-    nodes, free = cores_of_nodes(), ray.available_resources()
-    settings = size(settings, ray.cluster_resources().get("GPU", 0), max(nodes))
-    # Only the first replicas must fit now: the cluster may gain nodes for the others.
-    replicas, each = max(1, settings.replica_bounds[0]), settings.cpus_per_replica or 1
-    check_gpus(settings.model_copy(update={"replicas": replicas}), free.get("GPU", 0))
-    if replicas * each > free.get("CPU", 0) or replicas > sum(cores // each for cores in nodes):
-        raise ResourceError(
-            f"Too few CPUs: {replicas} x {each} for each replica does not fit the {free.get('CPU', 0):g} that "
-            "this Ray cluster has free. Lower --replicas or --cpus-per-replica."
-        )
-    return settings

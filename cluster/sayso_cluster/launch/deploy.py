@@ -2,12 +2,10 @@
 
 import asyncio
 import logging
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +18,7 @@ from sayso.operation.settings import DRAIN_SECONDS, Settings
 from sayso.server.catalog.failures import Failures
 from sayso_cluster import names
 from sayso_cluster.launch import failures
-from sayso_cluster.launch.watching import watching
+from sayso_cluster.launch.watching import every
 
 _CLOSE_SECONDS = 10
 _WATCH_SECONDS = 2
@@ -119,26 +117,19 @@ def _is_ready(status: ApplicationStatusOverview) -> bool:
 def reporting_restarts(
     warn: Callable[[str], None], logs: Path | None, failed: Mapping[str, str]
 ) -> AbstractContextManager[None]:
-    """Watches from a thread, because asking for Serve's status blocks while Ray is down."""
-    said = {names.application(model): cause for model, cause in failed.items()}
-    return watching(partial(_report_restarts, warn, logs, said))
-
-
-def _report_restarts(
-    warn: Callable[[str], None], logs: Path | None, said: dict[str, str], stopped: threading.Event
-) -> None:
     """Says why a replica cannot start, once for each cause, and when all are ready again."""
-    while not stopped.wait(_WATCH_SECONDS):
-        try:
-            statuses = serve.status().applications
-        except RayError:
-            # Ray is restarting Serve's controller.
-            continue
-        for name, status in statuses.items():
-            whose = f" of {model}" if (model := names.model_of(name)) else ""
-            if _is_ready(status):
-                if said.pop(name, None):
-                    warn(f"Every replica{whose} is ready again.")
-            elif (failure := failures.start_failure(status, logs)) and not said.get(name, "").endswith(failure):
-                warn(f"A replica{whose} did not start, and Ray will try again. {failure}")
-                said[name] = failure
+    said = {names.application(model): cause for model, cause in failed.items()}
+
+    def look() -> None:
+        # Ray may be restarting Serve's controller.
+        with suppress(RayError):
+            for name, status in serve.status().applications.items():
+                whose = f" of {model}" if (model := names.model_of(name)) else ""
+                if _is_ready(status):
+                    if said.pop(name, None):
+                        warn(f"Every replica{whose} is ready again.")
+                elif (failure := failures.start_failure(status, logs)) and not said.get(name, "").endswith(failure):
+                    warn(f"A replica{whose} did not start, and Ray will try again. {failure}")
+                    said[name] = failure
+
+    return every(_WATCH_SECONDS, look)

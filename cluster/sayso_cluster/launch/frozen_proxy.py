@@ -4,15 +4,13 @@ Ray's own check cannot tell a frozen proxy from a busy one, so it must wait half
 CPU: a proxy that answers nothing and computes nothing is frozen.
 """
 
-import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from functools import partial
 
 import httpx
 import psutil
 
-from sayso_cluster.launch.watching import watching
+from sayso_cluster.launch.watching import every
 
 _PERIOD_SECONDS = 0.2
 # A proxy is watched more closely after the first wait, and ended after the second.
@@ -22,22 +20,19 @@ _SECOND_WAIT_SECONDS = 0.6
 
 def ending_frozen_proxies(url: str, warn: Callable[[str], None]) -> AbstractContextManager[None]:
     """Watches the process, among this one's descendants, that listens at `url`."""
-    return watching(partial(_watch, httpx.URL(url), warn))
+    client = httpx.Client(base_url=url, trust_env=False)
 
-
-def _watch(url: httpx.URL, warn: Callable[[str], None], stopped: threading.Event) -> None:
-    with httpx.Client(base_url=url, trust_env=False) as client:
-        while not stopped.wait(_PERIOD_SECONDS):
-            if not _is_silent(client, _FIRST_WAIT_SECONDS):
-                continue
+    def look() -> None:
+        if _is_silent(client, _FIRST_WAIT_SECONDS):
             with suppress(psutil.NoSuchProcess):
-                before = {process: process.cpu_times() for process in _listeners(url.port or 80)}
-                if not _is_silent(client, _SECOND_WAIT_SECONDS):
-                    continue
-                for process, cpu_times in before.items():
-                    if process.cpu_times() == cpu_times:
-                        process.kill()
-                        warn("Ray's proxy had frozen, and is being replaced.")
+                before = {process: process.cpu_times() for process in _listeners(client.base_url.port or 80)}
+                if _is_silent(client, _SECOND_WAIT_SECONDS):
+                    for process, cpu_times in before.items():
+                        if process.cpu_times() == cpu_times:
+                            process.kill()
+                            warn("Ray's proxy had frozen, and is being replaced.")
+
+    return every(_PERIOD_SECONDS, look)
 
 
 def _is_silent(client: httpx.Client, seconds: float) -> bool:

@@ -1,11 +1,9 @@
 """On a head: lets hosts join, and gives each one its gateways and replicas."""
 
 import socket
-import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -20,9 +18,10 @@ from sayso.operation.settings import ModelSettings, Settings
 from sayso.runtime.calibration.source import followed_file
 from sayso.runtime.formats.planner import Checkpoint
 from sayso_cluster import head, names
+from sayso_cluster.app import pin_model
 from sayso_cluster.launch import haproxy
 from sayso_cluster.launch.head_server import answering
-from sayso_cluster.launch.watching import watching
+from sayso_cluster.launch.watching import every
 from sayso_cluster.sizing import fills_hosts, room
 
 _LOOK_SECONDS = 1
@@ -40,8 +39,9 @@ def _hosts() -> dict[str, tuple[int, int]]:
 
 
 def admitting(
-    listener: socket.socket, settings: Settings, pinned: Mapping[str, Settings], checkpoints: Mapping[str, Checkpoint]
+    listener: socket.socket, settings: Settings, models: Mapping[str, Settings], checkpoints: Mapping[str, Checkpoint]
 ) -> AbstractContextManager[None]:
+    pinned = {name: pin_model(own) for name, own in models.items()}
     shared = ModelSettings.model_fields.keys() - {"calibration"}
     description = head.Description(
         version=version("sayso"),
@@ -69,15 +69,11 @@ def first_that_computes() -> tuple[int, int]:
 def following_hosts(
     settings: Settings, models: Mapping[str, Settings], warn: Callable[[str], None]
 ) -> AbstractContextManager[None]:
-    return watching(partial(_follow, settings, models, warn))
-
-
-def _follow(
-    settings: Settings, models: Mapping[str, Settings], warn: Callable[[str], None], stopped: threading.Event
-) -> None:
     """The counts never fall. What a lost host had then waits for a place, and Ray stops nothing that works."""
     known, counts = {ray.util.get_node_ip_address()}, dict.fromkeys((names.GATEWAY, names.ENGINE), 0)
-    while not stopped.wait(_LOOK_SECONDS):
+
+    def look() -> None:
+        nonlocal known
         hosts = _hosts()
         for address in hosts.keys() - known:
             fits = any(room(own, *hosts[address]) for own in models.values())
@@ -94,6 +90,8 @@ def _follow(
                 if count > counts[deployment]:
                     _scale(deployment, count)
                     counts[deployment] = count
+
+    return every(_LOOK_SECONDS, look)
 
 
 def _scale(deployment: str, count: int) -> None:

@@ -6,10 +6,15 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def watching(watch: Callable[[threading.Event], None]) -> Iterator[None]:
-    """`watch` gets an event that is set when the block ends. Nothing waits for it, since it may be stuck in Ray."""
+def every(seconds: float, look: Callable[[], None]) -> Iterator[None]:
+    """Calls `look` from a thread until the block ends. Nothing waits for that thread, since it may be stuck in Ray."""
     stopped = threading.Event()
-    threading.Thread(target=watch, args=(stopped,), daemon=True).start()
+
+    def repeat() -> None:
+        while not stopped.wait(seconds):
+            look()
+
+    threading.Thread(target=repeat, daemon=True).start()
     try:
         yield
     finally:
