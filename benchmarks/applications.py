@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import fastapi
 from ray import serve
@@ -10,8 +11,8 @@ from ray import serve
 from sayso.core.decision import Outcome, Request
 from sayso.errors import SaysoError
 from sayso.operation.settings import Settings
-from sayso_cluster import names
-from sayso_cluster.app import REQUESTS_PER_GATEWAY, REQUESTS_PER_REPLICA, assemble, assemble_gateways, assemble_model
+from sayso_cluster import app, names
+from sayso_cluster.app import REQUESTS_PER_GATEWAY, REQUESTS_PER_REPLICA
 from sayso_cluster.gateway.deployment import Gateway
 from sayso_cluster.gateway.replicas import Replicas
 from sayso_cluster.worker.deployment import Worker
@@ -57,13 +58,13 @@ class EmptyGateway:
         self._replica = replica
 
     def __serve_build_asgi_app__(self) -> fastapi.FastAPI:
-        app = fastapi.FastAPI()
+        api = fastapi.FastAPI()
 
-        @app.post("/v1/systemone")
+        @api.post("/v1/systemone")
         async def forward(request: fastapi.Request) -> fastapi.Response:
             return fastapi.Response(await self._replica.remote(await request.body()))
 
-        return app
+        return api
 
 
 def empty(settings: Settings) -> serve.Application:
@@ -72,9 +73,15 @@ def empty(settings: Settings) -> serve.Application:
     return gateway(serve.ingress()(EmptyGateway)).bind(replica(EmptyReplica).bind())
 
 
+def swapped(settings: Settings, **parts: Any) -> serve.Application:
+    with mock.patch.multiple(app, **parts):
+        return app.build(settings.model_dump())
+
+
+@mock.patch.object(app, "Worker", PacedWorker)
 def paced_catalog(settings: Settings) -> dict[str, serve.Application]:
-    models = {names.application(name): assemble_model(own, PacedWorker) for name, own in settings.catalog.items()}
-    return models | {names.APPLICATION: assemble_gateways(settings)}
+    models = {names.application(name): app.assemble_model(own) for name, own in settings.catalog.items()}
+    return models | {names.APPLICATION: app.assemble_gateways(settings)}
 
 
 def by_name(variant: str, settings: Settings) -> dict[str, serve.Application]:
@@ -82,9 +89,9 @@ def by_name(variant: str, settings: Settings) -> dict[str, serve.Application]:
 
 
 APPLICATIONS = {
-    "sayso": assemble,
-    "ray-router": partial(assemble, front=UnroutedGateway, by_state=False),
-    "instant": partial(assemble, worker=InstantWorker),
-    "paced": partial(assemble, worker=PacedWorker),
+    "sayso": partial(swapped, Worker=Worker),
+    "ray-router": partial(swapped, Gateway=UnroutedGateway, _ROUTER={}),
+    "instant": partial(swapped, Worker=InstantWorker),
+    "paced": partial(swapped, Worker=PacedWorker),
     "empty": empty,
 }

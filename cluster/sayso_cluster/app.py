@@ -38,7 +38,8 @@ _ROUTER: dict[str, Any] = {"request_router_class": "sayso_cluster.gateway.router
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     """`args` are the settings of docs/settings.md. Of the variables, only SAYSO_API_KEYS is read here."""
-    return assemble(one_model(args))
+    settings = one_model(args)
+    return _gateways(settings, _replicas(settings))
 
 
 def build_model(args: Mapping[str, Any]) -> serve.Application:
@@ -69,13 +70,6 @@ def cores_of_nodes() -> list[int]:
     return [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
 
 
-def assemble(
-    settings: Settings, worker: type[Worker] = Worker, front: type[Gateway] = Gateway, *, by_state: bool = True
-) -> serve.Application:
-    """`settings` are sized. The other arguments let a benchmark swap one part."""
-    return _gateways(settings, front, _replicas(settings, worker, by_state=by_state))
-
-
 class Unused:
     """Stands in front of a model's replicas, and never has a replica of its own.
 
@@ -86,10 +80,10 @@ class Unused:
         pass
 
 
-def assemble_model(settings: Settings, worker: type[Worker] = Worker, first_core: int = 0) -> serve.Application:
+def assemble_model(settings: Settings, first_core: int = 0) -> serve.Application:
     never = {"min_replicas": 0, "initial_replicas": 0, "max_replicas": 1}
     unused: Any = serve.deployment(name="unused", autoscaling_config=never, ray_actor_options={"num_cpus": 0})(Unused)
-    application: serve.Application = unused.bind(_replicas(settings, worker, first_core))
+    application: serve.Application = unused.bind(_replicas(settings, first_core))
     return application
 
 
@@ -98,12 +92,10 @@ def assemble_gateways(settings: Settings, absent: Sequence[str] = ()) -> serve.A
     file = Path(settings.routes_file).expanduser() if settings.routes_file else None
     # In a Serve config, a whole path may exist only on the gateways' nodes.
     found = routes.read_file(file) if file and (file.exists() or not file.is_absolute()) else None
-    return _gateways(settings, Gateway, None, absent, user_config={"routes": found})
+    return _gateways(settings, None, absent, user_config={"routes": found})
 
 
-def _replicas(
-    settings: Settings, worker: type[Worker], first_core: int = 0, *, by_state: bool = True
-) -> serve.Application:
+def _replicas(settings: Settings, first_core: int = 0) -> serve.Application:
     least, most = settings.replica_bounds
     count: dict[str, Any] = {"num_replicas": most}
     if least < most:
@@ -114,10 +106,10 @@ def _replicas(
         ray_actor_options={"num_cpus": settings.cpus_per_replica, "num_gpus": settings.gpus_per_replica},
         max_ongoing_requests=REQUESTS_PER_REPLICA,
         max_queued_requests=QUEUED_PER_GATEWAY,
-        request_router_config=RequestRouterConfig(**_ROUTER) if by_state else RequestRouterConfig(),
+        request_router_config=RequestRouterConfig(**_ROUTER),
         **_DRAINING,
         **(_HEALTH_ACROSS_HOSTS if settings.head else _HEALTH),
-    )(worker)
+    )(Worker)
     file, pinned = followed_file(settings.calibration), settings.calibration and pin(settings.calibration)
     # A small file's text travels with the settings, for replicas that cannot read it. A large one is only followed.
     is_only_followed = file and str(pinned).startswith(str(file))
@@ -127,7 +119,7 @@ def _replicas(
 
 
 def _gateways(
-    settings: Settings, front: type[Gateway], engine: serve.Application | None, absent: Sequence[str] = (), **more: Any
+    settings: Settings, engine: serve.Application | None, absent: Sequence[str] = (), **more: Any
 ) -> serve.Application:
     count: dict[str, Any] = {"num_replicas": settings.gateways}
     if not settings.head and autoscaling.most_gateways(settings) > settings.gateways:
@@ -143,7 +135,7 @@ def _gateways(
         max_ongoing_requests=REQUESTS_PER_GATEWAY,
         **_DRAINING,
         **more,
-    )(serve.ingress()(front))
+    )(serve.ingress()(Gateway))
     settings = _with_whole_paths(settings, "api_keys_file", "decision_log", "routes_file")
     application: serve.Application = gateway.bind(settings, engine, keys.from_environment(), absent)
     return application

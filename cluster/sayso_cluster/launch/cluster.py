@@ -128,8 +128,7 @@ def _applications(settings: Settings, models: Mapping[str, Settings]) -> dict[st
         return {names.APPLICATION: app.build(models[settings.name].model_dump())}
     applications, first_core = {}, 0
     for name, own in models.items():
-        pinned = app.one_model(own.model_dump())
-        applications[names.application(name)] = app.assemble_model(pinned, first_core=first_core)
+        applications[names.application(name)] = app.assemble_model(app.one_model(own.model_dump()), first_core)
         first_core += _cores(own)
     front = settings.model_copy(update={"deadline_seconds": max(own.deadline for own in models.values())})
     absent = [name for name in settings.models if name not in models]
