@@ -1,9 +1,14 @@
 import asyncio
 
+import pytest
+
 from sayso.client import pacing
+from tests.clock import simulated
 
 
-async def test_requests_in_flight_grow_with_the_replicas():
+@pytest.mark.parametrize(("seconds", "each"), [(1, pacing.PER_REPLICA), (0.02, pacing.QUICK_PER_REPLICA)])
+@simulated
+async def test_requests_in_flight_grow_with_the_replicas_and_further_if_those_are_quick(seconds, each):
     pace, running, most = pacing.Pace(None), set(), 0
 
     async def ask(row):
@@ -11,9 +16,9 @@ async def test_requests_in_flight_grow_with_the_replicas():
         async with pace.turn():
             running.add(row)
             most = max(most, len(running))
-            await asyncio.sleep(0.02 * (1 + row % 3))
+            await asyncio.sleep(seconds * (1 + row % 3))
             running.remove(row)
         pace.answered(f"replica {row % 2}")
 
-    await asyncio.gather(*map(ask, range(1000)))
-    assert pacing.PER_REPLICA < most <= 2 * pacing.PER_REPLICA
+    await asyncio.gather(*map(ask, range(2000)))
+    assert each < most <= 2 * each

@@ -16,8 +16,11 @@ Work = Callable[[], Coroutine[Any, Any, T]]
 class BackgroundLoop:
     """A forked process inherits no thread. There the loop starts anew if it `survives_fork`, or else refuses work."""
 
-    def __init__(self, owner: object, *, survives_fork: bool) -> None:
+    def __init__(
+        self, owner: object, new_loop: Callable[[], asyncio.AbstractEventLoop], *, survives_fork: bool
+    ) -> None:
         self._owner: object = owner
+        self._new_loop = new_loop
         self._name, self._survives_fork, self._is_closed = type(owner).__name__, survives_fork, False
         self._locks: dict[int, threading.Lock] = {}
         self._start()
@@ -28,7 +31,7 @@ class BackgroundLoop:
         return self._locks.setdefault(os.getpid(), threading.Lock())
 
     def _start(self) -> None:
-        self._pid, self.loop = os.getpid(), asyncio.new_event_loop()
+        self._pid, self.loop = os.getpid(), self._new_loop()
         self._thread = threading.Thread(target=self._run_loop, args=[self._owner], name="sayso", daemon=True)
         self._thread.start()
 

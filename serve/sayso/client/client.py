@@ -58,7 +58,7 @@ class Client(BaseDecider):
             raise errors.SettingsError("deadline_seconds should be above 0.")
         self._transport, self._deadline = Transport(url, key, deadline_seconds), deadline_seconds
         self._model = {"model": model} if model else {}
-        self._background = BackgroundLoop(self, survives_fork=True)
+        self._background = BackgroundLoop(self, asyncio.new_event_loop, survives_fork=True)
         atexit.register(self.close)
 
     @property

@@ -10,6 +10,8 @@ R = TypeVar("R")
 
 INITIAL_LIMIT = 4
 PER_REPLICA = 64
+# A fast model needs a longer queue, from which it can fill its batches with rows of like length.
+QUICK_PER_REPLICA, _QUICK_SECONDS = 256, 0.5
 MAX_LIMIT = 1024
 # Rows that are read ahead, for each one in flight, so that a slow row does not idle the replicas.
 AHEAD = 4
@@ -67,7 +69,8 @@ class Pace:
         if len(self._replicas) < MAX_LIMIT:
             self._replicas.update((replicas or "").split(","))
         if self._last_seconds < _SLOW_SECONDS or self.limit < INITIAL_LIMIT * len(self._replicas):
-            self.limit = min(self.limit + 1, self._max_limit or min(MAX_LIMIT, PER_REPLICA * len(self._replicas)))
+            each = QUICK_PER_REPLICA if self.sends_batches and self._last_seconds < _QUICK_SECONDS else PER_REPLICA
+            self.limit = min(self.limit + 1, self._max_limit or min(MAX_LIMIT, each * len(self._replicas)))
 
 
 async def all_or_none(calls: Iterable[Awaitable[R]]) -> list[R]:

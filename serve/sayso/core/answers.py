@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from sayso.core.decision import Content, Kind, Origin, Question, Referral, Request, Result, Usage, Verdict, own_copy
 from sayso.errors import UnsupportedRequestError
@@ -23,6 +23,7 @@ Act = Annotated[
 ]
 Refer = Annotated[Referral | None, Field(exclude_if=is_absent, description="If x_act is false: why.")]
 ModelName = Annotated[str | None, Field(exclude_if=is_absent, description="In a cascade: the model that answered.")]
+_VERDICT_FIELDS = ("x_fit", "x_fit_id", "x_act", "x_refer", "x_model")
 NO_FIT = Verdict()
 # Other servers round their probabilities, to as few as two places.
 _ROUNDING = 0.005
@@ -70,6 +71,7 @@ class ScoreAnswer(_Answer):
 
 
 Answer = Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer, Field(discriminator="type")]
+_ANSWER: TypeAdapter[Answer] = TypeAdapter(Answer)
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +102,8 @@ def _clamp(value: float, top: float = 1.0) -> float:
 
 
 def is_distribution(p: Sequence[float]) -> bool:
-    return all(0 <= value <= 1 for value in p) and abs(math.fsum(p) - 1) <= min(_ROUNDING * len(p), 0.5) + 1e-9
+    is_in_range = min(p, default=0) >= 0 and max(p, default=0) <= 1
+    return is_in_range and abs(math.fsum(p) - 1) <= min(_ROUNDING * len(p), 0.5) + 1e-9
 
 
 def confidence(kind: Kind, p: Sequence[float]) -> float:
@@ -124,30 +127,33 @@ def check_echoed(characters: int) -> None:
 
 
 def verdict_fields(verdict: Verdict) -> dict[str, Any]:
-    return {
-        "x_fit": verdict.fit,
-        "x_fit_id": verdict.fit_id,
-        "x_act": verdict.act,
-        "x_refer": verdict.refer,
-        "x_model": verdict.model,
-    }
+    """Returns those of the five fields that apply."""
+    values = verdict.fit, verdict.fit_id, verdict.act, verdict.refer, verdict.model
+    return {name: value for name, value in zip(_VERDICT_FIELDS, values, strict=True) if value is not None}
+
+
+def answer_fields(question: Question, p: Sequence[float], verdict: Verdict) -> dict[str, Any]:
+    """Returns an `Answer` as JSON. A server writes that, and has no use for the object."""
+    probabilities, kind = dict(zip(question.options, p, strict=True)), question.kind
+    fields: dict[str, Any]
+    if kind == "noul":
+        fields = {"noul": probabilities["true"]}
+    elif kind == "choice":
+        best = list(probabilities)[p.index(max(p))]
+        fields = {"choice": best, "confidence": confidence(kind, p), "probabilities": probabilities}
+    else:
+        fields = {
+            "score": _clamp(math.fsum(level * value for level, value in enumerate(p)), len(p) - 1.0),
+            "confidence": confidence(kind, p),
+            # Many requests share one question, and a caller may change what it is given.
+            "legend": {name: own_copy(level) for name, level in question.options.items()},
+            "probabilities": probabilities,
+        }
+    return {"type": kind, **fields, **verdict_fields(verdict)}
 
 
 def answer(question: Question, p: Sequence[float], verdict: Verdict = NO_FIT) -> Answer:
-    probabilities, origin = dict(zip(question.options, p, strict=True)), verdict_fields(verdict)
-    if question.kind == "noul":
-        return NoulAnswer(noul=probabilities["true"], **origin)
-    if question.kind == "choice":
-        best = list(probabilities)[p.index(max(p))]
-        return ChoiceAnswer(choice=best, confidence=confidence("choice", p), probabilities=probabilities, **origin)
-    return ScoreAnswer(
-        score=_clamp(math.fsum(level * value for level, value in enumerate(p)), len(p) - 1),
-        confidence=confidence("score", p),
-        # Many requests share one question, and a caller may change what it is given.
-        legend={name: own_copy(level) for name, level in question.options.items()},
-        probabilities=probabilities,
-        **origin,
-    )
+    return _ANSWER.validate_python(answer_fields(question, p, verdict))
 
 
 def worded(request: Request, result: Result) -> list[Question]:

@@ -4,7 +4,6 @@ They pass between gateway and replica, and have no slots because frozen slots pi
 """
 
 import copy
-import dataclasses
 import hashlib
 import json
 import re
@@ -71,20 +70,15 @@ class Question:
         return cls(name, "choice", None, {}, saved)
 
     @cached_property
-    def _measures(self) -> tuple[str, int]:
-        """Once these are known, they travel to the replica with the question."""
-        text = _JSON.encode([self.kind, self.instructions, self.options]) + "\n"
-        return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest(), len(text)
-
-    @property
     def sha256(self) -> str:
         """A hash of all that the model sees of it, in its order. Fits, suites and logs store this."""
-        return self._measures[0]
+        text = _JSON.encode([self.kind, self.instructions, self.options]) + "\n"
+        return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
 
-    @property
+    @cached_property
     def size(self) -> int:
-        """The length of that as JSON."""
-        return self._measures[1]
+        """About how many characters it has as JSON."""
+        return len(repr([self.kind, self.instructions, self.options]))
 
     @cached_property
     def echoed(self) -> int:
@@ -93,9 +87,9 @@ class Question:
         return _PROBABILITY_CHARACTERS * len(texts) + sum(map(len, texts))
 
     def named(self, name: str) -> Self:
-        """Returns the same question under another name, without hashing it again."""
-        renamed = dataclasses.replace(self, name=name)
-        vars(renamed)["_measures"] = self._measures
+        """Returns it under a name, for one more request. Its hash is worked out once, and travels with the copies."""
+        renamed = object.__new__(type(self))
+        vars(renamed).update(vars(self), name=name, sha256=self.sha256, size=self.size)
         return renamed
 
     def sent(self) -> str | dict[str, Any]:

@@ -33,13 +33,15 @@ def refuse_lookalikes(**other_names: Sequence[str]) -> Any:
     """
 
     def check(model: type[BaseModel], value: Any, info: ValidationInfo) -> Any:
-        if not isinstance(value, Mapping) or value.keys() <= model.model_fields.keys() or info.context == STORED:
+        # This runs for each question, and `model_fields` is a slow property.
+        fields = model.__pydantic_fields__
+        if not isinstance(value, Mapping) or value.keys() <= fields.keys() or info.context == STORED:
             return value
-        unknown = (k for k, v in value.items() if isinstance(k, str) and k not in model.model_fields and v)
+        unknown = (k for k, v in value.items() if isinstance(k, str) and k not in fields and v)
         for key in itertools.islice(unknown, _MOST_COMPARED):
             folded = key[:80].lower()
             for name, others in other_names.items():
-                is_field = name in model.model_fields
+                is_field = name in fields
                 if is_field and value.get(name):
                     continue
                 if folded in (name, name.removesuffix("s"), *others) or (is_field and _is_misspelling(folded, name)):

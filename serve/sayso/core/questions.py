@@ -224,14 +224,21 @@ def _parsed(questions: Any, info: ValidationInfo) -> tuple[Question, ...]:
     if not isinstance(questions, Mapping) or not 1 <= len(questions) <= MAX_QUESTIONS:
         return to_questions(_QUESTIONS_OR_NAMES.validate_python(questions))
     keys = {name: question_key((info.context, name, question)) for name, question in questions.items()}
-    found = {name: known for name, key in keys.items() if (known := _PARSED.get(key))}
-    if new := {name: question for name, question in questions.items() if name not in found}:
+    found = {name: _PARSED.get(key) for name, key in keys.items()}
+    new = {}
+    for name, known in found.items():
+        if known:
+            # A question that comes again is worth hashing here, once, and the hash then travels to the replicas.
+            _ = known.sha256
+        else:
+            new[name] = questions[name]
+    if new:
         checked = _QUESTIONS_OR_NAMES.validate_python(new, extra="ignore", context=info.context)
         for name, question in zip(new, to_questions(checked), strict=True):
             found[name] = question
             if key := keys[name]:
                 _PARSED.add(key, question, len(key))
-    return tuple(map(found.__getitem__, keys))
+    return tuple(filter(None, found.values()))
 
 
 def question_key(value: object) -> bytes | None:

@@ -8,6 +8,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
+import uvloop
+
 from sayso.client.background import BackgroundLoop
 from sayso.client.base import BaseDecider, Found, Images, RowResult, probe
 from sayso.client.pacing import Pace
@@ -36,7 +38,7 @@ class Decider(BaseDecider):
         from sayso.runtime.scheduler.limits import Limits
 
         self.settings = parsed = DeciderSettings.parse({"model": os.fspath(model), **settings})
-        self._background = BackgroundLoop(self, survives_fork=False)
+        self._background = BackgroundLoop(self, uvloop.new_event_loop, survives_fork=False)
         self._replica = self._background.first(partial(Replica.load, parsed, Limits()))
         atexit.register(self.close)
 

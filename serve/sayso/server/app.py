@@ -1,18 +1,20 @@
 """The app: the dialects' routes, health, keys, errors and the OpenAPI document."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import Depends, FastAPI, Request
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sayso.core.requests import StateRequest, SystemOneRequest
 from sayso.errors import SaysoError
@@ -31,8 +33,6 @@ from sayso.server.errors import ErrorBody, respond
 from sayso.server.handler import EXPOSED_HEADERS, RequestHandler
 from sayso.server.keys import Key, Keys, check_features_route
 from sayso.server.observe import exchange, observed
-
-_BEARER = HTTPBearer(auto_error=False)
 
 
 def create_app(
@@ -60,7 +60,7 @@ def create_app(
     app.state.keys = keys = Keys(settings.api_keys_file, fixed_keys, record, strict=False) if has_keys else None
     if keys and settings.api_keys_file:
         keys.reloader.watch()
-    guards = [_guard(keys)] if keys else []
+    guards = [Depends(_Guard(keys))] if keys else []
     handler = RequestHandler(catalog, settings, _decision_log(settings, record))
     for dialect in (systemone, systemone_batch, openai, decide, feedback):
         app.include_router(dialect.routes(handler), dependencies=guards)
@@ -80,6 +80,7 @@ def create_app(
     async def health() -> Health:
         return await catalog.health()
 
+    _shorten(app)
     for kind in (SaysoError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, respond)
     # These wrap Starlette's last error handler, so that a 500 has an id and CORS headers too.
@@ -106,15 +107,38 @@ def _with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
     )
 
 
-def _guard(keys: Keys) -> Any:
+class _Guard(HTTPBearer):
     """Routes read their bodies themselves, so this runs before any of a body is read."""
 
-    async def check(http: Request, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]) -> None:
-        exchange(http.scope).key = key = keys.check(bearer.credentials if bearer else None)
-        if http.method == "POST":
-            keys.spend(key)
+    def __init__(self, keys: Keys) -> None:
+        super().__init__(scheme_name=HTTPBearer.__name__, auto_error=False)
+        self._keys = keys
 
-    return Depends(check)
+    async def __call__(self, request: Request) -> None:
+        bearer = await super().__call__(request)
+        exchange(request.scope).key = key = self._keys.check(bearer.credentials if bearer else None)
+        if request.method == "POST":
+            self._keys.spend(key)
+
+
+def _shorten(app: FastAPI) -> None:
+    """Lets the routes that read their own request and write their own response go first, and past FastAPI's steps.
+
+    Those would find nothing to do, and take a tenth of the time that the server spends on a request.
+    """
+
+    async def answer(route: APIRoute, scope: Scope, receive: Receive, send: Send) -> None:
+        http = Request(scope, receive)
+        for guard in route.dependencies:
+            await guard.dependency(http)  # type: ignore[misc]
+        response = await route.endpoint(http)
+        await response(scope, receive, send)
+
+    for route in app.routes[::-1]:
+        if isinstance(route, APIRoute) and route.endpoint.__annotations__ == {"http": Request, "return": Response}:
+            route.app = partial(answer, route)
+            app.routes.remove(route)
+            app.routes.insert(0, route)
 
 
 def _with_request_schemas(document: dict[str, Any]) -> dict[str, Any]:

@@ -30,6 +30,8 @@ class ImageCollector(InlineImages):
         return placeholder
 
     async def read(self) -> tuple[Image, ...]:
+        if not self._sources:
+            return ()
         images.check_count(len(self._sources), self._limit)
         try:
             async with asyncio.timeout(FETCH_SECONDS):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from sayso.core.questions import QueryT, validate
 from sayso.core.strict_json import invalid, parse
@@ -125,11 +125,15 @@ async def _receive(request: Request, bodies: Bodies) -> bytearray:
             raise _too_large("")
         # The room is reserved before reading, or many bodies could each take a part of it and all fail.
         bodies.hold(request, _COPIES * int(declared))
-    body = bytearray()
+    body, has_more = bytearray(), True
     try:
         async with asyncio.timeout(BODY_SECONDS):
-            async for part in request.stream():
-                body += part
+            # `request.stream` is an async generator, which the event loop takes long to keep track of.
+            while has_more:
+                if (message := await request.receive())["type"] == "http.disconnect":
+                    raise ClientDisconnect
+                body += message.get("body", b"")
+                has_more = message.get("more_body", False)
                 if len(body) > MAX_BODY:
                     raise _too_large("")
                 bodies.hold(request, _COPIES * len(body))

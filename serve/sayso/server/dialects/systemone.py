@@ -7,8 +7,10 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 from pydantic_core import to_json
 
-from sayso.core.answers import Answer, Decision, decision_of
+from sayso.core.answers import Answer, Decision, answer_fields, estimated_options, worded
+from sayso.core.decision import Usage
 from sayso.core.requests import SystemOneRequest
+from sayso.server.backend import Answered
 from sayso.server.body.reading import read_body, validated
 from sayso.server.handler import RequestHandler, documented, reply
 
@@ -26,10 +28,21 @@ class SystemOneResponse(BaseModel):
 
 
 def response_to(decided: Decision) -> dict[str, Any]:
+    return _response(decided.model, decided.answers, decided.usage, decided.estimated_options)
+
+
+def written(answered: Answered) -> dict[str, Any]:
+    request, result = answered.request, answered.result
+    found = map(answer_fields, worded(request, result), result.probabilities, result.verdicts)
+    answers = {question.name: each for question, each in zip(request.questions, found, strict=True)}
+    return _response(answered.model, answers, result.usage, estimated_options(request, result))
+
+
+def _response(model: str, answers: object, usage: Usage, estimated: dict[str, list[str]]) -> dict[str, Any]:
     """Returns the fields of a `SystemOneResponse`. That class is only the schema, since it is slow to build."""
-    usage = {"input_tokens": decided.usage.input_tokens, "output_tokens": decided.usage.output_tokens}
-    fields = {"model": decided.model, "answers": decided.answers, "usage": usage}
-    return fields | {"x_estimated_options": decided.estimated_options} if decided.estimated_options else fields
+    tokens = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
+    fields = {"model": model, "answers": answers, "usage": tokens}
+    return fields | {"x_estimated_options": estimated} if estimated else fields
 
 
 async def respond(handler: RequestHandler, http: Request, body: Any, parts: Mapping[str, bytearray]) -> Response:
@@ -37,7 +50,7 @@ async def respond(handler: RequestHandler, http: Request, body: Any, parts: Mapp
     handler.choose_route(http, query.model)
     request = await query.with_images(handler.image_collector(), parts)
     answered = await handler.decide(http, request)
-    return reply(answered, to_json(response_to(decision_of(answered.model, answered.request, answered.result))))
+    return reply(answered, to_json(written(answered)))
 
 
 def routes(handler: RequestHandler) -> APIRouter:

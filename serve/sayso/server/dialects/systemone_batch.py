@@ -7,13 +7,13 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_json
 
 from sayso.core import decision
-from sayso.core.answers import check_echoed, decision_of
+from sayso.core.answers import check_echoed, result_origin
 from sayso.core.misspelling import refuse_lookalikes
 from sayso.core.questions import ParsedQuestions, Text, UncheckedState, about_each
 from sayso.errors import SaysoError, UnsupportedRequestError
 from sayso.server.backend import Answered
 from sayso.server.body.reading import off_loop_if_large, read_query
-from sayso.server.dialects.systemone import SystemOneResponse, TokenUsage, response_to
+from sayso.server.dialects.systemone import SystemOneResponse, TokenUsage, written
 from sayso.server.errors import classify
 from sayso.server.handler import RequestHandler, cost_headers, documented
 
@@ -72,9 +72,9 @@ def _entry(outcome: Answered | SaysoError) -> dict[str, Any]:
     """Returns the fields of an `AnsweredState` or a `FailedState`."""
     if isinstance(outcome, SaysoError):
         return {"error": dict(zip(StateError.model_fields, classify(outcome), strict=True))}
-    decided = decision_of(outcome.model, outcome.request, outcome.result)
-    tokens = {"x_computed_tokens": decided.usage.computed_tokens, "x_cached_tokens": decided.usage.cached_tokens}
-    return response_to(decided) | {"x_origin": decided.origin} | tokens
+    usage, origin = outcome.result.usage, result_origin(outcome.result)
+    headers = {"x_origin": origin, "x_computed_tokens": usage.computed_tokens, "x_cached_tokens": usage.cached_tokens}
+    return written(outcome) | headers
 
 
 def routes(handler: RequestHandler) -> APIRouter:

@@ -109,6 +109,7 @@ async def _run(settings: Settings, listen: Callable[[], socket.socket], on_ready
             app,
             http=_CancellingConnection,
             log_level="warning",
+            access_log=False,
             lifespan="off",
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=DRAIN_SECONDS,
