@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy
 
+from sayso.core.decision import Request
 from sayso.errors import EngineError, TooLongError, UnanswerableError
 from sayso.operation.settings import ModelSettings
 from sayso.runtime.engines.base import Engine, JobResult, Output
@@ -28,6 +29,12 @@ class FailsOnOneWord(Engine):
             raise EngineError("The model failed.")
         vectors = [numpy.random.default_rng(prompt.tokens).normal(size=384).tolist() for prompt in job.prompts]
         return JobResult([Output((), values=each) for each in vectors], sum(map(len, job.prompts)), is_cached=False)
+
+
+async def test_long_states_go_in_smaller_groups(minilm, open_checkpoint):
+    replica = Replica(open_checkpoint(minilm), FailsOnOneWord(-1), ModelSettings(model="unused"), Limits())
+    await replica.decide([Request(f"{n}{' ' * 6000}box", (), operation="features") for n in range(7)])
+    assert sorted(replica.engine.sizes) == [1, 3, 3]
 
 
 async def test_a_state_has_its_own_answer_usage_and_error(minilm, open_checkpoint, make_request):

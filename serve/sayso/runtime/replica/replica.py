@@ -40,7 +40,8 @@ T = TypeVar("T")
 _INLINE_SIZE = 8192
 # The states of one batch that run at once. With more, it could use up its tenant's quota of requests.
 _RUNNING_STATES = 256
-_GROUPED_STATES = 32
+# A group is answered whole or not at all, so it must be short beside any deadline.
+_GROUPED_STATES, _GROUPED_SIZE = 32, 16_384
 
 
 class Replica:
@@ -138,14 +139,14 @@ class Replica:
             checkpoint = await _prepared(checkpoint, requests[0])
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                if len(requests) <= size:
+                if len(groups := _groups(requests, size)) == 1:
                     outcomes[:] = await self._outcomes(requests, checkpoint, labelled, None)
                 else:
                     room = asyncio.Semaphore(_RUNNING_STATES // size)
                     async with asyncio.TaskGroup() as tasks:
-                        for at in range(0, len(requests), size):
+                        for group in groups:
                             await room.acquire()
-                            tasks.create_task(decide(slice(at, at + size), started := asyncio.Event(), room))
+                            tasks.create_task(decide(group, started := asyncio.Event(), room))
                             await started.wait()
         if len(requests) == 1 and isinstance(outcomes[0], RequestError):
             await _raise_if_of_questions(checkpoint, requests[0], outcomes[0])
@@ -252,6 +253,20 @@ class Replica:
         self.engine.close()
 
 
+def _state_size(request: Request) -> int:
+    return len(request.state if isinstance(request.state, str) else pickle.dumps(request.state))
+
+
+def _groups(requests: Sequence[Request], most_states: int) -> list[slice]:
+    groups, start, size = [], 0, 0
+    for end, request in enumerate(requests, 1):
+        is_full = end - start == most_states or end == len(requests)
+        if is_full or (size := size + _state_size(request)) >= _GROUPED_SIZE:
+            groups.append(slice(start, end))
+            start, size = end, 0
+    return groups
+
+
 def _plans(checkpoint: Checkpoint, request: Request) -> list[Plan] | SaysoError:
     try:
         plans = checkpoint.plans(request)
@@ -283,7 +298,7 @@ async def _raise_if_of_questions(checkpoint: Checkpoint, request: Request, outco
 async def _off_loop_if_large(tokenize: Callable[[], T], checkpoint: Checkpoint, requests: Sequence[Request]) -> T:
     # A sentence encoder only looks its questions up, which is far quicker than tokenizing them.
     size = sum(question.size for question in requests[0].questions) // (1 if checkpoint.max_options else 16)
-    size += sum(len(r.state if isinstance(r.state, str) else pickle.dumps(r.state)) for r in requests)
+    size += sum(map(_state_size, requests))
     if size <= _INLINE_SIZE and not any(request.images for request in requests):
         return tokenize()
     return await asyncio.to_thread(tokenize)
