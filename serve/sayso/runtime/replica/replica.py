@@ -21,7 +21,8 @@ from sayso.runtime.engines import load_engine
 from sayso.runtime.engines.base import Engine, Export, Job
 from sayso.runtime.engines.replies import check_outputs
 from sayso.runtime.formats import open_checkpoint, with_fits
-from sayso.runtime.formats.planner import Checkpoint, Plan, distinct_prompts
+from sayso.runtime.formats.plan import Plan
+from sayso.runtime.formats.planner import Checkpoint, distinct_prompts
 from sayso.runtime.health import HealthState
 from sayso.runtime.prompts import with_salt
 from sayso.runtime.replica import precision, probe
@@ -83,7 +84,7 @@ class Replica:
             # This refuses a context that is too short, before the wait for the weights.
             probe.for_start(checkpoint)
         loading = precision.for_checkpoint(settings, checkpoint)
-        engine, weights = await load_engine(checkpoint.weights, checkpoint.writer.tokenizer, loading, export)
+        engine, weights = await load_engine(checkpoint.weights, checkpoint.family.tokenizer, loading, export)
         try:
             checkpoint = dataclasses.replace(checkpoint, weights=weights)
             if checkpoint.calibration:
@@ -126,7 +127,7 @@ class Replica:
         checkpoint, labelled = self.checkpoint, self._labelled
         outcomes: list[Outcome | None] = [None] * len(requests)
         # A sentence encoder reads a state in less time than scheduling it takes, so its states go in groups.
-        size = 1 if checkpoint.max_options else _GROUPED_STATES
+        size = _GROUPED_STATES if checkpoint.family.reads_state_alone else 1
 
         async def decide(group: slice, started: asyncio.Event, room: asyncio.Semaphore) -> None:
             try:
@@ -297,7 +298,9 @@ async def _raise_if_of_questions(checkpoint: Checkpoint, request: Request, outco
 
 async def _off_loop_if_large(tokenize: Callable[[], T], checkpoint: Checkpoint, requests: Sequence[Request]) -> T:
     # A sentence encoder only looks its questions up, which is far quicker than tokenizing them.
-    size = sum(question.size for question in requests[0].questions) // (1 if checkpoint.max_options else 16)
+    size = sum(question.size for question in requests[0].questions) // (
+        16 if checkpoint.family.reads_state_alone else 1
+    )
     size += sum(map(_state_size, requests))
     if size <= _INLINE_SIZE and not any(request.images for request in requests):
         return tokenize()

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from sayso.core.decision import Readout, Request, Result, Usage, Work
 from sayso.runtime.engines.base import Output
-from sayso.runtime.formats.planner import Plan, distinct_prompts
+from sayso.runtime.formats.plan import Plan
+from sayso.runtime.formats.planner import distinct_prompts
 from sayso.runtime.prompts import Cost, Prompt
 from sayso.runtime.scheduler.scheduler import Computed
 
