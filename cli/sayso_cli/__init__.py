@@ -17,12 +17,13 @@ from sayso_cli.calibrate import calibrate
 from sayso_cli.inspect import inspect
 from sayso_cli.learn import learn
 from sayso_cli.mcp import mcp
+from sayso_cli.pick import pick
 from sayso_cli.serve import join, serve
 from sayso_cli.terminal import echo
 
 # Rich tracebacks could show a state among the local variables, and Rich's help cuts long flags short.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (serve, join, ask, inspect, bench, calibrate, learn, fits.fits, batch, mcp):
+for command in (serve, join, ask, inspect, bench, calibrate, pick, learn, fits.fits, batch, mcp):
     app.command()(command)
 app.add_typer(suite.app, name="suite")
 app.add_typer(evaluate.app, name="eval")

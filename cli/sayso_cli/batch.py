@@ -17,13 +17,9 @@ def batch(
     question: Annotated[
         Path, typer.Option(help="A JSON file of System One questions, or a saved question's name.", metavar="FILE")
     ],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", help="A new .csv, .jsonl or .parquet file.", metavar="FILE")
-    ],
+    output: rows.NewFile,
     text: rows.Text = None,
-    ids: Annotated[
-        list[str] | None, typer.Option("--id", help="A column to pass through; may be repeated.", show_default="id")
-    ] = None,
+    ids: rows.Ids = None,
     keep_columns: Annotated[bool, typer.Option("--keep-columns", help="Pass every column through.")] = False,
     encoding: rows.Encoding = None,
     sheet: rows.Sheet = None,
@@ -38,9 +34,7 @@ def batch(
     from sayso.data.tables import cells
     from sayso.data.tables.table import Table
 
-    table, name = Table(file, encoding, sheet, header_line, quoting), str(question)
-    is_name = name == question.stem and not question.is_file()
-    questions = cells.checked({name: name} if is_name else cells.read_unchecked(question), name, with_names=True)
+    table, questions = Table(file, encoding, sheet, header_line, quoting), cells.named_or_written(question)
     prepared = batch.prepare(table, questions, text or ["text"], ids or [], output, keep_all=keep_columns)
     with target.open() as (decider, progress):
         failed = batch.write(prepared, PinnedDecider.of(decider, target.concurrency, progress), output)

@@ -37,6 +37,12 @@ Quoting = Annotated[
         show_default="in CSV they do; in TSV it is found",
     ),
 ]
+Ids = Annotated[
+    list[str] | None, typer.Option("--id", help="A column to pass through; may be repeated.", show_default="id")
+]
+NewFile = Annotated[Path, typer.Option("--output", "-o", help="A new .csv, .jsonl or .parquet file.", metavar="FILE")]
+Tenant = Annotated[str | None, typer.Option(help="For a decision log: the tenant.", show_default="the only one")]
+States = Annotated[Path | None, typer.Option(help="For a decision log without states: a file of them.", metavar="FILE")]
 UrlModel = Annotated[str, typer.Option(help="The model that requests to the server name.")]
 Concurrency = Annotated[
     int | None, typer.Option(help="The most requests in flight. Default: enough to fill every replica.", min=1)
@@ -54,7 +60,7 @@ class TargetOptions:
     concurrency: int | None
 
     @contextmanager
-    def open(self) -> Iterator[tuple["BaseDecider", Steps]]:
+    def open(self, *, resumes: bool = True) -> Iterator[tuple["BaseDecider", Steps]]:
         """Yields the decider, and a callback that shows a job's progress."""
         from sayso import Client
 
@@ -71,6 +77,6 @@ class TargetOptions:
                 with decider:
                     yield decider, steps
         except (KeyboardInterrupt, SaysoError) as error:
-            if steps.has_counted and not isinstance(error, ModelChangedError):
+            if resumes and steps.has_counted and not isinstance(error, ModelChangedError):
                 echo("Stopped. The rows so far are kept. With the same input, the same command resumes.", err=True)
             raise

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from sayso_cli.rows import Encoding, HeaderLine, Quoting, Sheet, Text
+from sayso_cli.rows import Encoding, HeaderLine, Quoting, Sheet, States, Tenant, Text
 from sayso_cli.terminal import echo
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Freeze and verify a suite of your own rows.")
@@ -49,13 +49,8 @@ def build(
     sheet: Sheet = None,
     header_line: HeaderLine = None,
     quoting: Quoting = None,
-    tenant: Annotated[
-        str | None, typer.Option(help="For a decision log: whose feedback to use.", show_default="the only one")
-    ] = None,
-    states: Annotated[
-        Path | None,
-        typer.Option(help="For a decision log without states: a file of them.", metavar="FILE"),
-    ] = None,
+    tenant: Tenant = None,
+    states: States = None,
 ) -> None:
     """Freeze labelled rows and their questions, logged requests, or a decision log's feedback as a suite."""
     from sayso.data.suites.building import build_suite

@@ -24,6 +24,7 @@ from sayso.errors import (
 if TYPE_CHECKING:
     from sayso.client.client import Client
     from sayso.data.frames import decide_table
+    from sayso.data.picking.picks import Picks, pick
     from sayso.data.suites.building import build_suite
     from sayso.data.suites.suite import Suite
     from sayso.fitting.evaluation import Report, evaluate
@@ -35,6 +36,7 @@ _MODULES = {
     "Client": "sayso.client.client",
     "Decider": "sayso.runtime.decider",
     "Fits": "sayso.fitting.pipeline",
+    "Picks": "sayso.data.picking.picks",
     "Report": "sayso.fitting.evaluation",
     "Suite": "sayso.data.suites.suite",
     "build_suite": "sayso.data.suites.building",
@@ -42,6 +44,7 @@ _MODULES = {
     "decide_table": "sayso.data.frames",
     "evaluate": "sayso.fitting.evaluation",
     "learn": "sayso.fitting.pipeline",
+    "pick": "sayso.data.picking.picks",
 }
 
 __all__ = [
@@ -60,6 +63,7 @@ __all__ = [
     "Noul",
     "NoulAnswer",
     "Origin",
+    "Picks",
     "Provenance",
     "Report",
     "RequestError",
@@ -79,6 +83,7 @@ __all__ = [
     "decide_table",
     "evaluate",
     "learn",
+    "pick",
 ]
 
 # A type checker would accept any misspelt name if it saw this function.

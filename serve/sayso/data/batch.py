@@ -39,15 +39,7 @@ class Batch:
     size: int
 
     def worded(self, decider: BaseDecider) -> "Batch":
-        """Puts each saved question's newest wording in place of its name, so that every row has the same columns."""
-        names = {key: name for key, name in self.questions.items() if isinstance(name, str)}
-        saved = {each.name: each for each in decider.questions()} if names else {}
-        for key, name in names.items():
-            if name not in saved:
-                known = ", ".join(map(repr, list(saved)[:20])) or "none"
-                raise DataError(f"Question {key!r}: there is no saved question named {name!r}. The model has {known}.")
-        worded = {key: saved[name].question(key).written() for key, name in names.items()}
-        return replace(self, questions=self.questions | worded)
+        return replace(self, questions=worded(self.questions, decider))
 
     def columns(self, pinned: PinnedDecider | None = None) -> Columns:
         """Nothing says beforehand whether a route's models have thresholds, so its answers always get room for them."""
@@ -72,6 +64,17 @@ class Batch:
             except ValueError as error:
                 body = DataError(str(error))
             yield (row.place, kept), body
+
+
+def worded(questions: dict[str, Any], decider: BaseDecider) -> dict[str, Any]:
+    """Puts each saved question's newest wording in place of its name, so that every row is asked the same."""
+    names = {key: name for key, name in questions.items() if isinstance(name, str)}
+    saved = {each.name: each for each in decider.questions()} if names else {}
+    for key, name in names.items():
+        if name not in saved:
+            known = ", ".join(map(repr, list(saved)[:20])) or "none"
+            raise DataError(f"Question {key!r}: there is no saved question named {name!r}. The model has {known}.")
+    return questions | {key: saved[name].question(key).written() for key, name in names.items()}
 
 
 def survey(
@@ -99,9 +102,7 @@ def prepare(
     table: Table, questions: dict[str, Any], text: Sequence[str], ids: Sequence[str], path: Path, *, keep_all: bool
 ) -> Batch:
     """Checks all that needs no model: the output's name, the table, and the names of the columns."""
-    if os.path.lexists(path):
-        raise DataError(f"{path} exists. Delete it, or name another file with -o.")
-    as_lines = writers.format_of(path) == ".jsonl"
+    as_lines = writers.new_format(path) == ".jsonl"
     batch = survey(table, questions, text, ids, keep_all=keep_all)
     batch.columns().types(as_lines=as_lines)
     return batch
@@ -128,7 +129,7 @@ def write(batch: Batch, pinned: PinnedDecider, path: Path) -> int:
     draft, store_path = (path.with_name(f"{path.name}.{suffix}") for suffix in ("partial", "answers"))
     with open_store(store_path, "answers", table.mode) as store:
         with documents.named(draft), _rewriting(draft, table.mode) as file:
-            if (kind := writers.format_of(path)) == ".jsonl":
+            if (kind := path.suffix.lower()) == ".jsonl":
                 file.writelines(map(columns.line, rows()))
             elif kind == ".csv":
                 writers.write_csv(file, columns.types(), map(columns.cells, rows()))

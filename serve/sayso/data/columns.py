@@ -1,6 +1,5 @@
 """A decided row, as the cells that CSV, Parquet and frames share, or as a line of JSON."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from sayso.core import documents
 from sayso.core.answers import Decision
 from sayso.core.decision import Question, as_text
 from sayso.data.jobs import origins, probabilities
-from sayso.data.tables.writers import Types
+from sayso.data.tables.writers import Types, finite
 from sayso.errors import DataError
 
 _HASH_DIGITS = 16
@@ -76,8 +75,7 @@ class Columns:
         return [*cells, _origin_text(decision), decision.estimated_options or None, None]
 
     def line(self, decided: Decided) -> bytes:
-        # A cell such as 1e999 has no JSON of its own, and becomes text.
-        fields = json.loads(json.dumps(decided.kept), parse_constant=str) if decided.kept else {"row": decided.number}
+        fields = finite(decided.kept) if decided.kept else {"row": decided.number}
         if not (decision := decided.decision):
             return documents.line(fields | {"error": decided.error})
         answers = decision.answers

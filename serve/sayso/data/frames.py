@@ -14,7 +14,7 @@ from sayso.data.batch import survey
 from sayso.data.jobs import PinnedDecider, Progress
 from sayso.data.store import open_store
 from sayso.data.tables import cells, writers
-from sayso.data.tables.table import Frame, Wanted
+from sayso.data.tables.table import Frame, Wanted, listed
 
 FrameT = TypeVar("FrameT")
 
@@ -40,7 +40,7 @@ def decide_table(
     A row that fails has its reason in `error`. It raises `DataError` if the model or its fits change meanwhile.
     """
     table, asked = Frame(frame), cells.checked(questions_of(questions), "The questions", with_names=True)
-    batch = survey(table, asked, _names(text), _names(ids), keep_all=False)
+    batch = survey(table, asked, listed(text), listed(ids), keep_all=False)
     # The columns that pass through are taken from the frame itself, so they keep their types and its index.
     source = table.frame.rename({name: str(name) for name in table.frame.columns})
     kept = Wanted(source.columns if keep_columns else list(batch.kept)).find(source.columns, None)
@@ -55,7 +55,3 @@ def decide_table(
     decided = narwhals.from_arrow(found, backend=source.implementation)
     source = source.select(**{name: source[:, at] for name, at in kept.items()}) if kept else source
     return cast("FrameT", source.with_columns(*decided.iter_columns()).select(list(types)).to_native())
-
-
-def _names(columns: str | Sequence[str]) -> list[str]:
-    return [columns] if isinstance(columns, str) else list(columns)

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from scipy.stats import binom
+
 from sayso.data.run import Run
 from sayso.fitting import scores
 from sayso.fitting.from_runs import RunAnswer, once
@@ -16,6 +18,34 @@ MOST_WRONG_ROWS = 100
 _COMMONEST = 10
 # Logged requests may ask thousands of different questions.
 _MOST_QUESTIONS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class PromiseCheck:
+    """A binomial test of a fit's promise, on distinct states that it acted on and that chose nothing."""
+
+    acted: int
+    wrong: int
+    # It is None if the rows are too few to show either, at the promise's own risk.
+    holds: bool | None
+
+    @classmethod
+    def of(cls, graded: Graded, promise: Promise) -> Self | None:
+        if not (acted := len(right := graded.right[graded.acts == 1])):
+            return None
+        wrong = acted - int(right.sum())
+        if binom.cdf(wrong, acted, promise.max_error) <= promise.risk:
+            return cls(acted, wrong, True)
+        return cls(acted, wrong, False if binom.sf(wrong - 1, acted, promise.max_error) <= promise.risk else None)
+
+    def __str__(self) -> str:
+        verdict = {
+            True: "so the promise holds",
+            False: "so the promise no longer holds. Learn the question again, with recent labels",
+            None: "which neither confirms nor breaks the promise. More labels would tell",
+        }[self.holds]
+        found = f"{self.wrong:,} ({self.wrong / self.acted:.1%})"
+        return f"It acted on {self.acted:,} test rows, and was wrong on {found}, {verdict}."
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,14 +63,20 @@ class QuestionSummary:
     no_threshold_because: str | None
     # That of the fit which answered, if it has one. It has the fields top, max_error and risk.
     served_threshold: dict[str, float] | None
+    # What these rows say of that threshold's promise, if any were acted on.
+    promise_check: PromiseCheck | None = None
 
     @classmethod
     def of(cls, run: Run, given: Sequence[RunAnswer], part: str, promise: Promise) -> Self:
         """`given` are the question's labelled answers in both parts."""
         chosen = [each for each in given if part in ("all", each.row.part)]
         # A test row whose state is also a fit row's is a fit row.
-        distinct = (each for each in once(given, by_answers=True) if part in ("all", each.part))
-        graded = Graded.of(given[each.position].record.model_copy(update={"label": each.label}) for each in distinct)
+        distinct = [
+            (found := given[each.position])._replace(record=found.record.model_copy(update={"label": each.label}))
+            for each in once(given, by_answers=True)
+            if part in ("all", each.part)
+        ]
+        graded = Graded.of(each.record for each in distinct)
         answers = [each.record for each in chosen]
         cut = promise.choose(graded.top, graded.right)
         top = cut.threshold.top if cut.threshold else None
@@ -52,12 +88,13 @@ class QuestionSummary:
         served = next((fit.get("threshold") for fit in own or fits), None)
         options = scores.by_option(answers)
         name, digest = answers[0].question, answers[0].question_sha256
-        return cls(name, digest, part, scored, options, top, cut.share, cut.reason, served)
+        unused = Graded.of(each.record for each in _chose_nothing(run, distinct))
+        check = PromiseCheck.of(unused, Promise(served["max_error"], served["risk"])) if served else None
+        return cls(name, digest, part, scored, options, top, cut.share, cut.reason, served, check)
 
     def advice(self, promise: Promise) -> str:
         if served := self.served_threshold:
-            wrong = self.scores.wrong_when_acting
-            found = "" if wrong is None else f" Of those test rows, {wrong:.1%} were wrong."
+            found = f" {self.promise_check}" if self.promise_check else ""
             return (
                 f"{self.question}: its fit sets x_act from a top probability of {rounded_up(served['top'])}, and "
                 f"promises {Promise(served['max_error'], served['risk'])}.{found}"
@@ -107,16 +144,23 @@ class Summary:
         )
 
 
-def _score(run: Run, given: Sequence[RunAnswer]) -> Scores:
-    """The measures of `x_act` leave out the test rows that chose the served fit's threshold."""
+def _chose_nothing(run: Run, given: Sequence[RunAnswer]) -> list[RunAnswer]:
+    """Leaves out the test rows that chose the served fit's threshold."""
     own = (fit for fit in run.header.target.fits if fit.get("suite_sha256") == run.header.suite_sha256)
     shares = {fit["name"]: (fit.get("threshold") or {}).get("test_share") for fit in own}
+    return [
+        each
+        for each in given
+        if each.row.part == "fit" or not is_in_share(each.row.state_sha256 or "0", shares.get(each.record.fit))
+    ]
+
+
+def _score(run: Run, given: Sequence[RunAnswer]) -> Scores:
+    """The measures of `x_act` count only the rows that chose nothing."""
     scored = scores.score([each.record for each in given])
-    if not any(shares.values()):
+    if len(unused := _chose_nothing(run, given)) == len(given):
         return scored
-    rest = scores.score(
-        [a for a, row, _ in given if row.part == "fit" or not is_in_share(row.state_sha256 or "0", shares.get(a.fit))]
-    )
+    rest = scores.score([each.record for each in unused])
     return replace(scored, acts_on=rest.acts_on, wrong_when_acting=rest.wrong_when_acting)
 
 

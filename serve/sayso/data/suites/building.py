@@ -16,11 +16,10 @@ from sayso.data.suites import feedback, labels
 from sayso.data.suites.freezing import freeze
 from sayso.data.suites.new_options import NewOptions
 from sayso.data.suites.reading import Labelled
-from sayso.data.suites.splitting import DEFAULT_FIT_SHARE
 from sayso.data.suites.suite import JOINED, QUESTIONS, TEMPORARY, Notes, Suite
 from sayso.data.tables import cells
 from sayso.data.tables.header import fold
-from sayso.data.tables.table import BaseTable, Frame, Table
+from sayso.data.tables.table import BaseTable, Frame, Table, is_folder, is_path, listed
 from sayso.errors import SettingsError
 
 QuestionSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -58,7 +57,8 @@ def build_suite(
         text: The column that is the state, or several that make an object. The default is `text`.
         split: A column that says train or test.
         rows: The most rows to choose. The default is all.
-        fit_share: Without `split`, the share of each label's states to fit on. The default is 0.8.
+        fit_share: Without `split`, the share of each label's states to fit on. The default is 0.8. Beside
+            rows that `pick` drew at random, it is 1, and is only for the rows that were not picked.
         seed: It decides which rows are chosen, and their parts.
         encoding, sheet, header_line, quoting: How every file is read, where that cannot be found out.
         tenant: Whose feedback to take from a log that has several tenants.
@@ -67,19 +67,19 @@ def build_suite(
     A row that cannot be read raises `DataError`. `suite.notes` tell what was left out or merged.
     """
     given = list(data) if isinstance(data, list | tuple) else [data]
-    logs = [Path(each) for each in given if _is_path(each) and Path(each).is_dir()]
-    columns, has_states = _listed(text) or ["text"], states is not None
+    logs = [Path(each) for each in given if is_folder(each)]
+    columns, has_states = listed(text) or ["text"], states is not None
     reading = (encoding, sheet, header_line, quoting)
 
     def opened(source: Any, name: str) -> BaseTable:
-        return Table(Path(source), *reading) if _is_path(source) else Frame(source, name)
+        return Table(Path(source), *reading) if is_path(source) else Frame(source, name)
 
     tables = [
         opened(each, f"Frame {number}" if len(given) > 1 else "The frame")
         for number, each in enumerate(given, 1)
-        if not (_is_path(each) and Path(each) in logs)
+        if not is_folder(each)
     ]
-    has_file = _is_path(states) or any(isinstance(table, Table) for table in tables)
+    has_file = is_path(states) or any(isinstance(table, Table) for table in tables)
     mistakes = {
         "Give a frame, a file or a decision log's folder to build the suite from.": not given,
         f"{argument('rows')} should be 1 or more.": rows is not None and rows < 1,
@@ -123,7 +123,7 @@ def build_suite(
         if logs:
             sources[joined := Table(folder / JOINED)] = None
             joined.name = JOINED
-        suite = freeze(sources, folder, seed, rows, DEFAULT_FIT_SHARE if fit_share is None else fit_share, notes)
+        suite = freeze(sources, folder, seed, rows, fit_share, notes)
         if has_new_options or options.changed:
             written = {question.name: question.written() for question in options.changed.values()}
             written |= labelled.questions if labelled else {}
@@ -145,14 +145,6 @@ def _named(*names: str) -> str:
     return f"{', '.join(map(argument, names[:-1]))} and {argument(names[-1])}"
 
 
-def _is_path(value: object) -> bool:
-    return isinstance(value, str | os.PathLike)
-
-
-def _listed(names: str | Sequence[str] | None) -> list[str]:
-    return [names] if isinstance(names, str) else list(names or ())
-
-
 def _unchecked(questions: QuestionSource) -> tuple[Any, object]:
     """Returns the questions as the user wrote them, and what messages call them."""
     if isinstance(questions, str | os.PathLike):
@@ -169,7 +161,7 @@ def _labelled(
     notes: Notes,
 ) -> tuple[Labelled, bool]:
     """Also says whether a choice has taken its options from the labels."""
-    columns = dict(label) if isinstance(label, Mapping) else {name: name for name in _listed(label)}
+    columns = dict(label) if isinstance(label, Mapping) else {name: name for name in listed(label)}
     # A fit is found by its wording, so the instructions keep two columns with the same labels apart.
     choices = {name: {"type": "choice", "instructions": f"Which {name} fits best?"} for name in columns}
     asked, where = _unchecked(questions) if questions else (choices, tables[0].name)
@@ -186,7 +178,7 @@ def _labelled(
     if set(map(fold, columns.values())) & set(map(fold, text)):
         raise SettingsError("The label's column is among the state's, so the model would read the answer.")
     if unlisted:
-        complete = checked(labels.options(tables, columns, unlisted, [*text, *_listed(split or None)], notes))
+        complete = checked(labels.options(tables, columns, unlisted, [*text, *listed(split or None)], notes))
     return Labelled(complete, text, columns, split), bool(unlisted)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -42,8 +42,30 @@ class States:
                     return dataclasses.replace(wording, name=name)
         return None
 
+    def find(self, folders: Sequence[Path], hashes: Container[str]) -> Iterator[tuple[str, Content]]:
+        """Yields the states that have these hashes in a log. Gateways that share no volume have a key each."""
+        keys: set[bytes] = set()
+        for folder in folders:
+            with documents.named(folder):
+                keys.update(map(lines.read_key, folder.rglob(lines.KEY_FILE)))
+        if not keys:
+            name = " or ".join(map(str, folders))
+            raise DataError(f"{name} has no {lines.KEY_FILE}, which is needed to use {argument('states')}.")
+        for row in self.table.rows(Wanted(list(self.columns))):
+            try:
+                state = cells.state(row, self.columns)
+            except ValueError as error:
+                raise self.table.refuse(str(error), row.place) from None
+            yield from ((found, state) for key in keys if (found := lines.state_hash(key, state)) in hashes)
 
-def _lasting_name(sent: str, decision: DecisionLine) -> str:
+
+def no_state(has_table: bool) -> str:
+    """Says why a logged decision cannot be used."""
+    states = argument("states")
+    return f"{states} does not have their state" if has_table else f"their state is not logged; give {states}"
+
+
+def lasting_name(sent: str, decision: DecisionLine) -> str:
     """Clients name a question as they like, so its rows take the name of its saved question or its fit."""
     answer = decision.answers[sent]
     kind, _, fitted = (answer.fit or "type:").partition(":")
@@ -89,7 +111,7 @@ class Join:
         if self.referred and not self.acted:
             self.notes.warnings.append(
                 "No label is for an answer that was acted on. Rows that were referred are the hard ones, so scores and "
-                "thresholds from them alone are biased. Label a random sample of the others too."
+                "thresholds from them alone are biased. Label a random sample of the others too, from sayso pick."
             )
 
     @property
@@ -108,7 +130,7 @@ class Join:
             for sent, answer in decision.answers.items():
                 if sent not in labels:
                     continue
-                name = _lasting_name(sent, decision)
+                name = lasting_name(sent, decision)
                 key = name, answer.question_sha256
                 if self.states and not answer.asked and key not in known:
                     known[key] = self.states.question(name, answer)
@@ -194,27 +216,7 @@ class Join:
             else:
                 yield decision, labels, decision.state
         if self.states and waiting:
-            keys = self._keys()
-            for state in self._own_states(self.states):
-                for key in keys:
-                    yield from ((*each, state) for each in waiting.pop(lines.state_hash(key, state), ()))
-        states = argument("states")
-        reason = f"{states} does not have their state" if self.states else f"their state is not logged; give {states}"
-        self._leave_out(sum(len(labels) for each in waiting.values() for _, labels in each), reason)
-
-    def _keys(self) -> set[bytes]:
-        """Gateways that share no volume have a folder and a key each."""
-        keys: set[bytes] = set()
-        for folder in self.folders:
-            with documents.named(folder):
-                keys.update(map(lines.read_key, folder.rglob(lines.KEY_FILE)))
-        if not keys:
-            raise DataError(f"{self._name} has no {lines.KEY_FILE}, which is needed to use {argument('states')}.")
-        return keys
-
-    def _own_states(self, states: States) -> Iterator[Content]:
-        for row in states.table.rows(Wanted(list(states.columns))):
-            try:
-                yield cells.state(row, states.columns)
-            except ValueError as error:
-                raise states.table.refuse(str(error), row.place) from None
+            for found, state in self.states.find(self.folders, waiting):
+                yield from ((*each, state) for each in waiting.pop(found))
+        missing = sum(len(labels) for each in waiting.values() for _, labels in each)
+        self._leave_out(missing, no_state(bool(self.states)))

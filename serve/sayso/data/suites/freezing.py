@@ -14,7 +14,8 @@ from typing import Any
 from sayso.core import documents
 from sayso.data.suites import reading, splitting
 from sayso.data.suites.reading import CheckedRow, Labelled
-from sayso.data.suites.suite import MANIFEST, ROWS, Manifest, Notes, Part, Source, Suite, rank, without_questions
+from sayso.data.suites.suite import MANIFEST, ROWS, Manifest, Notes, Source, Suite, rank, without_questions
+from sayso.data.tables import picked
 from sayso.data.tables.table import BaseTable, Table
 from sayso.errors import DataError
 
@@ -22,21 +23,26 @@ _DISAGREEMENTS_SHOWN = 5
 
 
 def freeze(
-    tables: Mapping[BaseTable, Labelled | None], folder: Path, seed: int, most: int | None, share: float, notes: Notes
+    tables: Mapping[BaseTable, Labelled | None],
+    folder: Path,
+    seed: int,
+    most: int | None,
+    share: float | None,
+    notes: Notes,
 ) -> Suite:
     """Writes a suite into an empty folder. Every row is checked, chosen or not.
 
     A table without a `Labelled` holds logged requests. The others all have the same one, and come first.
     """
-    first, labelled = next(iter(tables.items()))
+    (first, labelled), last = next(iter(tables.items())), list(tables)[-1]
     split = labelled.split if labelled else None
     mode = functools.reduce(operator.and_, (table.mode for table in tables))
     sources: list[Source] = []
 
-    def ranked() -> Iterator[tuple[bytes, int, Part | None, bytes, str, bytes]]:
+    def ranked() -> Iterator[tuple[bytes, int, str | None, bytes, str, bytes]]:
         index, has_labels = 0, None
         for table, how in tables.items():
-            start = index
+            start, left_out = index, notes.rows_left_out.total()
             for row in reading.labelled_rows(table, how, notes) if how else reading.logged_rows(table, notes):
                 has_labels = bool(row.labels) if has_labels is None else has_labels
                 if not how and len(row.labels) != (len(row.request["questions"]) if has_labels else 0):
@@ -52,6 +58,9 @@ def freeze(
                 yield rank(seed, index), index, row.part, state, json.dumps(row.labels, sort_keys=True), fields
                 index += 1
             if index == start:
+                # One round's table may have no labels yet, while others have.
+                if notes.rows_left_out.total() > left_out and (sources or table is not last):
+                    continue
                 raise table.refuse(" ".join(["it has no rows.", *notes.lines()]))
             name, digest = (table.path.name, table.digest()) if isinstance(table, Table) else (table.name, None)
             if digest and digest in (source.sha256 for source in sources):
@@ -67,16 +76,16 @@ def freeze(
             size = database.executemany("INSERT INTO chosen VALUES (?, ?, ?, ?, ?, ?)", chosen).rowcount
             notes.warnings += _disagreements(database)
             database.execute("CREATE INDEX by_rank ON chosen (rank)")
-            if not split:
-                splitting.stratify(database, share)
-            elif moved := splitting.follow_column(database):
-                notes.warnings.append(f"Test rows moved to the fit part, which has the same state: {moved:,}.")
+            is_picked = splitting.split(database, share, notes)
             [[fit_rows]] = database.execute("SELECT count(*) FROM chosen WHERE state NOT IN tested")
             if split and fit_rows == size:
                 raise first.refuse(
                     f"no chosen row has test in {split!r}, and a state that no fit row has. "
                     "Validation rows are fitted on"
                 )
+            if is_picked and fit_rows == size:
+                advice = f"Label some whose {picked.REASON!r} is 'random', because only those can test a fit"
+                raise first.refuse(f"no row that was drawn at random has a label. {advice}")
             documents.write(folder / ROWS, _lines(database, labelled.questions if labelled else None), mode)
         except sqlite3.OperationalError as error:
             raise DataError(
@@ -87,7 +96,7 @@ def freeze(
         seed=seed,
         source=sources[0],
         more_sources=tuple(sources[1:]) or None,
-        split_column=split,
+        split_column=split or (picked.REASON if is_picked else None),
         fit_rows=fit_rows,
         test_rows=size - fit_rows,
         suite_sha256=documents.file_digest(folder / ROWS),

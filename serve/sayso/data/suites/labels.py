@@ -8,7 +8,7 @@ from typing import Any
 
 from sayso.core.decision import MAX_LEARNED_OPTIONS, Question
 from sayso.data.suites.suite import Notes
-from sayso.data.tables import cells
+from sayso.data.tables import cells, picked
 from sayso.data.tables.header import fold
 from sayso.data.tables.parquet_reader import ClassName
 from sayso.data.tables.table import BaseTable, Row, Wanted
@@ -31,7 +31,8 @@ def rows(table: BaseTable, columns: Sequence[str], others: Sequence[str], notes:
     # Argilla 2 has a list of responses, and a list that says which of them were submitted.
     statuses = {column: f"{column}.status" for column in columns if fold(column).endswith(".responses")}
     verdict = next((column for column in columns if fold(column) == "answer"), None)
-    marks = [name for name in (*rejections, *statuses.values(), _PRODIGY_COLUMN) if fold(name) not in asked]
+    added = (*rejections, *statuses.values(), _PRODIGY_COLUMN, picked.REASON, picked.EXACT)
+    marks = [name for name in added if fold(name) not in asked]
     for row in table.rows(Wanted([*others, *columns], marks=marks)):
         if row.problem:
             raise table.refuse(row.problem, row.place)
@@ -63,6 +64,8 @@ def _rejection(row: Row, rejections: Mapping[str, Sequence[str]]) -> str | None:
 def _lack(row: Row, columns: Sequence[str]) -> str | None:
     """An empty cell may be an oversight, but an empty list or a ClassLabel of -1 says that there is no label."""
     found = [row.cells[column] for column in columns]
+    if row.cells.get(picked.REASON) and found and all(map(is_empty, found)):
+        return "they have no label yet"
     is_marked = any(isinstance(cell, ClassName) or cells.as_list(cell) is not None for cell in found)
     return "they have no label" if is_marked and all(map(is_empty, found)) else None
 

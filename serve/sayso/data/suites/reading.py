@@ -9,7 +9,7 @@ from sayso.core.questions import StateOnly, parse_questions, validate
 from sayso.core.requests import SystemOneRequest
 from sayso.data.suites import labels
 from sayso.data.suites.suite import Notes, Part
-from sayso.data.tables import cells
+from sayso.data.tables import cells, picked
 from sayso.data.tables.header import fold
 from sayso.data.tables.table import BaseTable, Row, Wanted
 from sayso.errors import InvalidRequestError
@@ -39,8 +39,8 @@ class Labelled:
 
 class CheckedRow(NamedTuple):
     place: str
-    # None unless a column gives it.
-    part: Part | None
+    # The part that a column gives, or why the row was picked.
+    part: str | None
     # A labelled row's request has no questions, because they are the same for all.
     request: dict[str, Any]
     labels: dict[str, str]
@@ -57,8 +57,8 @@ def labelled_rows(table: BaseTable, labelled: Labelled, notes: Notes) -> Iterato
     ):
         column = None
         try:
-            validate(StateOnly, request := {"state": cells.state(row, labelled.text)})
-            part, found = _part(row.cells[labelled.split]) if labelled.split else None, {}
+            validate(StateOnly, request := {"state": picked.state(row, labelled.text)})
+            part, found = picked.reason(row) or (_part(row.cells[labelled.split]) if labelled.split else None), {}
             for name, read in readers.items():
                 # Of several questions, a row may leave some unlabelled.
                 if not labels.is_empty(cell := row.cells[column := labelled.labels[name]]) or len(readers) == 1:

@@ -1,23 +1,53 @@
 """Chooses the states of a suite's test part, so that a state's copies are all in one part.
 
-Each function reads the table `chosen`, and makes the table `tested`. A `state` there is a seeded hash.
+It reads the table `chosen`, and makes the table `tested`. A `state` there is a seeded hash.
 """
 
 import json
 import sqlite3
 
+from sayso.core.arguments import argument
+from sayso.data.suites.suite import Notes
+
 DEFAULT_FIT_SHARE = 0.8
-_TESTED = "CREATE TABLE tested (state PRIMARY KEY)"
 
 
-def stratify(database: sqlite3.Connection, fit_share: float) -> None:
+def split(database: sqlite3.Connection, fit_share: float | None, notes: Notes) -> bool:
+    """Follows the rows' own parts, and splits the rows that have none. Says whether any were picked.
+
+    Of picked rows, only those drawn at random are like the rows to come, so only they are tested. A sample of the
+    answers that were acted on lacks the hard ones. It can check the fit that acted, if nothing else is in the suite.
+    """
+    kinds = dict(database.execute("SELECT part, count(*) FROM chosen GROUP BY part").fetchall())
+    tested = ("test", "acted" if kinds.keys() == {"acted"} else "random")
+    database.execute("UPDATE chosen SET part = iif(part IN (?, ?), 'test', 'fit') WHERE part NOTNULL", tested)
+    database.execute("CREATE TABLE tested (state PRIMARY KEY)")
+    database.execute(
+        "INSERT INTO tested SELECT state FROM chosen WHERE part NOTNULL GROUP BY state HAVING min(part) = 'test'"
+    )
+    [[moved]] = database.execute("SELECT count(*) FROM chosen WHERE part = 'test' AND state NOT IN tested")
+    if moved:
+        notes.warnings.append(f"Test rows moved to the fit part, which has the same state: {moved:,}.")
+    if fit_share is None and kinds.keys() >= {"random", None}:
+        notes.warnings.append(
+            f"The {kinds[None]:,} rows that were not picked are only fitted on. If they are a random sample too, "
+            f"{argument('fit_share', DEFAULT_FIT_SHARE)} lets some of them choose the threshold."
+        )
+    else:
+        _stratify(database, DEFAULT_FIT_SHARE if fit_share is None else fit_share)
+    return not kinds.keys() <= {None, "fit", "test"}
+
+
+def _stratify(database: sqlite3.Connection, fit_share: float) -> None:
     """Each label gives its share of its states, and keeps at least one to be fitted on.
 
     Those with the lowest hashes go, so a suite that has grown tests nearly all the states that it tested before.
     """
-    database.execute(_TESTED)
     # With max, SQLite takes the other columns from the same row. So a state has the labels of its last copy.
-    database.execute("CREATE TABLE states AS SELECT state, labels, max(place) FROM chosen GROUP BY state")
+    database.execute(
+        "CREATE TABLE states AS SELECT state, labels, max(place) FROM chosen "
+        "WHERE state NOT IN (SELECT state FROM chosen WHERE part NOTNULL) GROUP BY state"
+    )
     database.execute("CREATE INDEX by_labels ON states (labels, state)")
     before, fitted = 0, set[tuple[str, str]]()
     for labels, count in database.execute("SELECT labels, count(*) FROM states GROUP BY labels ORDER BY labels"):
@@ -31,11 +61,3 @@ def stratify(database: sqlite3.Connection, fit_share: float) -> None:
             "INSERT INTO tested SELECT state FROM states WHERE labels = ? ORDER BY state LIMIT ?",
             [labels, count - fit_states],
         )
-
-
-def follow_column(database: sqlite3.Connection) -> int:
-    """Tests the states that the user's column has only in the test part. Returns how many test rows that leaves out."""
-    database.execute(_TESTED)
-    database.execute("INSERT INTO tested SELECT state FROM chosen GROUP BY state HAVING min(part) = 'test'")
-    [[moved]] = database.execute("SELECT count(*) FROM chosen WHERE part = 'test' AND state NOT IN tested")
-    return int(moved)

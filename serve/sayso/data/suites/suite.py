@@ -1,6 +1,5 @@
 """A suite: a frozen sample of a user's rows, each a System One request with its label, and a manifest."""
 
-import dataclasses
 import hashlib
 import heapq
 import os
@@ -91,11 +90,6 @@ class Case:
     def state_sha256(self) -> str:
         """Copies of a state have the same one, in any suite."""
         return documents.digest(self.without_questions())
-
-    def with_one_question(self, at: int) -> "Case":
-        name = self.questions[at].name
-        request = self.request | {"questions": {name: self.request["questions"][name]}}
-        return dataclasses.replace(self, request=request, questions=(self.questions[at],))
 
 
 @dataclass(slots=True)

@@ -2,15 +2,16 @@
 
 import ast
 import json
+import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from sayso.core import documents
 from sayso.core.decision import Content, Question, as_text
-from sayso.core.questions import Query, QuestionsOrNames, parse_questions, validate
+from sayso.core.questions import Query, QuestionsOrNames, validate
 from sayso.data.tables.header import fold
 from sayso.data.tables.table import Row
 from sayso.errors import DataError, InvalidRequestError
@@ -62,12 +63,16 @@ def checked(questions: Any, where: object, *, with_names: bool = False) -> dict[
     }
 
 
+def named_or_written(given: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
+    """Takes questions by name, their file, or a saved question's name, which has neither a suffix nor a folder."""
+    if isinstance(given, Mapping):
+        return checked(given, "The questions", with_names=True)
+    is_name = (name := os.fspath(given)) == Path(name).stem and not Path(name).is_file()
+    return checked({name: name} if is_name else read_unchecked(Path(name)), name, with_names=True)
+
+
 def _is_question(value: object) -> bool:
     return isinstance(value, dict) and isinstance(value.get("type"), str)
-
-
-def typed(questions: dict[str, Any]) -> tuple[Question, ...]:
-    return parse_questions(questions)
 
 
 def state(row: Row, columns: Sequence[str]) -> Content:

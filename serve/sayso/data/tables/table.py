@@ -297,6 +297,19 @@ class Table(BaseTable):
         return True
 
 
+def is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def is_folder(value: Any) -> bool:
+    return is_path(value) and Path(value).is_dir()
+
+
+def listed(names: str | Sequence[str] | None) -> list[str]:
+    """Takes one column's name, several, or none."""
+    return [names] if isinstance(names, str) else list(names or ())
+
+
 def _version(path: Path) -> tuple[int, ...]:
     stat = os.stat(path)  # noqa: PTH116 - It is called for every row, and this is the faster way.
     return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

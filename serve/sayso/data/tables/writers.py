@@ -4,6 +4,7 @@ import codecs
 import csv
 import itertools
 import json
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -29,10 +30,18 @@ _ACTION = re.compile(r"\w\(|\|(?=[^|]*!)|[]']!")
 _OPERATORS = tuple("-+*/&^=<>(")
 
 
-def format_of(path: Path) -> str:
+def new_format(path: Path) -> str:
+    """Returns the suffix of a file that is yet to be written."""
+    if os.path.lexists(path):
+        raise DataError(f"{path} exists. Delete it, or name another file.")
     if (suffix := path.suffix.lower()) not in (".csv", ".jsonl", ".parquet"):
         raise DataError(f"The output's name, {path}, should end in .csv, .jsonl or .parquet.")
     return suffix
+
+
+def finite(cells: dict[str, Any]) -> Any:
+    """A cell such as 1e999 has no JSON of its own, and becomes text."""
+    return json.loads(json.dumps(cells), parse_constant=str)
 
 
 def widened(kind: str, cell: Any) -> str:
@@ -86,10 +95,10 @@ def write_parquet(file: BinaryIO, tables: Iterator[Any]) -> None:
 def write_csv(file: BinaryIO, names: Iterable[str], rows: Rows) -> None:
     # Excel reads a file as UTF-8 only if it starts with a BOM.
     writer = csv.writer(codecs.getwriter("utf-8-sig")(file, "backslashreplace"), quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows(map(_escape_formula, cells) for cells in itertools.chain([names], rows))
+    writer.writerows(map(escape_formula, cells) for cells in itertools.chain([names], rows))
 
 
-def _escape_formula(cell: Any) -> str | float:
+def escape_formula(cell: Any) -> str | float:
     """Puts an apostrophe before text that a spreadsheet would run, even after splitting a cell at a semicolon."""
     if type(cell) in (int, float):
         return cast(float, cell)

@@ -1,0 +1,1 @@
+"""Chooses which rows to label next."""
