@@ -19,11 +19,13 @@ _ATTENTION = "sayso_packed"
 _current: ContextVar["Pack"] = ContextVar("pack")
 # By device, how many tokens attend at once. Each such block reads only the keys that one of its tokens may see.
 _BLOCK_TOKENS = {"cpu": 128, "mps": 512, "cuda": 2048}
+# Keys are read in multiples of this. A CPU's kernels are slow on a remainder, and are compiled for each new length.
+_KEY_UNIT = 32
 
 
 class _Block(NamedTuple):
     rows: list[slice]
-    # The rows whose keys it reads, after the cached ones.
+    # The keys that it reads. The cached ones come first.
     seen: list[slice]
     # It is added to the scores of the last keys. Every row sees the keys before those.
     mask: torch.Tensor
@@ -46,7 +48,7 @@ class Pack:
         # The keys and values of the first `keep` tokens, cached ones included.
         self.kept = DynamicCache()
         self._past, self._start, self._keep = past, start, keep
-        self._ends = numpy.zeros(sum(len(prompt) - start for prompt in prompts), int)
+        ends = numpy.zeros(sum(len(prompt) - start for prompt in prompts), int)
         self._blocks: dict[bool, list[_Block]] = {}
         path: list[int] = []
         previous: list[int] = []
@@ -59,7 +61,11 @@ class Pack:
             self.positions += range(start + shared, len(prompt))
             self.read += path[-tail:]
             self.costs.append(len(new))
-            self._ends[path] = len(self.tokens)
+            ends[path] = len(self.tokens)
+        count = len(self.tokens)
+        self._filler = -(start + count) % _KEY_UNIT
+        # For each key, the row at which the rows that see it end. Zeros fill the keys up, and no row sees those.
+        self._ends = numpy.pad(ends[:count], (start, self._filler), constant_values=(count, 0))
 
     @contextmanager
     def attended(self, config: Any) -> Iterator[None]:
@@ -73,34 +79,43 @@ class Pack:
 
     def attend(self, module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scaling: float) -> Any:
         layer = module.layer_idx
-        keys = [self._past.layers[layer].keys] if self._start else []
-        values = [self._past.layers[layer].values] if self._start else []
+        past = self._past.layers[layer] if self._start else None
+        key, value = self._whole(past and past.keys, key), self._whole(past and past.values, value)
         if self._keep > self._start:
-            state = [slice(self._keep - self._start)]
-            self.kept.update(_join(keys, key, state), _join(values, value, state), layer)
+            self.kept.update(key[:, :, : self._keep], value[:, :, : self._keep], layer)
         is_last = layer == module.config.num_hidden_layers - 1
         if is_last not in self._blocks:
             self._blocks[is_last] = list(self._split(self.read if is_last else range(len(self.tokens)), query))
-        is_onednns = query.is_cpu and query.dtype == torch.bfloat16 and onednn_takes_bfloat16()
-        attend = _by_products if is_onednns else _fused
-        parts = []
-        for rows, seen, mask in self._blocks[is_last]:
-            inputs = _join([], query, rows), _join(keys, key, seen), _join(values, value, seen)
-            parts.append(attend(module, *inputs, mask, scaling))
+        attend = _fused
+        if query.is_cpu and query.dtype == torch.bfloat16 and onednn_takes_bfloat16():
+            # Softmax ignores what all keys have in common. Without it the scores are small, and lose less in rounding.
+            attend, key = _by_products, key - key[:, :, : self._start + len(self.tokens)].mean(2, keepdim=True)
+        parts = [
+            attend(module, _take(query, rows), _take(key, seen), _take(value, seen), mask, scaling)
+            for rows, seen, mask in self._blocks[is_last]
+        ]
         output = torch.cat(parts, 1)
         if is_last:
             output, found = output.new_zeros(1, len(self.tokens), *output.shape[2:]), output
             output[:, self.read] = found
         return output
 
+    def _whole(self, cached: torch.Tensor | None, new: torch.Tensor) -> torch.Tensor:
+        parts = [new, new.new_zeros(*new.shape[:2], self._filler, new.shape[3])]
+        return torch.cat(parts if cached is None else [cached, *parts], 2)
+
     def _split(self, rows: Sequence[int], like: torch.Tensor) -> Iterator[_Block]:
         size, ends = _BLOCK_TOKENS[like.device.type], self._ends
+        # The row of each key, which for a cached one is negative.
+        places = numpy.arange(len(ends)) - self._start
         for block in numpy.split(numpy.array(rows), range(size, len(rows) - size // 2, size)):
-            [seen] = numpy.nonzero(block.min() < ends[: block.max() + 1])
-            is_masked = (block.min() <= seen) | (ends[seen] <= block.max())
-            last = seen[is_masked.argmax() :]
-            hidden = torch.as_tensor((block[:, None] < last) | (ends[last] <= block[:, None]), device=like.device)
-            yield _Block(_runs(block), _runs(seen), like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf))
+            [seen] = numpy.nonzero((places <= block.max()) & (block.min() < ends))
+            seen = numpy.append(seen, numpy.arange(seen[-1] + 1, len(ends))[: -len(seen) % _KEY_UNIT])
+            is_masked = (block.min() <= places[seen]) | (ends[seen] <= block.max())
+            last = seen[is_masked.argmax() // _KEY_UNIT * _KEY_UNIT :]
+            hidden = torch.as_tensor((block[:, None] < places[last]) | (ends[last] <= block[:, None]))
+            mask = like.new_zeros(hidden.shape).masked_fill_(hidden.to(like.device), -torch.inf)
+            yield _Block(_runs(block), _runs(seen), mask)
 
 
 def common_length(rows: Sequence[list[int]]) -> int:
@@ -114,8 +129,9 @@ def _runs(places: numpy.ndarray) -> list[slice]:
     return [slice(int(run[0]), int(run[-1]) + 1) for run in runs]
 
 
-def _join(cached: list[torch.Tensor], new: torch.Tensor, runs: list[slice]) -> torch.Tensor:
-    return torch.cat([*cached, *(new[:, :, run] for run in runs)], 2)
+def _take(tensor: torch.Tensor, runs: list[slice]) -> torch.Tensor:
+    parts = [tensor[:, :, run] for run in runs]
+    return torch.cat(parts, 2) if len(parts) > 1 else parts[0].contiguous()
 
 
 def _fused(module: Any, query: Any, key: Any, value: Any, mask: torch.Tensor, scaling: float) -> Any:
@@ -123,16 +139,14 @@ def _fused(module: Any, query: Any, key: Any, value: Any, mask: torch.Tensor, sc
     return sdpa_attention_forward(module, query, key, value, whole[None, None], scaling=scaling)[0]
 
 
-def _by_products(_: Any, query: Any, key: Any, value: Any, mask: torch.Tensor, scaling: float) -> Any:
+def _by_products(module: Any, query: Any, key: Any, value: Any, mask: torch.Tensor, scaling: float) -> Any:
     """On a CPU, torch's fused attention multiplies with MKL, which is several times slower than oneDNN on AMD's."""
     (_, heads, rows, width), groups = query.shape, key.shape[1]
-    # Softmax ignores what all keys have in common. Without that part the scores are small, and lose less in rounding.
-    key -= key.mean(2, keepdim=True)
     scores = query.new_empty(groups, heads // groups * rows, key.shape[2])
     scores.baddbmm_(query.reshape(groups, -1, width), key[0].mT, beta=0, alpha=scaling)
     scores.view(heads, rows, -1)[..., -mask.shape[1] :].add_(mask)
-    # oneDNN's softmax is twice as fast as torch's, copies included. Both sum in float32.
-    weights = scores.to_mkldnn().softmax(-1).to_dense()
+    # This sums in float32.
+    weights = torch.softmax(scores, -1, out=scores)
     return torch.bmm(weights, value[0]).view(1, heads, rows, -1).transpose(1, 2)
 
 
