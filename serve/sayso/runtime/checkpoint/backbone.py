@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import safe_open
 
+from sayso.core import documents
 from sayso.errors import one_line
+from sayso.runtime.checkpoint.notes import Note
 from sayso.runtime.checkpoint.source import Source
 
 if TYPE_CHECKING:
@@ -137,6 +139,12 @@ def read_backbone(source: Source, *, bare: bool = False) -> Backbone:
 
 def read_encoder(source: Source, *, classifier: bool = False) -> Backbone:
     """Does the same for a model that gives no words, but hidden states or, as a `classifier`, classes."""
+    note = Note(source, classifier, documents.file_digest(Path(__file__)))
+    note.write(facts := note.read() or _describe_encoder(source, classifier))
+    return Backbone(source=source, **facts)
+
+
+def _describe_encoder(source: Source, classifier: bool) -> dict[str, Any]:
     import torch
     import transformers
 
@@ -151,17 +159,16 @@ def read_encoder(source: Source, *, classifier: bool = False) -> Backbone:
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     if positions and (padding := getattr(table, "padding_idx", None)) is not None:
         positions -= padding + 1
-    return Backbone(
-        source=source,
-        architecture=type(model).__name__,
-        parameters=_count(model),
-        hidden_size=config.hidden_size,
-        vocabulary=embeddings.num_embeddings,
-        dtype=str(config.dtype or torch.float32).removeprefix("torch."),
-        quantized=hasattr(config, "quantization_config"),
-        context_limit=positions,
-        padding=getattr(config, "pad_token_id", None) or 0,
-    )
+    return {
+        "architecture": type(model).__name__,
+        "parameters": _count(model),
+        "hidden_size": config.hidden_size,
+        "vocabulary": embeddings.num_embeddings,
+        "dtype": str(config.dtype or torch.float32).removeprefix("torch."),
+        "quantized": hasattr(config, "quantization_config"),
+        "context_limit": positions,
+        "padding": getattr(config, "pad_token_id", None) or 0,
+    }
 
 
 def in_multimodal_model(tensor: str) -> str:

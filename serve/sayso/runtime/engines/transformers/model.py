@@ -10,7 +10,6 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from torch.nn.functional import linear
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from sayso.errors import CheckpointError, ResourceError, one_line
 from sayso.runtime.checkpoint import Weights
@@ -44,7 +43,8 @@ def load_model(weights: Weights, dtype: str, device: str, *, merge: bool) -> Any
         tensors = {in_multimodal_model(k): tensor for file in backbone.files() for k, tensor in load_file(file).items()}
         model = load_from_tensors(backbone, tensors, dtype, device)
     else:
-        model = load(AutoModelForImageTextToText if is_whole else AutoModelForCausalLM, backbone, dtype, device, **tied)
+        loader = transformers.AutoModelForImageTextToText if is_whole else transformers.AutoModelForCausalLM
+        model = load(loader, backbone, dtype, device, **tied)
 
     rows = list(weights.labels)
     full = model.get_output_embeddings()
