@@ -19,7 +19,7 @@ from sayso.client import retries
 from sayso.client.background import BackgroundLoop
 from sayso.client.base import BaseDecider, Found, Images, RowResult, probe
 from sayso.client.pacing import Pace
-from sayso.client.replies import read_batch_entry, read_reply
+from sayso.client.replies import read_reply
 from sayso.client.transport import BUSY, MALFORMED, TIMED_OUT, Reply, Transport
 from sayso.core import documents
 from sayso.core.answers import Decision
@@ -81,11 +81,15 @@ class Client(BaseDecider):
 
     def card(self) -> dict[str, Any]:
         """Returns the entry of `GET /v1/models` for this model or route. It is empty if the server has no such list."""
-        return self._background.run(self._card)
+        cards = self._listed("models")
+        # Only Sayso lists nothing but what was asked for.
+        with suppress(LookupError, TypeError, AttributeError):
+            return dict(next((card for card in cards if card.get("name") == self._model.get("model")), cards[0]))
+        return {}
 
     def questions(self) -> list[SavedQuestion]:
         """Lists the saved questions of this model or route. It asks anew each time, because they may change."""
-        return _SAVED_QUESTIONS.validate_python(self._background.run(partial(self._listed, "questions")))
+        return _SAVED_QUESTIONS.validate_python(self._listed("questions"))
 
     def feedback(self, decision: Decision | str, labels: Mapping[str, bool | int | str]) -> None:
         """Records the right answers in the server's decision log.
@@ -108,20 +112,13 @@ class Client(BaseDecider):
         if reply.status != 200:
             raise reply.error()
 
-    async def _listed(self, route: str) -> Any:
+    def _listed(self, route: str) -> Any:
         """A server that lacks the route lists nothing."""
         path = f"{route}?{urlencode({'model': ''} | self._model)}"
-        reply, _ = await self._send(path, None, route, Pace(1), self._deadline)
+        reply, _ = self._background.run(partial(self._send, path, None, route, Pace(1), self._deadline))
         if reply.status not in (200, *_NO_SUCH_ROUTE):
             raise reply.error()
         return reply.body.get(route, [])
-
-    async def _card(self) -> dict[str, Any]:
-        cards = await self._listed("models")
-        # Only Sayso lists nothing but what was asked for.
-        with suppress(LookupError, TypeError, AttributeError):
-            return dict(next((card for card in cards if card.get("name") == self._model.get("model")), cards[0]))
-        return {}
 
     def _body(self, query: StateRequest, **instead: Any) -> bytes:
         """A batch gives its `states`, `instead` of the query's state."""
@@ -224,7 +221,7 @@ class Client(BaseDecider):
         found: Found = {}
         if reply.status == 200 and isinstance(entries, list) and len(entries) == len(queries):
             for at, query in enumerate(queries):
-                if decision := read_batch_entry(reply, at, questions):
+                if isinstance(decision := read_reply(reply, questions, at), Decision):
                     found[id(query)] = decision
                     pace.answered(reply.headers.get("x-sayso-replica"))
         elif reply.status in (200, TIMED_OUT, *_NO_SUCH_ROUTE) and pace.sends_batches:

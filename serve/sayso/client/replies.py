@@ -1,6 +1,6 @@
 """Reads a server's reply as a decision. A server that is not Sayso need only give the probabilities."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -15,39 +15,30 @@ _ORIGIN = TypeAdapter(Origin)
 _origin_in_header = lru_cache(256)(_ORIGIN.validate_json)
 
 
-def read_reply(reply: Reply, questions: Sequence[Question]) -> Decision | Features | SaysoError:
-    """A request without questions has asked for features."""
+def read_reply(
+    reply: Reply, questions: Sequence[Question], index: int | None = None
+) -> Decision | Features | SaysoError:
+    """A request without questions has asked for features. `index` is a state's position in a batch."""
+    body, request_id = reply.body, reply.headers.get("x-typesafe-request-id")
     try:
-        origin = _origin_in_header(text) if (text := reply.headers.get("x-sayso-origin")) else None
+        if index is None:
+            origin = _origin_in_header(text) if (text := reply.headers.get("x-sayso-origin")) else None
+            counts = reply.headers.get("x-sayso-computed-tokens"), reply.headers.get("x-sayso-cached-tokens")
+        else:
+            # With the position in it, the id alone tells feedback which state is meant.
+            body, request_id = body["results"][index], request_id and f"{request_id}.{index}"
+            origin = _ORIGIN.validate_python(body["x_origin"]) if body.get("x_origin") else None
+            counts = body.get("x_computed_tokens"), body.get("x_cached_tokens")
         if not questions:
-            return Features(list(map(float, reply.body["features"])), origin)
-        counts = [reply.headers.get(f"x-sayso-{name}-tokens") for name in ("computed", "cached")]
-        return _decision(reply.body, questions, counts, reply.headers.get("x-typesafe-request-id"), origin)
+            return Features(list(map(float, body["features"])), origin)
+        answers = {question.name: _answer(body.get("answers"), question) for question in questions}
+        tokens, estimated = body.get("usage") or {}, body.get("x_estimated_options") or {}
+        usage = Usage(*(int(n or 0) for n in (tokens.get("input_tokens"), tokens.get("output_tokens"), *counts)))
+        return Decision(str(body.get("model") or ""), answers, usage, estimated, request_id, origin)
     except BadReplyError as error:
         return error
     except (TypeError, ValueError, AttributeError):
         return BadReplyError(NOT_SYSTEM_ONE)
-
-
-def read_batch_entry(reply: Reply, index: int, questions: Sequence[Question]) -> Decision | None:
-    """Returns None if the state has no sound answer there."""
-    entry, batch_id = reply.body["results"][index], reply.headers.get("x-typesafe-request-id")
-    try:
-        origin = _ORIGIN.validate_python(entry["x_origin"]) if entry.get("x_origin") else None
-        counts = [entry.get(f"x_{name}_tokens") for name in ("computed", "cached")]
-        # With the position in it, the id alone tells feedback which state is meant.
-        return _decision(entry, questions, counts, batch_id and f"{batch_id}.{index}", origin)
-    except (BadReplyError, TypeError, ValueError, AttributeError):
-        return None
-
-
-def _decision(
-    body: Mapping[str, Any], questions: Sequence[Question], counts: list[Any], id: str | None, origin: Origin | None
-) -> Decision:
-    answers = {question.name: _answer(body.get("answers"), question) for question in questions}
-    tokens = [(body.get("usage") or {}).get(name) for name in ("input_tokens", "output_tokens")]
-    usage = Usage(*(int(count or 0) for count in (*tokens, *counts)))
-    return Decision(str(body.get("model") or ""), answers, usage, body.get("x_estimated_options") or {}, id, origin)
 
 
 def _answer(answers: Any, question: Question) -> Answer:

@@ -77,14 +77,8 @@ class RequestHandler:
         this.model = this.route.model
         return this.route
 
-    def for_key(self, http: Request, request: decision.Request) -> decision.Request:
-        this = exchange(http.scope)
-        if key := this.key:
-            return request.changed(tenant=key.tenant, low_priority=key.low_priority, trace=this.trace)
-        return request.changed(trace=this.trace) if this.trace else request
-
     async def decide(self, http: Request, request: decision.Request) -> Answered:
-        [answered] = await self._decide(http, {0: self.for_key(http, request)})
+        [answered] = await self._decide(http, {0: request})
         if isinstance(answered, Answered):
             return answered
         try:
@@ -116,10 +110,13 @@ class RequestHandler:
         assert this.name and this.route
         if (waited := time.monotonic() - this.since) > deadline / 2:
             raise OverloadedError("Reading the request took over half of its deadline. Try again shortly.")
+        if this.key or this.trace:
+            tenant = {"tenant": this.key.tenant, "low_priority": this.key.low_priority} if this.key else {}
+            requests = [request.changed(trace=this.trace, **tenant) for request in requests]
         this.model = this.route.first_model(requests[0])
         outcomes = await self.catalog.decide(this.name, this.route, requests, deadline - waited)
         found: list[Answered | SaysoError] = []
-        for (at, request), outcome in zip(asked.items(), outcomes, strict=True):
+        for at, request, outcome in zip(asked, requests, outcomes, strict=True):
             if isinstance(outcome, decision.Result):
                 found.append(answered := Answered(at, request, outcome.model or this.model, outcome))
                 this.answered.append(answered)

@@ -85,9 +85,7 @@ def routes(handler: RequestHandler) -> APIRouter:
         query = await read_query(http, BatchRequest)
         handler.choose_route(http, query.model)
         _check_size(len(query.states), query.questions)
-        shared = handler.for_key(
-            http, decision.Request("", query.questions, in_batch=True, batch_size=len(query.states))
-        )
+        shared = decision.Request("", query.questions, in_batch=True, batch_size=len(query.states))
         requests = await off_loop_if_large(http, about_each, query.states, shared)
         outcomes = await handler.decide_many(http, requests)
         results = [outcome.result for outcome in outcomes if isinstance(outcome, Answered)]
