@@ -20,6 +20,7 @@ async def echo(scope, receive, send):
         body += message.get("body", b"")
     await asyncio.sleep(1 if scope["path"] == "/slow" else 0)
     await send({"type": "http.response.start", "status": 200})
+    await asyncio.sleep(0.05 if scope["path"] == "/pause" else 0)
     await send({"type": "http.response.body", "body": b"<%s?%s %s>" % (scope["raw_path"], scope["query_string"], body)})
 
 
@@ -51,6 +52,17 @@ async def test_requests_that_offer_an_upgrade_keep_their_bodies(stream, request_
         await asyncio.sleep(0.001)
     for _ in range(3):
         assert (await reader.readuntil(b">")).endswith(b"</a?b hello>")
+
+
+async def test_a_response_comes_in_one_piece_and_leave_to_continue_comes_at_once(stream):
+    reader, writer = await stream()
+    writer.write(b"POST /pause HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 5\r\n\r\n")
+    assert await reader.read(1000) == b"HTTP/1.1 100 Continue\r\n\r\n"
+    writer.write(b"hello")
+    response = await reader.read(1000)
+    assert response.startswith(b"HTTP/1.1 200") and b"</pause? hello>" in response
+    writer.write(b"HEAD / HTTP/1.1\r\n\r\n")
+    assert (await reader.read(1000)).startswith(b"HTTP/1.1 200")
 
 
 async def test_a_request_for_a_tunnel_is_a_400(stream):

@@ -3,15 +3,33 @@
 import asyncio
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from sayso.operation.patching import require_names
 from sayso.operation.settings import HEADER_SECONDS
 
 # What `Connection` and its subclass override or use. Inside the parser's calls, a missing name would become a 400.
 require_names(HttpToolsProtocol, "on_headers_complete", "on_message_complete", "send_400_response")
-require_names(HttpToolsProtocol, "_unset_keepalive_if_required", "response_complete", "resume_reading")
+require_names(HttpToolsProtocol, "_unset_keepalive_if_required", "response_complete", "resume_reading", "scope")
 require_names(HttpToolsProtocol, "app", "cycle", "flow", "headers", "loop", "parser", "pipeline", "transport", "url")
+require_names(RequestResponseCycle, "transport")
+
+
+class _JoiningTransport:
+    """Holds a response's head back until its body comes. Each write is a system call that wakes the client."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self.close, self.is_closing = transport, transport.close, transport.is_closing
+        self._head: bytes | None = None
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._transport.writelines([self._head, data])
+            self._head = b""
+        elif self._head is None and not data.startswith(b"HTTP/1.1 100 "):
+            self._head = data
+        else:
+            self._transport.write(data)
 
 
 class Connection(HttpToolsProtocol):
@@ -48,6 +66,9 @@ class Connection(HttpToolsProtocol):
         if not self._offers_upgrade():
             self._stop_header_timer()
             super().on_headers_complete()
+            # The answer to another method, such as HEAD, may have no body to follow its head.
+            if self.scope["method"] == "POST":
+                self.cycle.transport = _JoiningTransport(self.transport)  # type: ignore[assignment]
 
     def on_message_complete(self) -> None:
         if not self._offers_upgrade():
