@@ -21,6 +21,9 @@ class Wording(BaseModel):
     threshold: dict[str, float] | None = Field(description="Without one, its answers have no x_act.")
     has_gate: bool = Field(description="Whether the fit can tell that a state is unlike its rows.")
     scores: dict[str, Any] | None = Field(description="What the fit scored on rows that chose nothing.")
+    teacher: str | None = Field(
+        None, description="The model that labelled its rows. Its scores and threshold are then of agreement."
+    )
 
     def question(self, name: str) -> Question:
         criteria = self.criteria
