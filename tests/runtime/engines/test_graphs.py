@@ -15,7 +15,7 @@ from sayso import Decider
 from sayso.errors import CheckpointError
 from sayso.runtime.engines import hardware
 from sayso.runtime.engines.transformers import graph, preparation
-from sayso.runtime.engines.transformers.encoders import Eager
+from sayso.runtime.engines.transformers.encoders import eager
 from tests import head_families
 from tests.commands import ROOT, environment
 from tests.features import read_features
@@ -75,15 +75,15 @@ def traced(weights):
 
 
 def assert_same_at_every_shape(weights):
-    ways = traced(weights), Eager(weights, "float32", "cpu")
+    ways = traced(weights).run, eager(weights, "float32", "cpu")
     for lengths in SHAPES:
         batch = preparation.sample(weights, lengths)
         whole = batch._replace(positions_read=numpy.array(max(lengths), numpy.int32))
-        (features, scores), expected = (way.run(whole) for way in ways)
+        (features, scores), expected = (way(whole) for way in ways)
         numpy.testing.assert_allclose(features, expected[0], atol=2e-4)
         numpy.testing.assert_allclose(scores, expected[1], atol=2e-4)
         for way in ways:
-            _, scores = way.run(batch._replace(positions_read=numpy.array(1, numpy.int32)))
+            _, scores = way(batch._replace(positions_read=numpy.array(1, numpy.int32)))
             numpy.testing.assert_allclose(scores, expected[1], atol=2e-4)
 
 
@@ -193,8 +193,8 @@ def test_a_toy_is_not_prepared(bert, cache):
 def test_a_wrong_graph_is_neither_served_nor_cached(bert, cache, monkeypatch, caplog):
     expected = answer(bert, "bfloat16")
     monkeypatch.setattr(preparation, "FEWEST_PARAMETERS", 0)
-    for dtype, right in list(graph._PRODUCTS.items()):
-        monkeypatch.setitem(graph._PRODUCTS, dtype, lambda hidden, weights, right=right: right(hidden, -weights))
+    right = graph._product
+    monkeypatch.setattr(graph, "_product", lambda hidden, weights, dtype: right(hidden, -weights, dtype))
     with caplog.at_level(logging.WARNING):
         assert answer(bert, "bfloat16") == expected
     assert "runs in PyTorch" in caplog.text

@@ -1,7 +1,7 @@
 """The transformers engine for an encoder. Prompts that wait together are read together, sorted by length."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -30,7 +30,7 @@ class EncoderEngine(Batcher[Prompt, Output]):
         self.precision = dtype = choose_dtype(weights, settings, Placement(self.name, device))
         graph = preparation.graph_of(weights, dtype) if device == "cpu" else None
         super().__init__(graph.lanes if graph else 1)
-        self._network = graph or self.on_thread(partial(Eager, weights, dtype, device))
+        self._run = graph.run if graph else self.on_thread(partial(eager, weights, dtype, device))
         self._fixed_lengths = graph.fixed_lengths if graph else []
         self._count_scores, self._padding = weights.encoder.count_scores, weights.backbone.padding
         self._tokens, self._most_padding = _BATCH_TOKENS[device], _PADDING_TOKENS[device]
@@ -55,7 +55,7 @@ class EncoderEngine(Batcher[Prompt, Output]):
 
     def read(self, batch: Sequence[Prompt]) -> list[Output]:
         fixed = (length for length in self._fixed_lengths if len(batch) == 1 and length >= len(batch[0]))
-        features, scores = self._network.run(Padded.of(batch, self._padding, next(fixed, 0)))
+        features, scores = self._run(Padded.of(batch, self._padding, next(fixed, 0)))
         vectors = (
             scores[row, : self._count_scores(prompt.marks)] if prompt.marks else features[row]
             for row, prompt in enumerate(batch)
@@ -64,23 +64,18 @@ class EncoderEngine(Batcher[Prompt, Output]):
 
     def close(self) -> None:
         super().close()
-        del self._network
+        del self._run
 
 
-class Eager:
-    """Runs the network in PyTorch, one operation after another."""
-
-    def __init__(self, weights: Weights, dtype: str, device: str) -> None:
-        assert weights.encoder
-        self._device, is_mixed = device, (device, dtype) == ("cpu", "bfloat16")
-        self._network = weights.encoder.load(weights.backbone, "float32" if is_mixed else dtype, device)
-        if is_mixed:
-            for layer in self._network.modules():
-                if type(layer) is torch.nn.Linear:
-                    layer.forward = partial(_in_bfloat16, layer.bfloat16())  # type: ignore[method-assign]
-
-    def run(self, batch: Padded) -> Outputs:
-        return batch.through(self._network, self._device)
+def eager(weights: Weights, dtype: str, device: str) -> Callable[[Padded], Outputs]:
+    """Returns what runs the network in PyTorch, one operation after another."""
+    assert weights.encoder
+    is_mixed = (device, dtype) == ("cpu", "bfloat16")
+    network = weights.encoder.load(weights.backbone, "float32" if is_mixed else dtype, device)
+    for layer in network.modules():
+        if is_mixed and type(layer) is torch.nn.Linear:
+            layer.forward = partial(_in_bfloat16, layer.bfloat16())  # type: ignore[method-assign]
+    return partial(Padded.through, network=network, device=device)
 
 
 def _in_bfloat16(layer: torch.nn.Linear, hidden: torch.Tensor) -> torch.Tensor:

@@ -166,7 +166,7 @@ def _lower_products(model: Any, dtype: str) -> None:
     for hidden, products in by_input.items():
         weights = [_constant(node, 1) for node in products]
         ends, biases = zip(*map(_with_bias, products), strict=True)
-        joined = _PRODUCTS[dtype](hidden, numpy.concatenate(weights))
+        joined = _product(hidden, numpy.concatenate(weights), dtype)
         if (bias := numpy.concatenate(biases)).any():
             joined = ops.add(joined, bias)
         if len(ends) > 1:
@@ -207,21 +207,16 @@ def _with_bias(product: Any) -> tuple[Any, NDArray[numpy.float32]]:
     return product, numpy.zeros(count, numpy.float32)
 
 
-def _in_float32(hidden: Any, weights: NDArray[numpy.float32]) -> Any:
-    return ops.matmul(hidden, weights, False, True)
-
-
 def _bfloat16(weights: NDArray[numpy.float32]) -> Any:
     bits = torch.tensor(weights, dtype=torch.bfloat16).view(torch.uint16).numpy()
     return openvino.op.Constant(openvino.Tensor(bits, bits.shape, openvino.Type.bf16), shared_memory=False)
 
 
-def _in_bfloat16(hidden: Any, weights: NDArray[numpy.float32]) -> Any:
-    return ops.matmul(hidden, ops.convert(_bfloat16(weights), "f32"), False, True)
-
-
-def _in_int8(hidden: Any, weights: NDArray[numpy.float32]) -> Any:
-    """Each token has a scale of its own, so that no other token or prompt changes how it is rounded."""
+def _product(hidden: Any, weights: NDArray[numpy.float32], dtype: str) -> Any:
+    """In int8 each token has a scale of its own, so that no other token or prompt changes how it is rounded."""
+    if dtype != "int8":
+        stored = weights if dtype == "float32" else ops.convert(_bfloat16(weights), "f32")
+        return ops.matmul(hidden, stored, False, True)
     tiny, low, high = map(numpy.float32, (1e-20, -128 / 127, 1))
     steps = numpy.maximum(numpy.abs(weights).max(axis=1, keepdims=True), tiny) / numpy.float32(_LARGEST_WEIGHT)
     rounded = ops.multiply(ops.convert(numpy.round(weights / steps).astype(numpy.int8), "f32"), steps)
@@ -229,6 +224,3 @@ def _in_int8(hidden: Any, weights: NDArray[numpy.float32]) -> Any:
     largest = ops.maximum(ops.maximum(ops.negative(least), most), tiny)
     scaled = ops.fake_quantize(ops.divide(hidden, largest), low, high, low, high, 256)
     return ops.multiply(ops.matmul(scaled, rounded, False, True), largest)
-
-
-_PRODUCTS = {"float32": _in_float32, "bfloat16": _in_bfloat16, "int8": _in_int8}

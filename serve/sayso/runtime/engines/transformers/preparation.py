@@ -9,11 +9,14 @@ import os
 import platform
 import random
 import shutil
-import tempfile
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 import numpy
+from huggingface_hub import constants
 
 from sayso.core import documents
 from sayso.errors import CheckpointError, SaysoError, one_line
@@ -58,7 +61,7 @@ def graph_of(weights: Weights, dtype: str) -> "Graph | None":
     if dtype != "int8" and not (dtype == "bfloat16" and is_worth_tracing(weights)):
         return None
     try:
-        return _cached(weights, dtype) or _prepare(weights, dtype)
+        return _load(weights, dtype)
     except SaysoError:
         raise
     except Exception as error:
@@ -70,74 +73,51 @@ def graph_of(weights: Weights, dtype: str) -> "Graph | None":
 
 def _folder(weights: Weights, dtype: str) -> Path:
     """Its name changes with all that a graph is made from, Sayso's own code included."""
-    from huggingface_hub import constants
-
     assert weights.encoder and weights.sha256
-    here = Path(__file__)
-    sources = (
-        here,
-        here.with_name("graph.py"),
-        here.with_name("padded.py"),
-        Path(inspect.getfile(type(weights.encoder))),
-    )
+    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(inspect.getfile(type(weights.encoder)))]
     versions = [importlib.metadata.version(name) for name in ("openvino", "torch", "transformers")]
     key = [weights.sha256, repr(weights.encoder), dtype, versions, *map(documents.file_digest, sources)]
     return Path(constants.HF_ASSETS_CACHE, "sayso", "graphs", documents.digest(key))
 
 
-def _cached(weights: Weights, dtype: str) -> "Graph | None":
-    from sayso.runtime.engines.transformers.graph import Graph
-
-    if not os.access(file := _folder(weights, dtype) / _FILE, os.R_OK):
-        return None
-    try:
-        if os.access(file.parent, os.W_OK):
-            os.utime(file.parent)
-        return Graph(file, dtype, weights.context_limit)
-    except (OSError, RuntimeError) as error:
-        _log.warning("The graph in %s cannot be read, so it is made again: %s", file.parent, one_line(error))
-        shutil.rmtree(file.parent, ignore_errors=True)
-        return None
-
-
-def _prepare(weights: Weights, dtype: str) -> "Graph":
+def _load(weights: Weights, dtype: str) -> "Graph":
     from sayso.runtime.engines.transformers import graph
 
+    folder, compile_ = _folder(weights, dtype), partial(graph.Graph, dtype=dtype, longest=weights.context_limit)
+    if os.access(folder / _FILE, os.R_OK):
+        with suppress(OSError):
+            os.utime(folder)
+        try:
+            return compile_(folder / _FILE)
+        except (OSError, RuntimeError) as error:
+            _log.warning("The graph in %s cannot be read, so it is made again: %s", folder, one_line(error))
+            shutil.rmtree(folder, ignore_errors=True)
+
     _log.info("Preparing %s for %s. Later starts skip this.", weights.backbone.source.name, dtype)
-    model, checks = _traced(weights, dtype)
-    folder = _folder(weights, dtype)
-    # Replicas may prepare one model at once. Each writes a draft, and the first to finish renames its own.
-    draft = None
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=folder.parent))
-        graph.save(model, draft / _FILE)
-        # The file's weights are mapped, so letting go of the model frees its memory.
-        model = draft / _FILE
-        gc.collect()
-    except (OSError, RuntimeError) as error:
-        _log.warning("The graph cannot be cached, so each start will make it again: %s", one_line(error))
-    try:
-        compiled = graph.Graph(model, dtype, weights.context_limit)
+    assert weights.encoder
+    network = weights.encoder.load(weights.backbone, "float32", "cpu")
+    # The graph is checked at other shapes than the trace saw.
+    example, *others = (sample(weights, lengths) for lengths in ((16, 12), (24,), (21, 21), (150, 20, 90)))
+    checks = [(batch, batch.through(network, "cpu")) for batch in others]
+    model = graph.trace(network, example, dtype)
+    del network
+    with ExitStack() as drafts:
+        try:
+            # Replicas may prepare one model at once. Each writes a draft, and the first to finish renames its own.
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            draft = Path(drafts.enter_context(TemporaryDirectory(dir=folder.parent, ignore_cleanup_errors=True)))
+            graph.save(model, draft / _FILE)
+            # The file's weights are mapped, so letting go of the model frees its memory.
+            model = draft / _FILE
+            gc.collect()
+        except (OSError, RuntimeError) as error:
+            _log.warning("The graph cannot be cached, so each start will make it again: %s", one_line(error))
+        compiled = compile_(model)
         for batch, expected in checks:
             _check(compiled.run(batch), expected, dtype)
         if isinstance(model, Path):
             _keep(model.parent, folder)
         return compiled
-    finally:
-        if draft:
-            shutil.rmtree(draft, ignore_errors=True)
-
-
-def _traced(weights: Weights, dtype: str) -> tuple[Any, list[tuple[Padded, Outputs]]]:
-    """Also returns batches of other shapes than the trace saw, with what the network gives for them."""
-    from sayso.runtime.engines.transformers import graph
-
-    assert weights.encoder
-    network = weights.encoder.load(weights.backbone, "float32", "cpu")
-    example, *others = (sample(weights, lengths) for lengths in ((16, 12), (24,), (21, 21), (150, 20, 90)))
-    checks = [(batch, batch.through(network, "cpu")) for batch in others]
-    return graph.trace(network, example, dtype), checks
 
 
 def sample(weights: Weights, lengths: tuple[int, ...]) -> Padded:
