@@ -172,7 +172,10 @@ def test_the_cache_keeps_only_the_graphs_that_were_used_last(bert, classifier_of
     assert second != first
 
 
-def test_an_answer_is_the_same_from_a_fixed_shape_from_one_lane_and_from_two(bert, monkeypatch):
+@pytest.mark.parametrize(("small", "medium"), [(2**24, 2**26), (0, 2**26), (0, 0)])
+def test_an_answer_is_the_same_from_a_fixed_shape_from_one_lane_and_from_two(bert, monkeypatch, small, medium):
+    monkeypatch.setattr(graph, "_SMALL_MODEL", small)
+    monkeypatch.setattr(graph, "_MEDIUM_MODEL", medium)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     monkeypatch.setattr(preparation, "FEWEST_PARAMETERS", 0)
     monkeypatch.setattr(hardware, "cpu_has_bfloat16", lambda: False)

@@ -48,6 +48,11 @@ class Batcher(Engine, Generic[Item, Result]):
     def read(self, batch: Sequence[Item]) -> Sequence[Result]:
         """Returns a result for each item."""
 
+    @property
+    def is_alone(self) -> bool:
+        """Whether the batch that is being read is all the work that there is."""
+        return self.busy_lanes == 1 and not self._waiting
+
     def is_quick(self, item: Item) -> bool:
         """Whether it takes so little time that an idle engine reads it on the event loop, and wakes no thread."""
         return False

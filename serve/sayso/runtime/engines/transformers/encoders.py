@@ -31,6 +31,7 @@ class EncoderEngine(Batcher[Prompt, Output]):
         graph = preparation.graph_of(weights, dtype) if device == "cpu" else None
         super().__init__(graph.lanes if graph else 1)
         self._run = graph.run if graph else self.on_thread(partial(eager, weights, dtype, device))
+        self._run_alone = partial(graph.run, is_alone=True) if graph and graph.joins_lanes else None
         self._fixed_lengths = graph.fixed_lengths if graph else []
         self._count_scores, self._padding = weights.encoder.count_scores, weights.backbone.padding
         self._tokens, self._most_padding = _BATCH_TOKENS[device], _PADDING_TOKENS[device]
@@ -44,8 +45,8 @@ class EncoderEngine(Batcher[Prompt, Output]):
         if self.busy_lanes and sum(lengths) < self._lane_tokens:
             return []
         places = like_lengths(lengths, self._tokens, self._most_padding)
-        if self.lanes - self.busy_lanes > 1 and len(places) == len(waiting) and sum(lengths) >= 3 * self._lane_tokens:
-            # The other lane has nothing to do, so it gets a half.
+        has_spare_lane = self.lanes - self.busy_lanes > 1 and len(places) == len(waiting)
+        if has_spare_lane and not self._run_alone and sum(lengths) >= 3 * self._lane_tokens:
             half = (len(places) + 1) // 2
             return places[:half] if 0 in places[:half] else places[half:]
         return places
@@ -55,7 +56,8 @@ class EncoderEngine(Batcher[Prompt, Output]):
 
     def read(self, batch: Sequence[Prompt]) -> list[Output]:
         fixed = (length for length in self._fixed_lengths if len(batch) == 1 and length >= len(batch[0]))
-        features, scores = self._run(Padded.of(batch, self._padding, next(fixed, 0)))
+        run = self._run_alone if self._run_alone and self.is_alone else self._run
+        features, scores = run(Padded.of(batch, self._padding, next(fixed, 0)))
         vectors = (
             scores[row, : self._count_scores(prompt.marks)] if prompt.marks else features[row]
             for row, prompt in enumerate(batch)
@@ -64,7 +66,7 @@ class EncoderEngine(Batcher[Prompt, Output]):
 
     def close(self) -> None:
         super().close()
-        del self._run
+        del self._run, self._run_alone
 
 
 def eager(weights: Weights, dtype: str, device: str) -> Callable[[Padded], Outputs]:

@@ -25,7 +25,9 @@ from openvino import opset13 as ops  # noqa: E402
 _SMALL_MODEL = 2**24
 # At a shape that was not fixed, each operation is planned at each call. That doubles a small model's time for a short
 # prompt. Each fixed shape takes a copy of the multiplied weights.
-_FIXED_LENGTHS = (16, 24, 32, 48)
+_FIXED_LENGTHS = (16, 24, 32)
+# A larger model, up to this size, gets one more copy instead, on which all threads share a batch that is alone.
+_MEDIUM_MODEL = 2**26
 # A CPU without VNNI adds two products in 16 bits. Larger weights would overflow there, and give other answers.
 _LARGEST_WEIGHT = 63
 _LARGE_TABLE = 2**20
@@ -34,7 +36,7 @@ _LARGE_TABLE = 2**20
 class Graph:
     """A graph, compiled for this CPU. It has two lanes, which run batches side by side on half of the threads each.
 
-    Threads that share one batch wait for each other after every operation, which is slow on a busy machine.
+    Threads that share one batch wait for each other after every operation, so they do less in the same time.
     """
 
     def __init__(self, model: Any, dtype: str, longest: int = 0) -> None:
@@ -42,9 +44,10 @@ class Graph:
         core, threads = openvino.Core(), torch.get_num_threads()
         model = core.read_model(model) if isinstance(model, Path) else model
         shapes = (node.get_input_partial_shape(1) for node in model.get_ops() if node.get_type_name() == "MatMul")
-        is_small = sum(math.prod(shape.to_shape()) for shape in shapes if shape.is_static) <= _SMALL_MODEL
+        size = sum(math.prod(shape.to_shape()) for shape in shapes if shape.is_static)
         self.lanes = min(threads, 2)
-        self.fixed_lengths = [length for length in _FIXED_LENGTHS if is_small and length <= longest]
+        self.fixed_lengths = [length for length in _FIXED_LENGTHS if size <= _SMALL_MODEL and length <= longest]
+        self.joins_lanes = self.lanes > 1 and _SMALL_MODEL < size <= _MEDIUM_MODEL
         is_native = dtype == "bfloat16" and hardware.cpu_has_bfloat16()
         settings = {
             # A CPU without those instructions multiplies the same weights in float32, and does not emulate them.
@@ -63,14 +66,16 @@ class Graph:
             return defaultdict(core.compile_model(model, "CPU", settings | sharing).create_infer_request)
 
         self._any_shape, self._fixed = requests(threads, self.lanes), {}
+        self._alone = requests(threads, 1) if self.joins_lanes else None
         for length in self.fixed_lengths:
             model.reshape({0: [1, length], 1: [1, length], 2: [1, 2]})
             self._fixed[(1, length), (1, 2)] = requests(1, 1)
 
-    def run(self, batch: Padded) -> Outputs:
-        if (fixed := self._fixed.get((batch.tokens.shape, batch.marks.shape))) is not None:
-            # This runs on the caller's thread, and so wakes no other.
-            (request := fixed[threading.get_ident()]).infer(list(batch), share_inputs=True, share_outputs=True)
+    def run(self, batch: Padded, is_alone: bool = False) -> Outputs:
+        special = self._fixed.get((batch.tokens.shape, batch.marks.shape), self._alone if is_alone else None)
+        if special is not None:
+            # This runs on the caller's thread.
+            (request := special[threading.get_ident()]).infer(list(batch), share_inputs=True, share_outputs=True)
         else:
             # Only such a call goes to whichever stream is free.
             (request := self._any_shape[threading.get_ident()]).start_async(list(batch), share_inputs=True)
