@@ -61,8 +61,10 @@ def objects(release):
 def server(objects, folder):
     flags = variables(pods(objects)["worker"]["spec"]["containers"][0])
     env = {name: value.replace("/cache", str(folder / "cache")) for name, value in flags.items()}
+    env["SAYSO_READY_FILE"] = folder / "ready"
     command = [sys.executable, "-m", "tests.helm.kuberay", folder / "serve.yaml", METRICS_PORT]
     with listening(command, "Applied", ROOT, RAY_AUTH_TOKEN_PATH=folder / "ray-token", **env) as server:
+        assert env["SAYSO_READY_FILE"].exists()
         yield server
 
 

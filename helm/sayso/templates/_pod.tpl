@@ -42,6 +42,7 @@ imagePullSecrets:
 {{- if ne .role "head" }}{{ $_ := set $env "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" "75" }}{{ end }}
 {{- if eq .role "worker" }}
 {{- $_ := merge $env (dict "XDG_CACHE_HOME" "/cache" "FLASHINFER_WORKSPACE_BASE" "/cache/flashinfer") }}
+{{- $_ = set $env "SAYSO_READY_FILE" "/tmp/sayso-ready" }}
 {{- /* The hub and vLLM follow XDG_CACHE_HOME. Like FlashInfer, these compilers of kernels do not. */}}
 {{- range list "TRITON" "CUTE_DSL" "HUMMING" "QUACK" "TILELANG" "TVM_FFI" }}
 {{- $_ := set $env (printf "%s_CACHE_DIR" .) (printf "/cache/%s" (lower .)) }}
@@ -164,6 +165,15 @@ spec:
         periodSeconds: 1
         timeoutSeconds: 2
         failureThreshold: 1
+      {{- end }}
+      {{- if eq .role "worker" }}
+      # The proxy answers while the model is still loading. A node's drain would then go on to the last replica.
+      startupProbe:
+        exec: {command: [bash, -c, 'test -e "$SAYSO_READY_FILE"']}
+        periodSeconds: 3
+        timeoutSeconds: 5
+        # It never gives up, because Ray is the one to replace a replica that cannot start.
+        failureThreshold: 1000000
       {{- end }}
       ports:
         - {name: serve, containerPort: 8000}
