@@ -20,6 +20,7 @@ model:
   revision: ""
   # A file from `sayso calibrate` or `sayso learn`. Give its text with --set-file, or a large one's s3:// URL or its
   # path on the workers. A URL or a path may end in #sha256=HASH, and a worker then refuses a file that has changed.
+  # Under models, a URL must.
   calibration: ""
 
 # In place of model: several, by name. docs/catalog.md has an example. Each has a model, and may have a revision, a

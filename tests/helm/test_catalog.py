@@ -78,6 +78,7 @@ def test_a_model_whose_name_sorts_last_only_adds_a_group():
         ("routes.new.model=small,routes.new.shadow=small", "names one model twice"),
         ("models.small.revision=main", "models.small.revision is"),
         ("models.small.replicas.min=5", "models.small.replicas.min, 5, is above models.small.replicas.max, 4"),
+        ("models.small.calibration=s3://models/fits.json", "models.small.calibration must end in #sha256=HASH"),
         ("models.small.playground=false", "playground"),
         ("models.Big.model=example/big", "Big"),
     ],

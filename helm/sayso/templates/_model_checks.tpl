@@ -37,6 +37,10 @@
 {{- include "sayso.failFor" (list $.name (printf "model.calibration has %d bytes, and at most 400000 fit in a release. Put the file in a bucket or on a volume, and give its URL or path." (len $v.model.calibration))) }}
 {{- end }}
 {{- end }}
+{{- /* A lone model's hash is taken when it is deployed. Each replica of a catalog reads the bucket by itself. */}}
+{{- if and .name (hasPrefix "s3://" $v.model.calibration) (not (regexMatch "#sha256=[0-9a-fA-F]{64}$" $v.model.calibration)) }}
+{{- include "sayso.failFor" (list $.name "model.calibration must end in #sha256=HASH, as `sha256sum` prints it. Otherwise a changed file would reach only the replicas that start later.") }}
+{{- end }}
 {{- if and $v.volumes.models (not (regexMatch "^/models(/|$)" $v.model.name)) }}
 {{- include "sayso.failFor" (list $.name "model.name must be a folder under /models, because volumes.models is set and the hub is then not used.") }}
 {{- end }}
