@@ -89,7 +89,7 @@ def kubernetes(tmp_path_factory):
                 return api.get(path).is_success
 
         eventually(lambda: answers("/readyz"), (folder / "server.log").read_text)
-        for group, kind in crds.KINDS:
+        for group, kind in (*crds.KINDS, ("ray.io", "RayCluster")):
             api.post(CRDS, json=crds.definition(group, kind)).raise_for_status()
             eventually(partial(answers, f"/apis/{group}/v1/{kind.lower()}s"))
         nvidia = {"metadata": {"name": "nvidia"}, "handler": "nvidia"}
@@ -148,6 +148,42 @@ def test_a_release_installs_upgrades_rolls_back_and_uninstalls(kubernetes, value
     kubernetes.helm("uninstall", "sayso", "-n", namespace)
     kubernetes.finish_deletions(namespace, service)
     assert {kubernetes.get(namespace, found).status_code for found in objects} == {404}
+
+
+@pytest.mark.parametrize(
+    ("strategy", "change", "expected"),
+    [
+        ("NewCluster", "models.base.model=example/base", ["small", "spare", "base"]),
+        ("Recreate", "models.base.model=example/base,routes.new=base", ["small", "spare", "base"]),
+        ("NewCluster", "routes.new=small", ["small", "spare"]),
+        # These need another cluster, which starts without the removed model's group.
+        ("NewCluster", "models.base.model=example/base,routes.new=base", ["base", "small"]),
+        ("Recreate", "image.tag=next", ["small"]),
+    ],
+)
+def test_a_catalog_keeps_its_cluster_s_groups_when_only_its_models_change(kubernetes, strategy, change, expected):
+    def apply(more):
+        values = f"image.repository=sayso,allowNoKey=true,upgradeStrategy={strategy},defaultModel=small,{more}"
+        flags = ("--set", "models.small.model=example/small", "--set", values)
+        kubernetes.helm("upgrade", "--install", "sayso", CHART, "-n", namespace, *flags)
+        [service] = [found for found in installed(kubernetes, namespace) if found["kind"] == "RayService"]
+        return service
+
+    namespace = kubernetes.namespace()
+    first = apply("models.spare.model=example/spare")
+    # This is what KubeRay makes, once the autoscaler has added gateways.
+    metadata, spec = first["metadata"], first["spec"]["rayClusterConfig"]
+    metadata["labels"]["ray.io/originated-from-cr-name"] = metadata["name"]
+    spec["workerGroupSpecs"][0]["replicas"] = 5
+    running = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": metadata, "spec": spec}
+    kubernetes.api.post(kubernetes.path(namespace, running), json=running).raise_for_status()
+
+    apply("gateway.count=2")
+    last, is_kept = apply(change), "spare" in expected
+    gateways, *workers = last["spec"]["rayClusterConfig"]["workerGroupSpecs"]
+    assert [group["groupName"].removeprefix("worker-") for group in workers] == expected
+    assert gateways["replicas"] == (5 if is_kept else 2)
+    assert (last["metadata"]["name"] == metadata["name"]) == (is_kept or strategy == "NewCluster")
 
 
 def test_the_server_would_refuse_a_root_pod(kubernetes):

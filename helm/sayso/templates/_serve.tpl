@@ -43,6 +43,8 @@ applications:
       - name: engine
         {{- include "sayso.engineScaling" . | nindent 8 }}
 {{- else }}
+        # Adding or removing a model restarts the gateways. With this, the new ones start before the old ones stop.
+        max_surge_percent: 25
         user_config: {{ dict "routes" ($v.routes | default dict) | toJson }}
   {{- range $name, $own := $models }}
   {{- $args := include "sayso.modelArgs" (dict "Values" $own) | fromJson }}
