@@ -1,4 +1,4 @@
-"""`make test-cluster`: builds a tiny model, and runs steps.py inside a one-node Kubernetes. Arguments go to pytest."""
+"""`make test-cluster`: builds a tiny model, and runs steps.py inside a two-node Kubernetes. Arguments go to pytest."""
 
 import os
 import subprocess

@@ -1,9 +1,10 @@
-"""Drives one release of the chart, named sayso in the namespace prod, from inside the node."""
+"""Drives one release of the chart, named sayso in the namespace prod, from inside the first node."""
 
 import json
 import os
 import random
 import secrets
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,8 +18,9 @@ NODE = "10.244.0.1"
 URL = "http://sayso.prod.svc.cluster.local:8000"
 KUBECONFIG = os.environ["KUBECONFIG"]
 START_SECONDS = 600
+RATE = 5
 # Each request connects anew, so that the Service may choose another pod.
-HTTP = httpx.Client(base_url=URL, headers={"connection": "close"}, trust_env=False)
+HTTP = httpx.Client(base_url=URL, headers={"connection": "close"}, timeout=30, trust_env=False)
 
 
 def kubectl(*args):
@@ -71,6 +73,18 @@ def processes(pod, title):
     return found
 
 
+def has_proxy(pod):
+    with suppress(httpx.TransportError):
+        return (
+            "podIP" in pod["status"]
+            and HTTP.get(f"http://{pod['status']['podIP']}:8000/-/healthz", timeout=2).is_success
+        )
+
+
+def nodes_of(found):
+    return [pod["spec"].get("nodeName") for pod in found]
+
+
 def overview():
     return kubectl("get", "rayservices,rayclusters,jobs,pods,services") + kubectl("describe", "rayservices")[-3000:]
 
@@ -81,9 +95,13 @@ def wait(condition, seconds=START_SECONDS):
 
 
 class Release:
-    def __init__(self, model, revision):
-        self.model, self.revision, self.key, self.gateways = model, revision, secrets.token_hex(16), 2
+    def __init__(self, bucket, model, revision):
+        self.bucket, self.model, self.revision, self.gateways = bucket, model, revision, 2
+        self.key, self.limited_key = secrets.token_hex(16), secrets.token_hex(16)
         self.values = f"model.name={model}", f"model.revision={revision}"
+
+    def keys_file(self, *keys):
+        return "\n".join([*(f"{key} tenant=support" for key in keys), f"{self.limited_key} rate={RATE}"])
 
     def apply(self, *values, file=None):
         """Installs or upgrades. Values of earlier calls are forgotten."""
@@ -96,6 +114,22 @@ class Release:
         )
         gateways = f"gateway.count={self.gateways}"
         helm("upgrade", "--install", "sayso", CHART, *files, "--set", ",".join([*self.values, gateways, *values]))
+
+    def apply_catalog(self, models, *more_values, **values):
+        """Each model is the bucket's, on the transformers engine, with the given values of its own."""
+        own = {"model": self.model, "revision": self.revision, "engine": "transformers"}
+        with tempfile.NamedTemporaryFile("w") as file:
+            print(
+                json.dumps({"models": {name: own | more for name, more in models.items()}, **values}),
+                file=file,
+                flush=True,
+            )
+            self.apply("model.name=,model.revision=,replicas.max=1", *more_values, file=file.name)
+
+    def uninstall(self):
+        if get("rayservices"):
+            helm("uninstall", "sayso")
+            wait(lambda: not pods() and not get("rayservices"))
 
     def settle(self, workers):
         """Waits until there is one cluster, with its gateways and so many workers, and every replica answers."""

@@ -1,4 +1,4 @@
-"""What a platform team would have running before the install: KubeRay's operator, a bucket, a Redis and Secrets."""
+"""What a platform team has ready before the install: KubeRay's operator, a bucket, a Redis, a volume and Secrets."""
 
 import json
 import os
@@ -20,6 +20,22 @@ def create_secret(name, **data):
     kubectl("create", "secret", "generic", name, *(f"--from-literal={key}={value}" for key, value in data.items()))
 
 
+def create_claim(name, folder):
+    """Both nodes see the volume's folder. It starts as root's, like a new disk."""
+    (path := folder / name).mkdir(0o755)
+    size, common = {"storage": "1Gi"}, {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+    anywhere = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]}
+    local = {"local": {"path": str(path)}, "nodeAffinity": {"required": {"nodeSelectorTerms": [anywhere]}}}
+    specs = {
+        "PersistentVolume": {"capacity": size, **local},
+        "PersistentVolumeClaim": {"resources": {"requests": size}},
+    }
+    for kind, spec in specs.items():
+        found = {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec | common}
+        (file := folder / f"{kind}.json").write_text(json.dumps(found))
+        kubectl("create", "-f", file)
+
+
 @contextmanager
 def prepared_release(folder):
     """Yields a Release that is not installed yet. Its model is in the bucket."""
@@ -31,6 +47,7 @@ def prepared_release(folder):
     kubectl("create", "priorityclass", "serving", "--value=1000")
     kubectl("create", "namespace", "prod")
     kubectl("label", "namespace", "prod", "pod-security.kubernetes.io/enforce=restricted")
+    create_claim("decisions", folder)
 
     ports = (f"--metrics-addr=127.0.0.1:{free_port()}", f"--health-probe-bind-address=127.0.0.1:{free_port()}")
     redis = ("--bind", NODE, "--requirepass", REDIS_PASSWORD, "--save", "", "--dir", folder)
@@ -41,8 +58,8 @@ def prepared_release(folder):
     ):
         url = bucket.upload(MODEL, "tiny")
         revision = json.loads(sayso("inspect", url, "--json", **bucket.env).stdout)["revision"]
-        release = Release(url, revision)
-        create_secret("api-keys", keys=f"{release.key} tenant=support")
+        release = Release(bucket, url, revision)
+        create_secret("api-keys", keys=release.keys_file(release.key))
         create_secret("ray-token", auth_token=RAY_TOKEN)
         create_secret("redis", password=REDIS_PASSWORD)
         create_secret("bucket", **bucket.env)

@@ -1,4 +1,4 @@
-"""The chart under the real KubeRay operator. `make test-cluster` runs these inside the node, in this order.
+"""The chart under the real KubeRay operator. `make test-cluster` runs these inside the first node, in this order.
 
 Each step first brings the release to the state that it needs, so `ARGS="-k head"` runs one alone.
 """
@@ -8,23 +8,32 @@ import random
 import re
 import secrets
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import psutil
 import pytest
 
+from sayso.server.decision_log import lines
 from tests import catalogs, samples
+from tests.commands import sayso
 from tests.helm.chart import eventually, run
 from tests.helm.prometheus import QUALITY_QUERIES, QUERIES, running_prometheus, scrape_job
+from tests.kubernetes import answers
 from tests.kubernetes import release as cluster
 from tests.kubernetes.release import NODE, URL, containers, endpoints, get, helm, kubectl, name_of, pods, ready, wait
 from tests.kubernetes.services import MODEL, RAY_TOKEN, REDIS_PASSWORD, prepared_release
 from tests.oracle import Oracle
-from tests.traffic import Traffic, keeping_gateways_busy
+from tests.traffic import QUESTIONS, STATES, Traffic, keeping_gateways_busy
 
 # A request may name the model "other" only once this setting has taken effect.
 NEW_SETTING = "settings.aliases={jev-*,other}"
 RECREATE = "upgradeStrategy=Recreate"
+# The steps that do not depend on the engine use the one that starts sooner.
+LOGGED = (
+    "settings.engine=transformers,settings.decision_log_states=true,"
+    "volumes.decisionLog.persistentVolumeClaim.claimName=decisions"
+)
 
 
 @pytest.fixture(scope="module")
@@ -34,9 +43,19 @@ def release(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def clients(release):
+def oracle():
+    return Oracle(MODEL)
+
+
+@pytest.fixture(scope="module")
+def large_fits(release, oracle, open_checkpoint):
+    return answers.LargeFits(release, oracle, open_checkpoint(MODEL))
+
+
+@pytest.fixture(scope="module")
+def clients(release, oracle):
     """Clients ask throughout the block. No answer may be wrong, and no call may fail unless there is `downtime`."""
-    traffic = Traffic(Oracle(MODEL))
+    traffic = Traffic(oracle)
 
     @contextmanager
     def clients(*, downtime=False, **options):
@@ -99,13 +118,7 @@ def test_no_call_fails_when_the_head_is_deleted(release, clients):
 
 def test_a_rotated_key_takes_effect_with_no_restart(release, clients):
     def set_keys(*keys):
-        kubectl(
-            "patch",
-            "secret",
-            "api-keys",
-            "-p",
-            json.dumps({"stringData": {"keys": "\n".join(f"{key} tenant=support" for key in keys)}}),
-        )
+        kubectl("patch", "secret", "api-keys", "-p", json.dumps({"stringData": {"keys": release.keys_file(*keys)}}))
 
     release.start(workers=2)
     before, old, new = containers(), release.key, secrets.token_hex(16)
@@ -248,15 +261,135 @@ def test_recreate_replaces_the_replica_on_its_own_pod_for_a_setting(release, cli
     assert list(map(name_of, pods("worker"))) == workers
 
 
+@contextmanager
+def stalled_bucket():
+    [server] = [process for process in psutil.process_iter(["name"]) if process.info["name"] == "weed"]
+    server.suspend()
+    try:
+        yield
+    finally:
+        server.resume()
+
+
 @pytest.mark.timeout(4 * cluster.START_SECONDS)
-def test_a_catalog_of_two_takes_a_fit_and_a_canary_and_changes_one_model_alone(release, open_checkpoint, tmp_path):
+def test_no_call_fails_when_the_node_with_every_pod_is_drained(release, clients):
+    release.uninstall()
+    kubectl("cordon", "node")
+    release.start(LOGGED, workers=2)
+    kubectl("uncordon", "node")
+    assert cluster.nodes_of(pods()) == ["second"] * 5
+    with clients(), ThreadPoolExecutor(1) as pool:
+        # A real model loads for minutes, and the last replica must stay for all of that time.
+        with stalled_bucket():
+            drain = pool.submit(kubectl, "drain", "second", "--delete-emptydir-data", "--timeout=600s")
+            wait(lambda: any(cluster.has_proxy(pod) for pod in pods("worker") if pod["spec"].get("nodeName") == "node"))
+            time.sleep(15)
+            assert cluster.nodes_of(ready("worker")) == ["second"]
+        drain.result()
+        release.settle(2)
+    assert cluster.nodes_of(pods()) == ["node"] * 5
+    kubectl("uncordon", "second")
+
+
+def test_a_keys_rate_holds_across_two_gateway_pods(release, oracle):
+    def statuses(seconds):
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            yield answers.ask(release, oracle, STATES[0], key=release.limited_key).status_code
+            time.sleep(0.02)
+
+    release.start(LOGGED, workers=2)
+    # The first seconds use up the burst that a key may have.
+    list(statuses(5))
+    found = list(statuses(20))
+    print(f"\n  {found.count(200) / 20} of {len(found) / 20} requests a second were answered", end=" ")
+    assert set(found) == {200, 429} and len(found) > 2 * 20 * cluster.RATE
+    assert found.count(200) / 20 == pytest.approx(cluster.RATE, rel=0.2)
+    assert all('"status": 429' in kubectl("logs", name_of(pod), "-c", "ray") for pod in ready("gateway"))
+
+
+def apply_catalog(release, fits, **others):
+    """The model `current` has two replicas and a large fit. There is one gateway, so none stands in for it."""
+    release.gateways = 1
+    current = {"calibration": fits, "replicas": {"min": 2, "max": 2}}
+    release.apply_catalog({"current": current, **others}, LOGGED, defaultModel="current")
+
+
+@pytest.mark.timeout(4 * cluster.START_SECONDS)
+def test_the_decision_log_outlives_a_pod_and_an_upgrade_to_a_catalog(release, clients, oracle, large_fits, tmp_path):
+    def decide(states):
+        return [answers.ask(release, oracle, state).headers["x-typesafe-request-id"] for state in states]
+
+    def copy_log(name):
+        kubectl("cp", "-c", "ray", f"{name_of(ready('gateway')[0])}:/decisions", tmp_path / name)
+        found = lines.read(tmp_path / name, lines.DecisionLine)
+        return [line for line in found if line.answers.keys() == QUESTIONS.keys()]
+
+    release.uninstall()
+    release.start(LOGGED, f"model.calibration={large_fits.urls[3].partition('#')[0]}")
+    assert list(large_fits.in_use().values()) == [3]
+    old, earlier = set(map(name_of, pods())), copy_log("before")
+    with clients() as tally:
+        ids = decide(STATES[:6])
+        kubectl("delete", "pod", name_of(ready("gateway")[0]))
+        ids += decide(STATES[6:12])
+        apply_catalog(release, large_fits.urls[2])
+        wait(lambda: not old & set(map(name_of, pods())))
+        release.settle(2)
+        ids += decide(STATES[12:])
+
+    labels = {state: number % 2 == 0 for number, state in enumerate(STATES)}
+    for request_id, label in zip(ids, labels.values(), strict=True):
+        assert release.request("/v1/feedback", {"request_id": request_id, "labels": {"late": label}}).is_success
+    logged = copy_log("after")
+    assert len(logged) - len(earlier) >= len(ids) + len(tally.seconds)
+    # Every gateway has hashed the states with one key.
+    assert len({line.state_hash for line in logged}) == len(STATES)
+    built = sayso("suite", "build", tmp_path / "after", "--tenant", "support", "-o", tmp_path / "suite")
+    assert built.returncode == 0, built.stderr
+    rows = map(json.loads, (tmp_path / "suite/labelled-requests.jsonl").read_text().splitlines())
+    assert {row["state"]: row["questions"]["late"]["label"] for row in rows} == labels
+
+
+def test_a_changed_large_fit_in_a_bucket_reaches_every_replica_of_a_catalog(release, clients, large_fits):
+    apply_catalog(release, large_fits.urls[2])
+    release.settle(2)
+    before, replicas = containers(), large_fits.in_use()
+    assert list(replicas.values()) == [2, 2]
+    with clients():
+        began = time.monotonic()
+        apply_catalog(release, large_fits.urls[3])
+        wait(lambda: large_fits.in_use() == dict.fromkeys(replicas, 3), 60)
+        print(f"\n  Both replicas had it after {time.monotonic() - began:.0f} s", end="")
+    assert containers() == before
+
+
+def test_a_model_joins_and_leaves_a_running_catalog_while_the_other_answers(release, clients, oracle, large_fits):
+    def statuses():
+        return {getattr(answers.ask(release, oracle, state, "added"), "status_code", None) for state in STATES[:4]}
+
+    apply_catalog(release, large_fits.urls[3])
+    release.settle(2)
+    replicas, workers = large_fits.in_use(), set(map(name_of, pods("worker")))
+    assert statuses() == {400}
+    with clients():
+        # Its name sorts first, and KubeRay adds only a last group in place.
+        apply_catalog(release, large_fits.urls[3], added={})
+        wait(lambda: statuses() == {200})
+        apply_catalog(release, large_fits.urls[3])
+        wait(lambda: statuses() == {400})
+        release.settle(2)
+    assert (large_fits.in_use(), set(map(name_of, pods("worker")))) == (replicas, workers)
+
+
+@pytest.mark.timeout(4 * cluster.START_SECONDS)
+def test_a_catalog_of_two_takes_a_fit_and_a_canary_and_changes_one_model_alone(
+    release, oracle, open_checkpoint, tmp_path
+):
     def apply(canary, temperature, **next_settings):
         fits = catalogs.fits_text(open_checkpoint(MODEL), temperature)
-        own = {"model": release.model, "revision": release.revision, "engine": "transformers"}
-        models = {"current": own | {"calibration": fits}, "next": own | next_settings}
-        values = {"models": models, "defaultModel": "live", "routes": catalogs.routes(canary)}
-        (tmp_path / "catalog.json").write_text(json.dumps(values))
-        release.apply("model.name=,model.revision=,replicas.max=1", file=tmp_path / "catalog.json")
+        models = {"current": {"calibration": fits}, "next": next_settings}
+        release.apply_catalog(models, defaultModel="live", routes=catalogs.routes(canary))
 
     def replicas(model):
         replies = [release.ask(model=model) for _ in range(3)]
@@ -265,9 +398,7 @@ def test_a_catalog_of_two_takes_a_fit_and_a_canary_and_changes_one_model_alone(r
     def post(path, **body):
         return release.request(path, body)
 
-    if get("rayservices"):
-        helm("uninstall", "sayso")
-        wait(lambda: not pods())
+    release.uninstall()
     release.gateways = 1
     apply(0, 2)
     wait(lambda: [cluster.has_condition(each, "Ready") for each in get("rayservices")] == [True] and replicas("next"))
@@ -277,7 +408,7 @@ def test_a_catalog_of_two_takes_a_fit_and_a_canary_and_changes_one_model_alone(r
     ]
     before, current, following = containers(), replicas("current"), replicas("next")
 
-    with scraping(tmp_path, ".*") as (prometheus, _), catalogs.asking(post, Oracle(MODEL)) as seen:
+    with scraping(tmp_path, ".*") as (prometheus, _), catalogs.asking(post, oracle) as seen:
         wait(lambda: seen[-1:] == [("current", 2)])
         for change, answer in (((0, 3), ("current", 3)), ((100, 3), ("next", 1))):
             began = time.monotonic()
@@ -312,5 +443,6 @@ def test_an_uninstall_leaves_nothing(release):
     assert redis_keys()
     helm("uninstall", "sayso")
     ours = {f"secret/{name}" for name in ("api-keys", "ray-token", "redis", "bucket")}
+    ours.add("persistentvolumeclaim/decisions")
     eventually(lambda: left() == ours | {"serviceaccount/default", "configmap/kube-root-ca.crt"}, left, 300, period=3)
     assert redis_keys() == []
