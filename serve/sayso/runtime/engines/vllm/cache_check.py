@@ -13,7 +13,6 @@ from typing import Any
 from sayso.errors import EngineError
 from sayso.runtime.checkpoint import Weights
 from sayso.runtime.engines.base import Vocabulary
-from sayso.runtime.engines.replies import logprob
 from sayso.runtime.engines.vllm.block_cache import BlockCacheEngine
 from sayso.runtime.engines.vllm.plugins.scheduler import SECOND_SNAPSHOT_BLOCKS
 from sayso.runtime.prompts import Prefix, Prompt
@@ -73,7 +72,7 @@ async def measure(engine: BlockCacheEngine, weights: Weights, vocabulary: Vocabu
     async def ask(length: int, salt: str, keep: bool) -> list[float]:
         prompt = Prompt(Prefix(state[:length], salt=salt), question, labels)
         output = await engine.complete(prompt, keep=length if keep else 0)
-        return list(map(logprob, output.logprobs, labels) if labels else output.values)
+        return list(output.logprobs or output.values)
 
     # Nothing is cached under a new salt.
     lengths = {length for _, length, _ in steps} if is_fast else ()
