@@ -34,10 +34,11 @@ def learn(
     # A model is slow to load, so what can be refused without it is refused first.
     promise = pipeline.promise_of(max_error, risk)
     earlier, found = fit_file.read_earlier(output), Learnable.of(open_suite(suite))
+    store = Path(f"{output}.features")
     if target.settings:
         with Steps() as steps:
             steps("Choosing a precision")
-            choice = precision.choose(target.settings, found, earlier, promise)
+            choice = precision.choose(target.settings, found, earlier, promise, store)
         if choice.reason:
             echo(choice.reason, err=True)
         target = dataclasses.replace(target, settings=choice.settings)
@@ -51,7 +52,7 @@ def learn(
             max_error=max_error,
             risk=risk,
             sample=sample,
-            store=f"{output}.features",
+            store=store,
             concurrency=target.concurrency,
             progress=progress,
         )

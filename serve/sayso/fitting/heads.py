@@ -1,28 +1,37 @@
 """The estimator that learns a head: logistic regression on standardised features, with a cross-validated penalty."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import NamedTuple
 
 import numpy
-from scipy.optimize import minimize, minimize_scalar
+from scipy.optimize import minimize_scalar
+from scipy.sparse import coo_array
 from threadpoolctl import threadpool_limits
 
+from sayso.fitting import logistic
 from sayso.fitting.rows import FOLDS, MAX_TEMPERATURE, MIN_TEMPERATURE, Rows, smoothing
-from sayso.fitting.scores import Column, Indices
+from sayso.fitting.scores import Indices
 from sayso.runtime.calibration.file import Fit, Head, Matrix
 from sayso.runtime.engines import hardware
 
-# No further fold is held out once there are so many held-out rows, which are enough to choose from.
-_ENOUGH_HELD_OUT = 10_000
+# No further fold is held out once there are so many held-out rows. A temperature needs more of them than a penalty.
+_ROWS_FOR_PENALTY, _ROWS_FOR_TEMPERATURE = 1000, 2000
 # So many held-out logits are kept in memory at most.
 _MOST_LOGITS = 2**25
-# The penalty is chosen on the rows of so many options at most.
+# The work grows with rows times options, so the penalty is chosen on the rows of so many options at most.
 _MOST_SEARCHED_OPTIONS = 256
-# These are tried in order until the held-out loss rises. Each is 1 / C in scikit-learn's terms.
+# These are tried in order until the held-out loss no longer falls. Each is 1 / C in scikit-learn's terms.
 _PENALTIES = [10 ** (exponent / 2) for exponent in range(6, -5, -1)]
+# With fewer rows for each option than there are folds, a held-out row's own option is the one that is short of rows.
+# Every penalty then looks too strong, so only these are tried.
+_PENALTIES_FOR_FEW = _PENALTIES[2:6]
+_MIDDLING_PENALTY = 10
+# A fall of the mean loss by less than this does not count.
+_LEAST_GAIN = 0.0005
 # A model's logprobs vary mostly along a few axes, which say little about the state. Whitening evens the axes out, as
 # if each were divided by this power of its spread. It needs this many rows for each feature, to measure the spreads.
 _WHITENINGS = (0.5, 1.0)
@@ -34,15 +43,18 @@ _INTERCEPT_PENALTY = 0.1
 _LEAST_SPREAD = 0.01
 # Rows are read in blocks of about this many logits, which fit a processor's cache.
 _BLOCK_LOGITS = 2**18
-# Smaller probabilities change nothing, and processors are slow to multiply numbers that are nearly 0.
-_LEAST_LOGIT = -30.0
 
 
-@dataclass(frozen=True, slots=True)
-class _Block:
-    # Each row has its features on their principal axes, and then a 1 for the intercept.
-    inputs: Matrix
-    labels: Indices
+class _Axes(NamedTuple):
+    """The features' principal axes. Each can have a penalty of its own, and the solver can scale it by itself."""
+
+    centre: Matrix
+    # It standardises and rotates the centred features.
+    transform: Matrix
+    # Each input's variance after that. The intercept's is last.
+    variances: Matrix
+    # Those that there are enough rows for.
+    whitenings: Sequence[float]
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,167 +67,132 @@ class _Trial:
     weights: list[Matrix]
     loss: float
     temperature: float
+    accuracy: float
 
 
-@dataclass(frozen=True, slots=True)
 class _Folds:
-    """The rows of a cross-validation."""
+    """The rows of a cross-validation. The last group has those that are never held out."""
 
-    blocks: list[list[_Block]]
-    options: int
-    variances: Column
-    threads: Executor
+    def __init__(self, rows: Rows, options: int, axes: _Axes, threads: Executor) -> None:
+        self._rows, self._options, self._axes, self._threads = rows, options, axes, threads
+        self._folds, size = [fold for fold in rows.folds() if len(fold)], max(512, min(4096, _BLOCK_LOGITS // options))
+        groups = (_pieces(group, size) for group in (*self._folds, numpy.flatnonzero(~rows.may_be_held_out)))
+        self._groups = [[(self._block(rows.take(at)), rows.labels[at]) for at in pieces] for pieces in groups]
 
-    def attempt(self, penalty: float, whitening: float, starts: Sequence[Matrix]) -> _Trial:
-        """Holds out as many folds as there are `starts`."""
-        held_out, penalties = self.blocks[: len(starts)], _penalties(self.variances, penalty, whitening)
-        found = [self.solve(penalties, start, fold) for fold, start in zip(held_out, starts, strict=True)]
-        pairs = [(block, own) for fold, own in zip(held_out, found, strict=True) for block in fold]
-        pairs = pairs[:: math.ceil(sum(len(block.labels) for block, _ in pairs) * self.options / _MOST_LOGITS)]
-        temperature, loss = _best_temperature([(block.inputs @ own, block.labels) for block, own in pairs])
-        return _Trial(penalty, whitening, found, loss, temperature)
+    def _block(self, rows: Rows) -> logistic.Block:
+        rotated = (rows.inputs[rows.positions] - self._axes.centre) @ self._axes.transform
+        targets = coo_array((numpy.ones(len(rows), numpy.float32), (numpy.arange(len(rows)), rows.labels)))
+        return logistic.Block(numpy.pad(rotated, [(0, 0), (0, 1)], constant_values=1), targets)
 
-    def solve(self, penalties: Column, start: Matrix, without: list[_Block] | None = None) -> Matrix:
-        blocks = [block for fold in self.blocks if fold is not without for block in fold]
-        return _solve(blocks, self.variances, penalties, start, self.threads)
+    def solve(self, penalty: float, whitening: float, start: Matrix, without: int | None = None) -> Matrix:
+        blocks = [block for at, group in enumerate(self._groups) if at != without for block, _ in group]
+        penalties = _penalties(variances := self._axes.variances, penalty, whitening)
+        return logistic.solve(blocks, variances, penalties, start, self._threads)
 
-    def zeros(self) -> Matrix:
-        return numpy.zeros((len(self.variances), self.options), numpy.float32)
+    def attempt(self, penalty: float, whitening: float, enough: int, starts: Sequence[Matrix]) -> _Trial:
+        """Holds out folds until they have `enough` rows. No fold starts from another's weights, which saw its rows."""
+        zeros = numpy.zeros((len(self._axes.variances), self._options), numpy.float32)
+        folds = range(min(math.ceil(enough / len(self._folds[0])), len(self._folds)))
+        found = [self.solve(penalty, whitening, starts[at] if at < len(starts) else zeros, at) for at in folds]
+        held_out = [(block, labels, found[at]) for at in folds for block, labels in self._groups[at]]
+        held_out = held_out[:: math.ceil(sum(len(labels) for _, labels, _ in held_out) * self._options / _MOST_LOGITS)]
+        pieces = [(block.inputs @ weights, labels) for block, labels, weights in held_out]
+        accuracy = numpy.concatenate([logits.argmax(axis=1) == labels for logits, labels in pieces]).mean()
+        return _Trial(penalty, whitening, found, *_best_temperature(pieces), float(accuracy))
 
-    def best(self, whitenings: Sequence[float]) -> _Trial:
-        rows = sum(len(block.labels) for fold in self.blocks for block in fold)
-        count = min(math.ceil(_ENOUGH_HELD_OUT * FOLDS / rows), FOLDS)
-        best = self._search(0.0, math.inf, [self.zeros()] * count)
-        for whitening in whitenings:
+    def best(self) -> _Trial:
+        best = self._search(0.0, math.inf, ())
+        for whitening in self._axes.whitenings:
             # Whitening weakens the penalty on most axes, so its search starts two steps higher.
-            if (trial := self._search(whitening, 11 * best.penalty, best.weights)).loss >= best.loss:
+            if (trial := self._search(whitening, 11 * best.penalty, best.weights)).loss > best.loss - _LEAST_GAIN:
                 break
             best = trial
         return best
 
     def _search(self, whitening: float, most: float, starts: Sequence[Matrix]) -> _Trial:
-        """Lowers the penalty from `most` until the held-out loss rises."""
-        first, *lower = (penalty for penalty in _PENALTIES if penalty <= most)
-        best = self.attempt(first, whitening, starts)
+        """Lowers the penalty from `most` until the held-out loss no longer falls."""
+        has_few = len(self._rows) < FOLDS * len(set(self._rows.labels))
+        first, *lower = (penalty for penalty in (_PENALTIES_FOR_FEW if has_few else _PENALTIES) if penalty <= most)
+        best = self.attempt(first, whitening, _ROWS_FOR_PENALTY, starts)
         for penalty in lower:
-            if (trial := self.attempt(penalty, whitening, best.weights)).loss >= best.loss:
-                break
+            trial = self.attempt(penalty, whitening, _ROWS_FOR_PENALTY, best.weights)
+            if trial.loss > best.loss - _LEAST_GAIN:
+                return min(best, trial, key=lambda each: each.loss)
             best = trial
         return best
 
 
 def fit(blank: Fit, rows: Rows) -> tuple[Fit, dict[str, float]]:
-    # NumPy and SciPy each have a pool of threads, which would fight over the cores. So the rows are shared out here.
-    with threadpool_limits(1, "blas"), ThreadPoolExecutor(len(hardware.cores())) as threads:
-        head, best = _fit(rows, len(blank.as_question().options), threads)
+    options = len(blank.as_question().options)
+    with _threads() as threads:
+        every = _Folds(rows, options, axes := _principal_axes(rows), threads)
+        if options <= _MOST_SEARCHED_OPTIONS:
+            best = every.best()
+            best = every.attempt(best.penalty, best.whitening, _ROWS_FOR_TEMPERATURE, best.weights)
+        else:
+            best = _Folds(some := of_some_options(rows), some.labels.max() + 1, axes, threads).best()
+            best = every.attempt(best.penalty, best.whitening, _ROWS_FOR_PENALTY, ())
+        final = every.solve(best.penalty, best.whitening, numpy.mean(best.weights, axis=0))
+    head = Head.rounded((axes.transform @ final[:-1]).T, final[-1], axes.centre)
     made = blank.model_copy(update={"head": head, "temperature": best.temperature})
     return made, {"penalty": best.penalty, "whitening": best.whitening}
 
 
-def _fit(rows: Rows, options: int, threads: Executor) -> tuple[Head, _Trial]:
-    centre, transform, variances = _principal_axes(rows.inputs, rows.positions)
-
-    def in_folds(rows: Rows, width: int) -> _Folds:
-        def block(at: Indices) -> _Block:
-            rotated = (rows.inputs[rows.positions[at]] - centre) @ transform
-            return _Block(numpy.pad(rotated, [(0, 0), (0, 1)], constant_values=1), rows.labels[at])
-
-        size, groups = (
-            max(256, min(4096, _BLOCK_LOGITS // width)),
-            [*rows.folds(), numpy.flatnonzero(~rows.may_be_held_out)],
-        )
-        return _Folds([list(map(block, _pieces(group, size))) for group in groups], width, variances, threads)
-
-    every = in_folds(rows, options)
-    whitenings = _WHITENINGS if len(rows) >= _ROWS_TO_WHITEN * len(centre) else ()
-    if options <= _MOST_SEARCHED_OPTIONS:
-        best = every.best(whitenings)
-    else:
-        # The work grows with rows times options, so some of the options choose the penalty. One fold of them all then
-        # gives the temperature.
-        some = numpy.random.default_rng(0).permutation(numpy.unique(rows.labels))[:_MOST_SEARCHED_OPTIONS]
-        kept = rows.take(numpy.isin(rows.labels, some))
-        best = in_folds(replace(kept, labels=numpy.unique(kept.labels, return_inverse=True)[1]), len(some)).best(
-            whitenings
-        )
-        best = every.attempt(best.penalty, best.whitening, [every.zeros()])
-    final = every.solve(_penalties(variances, best.penalty, best.whitening), numpy.mean(best.weights, axis=0))
-    return Head.rounded((transform @ final[:-1]).T, final[-1], centre), best
+def held_out_accuracy(rows: Rows) -> float:
+    """Cross-validates at a middling penalty, which is enough to compare two readings of the same rows."""
+    with _threads() as threads:
+        folds = _Folds(rows, rows.labels.max() + 1, _principal_axes(rows), threads)
+        return folds.attempt(_MIDDLING_PENALTY, 0.0, len(rows), ()).accuracy
 
 
-def _penalties(variances: Column, penalty: float, whitening: float) -> Column:
+def of_some_options(rows: Rows) -> Rows:
+    """Returns the rows of as many options as a search can afford, with the labels numbered anew."""
+    options = numpy.random.default_rng(0).permutation(numpy.unique(rows.labels[rows.may_be_held_out]))
+    kept = rows.take(numpy.isin(rows.labels, options[:_MOST_SEARCHED_OPTIONS]))
+    return replace(kept, labels=numpy.unique(kept.labels, return_inverse=True)[1])
+
+
+@contextmanager
+def _threads() -> Iterator[Executor]:
+    """NumPy and SciPy each have a pool of threads, which would fight over the cores. So the rows are shared out here."""
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(len(hardware.cores())) as threads:
+        yield threads
+
+
+def _penalties(variances: Matrix, penalty: float, whitening: float) -> Matrix:
     """Returns each input's penalty. To divide an axis by a number is to multiply its penalty by the square."""
     floored = variances[:-1] + _LEAST_VARIANCE
     squares = floored**whitening * numpy.mean(floored ** (1 - whitening)) / floored.mean()
-    return numpy.append(penalty * squares, _INTERCEPT_PENALTY)[:, None]
+    return numpy.vstack([penalty * squares, [_INTERCEPT_PENALTY]], dtype=numpy.float32)
 
 
 def _pieces(rows: Indices, size: int) -> list[Indices]:
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
-def _principal_axes(features: Matrix | Column, positions: Indices) -> tuple[Matrix, Matrix, Column]:
-    """Returns the features' centre, a matrix that standardises and rotates them, and each input's variance after it.
-
-    The rotation lets each axis have a penalty of its own, and lets the solver scale it by itself.
-    """
-    centre = sum(features[rows].sum(axis=0, dtype=float) for rows in _pieces(positions, 4096)) / len(positions)
-    pieces = (features[rows] - centre for rows in _pieces(positions, 4096))
-    covariance = sum(piece.T @ piece for piece in pieces) / len(positions)
+def _principal_axes(rows: Rows) -> _Axes:
+    positions = _pieces(rows.positions, 4096)
+    centre = sum(rows.inputs[piece].sum(axis=0, dtype=float) for piece in positions) / len(rows)
+    covariance = sum(piece.T @ piece for piece in (rows.inputs[at] - centre for at in positions)) / len(rows)
     spreads = numpy.sqrt(numpy.diag(covariance))
     spreads = spreads.clip(min=max(_LEAST_SPREAD * spreads.mean(), 0.001))
     variances, axes = numpy.linalg.eigh(covariance / numpy.outer(spreads, spreads))
-    transform = (axes / spreads[:, None]).astype(numpy.float32)
-    return numpy.array(centre, numpy.float32), transform, numpy.append(variances.clip(min=0), 1)
-
-
-def _solve(blocks: Sequence[_Block], variances: Column, penalties: Column, start: Matrix, threads: Executor) -> Matrix:
-    """Returns the weights with the least sum of log losses and penalty. They have a column for each option."""
-    # This is a guess at the loss's curvature along each axis. It changes the solver's speed, and not its result.
-    rows_for_each_option = sum(len(block.labels) for block in blocks) / start.shape[1]
-    steps = (penalties + 0.1 * rows_for_each_option * variances[:, None]) ** -0.5
-
-    count = min(len(blocks), len(hardware.cores()))
-    shares = [blocks[at::count] for at in range(count)]
-
-    def loss(scaled: Column) -> tuple[float, Column]:
-        weights = scaled.reshape(start.shape) * steps
-        totals, gradients = zip(*threads.map(partial(_log_loss, weights.astype(numpy.float32)), shares), strict=True)
-        pull = penalties * weights
-        return sum(totals) + float(numpy.vdot(pull, weights)) / 2, ((pull + sum(gradients)) * steps).ravel()
-
-    found = minimize(loss, (start / steps).ravel(), jac=True, method="L-BFGS-B", options={"ftol": 1e-4, "maxiter": 200})
-    solved: Matrix = (found.x.reshape(start.shape) * steps).astype(numpy.float32)
-    return solved
-
-
-def _log_loss(weights: Matrix, blocks: Sequence[_Block]) -> tuple[float, Matrix]:
-    """Returns the sum of the rows' log losses, and its gradient."""
-    total, gradient = 0.0, numpy.zeros_like(weights)
-    for block in blocks:
-        logits, chosen = block.inputs @ weights, (numpy.arange(len(block.labels)), block.labels)
-        logits -= logits.max(axis=1, keepdims=True)
-        total -= float(logits[chosen].sum())
-        excess = numpy.exp(logits.clip(min=_LEAST_LOGIT, out=logits), out=logits)
-        sums = excess.sum(axis=1, keepdims=True)
-        total += float(numpy.log(sums).sum())
-        excess /= sums
-        excess[chosen] -= 1
-        gradient += block.inputs.T @ excess
-    return total, gradient
+    found = centre, axes / spreads[:, None], numpy.append(variances.clip(min=0), 1)[:, None]
+    centre, transform, variances = (numpy.array(each, numpy.float32) for each in found)
+    return _Axes(centre, transform, variances, _WHITENINGS if len(rows) >= _ROWS_TO_WHITEN * len(spreads) else ())
 
 
 def _best_temperature(pieces: Sequence[tuple[Matrix, Indices]]) -> tuple[float, float]:
-    """Returns the temperature of least log loss for these logits and labels, and that loss. It changes the logits."""
-    slack, wanted = smoothing(sum(len(labels) for _, labels in pieces)), 0.0
+    """Returns the least mean log loss of these logits and labels, and its temperature. It changes the logits."""
+    slack, wanted = smoothing(rows := sum(len(labels) for _, labels in pieces)), 0.0
     for z, labels in pieces:
         z -= z.max(axis=1, keepdims=True)
         wanted += (1 - slack) * z[numpy.arange(len(z)), labels].sum(dtype=float) + slack * z.mean(1).sum(dtype=float)
 
     def loss(log_temperature: float) -> float:
         inverse = math.exp(-log_temperature)
-        sums = (numpy.exp((z * inverse).clip(min=_LEAST_LOGIT)).sum(axis=1) for z, _ in pieces)
-        return float(sum(numpy.log(each).sum(dtype=float) for each in sums) - wanted * inverse)
+        sums = (numpy.exp((z * inverse).clip(min=logistic.LEAST_LOGIT)).sum(axis=1) for z, _ in pieces)
+        return float(sum(numpy.log(each).sum(dtype=float) for each in sums) - wanted * inverse) / rows
 
     found = minimize_scalar(loss, bounds=numpy.log([MIN_TEMPERATURE, MAX_TEMPERATURE]), options={"xatol": 0.005})
-    return float(f"{math.exp(found.x):.4g}"), float(found.fun)
+    return float(found.fun), float(f"{math.exp(found.x):.4g}")

@@ -2,14 +2,14 @@
 
 import logging
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy
 
 from sayso.data.jobs import FeatureMatrix, PinnedDecider, read_features
 from sayso.errors import CheckpointError
-from sayso.fitting import roles
+from sayso.fitting import heads, roles
 from sayso.fitting.from_suite import Learnable
-from sayso.fitting.rows import Rows, TrainingSet
 from sayso.fitting.scores import Indices
 from sayso.fitting.thresholds import Promise
 from sayso.operation.settings import ModelSettings
@@ -23,7 +23,7 @@ from sayso.runtime.replica.precision import for_file
 # The accuracy that int8 may lose, and the rows without which such a loss could not be seen.
 MOST_LOST = 0.005
 FEWEST_ROWS = 400
-_MOST_ROWS = 3000
+_MOST_ROWS = 2000
 # A later run may add a promise, and none takes more fit rows than this one.
 _STRICT = Promise(0.0001, 0.1)
 
@@ -35,8 +35,17 @@ class Choice:
     reason: str | None = None
 
 
-def choose(settings: ModelSettings, found: Learnable, earlier: Calibration | None, promise: Promise | None) -> Choice:
-    """A file that exists keeps its precision. A new one gets int8 if that is as accurate."""
+def choose(
+    settings: ModelSettings,
+    found: Learnable,
+    earlier: Calibration | None,
+    promise: Promise | None,
+    store: Path | None = None,
+) -> Choice:
+    """A file that exists keeps its precision. A new one gets int8 if that is as accurate.
+
+    `store` keeps the trial's features, so that learning does not read them again.
+    """
     if settings.dtype != "auto" or settings.is_remote or settings.calibration:
         return Choice(settings)
     checkpoint = open_checkpoint(settings)
@@ -48,29 +57,34 @@ def choose(settings: ModelSettings, found: Learnable, earlier: Calibration | Non
     if not may_use or place(settings, checkpoint.weights) != Placement("transformers", "cpu"):
         return Choice(settings)
     try:
-        return _by_accuracy(settings, found, promise)
+        return _by_accuracy(settings, found, promise, store)
     except CheckpointError as error:
         logging.getLogger("sayso").warning("int8 was not tried. %s", error)
         return Choice(settings)
 
 
-def _by_accuracy(settings: ModelSettings, found: Learnable, promise: Promise | None) -> Choice:
+def _by_accuracy(settings: ModelSettings, found: Learnable, promise: Promise | None, store: Path | None) -> Choice:
     # The promise must not rest on the trial, so its rows choose no question's threshold.
-    choosing = [roles.assign(each, promise or _STRICT).choosing.positions for each in found.sets]
-    lines = numpy.setdiff1d(numpy.concatenate([each.fit.positions for each in found.sets]), numpy.concatenate(choosing))
-    lines, small = lines[:_MOST_ROWS], settings.model_copy(update={"dtype": "int8"})
-    tried = [each.fit.take(numpy.isin(each.fit.positions, lines)) for each in found.sets]
+    choosing = numpy.concatenate([roles.assign(each, promise or _STRICT).choosing.positions for each in found.sets])
+    tried = [heads.of_some_options(each.fit.take(~numpy.isin(each.fit.positions, choosing))) for each in found.sets]
+    lines = numpy.unique(numpy.concatenate([rows.positions for rows in tried]))[:_MOST_ROWS]
+    tried = [rows.take(numpy.isin(rows.positions, lines)) for rows in tried]
     if min(map(len, tried)) < FEWEST_ROWS:
         return Choice(settings)
-    (_, in_int8), (usual, in_usual) = (_features(each, found, lines) for each in (small, settings))
-    pairs = [
-        [
-            _accuracy(each, replace(rows, positions=lines.searchsorted(rows.positions)), read)
-            for read in (in_int8, in_usual)
-        ]
-        for each, rows in zip(found.sets, tried, strict=True)
+    small = settings.model_copy(update={"dtype": "int8"})
+    (_, in_int8), (usual, in_usual) = (_features(each, found, lines, store) for each in (small, settings))
+    tried = [
+        replace(
+            rows, positions=lines.searchsorted(rows.positions), failures=in_usual.failures | in_int8.failures
+        ).usable()
+        for rows in tried
     ]
-    ours, theirs = min(pairs, key=lambda pair: pair[0] - pair[1])
+    if min(map(len, tried)) < FEWEST_ROWS:
+        return Choice(settings)
+    pairs = [
+        [heads.held_out_accuracy(replace(rows, inputs=read.matrix)) for read in (in_usual, in_int8)] for rows in tried
+    ]
+    theirs, ours = max(pairs, key=lambda pair: pair[0] - pair[1])
     which = " of the question that loses most" if len(pairs) > 1 else ""
     trial = f"In a trial on fit rows{which}, int8 was {ours:.1%} right, and {usual} {theirs:.1%}."
     if theirs - ours > MOST_LOST:
@@ -78,19 +92,13 @@ def _by_accuracy(settings: ModelSettings, found: Learnable, promise: Promise | N
     return Choice(small, f"{trial} So the model runs in int8, which is faster. --dtype {usual} overrides that.")
 
 
-def _features(settings: ModelSettings, found: Learnable, lines: Indices) -> tuple[str | None, FeatureMatrix]:
+def _features(
+    settings: ModelSettings, found: Learnable, lines: Indices, store: Path | None
+) -> tuple[str | None, FeatureMatrix]:
     """Returns the precision that was used, and the features of these lines of the suite."""
     wanted = set(lines)
     states = [state for at, state in enumerate(found.suite.states()) if at in wanted]
     with Decider(**settings.model_dump()) as decider:
-        return decider.provenance.precision, read_features(PinnedDecider.of(decider), lambda: states)
-
-
-def _accuracy(question: TrainingSet, rows: Rows, features: FeatureMatrix) -> float:
-    """Each half of the rows is answered by a head that was learned from the other half."""
-    rows = replace(rows, inputs=features.matrix, failures=features.failures).usable()
-    order, right = numpy.argsort(rows.labels, kind="stable"), 0
-    halves = rows.take(order[::2]), rows.take(order[1::2])
-    for learned, asked in (halves, halves[::-1]):
-        right += int((asked.answers(question.estimator(question.blank, learned)[0]) == asked.labels).sum())
-    return right / len(rows)
+        return decider.provenance.precision, read_features(
+            PinnedDecider.of(decider), lambda: states, store, found.suite.mode
+        )

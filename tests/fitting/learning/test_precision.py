@@ -43,8 +43,10 @@ def test_no_row_of_the_trial_chooses_a_threshold_or_is_scored(minilm, seed, monk
     rare = [f"option {int(draw.expovariate(0.05))}" for _ in range(count)]
     frame = tickets(count).assign(rare=rare)
     found = Learnable.of(sayso.build_suite(frame, label=["team", "rare"], text="text", seed=seed))
-    monkeypatch.setattr(precision, "_features", lambda settings, found, lines: (trial.update(lines), None))
-    monkeypatch.setattr(precision, "_accuracy", lambda *_: 1)
+    monkeypatch.setattr(
+        precision, "_features", lambda _, __, lines, store: (trial.update(lines), FeatureMatrix(None, {}))
+    )
+    monkeypatch.setattr(precision.heads, "held_out_accuracy", lambda _: 1)
     precision.choose(ModelSettings(model=str(minilm)), found, None, promise := Promise(0.02, 0.1))
     assert len(trial) > 100
     for rows in found.sets:
@@ -71,7 +73,7 @@ def test_learn_takes_int8_where_it_is_as_accurate_and_the_fit_is_served_in_it(mi
 
 @pytest.mark.usefixtures("with_few_rows")
 def test_int8_is_left_where_it_is_less_accurate(minilm, found, monkeypatch):
-    def with_noise_in_int8(settings, found, lines):
+    def with_noise_in_int8(settings, found, lines, store):
         labels = dict(zip(found.sets[0].fit.positions, found.sets[0].fit.labels, strict=True))
         noise = numpy.random.default_rng(0).normal(0, 1.0 if settings.dtype == "int8" else 0.01, (len(lines), 3))
         return "float32", FeatureMatrix(numpy.float32(numpy.eye(3)[[labels[at] for at in lines]] + noise), {})
