@@ -72,6 +72,8 @@ class Data:
     is_fit: numpy.ndarray
     texts: numpy.ndarray
     intents: numpy.ndarray
+    # The features of each intent's name, by its text.
+    names: dict[str, numpy.ndarray]
 
     @classmethod
     def read(cls, setup: Setup, name: str) -> "Data":
@@ -79,7 +81,8 @@ class Data:
         intents, labels = numpy.unique([case.labels["label"] for case in cases], return_inverse=True)
         is_fit = numpy.array([case.part == "fit" for case in cases])
         texts = numpy.array([case.request["state"] for case in cases], object)
-        return cls(suite, _features(name, suite), labels, is_fit, texts, intents)
+        features, names = numpy.split(_features(name, found := Learnable.of(suite)), [len(cases)])
+        return cls(suite, features, labels, is_fit, texts, intents, dict(zip(found.texts, names, strict=True)))
 
     def frame(self, rows: numpy.ndarray) -> pandas.DataFrame:
         parts = numpy.where(self.is_fit[rows], "train", "test")
@@ -88,9 +91,8 @@ class Data:
     def training_set(self, frame: pandas.DataFrame, **building: Any) -> TrainingSet:
         """Does what `sayso suite build` and `sayso learn` do up to the fitting, with the features at hand."""
         found = Learnable.of(sayso.build_suite(frame, label="label", **building))
-        positions = {text: at for at, text in enumerate(self.texts)}
-        features = self.features[[positions[case.request["state"]] for case in found.suite.cases()]]
-        return found.sets[0].reading(features, ())
+        known = dict(zip(self.texts, self.features, strict=True)) | self.names
+        return found.sets[0].reading(numpy.array([known[body["state"]] for body in found.states()]), ())
 
     def score(self, fit: Fit, rows: numpy.ndarray) -> Scores:
         """A row of an intent that the fit lacks is wrong, whatever its answer."""
@@ -99,11 +101,11 @@ class Data:
         return _score(fit, self.features[rows], wanted, gated=True)
 
 
-def _features(name: str, suite: Suite) -> numpy.ndarray:
+def _features(name: str, rows: Suite | Learnable) -> numpy.ndarray:
     """They are kept on disk, as `sayso learn` keeps them, so a second part need not read them again."""
     log(f"reading the features of {name}")
     with sayso.Decider(MODELS[name], engine="transformers", dtype="float32") as decider:
-        return read_features(PinnedDecider.of(decider), suite.states, FOLDER / f"{name}.json.features").matrix
+        return read_features(PinnedDecider.of(decider), rows.states, FOLDER / f"{name}.json.features").matrix
 
 
 def _score(fit: Fit, features: numpy.ndarray, labels: numpy.ndarray, *, gated: bool) -> Scores:

@@ -35,7 +35,7 @@ def test_the_tools_run_in_a_notebooks_loop_and_neither_print_nor_write(decider, 
 
     learned, calibrated = asyncio.run(cell())
     assert [each.fitted[0].fit.name for each in (learned, calibrated)] == ["learned:team", "question:team"]
-    assert list(steps.values()) == [(60, 60), (5, 5), (1, 1)]
+    assert list(steps.values()) == [(63, 63), (5, 5), (1, 1)]
     assert capfd.readouterr() == ("", "") and not list(tmp_path.iterdir())
 
 

@@ -84,7 +84,8 @@ def learned(inputs, labels, copies=1, **question):
     frame = pandas.DataFrame({"text": [f"row {at}" for at in range(len(labels))], "label": labels})
     found = Learnable.of(sayso.build_suite(pandas.concat([frame] * copies), questions={"q": question}))
     features = inputs[[case.index % len(labels) for case in found.suite.cases()]]
-    return method.fit(found.sets[0].reading(features, ()), PROMISE)
+    # The options' names have no features here, so they count as refused.
+    return method.fit(found.sets[0].reading(features, range(len(features), len(features) + len(found.texts))), PROMISE)
 
 
 def run_of(logits, labels, copies=1, *, has_hashes=True, options=OPTIONS, fits=()):

@@ -1,11 +1,13 @@
 """Makes training sets for a head from a suite's labels and a model's features."""
 
+import itertools
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy
 
@@ -19,6 +21,7 @@ from sayso.fitting.display import listed
 from sayso.fitting.rows import Example, Rows, TrainingSet, check_rows, without_copies
 from sayso.runtime.calibration.file import Asked, Fit
 from sayso.runtime.calibration.fits import sorted_text
+from sayso.runtime.formats.prompts.hypotheses import option_texts
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,26 +32,34 @@ class Learnable:
     # They have no inputs yet. A row's position is its line of the suite.
     sets: list[TrainingSet]
     warnings: list[str]
+    # The options' names and descriptions. They are further rows, whose positions follow those of the suite's lines.
+    texts: list[str]
 
     @classmethod
     def of(cls, suite: Suite) -> Self:
         found = _examples(suite)
         kept = [without_copies(examples) for _, examples in found]
         labels = [[each.label for each in examples if each.part == "fit"] for examples in kept]
-        sets, warnings, rare = [], [], []
+        sets, warnings, rare, texts = [], [], [], list[str]()
         for (question, every), examples, fit_labels in zip(found, kept, labels, strict=True):
             # If no question has enough rows, the one that has the most says so.
             if len(fit_labels) < min(FEWEST_ROWS, max(map(len, labels))):
                 rare.append(question.name)
                 continue
             warnings += check_rows(question.name, fit_labels, len(every) - len(examples))
-            sets.append(_training_set(suite, question, examples))
+            described = _described(question)
+            sets.append(_training_set(suite, question, examples, dict(enumerate(described, suite.size + len(texts)))))
+            texts += described.values()
         if rare:
             warnings.append(f"Wordings with too few fit rows are not learned. They were sent as {listed(rare)}.")
         names = Counter(str(each.blank.question) for each in sets)
         if split := listed(name for name, count in names.items() if count > 1):
             warnings.append(f"Each wording is learned from its own rows alone, and these have several: {split}.")
-        return cls(suite, sets, warnings)
+        return cls(suite, sets, warnings, texts)
+
+    def states(self) -> Iterator[dict[str, Any]]:
+        """Yields the request for each row of the inputs."""
+        return itertools.chain(self.suite.states(), ({"state": text} for text in self.texts))
 
     def training_sets(
         self, pinned: PinnedDecider, store: Path | None, sample: int
@@ -56,13 +67,18 @@ class Learnable:
         """Returns a set for each question, and warnings. It asks each of its first `sample` test rows unlearned."""
         if not (provenance := pinned.identity.provenance):
             raise DataError("The server is not Sayso, or the model is a split or a cascade, so it gives no features.")
-        features = read_features(pinned, self.suite.states, store, self.suite.mode)
+        features = read_features(pinned, self.states, store, self.suite.mode)
         sets, warnings = [], list(self.warnings)
-        for reason, _ in Counter(features.failures.values()).most_common(1):
-            warnings.append(f"{len(features.failures):,} rows could not be read. The commonest reason: {reason}")
+        failures = [reason for at, reason in features.failures.items() if at < self.suite.size]
+        if len(failures) == self.suite.size:
+            raise DataError(f"Every row failed. The first did so: {failures[0]}")
+        for reason, _ in Counter(failures).most_common(1):
+            warnings.append(f"{len(failures):,} rows could not be read. The commonest reason: {reason}")
         for each in (each.reading(features.matrix, features.failures) for each in self.sets):
             check_rows(str(each.blank.question), each.fit.usable().labels.tolist())
-            is_askable = len(each.options) <= provenance["max_options"]
+            is_askable = (
+                each.blank.type in provenance["supported_types"] and len(each.options) <= provenance["max_options"]
+            )
             # A suite's order is random, so its first rows are a fair sample.
             asked = each.test.take(numpy.arange(len(each.test))[: sample if is_askable else 0])
             sets.append(replace(each, before=self._unlearned(pinned, each, asked, warnings)) if asked else each)
@@ -111,7 +127,18 @@ def _examples(suite: Suite) -> list[tuple[Question, list[Example]]]:
     return [(by_hash[digest], examples) for digest, examples in found.items()]
 
 
-def _training_set(suite: Suite, question: Question, examples: list[Example]) -> TrainingSet:
+def _described(question: Question) -> dict[int, str]:
+    """Returns each option's text, by its position. A noul's no is described by what it is not, so it has none."""
+    return {at: text for at, text in enumerate(option_texts(question)) if text and question.kind != "noul"}
+
+
+def _with_names(names: Rows, blank: Fit, rows: Rows) -> tuple[Fit, dict[str, float]]:
+    """Only the head learns from them. They are unlike real states, so the gate and the scores leave them out."""
+    return heads.fit(blank, (rows + names).usable())
+
+
+def _training_set(suite: Suite, question: Question, examples: list[Example], named: dict[int, int]) -> TrainingSet:
+    """`named` has the option of each of the question's texts, by the text's position."""
     options = {option: at for at, option in enumerate(question.options)}
     fit, test = Rows.parts(examples, lambda each: options[each.label])
     blank = Fit(
@@ -123,4 +150,5 @@ def _training_set(suite: Suite, question: Question, examples: list[Example]) -> 
         asked=Asked(instructions=question.instructions, options=question.options),
         suite_sha256=suite.manifest.suite_sha256,
     )
-    return TrainingSet(blank, list(options), heads.fit, fit, test, suite.has_own_split)
+    names = replace(Rows.of(fit.inputs, named, dict.fromkeys(named, "")), may_be_held_out=numpy.zeros(len(named), bool))
+    return TrainingSet(blank, list(options), partial(_with_names, names), fit, test, suite.has_own_split)

@@ -154,7 +154,7 @@ def of_some_options(rows: Rows) -> Rows:
 
 @contextmanager
 def _threads() -> Iterator[Executor]:
-    """NumPy and SciPy each have a pool of threads, which would fight over the cores. So the rows are shared out here."""
+    """NumPy and SciPy each have a pool of threads, which would fight over the cores. So rows are shared out here."""
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(len(hardware.cores())) as threads:
         yield threads
 

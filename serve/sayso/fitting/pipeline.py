@@ -150,7 +150,7 @@ def _name(each: Fitted) -> str:
 def _doubts(each: Fitted) -> Iterator[str]:
     if each.options_without_rows:
         options = listed(each.options_without_rows)
-        yield f"these options have no rows to learn from, so they will hardly ever be chosen: {options}"
+        yield f"these options have no labelled rows, so they may hardly ever be chosen: {options}"
     if each.fit.temperature == MAX_TEMPERATURE and not each.fit.head:
         yield "the model's probabilities say little about the labels"
     if each.objection:

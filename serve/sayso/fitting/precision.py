@@ -52,8 +52,9 @@ def choose(
     if earlier:
         is_its_model = earlier.has_prompts(checkpoint.provenance(settings.engine).prompt_sha256)
         return Choice(for_file(settings, checkpoint.weights, earlier) if is_its_model else settings)
-    # A model that also answers without fits would do that in int8 too, and nothing here measures those answers.
-    may_use = not checkpoint.max_options and gains_from_int8(checkpoint.weights)
+    # Another kind of model would go on to answer in int8 without fits, and nothing here measures those answers.
+    is_only_learned = checkpoint.family.reads_state_alone or not checkpoint.max_options
+    may_use = is_only_learned and gains_from_int8(checkpoint.weights)
     if not may_use or place(settings, checkpoint.weights) != Placement("transformers", "cpu"):
         return Choice(settings)
     try:

@@ -9,11 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from sayso import Decider
+import sayso
+from sayso import Decider, build_suite
 from sayso.errors import DataError
 from tests import samples
 from tests.fitting.parts import QUESTIONS, ROWS, TOPICS
 from tests.tickets import invoke, lines
+
+# The choice and the score have so many options, whose names are read too.
+NAMES = 6
 
 
 def learn(model, more="", stream="stdout"):
@@ -33,7 +37,7 @@ def test_what_learn_reports_is_what_the_served_model_gives(folder, request, name
         for measure in ("accuracy", "log_loss", "acts_on"):
             assert ours["test"][measure] == pytest.approx(theirs["scores"][measure], abs=0.01)
         if name == "minilm":
-            assert ours["test"]["accuracy"] > 0.95 and ours["test"]["acts_on"] > 0.5 and not ours["sample_before"]
+            assert ours["test"]["accuracy"] > 0.95 and ours["test"]["acts_on"] > 0.5
         else:
             assert ours["sample"]["rows"] == ours["sample_before"]["rows"] == 10
     assert {row["answers"][0]["fit"] for row in lines(Path("run/rows.jsonl"))} == {"learned:team"}
@@ -47,16 +51,16 @@ def test_what_learn_reports_is_what_the_served_model_gives(folder, request, name
 
 def test_the_files_hold_no_row_and_a_second_run_reads_only_what_is_missing(folder, minilm):
     warned = learn(minilm, stream="stderr")
-    assert "no rows to learn from, so they will hardly ever be chosen: 'legal'" in warned
+    assert "no labelled rows, so they may hardly ever be chosen: 'legal'" in warned
     first = Path("calibration.json").read_bytes()
     for content in (first, Path("calibration.json.features").read_bytes()):
         assert b"Ticket" not in content and TOPICS["billing"][0].encode() not in content
-    assert f"Keeping {ROWS} rows" in learn(minilm, stream="stderr")
+    assert f"Keeping {ROWS + NAMES} rows" in learn(minilm, stream="stderr")
     assert Path("calibration.json").read_bytes() == first
     with sqlite3.connect("calibration.json.features") as database:
         database.execute("DELETE FROM features WHERE rowid <= 40")
     database.close()
-    assert f"Keeping {ROWS - 40} rows" in learn(minilm, stream="stderr")
+    assert f"Keeping {ROWS + NAMES - 40} rows" in learn(minilm, stream="stderr")
 
 
 def test_learned_and_calibrated_fits_share_a_file_and_no_head_is_lost(folder, llama, minilm):
@@ -141,3 +145,16 @@ def test_two_questions_of_one_wording_are_refused_before_a_model_loads(folder):
     invoke("suite build tickets.csv --question twins.json --label cash=money -o twins")
     with pytest.raises(DataError, match="'money' and 'cash' have the same wording"):
         invoke("learn twins --model nowhere/nothing")
+
+
+def test_an_options_name_and_description_teach_it_and_are_not_counted_as_labelled_rows(folder, minilm):
+    criteria = dict.fromkeys(TOPICS) | {"lost_dog": None, "x9": "baking bread and cakes"}
+    rows = [f"{TOPICS[team][at % 4]} {at},{team}" for team in TOPICS for at in range(7)]
+    Path("few.csv").write_text("\n".join(["text,label", *rows]))
+    suite = build_suite("few.csv", questions={"team": QUESTIONS["team"] | {"criteria": criteria}}, fit_share=1)
+    with Decider(minilm) as decider:
+        (fits := sayso.learn(suite, decider)).save("fits.json")
+    assert fits.fitted[0].fit.rows == sum(fits.fitted[0].fit.mix.values()) == len(rows)
+    with Decider(minilm, calibration="fits.json") as decider:
+        decided = decider.decide_many(["I lost my dog", "how to bake bread", "my parcel is late"], {"team": "team"})
+    assert [each.answers["team"].choice for each in decided] == ["lost_dog", "x9", "shipping"]
