@@ -56,6 +56,8 @@ def fits(
         cells = [name, fit.id, f"{options or '-'}", fit.date or "-", f"{fit.rows:,}"]
         rows.append(cells + ["-" if share is None else f"{share:.1%}" for share in shares])
     print_table(rows)
+    for fit in (fit for fit in found.fits if fit.teacher):
+        echo(f"The rows of {fit.id} are model-labelled, so its accuracy is agreement with the teacher {fit.teacher}.")
 
 
 def show(result: Shown, *, as_json: bool) -> None:

@@ -3,13 +3,14 @@
 import itertools
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy
+from scipy.sparse import csr_array
 
 from sayso.core.decision import Question
 from sayso.data.jobs import PinnedDecider, read_features
@@ -17,11 +18,25 @@ from sayso.data.run import FEWEST_ROWS, ask_cases
 from sayso.data.suites.suite import Case, Suite
 from sayso.errors import DataError
 from sayso.fitting import heads
+from sayso.fitting.cascade import Entry
 from sayso.fitting.display import listed
 from sayso.fitting.rows import Example, Rows, TrainingSet, check_rows, without_copies
 from sayso.runtime.calibration.file import Asked, Fit
 from sayso.runtime.calibration.fits import sorted_text
 from sayso.runtime.formats.prompts.hypotheses import option_texts
+
+# The probabilities of an answer's likeliest options, in falling order.
+Shares = dict[str, float]
+
+
+@dataclass(frozen=True, slots=True)
+class Teaching:
+    """A teacher model's answers, which stand in for a suite's labels."""
+
+    name: str
+    entry: Entry | None
+    # For each line of the suite, by the question's name. A row that failed has none.
+    answers: Sequence[dict[str, Shares]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,10 +49,11 @@ class Learnable:
     warnings: list[str]
     # The options' names and descriptions. They are further rows, whose positions follow those of the suite's lines.
     texts: list[str]
+    teaching: Teaching | None
 
     @classmethod
-    def of(cls, suite: Suite) -> Self:
-        found = _examples(suite)
+    def of(cls, suite: Suite, teaching: Teaching | None = None) -> Self:
+        found = _examples(suite, teaching)
         kept = [without_copies(examples) for _, examples in found]
         labels = [[each.label for each in examples if each.part == "fit"] for examples in kept]
         sets, warnings, rare, texts = [], [], [], list[str]()
@@ -48,14 +64,16 @@ class Learnable:
                 continue
             warnings += check_rows(question.name, fit_labels, len(every) - len(examples))
             described = _described(question)
-            sets.append(_training_set(suite, question, examples, dict(enumerate(described, suite.size + len(texts)))))
+            named = dict(enumerate(described, suite.size + len(texts)))
+            rows = _training_set(suite, question, examples, named)
+            sets.append(_taught(rows, examples, named, teaching.name) if teaching else rows)
             texts += described.values()
         if rare:
             warnings.append(f"Wordings with too few fit rows are not learned. They were sent as {listed(rare)}.")
         names = Counter(str(each.blank.question) for each in sets)
         if split := listed(name for name, count in names.items() if count > 1):
             warnings.append(f"Each wording is learned from its own rows alone, and these have several: {split}.")
-        return cls(suite, sets, warnings, texts)
+        return cls(suite, sets, warnings, texts, teaching)
 
     def states(self) -> Iterator[dict[str, Any]]:
         """Yields the request for each row of the inputs."""
@@ -105,14 +123,15 @@ class Learnable:
                 yield replace(case, request=request, questions=(question,))
 
 
-def _examples(suite: Suite) -> list[tuple[Question, list[Example]]]:
+def _examples(suite: Suite, teaching: Teaching | None) -> list[tuple[Question, list[Example]]]:
     """Returns each question with its labelled rows."""
     # A server takes wordings that differ only in their order for one question, and so the first stands for them all.
     by_hash, by_text = dict[str, Question](), dict[str, Question]()
     found = defaultdict[str, list[Example]](list)
     for at, case in enumerate(suite.cases()):
-        state = case.state_sha256
-        for question in (question for question in case.questions if question.name in case.labels):
+        state, taught = case.state_sha256, teaching.answers[at] if teaching else {}
+        labels = {name: next(iter(shares)) for name, shares in taught.items()} if teaching else case.labels
+        for question in (question for question in case.questions if question.name in labels):
             if question.sha256 not in by_hash:
                 by_hash[question.sha256] = by_text.setdefault(sorted_text(question), question)
             first = by_hash[question.sha256]
@@ -121,9 +140,11 @@ def _examples(suite: Suite) -> list[tuple[Question, list[Example]]]:
                     f"The questions {first.name!r} and {question.name!r} have the same wording, and a fit "
                     "is found by its wording. Give each its own instructions."
                 )
-            examples.append(Example(at, case.part, case.index, state, case.labels[question.name]))
+            examples.append(
+                Example(at, case.part, case.index, state, labels[question.name], shares=taught.get(question.name))
+            )
     if not found:
-        raise DataError("Learning needs labels, and this suite has none.")
+        raise DataError("Learning needs labels, and this suite has none. A teacher model can give them.")
     return [(by_hash[digest], examples) for digest, examples in found.items()]
 
 
@@ -152,3 +173,12 @@ def _training_set(suite: Suite, question: Question, examples: list[Example], nam
     )
     names = replace(Rows.of(fit.inputs, named, dict.fromkeys(named, "")), may_be_held_out=numpy.zeros(len(named), bool))
     return TrainingSet(blank, list(options), partial(_with_names, names), fit, test, suite.has_own_split)
+
+
+def _taught(rows: TrainingSet, examples: list[Example], named: dict[int, int], teacher: str) -> TrainingSet:
+    """Returns the set with the teacher's probabilities. An option's text is wholly of that option."""
+    options = {option: at for at, option in enumerate(rows.options)}
+    cells = [(each.position, options[name], p) for each in examples for name, p in (each.shares or {}).items()]
+    positions, columns, shares = zip(*cells, *((at, option, 1.0) for at, option in named.items()), strict=True)
+    taught = csr_array((numpy.array(shares, numpy.float32), (positions, columns)))
+    return replace(rows, blank=rows.blank.model_copy(update={"teacher": teacher}), fit=replace(rows.fit, taught=taught))

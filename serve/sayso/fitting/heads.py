@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy
 from scipy.optimize import minimize_scalar
-from scipy.sparse import coo_array
 from threadpoolctl import threadpool_limits
 
 from sayso.fitting import logistic
@@ -81,8 +80,7 @@ class _Folds:
 
     def _block(self, rows: Rows) -> logistic.Block:
         rotated = (rows.inputs[rows.positions] - self._axes.centre) @ self._axes.transform
-        targets = coo_array((numpy.ones(len(rows), numpy.float32), (numpy.arange(len(rows)), rows.labels)))
-        return logistic.Block(numpy.pad(rotated, [(0, 0), (0, 1)], constant_values=1), targets)
+        return logistic.Block(numpy.pad(rotated, [(0, 0), (0, 1)], constant_values=1), rows.targets())
 
     def solve(self, penalty: float, whitening: float, start: Matrix, without: int | None = None) -> Matrix:
         blocks = [block for at, group in enumerate(self._groups) if at != without for block, _ in group]
@@ -149,7 +147,7 @@ def of_some_options(rows: Rows) -> Rows:
     """Returns the rows of as many options as a search can afford, with the labels numbered anew."""
     options = numpy.random.default_rng(0).permutation(numpy.unique(rows.labels[rows.may_be_held_out]))
     kept = rows.take(numpy.isin(rows.labels, options[:_MOST_SEARCHED_OPTIONS]))
-    return replace(kept, labels=numpy.unique(kept.labels, return_inverse=True)[1])
+    return replace(kept, labels=numpy.unique(kept.labels, return_inverse=True)[1], taught=None)
 
 
 @contextmanager

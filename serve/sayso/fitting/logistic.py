@@ -19,6 +19,8 @@ from sayso.runtime.engines import hardware
 LEAST_LOGIT = -30.0
 # The solver stops where a further step promises to lower the loss by less than this share.
 _TOLERANCE = 5e-4
+# With this many weights, and so many for each row, the last steps take seconds and do nothing for new rows.
+_ROUGH_TOLERANCE, _MANY_WEIGHTS, _WEIGHTS_FOR_A_ROW = 1e-2, 2**18, 20
 _MOST_STEPS = 200
 _STEPS_REMEMBERED = 6
 # The loss bends more along a step than it does at its start, and to guess too little costs a wasted step.
@@ -40,8 +42,9 @@ def solve(blocks: Sequence[Block], variances: Matrix, penalties: Matrix, start: 
 
     `variances` and `penalties` have a row for each input.
     """
-    work = sum(len(block.inputs) for block in blocks) * start.size
-    cores = min(len(blocks), len(hardware.cores()), 1 + work // _WORK_FOR_A_THREAD)
+    rows = sum(len(block.inputs) for block in blocks)
+    tolerance = _ROUGH_TOLERANCE if start.size > max(_MANY_WEIGHTS, _WEIGHTS_FOR_A_ROW * rows) else _TOLERANCE
+    cores = min(len(blocks), len(hardware.cores()), 1 + rows * start.size // _WORK_FOR_A_THREAD)
     own, *shares = (blocks[at::cores] for at in range(cores))
 
     def measure(weights: Matrix) -> tuple[float, Matrix, Matrix]:
@@ -55,10 +58,11 @@ def solve(blocks: Sequence[Block], variances: Matrix, penalties: Matrix, start: 
     loss, gradient, curvature = measure(weights)
     for _ in range(_MOST_STEPS):
         step = _step(gradient, curvature, history)
-        if (promised := float(numpy.vdot(step, gradient))) <= _TOLERANCE * loss:
+        if (promised := float(numpy.vdot(step, gradient))) <= tolerance * loss:
             break
-        while (found := measure(weights - step))[0] > loss - 1e-4 * promised and promised > _TOLERANCE * loss:
-            step, promised = step / 4, promised / 4
+        while (found := measure(weights - step))[0] > loss - 1e-4 * promised and promised > tolerance * loss:
+            step /= 4
+            promised /= 4
         if (bend := float(numpy.vdot(step, change := gradient - found[1]))) > 0:
             history.append((step, change, bend))
         weights, (loss, gradient, curvature) = weights - step, found

@@ -3,19 +3,20 @@
 import functools
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from sayso.client.base import BaseDecider
 from sayso.core.arguments import argument
 from sayso.data.identity import Identity
 from sayso.data.jobs import PinnedDecider, Progress
 from sayso.data.run import Run, open_run
-from sayso.data.suites.suite import Suite, as_suite
+from sayso.data.suites.building import QuestionSource
+from sayso.data.suites.suite import as_suite
 from sayso.errors import SettingsError
-from sayso.fitting import fit_file, from_runs, method
+from sayso.fitting import cascade, fit_file, from_runs, method, teaching
 from sayso.fitting.display import Block, Shown, listed
 from sayso.fitting.evaluation import Report
 from sayso.fitting.from_suite import Learnable
@@ -25,6 +26,7 @@ from sayso.fitting.summary import rounded_up, table
 from sayso.fitting.thresholds import DEFAULT_RISK, Promise
 
 _Answers = Report | Run | str | PathLike[str]
+_AS_AGREEMENT = {"accuracy": "agreement", "wrong among those": "differs among those"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,6 +40,8 @@ class Fits(Shown):
     target: Identity
     mode: int
     """The permissions of the rows that were fitted."""
+    models: tuple[cascade.Entry | None, cascade.Entry | None] | None = None
+    """With a teacher: the catalog's entries for the small model and for the teacher."""
 
     @property
     def recommended(self) -> bool:
@@ -48,10 +52,13 @@ class Fits(Shown):
 
         A fit replaces that of the same wording, and the earlier file is kept beside the new one. Without `force`, it
         raises `DataError` and leaves the file unchanged if a fit is worse than the one that it would replace, cannot
-        be compared with it, or is not recommended.
+        be compared with it, or is not recommended. For a teacher's fits, it also writes the cascade's catalog.
         """
         model, provenance = self.target.model, self.target.provenance or {}
-        return fit_file.add(Path(path), model, provenance, self.fitted, self.mode, force=force)
+        notes = fit_file.add(Path(path), model, provenance, self.fitted, self.mode, force=force)
+        if self.models and any(each.fit.threshold for each in self.fitted):
+            notes.append(cascade.write(Path(path), *self.models, self.mode))
+        return notes
 
     def blocks(self) -> Iterator[Block]:
         for each in self.fitted:
@@ -61,15 +68,18 @@ class Fits(Shown):
 
 
 def learn(
-    suite: Suite | Learnable,
+    suite: Any,
     decider: BaseDecider,
     *,
+    teacher: BaseDecider | None = None,
+    questions: QuestionSource | None = None,
     max_error: float | None = None,
     risk: float | None = None,
     sample: int = 50,
     store: str | PathLike[str] | None = None,
     concurrency: int | None = None,
     progress: Progress | None = None,
+    **reading: Any,
 ) -> Fits:
     """Learns each of a suite's questions from the fit part's labels, and scores it on the test part.
 
@@ -81,12 +91,25 @@ def learn(
     `sample` test rows are also asked unlearned, for comparison. `store` names a file that keeps the features, so that
     a later call reads only new states. `concurrency` limits the requests in flight.
     `progress(step, done, total)` is called as the work goes on.
+
+        fits = sayso.learn(frame, decider, teacher=large, questions=questions)
+
+    With a `teacher`, which is a `Decider` or a `Client`, no labels are needed, and `decider` learns the teacher's
+    probabilities. The rows may then also be a frame, a file or a decision log's folder, which are read with `questions`
+    and any other arguments of `build_suite`. `max_error` is then the share of the answers that may differ from the
+    teacher's, 0.02 by default. The teacher's answers are kept beside `store`.
     """
-    promise = promise_of(max_error, risk)
-    found = suite if isinstance(suite, Learnable) else Learnable.of(as_suite(suite))
+    promise, kept = promise_of(max_error, risk, has_teacher=bool(teacher)), Path(store) if store else None
+    if teacher:
+        rows = teaching.Unlabelled.of(suite, questions, **reading)
+        found = teaching.ask(rows, PinnedDecider.of(teacher, concurrency, progress), kept)
+    else:
+        teaching.refuse_reading(f"there is no {argument('teacher')}", questions=questions, **reading)
+        found = suite if isinstance(suite, Learnable) else Learnable.of(as_suite(suite))
     pinned = PinnedDecider.of(decider, concurrency, progress)
-    sets, warnings = found.training_sets(pinned, Path(store) if store else None, sample)
-    return _fit_all(sets, warnings, promise, pinned.identity, found.suite.mode, progress)
+    sets, warnings = found.training_sets(pinned, kept, sample)
+    fits = _fit_all(sets, warnings, promise, pinned.identity, found.suite.mode, progress)
+    return replace(fits, models=(cascade.entry(pinned), found.teaching.entry)) if found.teaching else fits
 
 
 def calibrate(
@@ -120,7 +143,9 @@ def calibrate(
     return _fit_all(sets, warnings, promise, opened[0].header.target, mode, progress)
 
 
-def promise_of(max_error: float | None, risk: float | None) -> Promise | None:
+def promise_of(max_error: float | None, risk: float | None, *, has_teacher: bool = False) -> Promise | None:
+    """A cascade needs a threshold, so with a teacher there is always a promise."""
+    max_error = teaching.DEFAULT_MAX_ERROR if has_teacher and max_error is None else max_error
     if max_error is None and risk is not None:
         raise SettingsError(f"{argument('risk')} needs {argument('max_error')}.")
     return None if max_error is None else Promise(max_error, DEFAULT_RISK if risk is None else risk)
@@ -162,12 +187,15 @@ def _scores(each: Fitted) -> Iterator[Block]:
     chosen = [f"{name} {value:.4g}" for name, value in (settings | ({"bias": fit.bias} if fit.bias else {})).items()]
     chosen += ["a bias for each option"] if fit.option_biases else []
     yield f"{_name(each)}: {'learned from' if fit.head else 'fitted on'} {fit.rows:,} rows, with {', '.join(chosen)}."
+    if fit.teacher:
+        yield f"The rows are model-labelled by {fit.teacher}, so these scores measure agreement with it, and not truth."
     columns = {"test, before": each.sample_before, "after": each.test}
     if fit.head:
         columns = {"test": each.test, "a blind guess": each.guess}
         columns |= {"a sample of the test": each.sample, "that sample, before": each.sample_before}
     if each.test.rows:
-        yield table({heading: column for heading, column in columns.items() if column})
+        cells = table({heading: column for heading, column in columns.items() if column})
+        yield [[_AS_AGREEMENT.get(name, name), *rest] for name, *rest in cells] if fit.teacher else cells
     elif each.roles.test_share:
         yield "Every test row was needed to choose the threshold, so none is left to score the fit."
     else:
@@ -175,9 +203,14 @@ def _scores(each: Fitted) -> Iterator[Block]:
 
 
 def _threshold(each: Fitted, promise: Promise) -> Iterator[str]:
+    promised = promise.about(each.fit.teacher)
     if not each.fit.threshold:
-        yield f"Answers will have no x_act, because the rows cannot promise {promise}. {each.why_no_threshold}."
+        yield f"Answers will have no x_act, because the rows cannot promise {promised}. {each.why_no_threshold}."
         return
     familiar = ", for a state that is like the fit's rows" if each.fit.gate else ""
-    yield f"x_act is true from a top probability of {rounded_up(each.fit.threshold.top)}{familiar}: {promise}."
+    yield f"x_act is true from a top probability of {rounded_up(each.fit.threshold.top)}{familiar}: {promised}."
     yield f"{len(each.roles.choosing):,} rows chose that threshold, and were neither fitted on nor scored."
+    if each.fit.teacher:
+        judged, which = (each.roles.scored, "test rows") if each.roles.scored else (each.roles.choosing, "rows")
+        share = judged.score(each.fit).acts_on or 0
+        yield f"The small model takes {share:.1%} of the {which}, and leaves the rest to the teacher."

@@ -44,7 +44,7 @@ class Finding(NamedTuple):
 
 def judge(new: Candidate, old: Fit, *, is_same_model: bool, among: int = 1) -> Finding:
     """`among` is the number of fits that are judged together."""
-    if loss := _loss_of_act(new, old):
+    if loss := _loss_of_promise(new, old):
         return Finding(False, loss)
     rows = new.held_out
     # A head reads one model's features, and a temperature its answers to one prompt.
@@ -68,7 +68,7 @@ def judge(new: Candidate, old: Fit, *, is_same_model: bool, among: int = 1) -> F
 
 def harm_by_name(new: Candidate, old: Fit) -> str | None:
     """A new wording replaces nothing, but takes the clients that ask by name. This says what they would lose."""
-    if loss := _loss_of_act(new, old):
+    if loss := _loss_of_promise(new, old):
         return loss
     if not (old.asked and new.fit.asked and new.fit.type == old.type):
         return None
@@ -90,7 +90,10 @@ def harm_by_name(new: Candidate, old: Fit) -> str | None:
     )
 
 
-def _loss_of_act(new: Candidate, old: Fit) -> str | None:
+def _loss_of_promise(new: Candidate, old: Fit) -> str | None:
+    if new.fit.teacher and new.fit.teacher != old.teacher:
+        theirs = f"by {old.teacher}" if old.teacher else "not"
+        return f"Its rows are model-labelled by {new.fit.teacher}. The old one's are {theirs}, so its promise differs."
     if not old.threshold or new.fit.threshold:
         return None
     cause = f"That was made with {argument('max_error', old.threshold.max_error)}"

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy
 from numpy.typing import NDArray
+from scipy.sparse import coo_array, csr_array
 from scipy.special import softmax
 
 from sayso.data.run import FEWEST_ROWS
@@ -37,6 +38,8 @@ class Example(NamedTuple):
     label: str
     # Where the examples are of several questions, it is the hash of this one's.
     question: str = ""
+    # A teacher's probabilities, if that is where the label is from.
+    shares: Mapping[str, float] | None = None
 
 
 def without_copies(examples: Sequence[Example]) -> list[Example]:
@@ -80,6 +83,8 @@ class Rows:
     may_be_held_out: Mask
     # The positions that have no inputs, because the model refused their states.
     failures: Collection[int] = ()
+    # For each position: a teacher's probabilities, of which the label is the likeliest.
+    taught: csr_array | None = None
 
     @classmethod
     def of(cls, inputs: Matrix | Column, labels: Mapping[int, int], states: Sequence[str] | Mapping[int, str]) -> Self:
@@ -111,6 +116,12 @@ class Rows:
 
     def usable(self) -> Self:
         return self.take(~numpy.isin(self.positions, list(self.failures)))
+
+    def targets(self) -> coo_array:
+        """Returns the probabilities that a head is to learn for each row."""
+        if self.taught is not None:
+            return self.taught[self.positions].tocoo()
+        return coo_array((numpy.ones(len(self), numpy.float32), (numpy.arange(len(self)), self.labels)))
 
     def folds(self) -> list[Indices]:
         """Returns the rows that each fold of a cross-validation holds out. Each has its share of every option."""

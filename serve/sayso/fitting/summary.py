@@ -65,6 +65,8 @@ class QuestionSummary:
     served_threshold: dict[str, float] | None
     # What these rows say of that threshold's promise, if any were acted on.
     promise_check: PromiseCheck | None = None
+    # The model that labelled that fit's rows, if one did. It then promises agreement, which true labels cannot check.
+    teacher: str | None = None
 
     @classmethod
     def of(cls, run: Run, given: Sequence[RunAnswer], part: str, promise: Promise) -> Self:
@@ -85,19 +87,23 @@ class QuestionSummary:
         fits = [fit for fit in run.header.target.fits if fit["name"] in names]
         # Fits for different questions may have one name.
         own = [fit for fit in fits if fit.get("question_sha256") == answers[0].question_sha256]
-        served = next((fit.get("threshold") for fit in own or fits), None)
+        served, teacher = map(next(iter(own or fits), {}).get, ("threshold", "teacher"))
         options = scores.by_option(answers)
         name, digest = answers[0].question, answers[0].question_sha256
         unused = Graded.of(each.record for each in _chose_nothing(run, distinct))
-        check = PromiseCheck.of(unused, Promise(served["max_error"], served["risk"])) if served else None
-        return cls(name, digest, part, scored, options, top, cut.share, cut.reason, served, check)
+        check = (
+            PromiseCheck.of(unused, Promise(served["max_error"], served["risk"])) if served and not teacher else None
+        )
+        return cls(name, digest, part, scored, options, top, cut.share, cut.reason, served, check, teacher)
 
     def advice(self, promise: Promise) -> str:
         if served := self.served_threshold:
             found = f" {self.promise_check}" if self.promise_check else ""
+            if self.teacher and (wrong := self.scores.wrong_when_acting) is not None:
+                found = f" Its rows were model-labelled. By these labels, {wrong:.1%} of those answers are wrong."
             return (
                 f"{self.question}: its fit sets x_act from a top probability of {rounded_up(served['top'])}, and "
-                f"promises {Promise(served['max_error'], served['risk'])}.{found}"
+                f"promises {Promise(served['max_error'], served['risk']).about(self.teacher)}.{found}"
             )
         if self.safe_threshold is None:
             return f"{self.question}: no threshold can promise {promise}. {self.no_threshold_because}."

@@ -44,7 +44,12 @@ class Promise:
                 raise SettingsError(f"{name} is {value:g}, and should be a share between 0 and 1, such as 0.05.")
 
     def __str__(self) -> str:
-        return f"at most {100 * self.max_error:g}% wrong (risk {100 * self.risk:g}%)"
+        return self.about(None)
+
+    def about(self, teacher: str | None) -> str:
+        """Where a teacher gave the labels, nothing is known of the truth."""
+        error = f"different from those of the teacher {teacher}, right or wrong" if teacher else "wrong"
+        return f"at most {100 * self.max_error:g}% {error} (risk {100 * self.risk:g}%)"
 
     @property
     def fewest_rows(self) -> int:

@@ -18,7 +18,7 @@ from sayso.runtime.calibration.seen import SeenStates
 Matrix = NDArray[numpy.float32]
 _STORED_FLOAT = numpy.dtype("<f2")
 # These fields of a fit say how it was made. No answer depends on them.
-_HISTORY = {"rows", "mix", "suite_sha256", "date", "scores", "seen"}
+_HISTORY = {"rows", "mix", "suite_sha256", "date", "scores", "seen", "teacher"}
 
 
 def joint_question_hash(name: str, wording_sha256: str, context: str) -> str:
@@ -122,6 +122,8 @@ class Fit(documents.Record):
     scores: HeldOutScores | None = documents.optional()
     # The states that it learned from, so that its replacement can be compared with it on others.
     seen: SeenStates | None = documents.optional()
+    # From version 4: the model that labelled its rows. Its scores and its promise are then of agreement with that.
+    teacher: str | None = documents.optional()
 
     @property
     def id(self) -> str:
@@ -173,7 +175,7 @@ class Fit(documents.Record):
 
 class Calibration(documents.Document):
     FORMAT = "sayso-calibration"
-    LATEST_VERSION = 3
+    LATEST_VERSION = 4
 
     model: str
     model_id: str

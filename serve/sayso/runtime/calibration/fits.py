@@ -53,7 +53,7 @@ class LoadedFit:
     def wording(self) -> dict[str, Any]:
         """Returns the fields of its `Wording`."""
         fit = self.fit
-        recorded = dict.fromkeys(("date", "threshold", "scores"))
+        recorded = dict.fromkeys(("date", "threshold", "scores", "teacher"))
         recorded |= fit.model_dump(include=set(recorded))
         written = fit.as_question().written()
         return written | recorded | {"fit": self.name, "fit_id": self.id, "has_gate": bool(fit.gate)}
