@@ -1,4 +1,4 @@
-"""Small releases of the families that have a network of their own: NLI, Laya, Kev and Clef.
+"""Small releases of the families that have a network of their own: classifiers, Laya, Kev and Clef.
 
 Their weights are large enough to give uneven answers, since equal ones would agree with any oracle.
 """
@@ -10,6 +10,9 @@ from tests import families, makers, releases
 from tests.families import write_json
 
 BART, MODERNBERT = "facebook/bart-large-mnli", "answerdotai/ModernBERT-base"
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+CLASSES = ["billing", "shipping", "other"]
 KEV_TOKENS = ["<|fim_prefix|>", "<|fim_middle|>", "<|box_start|>", "<|box_end|>", "<|fim_suffix|>"]
 LAYA = {
     "encoder": MODERNBERT,
@@ -20,17 +23,30 @@ LAYA = {
 }
 
 
-def bert_nli(folder):
-    """Unlike BART, it reads token types, and has two classes with entailment first."""
+def bert(folder, classes, architecture="BertForSequenceClassification", **config):
     import torch
     import transformers
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 128}
-    classes = {"id2label": {0: "ENTAILMENT", 1: "not_entailment"}, "label2id": {"ENTAILMENT": 0, "not_entailment": 1}}
-    config = transformers.BertConfig(**sizes, **classes, initializer_range=0.25)
-    transformers.BertForSequenceClassification(config).save_pretrained(folder)
+    names = {"id2label": dict(enumerate(classes)), "label2id": {name: at for at, name in enumerate(classes)}}
+    config = transformers.BertConfig(**sizes, **names, **config, initializer_range=0.25)
+    getattr(transformers, architecture)(config).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(releases.download(releases.MINILM)).save_pretrained(folder)
+    return folder
+
+
+def bert_nli(folder):
+    """Unlike BART, it reads token types, and has two classes with entailment first."""
+    return bert(folder, ["ENTAILMENT", "not_entailment"])
+
+
+def sentence_bert(folder):
+    bert(folder, ["LABEL_0", "LABEL_1"], "BertModel")
+    modules = [{"type": "models.Transformer", "path": ""}, {"type": "models.Pooling", "path": "pooling"}]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "pooling").mkdir()
+    write_json(folder / "pooling/config.json", pooling_mode="mean")
     return folder
 
 
@@ -134,7 +150,15 @@ def clef(folder, shape=()):
     return folder
 
 
+# These answer only some questions, and each has tests of its own.
+OWN_MODELS = {
+    "classifier": partial(bert, classes=CLASSES),
+    "reranker": partial(bert, classes=["LABEL_0"]),
+    "plain-bert": partial(bert, classes=["LABEL_0", "LABEL_1"], architecture="BertForMaskedLM"),
+    "sentence-bert": sentence_bert,
+}
 BUILDERS = {
+    **OWN_MODELS,
     "nli": lambda _: releases.download(BART),
     "nli-bert": bert_nli,
     "laya": laya,

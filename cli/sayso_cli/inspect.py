@@ -10,6 +10,8 @@ from sayso_cli.flags import AsJson, ConfigFile, ModelName, given, with_flags
 from sayso_cli.terminal import echo, print_json
 
 HOSTED_TOKENS = 32_000
+# These have as many options as they were trained with, so that is no shortfall.
+_FIXED_OPTIONS = ("classifier", "cross-encoder")
 _FLAGS = (
     "revision",
     "base_model",
@@ -67,7 +69,7 @@ def inspect(
 def _shortfalls(provenance: Provenance) -> list[str]:
     limits = [
         (provenance.context_limit_tokens, HOSTED_TOKENS, "tokens"),
-        (provenance.max_options, MAX_OPTIONS, "options"),
+        (0 if provenance.format in _FIXED_OPTIONS else provenance.max_options, MAX_OPTIONS, "options"),
     ]
     return [f"{ours:,} of {hosted:,} {unit}" for ours, hosted, unit in limits if 0 < ours < hosted]
 

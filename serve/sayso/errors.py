@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Self, TypedDict
 
-NO_LEARNED_FIT = "has no learned fit, and a sentence encoder answers only through one."
+NO_LEARNED_FIT = "has no learned fit"
 
 
 class SaysoError(Exception):

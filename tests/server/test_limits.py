@@ -26,7 +26,7 @@ async def test_too_many_questions_are_a_422(ask):
 async def test_what_is_far_too_long_is_refused_before_any_prompt_is_written(
     ask, checkpoint, monkeypatch, state, question, count, reason
 ):
-    monkeypatch.setattr(type(checkpoint.writer), "write", None)
+    monkeypatch.setattr(type(checkpoint.family), "write", None)
     response = await ask({f"q{i}": samples.noul(question) for i in range(count)}, state)
     assert response.status_code == 400 and reason in response.json()["detail"]["message"]
 
@@ -34,14 +34,14 @@ async def test_what_is_far_too_long_is_refused_before_any_prompt_is_written(
 @pytest.fixture
 def tokenized(checkpoint, monkeypatch):
     """The number of tokens in each text that is tokenized."""
-    counts, encode = [], checkpoint.writer.tokenizer._encoder
+    counts, encode = [], checkpoint.family.tokenizer._encoder
 
     def counting(texts):
         encoded = encode(texts)
         counts.extend(map(len, encoded))
         return encoded
 
-    monkeypatch.setattr(checkpoint.writer.tokenizer, "_encoder", counting)
+    monkeypatch.setattr(checkpoint.family.tokenizer, "_encoder", counting)
     return counts
 
 
@@ -52,7 +52,7 @@ async def test_text_that_cannot_fit_is_refused_after_little_of_it_is_tokenized(a
     text = unit * (30 * checkpoint.weights.context_limit // len(unit))
     response = await (ask({"q": samples.noul()}, text) if where == "state" else ask({"q": samples.noul(text)}))
     assert response.status_code == 400 and "maximum context length" in response.text
-    [whole] = checkpoint.writer.tokenizer._encoder([text])
+    [whole] = checkpoint.family.tokenizer._encoder([text])
     assert 0 < sum(tokenized[:-1]) < len(whole) / 4
 
 
@@ -64,7 +64,7 @@ async def test_questions_that_are_too_many_tokens_in_all_are_not_all_tokenized(a
 
 @pytest.mark.parametrize("unit", [" ", "\n", "=", "ab", "internationalization "], ids=ascii)
 def test_text_of_long_tokens_that_just_fits_is_not_refused(checkpoint, monkeypatch, unit):
-    vocabulary, text = checkpoint.writer.tokenizer, unit * (30_000 // len(unit))
+    vocabulary, text = checkpoint.family.tokenizer, unit * (30_000 // len(unit))
     expected = vocabulary.encode_trusted(text)
     monkeypatch.setattr(vocabulary, "context_limit", len(expected))
     assert vocabulary.encode_user_text([text]) == [expected]

@@ -10,17 +10,17 @@ from sayso.core.decision import Content, Kind, Question
 class Wording(BaseModel):
     """One wording of a saved question, and its fit. `type`, `instructions` and `criteria` are as in a request."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, json_schema_serialization_defaults_required=True)
 
     type: Kind
     instructions: Content | None
     criteria: dict[str, Content | None] | list[Content]
-    fit: str = Field(description="The x_fit of its answers.")
-    fit_id: str = Field(description="The x_fit_id of its answers.")
-    date: str | None = Field(description="When the fit was made, if it says so.")
-    threshold: dict[str, float] | None = Field(description="Without one, its answers have no x_act.")
-    has_gate: bool = Field(description="Whether the fit can tell that a state is unlike its rows.")
-    scores: dict[str, Any] | None = Field(description="What the fit scored on rows that chose nothing.")
+    fit: str | None = Field(None, description="The x_fit of its answers. A classifier's own question may have none.")
+    fit_id: str | None = Field(None, description="The x_fit_id of its answers.")
+    date: str | None = Field(None, description="When the fit was made, if it says so.")
+    threshold: dict[str, float] | None = Field(None, description="Without one, its answers have no x_act.")
+    has_gate: bool = Field(False, description="Whether the fit can tell that a state is unlike its rows.")
+    scores: dict[str, Any] | None = Field(None, description="What the fit scored on rows that chose nothing.")
     teacher: str | None = Field(
         None, description="The model that labelled its rows. Its scores and threshold are then of agreement."
     )

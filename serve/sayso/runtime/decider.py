@@ -73,7 +73,7 @@ class Decider(BaseDecider):
             return error
         except EngineError as error:
             # If this probe fails too, the row is not to blame.
-            await self._read(probe(has_questions=bool(self.provenance.max_options)))
+            await self._read(probe(has_questions="noul" in self.provenance.supported_types))
             return error
         pace.answered(None)
         return result

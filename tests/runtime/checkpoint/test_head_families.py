@@ -221,7 +221,7 @@ def test_a_template_is_sandboxed_and_checked(llama, open_checkpoint, tmp_path, t
 
 def test_a_template_may_use_transformers_own_tags(llama, open_checkpoint, tmp_path):
     template = "{% generation %}{{ state }}{% endgeneration %} {{ question.instructions }}"
-    assert not open_checkpoint(templates.release(tmp_path, llama, template)).answers_jointly
+    assert not open_checkpoint(templates.release(tmp_path, llama, template)).family.answers_jointly
 
 
 def test_a_joint_template_is_refused_on_a_model_that_caps_its_logits(llama, open_checkpoint, tmp_path):
@@ -245,7 +245,7 @@ def test_a_loras_tokenizer_must_fit_its_base_and_may_lack_a_chat_template(copy, 
 
 
 def test_a_template_that_shows_names_answers_jointly(llama, open_checkpoint, tmp_path):
-    assert open_checkpoint(templates.release(tmp_path, llama, "{{ state }} {{ question.name }}")).answers_jointly
+    assert open_checkpoint(templates.release(tmp_path, llama, "{{ state }} {{ question.name }}")).family.answers_jointly
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from tests import families, head_families, pictures, samples
 from tests.features import read_features
 from tests.oracle import BFLOAT16, FLOAT32, assert_agrees, vector
 
-NAMES = [*head_families.BUILDERS, *families.MORE_BUILDERS]
+NAMES = [name for name in head_families.BUILDERS | families.MORE_BUILDERS if name not in head_families.OWN_MODELS]
 ON_VLLM = [name for name in NAMES if not name.startswith(("nli", "laya"))]
 STATE = samples.words(200, "makers")
 RED, BLUE = pictures.shape("circle", "red"), Image.new("RGB", (320, 256), "blue")

@@ -9,6 +9,7 @@ import torch
 
 from sayso import Decider
 from sayso.runtime.checkpoint.adapter import Adapter
+from sayso.runtime.formats import encoders
 from tests.oracle import BFLOAT16, FLOAT32, agrees, vector
 from tests.runtime.engines.test_makers import QUESTIONS, RED
 
@@ -21,12 +22,13 @@ def family(name):
 
 def changed_marks(name, change):
     """The prompt's tokens stay right, so only the probabilities can show the fault."""
-    prompt = family(name).Prompt
+    module = encoders if name == "nli" else family(name)
+    prompt = module.Prompt
 
     def write(*arguments, marks):
         return prompt(*arguments, marks=change(marks))
 
-    return mock.patch.object(family(name), "Prompt", write)
+    return mock.patch.object(module, "Prompt", write)
 
 
 def without_the_adapter():
@@ -46,12 +48,12 @@ def with_blank_pixels():
 
 
 def with_the_classes_swapped():
-    load = family("nli")._Classifier.load
+    load = encoders._Classifier.load
 
     def swapped(self, *arguments):
-        return load(dataclasses.replace(self, against=self.entailed, entailed=self.against), *arguments)
+        return load(dataclasses.replace(self, classes=self.classes[::-1]), *arguments)
 
-    return mock.patch.object(family("nli")._Classifier, "load", swapped)
+    return mock.patch.object(encoders._Classifier, "load", swapped)
 
 
 FAULTS = {

@@ -40,7 +40,7 @@ async def test_long_states_go_in_smaller_groups(minilm, open_checkpoint):
 async def test_a_state_has_its_own_answer_usage_and_error(minilm, open_checkpoint, make_request):
     checkpoint, questions = open_checkpoint(minilm), {"q": samples.choice(5)}
     settings = ModelSettings(model="unused", calibration=file_for(checkpoint, fit_for("q", questions["q"], 384)))
-    checkpoint, [[token]] = with_fits(checkpoint, settings), checkpoint.writer.tokenizer.encode_user_text(["poison"])
+    checkpoint, [[token]] = with_fits(checkpoint, settings), checkpoint.family.tokenizer.encode_user_text(["poison"])
     grouped, single = (Replica(checkpoint, FailsOnOneWord(token), settings, Limits()) for _ in range(2))
     states = [f"{n} {samples.words(n % 7, n)}" for n in range(70)]
     states[3], states[40] = "box " * 600, "poison"

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from sayso.core.decision import MAX_OPTIONS, Content, Kind, Request, as_text
+from sayso.core.decision import KINDS, MAX_OPTIONS, Content, Kind, Question, Request, as_text
+from sayso.core.saved import SavedQuestion
 from sayso.errors import CheckpointError, SettingsError, one_line
 from sayso.operation.settings import ModelSettings, is_bucket
+from sayso.runtime.calibration.fits import ServedFits
 from sayso.runtime.checkpoint import Weights, adapter, processor
 from sayso.runtime.checkpoint.backbone import Backbone, read_backbone
 from sayso.runtime.checkpoint.processor import Processor
@@ -33,7 +35,11 @@ class Family(ABC):
     max_options = MAX_OPTIONS
     calibrated = True
     untrained_types: tuple[Kind, ...] = ()
-    refused_types: tuple[Kind, ...] = ()
+    # What it answers without a learned fit, and the same in words, for a refusal.
+    supported_types: tuple[Kind, ...] = KINDS
+    scope = ""
+    # Once it serves learned fits, it answers no question without a fit, so that a rewording cannot go unnoticed.
+    yields_to_fits = False
     prompt_layout = "state-first"
     # An answer depends on the request's other questions, or on the questions' names.
     answers_jointly = False
@@ -57,6 +63,16 @@ class Family(ABC):
     @abstractmethod
     def write(self, request: Request, gallery: Gallery | None) -> Iterable[Plan]:
         """Gives a plan for each question. With a `gallery`, the request's text holds its images' markers."""
+
+    def supports(self, question: Question) -> bool:
+        return question.kind in self.supported_types
+
+    def worded(self, question: Question, fits: ServedFits | None) -> Question:
+        """Returns the question to match with the fits. Only a family that has a question of its own changes it."""
+        return question
+
+    def saved_questions(self, fits: ServedFits | None, model: str) -> list[SavedQuestion]:
+        return fits.saved_questions(model) if fits else []
 
     def context_limit(self, backbone: Backbone, trained_limit: int | None = None) -> int:
         wanted = self.settings.context_limit

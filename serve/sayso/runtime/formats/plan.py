@@ -1,5 +1,6 @@
 """How one question is answered: its prompts, and how their outputs are read."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from sayso.core.decision import Question, Request, Verdict
 from sayso.runtime.calibration.fits import Match
 from sayso.runtime.calibration.scale import Scale, log_softmax
 from sayso.runtime.engines.base import Output
+from sayso.runtime.formats.similarity import Options
 from sayso.runtime.prompts import Prompt
 
 # Calibration files hold a hash of this request's prompts, so changing it would invalidate them all.
@@ -34,20 +36,31 @@ class Plan:
     scale: Scale = _UNSCALED
     match: Match | None = None
     # For a model with a head of its own: where each option's score is, among the scores of all the prompts in a row.
-    columns: tuple[int, ...] = ()
+    # None stands for a score of zero.
+    columns: tuple[int | None, ...] = ()
+    # For an answer by similarity. They must have been embedded before it is read.
+    options: Options | None = None
+    # For a question that its family has saved: the wording that is answered.
+    question: Question | None = None
 
     def readings(self, outputs: Sequence[Output]) -> list[Sequence[float]]:
         """Turns the outputs of this plan's prompts into what its scale reads."""
         if self.match and self.match.fit.head:
             return [self.match.logits(outputs[0].features)]
+        if self.options:
+            logits = self.options.logits(outputs[0].values)
+            return [log_softmax(self.match.in_wire_order(logits) if self.match else logits)]
         if self.columns:
-            places = (divmod(column, len(outputs[0].values)) for column in self.columns)
-            return [log_softmax([outputs[prompt].values[at] for prompt, at in places])]
+            width = len(outputs[0].values)
+            return [
+                log_softmax([0.0 if at is None else outputs[at // width].values[at % width] for at in self.columns])
+            ]
         return [output.logprobs for output in outputs]
 
     def answer(self, outputs: Sequence[Output]) -> tuple[list[float], Verdict]:
         """Returns the probabilities, and what the question's fit makes of them."""
         probabilities = self.scale.apply(self.readings(outputs))
-        if not self.match:
-            return probabilities, NO_FIT
-        return probabilities, self.match.verdict(probabilities, outputs[0].features if self.match.fit.gate else ())
+        verdict = NO_FIT
+        if self.match:
+            verdict = self.match.verdict(probabilities, outputs[0].features if self.match.fit.gate else ())
+        return probabilities, dataclasses.replace(verdict, question=self.question) if self.question else verdict

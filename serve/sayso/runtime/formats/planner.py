@@ -9,7 +9,6 @@ from typing import Self
 from sayso.core import documents, images
 from sayso.core.answers import check_echoed
 from sayso.core.decision import (
-    KINDS,
     MAX_OPTIONS,
     MAX_QUESTION_CHARACTERS,
     Provenance,
@@ -18,6 +17,7 @@ from sayso.core.decision import (
     as_text,
 )
 from sayso.core.questions import option_limit
+from sayso.core.saved import SavedQuestion
 from sayso.errors import (
     NO_LEARNED_FIT,
     InvalidRequestError,
@@ -31,8 +31,7 @@ from sayso.runtime.calibration.fits import Match, ServedFits, lacking_fit, unkno
 from sayso.runtime.checkpoint import Weights
 from sayso.runtime.checkpoint.source import Source
 from sayso.runtime.formats.family import Family
-from sayso.runtime.formats.plan import FEATURE_ANSWER, FEATURE_LABELS, FEATURE_QUESTION, SPECIMEN
-from sayso.runtime.formats.plan import Plan as Plan
+from sayso.runtime.formats.plan import FEATURE_ANSWER, FEATURE_LABELS, FEATURE_QUESTION, SPECIMEN, Plan
 from sayso.runtime.formats.prompts import rotation
 from sayso.runtime.formats.prompts.placeholders import Gallery
 from sayso.runtime.formats.prompts.tokenizer import QUICK_CHARACTERS, OverTotalError, check_total
@@ -63,7 +62,11 @@ class Checkpoint:
 
     @property
     def max_options(self) -> int:
-        return self.family.max_options
+        return 0 if self._needs_fits else self.family.max_options
+
+    @property
+    def _needs_fits(self) -> bool:
+        return self.family.yields_to_fits and bool(self.calibration and self.calibration.feature_counts)
 
     @property
     def has_features(self) -> bool:
@@ -92,17 +95,30 @@ class Checkpoint:
         """
         if request.operation == "features":
             return self._unfitted_plans(request, request.questions, with_features=True)
-        if not self.calibration or request.operation == "warm":
-            return self._unfitted_plans(request, request.questions)
-        fits, questions = self.calibration, request.questions
-        matches = fits.match_jointly(questions) if self.family.answers_jointly else list(map(fits.match, questions))
-        if saved := [match.question for match in matches if match and match.question.saved]:
+        fits = self.calibration if request.operation == "answer" else None
+        questions = tuple(self.family.worded(question, fits) for question in request.questions)
+        matches = self._matches(questions, fits) if fits else [None] * len(questions)
+        pairs = list(zip(questions, matches, strict=True))
+        if saved := [match.question if match else question for question, match in pairs if question.saved]:
             check_echoed(max(1, request.batch_size) * sum(question.echoed for question in saved))
-        pairs = zip(request.questions, matches, strict=True)
         asked = (match.question if match else question for question, match in pairs if not _is_learned(match))
         plans = self._unfitted_plans(request, tuple(asked), with_features=any(map(_is_learned, matches)))
         in_order = iter(plans)
-        return [_fitted(plans[-1] if _is_learned(match) else next(in_order), match) for match in matches]
+        plans = [_fitted(plans[-1] if _is_learned(match) else next(in_order), match) for match in matches]
+        for at, sent in enumerate(request.questions if saved else ()):
+            if questions[at].options and not sent.options:
+                plans[at] = dataclasses.replace(plans[at], question=questions[at])
+        return plans
+
+    def _matches(self, questions: Sequence[Question], fits: ServedFits) -> list[Match | None]:
+        matches = fits.match_jointly(questions) if self.family.answers_jointly else list(map(fits.match, questions))
+        for question, match in zip(questions, matches, strict=True):
+            if not (match and match.fit.question) and self._needs_fits:
+                raise _lacking_fit(question, "a sentence encoder that serves learned fits answers no other question")
+        return matches
+
+    def saved_questions(self, model: str) -> list[SavedQuestion]:
+        return self.family.saved_questions(self.calibration, model)
 
     def _unfitted_plans(
         self, request: Request, questions: tuple[Question, ...], *, with_features: bool = False
@@ -113,11 +129,15 @@ class Checkpoint:
         if with_features and self.family.answers_jointly and questions:
             # The features must not depend on the questions, nor the answers on the features' question.
             return self._unfitted_plans(request, questions) + self._unfitted_plans(request, (), with_features=True)
-        if with_features or questions is not request.questions:
-            request = request.changed(questions=(*questions, FEATURE_QUESTION) if with_features else questions)
+        request = request.changed(questions=(*questions, FEATURE_QUESTION) if with_features else questions)
         images.check_count(len(request.images), self.max_images)
-        self._check_characters(request)
         try:
+            if self.family.reads_state_alone:
+                # Such a model is so quick that the other checks, which are about the questions, would slow it.
+                plans = list(self.family.write(request, None))
+                self._check_fits(FEATURE_QUESTION, len(plans[0].prompts[0]))
+                return plans
+            self._check_characters(request)
             plans = self._write(request)
             if with_features:
                 plans[-1] = Plan([self._feature_prompt(plans[-1].prompts[0])])
@@ -216,24 +236,20 @@ class Checkpoint:
     def _check_supported(self, question: Question) -> None:
         if not question.options:
             raise unknown_name(question, ())
-        if (count := len(question.options)) > MAX_OPTIONS:
+        if (count := len(question.options)) > max(MAX_OPTIONS, self.family.max_options):
             place: list[str | int] = ["questions", question.name, "choice", "criteria"]
             raise lacking_fit(InvalidRequestError([Problem(loc=place, msg=option_limit(count), type="too_long")]))
-        if not self.max_options:
-            raise _unfitted(
-                f"Question {question.name!r} {NO_LEARNED_FIT} Make "
-                "one from labelled rows with sayso learn, and serve it with --calibration. If there is one, sayso ask "
-                "--diff shows how this question differs from it."
-            )
-        if question.kind in self.family.refused_types:
+        if not self.family.supports(question):
+            if self.family.scope:
+                raise _lacking_fit(question, self.family.scope)
             raise _unfitted(
                 f"Question {question.name!r} is a {question.kind}, which this model was not trained on, "
                 "and allow_untrained_types is off."
             )
-        if count > self.max_options:
+        if count > self.family.max_options:
             raise _unfitted(
                 f"Question {question.name!r} has {count} options, and this model takes "
-                f"at most {self.max_options} options per choice."
+                f"at most {self.family.max_options} options per choice."
             )
 
     def _check_fits(self, question: Question, length: int, qualifier: str = "", *, with_images: bool = False) -> None:
@@ -274,7 +290,7 @@ class Checkpoint:
             context_limit_tokens=self.weights.context_limit,
             max_options=self.max_options,
             max_images=self.max_images,
-            supported_types=tuple(kind for kind in KINDS if kind not in self.family.refused_types),
+            supported_types=() if self._needs_fits else family.supported_types,
             untrained_types=family.untrained_types,
             shares_prefixes=self._shares_states,
             answers_jointly=family.answers_jointly,
@@ -300,6 +316,13 @@ def _unfitted(message: str) -> RequestError:
     return lacking_fit(UnsupportedRequestError(message))
 
 
+def _lacking_fit(question: Question, scope: str) -> RequestError:
+    return _unfitted(
+        f"Question {question.name!r} {NO_LEARNED_FIT}, and {scope}. Make a fit from labelled rows with sayso learn, "
+        "and serve it with --calibration. If there is one, sayso ask --diff shows how this question differs from it."
+    )
+
+
 def _is_learned(match: Match | None) -> bool:
     return bool(match and match.fit.head)
 
@@ -310,11 +333,11 @@ def _fitted(plan: Plan, match: Match | None) -> Plan:
         return plan
     scale = plan.scale.then(match.fit.temperature, match.fit.biases)
     if match.fit.head or not match.order:
-        return Plan(plan.prompts, scale, match, plan.columns)
+        return Plan(plan.prompts, scale, match, plan.columns, plan.options)
     # Only prompts with labels are copied, because one without may be shared with the request's other questions.
     prompts = [dataclasses.replace(p, labels=match.in_wire_order(p.labels)) if p.labels else p for p in plan.prompts]
     scale = dataclasses.replace(scale, bias=match.in_wire_order(scale.bias))
-    return Plan(prompts, scale, match, match.in_wire_order(plan.columns))
+    return Plan(prompts, scale, match, match.in_wire_order(plan.columns), plan.options)
 
 
 def _texts(question: Question) -> tuple[str, list[str]]:

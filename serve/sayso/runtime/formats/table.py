@@ -23,6 +23,36 @@ def _is_classifier(source: Source) -> bool:
     return "ForSequenceClassification" in str(source.optional_json(CONFIG).get("architectures"))
 
 
+def class_names(source: Source) -> list[str]:
+    """Returns a classifier's classes in the order of its scores. transformers makes up the names that are missing."""
+    config = source.optional_json(CONFIG)
+    try:
+        names = config.get("id2label") or {at: name for name, at in (config.get("label2id") or {}).items()}
+        by_id = {int(at): str(name) for at, name in names.items()}
+        return [by_id[at] for at in range(len(by_id))] or [f"LABEL_{at}" for at in range(config.get("num_labels", 2))]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise source.refuse(CONFIG, "id2label should name the classes by their numbers, from 0") from None
+
+
+def _is_nli(source: Source) -> bool:
+    config = source.optional_json(CONFIG)
+    return _is_classifier(source) and "'entail" in str([config.get("label2id"), config.get("id2label")]).lower()
+
+
+def _is_reranker(source: Source) -> bool:
+    is_multi_label = source.optional_json(CONFIG).get("problem_type") == "multi_label_classification"
+    return _is_classifier(source) and len(class_names(source)) == 1 and not is_multi_label
+
+
+def _is_plain_encoder(source: Source) -> bool:
+    """It is of a kind that fills in masked words, whichever head it was saved with."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    config = source.optional_json(CONFIG)
+    writes = config.get("is_decoder") or config.get("is_encoder_decoder")
+    return str(config.get("model_type")) in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not writes
+
+
 def _is_sentence_encoder(source: Source) -> bool:
     """sentence-transformers writes modules.json for a CrossEncoder too, which is a classifier with no other module."""
     if not (source.folder / MODULES).exists():
@@ -43,7 +73,10 @@ _FAMILIES: dict[str, str | Callable[[Source], bool]] = {
     "bonsai:Bonsai": "decision.json",
     "sentence_encoder:SentenceEncoder": _is_sentence_encoder,
     "instruct:Lora": "adapter_config.json",
-    "nli:Nli": _is_classifier,
+    "nli:Nli": _is_nli,
+    "cross_encoder:CrossEncoder": _is_reranker,
+    "classifier:Classifier": _is_classifier,
+    "plain_encoder:PlainEncoder": _is_plain_encoder,
 }
 # These files mark decision models that Sayso cannot run. Most would load as one of the families, and answer wrongly.
 _OTHER_MODELS = {
@@ -74,8 +107,10 @@ _OTHER_CONFIGS = {
     "ForDecision'": "a decision head that transformers has saved in its own layout",
     r"'architectures': \[[^]]*Deci(de|sion)": "a decision model of an unknown kind",
 }
-# These families run any language model, so a part of another checkpoint would go unnoticed beside them.
-_GENERAL = ("instruct", "template")
+# These families run any model of a kind, so a part of another checkpoint would go unnoticed beside them.
+_GENERAL = ("instruct", "template", "plain_encoder")
+# No file of their own marks these, so a decision model could pass for one of them.
+_BY_CONFIG = (*_GENERAL, "nli", "cross_encoder", "classifier", "sentence_encoder")
 _FRAGMENTS = {
     "decision_config.json": "a decision checkpoint with neither vllm-adapter nor readout.safetensors",
     "judge_config.json": "a JEV checkpoint without adapter_vllm",
@@ -105,7 +140,7 @@ def family_of(source: Source) -> str:
     # d1 has the config of LFM2-VL, which is a chat model, and ships the prompt that it was trained with.
     if str(config.get("model_type")).startswith("lfm") and has("prompt.py"):
         raise refuse("prompt.py", "d1")
-    for pattern, what in _OTHER_CONFIGS.items() if module in (*_GENERAL, "nli", "sentence_encoder") else ():
+    for pattern, what in _OTHER_CONFIGS.items() if module in _BY_CONFIG else ():
         if re.search(pattern, str(config)):
             raise refuse(CONFIG, what)
     for pattern, what in _OTHER_NAMES.items() if family == CHAT else ():

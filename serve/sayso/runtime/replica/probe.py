@@ -15,8 +15,9 @@ _QUESTION = Question("", "noul", "Is it on?", {"false": None, "true": None})
 
 
 def of_text(checkpoint: Checkpoint) -> Request:
-    """A model that answers only through fits is asked for its features."""
-    return Request(_STATE, (_QUESTION,)) if checkpoint.max_options else Request(_STATE, (), operation="features")
+    """A model that answers no noul is asked for its features."""
+    is_asked = checkpoint.family.supports(_QUESTION)
+    return Request(_STATE, (_QUESTION,)) if is_asked else Request(_STATE, (), operation="features")
 
 
 def for_start(checkpoint: Checkpoint) -> Request:

@@ -18,13 +18,13 @@ from sayso.operation.reloading import Reloader
 from sayso.operation.settings import ModelSettings
 from sayso.operation.tracing import Tracer, tracer_for
 from sayso.runtime.engines import load_engine
-from sayso.runtime.engines.base import Engine, Export, Job
+from sayso.runtime.engines.base import Engine, Export, Job, Output
 from sayso.runtime.engines.replies import check_outputs
 from sayso.runtime.formats import open_checkpoint, with_fits
 from sayso.runtime.formats.plan import Plan
 from sayso.runtime.formats.planner import Checkpoint, distinct_prompts
 from sayso.runtime.health import HealthState
-from sayso.runtime.prompts import with_salt
+from sayso.runtime.prompts import Prompt, with_salt
 from sayso.runtime.replica import precision, probe
 from sayso.runtime.replica.identity import provenance_of
 from sayso.runtime.replica.quality import Quality
@@ -187,14 +187,27 @@ class Replica:
 
             # Schedule and run: the prompts that are no repeats wait for their turn, and then go to the engine.
             plans = [plan for state in states if isinstance(state, list) for plan in state]
+            embedded = 0
+            for options in {plan.options for plan in plans if plan.options}:
+                embedded += await options.embed(partial(self._compute, first))
             repeated, missing = self._repeats.find(distinct_prompts(plans))
             done = await self.scheduler.run(first, list(missing), on_start)
         self._repeats.add(missing, done.outputs)
         seconds = preparation, done.waited_seconds, time.monotonic() - planned - done.waited_seconds
 
         # Calibrate: turn the engine's outputs into probabilities, and judge those by their fits.
-        outputs, pairs = repeated | done.outputs, zip(requests, states, strict=True)
-        return [result_of(labelled, r, s, outputs, done, seconds) if isinstance(s, list) else s for r, s in pairs]
+        outputs, outcomes = repeated | done.outputs, list[Outcome]()
+        for request, state in zip(requests, states, strict=True):
+            if isinstance(state, list):
+                outcomes.append(result_of(labelled, request, state, outputs, done, seconds, embedded))
+                embedded = 0
+            else:
+                outcomes.append(state)
+        return outcomes
+
+    async def _compute(self, request: Request, prompts: list[Prompt]) -> list[Output]:
+        done = await self.scheduler.run(request, prompts)
+        return [done.outputs[prompt] for prompt in prompts]
 
     async def _warm(self, labelled: Labelled, request: Request, plans: list[Plan], preparation: float) -> Result:
         """Puts each question's state in the cache. Some formats write the state differently for each type."""
@@ -229,7 +242,7 @@ class Replica:
         return self.provenance
 
     def questions(self) -> list[SavedQuestion]:
-        return fits.saved_questions(self._model) if (fits := self.checkpoint.calibration) else []
+        return self.checkpoint.saved_questions(self._model)
 
     def start_reports(self, traces_url: str | None = None) -> None:
         self.tracer = tracer_for(traces_url, "sayso-replica")

@@ -20,13 +20,18 @@ def result_of(
     outputs: Mapping[Prompt, Output],
     done: Computed,
     seconds: tuple[float, float, float],
+    embedded: int,
 ) -> Result:
-    """`outputs` include the repeats. `done` and the stages' `seconds` may be those of several states."""
+    """`outputs` include the repeats. `done` and the stages' `seconds` may be those of several states.
+
+    `embedded` counts the tokens of the options that were embedded for this state.
+    """
     prompts = distinct_prompts(plans)
     fresh = [prompt for prompt in prompts if prompt in done.outputs]
     # States that ran together share nothing, so each has computed its own prompts whole.
     computed = done.computed_tokens if len(fresh) == len(done.outputs) else sum(map(len, fresh))
-    usage = Usage(Cost.of(prompts).tokens(), len(plans), computed, max(0, sum(map(len, prompts)) - computed))
+    cached = max(0, sum(map(len, prompts)) - computed)
+    usage = Usage(Cost.of(prompts).tokens(), len(plans), computed + embedded, cached)
     chunks = sum([outputs[prompt].chunks for prompt in fresh])
     work = Work(*seconds, chunks, done.prefix_requests, len(prompts) - len(fresh))
     if request.operation == "features":

@@ -29,4 +29,5 @@ class Jade(CodeReadout):
         self.tokenizer = ChatTokenizer(backbone.source, SYSTEM, exact=True)
         self.read_codes(config)
         self.weights = Weights(backbone, lora, self.labels, self.context_limit(backbone, CONTEXT_LIMIT))
-        self.refused_types = () if self.settings.allow_untrained_types else self.untrained_types
+        if not self.settings.allow_untrained_types:
+            self.supported_types = ("noul", "choice")

@@ -140,7 +140,8 @@ class _Head(nn.Module):
 
     def __init__(self, width: int, layers: int) -> None:
         super().__init__()
-        self.type_emb = nn.Embedding(len(_KINDS), width)
+        # Drawing its values, even with no storage, would import the compiler of torch.
+        self.type_emb = nn.Embedding(len(_KINDS), width, _weight=torch.empty(len(_KINDS), width))
         shape = (width, max(1, width // 64), 4 * width)
         stack = [nn.TransformerEncoderLayer(*shape, batch_first=True, norm_first=True) for _ in range(layers)]
         self.head: Any = nn.ModuleDict({"layers": nn.ModuleList(stack)})

@@ -1,104 +1,76 @@
-"""A sentence-transformers model. It has no words to answer with, so only a learned fit can answer from it."""
+"""A sentence-transformers model. Without a learned fit, it answers a choice by similarity to the options."""
 
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+import threading
 
-import torch
-from torch import Tensor
-from transformers import AutoModel
+from cachetools import LRUCache
 
-from sayso.core.decision import KINDS, Request, as_text
-from sayso.runtime.checkpoint import Weights
-from sayso.runtime.checkpoint.backbone import CONFIG, Backbone, read_encoder
+from sayso.core.decision import MAX_LEARNED_OPTIONS, Question, Request, as_text
+from sayso.errors import TooLongError, UnsupportedRequestError
+from sayso.runtime.checkpoint.backbone import CONFIG
 from sayso.runtime.checkpoint.source import Source
-from sayso.runtime.engines.transformers.model import load
-from sayso.runtime.engines.transformers.padded import at_positions, last_feed_forward, mean_of_tokens, only_first
-from sayso.runtime.formats.family import Family
+from sayso.runtime.formats.encoders import Pooled
 from sayso.runtime.formats.plan import Plan
+from sayso.runtime.formats.prompts.hypotheses import option_texts
 from sayso.runtime.formats.prompts.placeholders import Gallery
-from sayso.runtime.formats.prompts.tokenizer import PromptTokenizer, load_tokenizer
+from sayso.runtime.formats.prompts.tokenizer import check_total
 from sayso.runtime.formats.release import Config
-from sayso.runtime.formats.sentence_transformers import MODULES, default_prompt, read_modules
-from sayso.runtime.prompts import Marks, Prefix, Prompt
+from sayso.runtime.formats.sentence_transformers import MODULES, read_modules
+from sayso.runtime.formats.similarity import Options
 
+CACHE_BYTES = 2**28
+REQUEST_OPTIONS = 16_384
 _LENGTHS = "sentence_bert_config.json"
 _MODES = ("mean", "cls", "max", "lasttoken")
 # Older releases of sentence-transformers write a flag for each mode, and not the mode's name.
 _FLAGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls", "pooling_mode_max_tokens": "max"}
 
 
-class SentenceEncoder(Family):
+class SentenceEncoder(Pooled):
     format = "sentence-encoder"
-    calibrated = False
-    max_options = 0
-    untrained_types = KINDS
-    reads_state_alone = True
+    max_options = MAX_LEARNED_OPTIONS
+    supported_types = ("choice",)
+    scope = "without one a sentence encoder answers only a choice"
+    yields_to_fits = True
 
     def read(self) -> None:
         source = self.source
         pooling_file, normalizes = _modules(source)
         pooling, lengths = Config(source, pooling_file), Config(source, _LENGTHS, source.optional_json(_LENGTHS))
-        self._opening, self._lower_case = default_prompt(source), bool(lengths.get("do_lower_case"))
-        if self._opening:
+        self.lower_case = bool(lengths.get("do_lower_case"))
+        self.read_network(_mode(pooling), normalizes=normalizes, trained_limit=lengths.count("max_seq_length"))
+        if self.opening:
             pooling.require({"include_prompt": (None, True)})
-
-        backbone, original = read_encoder(source), load_tokenizer(source)
-        limit = self.context_limit(backbone, lengths.count("max_seq_length") or original.model_max_length)
-        specimen = original("a", return_special_tokens_mask=True)
-        tokens, is_special = specimen["input_ids"], specimen["special_tokens_mask"]
-        # The tokenizer's own tokens around a text, such as [CLS] and [SEP].
-        self._before, self._after = tokens[: is_special.index(0)], tokens[len(tokens) - is_special[::-1].index(0) :]
-        self.tokenizer = PromptTokenizer(original)
-        network = _Pooling(_mode(pooling), normalizes, Prompt(Prefix([]), tokens))
-        self.weights = Weights(backbone, None, (), limit, causal=False, encoder=network)
+        self._cache: LRUCache[tuple[str, str], Options] = LRUCache(CACHE_BYTES, lambda o: min(o.size, CACHE_BYTES))
+        # Large requests are planned in threads.
+        self._lock = threading.Lock()
 
     def write(self, request: Request, gallery: Gallery | None) -> list[Plan]:
-        """Writes the state alone, whatever the question."""
-        text = self._opening + as_text(request.state)
-        [tokens] = self.tokenizer.encode_user_text([text.lower() if self._lower_case else text])
-        return [Plan([Prompt(Prefix([]), self._before + tokens + self._after)])] * len(request.questions)
+        if (count := sum(len(question.options) for question in request.questions)) > REQUEST_OPTIONS:
+            raise UnsupportedRequestError(
+                f"The questions have {count} options in all, and a sentence encoder compares a state with at most "
+                f"{REQUEST_OPTIONS}. Ask fewer questions at once."
+            )
+        state, plans, total = self.alone([as_text(request.state)]), [], 0
+        for question in request.questions:
+            options = self._options(request.tenant, question) if question.kind == "choice" else None
+            check_total(total := total + (options.tokens if options else 0))
+            plans.append(Plan(state, options=options))
+        return plans
 
-
-@dataclass(frozen=True, slots=True)
-class _Pooling:
-    """How the tokens' hidden states become one vector."""
-
-    mode: str
-    normalizes: bool
-    example: Prompt
-
-    @property
-    def reading(self) -> list[Any]:
-        return [self.mode, self.normalizes]
-
-    def count_scores(self, marks: Marks) -> int:
-        return 0
-
-    def load(self, backbone: Backbone, dtype: str, device: str) -> torch.nn.Module:
-        return _Network(load(AutoModel, backbone, dtype, device), self)
-
-
-class _Network(torch.nn.Module):
-    def __init__(self, model: Any, pooling: _Pooling) -> None:
-        super().__init__()
-        self.model, self.pooling = model, pooling
-        self.only_first = partial(only_first, 1, last_feed_forward(model) if pooling.mode == "cls" else None)
-
-    def forward(self, tokens: Tensor, mask: Tensor, marks: Tensor, positions_read: Tensor) -> tuple[Tensor, Tensor]:
-        with self.only_first():
-            hidden = self.model(input_ids=tokens, attention_mask=mask).last_hidden_state.float()
-        match self.pooling.mode:
-            case "mean":
-                pooled = mean_of_tokens(hidden, mask)
-            case "max":
-                pooled = hidden.masked_fill(mask[..., None] == 0, -torch.inf).amax(1)
-            case "cls":
-                pooled = hidden[:, 0]
-            case _:
-                pooled = at_positions(hidden, mask.sum(1, keepdim=True) - 1)[:, 0]
-        # It has no scores, so the marks stand in for them.
-        return torch.nn.functional.normalize(pooled) if self.pooling.normalizes else pooled, marks.float()
+    def _options(self, tenant: str, question: Question) -> Options:
+        """Tenants share no entry, or one could tell from an answer's time what another has asked."""
+        with self._lock:
+            if known := self._cache.get(key := (tenant, question.sha256)):
+                return known
+        prompts, limit = self.alone(option_texts(question)), self.weights.context_limit
+        for name, prompt in zip(question.options, prompts, strict=True):
+            if len(prompt) > limit:
+                raise TooLongError(
+                    f"Option {name[:80]!r} of question {question.name!r} needs {len(prompt)} tokens, but this model's "
+                    f"maximum context length is {limit}. Shorten its description."
+                )
+        with self._lock:
+            return self._cache.setdefault(key, Options(prompts, self.weights.backbone.hidden_size))
 
 
 def _modules(source: Source) -> tuple[str, bool]:

@@ -17,6 +17,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from sayso.core.decision import MAX_OPTIONS, MAX_TOKENS
 from sayso.errors import TooLongError, UnsupportedRequestError, one_line
+from sayso.runtime.checkpoint.notes import Note
 from sayso.runtime.checkpoint.source import Source, is_commit
 from sayso.runtime.formats.prompts.encoder import Encode, Encoder, RememberingEncoder
 from sayso.runtime.prompts import Images, Prefix
@@ -285,10 +286,12 @@ def prepend_images(images: Images, parts: Sequence[Part], replaced: Sequence[int
 
 
 def load_tokenizer(source: Source) -> Any:
-    from transformers import AutoTokenizer
+    import transformers
 
+    note = Note(source, "the tokenizer's class")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+        loader = getattr(transformers, note.read() or "AutoTokenizer")
+        tokenizer = loader.from_pretrained(source.folder, trust_remote_code=False)
     except Exception as error:
         raise source.refuse("tokenizer.json", f"the tokenizer cannot be loaded ({one_line(error)})") from error
     if not hasattr(tokenizer, "backend_tokenizer"):
@@ -299,6 +302,7 @@ def load_tokenizer(source: Source) -> Any:
         raise source.refuse(
             "tokenizer.json", f"the model has no vocabulary. Add this file, or {' and '.join(names) or 'its like'}"
         )
+    note.write(type(tokenizer).__name__)
     return tokenizer
 
 
