@@ -49,9 +49,9 @@ def own_copy(content: T) -> T:
 def is_made_up(name: str, kind: Kind) -> bool:
     """Says whether a dialect gives this name to questions that have none. Many different questions share such a name.
 
-    JEV's dialect names a question after its kind, and OpenAI's after its position.
+    JEV's dialect names a question after its kind, and OpenAI's and the reranking one after its position.
     """
-    return name == kind or bool(re.fullmatch(r"questions\[\d+\]", name))
+    return name == kind or bool(re.fullmatch(r"(questions|documents)\[\d+\]", name))
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from sayso.server.body.reading import Bodies
 from sayso.server.catalog import listing
 from sayso.server.catalog.catalog import Catalog
 from sayso.server.decision_log.writer import DecisionLog
-from sayso.server.dialects import decide, openai, systemone, systemone_batch
+from sayso.server.dialects import decide, openai, rerank, systemone, systemone_batch
 from sayso.server.dialects.openai_request import DecisionsRequest
 from sayso.server.errors import ErrorBody, respond
 from sayso.server.handler import EXPOSED_HEADERS, RequestHandler
@@ -62,7 +62,7 @@ def create_app(
         keys.reloader.watch()
     guards = [Depends(_Guard(keys))] if keys else []
     handler = RequestHandler(catalog, settings, _decision_log(settings, record))
-    for dialect in (systemone, systemone_batch, openai, decide, feedback):
+    for dialect in (systemone, systemone_batch, openai, decide, rerank, feedback):
         app.include_router(dialect.routes(handler), dependencies=guards)
     app.include_router(listing.routes(catalog, settings), dependencies=guards)
     if settings.features_route:
@@ -143,7 +143,8 @@ def _shorten(app: FastAPI) -> None:
 
 def _with_request_schemas(document: dict[str, Any]) -> dict[str, Any]:
     system_one = SystemOneRequest, StateRequest, systemone_batch.BatchRequest
-    for request in (*system_one, DecisionsRequest, decide.DecideRequest, decide.WarmRequest, feedback.FeedbackRequest):
+    others = DecisionsRequest, decide.DecideRequest, decide.WarmRequest, rerank.RerankRequest
+    for request in (*system_one, *others, feedback.FeedbackRequest):
         schema = request.model_json_schema(ref_template="#/components/schemas/{model}")
         document["components"]["schemas"] |= {**schema.pop("$defs", {}), schema["title"]: schema}
     return document
