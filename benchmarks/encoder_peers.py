@@ -15,7 +15,8 @@ from threadpoolctl import ThreadpoolController
 from tokenizers import Tokenizer
 
 from benchmarks.encoders import Task
-from sayso.core.decision import Question, Request
+from sayso.core.decision import Request
+from sayso.core.questions import parse_questions
 from sayso.operation.settings import ModelSettings
 from sayso.runtime.engines import hardware
 from sayso.runtime.engines.transformers.graph import openvino
@@ -113,11 +114,7 @@ class Peer:
         [file] = task.model.glob("**/tokenizer.json")
         self._tokenizer = Tokenizer.from_file(str(file))
         self._tokenizer.no_padding()
-        questions = tuple(
-            Question(name, each["type"], each.get("instructions"), each.get("criteria", {"false": None, "true": None}))
-            for name, each in task.questions.items()
-        )
-        self._plans, longer = (checkpoint.plans(Request(state, questions)) for state in ("a", "a a"))
+        self._plans, longer = (checkpoint.plans(_request(task, state)) for state in ("a", "a a"))
         prompts = ([prompt for plan in plans for prompt in plan.prompts] for plans in (self._plans, longer))
         self._frames = list(map(_frame, *prompts))
         self._fit = checkpoint.calibration.file.fits[0] if checkpoint.calibration else None
@@ -148,8 +145,17 @@ class Peer:
         rows, found = rows.reshape(len(states), len(self._frames), -1), []
         for plan in self._plans:
             own, rows = rows[:, : len(plan.prompts)].reshape(len(states), -1), rows[:, len(plan.prompts) :]
-            found.append(softmax(own[:, plan.columns] / plan.scale.temperature, axis=1))
+            # A column of None is a score of zero, which is added as the last.
+            if None in (columns := plan.columns):
+                own, columns = numpy.pad(own, ((0, 0), (0, 1))), [-1 if at is None else at for at in columns]
+            found.append(softmax(own[:, columns] / plan.scale.temperature, axis=1))
         return found
+
+
+def _request(task: Task, state: str) -> Request:
+    if task.query:
+        return Request(task.query, parse_questions(task.asked([state])))
+    return Request(state, parse_questions(task.questions))
 
 
 def _frame(short: Prompt, long: Prompt) -> Callable[[list[int]], Prompt]:

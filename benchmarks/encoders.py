@@ -17,9 +17,12 @@ from benchmarks.setup import Setup, log
 from sayso import Decider, Decision
 from sayso.bench.workloads import WORDS
 from tests import head_families, releases
+from tests.head_families import CLASSIFIER, RERANKER
+from tests.oracle import vector
 
 NLI = "MoritzLaurer/deberta-v3-xsmall-zeroshot-v1.1-all-33"
 OPTIONS = 77
+SENTIMENT = {"type": "choice", "criteria": {"NEGATIVE": None, "POSITIVE": None}}
 TEAMS = ["billing", "shipping", "sales"]
 TEAM = {"type": "choice", "criteria": dict.fromkeys(TEAMS)}
 LAYA_QUESTIONS = {
@@ -41,6 +44,12 @@ class Task:
     # The states of one call in bulk.
     bulk: int
     calibration: Path | None = None
+    # With a query, the states are documents, and one request ranks them all.
+    query: str | None = None
+
+    def asked(self, states: list[str]) -> dict[str, dict]:
+        """Returns the questions about the query."""
+        return {str(at): {"type": "noul", "instructions": document} for at, document in enumerate(states)}
 
 
 def of_words(count: int, piece: int) -> list[str]:
@@ -73,11 +82,26 @@ def _learned(setup: Setup, folder: Path) -> Task:
     return Task(model, {stored["question"]: question}, states, 1024, folder / "fits.json")
 
 
+def _saved(name: str, folder: Path) -> Path:
+    """The peers read tokenizer.json, which not every repository has."""
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    for loader in (AutoModelForSequenceClassification, AutoTokenizer):
+        loader.from_pretrained(name).save_pretrained(folder / "model")
+    return folder / "model"
+
+
 TASKS: dict[str, Callable[[Setup, Path], Task]] = {
     f"all-MiniLM-L6-v2, a learned choice of {OPTIONS}": _learned,
     "DeBERTa-v3-xsmall, a choice of 3": lambda *_: Task(releases.download(NLI), {"team": TEAM}, of_words, 32),
     "Laya on ModernBERT-base, two questions": lambda _, folder: Task(
         head_families.laya(folder / "laya"), LAYA_QUESTIONS, of_words, 16
+    ),
+    "DistilBERT for SST-2, its own classes": lambda _, folder: Task(
+        _saved(CLASSIFIER, folder), {"label": SENTIMENT}, of_words, 64
+    ),
+    "ms-marco-MiniLM-L6-v2, documents for one query": lambda _, folder: Task(
+        _saved(RERANKER, folder), {}, of_words, 128, query="When will my order be refunded?"
     ),
 }
 LOADS = ("one state", "in bulk")
@@ -92,6 +116,8 @@ def compare(task: Task, folder: Path, pace: ratios.Pace) -> Iterator[list[str]]:
         return count, ratios.timed(lambda: [answer(states[at : at + each]) for at in range(0, count, each)])
 
     def ours(states: list[str]) -> list[Decision]:
+        if task.query:
+            return [decider.decide(task.query, task.asked(states))]
         if len(states) == 1:
             return [decider.decide(states[0], task.questions)]
         found = decider.decide_many(states, task.questions)
@@ -101,7 +127,8 @@ def compare(task: Task, folder: Path, pace: ratios.Pace) -> Iterator[list[str]]:
 
     with Decider(task.model, calibration=task.calibration and str(task.calibration)) as decider:
         peers, states = encoder_peers.build(task, folder), task.states(8, -1)
-        expected = [list(next(iter(each.answers.values())).probabilities.values()) for each in ours(states)]
+        answers = [list(each.answers.values()) for each in ours(states)]
+        expected = list(map(vector, answers[0] if task.query else [first for first, *_ in answers]))
         if (gap := numpy.abs(peers[0][0](states)[0] - expected).mean()) > 0.02:
             raise SystemExit(f"The first peer's probabilities differ from Sayso's by {gap:.2f}.")
         for count, each in ((task.bulk // 8, 1), (task.bulk, task.bulk)):
