@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 
 from sayso.core.decision import KINDS
 from sayso.errors import one_line
+from sayso.runtime.checkpoint.head import HeadFile
 from sayso.runtime.checkpoint.source import Source
 from sayso.runtime.formats.prompts.tokenizer import PromptTokenizer
 
@@ -39,6 +40,16 @@ def check_tensors(source: Source, file: str, tensors: object, shapes: Mapping[st
             raise source.refuse(file, f"should hold {name} with the shape {shape}")
         if not found[name].isfinite().all():
             raise source.refuse(file, f"{name} holds numbers that are not finite")
+
+
+def read_head(source: Source, name: str, shape: tuple[int, int], *, with_bias: bool) -> HeadFile:
+    """`with_bias` allows a bias beside the rows, for a format that applies it from another file."""
+    source.fetch([name])
+    tensors = read_tensors(source, [source.folder / name])
+    if with_bias:
+        tensors.pop("bias", None)
+    check_tensors(source, name, tensors, {"weight": shape})
+    return HeadFile(source.folder / name)
 
 
 def is_number(value: object) -> bool:

@@ -3,10 +3,9 @@
 from sayso.runtime.checkpoint import Weights, adapter
 from sayso.runtime.checkpoint.backbone import CONFIG as MODEL_CONFIG
 from sayso.runtime.checkpoint.backbone import read_backbone
-from sayso.runtime.checkpoint.head import read_head
 from sayso.runtime.formats import table
 from sayso.runtime.formats.prompts import bare
-from sayso.runtime.formats.release import Config
+from sayso.runtime.formats.release import Config, read_head
 
 CONFIG = "decision.json"
 ADAPTER = "peft"
@@ -44,6 +43,6 @@ class Bonsai(bare.Bare):
             # A remote server loads its own adapter, which includes the head.
             lora = adapter.ELSEWHERE if is_remote else adapter.read_adapter(source, ADAPTER, backbone)
             if config.get("head", True) and not is_remote:
-                head = read_head(source, HEAD, self.labels, backbone, with_bias=True)
+                head = read_head(source, HEAD, (len(self.labels), backbone.hidden_size), with_bias=True)
         limit = self.context_limit(backbone)
         self.weights = Weights(backbone, lora, self.labels, limit, head, self.open_processor(backbone))

@@ -3,10 +3,9 @@
 from sayso.runtime.checkpoint import Weights, manifest
 from sayso.runtime.checkpoint.backbone import BARE, read_backbone
 from sayso.runtime.checkpoint.backbone import CONFIG as MODEL_CONFIG
-from sayso.runtime.checkpoint.head import read_head
 from sayso.runtime.formats.prompts.chat import ChatTokenizer
 from sayso.runtime.formats.prompts.code_readout import CONFIG, NEUTRAL, SYSTEM, CodeReadout
-from sayso.runtime.formats.release import Allowed, Config
+from sayso.runtime.formats.release import Allowed, Config, read_head
 
 READOUT = "readout.safetensors"
 _NON_CAUSAL = "noncausal_full_attention"
@@ -51,7 +50,7 @@ class Readout(CodeReadout):
             None,
             self.labels,
             self.context_limit(backbone, trained_limit),
-            head=read_head(source, READOUT, self.labels, backbone, with_bias=False),
+            head=read_head(source, READOUT, (len(self.labels), backbone.hidden_size), with_bias=False),
             processor=self.open_processor(backbone, self.tokenizer.check_images, {"size": size}),
             causal=config.get("attention_mode") != _NON_CAUSAL,
         )
