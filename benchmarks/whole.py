@@ -20,8 +20,8 @@ class WholePrompts:
     def prompts(self, request: Request) -> list[tuple[list[int], tuple[int, ...]]]:
         """Each question's tokens and labels."""
         prompts = []
-        for wording in map(self.checkpoint.writer.word, request.questions):
-            user = self.checkpoint.writer.tokenizer.message(as_text(request.state), wording.text)
+        for wording in map(self.checkpoint.family.word, request.questions):
+            user = self.checkpoint.family.tokenizer.message(as_text(request.state), wording.text)
             messages = [{"role": "system", "content": instruct.SYSTEM}, {"role": "user", "content": user}]
             text = self._tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=True, enable_thinking=False

@@ -216,7 +216,7 @@ def test_the_parts_of_the_start_that_only_a_gpu_runs_pass_and_use_the_cache(subj
     assert set(counts) == compiled
 
     with mock.patch.object(engine, "record_request") as note:
-        run(cache_check.check(engine, checkpoint.weights, checkpoint.writer.tokenizer, engine._llm.vllm_config, "cuda"))
+        run(cache_check.check(engine, checkpoint.weights, checkpoint.family.tokenizer, engine._llm.vllm_config, "cuda"))
     block, unit = engine.block_size, engine.snapshot_unit or engine.block_size
     hits = {cached_tokens for _, cached_tokens in (call.args for call in note.call_args_list)}
     # A state that grows across a block's end takes one step, so it leaves no snapshot at that end.
