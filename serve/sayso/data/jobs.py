@@ -77,6 +77,8 @@ class _Answers:
         # Where no hash is known beforehand, the server and the name of its model or route stand for one.
         self._scope = documents.digest(str(self._mark) if has_hash else pinned.identity.model_dump())[:16]
         self._witnessed: set[str] = set()
+        self._questions: object = None
+        self._digest = ""
 
     def count(self) -> int:
         return self._store.count(self._scope)
@@ -85,8 +87,11 @@ class _Answers:
         self._store.delete(self._scope)
 
     def key(self, body: Body) -> str:
-        # The body is not checked yet, and may hold a number that strict JSON has no room for.
-        return self._scope + hashlib.sha256(json.dumps(body).encode()).hexdigest()[:32]
+        # Most rows share one map of questions, which is far longer than a state.
+        if body["questions"] is not self._questions:
+            self._questions, self._digest = body["questions"], documents.digest(body["questions"])
+        # The state is not checked yet, and may hold a number that strict JSON has no room for.
+        return self._scope + hashlib.sha256(json.dumps({**body, "questions": self._digest}).encode()).hexdigest()[:32]
 
     def get(self, key: str) -> Decision | None:
         if not (stored := self._store.get(key)):

@@ -1,5 +1,6 @@
 """A run: one model's answers to a suite. It holds no state's text."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from sayso.core.answers import Decision
 from sayso.core.arguments import argument
 from sayso.core.decision import Kind, Question
 from sayso.data.identity import Identity
-from sayso.data.jobs import PinnedDecider, decide_rows, probabilities
+from sayso.data.jobs import Body, PinnedDecider, decide_rows, probabilities
 from sayso.data.store import open_store
 from sayso.data.suites.suite import Case, Part, Suite
 from sayso.errors import DataError, SaysoError
@@ -64,8 +65,10 @@ class RowRecord(documents.Record):
     error: str | None = None
 
     def line(self, header: Header) -> bytes:
-        fields = self.model_dump(exclude_defaults=True)
-        return documents.line(fields | {"check": documents.digest([header.suite_sha256, fields])[:16]})
+        # Writing the probabilities is most of a run's own cost, so the check is taken of that same text.
+        text = documents.line(self.model_dump(exclude_defaults=True)).rstrip()
+        check = hashlib.sha256(b'["%b", %b]\n' % (header.suite_sha256.encode(), text)).hexdigest()[:16]
+        return b'%b, "check": "%b"}\n' % (text.removesuffix(b"}"), check.encode())
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,19 +128,32 @@ def run_suite(pinned: PinnedDecider, suite: Suite, folder: Path | None = None) -
         earlier = _begin(folder, header, suite.mode) if folder else {}
         # A row in the run does not say which of a route's models made it, or with which fits. The store does.
         done = {index: row for index, row in earlier.items() if pinned.origin and not row.error}
-        waiting = ((case, case.request) for case in suite.cases() if case.index not in done)
-        for case, result in decide_rows(pinned, waiting, suite.size, store, finished=len(done)):
+        indexes, counts, common = list[int](), Counter[str](), dict[str, Asked]()
+
+        def waiting() -> Iterator[tuple[Case, Body]]:
+            for case in suite.cases():
+                indexes.append(case.index)
+                for question in case.questions if case.labels else ():
+                    counts[question.sha256] += 1
+                    if counts[question.sha256] == FEWEST_ROWS:
+                        common[question.sha256] = Asked(instructions=question.instructions, options=question.options)
+                if case.index not in done:
+                    yield case, case.request
+                else:
+                    # The rows of an earlier version gain their hashes here.
+                    done[case.index] = done[case.index].model_copy(update={"state_sha256": case.state_sha256})
+
+        for case, result in decide_rows(pinned, waiting(), suite.size, store, finished=len(done)):
             done[case.index] = _record(case, result)
-        # The rows of an earlier version gain their hashes here.
-        outcomes = [done[case.index].model_copy(update={"state_sha256": case.state_sha256}) for case in suite.cases()]
-        header = header.model_copy(update={"finished": True, "questions": _common_questions(suite)})
+        outcomes = [done[index] for index in indexes]
+        header = header.model_copy(update={"finished": True, "questions": common})
         if not folder:
             return Run(None, header, outcomes, suite.mode)
         documents.write(folder / ROWS, (outcome.line(header) for outcome in outcomes), suite.mode)
         documents.write(folder / HEADER, [header.text()], suite.mode)
         if pinned.origin or not any(outcome.error for outcome in outcomes):
             store.discard()
-    return open_run(folder)
+    return Run(folder, header, outcomes, documents.mode_from(folder / HEADER, folder / ROWS))
 
 
 def _begin(folder: Path, header: Header, mode: int) -> dict[int, RowRecord]:
@@ -155,16 +171,6 @@ def _begin(folder: Path, header: Header, mode: int) -> dict[int, RowRecord]:
     return earlier
 
 
-def _common_questions(suite: Suite) -> dict[str, Asked]:
-    counts, common = Counter[str](), {}
-    for case in suite.cases():
-        for question, digest in zip(case.questions, case.wordings, strict=True) if case.labels else ():
-            counts[digest] += 1
-            if counts[digest] == FEWEST_ROWS:
-                common[digest] = Asked(instructions=question.instructions, options=question.options)
-    return common
-
-
 def ask_cases(pinned: PinnedDecider, cases: Iterable[Case], total: int, step: str = "Asking") -> Iterator[RowRecord]:
     """Yields what a run would hold for each case, and saves nothing."""
     with open_store(None, "answers") as store:
@@ -173,11 +179,11 @@ def ask_cases(pinned: PinnedDecider, cases: Iterable[Case], total: int, step: st
 
 
 def _record(case: Case, result: Decision | SaysoError) -> RowRecord:
-    def record(question: Question, digest: str) -> AnswerRecord:
+    def record(question: Question) -> AnswerRecord:
         answer = result.answers[question.name] if isinstance(result, Decision) else None
         return AnswerRecord(
             question=question.name,
-            question_sha256=digest,
+            question_sha256=question.sha256,
             type=question.kind,
             label=case.labels.get(question.name),
             probabilities=answer and probabilities(answer),
@@ -188,6 +194,5 @@ def _record(case: Case, result: Decision | SaysoError) -> RowRecord:
         )
 
     error = str(result) if isinstance(result, SaysoError) else None
-    return RowRecord(
-        index=case.index, part=case.part, answers=list(map(record, case.questions, case.wordings)), error=error
-    )
+    records = list(map(record, case.questions))
+    return RowRecord(index=case.index, part=case.part, state_sha256=case.state_sha256, answers=records, error=error)
