@@ -137,7 +137,7 @@ async def test_states_that_were_not_logged_are_found_in_the_users_file_and_can_b
     notes = invoke("suite build log --states tickets.csv --text body --question questions.json -o suite", "stderr")
     assert "does not have their state: 3" in notes and set(cases()) == {json.dumps(s.strip()) for s in states[1:]}
     logged = {answer.question_sha256 for answer in decisions()[0].answers.values()}
-    assert all(set(case.wordings) == logged for case in cases().values())
+    assert all({each.sha256 for each in case.questions} == logged for case in cases().values())
     scored = await asyncio.to_thread(invoke, f"eval suite --model {jade_llama} --engine transformers --json")
     assert [question["question"] for question in json.loads(scored)["questions"]] == list(QUESTIONS)
 

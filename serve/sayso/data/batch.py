@@ -38,9 +38,6 @@ class Batch:
     kept: writers.Types
     size: int
 
-    def worded(self, decider: BaseDecider) -> "Batch":
-        return replace(self, questions=worded(self.questions, decider))
-
     def columns(self, pinned: PinnedDecider | None = None) -> Columns:
         """Nothing says beforehand whether a route's models have thresholds, so its answers always get room for them."""
         is_route = bool(pinned and not pinned.origin)
@@ -110,7 +107,7 @@ def prepare(
 
 def write(batch: Batch, pinned: PinnedDecider, path: Path) -> int:
     """Decides a file's rows into a new file at `path`. Returns the number of rows that failed."""
-    batch = batch.worded(pinned.decider)
+    batch = replace(batch, questions=worded(batch.questions, pinned.decider))
     table, columns, failed = batch.table, batch.columns(pinned), 0
     assert isinstance(table, Table)
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from sayso.client.base import BaseDecider
 from sayso.core.typed import QuestionMap, questions_of
-from sayso.data.batch import survey
+from sayso.data.batch import survey, worded
 from sayso.data.jobs import PinnedDecider, Progress
 from sayso.data.store import open_store
 from sayso.data.tables import cells, writers
@@ -45,7 +45,7 @@ def decide_table(
     source = table.frame.rename({name: str(name) for name in table.frame.columns})
     kept = Wanted(source.columns if keep_columns else list(batch.kept)).find(source.columns, None)
     pinned = PinnedDecider.of(decider, concurrency, progress)
-    batch = dataclasses.replace(batch.worded(decider), kept={})
+    batch = dataclasses.replace(batch, questions=worded(asked, decider), kept={})
     columns = batch.columns(pinned)
     types = dataclasses.replace(columns, kept=dict.fromkeys(kept, "null")).types()
     own = {name: kind for name, kind in types.items() if name not in kept}

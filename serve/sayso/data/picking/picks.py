@@ -20,7 +20,7 @@ from sayso.data.picking.pool import Candidate
 from sayso.data.suites.suite import Notes, Suite, as_suite
 from sayso.data.tables import cells, picked, writers
 from sayso.data.tables.header import fold
-from sayso.data.tables.table import BaseTable, Frame, Table, is_folder, is_path, listed
+from sayso.data.tables.table import BaseTable, Frame, is_folder, is_path, listed, open_table
 from sayso.errors import DataError, SettingsError
 
 DEFAULT_RANDOM_SHARE = 0.15
@@ -158,12 +158,12 @@ class Round:
         source = states if is_log else data
         if not is_path(source) and set(reading) != {None}:
             raise SettingsError("An encoding, a sheet, a header's line and quoting are for a file of rows.")
-        table = Table(Path(source), *reading) if is_path(source) else None if source is None else Frame(source)
-        if is_log:
+        table = None if is_log and source is None else open_table(source, reading)
+        if is_log or not table:
             wanted = next((each.saved or each for each in parse_questions(questions)), None) if questions else None
             found = pool.Audit(Path(data), tenant, wanted, notes).candidates(seed, table, columns)
         else:
-            found = pool.sample(pool.of_table(table or Frame(data), columns, listed(ids), notes.rows_left_out), seed)
+            found = pool.sample(pool.of_table(table, columns, listed(ids), notes.rows_left_out), seed)
         skipped = {each.key for given in _as_list(skip) for each in _skipped(given, columns)}
         if not (candidates := [each for each in found if each.key not in skipped]):
             why = [f"All are among those to {argument('skip')}."] if found else notes.lines()
@@ -218,4 +218,4 @@ def _skipped(given: Any, text: Sequence[str]) -> Iterator[Candidate]:
     if isinstance(given, Suite) or is_folder(given):
         return pool.of_suite(as_suite(given))
     source = given.to_frame() if isinstance(given, Picks) else given
-    return pool.of_table(Table(Path(source)) if is_path(source) else Frame(source), text, (), Counter())
+    return pool.of_table(open_table(source), text, (), Counter())

@@ -107,8 +107,7 @@ class Audit:
         for line, name, answer in self._answers(damages := list[str]()):
             if (key := (line.tenant or "", name)) not in newest or line.time >= newest[key][0].time:
                 newest[key] = line, answer
-        if damages:
-            self.notes.warnings.append(f"Damaged lines that were skipped: {len(damages):,}. The first: {damages[0]}")
+        self.notes.warnings += feedback.damage_notes(damages)
         if not newest:
             whose = "answer" if self.question is None and self.tenant is None else "such answer"
             raise DataError(

@@ -19,7 +19,7 @@ from sayso.data.suites.reading import Labelled
 from sayso.data.suites.suite import JOINED, QUESTIONS, TEMPORARY, Notes, Suite
 from sayso.data.tables import cells
 from sayso.data.tables.header import fold
-from sayso.data.tables.table import BaseTable, Frame, Table, is_folder, is_path, listed
+from sayso.data.tables.table import BaseTable, Table, is_folder, is_path, listed, open_table
 from sayso.errors import SettingsError
 
 QuestionSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -70,12 +70,8 @@ def build_suite(
     logs = [Path(each) for each in given if is_folder(each)]
     columns, has_states = listed(text) or ["text"], states is not None
     reading = (encoding, sheet, header_line, quoting)
-
-    def opened(source: Any, name: str) -> BaseTable:
-        return Table(Path(source), *reading) if is_path(source) else Frame(source, name)
-
     tables = [
-        opened(each, f"Frame {number}" if len(given) > 1 else "The frame")
+        open_table(each, reading, f"Frame {number}" if len(given) > 1 else "The frame")
         for number, each in enumerate(given, 1)
         if not is_folder(each)
     ]
@@ -112,7 +108,9 @@ def build_suite(
     own = None
     if has_states:
         asked = labelled.questions if labelled else cells.checked(*_unchecked(questions)) if questions else None
-        own = feedback.States(opened(states, "The frame of states"), columns, parse_questions(asked) if asked else ())
+        own = feedback.States(
+            open_table(states, reading, "The frame of states"), columns, parse_questions(asked) if asked else ()
+        )
     with documents.named(Path(tempfile.gettempdir())):
         folder = Path(tempfile.mkdtemp(prefix=TEMPORARY))
     try:

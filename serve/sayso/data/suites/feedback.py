@@ -59,6 +59,10 @@ class States:
             yield from ((found, state) for key in keys if (found := lines.state_hash(key, state)) in hashes)
 
 
+def damage_notes(damages: Sequence[str]) -> list[str]:
+    return [f"Damaged lines that were skipped: {len(damages):,}.", *damages[:_DAMAGED_SHOWN]] if damages else []
+
+
 def no_state(has_table: bool) -> str:
     """Says why a logged decision cannot be used."""
     states = argument("states")
@@ -89,8 +93,7 @@ class Join:
     # Of the labels that were used, those whose answer had a threshold and was acted on, and was not.
     acted: int = 0
     referred: int = 0
-    # The number of lines that could not be read, and what is wrong with the first few.
-    damaged: int = 0
+    # What is wrong with each line that could not be read.
     damages: list[str] = field(default_factory=list)
 
     def write(self, path: Path) -> None:
@@ -105,7 +108,7 @@ class Join:
                     each | {"questions": self.options.widened(each["questions"])} for each in map(json.loads, file)
                 )
                 documents.write(path, map(documents.line, widened), mode)
-        self.notes.warnings += self._damage()
+        self.notes.warnings += damage_notes(self.damages)
         if not path.stat().st_size:
             raise DataError(f"{self._name}: no label can be used. {' '.join(self.notes.lines())}".strip())
         if self.referred and not self.acted:
@@ -117,9 +120,6 @@ class Join:
     @property
     def _name(self) -> str:
         return " or ".join(map(str, self.folders))
-
-    def _damage(self) -> list[str]:
-        return [f"Damaged lines that were skipped: {self.damaged:,}.", *self.damages] if self.damaged else []
 
     def _requests(self) -> Iterator[bytes]:
         feedback = self._feedback()
@@ -157,11 +157,6 @@ class Join:
             return None
         return text
 
-    def _skip(self, damage: str) -> None:
-        self.damaged += 1
-        if len(self.damages) < _DAMAGED_SHOWN:
-            self.damages.append(damage)
-
     def _leave_out(self, count: int, reason: str) -> None:
         if count:
             self.notes.labels_left_out[reason] += count
@@ -180,10 +175,10 @@ class Join:
 
     def _feedback(self) -> dict[_Id, dict[str, Label]]:
         """Returns the tenant's labels. Of two for one question, the later wins, whichever gateway took it."""
-        found = [line for folder in self.folders for line in lines.read(folder, FeedbackLine, self._skip)]
+        found = [line for folder in self.folders for line in lines.read(folder, FeedbackLine, self.damages.append)]
         tenants = sorted({line.tenant or "" for line in found})
         if not found:
-            advice = " ".join(self._damage()) or "It should be a server's decision_log folder."
+            advice = " ".join(damage_notes(self.damages)) or "It should be a server's decision_log folder."
             raise DataError(f"{self._name} has no feedback. {advice}")
         if self.tenant is None and len(tenants) == 1:
             self.tenant = tenants[0]
@@ -198,7 +193,9 @@ class Join:
 
     def _decisions(self, feedback: dict[_Id, dict[str, Label]]) -> Iterator[tuple[DecisionLine, dict[str, Label]]]:
         """Yields the tenant's decisions that have labels, and takes those out of `feedback`."""
-        for decision in (line for folder in self.folders for line in lines.read(folder, DecisionLine, self._skip)):
+        for decision in (
+            line for folder in self.folders for line in lines.read(folder, DecisionLine, self.damages.append)
+        ):
             if (decision.tenant or "") != self.tenant:
                 continue
             if (labels := feedback.pop((decision.request_id, decision.index), None)) and decision.images:

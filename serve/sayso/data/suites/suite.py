@@ -78,11 +78,6 @@ class Case:
     labels: dict[str, str]
     questions: tuple[Question, ...]
 
-    @property
-    def wordings(self) -> tuple[str, ...]:
-        """The hash of each question."""
-        return tuple(question.sha256 for question in self.questions)
-
     def without_questions(self) -> dict[str, Any]:
         return without_questions(self.request)
 

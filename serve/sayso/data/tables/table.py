@@ -297,6 +297,11 @@ class Table(BaseTable):
         return True
 
 
+def open_table(source: Any, reading: Sequence[Any] = (), name: str = "The frame") -> BaseTable:
+    """Takes a frame or a file's path. `reading` holds the further arguments of a `Table`."""
+    return Table(Path(source), *reading) if is_path(source) else Frame(source, name)
+
+
 def is_path(value: object) -> bool:
     return isinstance(value, str | os.PathLike)
 
