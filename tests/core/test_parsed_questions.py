@@ -25,6 +25,12 @@ def test_a_question_that_comes_again_is_the_same_object_except_for_another_tenan
     assert parsed("acme") is parsed("acme") is not parsed("other")
 
 
+def test_only_a_question_that_comes_again_is_hashed_and_its_hash_travels_with_it():
+    questions = choice({"twice": None, "b": "B"})
+    expected = documents.digest(["choice", None, questions["q"]["criteria"]]).encode()
+    assert [expected in pickle.dumps(parse_questions(questions)) for _ in range(2)] == [False, True]
+
+
 def test_the_order_of_keys_and_the_types_of_values_tell_questions_apart():
     alike = [{"a": {"n": n}, "b": None} for n in (1, 1.0, True, "1")]
     alike += [{"b": None, "a": {"n": 1}}, {"a": {"n": 1, "m": 2}, "b": None}, {"a": {"m": 2, "n": 1}, "b": None}]

@@ -191,3 +191,13 @@ def test_decide_many_answers_in_order_and_leaves_each_error_in_its_place(decider
 def test_decide_many_raises_for_states_that_are_no_list_or_bad_questions(decider, states, questions):
     with pytest.raises(InvalidRequestError):
         decider.decide_many(states, questions)
+
+
+def test_decide_each_hands_like_rows_over_together_and_asks_again_for_one_that_fails(decider, monkeypatch):
+    sizes, decide = [], decider._replica.decide
+    monkeypatch.setattr(decider._replica, "decide", lambda rows, time: sizes.append(len(rows)) or decide(rows, time))
+    rows = [{"state": state, "questions": {"q": samples.noul()}} for state in ("A box.", "box " * 9000, "A jug.")]
+    rows.append({"state": "A box.", "questions": {"other": samples.noul()}})
+    found = list(decider.decide_each(rows, concurrency=8))
+    assert [type(each) for each in found] == [Decision, TooLongError, Decision, Decision]
+    assert list(found[3].answers) == ["other"] and sorted(sizes) == [1, 1, 3]
