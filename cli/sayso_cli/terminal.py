@@ -89,7 +89,8 @@ class Steps:
 
     def _beat(self) -> None:
         while not self._ended.wait(_HEARTBEAT_SECONDS):
-            self._log()
+            if self._step:
+                self._log()
 
     def __enter__(self) -> Self:
         if self._bars.disable:

@@ -131,9 +131,20 @@ def decide_rows(
     """
     answers = _Answers(pinned, store)
     pinned.progress(step, kept := min(finished + answers.count(), total), total)
-    for done, found in enumerate(_in_order(pinned, iter(rows), answers), finished + 1):
+    unreadable: list[DataError] = []
+
+    def readable() -> Iterator[tuple[T, Body | SaysoError]]:
+        """Rows are read ahead, and those that are in flight when the input fails are still worth keeping."""
+        try:
+            yield from rows
+        except DataError as error:
+            unreadable.append(error)
+
+    for done, found in enumerate(_in_order(pinned, readable(), answers), finished + 1):
         yield found
         pinned.progress(step, max(done, kept), total)
+    if unreadable:
+        raise unreadable[0]
     if not pinned.origin and isinstance(pinned.decider, Client) and has_other_route(pinned.decider, pinned.identity):
         # Nothing tells the old route's answers from the new one's, so none may be used again.
         answers.forget()
