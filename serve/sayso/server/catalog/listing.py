@@ -1,4 +1,4 @@
-"""`GET /v1/models`, and the router of both lists."""
+"""`GET /v1/models` and `GET /v1/questions`."""
 
 import asyncio
 from collections.abc import Sequence
@@ -9,8 +9,9 @@ from pydantic import BaseModel, Field
 
 from sayso.core.answers import is_absent
 from sayso.core.decision import Provenance
+from sayso.core.saved import SavedQuestion
+from sayso.errors import SaysoError
 from sayso.operation.settings import Settings
-from sayso.server.catalog import questions
 from sayso.server.catalog.catalog import Catalog, Status
 from sayso.server.catalog.routes import Route
 from sayso.server.errors import ErrorBody
@@ -41,6 +42,10 @@ class ModelList(BaseModel):
     data: list[OpenAIModel]
 
 
+class QuestionList(BaseModel):
+    questions: list[SavedQuestion]
+
+
 def _card(name: str, provenance: Provenance | None, aliases: list[str]) -> ModelCard:
     description, date = "No replica of this model has been heard from.", ""
     if provenance:
@@ -66,14 +71,37 @@ async def _catalog_cards(catalog: Catalog, names: Sequence[str], aliases: list[s
     return cards
 
 
-def routes(catalog: Catalog, settings: Settings) -> APIRouter:
-    router = questions.routes(catalog)
+async def _questions(catalog: Catalog, names: Sequence[str]) -> list[SavedQuestion]:
+    """A model that is down lists nothing. That is an error only if all of them are."""
+    answering = [(name, model) for name in names for model in catalog.routes[name].answering]
+    models = {model for _, model in answering}
+    found = await asyncio.gather(*map(catalog.questions, models), return_exceptions=True)
+    saved, listed = dict(zip(models, found, strict=True)), dict[tuple[str, str], SavedQuestion]()
+    for name, model in answering:
+        if not isinstance(own := saved[model], BaseException):
+            for question in own:
+                listed.setdefault((name, question.name), question.model_copy(update={"model": name}))
+        elif not isinstance(own, SaysoError) or all(isinstance(each, SaysoError) for each in found):
+            raise own
+    return list(listed.values())
 
-    @router.get("/v1/models", summary="Describe the served models and routes", responses={503: {"model": ErrorBody}})
+
+def routes(catalog: Catalog, settings: Settings) -> APIRouter:
+    router = APIRouter(responses={503: {"model": ErrorBody}})
+
+    def names_for(http: Request, model: str | None) -> list[str]:
+        key = exchange(http.scope).key
+        return catalog.names_for(key) if model is None else [catalog.find(model, key)[0]]
+
+    @router.get("/v1/questions", summary="List the saved questions")
+    async def questions(http: Request, model: str | None = None) -> QuestionList:
+        """It lists them for each model and route that the key may ask, or only for `model`."""
+        return QuestionList(questions=await _questions(catalog, names_for(http, model)))
+
+    @router.get("/v1/models", summary="Describe the served models and routes")
     async def models(http: Request, model: str | None = None) -> ModelList:
         """With `model`, only what a request with that `model` would reach is listed."""
-        key = exchange(http.scope).key
-        names = catalog.names_for(key) if model is None else [catalog.find(model, key)[0]]
+        names = names_for(http, model)
         if settings.models:
             cards = await _catalog_cards(catalog, names, settings.aliases)
         else:

@@ -17,15 +17,18 @@ from sayso.server.handler import RequestHandler, documented, reply
 from sayso.server.observe import exchange
 
 
-class PredicateResult(BaseModel):
-    type: Literal["predicate"] = "predicate"
+class _Result(BaseModel):
     name: str | None
-    probability: float
     x_fit: FitName = None
     x_fit_id: FitId = None
     x_act: Act = None
     x_refer: Refer = None
     x_model: ModelName = None
+
+
+class PredicateResult(_Result):
+    type: Literal["predicate"] = "predicate"
+    probability: float
 
 
 class ChoiceProbability(BaseModel):
@@ -33,17 +36,11 @@ class ChoiceProbability(BaseModel):
     probability: float
 
 
-class ChoiceResult(BaseModel):
+class ChoiceResult(_Result):
     type: Literal["choice"] = "choice"
-    name: str | None
     choice: bool | str
     confidence: float
     probabilities: list[ChoiceProbability]
-    x_fit: FitName = None
-    x_fit_id: FitId = None
-    x_act: Act = None
-    x_refer: Refer = None
-    x_model: ModelName = None
 
 
 class LevelProbability(BaseModel):
@@ -52,17 +49,11 @@ class LevelProbability(BaseModel):
     probability: float
 
 
-class ScoreResult(BaseModel):
+class ScoreResult(_Result):
     type: Literal["score"] = "score"
-    name: str | None
     score: float
     confidence: float
     probabilities: list[LevelProbability]
-    x_fit: FitName = None
-    x_fit_id: FitId = None
-    x_act: Act = None
-    x_refer: Refer = None
-    x_model: ModelName = None
 
 
 class InputTokensDetails(BaseModel):
