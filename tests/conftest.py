@@ -32,6 +32,8 @@ settings.load_profile("seeded")
 HAS_VLLM = any(importlib.metadata.distributions(name="vllm"))
 # Every fixture that downloads or builds a model stands on one of these.
 MODEL_FIXTURES = {"smol", "smolvlm", "minilm", "llama", "hybrid", "jade_real_layout", "jade_large_logits", "release_of"}
+LARGE_GROUPS = dict.fromkeys(("server", "checkpoint", "engines"), "engines")
+LARGE_GROUPS |= dict.fromkeys(("e2e", "cluster", "helm"), "servers")
 NO_VLLM = "the tests on real vLLM are skipped; `make test` sets it up only on x86-64 Linux with a C++ compiler"
 
 
@@ -43,12 +45,13 @@ def applies(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items[:] = filter(applies, items)
-    # `make test` runs two lanes side by side, since starting an engine keeps only one core busy.
+    # `make test` runs two lanes side by side, since starting an engine keeps only one core busy. Each lane begins with
+    # one of the two large groups, and then takes small ones, so that they end together.
     for item in items:
         if MODEL_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.model)
-        is_engines = item.path.parent.name in ("server", "checkpoint", "engines")
-        item.add_marker(pytest.mark.xdist_group("engines" if is_engines else "others"))
+        folder = item.path.parent.name
+        item.add_marker(pytest.mark.xdist_group(LARGE_GROUPS.get(folder, folder)))
     if HAS_VLLM:
         return
     if os.environ.get("CI"):
