@@ -57,7 +57,8 @@ class Reloader:
             await asyncio.sleep(LOOK_SECONDS)
             seen, earlier = await loop.run_in_executor(thread, _version, self.source), seen
             is_due = self._refusal and time.monotonic() - self._tried_at > RETRY_SECONDS
-            if seen == earlier and (seen != self._tried or is_due):
+            # Another source may have been given while this one was looked at.
+            if seen == earlier and seen[0] == self.source and (seen != self._tried or is_due):
                 await self._try(seen)
                 if not self._refusal:
                     _LOG.warning("The new %s are now in use.", self.kind)
