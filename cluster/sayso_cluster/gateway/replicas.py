@@ -33,8 +33,8 @@ class Replicas:
         self._dispatcher = Dispatcher(self._deployment, self._send, record)
         self._provenance: Provenance | None = None
 
-    async def decide(self, requests: Sequence[Request], seconds: float | None) -> list[Outcome]:
-        return await batches.decide(self._dispatcher, requests, seconds or 0)
+    async def decide(self, requests: Sequence[Request], seconds: float) -> list[Outcome]:
+        return await batches.decide(self._dispatcher, requests, seconds)
 
     async def provenance(self) -> Provenance:
         """A replica is asked each time if there is one, because another revision may have replaced it."""

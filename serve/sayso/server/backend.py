@@ -18,7 +18,7 @@ class Health(BaseModel):
 
 
 class Backend(Protocol):
-    async def decide(self, requests: Sequence[Request], seconds: float | None) -> list[Outcome]:
+    async def decide(self, requests: Sequence[Request], seconds: float) -> list[Outcome]:
         """Answers requests that share their questions, or some of them, as far as it can in so many seconds.
 
         A state's error is in its place, and only one that all of the states would have is raised.

@@ -1,7 +1,5 @@
 """`POST /v1/features`: what `sayso learn` reads from a server. It is served only if the operator turns it on."""
 
-import dataclasses
-
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
@@ -26,7 +24,7 @@ def routes(handler: RequestHandler) -> APIRouter:
         if not handler.choose_route(http, query.model).model:
             raise UnsupportedRequestError("Features are one model's, so name a model and not a split or a cascade.")
         request = await query.with_images(handler.image_collector(), parts)
-        answered = await handler.decide(http, dataclasses.replace(request, operation="features"))
+        answered = await handler.decide(http, request)
         response = FeaturesResponse.model_construct(model=answered.model, features=list(answered.result.features))
         return reply(answered, response.model_dump_json())
 

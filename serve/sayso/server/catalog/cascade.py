@@ -19,7 +19,7 @@ _NO_READOUT = Readout([], [], 1.0, (), ())
 
 
 async def decide(
-    name: str, models: Sequence[Served], requests: Sequence[Request], seconds: float | None
+    name: str, models: Sequence[Served], requests: Sequence[Request], seconds: float
 ) -> list[Outcome]:
     began, results, errors = time.monotonic(), dict[int, Result](), dict[int, SaysoError]()
     for model in models:
@@ -27,7 +27,7 @@ async def decide(
         if not (asked := {at: rest for at, rest in rests.items() if rest}):
             break
         try:
-            found = await model.backend.decide(list(asked.values()), seconds and seconds + began - time.monotonic())
+            found = await model.backend.decide(list(asked.values()), seconds + began - time.monotonic())
         except SaysoError as error:
             # The error is the whole batch's only if no model takes its questions.
             if model is models[-1] and not results:

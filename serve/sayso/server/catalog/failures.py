@@ -36,7 +36,7 @@ class Absent:
     def __init__(self, name: str) -> None:
         self._message = f"The model {name} did not load. The server's operator has been told why."
 
-    async def decide(self, requests: Sequence[Request], seconds: float | None) -> list[Outcome]:
+    async def decide(self, requests: Sequence[Request], seconds: float) -> list[Outcome]:
         raise UnavailableError(self._message)
 
     async def provenance(self) -> Provenance:

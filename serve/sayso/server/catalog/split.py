@@ -13,7 +13,7 @@ from sayso.server.catalog.routes import Route
 
 
 async def decide(
-    name: str, route: Route, models: Mapping[str, Served], requests: Sequence[Request], seconds: float | None
+    name: str, route: Route, models: Mapping[str, Served], requests: Sequence[Request], seconds: float
 ) -> list[Outcome]:
     began, orders, weights = time.monotonic(), list(map(route.order, requests)), route.split or {}
     outcomes: dict[int, Outcome] = {}
@@ -21,7 +21,7 @@ async def decide(
     raised: list[SaysoError] = []
 
     async def ask(model: str, positions: list[int]) -> None:
-        left = seconds and seconds + began - time.monotonic()
+        left = seconds + began - time.monotonic()
         try:
             found = await models[model].backend.decide([requests[at] for at in positions], left)
         except SaysoError as error:

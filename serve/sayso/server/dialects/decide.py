@@ -155,7 +155,7 @@ def _known_question(query: DecideRequest, http: Request) -> Question:
     if not (question := _QUESTIONS.get(key)):
         question = _question(query.kind, query.question, query.options)
         _QUESTIONS.add(key, question, question.size)
-    return question
+    return question.named(question.name)
 
 
 def _question(kind: Kind, text: str, options: list[str] | None) -> Question:

@@ -45,7 +45,7 @@ class LocalBackend:
     def __init__(self, replica: Replica, record: metrics.Recorder) -> None:
         self._replica, self._record = replica, record
 
-    async def decide(self, requests: Sequence[Request], seconds: float | None) -> list[Outcome]:
+    async def decide(self, requests: Sequence[Request], seconds: float) -> list[Outcome]:
         began, outcomes = time.perf_counter(), await self._replica.decide(requests, seconds)
         if len(outcomes) == 1 and isinstance(outcomes[0], Result):
             metrics.record_routing(self._record, outcomes[0], time.perf_counter() - began, "home")
