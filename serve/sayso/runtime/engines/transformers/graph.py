@@ -73,14 +73,19 @@ class Graph:
 
     def run(self, batch: Padded, is_alone: bool = False) -> Outputs:
         special = self._fixed.get((batch.tokens.shape, batch.marks.shape), self._alone if is_alone else None)
-        if special is not None:
-            # This runs on the caller's thread.
-            (request := special[threading.get_ident()]).infer(list(batch), share_inputs=True, share_outputs=True)
-        else:
-            # Only such a call goes to whichever stream is free.
-            (request := self._any_shape[threading.get_ident()]).start_async(list(batch), share_inputs=True)
+        request = (self._any_shape if special is None else special)[threading.get_ident()]
+        # OpenVINO's own handling of arrays takes longer than this copy.
+        for tensor, table in zip(request.input_tensors, batch, strict=True):
+            tensor.shape = table.shape
+            tensor.data[...] = table
+        if special is None:
+            # Only such a call goes to whichever stream is free. The other kind runs on the caller's thread.
+            request.start_async()
             request.wait()
-        return request.get_output_tensor(0).data.copy(), request.get_output_tensor(1).data.copy()
+        else:
+            request.infer(share_outputs=True)
+        features, scores = (tensor.data.copy() for tensor in request.output_tensors)
+        return features, scores
 
 
 def save(model: Any, file: Path) -> None:
