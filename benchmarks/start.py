@@ -45,7 +45,7 @@ def _in_plain_transformers(model: Path) -> dict[str, float]:
     import torch
 
     checkpoint = open_checkpoint(ModelSettings(model=str(model)))
-    vocabulary, labels = checkpoint.writer.tokenizer, list(checkpoint.weights.labels[:128])
+    vocabulary, labels = checkpoint.family.tokenizer, list(checkpoint.weights.labels[:128])
     question = vocabulary.encode_trusted(cache_check.QUESTION)
 
     @torch.inference_mode()

@@ -1,6 +1,7 @@
 """The two ways in which a family brings a network of its own. Each turns a prompt's marks into scores."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -35,21 +36,17 @@ class Encoder(Protocol):
         """
 
 
-class Scorer(Protocol):
+@dataclass(frozen=True, slots=True)
+class Scorer:
     """A head over a causal model's hidden states. It is pickled to reach vLLM's worker, so it holds no tensors."""
 
-    @property
-    def file(self) -> Path | None:
-        """The file of its weights, if it has any of its own."""
-
-    @property
-    def parameters(self) -> int: ...
-
-    @property
-    def reads_state(self) -> bool:
-        """It needs the state's hidden states too, and no cache keeps those."""
-
-    def load(self, device: str) -> Score: ...
+    # It takes the device.
+    load: Callable[[str], Score]
+    # The file of its weights, if it has any of its own.
+    file: Path | None = None
+    parameters: int = 0
+    # It needs the state's hidden states too, and no cache keeps those.
+    reads_state: bool = False
 
 
 def scores_or_features(score: Score, hidden: "Tensor", marks: Marks) -> "Tensor":

@@ -53,10 +53,6 @@ class Checkpoint:
     calibration: ServedFits | None = None
 
     @property
-    def writer(self) -> Family:
-        return self.family
-
-    @property
     def source(self) -> Source:
         return self.family.source
 

@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from sayso.runtime.checkpoint import Weights
 from sayso.runtime.checkpoint.backbone import CONFIG as MODEL_CONFIG
 from sayso.runtime.checkpoint.backbone import Backbone, read_backbone
 from sayso.runtime.checkpoint.head import CLEF_CONFIG, CLEF_HEAD
-from sayso.runtime.checkpoint.networks import Score
+from sayso.runtime.checkpoint.networks import Score, Scorer
 from sayso.runtime.engines.transformers.model import load_module, shapes_of
 from sayso.runtime.formats.family import Family
 from sayso.runtime.formats.plan import Plan
@@ -46,7 +46,7 @@ class Clef(Family):
     answers_jointly = True
 
     def read(self) -> None:
-        source = self.source
+        source, file = self.source, self.source.folder / HEAD
         Config(source, MODEL_CONFIG).require({"architectures": (["Qwen3_5ForConditionalGeneration"],)})
         config, backbone = Config(source, CONFIG), read_backbone(source)
         config.require({"hidden_size": (backbone.hidden_size,)} | dict.fromkeys(_SIZES[1:], range(1, 2**16)))
@@ -57,11 +57,12 @@ class Clef(Family):
         sizes = tuple(int(config.get(name)) for name in _SIZES)
         shapes = shapes_of(lambda: _Head(*sizes))
         source.fetch([HEAD])
-        check_tensors(source, HEAD, read_tensors(source, [source.folder / HEAD]), shapes)
+        check_tensors(source, HEAD, read_tensors(source, [file]), shapes)
 
         self.tokenizer = PromptTokenizer(load_tokenizer(source))
         self._opening, self._closing = map(self.tokenizer.encode_trusted, (_OPENING, _CLOSING))
-        scorer = _Joint(source.folder / HEAD, sum(map(math.prod, shapes.values())), sizes, backbone)
+        parameters = sum(map(math.prod, shapes.values()))
+        scorer = Scorer(partial(_load_head, file, sizes, backbone), file, parameters, reads_state=True)
         limit = self.context_limit(backbone, _CONTEXT_LIMIT)
         self.weights = Weights(backbone, None, (), limit, processor=self.open_processor(backbone), scorer=scorer)
 
@@ -199,21 +200,13 @@ class _Head(nn.Module):
         return prior + self.residual_gate.sigmoid() * joint
 
 
-@dataclass(frozen=True, slots=True)
-class _Joint:
-    file: Path
-    parameters: int
-    sizes: tuple[int, ...]
-    backbone: Backbone
-    reads_state: bool = True
+def _load_head(file: Path, sizes: tuple[int, ...], backbone: Backbone, device: str) -> Score:
+    head = load_module(lambda: _Head(*sizes), load_file(file), device)
+    # Only a few of its rows are needed for a prompt, so it takes none of the device's memory.
+    language_head = backbone.head()
 
-    def load(self, device: str) -> Score:
-        head = load_module(lambda: _Head(*self.sizes), load_file(self.file), device)
-        # Only a few of its rows are needed for a prompt, so it takes none of the device's memory.
-        language_head = self.backbone.head()
+    def score(hidden: torch.Tensor, marks: Marks) -> Any:
+        rows = (language_head[list(tokens)] for _, _, *options in marks for _, tokens in options)
+        return head(hidden.float(), torch.stack([each.float().mean(0) for each in rows]).to(device), marks)
 
-        def score(hidden: torch.Tensor, marks: Marks) -> Any:
-            rows = (language_head[list(tokens)] for _, _, *options in marks for _, tokens in options)
-            return head(hidden.float(), torch.stack([each.float().mean(0) for each in rows]).to(device), marks)
-
-        return score
+    return score

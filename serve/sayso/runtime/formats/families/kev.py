@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from sayso.errors import TooLongError, one_line
 from sayso.runtime.calibration.scale import Scale
 from sayso.runtime.checkpoint import Weights, adapter
 from sayso.runtime.checkpoint.backbone import read_backbone
-from sayso.runtime.checkpoint.networks import Score
+from sayso.runtime.checkpoint.networks import Score, Scorer
 from sayso.runtime.formats.family import Family
 from sayso.runtime.formats.plan import Plan
 from sayso.runtime.formats.prompts.placeholders import Gallery
@@ -40,9 +40,9 @@ class Kev(Family):
     temperature: float
 
     def read(self) -> None:
-        source = self.source
+        source, file = self.source, self.source.folder / HEAD
         try:
-            config = Config(source, HEAD, _unpickle(source.folder / HEAD))
+            config = Config(source, HEAD, _unpickle(file))
         except Exception as error:
             reason = one_line(error).partition(". ")[0]
             raise source.refuse(HEAD, f"is not a torch file of tensors and plain values alone ({reason})") from None
@@ -66,7 +66,7 @@ class Kev(Family):
         for name in _DELIMITERS:
             if len(self.tokenizer.encode_trusted(name)) != 1:
                 raise base.refuse("tokenizer.json", f"has no token {name}, which Kev's prompt needs")
-        pointer = _Pointer(source.folder / HEAD, sum(map(math.prod, shapes.values())))
+        pointer = Scorer(partial(_load_pointer, file), file, sum(map(math.prod, shapes.values())))
         self._delimiters = self.tokenizer.encode_trusted("".join(_DELIMITERS))
         self.weights = Weights(backbone, lora, (), self.context_limit(backbone, _PROMPT_TOKENS), scorer=pointer)
 
@@ -119,18 +119,12 @@ def _render(value: Any, indent: str = "") -> str:
     return "" if value is None else str(value)
 
 
-@dataclass(frozen=True, slots=True)
-class _Pointer:
-    file: Path
-    parameters: int
-    reads_state: bool = False
+def _load_pointer(file: Path, device: str) -> Score:
+    head = {name: tensor.to(device, torch.float32) for name, tensor in _unpickle(file)["head"].items()}
 
-    def load(self, device: str) -> Score:
-        head = {name: tensor.to(device, torch.float32) for name, tensor in _unpickle(self.file)["head"].items()}
+    def score(hidden: torch.Tensor, marks: Marks) -> torch.Tensor:
+        query = linear(hidden[-1].float(), head["q.weight"], head["q.bias"])
+        keys = linear(hidden[list(marks)].float(), head["k.weight"], head["k.bias"])
+        return keys @ query / math.sqrt(len(query))
 
-        def score(hidden: torch.Tensor, marks: Marks) -> torch.Tensor:
-            query = linear(hidden[-1].float(), head["q.weight"], head["q.bias"])
-            keys = linear(hidden[list(marks)].float(), head["k.weight"], head["k.bias"])
-            return keys @ query / math.sqrt(len(query))
-
-        return score
+    return score

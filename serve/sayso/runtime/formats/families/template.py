@@ -1,14 +1,12 @@
 """transformers' own format: a language model, `decision.json`, and usually a Jinja template for the prompt."""
 
-import dataclasses
 import itertools
 import os
 import secrets
 import string
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Self
+from functools import cached_property, partial
+from typing import Any
 
 import jinja2
 import torch
@@ -19,7 +17,7 @@ from sayso.runtime.calibration.scale import Scale
 from sayso.runtime.checkpoint import Weights, adapter
 from sayso.runtime.checkpoint.backbone import CONFIG as MODEL_CONFIG
 from sayso.runtime.checkpoint.backbone import HEAD, Backbone, read_backbone
-from sayso.runtime.checkpoint.networks import Score
+from sayso.runtime.checkpoint.networks import Score, Scorer
 from sayso.runtime.checkpoint.source import Source
 from sayso.runtime.formats.family import Family, described, text_of
 from sayso.runtime.formats.plan import SPECIMEN, Plan
@@ -75,10 +73,15 @@ class Template(Family):
             raise source.refuse(template.file, str(error)) from None
         self.max_options = len(self._labels["choice"])
         self.answers_jointly = template.is_joint or template.shows_names()
-        every_label = tuple(dict.fromkeys(itertools.chain(*self._labels.values())))
-        self.weights = Weights(backbone, lora, every_label, self.context_limit(backbone))
-        if template.is_joint:
-            self.weights = dataclasses.replace(self.weights, labels=(), scorer=_LabelsAtMarks.of(self.weights))
+        scorer = Scorer(partial(_load_labels_at_marks, backbone)) if template.is_joint else None
+        if scorer and (not backbone.architecture.startswith(_PLAIN_HEADS) or (lora and HEAD in lora.layers)):
+            raise backbone.source.refuse(
+                MODEL_CONFIG,
+                f"a template with all the questions in one prompt runs only on {', '.join(_PLAIN_HEADS)} models, and "
+                f"with no adapter on {HEAD}",
+            )
+        labels = () if scorer else tuple(dict.fromkeys(itertools.chain(*self._labels.values())))
+        self.weights = Weights(backbone, lora, labels, self.context_limit(backbone), scorer=scorer)
 
     def _check(self, original: Any) -> None:
         """Compares each specimen prompt with the plain template's tokens, and makes sure that the state is in it."""
@@ -242,33 +245,14 @@ def _up_to_last_mark(tokens: list[int], questions: int) -> tuple[list[int], list
     return kept[: ends[-1]], [end - 1 - ends[-1] for end in ends]
 
 
-@dataclass(frozen=True, slots=True)
-class _LabelsAtMarks:
+def _load_labels_at_marks(backbone: Backbone, device: str) -> Score:
     """Reads the labels' logits at every mark of one prompt. An engine alone reads them only at a prompt's end."""
+    head = backbone.head()
 
-    backbone: Backbone
-    file: None = None
-    parameters: int = 0
-    reads_state: bool = False
+    def score(hidden: torch.Tensor, marks: Marks) -> torch.Tensor:
+        return torch.cat([head[list(labels)].to(device).float() @ hidden[at].float() for at, labels in marks])
 
-    @classmethod
-    def of(cls, weights: Weights) -> Self:
-        backbone = weights.backbone
-        if not backbone.architecture.startswith(_PLAIN_HEADS) or (weights.adapter and HEAD in weights.adapter.layers):
-            raise backbone.source.refuse(
-                MODEL_CONFIG,
-                f"a template with all the questions in one prompt runs only on {', '.join(_PLAIN_HEADS)} models, and "
-                f"with no adapter on {HEAD}",
-            )
-        return cls(backbone)
-
-    def load(self, device: str) -> Score:
-        head = self.backbone.head()
-
-        def score(hidden: torch.Tensor, marks: Marks) -> torch.Tensor:
-            return torch.cat([head[list(labels)].to(device).float() @ hidden[at].float() for at, labels in marks])
-
-        return score
+    return score
 
 
 class _Opening:
