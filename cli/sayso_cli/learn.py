@@ -26,6 +26,9 @@ def learn(
     sample: Annotated[int, typer.Option(help="The test rows to ask unlearned too, for comparison.", min=0)] = 50,
     force: fits.Force = False,
     as_json: AsJson = False,
+    tune: Annotated[
+        Path | None, typer.Option(help="Train the encoder too, and save it here if that helps.", metavar="FOLDER")
+    ] = None,
     teacher: Annotated[
         str | None,
         typer.Option(
@@ -54,12 +57,18 @@ def learn(
     """Learn each of a suite's questions from the fit part's labels or from a teacher, and score it on the test part."""
     from sayso.data.jobs import PinnedDecider
     from sayso.data.suites.suite import open_suite
-    from sayso.fitting import fit_file, pipeline, precision, teaching
+    from sayso.fitting import fit_file, pipeline, precision, teaching, tuning
     from sayso.fitting.from_suite import Learnable
 
     # A model is slow to load, so what can be refused without it is refused first.
     promise = pipeline.promise_of(max_error, risk, has_teacher=bool(teacher))
     earlier, store = fit_file.read_earlier(output), Path(f"{output}.features")
+    if tune:
+        tuning.check(target.settings, tune)
+        if earlier:
+            raise SettingsError(
+                f"--tune makes another model, and {output} holds fits already. Name a new file with -o."
+            )
     reading: dict[str, Any] = {"text": text, "rows": rows, "tenant": tenant, "states": states}
     reading |= {"encoding": encoding, "sheet": sheet, "header_line": header_line, "quoting": quoting}
     if teacher:
@@ -72,6 +81,11 @@ def learn(
         reading |= {"teacher_calibration": teacher_calibration, "teacher_url_model": teacher_url_model}
         teaching.refuse_reading("there is no --teacher", questions=questions, **reading)
         found = Learnable.of(open_suite(suite))
+    if target.settings and tune:
+        with Steps() as steps:
+            tuned = tuning.tune(found, target.settings, tune, promise, store, steps)
+        echo(str(tuned.reason), err=True)
+        target = dataclasses.replace(target, settings=tuned.settings)
     if target.settings:
         with Steps() as steps:
             steps("Choosing a precision")

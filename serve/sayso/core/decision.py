@@ -292,6 +292,8 @@ class Provenance:
     untrained_types: tuple[Kind, ...]
     shares_prefixes: bool
     answers_jointly: bool = False
+    # Sayso trained the model on some of a suite's rows.
+    tuned: bool = False
     input_mode: str
     truncation: bool = False
     option_filtering: bool = False

@@ -15,8 +15,8 @@ from sayso.data.jobs import PinnedDecider, Progress
 from sayso.data.run import Run, open_run
 from sayso.data.suites.building import QuestionSource
 from sayso.data.suites.suite import as_suite
-from sayso.errors import SettingsError
-from sayso.fitting import cascade, fit_file, from_runs, method, teaching
+from sayso.errors import DataError, SettingsError
+from sayso.fitting import cascade, fit_file, from_runs, method, teaching, tuning
 from sayso.fitting.display import Block, Shown, listed
 from sayso.fitting.evaluation import Report
 from sayso.fitting.from_suite import Learnable
@@ -24,6 +24,7 @@ from sayso.fitting.method import Fitted
 from sayso.fitting.rows import MAX_TEMPERATURE, TrainingSet
 from sayso.fitting.summary import rounded_up, table
 from sayso.fitting.thresholds import DEFAULT_RISK, Promise
+from sayso.runtime.decider import Decider
 
 _Answers = Report | Run | str | PathLike[str]
 _AS_AGREEMENT = {"accuracy": "agreement", "wrong among those": "differs among those"}
@@ -73,6 +74,7 @@ def learn(
     *,
     teacher: BaseDecider | None = None,
     questions: QuestionSource | None = None,
+    tune: str | PathLike[str] | None = None,
     max_error: float | None = None,
     risk: float | None = None,
     sample: int = 50,
@@ -98,7 +100,12 @@ def learn(
     probabilities. The rows may then also be a frame, a file or a decision log's folder, which are read with `questions`
     and any other arguments of `build_suite`. `max_error` is then the share of the answers that may differ from the
     teacher's, 0.02 by default. The teacher's answers are kept beside `store`.
+
+    With `tune`, which names a new folder, the encoder of `decider` is trained too. If that makes it better, it is
+    saved there and the fits are for it. The first of the fits' `warnings` says which encoder they are for.
     """
+    if tune:
+        tuning.check(tuning.local_settings(decider), Path(tune))
     promise, kept = promise_of(max_error, risk, has_teacher=bool(teacher)), Path(store) if store else None
     if teacher:
         rows = teaching.Unlabelled.of(suite, questions, **reading)
@@ -106,9 +113,20 @@ def learn(
     else:
         teaching.refuse_reading(f"there is no {argument('teacher')}", questions=questions, **reading)
         found = suite if isinstance(suite, Learnable) else Learnable.of(as_suite(suite))
-    pinned = PinnedDecider.of(decider, concurrency, progress)
+    if tune:
+        settings = tuning.local_settings(decider)
+        choice = tuning.tune(found, settings, Path(tune), promise, kept, progress or (lambda *_: None))
+        with Decider(**choice.settings.model_dump()) as better:
+            found = replace(found, warnings=[str(choice.reason), *found.warnings])
+            return _learn(found, PinnedDecider.of(better, concurrency, progress), promise, kept, sample)
+    return _learn(found, PinnedDecider.of(decider, concurrency, progress), promise, kept, sample)
+
+
+def _learn(found: Learnable, pinned: PinnedDecider, promise: Promise | None, kept: Path | None, sample: int) -> Fits:
+    if (pinned.identity.provenance or {}).get("tuned"):
+        found = tuning.for_tuned(found, pinned.decider)
     sets, warnings = found.training_sets(pinned, kept, sample)
-    fits = _fit_all(sets, warnings, promise, pinned.identity, found.suite.mode, progress)
+    fits = _fit_all(sets, warnings, promise, pinned.identity, found.suite.mode, pinned.progress)
     return replace(fits, models=(cascade.entry(pinned), found.teaching.entry)) if found.teaching else fits
 
 
@@ -136,6 +154,8 @@ def calibrate(
         )
     given = runs if isinstance(runs, Sequence) and not isinstance(runs, str) else [runs]
     opened = [r.run if isinstance(r, Report) else r if isinstance(r, Run) else open_run(Path(r)) for r in given]
+    if any((run.header.target.provenance or {}).get("tuned") for run in opened):
+        raise DataError("A tuned encoder knows its own rows, and a run does not say which they are. Learn on it.")
     sets, warnings = from_runs.training_sets(
         opened, per_question=per == "question" or bool(promise), has_promise=bool(promise)
     )

@@ -14,6 +14,7 @@ from sayso.fitting.scores import Indices
 from sayso.fitting.thresholds import Promise
 from sayso.operation.settings import ModelSettings
 from sayso.runtime.calibration.file import Calibration
+from sayso.runtime.checkpoint.source import TUNING_FILE
 from sayso.runtime.decider import Decider
 from sayso.runtime.engines.placement import Placement, place
 from sayso.runtime.engines.transformers.preparation import gains_from_int8
@@ -54,7 +55,8 @@ def choose(
         return Choice(for_file(settings, checkpoint.weights, earlier) if is_its_model else settings)
     # Another kind of model would go on to answer in int8 without fits, and nothing here measures those answers.
     is_only_learned = checkpoint.family.reads_state_alone or not checkpoint.max_options
-    may_use = is_only_learned and gains_from_int8(checkpoint.weights)
+    # A tuned encoder knows most of the trial's rows, and would get them right in any precision.
+    may_use = is_only_learned and gains_from_int8(checkpoint.weights) and not checkpoint.source.has(TUNING_FILE)
     if not may_use or place(settings, checkpoint.weights) != Placement("transformers", "cpu"):
         return Choice(settings)
     try:

@@ -25,7 +25,7 @@ class Roles:
 def assign(rows: TrainingSet, promise: Promise | None) -> Roles:
     """Looks at no input, because the promise holds only for rows that were picked blindly."""
     spare, share = _set_aside(rows, promise) if promise else (0, None)
-    is_spared = _stratified(rows.fit, spare)
+    is_spared = stratified(rows.fit, spare)
     choosing = rows.fit.take(is_spared) + rows.test.where(lambda state: is_in_share(state, share))
     scored = rows.test.where(lambda state: not is_in_share(state, share))
     return Roles(rows.fit.take(~is_spared).usable(), choosing.usable(), scored, share)
@@ -44,7 +44,7 @@ def _set_aside(rows: TrainingSet, promise: Promise) -> tuple[int, float | None]:
     return spare, None if spare >= enough or not test_rows else 1.0
 
 
-def _stratified(rows: Rows, count: int) -> Mask:
+def stratified(rows: Rows, count: int) -> Mask:
     """Marks `count` rows, of which each label has its share. The lowest hashes go, so a grown suite marks them again.
 
     An option's only row may be marked. If it were not, the promise would overlook the options that are least known.

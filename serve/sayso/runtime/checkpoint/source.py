@@ -15,6 +15,8 @@ from sayso.errors import CheckpointError, one_line
 from sayso.operation.settings import is_bucket
 from sayso.runtime.checkpoint import bucket, hub
 
+# `sayso learn --tune` leaves this in the folder that it writes.
+TUNING_FILE = "sayso_tuning.json"
 # Enough to detect the format and to build prompts; weights come later, if at all.
 _DESCRIPTIVE_FILES = ["*.json", "*.jinja", "merges.txt", "*.model", "readout.safetensors"]
 _DESCRIPTIVE_FILES += ["head.pt", "head.safetensors", "helper/shim.py", "prompt.py"]

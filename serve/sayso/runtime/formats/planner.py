@@ -29,7 +29,7 @@ from sayso.errors import (
 from sayso.runtime.calibration.file import with_prose
 from sayso.runtime.calibration.fits import Match, ServedFits, lacking_fit, unknown_name
 from sayso.runtime.checkpoint import Weights
-from sayso.runtime.checkpoint.source import Source
+from sayso.runtime.checkpoint.source import TUNING_FILE, Source
 from sayso.runtime.formats.family import Family
 from sayso.runtime.formats.plan import FEATURE_ANSWER, FEATURE_LABELS, FEATURE_QUESTION, SPECIMEN, Plan
 from sayso.runtime.formats.prompts import rotation
@@ -290,6 +290,7 @@ class Checkpoint:
             untrained_types=family.untrained_types,
             shares_prefixes=self._shares_states,
             answers_jointly=family.answers_jointly,
+            tuned=self.source.has(TUNING_FILE),
             input_mode="text+image" if self.max_images else "text",
         )
 

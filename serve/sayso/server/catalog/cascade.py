@@ -18,9 +18,7 @@ T = TypeVar("T")
 _NO_READOUT = Readout([], [], 1.0, (), ())
 
 
-async def decide(
-    name: str, models: Sequence[Served], requests: Sequence[Request], seconds: float
-) -> list[Outcome]:
+async def decide(name: str, models: Sequence[Served], requests: Sequence[Request], seconds: float) -> list[Outcome]:
     began, results, errors = time.monotonic(), dict[int, Result](), dict[int, SaysoError]()
     for model in models:
         rests = {at: _referred(each, results.get(at)) for at, each in enumerate(requests) if at not in errors}

@@ -70,9 +70,7 @@ class Catalog:
         matches = (fnmatchcase(name, alias) for alias in aliases for name in names)
         return asked == self._settings.model or (len(asked) <= _LONGEST_NAME and any(matches))
 
-    async def decide(
-        self, name: str, route: Route, requests: Sequence[Request], seconds: float
-    ) -> list[Outcome]:
+    async def decide(self, name: str, route: Route, requests: Sequence[Request], seconds: float) -> list[Outcome]:
         """Does for a route what `Backend.decide` does for a model."""
         with self._admitted():
             if route.cascade:
