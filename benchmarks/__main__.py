@@ -19,8 +19,11 @@ from benchmarks import (
     overload,
     page,
     peers,
+    picking,
     routing,
     start,
+    teaching,
+    tuning,
 )
 from benchmarks.setup import Setup, log
 
@@ -49,6 +52,10 @@ CLINC150_PARTS = {
     "learning-gate": learning.gate,
     "learning-promise": learning.promise,
     "learning-fitting": learned_speed.fitting,
+    "learning-few-labels": teaching.few_labels,
+    "learning-teacher": teaching.cascade,
+    "picking": picking.labels_needed,
+    "tuning": tuning.measure,
 }
 PARTS |= CLINC150_PARTS
 
@@ -66,13 +73,16 @@ def main() -> None:
     )
     parser.add_argument("--peers", nargs="+", default=(), choices=peers.PEERS, help="start only these of vLLM's peers")
     parser.add_argument(
-        "--clinc150", type=Path, metavar="DIR", help="the folder of clinc150-val.jsonl, -test.jsonl and -domains.json"
+        "--clinc150", type=Path, metavar="DIR", help="the folder of the files that docs/benchmarks.md names"
     )
     parser.add_argument(
         "--rows", nargs="+", default=(), metavar="TEXT", help="time only the interfaces whose names have such a text"
     )
     parser.add_argument(
         "--llama-cpp", type=Path, metavar="DIR", help="the folder that holds llama-cpp-python, built for this CPU"
+    )
+    parser.add_argument(
+        "--setfit", type=Path, metavar="DIR", help="a folder named site-packages that holds setfit and datasets"
     )
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
@@ -81,7 +91,9 @@ def main() -> None:
     setup = Setup(args.repeats, named, args.workloads, args.clinc150, peers=args.peers)
     parts = PARTS | {"interfaces": partial(interfaces.measure, chosen=args.rows)}
     parts["llama-cpp"] = partial(language_model.speed, package=args.llama_cpp)
+    parts["tuning"] = partial(tuning.measure, package=args.setfit)
     needs = dict.fromkeys(CLINC150_PARTS, args.clinc150) | {"llama-cpp": args.llama_cpp}
+    needs["tuning"] = args.clinc150 and args.setfit
     for name in args.parts or [name for name in PARTS if needs.get(name, True)]:
         began = time.monotonic()
         figures = parts[name](setup)
