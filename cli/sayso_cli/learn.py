@@ -100,7 +100,7 @@ def learn(
         learned = pipeline.learn(
             found,
             decider,
-            max_error=promise and promise.max_error,
+            max_error=promise.max_error if promise else None,
             risk=risk,
             sample=sample,
             store=store,

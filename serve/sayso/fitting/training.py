@@ -74,7 +74,7 @@ def train(
                 on_step(step, len(batches))
                 size = max(1, _PART_TOKENS // len(prompts[batch[-1]]))
                 for start in range(0, len(batch), size):
-                    loss(batch[start : start + size]).backward()
+                    torch.autograd.backward(loss(batch[start : start + size]))
                 optimizer.step()
                 schedule.step()
                 optimizer.zero_grad()

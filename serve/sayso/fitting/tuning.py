@@ -178,7 +178,8 @@ def _means(rows: Rows, options: int) -> Matrix:
     sums = numpy.zeros((options, features.shape[1]), numpy.float32)
     numpy.add.at(sums, rows.labels, features)
     sums[~sums.any(axis=1)] = sums.sum(axis=0)
-    return sums / numpy.linalg.norm(sums, axis=1, keepdims=True)
+    sums /= numpy.linalg.norm(sums, axis=1, keepdims=True)
+    return sums
 
 
 def _accuracy(comparing: Sequence[Rows], features: FeatureMatrix) -> float:
