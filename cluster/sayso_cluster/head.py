@@ -17,7 +17,8 @@ from sayso.errors import CheckpointError, ResourceError, SettingsError, one_line
 from sayso.runtime.formats.planner import Checkpoint
 
 DEFAULT_PORT = 7379
-# A host that is silent for about this long is given up, and loads its models again once it is back.
+# A host that is silent for about this long is given up, and loads its models again once it is back. TCP waits twice as
+# long before each new try, so only a silence of up to half as long is sure to be over in time.
 SILENCE_SECONDS = 90
 TOKEN_VARIABLE = "RAY_AUTH_TOKEN_PATH"
 _NODE_SECONDS = 3

@@ -8,11 +8,13 @@ import os
 import secrets
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
 import pytest
 
+from sayso_cluster.head import SILENCE_SECONDS
 from tests import samples
 from tests.catalogs import tempered
 from tests.commands import Server
@@ -28,6 +30,7 @@ ENGINE = ("--engine", os.environ.get("SAYSO_TEST_ENGINE", "transformers"), "--dt
 FITTED = {"type": "noul", "instructions": "Does the customer want money back?"}
 STATES = [samples.words(12, seed) for seed in range(100, 148)]
 RECOVERY_SECONDS = 300
+RATE = 5
 
 
 class Cluster:
@@ -38,7 +41,7 @@ class Cluster:
         for host in hosts:
             shutil.copytree(model, host.disk / "model")
             (host.disk / "token").write_text(token)
-        self.write("keys", "any rate=100000\n")
+        self.write("keys", f"any rate=100000\nlimited rate={RATE}\n")
         self.fit(2)
 
     def write(self, name, text):
@@ -103,6 +106,29 @@ class Cluster:
         print(f"\nwhole after {time.monotonic() - began:.0f} s", end=" ")
         return seen[0]
 
+    def let_in(self, *hosts, seconds):
+        """Floods the hosts with the limited key, and returns how many requests a second they let in together."""
+
+        def flood(host):
+            statuses, end = [], time.monotonic() + seconds
+            with httpx.Client(headers={"authorization": "Bearer limited"}, timeout=30, trust_env=False) as client:
+                while time.monotonic() < end:
+                    # An empty body that is let in gets a 422, and costs no replica anything.
+                    statuses.append(client.post(f"{host.url}/v1/systemone", json={}).status_code)
+                    time.sleep(0.05)
+            assert set(statuses) <= {422, 429}
+            return statuses.count(422)
+
+        with ThreadPoolExecutor(len(hosts)) as pool:
+            rate = sum(pool.map(flood, hosts)) / seconds
+        print(f"\n{rate:.1f} requests a second let in through {len(hosts)} hosts", end=" ")
+        return rate
+
+    def assert_nothing_outside_was_contacted(self):
+        for host in self.hosts:
+            for log in host.disk.glob("runs/*.log"):
+                assert_only_loopback(log.with_suffix(".trace"), ["0.0.0.0", *(each.address for each in self.hosts)])
+
     def said(self):
         return "\n".join(f"{host.name}: {host.server.log.read_text()}" for host in self.hosts if host.server)
 
@@ -152,6 +178,7 @@ def test_changed_routes_and_keys_reach_every_host(new_cluster):
             time.sleep(5)
         eventually(lambda: statuses("later", "new") == {200}, seconds=20)
         assert (statuses("later", "any"), statuses("first", "new")) == ({401}, {400})
+        cluster.assert_nothing_outside_was_contacted()
 
 
 @pytest.fixture(scope="module")
@@ -199,12 +226,23 @@ def test_a_state_has_one_home_through_every_gateway(cluster, make_request):
     assert computed / fewest <= 1.1
 
 
-def test_a_host_that_is_silent_for_10_s_keeps_its_replica(cluster):
+def test_a_keys_rate_holds_whichever_hosts_it_reaches(cluster):
+    cluster.whole()
+    for hosts in (cluster.hosts, [cluster.b]):
+        # The first burst is let in at each gateway.
+        cluster.let_in(*hosts, seconds=4)
+        assert cluster.let_in(*hosts, seconds=10) == pytest.approx(RATE, rel=0.2)
+
+
+@pytest.mark.parametrize("seconds", [10, SILENCE_SECONDS // 2])
+def test_a_host_that_is_silent_for_a_while_keeps_its_replica(cluster, seconds):
     replicas = cluster.whole()
     with cluster.asked_through(cluster.head, cluster.a):
         with cluster.b.cut_off():
-            time.sleep(10)
+            time.sleep(seconds)
         with cluster.asked_through(cluster.b):
+            # Ray's connections recover within as long again, and only then could it stop a replica.
+            time.sleep(seconds)
             assert cluster.whole() == replicas
 
 
@@ -220,10 +258,11 @@ def test_no_replica_is_taken_for_dead_on_a_slow_and_lossy_link(cluster):
 def test_the_other_hosts_answer_while_the_head_is_silent_for_30_s(cluster):
     replicas = cluster.whole()
     with cluster.asked_through(cluster.a, cluster.b):
+        cluster.let_in(cluster.a, cluster.b, seconds=4)
         with cluster.head.cut_off():
             # Its gateway then has calls under way, as that of a busy head would.
             cluster.head.poke(8)
-            time.sleep(30)
+            assert 0.8 * RATE <= cluster.let_in(cluster.a, cluster.b, seconds=30) <= 2 * RATE
         with cluster.asked_through(cluster.head):
             # Ray's connections recover within as long again, and only then could it stop a replica.
             time.sleep(35)
@@ -259,7 +298,11 @@ def test_a_host_that_is_silent_for_2_minutes_joins_again(cluster):
     with cluster.asked_through(cluster.head, cluster.a):
         with cluster.b.cut_off():
             cluster.fit(cluster.temperature + 1)
-            time.sleep(120)
+            began, earlier = time.monotonic(), len(cluster.head.server.log.read_text())
+            eventually(lambda: "has left" in cluster.head.server.log.read_text()[earlier:], cluster.said)
+            print(f"\ngiven up after {(silent := time.monotonic() - began):.0f} s", end=" ")
+            assert silent == pytest.approx(SILENCE_SECONDS, abs=15)
+            time.sleep(120 - silent)
         # Its old replica is about to be stopped, and may answer until then.
         for state in STATES[:4]:
             with suppress(httpx.TransportError):
@@ -283,5 +326,4 @@ def test_everything_stops_and_nothing_outside_was_contacted(cluster):
         eventually(lambda host=host: not host.processes(), host.processes, seconds=20)
         # Ray's folder has the logs, which a stop keeps.
         assert not (left := list(host.disk.glob("tmp/sayso*"))), [*left, *left[0].rglob("*")]
-        for trace in host.disk.glob("runs/*.trace"):
-            assert_only_loopback(trace, ["0.0.0.0", *(each.address for each in cluster.hosts)])
+    cluster.assert_nothing_outside_was_contacted()
