@@ -31,6 +31,10 @@ class PacedWorker(InstantWorker):
     engine = "PacedEngine"
 
 
+class CachingWorker(InstantWorker):
+    engine = "CachingEngine"
+
+
 class UnroutedReplicas(Replicas):
     """Leaves the choice of replica to Ray."""
 
@@ -93,5 +97,6 @@ APPLICATIONS = {
     "ray-router": partial(swapped, Gateway=UnroutedGateway, _ROUTER={}),
     "instant": partial(swapped, Worker=InstantWorker),
     "paced": partial(swapped, Worker=PacedWorker),
+    "caching": partial(swapped, Worker=CachingWorker),
     "empty": empty,
 }

@@ -3,6 +3,9 @@
 import asyncio
 from typing import Any
 
+from cachetools import LRUCache
+
+from benchmarks.simulate import CACHE_TOKENS
 from sayso.operation.settings import ModelSettings
 from sayso.runtime.engines.base import Output
 from sayso.runtime.engines.completions import CompletionEngine
@@ -11,7 +14,6 @@ from sayso.runtime.prompts import Prompt
 from sayso.runtime.replica.replica import Replica
 from sayso.runtime.scheduler.limits import Limits
 
-_CACHE_TOKENS = 1_000_000
 PACED_TOKENS_A_SECOND = 6000
 
 
@@ -19,18 +21,22 @@ class InstantEngine(CompletionEngine):
     """It poses as a hybrid model that needs a prefix request, which is the longest way through a replica."""
 
     name = "instant"
+    cache_tokens = 1_000_000
 
     def __init__(self) -> None:
         super().__init__(max_labels=128, snapshot_unit=16)
 
     def footprint(self, tokens: int) -> float:
-        return tokens / _CACHE_TOKENS
+        return tokens / self.cache_tokens
 
     async def complete(self, prompt: Prompt, *, keep: int = 0) -> Output:
-        # A prefix request has one label.
-        computed = len(prompt if len(prompt.labels) == 1 else prompt.suffix)
-        self.turnover += computed / _CACHE_TOKENS
+        computed = len(prompt.suffix if self._has_prefix(prompt) else prompt)
+        self.turnover += computed / self.cache_tokens
         return Output([-8.0] * len(prompt.labels), computed_tokens=computed)
+
+    def _has_prefix(self, prompt: Prompt) -> bool:
+        # A prefix request has one label.
+        return len(prompt.labels) != 1
 
     def close(self) -> None:
         pass
@@ -39,13 +45,30 @@ class InstantEngine(CompletionEngine):
 class PacedEngine(InstantEngine):
     """It computes one prompt after another at a fixed speed, on a clock and not on a core. Nothing is taken back."""
 
+    speed = PACED_TOKENS_A_SECOND
     _free_at = 0.0
 
     async def complete(self, prompt: Prompt, *, keep: int = 0) -> Output:
         reply, now = await super().complete(prompt), asyncio.get_running_loop().time()
-        self._free_at = max(self._free_at, now) + reply.computed_tokens / PACED_TOKENS_A_SECOND
+        self._free_at = max(self._free_at, now) + reply.computed_tokens / self.speed
         await asyncio.sleep(self._free_at - now)
         return reply
+
+
+class CachingEngine(PacedEngine):
+    """It poses as an attention-only model that keeps whole states. It is slow, so that two cores can feed sixteen."""
+
+    speed, cache_tokens = 1500, CACHE_TOKENS
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.snapshot_unit = None
+        self._states: LRUCache[bytes, int] = LRUCache(self.cache_tokens, getsizeof=int)
+
+    def _has_prefix(self, prompt: Prompt) -> bool:
+        had = prompt.prefix.key in self._states
+        self._states[prompt.prefix.key] = len(prompt.prefix.tokens)
+        return had
 
 
 def replica_on(engine: InstantEngine, settings: ModelSettings, limits: Limits, *more: Any) -> Replica:

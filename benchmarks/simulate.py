@@ -9,17 +9,17 @@ import heapq
 import random
 import statistics
 from collections import Counter, OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from sayso.bench.workloads import Shape, generate, word_count
+from sayso.bench.workloads import Item, Shape, generate, word_count
 from sayso.core.decision import Question, Request
 from sayso_cluster.gateway.affinity import Affinity, affinity
-from sayso_cluster.gateway.ledger import Ledger, Ticket
+from sayso_cluster.gateway.ledger import Ledger
 
 TOKENS_PER_SECOND = 15_000
 QUESTION_TOKENS = 40
 BLOCK_TOKENS = 32
-GATEWAYS = 2
 STATES_PER_REPLICA = 16
 # About two and a half times a replica's share of the states: they all fit the cluster, but not one replica.
 CACHE_TOKENS = 44_000
@@ -60,9 +60,16 @@ class Outcome:
     p95_wait_ms: float
     # The busiest replica's computed tokens over the mean.
     imbalance: float
+    p50_ms: float
+    p95_ms: float
 
 
-def make_jobs(workload: str, replicas: int, seed: int) -> list[Job]:
+def make_items(workload: str, replicas: int, seed: int, visits: int) -> Iterator[Item]:
+    states = STATES_PER_REPLICA * replicas
+    return generate(workload, Shape(states=states), str(seed), visits * states)
+
+
+def make_jobs(workload: str, replicas: int, seed: int, visits: int = REQUESTS_PER_STATE) -> list[Job]:
     @functools.cache
     def blocks(state: str) -> list[int]:
         words, chain = state.split(), [0]
@@ -70,8 +77,8 @@ def make_jobs(workload: str, replicas: int, seed: int) -> list[Job]:
             chain.append(hash((chain[-1], *words[start : start + BLOCK_TOKENS])))
         return chain[1:]
 
-    states, jobs = STATES_PER_REPLICA * replicas, []
-    for item in generate(workload, Shape(states=states), str(seed), REQUESTS_PER_STATE * states):
+    jobs = []
+    for item in make_items(workload, replicas, seed, visits):
         asked = [
             Question(name, "noul", q["instructions"], {"false": None, "true": None})
             for name, q in item.questions.items()
@@ -81,33 +88,54 @@ def make_jobs(workload: str, replicas: int, seed: int) -> list[Job]:
     return jobs
 
 
-def simulate(jobs: list[Job], count: int, load: float, seed: int, *, by_state: bool) -> Outcome:
+def arrival_rate(jobs: list[Job], count: int, load: float, speed: float = TOKENS_PER_SECOND) -> float:
+    return load * count * speed * len(jobs) / sum(job.tokens - job.known for job in jobs)
+
+
+def simulate(
+    jobs: list[Job],
+    count: int,
+    load: float,
+    seed: int,
+    *,
+    by_state: bool,
+    gateways: int = 2,
+    speed: float = TOKENS_PER_SECOND,
+) -> Outcome:
     """`load` is the arrival rate, as a share of what the cluster could take if it computed only the floor.
 
     Without `by_state` the rule is Ray's default: the shorter queue of two replicas drawn at random.
     """
-    floor = sum(job.tokens - job.known for job in jobs)
-    rate = load * count * TOKENS_PER_SECOND * len(jobs) / floor
+    floor, rate = sum(job.tokens - job.known for job in jobs), arrival_rate(jobs, count, load, speed)
     draw, arrivals = random.Random(seed), random.Random(f"arrivals {seed}")
     replicas = {f"{seed}-{index}": Replica() for index in range(count)}
     names = list(replicas)
-    now, computed, waits = 0.0, Counter[str](), []
-    ledgers = [Ledger(lambda: now) for _ in range(GATEWAYS)]
-    running: list[tuple[float, int, str, Ticket]] = []
+    now, computed, waits, times = 0.0, Counter[str](), [], []
+    ledgers = [Ledger(lambda: now) for _ in range(gateways)]
+    running: list[tuple[float, int, str, Ledger]] = []
     for index, job in enumerate(jobs):
         now += arrivals.expovariate(rate)
         while running and running[0][0] <= now:
-            _, _, name, ticket = heapq.heappop(running)
+            _, ended, name, ledger = heapq.heappop(running)
             replicas[name].requests -= 1
-            ticket.close()
-        ticket = Ticket(draw.choice(ledgers), job.key)
-        name = ticket.place(names) if by_state else min(draw.sample(names, 2), key=lambda n: replicas[n].requests)
+            if by_state:
+                ledger.release(jobs[ended].key, name)
+        ledger = draw.choice(ledgers)
+        if by_state:
+            name = ledger.place(job.key, names)
+        else:
+            name = min(draw.sample(names, 2), key=lambda n: replicas[n].requests)
         replica = replicas[name]
         tokens = replica.compute(job)
         computed[name] += tokens
         waits.append(max(0.0, replica.free_at - now))
-        replica.free_at = max(replica.free_at, now) + tokens / TOKENS_PER_SECOND
+        replica.free_at = max(replica.free_at, now) + tokens / speed
+        times.append(1000 * (replica.free_at - now))
         replica.requests += 1
-        heapq.heappush(running, (replica.free_at, index, name, ticket))
-    p95 = statistics.quantiles(waits, n=20)[-1]
-    return Outcome(computed.total() / floor, 1000 * p95, max(computed.values()) * count / computed.total())
+        heapq.heappush(running, (replica.free_at, index, name, ledger))
+    imbalance = max(computed.values()) * count / computed.total()
+    return Outcome(computed.total() / floor, 1000 * p95(waits), imbalance, statistics.median(times), p95(times))
+
+
+def p95(values: list[float]) -> float:
+    return statistics.quantiles(values, n=20)[-1]
