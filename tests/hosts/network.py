@@ -137,5 +137,7 @@ def three_hosts(folder):
             ip(f"netns delete {host.name}")
         ip("link delete switch")
         if kept := os.environ.get("SAYSO_TEST_LOGS"):
-            unwanted = shutil.ignore_patterns("model", "home", "sockets", "sayso-*", "session_latest")
-            shutil.copytree(folder, Path(kept, folder.name), symlinks=True, ignore=unwanted, dirs_exist_ok=True)
+            unwanted = shutil.ignore_patterns("model", "home", "sayso-*", "session_latest")
+            # Sockets cannot be copied, and the error comes once all else has been.
+            with suppress(shutil.Error):
+                shutil.copytree(folder, Path(kept, folder.name), symlinks=True, ignore=unwanted, dirs_exist_ok=True)

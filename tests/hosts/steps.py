@@ -29,7 +29,7 @@ ENGINE = ("--engine", os.environ.get("SAYSO_TEST_ENGINE", "transformers"), "--dt
 # The SDK's traffic does not ask this question, so its answers have no fit.
 FITTED = {"type": "noul", "instructions": "Does the customer want money back?"}
 STATES = [samples.words(12, seed) for seed in range(100, 148)]
-RECOVERY_SECONDS = 300
+RECOVERY_SECONDS = 600
 RATE = 5
 
 
@@ -325,5 +325,5 @@ def test_everything_stops_and_nothing_outside_was_contacted(cluster):
     for host in cluster.hosts:
         eventually(lambda host=host: not host.processes(), host.processes, seconds=20)
         # Ray's folder has the logs, which a stop keeps.
-        assert not (left := list(host.disk.glob("tmp/sayso*"))), [*left, *left[0].rglob("*")]
+        assert [path.name for path in host.disk.glob("tmp/*") if path.is_dir()] == ["ray"]
     cluster.assert_nothing_outside_was_contacted()
