@@ -94,9 +94,11 @@ def real(setup: Setup) -> str:
         rows += [(f"`{workload}` on Ray", *_medians([measured[workload]])), ("simulated, 9 seeds", *_ranges(runs))]
     requests = sum(map(len, jobs.values()))
     at_rest = {name: idle[name] / _IDLE_SECONDS for name in _PROCESSES}
+    # A part that does nothing for a request may come out just below 0.
+    more = {name: max(0, busy[name] - at_rest[name] * seconds) / requests for name in _PROCESSES}
     costs = [
-        ("share of a core, at rest", *(f"{at_rest[name]:.1%}" for name in _PROCESSES)),
-        ("ms more for a request", *(f"{1000 * (busy[n] - at_rest[n] * seconds) / requests:.1f}" for n in _PROCESSES)),
+        ("share of a core, at rest", *(f"{share:.1%}" for share in at_rest.values())),
+        ("ms more for a request", *(f"{1000 * each:.1f}" for each in more.values())),
     ]
     method = (
         f"{REPLICAS} replicas paced to {speed:,} tokens a second, at {LOAD:.0%} load; {GATEWAYS} gateways; "

@@ -17,9 +17,8 @@ def main() -> None:
     name, values, _, port = sys.argv[1:]
     gpus, cores = hardware.gpu_count(), len(hardware.cores())
     settings = size(Settings.parse(json.loads(values) | {"port": port}), gpus, cores)
-    with start_ray(
-        cpus=max(cores, 2, settings.replica_bounds[1]), gpus=gpus, haproxy=haproxy.is_wanted(settings)
-    ) as ray:
+    cpus = max(cores, 2, settings.replica_bounds[1])
+    with start_ray(cpus=cpus, gpus=gpus, haproxy=haproxy.is_wanted(settings)) as ray:
         # Ray may be imported only now.
         from benchmarks.applications import by_name
         from sayso_cluster.launch.deploy import deployed
