@@ -56,6 +56,8 @@ class Cluster:
         if replica in self.lacking:
             error = UnsupportedRequestError("No such question.")
             error.lacks_fit = True
+            if len(arguments[0]) == 1 and not arguments[0][0].in_batch:
+                return [error]
             raise error
         result = Result((), Usage(1, 1, 1, 0), Work(0, 0, 0, 1, 0, 0), replica)
         return [self.errors[replica]("why") if replica in self.errors else result] * len(arguments[0])
@@ -282,6 +284,7 @@ async def test_one_state_keeps_its_time_limit_and_has_its_refusal_in_its_place()
 async def test_a_fit_is_missing_only_if_every_ready_replica_lacks_it(states):
     cluster = Cluster()
     requests = [REQUEST, *(dataclasses.replace(REQUEST, state=str(number)) for number in range(1, states))]
+    requests = [request.changed(in_batch=states > 1) for request in requests]
     cluster.lacking = (A, B, C)
     assert [result.replica for result in await batches.decide(cluster.dispatcher, requests, 9)] == [D] * states
     assert sorted(cluster.dispatcher.roster.ready(())) == sorted(REPLICAS)

@@ -40,7 +40,7 @@ class ReplicaDiedError(UnavailableError):
     """A replica's process ended after it had accepted the call."""
 
 
-class _SuspectError(Exception):
+class _SuspectError(EngineError):
     """The request's replica is suspect, and another is ready."""
 
 
@@ -101,8 +101,6 @@ class Dispatcher:
             outcomes = [self._unplaced()] * len(requests)
         except RequestError as error:
             return await self.decide_together(None, requests, seconds, self._lacking_too(error, ticket, lacking))
-        except _SuspectError:
-            outcomes = [EngineError("The replica has stopped answering.")] * len(requests)
         except (OverloadedError, EngineError, UnavailableError) as error:
             outcomes = [error] * len(requests)
         for request, outcome in zip(requests, outcomes, strict=True):
@@ -124,14 +122,16 @@ class Dispatcher:
             may_move = _SuspectError not in failures and len(tried) + 1 < MOST_REPLICAS
             try:
                 reply = await self._attempt(ticket, method, arguments, tried if may_move else None)
-                if request and isinstance(reply[0], OverloadedError | EngineError):
+                # Another replica may have room, be well, or have a fit that this one lacks.
+                lacks_fit = request and isinstance(reply[0], RequestError) and reply[0].lacks_fit
+                if lacks_fit or (request and isinstance(reply[0], OverloadedError | EngineError)):
                     raise reply[0]
                 return reply, ticket
             except TimeoutError:
                 raise self._unplaced() from None
             except RequestError as error:
                 lacking = self._lacking_too(error, ticket, [*tried, *lacking])
-            except (_SuspectError, OverloadedError, EngineError, ReplicaDiedError) as error:
+            except (OverloadedError, EngineError, ReplicaDiedError) as error:
                 if not ticket.replica:
                     raise
                 tried.append(ticket.replica)
@@ -194,7 +194,7 @@ class Dispatcher:
             async with asyncio.timeout(None) as patience:
                 return await self._send(ticket, method, *arguments)
         except TimeoutError as error:
-            raise (_SuspectError() if is_suspect else error) from None
+            raise (_SuspectError("The replica has stopped answering.") if is_suspect else error) from None
         finally:
             timer.cancel()
             self.tickets.remove(ticket)

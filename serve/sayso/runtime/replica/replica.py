@@ -12,7 +12,7 @@ from typing import Self, TypeVar
 
 from sayso.core.decision import Origin, Outcome, Provenance, Request, Result, Usage, Work
 from sayso.core.saved import SavedQuestion
-from sayso.errors import DeadlineError, RequestError, SaysoError, TooLongError, UnanswerableError
+from sayso.errors import DeadlineError, SaysoError, UnanswerableError
 from sayso.operation import metrics
 from sayso.operation.reloading import Reloader
 from sayso.operation.settings import ModelSettings
@@ -119,7 +119,7 @@ class Replica:
         self._quality.expect(checkpoint.calibration.loaded if checkpoint.calibration else ())
 
     async def decide(self, requests: Sequence[Request], seconds: float | None = None) -> list[Outcome]:
-        """Answers a batch, within `seconds` if that is given. It raises only if the questions are at fault.
+        """Answers a batch, within `seconds` if that is given. It raises only if a batch's questions are at fault.
 
         Each state joins the queue once the one before it has started. So a batch of any size keeps the engine full,
         and is neither refused for the length of its own queue nor in the way of other requests.
@@ -136,8 +136,10 @@ class Replica:
                 started.set()
                 room.release()
 
-        if len(requests) > 1:
-            checkpoint = await _prepared(checkpoint, requests[0])
+        if len(requests) > 1 or requests[0].in_batch:
+            # This tokenizes the questions once, and raises if they are at fault.
+            alone = requests[0].changed(state="", images=())
+            checkpoint = await _off_loop_if_large(partial(checkpoint.prepared_for, alone), checkpoint, [alone])
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 if len(groups := _groups(requests, size)) == 1:
@@ -149,8 +151,6 @@ class Replica:
                             await room.acquire()
                             tasks.create_task(decide(group, started := asyncio.Event(), room))
                             await started.wait()
-        if len(requests) == 1 and isinstance(outcomes[0], RequestError):
-            await _raise_if_of_questions(checkpoint, requests[0], outcomes[0])
         return [outcome or DeadlineError.after(seconds) for outcome in outcomes]
 
     async def _outcomes(
@@ -291,22 +291,6 @@ def _plans(checkpoint: Checkpoint, request: Request) -> list[Plan] | SaysoError:
     prompts = distinct_prompts(plans)
     salted = dict(zip(prompts, with_salt(prompts, request.tenant), strict=True))
     return [dataclasses.replace(plan, prompts=[salted[prompt] for prompt in plan.prompts]) for plan in plans]
-
-
-async def _prepared(checkpoint: Checkpoint, request: Request) -> Checkpoint:
-    """Raises if the request's questions are at fault."""
-    questions_alone = request.changed(state="", images=())
-    return await _off_loop_if_large(partial(checkpoint.prepared_for, questions_alone), checkpoint, [questions_alone])
-
-
-async def _raise_if_of_questions(checkpoint: Checkpoint, request: Request, outcome: RequestError) -> None:
-    """A lone state's questions are checked apart only after a refusal, to see whether they caused it."""
-    # For a length, that tokenizes them all again, and only a batch needs to know.
-    if request.in_batch or not isinstance(outcome, TooLongError):
-        try:
-            await _prepared(checkpoint, request)
-        except RequestError:
-            raise outcome from None
 
 
 async def _off_loop_if_large(tokenize: Callable[[], T], checkpoint: Checkpoint, requests: Sequence[Request]) -> T:

@@ -1,8 +1,10 @@
 """A multipart body, which is how the SDKs send images."""
 
-from python_multipart import MultipartParser
+import logging
+
+from python_multipart import FormParser
 from python_multipart.exceptions import FormParserError
-from python_multipart.multipart import parse_options_header
+from python_multipart.multipart import Field, File, parse_options_header
 
 MAX_PARTS = 256
 
@@ -13,42 +15,24 @@ def split(body: bytes | bytearray, content_type: str) -> dict[str, bytearray]:
     if not boundary:
         raise ValueError("its content type names no boundary")
     parts: dict[str, bytearray] = {}
-    headers: dict[bytes, bytes] = {}
-    field, value, part, is_whole = bytearray(), bytearray(), bytearray(), False
+    ends: list[bool] = []
 
-    def end_header() -> None:
-        headers[bytes(field).lower()] = bytes(value)
-        field.clear()
-        value.clear()
-
-    def begin_data() -> None:
-        nonlocal part
-        name = parse_options_header(headers.get(b"content-disposition"))[1].get(b"name", b"").decode(errors="replace")
-        if not name or name in parts:
+    def add(part: Field | File) -> None:
+        if not (name := (part.field_name or b"").decode(errors="replace")) or name in parts:
             raise ValueError("each part needs a name of its own")
         if len(parts) == MAX_PARTS:
             raise ValueError(f"it has over {MAX_PARTS} parts")
-        part = parts[name] = bytearray()
-        headers.clear()
+        parts[name] = bytearray(part.file_object.getvalue() if isinstance(part, File) else part.value or b"")  # type: ignore[union-attr]
 
-    def end() -> None:
-        nonlocal is_whole
-        is_whole = True
-
+    # No part goes to the disk.
+    config = {"MAX_MEMORY_FILE_SIZE": len(body)}
     try:
-        MultipartParser(
-            boundary,
-            {
-                "on_header_field": lambda data, start, stop: field.extend(data[start:stop]),
-                "on_header_value": lambda data, start, stop: value.extend(data[start:stop]),
-                "on_header_end": end_header,
-                "on_headers_finished": begin_data,
-                "on_part_data": lambda data, start, stop: part.extend(data[start:stop]),
-                "on_end": end,
-            },
-        ).write(bytes(body))
+        parser = FormParser("multipart/form-data", add, add, lambda: ends.append(True), boundary, config=config)
+        # It would log an unknown transfer encoding, which is the client's text.
+        parser.logger = logging.Logger("multipart", logging.CRITICAL)
+        parser.write(bytes(body))
     except FormParserError:
         raise ValueError("its boundaries or its parts' headers are broken") from None
-    if not is_whole:
+    if not ends:
         raise ValueError("it is cut short")
     return parts
