@@ -5,11 +5,14 @@ import subprocess
 import sys
 
 import pytest
+from scipy.special import softmax
 
 import sayso
+from sayso.runtime.calibration.file import Calibration
 from tests import releases
 from tests.commands import ROOT, environment, serving
 from tests.head_families import CLASSIFIER, MODERNBERT, RERANKER
+from tests.oracle import vector
 
 pytestmark = [pytest.mark.long, pytest.mark.model]
 
@@ -36,8 +39,9 @@ def email(words, seed, team):
     return "We wrote to you last week about this order. " * (words // 9) + f"Order {seed}. {ENDINGS[team]}"
 
 
-@pytest.fixture(scope="module", params=["--cluster", "--no-cluster"])
-def server(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """It holds the catalog. A server under test may download nothing, so each model is loaded here first."""
     import pandas
 
     folder = tmp_path_factory.mktemp("catalog")
@@ -54,6 +58,11 @@ def server(request, tmp_path_factory):
     (folder / "routes.yaml").write_text("steps: {cascade: [reranker, sentiment]}")
     config = {"models": models, "routes_file": "routes.yaml", "dtype": "float32", "deadline_seconds": 280}
     (folder / "sayso.yaml").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.fixture(scope="module", params=["--cluster", "--no-cluster"])
+def server(request, folder):
     with serving("--config", "sayso.yaml", request.param, cwd=folder) as server:
         yield server
 
@@ -95,13 +104,15 @@ def test_the_reranker_agrees_with_cross_encoder_through_coheres_client_and_langc
     assert [(document.page_content, document.metadata["relevance_score"]) for document in kept] == expected
 
 
-def test_a_question_learned_on_modernbert_reads_all_of_three_thousand_words(server):
-    from transformers import AutoTokenizer
+def test_a_question_learned_on_modernbert_reads_all_of_three_thousand_words(server, folder):
+    import torch
+    from transformers import AutoModel, AutoTokenizer
 
-    states = [email(3000, 0, team) for team in ENDINGS]
-    replies = [server.ask(state, {"team": "team"}, model="emails").json() for state in states]
-    tokens = AutoTokenizer.from_pretrained(releases.download(MODERNBERT))(states)["input_ids"]
-    assert [reply["usage"]["input_tokens"] for reply in replies] == list(map(len, tokens))
-    billing, shipping = (reply["answers"]["team"] for reply in replies)
-    assert billing["x_fit"] == "learned:team"
-    assert billing["probabilities"]["billing"] > shipping["probabilities"]["billing"]
+    reply = server.ask(state := email(3000, 0, "billing"), {"team": "team"}, model="emails").json()
+    tokens = AutoTokenizer.from_pretrained(encoder := releases.download(MODERNBERT))(state, return_tensors="pt")
+    with torch.no_grad():
+        features = AutoModel.from_pretrained(encoder)(**tokens).last_hidden_state[0].mean(0).numpy()
+    [fit] = Calibration.read(folder / "fits.json").fits
+    expected = softmax((fit.head.matrix() @ features + fit.head.intercepts) / fit.temperature)
+    assert reply["usage"]["input_tokens"] == tokens["input_ids"].numel() > 3000
+    assert vector(reply["answers"]["team"]) == pytest.approx(expected, abs=1e-4)
