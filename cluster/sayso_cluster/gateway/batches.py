@@ -7,9 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 
+from sayso.client.pacing import all_or_none
 from sayso.core.decision import Outcome, Request, Result
 from sayso.errors import DeadlineError, EngineError, SaysoError, UnanswerableError
 from sayso_cluster.gateway.dispatch import Dispatcher, ReplicaDiedError
+from sayso_cluster.gateway.ledger import Ticket
 
 # A replica gets this share of the time that is left, so that the answers that it has by then still arrive.
 _REPLICAS_SHARE = 0.95
@@ -30,13 +32,7 @@ async def decide(dispatcher: Dispatcher, requests: Sequence[Request], seconds: f
 
 async def _spread(dispatcher: Dispatcher, requests: Sequence[Request], seconds: float) -> list[Outcome]:
     outcomes: list[Outcome] = [DeadlineError.after(seconds)] * len(requests)
-    allowed, retrying, ends_at = [], asyncio.Semaphore(RETRIES_AT_ONCE), time.monotonic() + seconds
-    for index, request in enumerate(requests):
-        try:
-            dispatcher.crashes.refuse_if_banned(request)
-            allowed.append(index)
-        except UnanswerableError as error:
-            outcomes[index] = error
+    retrying, ends_at = asyncio.Semaphore(RETRIES_AT_ONCE), time.monotonic() + seconds
 
     async def decide_alone(index: int) -> None:
         try:
@@ -45,11 +41,12 @@ async def _spread(dispatcher: Dispatcher, requests: Sequence[Request], seconds: 
         except SaysoError as error:
             outcomes[index] = error
 
-    async def decide_on(replica: str | None, indices: list[int], placed: ExitStack) -> None:
-        with placed:
-            found = await dispatcher.decide_together(replica, [requests[i] for i in indices], seconds * _REPLICAS_SHARE)
+    async def decide_on(replica: str | None, tickets: dict[int, Ticket]) -> None:
+        found = await dispatcher.decide_together(replica, [requests[i] for i in tickets], seconds * _REPLICAS_SHARE)
         failed = []
-        for index, outcome in zip(indices, found, strict=True):
+        for (index, ticket), outcome in zip(tickets.items(), found, strict=True):
+            # A state counts towards its replica's load until that replica has answered.
+            ticket.close()
             if isinstance(outcome, EngineError | ReplicaDiedError) and not isinstance(outcome, UnanswerableError):
                 failed.append(index)
             else:
@@ -57,22 +54,18 @@ async def _spread(dispatcher: Dispatcher, requests: Sequence[Request], seconds: 
         # Alone, a state is tried on other replicas, and is banned if two of them crash while it runs.
         await asyncio.gather(*map(decide_alone, failed))
 
-    with ExitStack() as stack:
-        groups: defaultdict[str | None, list[int]] = defaultdict(list)
-        # A state counts towards its replica's load until that replica has answered.
-        tickets: defaultdict[str | None, ExitStack] = defaultdict(lambda: stack.enter_context(ExitStack()))
-        for index, ticket in zip(allowed, dispatcher.place([requests[i] for i in allowed]), strict=True):
-            groups[ticket.replica].append(index)
-            tickets[ticket.replica].enter_context(closing(ticket))
+    with ExitStack() as stack, suppress(TimeoutError):
+        groups: defaultdict[str | None, dict[int, Ticket]] = defaultdict(dict)
+        for index, request in enumerate(requests):
+            try:
+                ticket = stack.enter_context(closing(dispatcher.place(request)))
+                groups[ticket.replica][index] = ticket
+            except UnanswerableError as error:
+                outcomes[index] = error
         # Ray's router confuses concurrent calls that carry one HTTP request's id. An empty context has no such id.
-        tasks = [
-            asyncio.create_task(decide_on(replica, group, tickets[replica]), context=contextvars.Context())
-            for replica, group in groups.items()
-        ]
-        for task in tasks:
-            stack.callback(task.cancel)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*tasks), seconds)
+        tasks = [asyncio.create_task(decide_on(*group), context=contextvars.Context()) for group in groups.items()]
+        async with asyncio.timeout(seconds):
+            await all_or_none(tasks)
     await _agree_on_fits(dispatcher, requests, outcomes, ends_at)
     return outcomes
 

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import Awaitable, Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Hashable, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -71,16 +71,15 @@ class Dispatcher:
         if result.usage.computed_tokens:
             self.roster.heard(result.replica)
 
-    def place(self, requests: Sequence[Request]) -> Iterator[Ticket]:
-        """Chooses a replica for each state of a batch, if Ray offers any. The caller must close the tickets."""
-        candidates = self.roster.candidates((), offered := self.roster.offered)
-        for request in requests:
-            key = affinity(request, shares_prefixes=self.shares_prefixes)
-            ticket = Ticket(self._ledger, key, lambda _: candidates)
-            if offered:
-                ticket.place(offered)
-                self._record(metrics.ROUTED, 1, ticket.destination)
-            yield ticket
+    def place(self, request: Request) -> Ticket:
+        """Chooses a replica for a state of a batch, if Ray offers any. The caller must close the ticket."""
+        self.crashes.refuse_if_banned(request)
+        key = affinity(request, shares_prefixes=self.shares_prefixes)
+        ticket = Ticket(self._ledger, key, partial(self.roster.candidates, ()))
+        if offered := self.roster.offered:
+            ticket.place(offered)
+            self._record(metrics.ROUTED, 1, ticket.destination)
+        return ticket
 
     async def decide_together(
         self, replica: str | None, requests: list[Request], seconds: float, lacking: Sequence[str] = ()
