@@ -38,6 +38,8 @@ def test_what_learn_reports_is_what_the_served_model_gives(folder, request, name
             assert ours["test"][measure] == pytest.approx(theirs["scores"][measure], abs=0.01)
         if name == "minilm":
             assert ours["test"]["accuracy"] > 0.95 and ours["test"]["acts_on"] > 0.5
+            # Unlearned, a sentence encoder answers only a choice.
+            assert bool(ours["sample_before"]) == (ours["fit"]["type"] == "choice")
         else:
             assert ours["sample"]["rows"] == ours["sample_before"]["rows"] == 10
     assert {row["answers"][0]["fit"] for row in lines(Path("run/rows.jsonl"))} == {"learned:team"}
