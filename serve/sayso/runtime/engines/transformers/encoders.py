@@ -45,8 +45,8 @@ class EncoderEngine(Batcher[Prompt, Output]):
         if self.busy_lanes and sum(lengths) < self._lane_tokens:
             return []
         places = like_lengths(lengths, self._tokens, self._most_padding)
-        has_spare_lane = self.lanes - self.busy_lanes > 1 and len(places) == len(waiting)
-        if has_spare_lane and not self._run_alone and sum(lengths) >= 3 * self._lane_tokens:
+        if self.lanes - self.busy_lanes > 1 and len(places) == len(waiting) and not self._run_alone:
+            # The other lane has nothing to do, so it gets a half.
             half = (len(places) + 1) // 2
             return places[:half] if 0 in places[:half] else places[half:]
         return places
@@ -56,7 +56,9 @@ class EncoderEngine(Batcher[Prompt, Output]):
 
     def read(self, batch: Sequence[Prompt]) -> list[Output]:
         fixed = (length for length in self._fixed_lengths if len(batch) == 1 and length >= len(batch[0]))
-        run = self._run_alone if self._run_alone and self.is_alone else self._run
+        # A small model's few short prompts are a trickle of requests, whose server needs the other cores.
+        is_trickle = len(batch) > 1 and sum(map(len, batch)) < 3 * self._lane_tokens
+        run = self._run_alone if self._run_alone and self.is_alone and not is_trickle else self._run
         features, scores = run(Padded.of(batch, self._padding, next(fixed, 0)))
         vectors = (
             scores[row, : self._count_scores(prompt.marks)] if prompt.marks else features[row]

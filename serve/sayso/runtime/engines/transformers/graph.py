@@ -26,7 +26,7 @@ _SMALL_MODEL = 2**24
 # At a shape that was not fixed, each operation is planned at each call. That doubles a small model's time for a short
 # prompt. Each fixed shape takes a copy of the multiplied weights.
 _FIXED_LENGTHS = (16, 24, 32)
-# A larger model, up to this size, gets one more copy instead, on which all threads share a batch that is alone.
+# A model up to this size gets one more copy, on which all threads share a batch that is alone.
 _MEDIUM_MODEL = 2**26
 # A CPU without VNNI adds two products in 16 bits. Larger weights would overflow there, and give other answers.
 _LARGEST_WEIGHT = 63
@@ -47,7 +47,7 @@ class Graph:
         size = sum(math.prod(shape.to_shape()) for shape in shapes if shape.is_static)
         self.lanes = min(threads, 2)
         self.fixed_lengths = [length for length in _FIXED_LENGTHS if size <= _SMALL_MODEL and length <= longest]
-        self.joins_lanes = self.lanes > 1 and _SMALL_MODEL < size <= _MEDIUM_MODEL
+        self.joins_lanes = self.lanes > 1 and size <= _MEDIUM_MODEL
         is_native = dtype == "bfloat16" and hardware.cpu_has_bfloat16()
         settings = {
             # A CPU without those instructions multiplies the same weights in float32, and does not emulate them.
