@@ -1,6 +1,5 @@
 """A fault that is planted in each family fails the comparison with its makers' code."""
 
-import dataclasses
 import importlib
 from unittest import mock
 
@@ -48,12 +47,8 @@ def with_blank_pixels():
 
 
 def with_the_classes_swapped():
-    load = encoders._Classifier.load
-
-    def swapped(self, *arguments):
-        return load(dataclasses.replace(self, classes=self.classes[::-1]), *arguments)
-
-    return mock.patch.object(encoders._Classifier, "load", swapped)
+    classifier = encoders._Classifier
+    return mock.patch.object(encoders, "_Classifier", lambda classes, *rest: classifier(classes[::-1], *rest))
 
 
 FAULTS = {

@@ -2,38 +2,31 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from sayso.runtime.checkpoint.backbone import Backbone
 from sayso.runtime.prompts import Marks, Prompt
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import Tensor
 
 # It takes the final hidden states of a prompt's last tokens, and the prompt's marks.
 Score = Callable[["Tensor", Marks], "Tensor"]
 
 
-class Encoder(Protocol):
+@dataclass(frozen=True, slots=True)
+class Encoder:
     """A whole model that reads each prompt in both directions. A row without marks gets its features."""
 
-    @property
-    def reading(self) -> list[Any]:
-        """What decides the answers besides the weights and the prompts. It is part of the prompts' hash."""
-
-    @property
-    def example(self) -> Prompt:
-        """A prompt with the model's own tokens and marks. Words may be inserted after its first token."""
-
-    def count_scores(self, marks: Marks) -> int:
-        """Returns how many of a row's scores belong to a prompt with these marks."""
-
-    def load(self, backbone: Backbone, dtype: str, device: str) -> "nn.Module":
-        """Returns a network that takes the tensors of a `Padded` batch, and returns its features and its scores.
-
-        On a CPU it is traced, so what it computes for a batch with marks must be right for any other batch too.
-        """
+    # It takes the backbone, the dtype and the device. Its network takes the tensors of a `Padded` batch, and returns
+    # the features and the scores. On a CPU that is traced, so what it computes for a batch with marks must be right
+    # for any other batch too.
+    load: partial[Any]
+    # What decides the answers besides the weights and the prompts. It is part of the prompts' hash.
+    reading: list[Any]
+    # A prompt with the model's own tokens and marks. Words may be inserted after its first token.
+    example: Prompt
 
 
 @dataclass(frozen=True, slots=True)

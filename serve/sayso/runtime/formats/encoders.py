@@ -1,7 +1,6 @@
 """What the families of transformers' own encoders share: one that pools its tokens, and one with a head for classes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from sayso.core.decision import KINDS, Content, Request, as_text
 from sayso.runtime.checkpoint import Weights
 from sayso.runtime.checkpoint.backbone import CONFIG, Backbone, read_encoder
+from sayso.runtime.checkpoint.networks import Encoder
 from sayso.runtime.engines.transformers.model import load
 from sayso.runtime.engines.transformers.padded import at_positions, last_feed_forward, mean_of_tokens, only_first
 from sayso.runtime.formats.family import Family
@@ -66,7 +66,8 @@ class Pooled(Framing):
     def read_network(self, mode: str, *, normalizes: bool = False, trained_limit: int | None = None) -> None:
         backbone, original = read_encoder(self.source), load_tokenizer(self.source)
         self.tokenizer = PromptTokenizer(original)
-        network = _Pooling(mode, normalizes, Prompt(_NO_PREFIX, self.read_frame(original).tokens))
+        example = Prompt(_NO_PREFIX, self.read_frame(original).tokens)
+        network = Encoder(partial(_Pooling, mode, normalizes), [mode, normalizes], example)
         limit = self.context_limit(backbone, trained_limit or original.model_max_length)
         self.weights = Weights(backbone, None, (), limit, causal=False, encoder=network)
 
@@ -86,40 +87,24 @@ class Classifying(Framing):
         if original.padding_side != "right" or padding is None:
             raise source.refuse("tokenizer_config.json", "the model should have a padding token, and pad on the right")
         self.tokenizer = PromptTokenizer(original, tags_are_text=True)
-        network = _Classifier(list(classes), self.read_frame(original, is_pair=is_pair))
+        example = self.read_frame(original, is_pair=is_pair)
+        network = Encoder(partial(_Classifier, list(classes), any(example.marks)), list(classes), example)
         limit = self.context_limit(backbone, original.model_max_length)
         self.weights = Weights(backbone, None, (), limit, causal=False, encoder=network)
 
 
-@dataclass(frozen=True, slots=True)
-class _Pooling:
-    """How the tokens' hidden states become one vector."""
+class _Pooling(torch.nn.Module):
+    """Turns the tokens' hidden states into one vector."""
 
-    mode: str
-    normalizes: bool
-    example: Prompt
-
-    @property
-    def reading(self) -> list[Any]:
-        return [self.mode, self.normalizes]
-
-    def count_scores(self, marks: Marks) -> int:
-        return 0
-
-    def load(self, backbone: Backbone, dtype: str, device: str) -> torch.nn.Module:
-        return _PoolingNetwork(load(transformers.AutoModel, backbone, dtype, device), self)
-
-
-class _PoolingNetwork(torch.nn.Module):
-    def __init__(self, model: Any, pooling: _Pooling) -> None:
+    def __init__(self, mode: str, normalizes: bool, backbone: Backbone, dtype: str, device: str) -> None:
         super().__init__()
-        self.model, self.pooling = model, pooling
-        self.only_first = partial(only_first, 1, last_feed_forward(model) if pooling.mode == "cls" else None)
+        self.model, self.mode, self.normalizes = load(transformers.AutoModel, backbone, dtype, device), mode, normalizes
+        self.only_first = partial(only_first, 1, last_feed_forward(self.model) if mode == "cls" else None)
 
     def forward(self, tokens: Tensor, mask: Tensor, marks: Tensor, positions_read: Tensor) -> tuple[Tensor, Tensor]:
         with self.only_first():
             hidden = self.model(input_ids=tokens, attention_mask=mask).last_hidden_state.float()
-        match self.pooling.mode:
+        match self.mode:
             case "mean":
                 pooled = mean_of_tokens(hidden, mask)
             case "max":
@@ -129,30 +114,14 @@ class _PoolingNetwork(torch.nn.Module):
             case _:
                 pooled = at_positions(hidden, mask.sum(1, keepdim=True) - 1)[:, 0]
         # It has no scores, so the marks stand in for them.
-        return torch.nn.functional.normalize(pooled) if self.pooling.normalizes else pooled, marks.float()
+        return torch.nn.functional.normalize(pooled) if self.normalizes else pooled, marks.float()
 
 
-@dataclass(frozen=True, slots=True)
-class _Classifier:
-    classes: list[int]
-    example: Prompt
-
-    @property
-    def reading(self) -> list[Any]:
-        return self.classes
-
-    def count_scores(self, marks: Marks) -> int:
-        return len(self.classes)
-
-    def load(self, backbone: Backbone, dtype: str, device: str) -> torch.nn.Module:
+class _Classifier(torch.nn.Module):
+    def __init__(self, classes: list[int], has_token_types: bool, backbone: Backbone, dtype: str, device: str) -> None:
+        super().__init__()
         model = load(transformers.AutoModelForSequenceClassification, backbone, dtype, device)
         model.config.use_cache, model.config.pad_token_id = False, backbone.padding
-        return _ClassifierNetwork(model, self.classes, any(self.example.marks))
-
-
-class _ClassifierNetwork(torch.nn.Module):
-    def __init__(self, model: Any, classes: list[int], has_token_types: bool) -> None:
-        super().__init__()
         self.model, self.classes, self.has_token_types = model, classes, has_token_types
         reads_first = getattr(model.config, "classifier_pooling", "cls") == "cls"
         self.only_first = partial(only_first, part=last_feed_forward(model) if reads_first else None)

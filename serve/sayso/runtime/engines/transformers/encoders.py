@@ -33,7 +33,7 @@ class EncoderEngine(Batcher[Prompt, Output]):
         self._run = graph.run if graph else self.on_thread(partial(eager, weights, dtype, device))
         self._run_alone = partial(graph.run, is_alone=True) if graph and graph.joins_lanes else None
         self._fixed_lengths = graph.fixed_lengths if graph else []
-        self._count_scores, self._padding = weights.encoder.count_scores, weights.backbone.padding
+        self._padding = weights.backbone.padding
         self._tokens, self._most_padding = _BATCH_TOKENS[device], _PADDING_TOKENS[device]
         self._lane_tokens = _SMALL_MODELS_LANE_TOKENS if self._fixed_lengths else 0
 
@@ -60,10 +60,7 @@ class EncoderEngine(Batcher[Prompt, Output]):
         is_trickle = len(batch) > 1 and sum(map(len, batch)) < 3 * self._lane_tokens
         run = self._run_alone if self._run_alone and self.is_alone and not is_trickle else self._run
         features, scores = run(Padded.of(batch, self._padding, next(fixed, 0)))
-        vectors = (
-            scores[row, : self._count_scores(prompt.marks)] if prompt.marks else features[row]
-            for row, prompt in enumerate(batch)
-        )
+        vectors = (scores[row] if prompt.marks else features[row] for row, prompt in enumerate(batch))
         return [Output((), values=array("f", vector.tobytes())) for vector in vectors]
 
     def close(self) -> None:

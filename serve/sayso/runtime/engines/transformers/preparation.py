@@ -74,9 +74,9 @@ def graph_of(weights: Weights, dtype: str) -> "Graph | None":
 def _folder(weights: Weights, dtype: str) -> Path:
     """Its name changes with all that a graph is made from, Sayso's own code included."""
     assert weights.encoder and weights.sha256
-    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(inspect.getfile(type(weights.encoder)))]
+    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(inspect.getfile(weights.encoder.load.func))]
     versions = [importlib.metadata.version(name) for name in ("openvino", "torch", "transformers")]
-    key = [weights.sha256, repr(weights.encoder), dtype, versions, *map(documents.file_digest, sources)]
+    key = [weights.sha256, repr(weights.encoder.load.args), dtype, versions, *map(documents.file_digest, sources)]
     return Path(constants.HF_ASSETS_CACHE, "sayso", "graphs", documents.digest(key))
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,7 @@ from sayso.errors import TooLongError
 from sayso.runtime.calibration.scale import Scale
 from sayso.runtime.checkpoint import Weights
 from sayso.runtime.checkpoint.backbone import Backbone, read_encoder
+from sayso.runtime.checkpoint.networks import Encoder
 from sayso.runtime.engines.transformers.model import load_from_tensors, load_module, shapes_of
 from sayso.runtime.engines.transformers.padded import at_positions, mean_of_tokens
 from sayso.runtime.formats.family import Family, described, text_of
@@ -24,7 +24,7 @@ from sayso.runtime.formats.plan import FEATURE_QUESTION, Plan
 from sayso.runtime.formats.prompts.placeholders import Gallery
 from sayso.runtime.formats.prompts.tokenizer import PromptTokenizer, load_tokenizer
 from sayso.runtime.formats.release import Config, check_tensors, is_number, read_tensors
-from sayso.runtime.prompts import Marks, Prefix, Prompt
+from sayso.runtime.prompts import Prefix, Prompt
 
 CONFIG = "rl_agent_config.json"
 # In the order of the head's type embeddings and of the config's temperatures.
@@ -76,7 +76,8 @@ class Laya(Family):
         head_size = sum(map(math.prod, shapes_of(partial(_Head, backbone.hidden_size, layers)).values()))
         dtype = _DTYPES[config.get("amp_dtype") or "fp16"]
         backbone = dataclasses.replace(backbone, parameters=backbone.parameters + head_size, dtype=dtype)
-        network = _Laya(layers, Prompt(Prefix([]), [cls, sep, mask, mask, sep, sep], marks=(1, -4, -3)))
+        example = Prompt(Prefix([]), [cls, sep, mask, mask, sep, sep], marks=(1, -4, -3))
+        network = Encoder(partial(_Network, layers), [layers], example)
         self.weights = Weights(backbone, None, (), limit, causal=False, encoder=network)
 
     def write(self, request: Request, gallery: Gallery | None) -> Iterator[Plan]:
@@ -174,13 +175,22 @@ def _through(layer: Any, wanted: Tensor, hidden: Tensor, is_real: Tensor) -> Ten
 
 
 class _Network(nn.Module):
-    def __init__(self, encoder: Any, head: _Head, dtype: torch.dtype) -> None:
+    def __init__(self, head_layers: int, backbone: Backbone, dtype: str, device: str) -> None:
         super().__init__()
-        self.encoder, self.head, self.products = encoder, head, dtype
+        tensors = read_tensors(backbone.source, backbone.files())
+        inner = {
+            name.removeprefix("encoder."): tensors.pop(name) for name in list(tensors) if name.startswith("encoder.")
+        }
+        self.encoder = load_from_tensors(backbone, inner, dtype, device)
+        # The makers' second head, which says whether to act, and their buffer of temperatures change no probability.
+        own = {name: tensor for name, tensor in tensors.items() if not name.startswith(("act_head.", "temperature"))}
+        build = partial(_Head, backbone.hidden_size, head_layers)
+        check_tensors(backbone.source, backbone.files()[0].name, own, shapes_of(build))
+        self.head, self.products = load_module(build, own, device), getattr(torch, dtype)
         # As in the makers' package, only the products are taken in 16 bits. The sums between layers grow large.
         for layer in self.modules():
             if isinstance(layer, nn.Linear | nn.MultiheadAttention):
-                layer.to(dtype)
+                layer.to(self.products)
             elif isinstance(layer, nn.Embedding | nn.LayerNorm):
                 layer.float()
 
@@ -190,28 +200,3 @@ class _Network(nn.Module):
             hidden = self.encoder(input_ids=tokens, attention_mask=mask).last_hidden_state
             scores = self.head(hidden, mask, marks) if is_asked else marks[:, 1:]
         return mean_of_tokens(hidden, mask), scores
-
-
-@dataclass(frozen=True, slots=True)
-class _Laya:
-    head_layers: int
-    example: Prompt
-
-    @property
-    def reading(self) -> list[Any]:
-        return [self.head_layers]
-
-    def count_scores(self, marks: Marks) -> int:
-        return len(marks) - 1
-
-    def load(self, backbone: Backbone, dtype: str, device: str) -> nn.Module:
-        tensors = read_tensors(backbone.source, backbone.files())
-        inner = {
-            name.removeprefix("encoder."): tensors.pop(name) for name in list(tensors) if name.startswith("encoder.")
-        }
-        encoder = load_from_tensors(backbone, inner, dtype, device)
-        # The makers' second head, which says whether to act, and their buffer of temperatures change no probability.
-        own = {name: tensor for name, tensor in tensors.items() if not name.startswith(("act_head.", "temperature"))}
-        build = partial(_Head, backbone.hidden_size, self.head_layers)
-        check_tensors(backbone.source, backbone.files()[0].name, own, shapes_of(build))
-        return _Network(encoder, load_module(build, own, device), getattr(torch, dtype))
