@@ -1,6 +1,7 @@
 """`sayso learn`."""
 
 import dataclasses
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,9 +11,8 @@ from sayso.errors import SettingsError
 from sayso.operation.settings import ModelSettings
 from sayso_cli import fits
 from sayso_cli.flags import AsJson
-from sayso_cli.rows import Encoding, HeaderLine, Quoting, Sheet, TargetOptions, Text
+from sayso_cli.rows import Encoding, HeaderLine, Quoting, Sheet, TargetOptions, Text, job_steps
 from sayso_cli.target import with_target
-from sayso_cli.terminal import Steps, echo
 
 
 @with_target
@@ -55,70 +55,41 @@ def learn(
     target: TargetOptions,
 ) -> None:
     """Learn each of a suite's questions from the fit part's labels or from a teacher, and score it on the test part."""
-    from sayso.data.jobs import PinnedDecider
-    from sayso.data.suites.suite import open_suite
-    from sayso.fitting import fit_file, pipeline, precision, teaching, tuning
-    from sayso.fitting.from_suite import Learnable
+    from sayso.fitting import pipeline
 
-    # A model is slow to load, so what can be refused without it is refused first.
-    promise = pipeline.promise_of(max_error, risk, has_teacher=bool(teacher))
-    earlier, store = fit_file.read_earlier(output), Path(f"{output}.features")
-    if tune:
-        tuning.check(target.settings, tune)
-        if earlier:
-            raise SettingsError(
-                f"--tune makes another model, and {output} holds fits already. Name a new file with -o."
-            )
-    reading: dict[str, Any] = {"text": text, "rows": rows, "tenant": tenant, "states": states}
+    large = _teacher(target, teacher, teacher_calibration, teacher_url_model)
+    reading: dict[str, Any] = {"questions": questions, "text": text, "rows": rows, "tenant": tenant, "states": states}
     reading |= {"encoding": encoding, "sheet": sheet, "header_line": header_line, "quoting": quoting}
-    if teacher:
-        teaching_target = _teacher(target, teacher, teacher_calibration, teacher_url_model)
-        unlabelled = teaching.Unlabelled.of(suite, questions, **reading)
-        # The teacher is closed before the small model loads, so that they need not fit in memory together.
-        with teaching_target.open() as (decider, progress):
-            found = teaching.ask(unlabelled, PinnedDecider.of(decider, target.concurrency, progress), store)
-    else:
-        reading |= {"teacher_calibration": teacher_calibration, "teacher_url_model": teacher_url_model}
-        teaching.refuse_reading("there is no --teacher", questions=questions, **reading)
-        found = Learnable.of(open_suite(suite))
-    if target.settings and tune:
-        with Steps() as steps:
-            tuned = tuning.tune(found, target.settings, tune, promise, store, steps)
-        echo(str(tuned.reason), err=True)
-        target = dataclasses.replace(target, settings=tuned.settings)
-    if target.settings:
-        with Steps() as steps:
-            steps("Choosing a precision")
-            choice = precision.choose(target.settings, found, earlier, promise, store)
-        if choice.reason:
-            echo(choice.reason, err=True)
-        target = dataclasses.replace(target, settings=choice.settings)
-    with target.open() as (decider, progress):
-        if earlier:
-            names = {str(each.blank.question) for each in found.sets}
-            fit_file.check_room(output, PinnedDecider.of(decider).identity.provenance, names)
+    with job_steps() as progress, ExitStack() as clients:
         learned = pipeline.learn(
-            found,
-            decider,
-            max_error=promise.max_error if promise else None,
+            suite,
+            target.settings or clients.enter_context(target.client()),
+            output=output,
+            teacher=(large.settings or clients.enter_context(large.client())) if large else None,
+            tune=tune,
+            max_error=max_error,
             risk=risk,
             sample=sample,
-            store=store,
+            store=f"{output}.features",
             concurrency=target.concurrency,
             progress=progress,
+            **reading,
         )
     fits.save_and_show(learned, output, force=force, as_json=as_json)
 
 
-def _teacher(small: TargetOptions, teacher: str, calibration: str | None, url_model: str | None) -> TargetOptions:
+def _teacher(
+    small: TargetOptions, teacher: str | None, calibration: str | None, name: str | None
+) -> TargetOptions | None:
     """The flags and variables of a model's settings are the small model's, so the teacher has the defaults."""
-    if not (small.settings or small.url):
-        raise SettingsError("--teacher needs --model, the small model that is to learn.")
-    if not teacher.startswith(("http://", "https://")):
-        if url_model:
-            raise SettingsError("--teacher-url-model needs a URL as --teacher.")
-        settings = ModelSettings.parse({"model": teacher, "calibration": calibration})
-        return dataclasses.replace(small, url=None, settings=settings)
-    if calibration:
+    is_url = (teacher or "").startswith(("http://", "https://"))
+    if name and not is_url:
+        raise SettingsError("--teacher-url-model needs a URL as --teacher.")
+    if calibration and (is_url or not teacher):
         raise SettingsError("--teacher-calibration needs a model as --teacher; a server has its own settings.")
-    return dataclasses.replace(small, url=teacher, settings=None, url_model=url_model or "jev-latest")
+    if teacher and not (small.settings or small.url):
+        raise SettingsError("--teacher needs --model, the small model that is to learn.")
+    settings = ModelSettings.parse({"model": teacher, "calibration": calibration}) if teacher and not is_url else None
+    return (
+        dataclasses.replace(small, url=teacher, settings=settings, url_model=name or "jev-latest") if teacher else None
+    )

@@ -59,24 +59,29 @@ class TargetOptions:
     timeout: float
     concurrency: int | None
 
+    def client(self) -> "BaseDecider":
+        from sayso import Client
+
+        return Client(self.url or DEFAULT_URL, model=self.url_model, deadline_seconds=self.timeout)
+
     @contextmanager
     def open(self, *, resumes: bool = True) -> Iterator[tuple["BaseDecider", Steps]]:
         """Yields the decider, and a callback that shows a job's progress."""
-        from sayso import Client
+        with job_steps(resumes=resumes) as steps:
+            if self.settings:
+                from sayso import Decider
 
-        decider: BaseDecider
-        try:
-            with (steps := Steps()):
-                if self.settings:
-                    from sayso import Decider
+                steps(f"Loading {self.settings.model}")
+            with Decider(**self.settings.model_dump()) if self.settings else self.client() as decider:
+                yield decider, steps
 
-                    steps(f"Loading {self.settings.model}")
-                    decider = Decider(**self.settings.model_dump())
-                else:
-                    decider = Client(self.url or DEFAULT_URL, model=self.url_model, deadline_seconds=self.timeout)
-                with decider:
-                    yield decider, steps
-        except (KeyboardInterrupt, SaysoError) as error:
-            if resumes and steps.has_counted and not isinstance(error, ModelChangedError):
-                echo("Stopped. The rows so far are kept. With the same input, the same command resumes.", err=True)
-            raise
+
+@contextmanager
+def job_steps(*, resumes: bool = True) -> Iterator[Steps]:
+    try:
+        with (steps := Steps()):
+            yield steps
+    except (KeyboardInterrupt, SaysoError) as error:
+        if resumes and steps.has_counted and not isinstance(error, ModelChangedError):
+            echo("Stopped. The rows so far are kept. With the same input, the same command resumes.", err=True)
+        raise

@@ -116,8 +116,8 @@ def test_a_tool_takes_a_suites_folder_and_names_an_argument_of_another_kind(tool
     assert str(tool(str(suite), decider)) == str(tool(sayso.Suite.open(suite), decider))
     with pytest.raises(sayso.SaysoError, match=r"is a DataFrame\. Make one with build_suite"):
         tool(FRAME, decider)
-    with pytest.raises(sayso.SaysoError, match="a Decider or a Client, and is a str"):
-        tool(suite, "a/model")
+    with pytest.raises(sayso.SaysoError, match="a Decider or a Client, and is a dict"):
+        tool(suite, {"model": "a/model"})
 
 
 def test_a_built_suite_survives_a_copy_and_only_a_saved_one_is_pickled(tmp_path):

@@ -39,10 +39,8 @@ def _mismatch(path: Path, file: Calibration, provenance: Mapping[str, Any]) -> D
     return None
 
 
-def check_room(path: Path, provenance: Mapping[str, Any] | None, questions: Collection[str]) -> None:
+def check_room(path: Path, earlier: Calibration, provenance: Mapping[str, Any], questions: Collection[str]) -> None:
     """Refuses early, before hours of work, what `add` is sure to refuse for fits of these questions."""
-    if not (provenance and (earlier := read_earlier(path))):
-        return
     if any(fit.question not in questions for fit in earlier.fits) and (error := _mismatch(path, earlier, provenance)):
         raise error
 

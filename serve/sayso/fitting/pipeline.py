@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -16,7 +17,7 @@ from sayso.data.run import Run, open_run
 from sayso.data.suites.building import QuestionSource
 from sayso.data.suites.suite import as_suite
 from sayso.errors import DataError, SettingsError
-from sayso.fitting import cascade, fit_file, from_runs, method, teaching, tuning
+from sayso.fitting import cascade, fit_file, from_runs, method, precision, teaching, tuning
 from sayso.fitting.display import Block, Shown, listed
 from sayso.fitting.evaluation import Report
 from sayso.fitting.from_suite import Learnable
@@ -24,9 +25,12 @@ from sayso.fitting.method import Fitted
 from sayso.fitting.rows import MAX_TEMPERATURE, TrainingSet
 from sayso.fitting.summary import rounded_up, table
 from sayso.fitting.thresholds import DEFAULT_RISK, Promise
+from sayso.operation.settings import ModelSettings
 from sayso.runtime.decider import Decider
 
 _Answers = Report | Run | str | PathLike[str]
+# A model that is given by its name or its settings is loaded only while it is needed.
+_Model = BaseDecider | ModelSettings | str
 _AS_AGREEMENT = {"accuracy": "agreement", "wrong among those": "differs among those"}
 
 
@@ -70,9 +74,10 @@ class Fits(Shown):
 
 def learn(
     suite: Any,
-    decider: BaseDecider,
+    decider: _Model,
     *,
-    teacher: BaseDecider | None = None,
+    output: str | PathLike[str] | None = None,
+    teacher: _Model | None = None,
     questions: QuestionSource | None = None,
     tune: str | PathLike[str] | None = None,
     max_error: float | None = None,
@@ -94,9 +99,12 @@ def learn(
     a later call reads only new states. `concurrency` limits the requests in flight.
     `progress(step, done, total)` is called as the work goes on.
 
+    `decider` may also be a model's name. It is then loaded in int8 if that is as accurate. Give `output` the file that
+    you will `save` to: its precision is then kept, and what it cannot take is refused before the work.
+
         fits = sayso.learn(frame, decider, teacher=large, questions=questions)
 
-    With a `teacher`, which is a `Decider` or a `Client`, no labels are needed, and `decider` learns the teacher's
+    With a `teacher`, which is given as `decider` is, no labels are needed, and `decider` learns the teacher's
     probabilities. The rows may then also be a frame, a file or a decision log's folder, which are read with `questions`
     and any other arguments of `build_suite`. `max_error` is then the share of the answers that may differ from the
     teacher's, 0.02 by default. The teacher's answers are kept beside `store`.
@@ -104,30 +112,53 @@ def learn(
     With `tune`, which names a new folder, the encoder of `decider` is trained too. If that makes it better, it is
     saved there and the fits are for it. The first of the fits' `warnings` says which encoder they are for.
     """
-    if tune:
-        tuning.check(tuning.local_settings(decider), Path(tune))
-    promise, kept = promise_of(max_error, risk, has_teacher=bool(teacher)), Path(store) if store else None
+    # A model is slow to load, so what can be refused without it is refused first.
+    promise = _promise(teaching.DEFAULT_MAX_ERROR if teacher and max_error is None else max_error, risk)
+    kept = Path(store) if store else None
+    earlier, progress = fit_file.read_earlier(Path(output)) if output else None, progress or (lambda *_: None)
+    model = given = _parsed(decider)
+    tunable = tuning.check(given.settings if isinstance(given, Decider) else given, Path(tune)) if tune else None
+    if tune and earlier:
+        raise SettingsError(
+            f"{argument('tune')} makes another model, and {output} holds fits already. Name a new file."
+        )
     if teacher:
         rows = teaching.Unlabelled.of(suite, questions, **reading)
-        found = teaching.ask(rows, PinnedDecider.of(teacher, concurrency, progress), kept)
+        with _pinned(_parsed(teacher), concurrency, progress) as pinned:
+            found = teaching.ask(rows, pinned, kept)
     else:
         teaching.refuse_reading(f"there is no {argument('teacher')}", questions=questions, **reading)
-        found = suite if isinstance(suite, Learnable) else Learnable.of(as_suite(suite))
-    if tune:
-        settings = tuning.local_settings(decider)
-        choice = tuning.tune(found, settings, Path(tune), promise, kept, progress or (lambda *_: None))
-        with Decider(**choice.settings.model_dump()) as better:
-            found = replace(found, warnings=[str(choice.reason), *found.warnings])
-            return _learn(found, PinnedDecider.of(better, concurrency, progress), promise, kept, sample)
-    return _learn(found, PinnedDecider.of(decider, concurrency, progress), promise, kept, sample)
-
-
-def _learn(found: Learnable, pinned: PinnedDecider, promise: Promise | None, kept: Path | None, sample: int) -> Fits:
-    if (pinned.identity.provenance or {}).get("tuned"):
-        found = tuning.for_tuned(found, pinned.decider)
-    sets, warnings = found.training_sets(pinned, kept, sample)
-    fits = _fit_all(sets, warnings, promise, pinned.identity, found.suite.mode, pinned.progress)
+        found = Learnable.of(as_suite(suite))
+    tuning_note = precision_note = None
+    if tune and tunable:
+        model, tuning_note = tuning.tune(found, tunable, Path(tune), promise, kept, progress)
+    if isinstance(given, ModelSettings) and isinstance(model, ModelSettings):
+        progress("Choosing a precision", 0, 0)
+        model, precision_note = precision.choose(model, found, earlier, promise, kept)
+    with _pinned(model, concurrency, progress) as pinned:
+        provenance = pinned.identity.provenance or {}
+        if output and earlier and provenance:
+            fit_file.check_room(Path(output), earlier, provenance, {str(each.blank.question) for each in found.sets})
+        if provenance.get("tuned"):
+            found = tuning.for_tuned(found, pinned.decider)
+        sets, warnings = found.training_sets(pinned, kept, sample)
+    warnings = [*filter(None, (tuning_note, precision_note)), *warnings]
+    fits = _fit_all(sets, warnings, promise, pinned.identity, found.suite.mode, progress)
     return replace(fits, models=(cascade.entry(pinned), found.teaching.entry)) if found.teaching else fits
+
+
+def _parsed(model: _Model) -> BaseDecider | ModelSettings:
+    return ModelSettings.parse({"model": model}) if isinstance(model, str) else model
+
+
+@contextmanager
+def _pinned(model: BaseDecider | ModelSettings, concurrency: int | None, progress: Progress) -> Iterator[PinnedDecider]:
+    if not isinstance(model, ModelSettings):
+        yield PinnedDecider.of(model, concurrency, progress)
+        return
+    progress(f"Loading {model.model}", 0, 0)
+    with Decider(**model.model_dump()) as decider:
+        yield PinnedDecider.of(decider, concurrency, progress)
 
 
 def calibrate(
@@ -148,7 +179,7 @@ def calibrate(
     """
     if per not in (None, "type", "question"):
         raise SettingsError(f"per is {per!r}, and should be 'type' or 'question'.")
-    if (promise := promise_of(max_error, risk)) and per == "type":
+    if (promise := _promise(max_error, risk)) and per == "type":
         raise SettingsError(
             f"{argument('max_error')} is a promise about one question, so it cannot go with {argument('per', 'type')}."
         )
@@ -163,9 +194,7 @@ def calibrate(
     return _fit_all(sets, warnings, promise, opened[0].header.target, mode, progress)
 
 
-def promise_of(max_error: float | None, risk: float | None, *, has_teacher: bool = False) -> Promise | None:
-    """A cascade needs a threshold, so with a teacher there is always a promise."""
-    max_error = teaching.DEFAULT_MAX_ERROR if has_teacher and max_error is None else max_error
+def _promise(max_error: float | None, risk: float | None) -> Promise | None:
     if max_error is None and risk is not None:
         raise SettingsError(f"{argument('risk')} needs {argument('max_error')}.")
     return None if max_error is None else Promise(max_error, DEFAULT_RISK if risk is None else risk)

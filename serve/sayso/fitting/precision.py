@@ -1,8 +1,9 @@
 """Chooses the precision that `sayso learn` runs a model in, and that its fits are then served in."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy
 
@@ -17,7 +18,6 @@ from sayso.runtime.calibration.file import Calibration
 from sayso.runtime.checkpoint.source import TUNING_FILE
 from sayso.runtime.decider import Decider
 from sayso.runtime.engines.placement import Placement, place
-from sayso.runtime.engines.transformers.preparation import gains_from_int8
 from sayso.runtime.formats import open_checkpoint
 from sayso.runtime.replica.precision import for_file
 
@@ -29,8 +29,7 @@ _MOST_ROWS = 2000
 _STRICT = Promise(0.0001, 0.1)
 
 
-@dataclass(frozen=True, slots=True)
-class Choice:
+class Choice(NamedTuple):
     settings: ModelSettings
     # What the user should be told, if anything.
     reason: str | None = None
@@ -49,6 +48,9 @@ def choose(
     """
     if settings.dtype != "auto" or settings.is_remote or settings.calibration:
         return Choice(settings)
+    # This imports PyTorch, which calibrating and learning from a server do not need.
+    from sayso.runtime.engines.transformers.preparation import gains_from_int8
+
     checkpoint = open_checkpoint(settings)
     if earlier:
         is_its_model = earlier.has_prompts(checkpoint.provenance(settings.engine).prompt_sha256)
@@ -76,12 +78,8 @@ def _by_accuracy(settings: ModelSettings, found: Learnable, promise: Promise | N
         return Choice(settings)
     small = settings.model_copy(update={"dtype": "int8"})
     (_, in_int8), (usual, in_usual) = (_features(each, found, lines, store) for each in (small, settings))
-    tried = [
-        replace(
-            rows, positions=lines.searchsorted(rows.positions), failures=in_usual.failures | in_int8.failures
-        ).usable()
-        for rows in tried
-    ]
+    failures = in_usual.failures | in_int8.failures
+    tried = [replace(rows, positions=lines.searchsorted(rows.positions), failures=failures).usable() for rows in tried]
     if min(map(len, tried)) < FEWEST_ROWS:
         return Choice(settings)
     pairs = [

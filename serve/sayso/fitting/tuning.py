@@ -65,22 +65,17 @@ class Tuning(documents.Document):
 
 def for_tuned(found: Learnable, decider: BaseDecider) -> Learnable:
     """Returns the rows as a fit on this tuned encoder may use them."""
-    settings = local_settings(decider)
-    tuning = Tuning.of_model(resolve(settings.model, settings.revision))
+    if not isinstance(decider, Decider):
+        raise SettingsError("Learning on a tuned encoder needs the model's own files and not a server.")
+    tuning = Tuning.of_model(resolve(decider.settings.model, decider.settings.revision))
     return replace(found, sets=list(map(tuning.applied, found.sets)))
 
 
-def local_settings(decider: object) -> ModelSettings:
-    if not isinstance(decider, Decider):
-        raise SettingsError("Tuning, and learning on a tuned encoder, need the model's own files and not a server.")
-    return decider.settings
-
-
-def check(settings: ModelSettings | None, folder: Path) -> ModelSettings:
+def check(settings: ModelSettings | BaseDecider, folder: Path) -> ModelSettings:
     """Refuses what can be refused before any row is read."""
     from sayso.runtime.formats import open_checkpoint
 
-    if not settings or not open_checkpoint(settings).family.reads_state_alone:
+    if not isinstance(settings, ModelSettings) or not open_checkpoint(settings).family.reads_state_alone:
         raise SettingsError(f"{argument('tune')} needs a sentence encoder or a plain encoder, as a local model.")
     if settings.calibration:
         raise SettingsError(f"{argument('tune')} makes another model, so it cannot go with {argument('calibration')}.")

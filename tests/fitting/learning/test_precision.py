@@ -61,6 +61,8 @@ def test_learn_takes_int8_where_it_is_as_accurate_and_the_fit_is_served_in_it(mi
     invoke(f"learn {tmp_path}/suite --model {minilm} --max-error 0.2 -o {tmp_path}/fits.json")
     file = Calibration.read(tmp_path / "fits.json")
     assert file.precision == "int8" and file.fits[0].threshold
+    named = sayso.learn(tmp_path / "suite", str(minilm), max_error=0.2, store=tmp_path / "fits.json.features")
+    assert named.fitted[0].fit.id == file.fits[0].id and "runs in int8" in named.warnings[0]
     question = {
         "type": "choice",
         "instructions": file.fits[0].asked.instructions,
