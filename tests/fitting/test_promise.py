@@ -140,7 +140,8 @@ def test_copies_do_not_help_an_evaluation_to_a_threshold():
 
 
 def test_an_evaluation_does_not_score_x_act_on_the_test_rows_that_chose_its_threshold():
-    fit = {"name": "question:q", "suite_sha256": "s", "threshold": {"top": 0.5, "test_share": 0.5}}
+    threshold = {"top": 0.5, "max_error": 0.05, "risk": 0.1, "test_share": 0.5}
+    fit = {"name": "question:q", "suite_sha256": "s", "threshold": threshold}
     run = run_of(*drawn(500, 0), fits=[fit])
     for row in run.outcomes:
         row.answers[0] = row.answers[0].model_copy(
