@@ -20,10 +20,11 @@ _COPY = "copy_kv_cache_blocks_inplace"
 
 def _copy_blocks(caches: Sequence[torch.Tensor], count: int, copies: Sequence[tuple[int, int]]) -> None:
     # Layers of different groups lie over the same memory.
-    for layer in {(each.data_ptr(), each.shape, each.stride(), each.dtype): each for each in caches}.values():
-        blocks = torch.unflatten(layer, 0, (count, -1))
-        # In this order each source is read as it was before the step, as in vLLM's own function.
-        for source, target in reversed(copies):
+    layers = {(each.data_ptr(), each.shape, each.stride(), each.dtype): each for each in caches}
+    views = [torch.unflatten(layer, 0, (count, -1)) for layer in layers.values()]
+    # In this order each source is read as it was before the step, as in vLLM's own function.
+    for source, target in reversed(copies):
+        for blocks in views:
             blocks[target] = blocks[source]
 
 
