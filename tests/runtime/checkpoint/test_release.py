@@ -54,6 +54,7 @@ def test_provenance_describes_the_release(checkpoint, jade_llama, llama):
         "prompt_layout": "state-first",
         "shares_prefixes": True,
         "answers_jointly": False,
+        "tuned": False,
         "input_mode": "text",
         "truncation": False,
         "option_filtering": False,

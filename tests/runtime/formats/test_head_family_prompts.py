@@ -68,7 +68,7 @@ def test_an_nli_state_is_refused_where_the_pipeline_cuts_it_but_many_long_option
 
 def test_only_the_first_pair_of_braces_in_nli_instructions_takes_the_option(opened, make_request):
     [prompt] = opened("nli-bert").prompts(make_request("A box.", {"q": samples.choice(1, "{} or {}")}))
-    assert opened("nli-bert").writer.tokenizer.decode(prompt.suffix) == "[SEP] order order or { } [SEP]"
+    assert opened("nli-bert").family.tokenizer.decode(prompt.suffix) == "[SEP] order order or { } [SEP]"
 
 
 @pytest.mark.model
@@ -89,7 +89,7 @@ def test_users_text_adds_no_control_token(opened, make_request, name, text):
     def controls(text):
         question = {"type": "choice", "instructions": text, "criteria": {text: None, "b": text}}
         prompts = opened(name).prompts(make_request({text: text}, {text: question}))
-        return [[token for token in p.tokens if token in opened(name).writer.tokenizer._controls] for p in prompts]
+        return [[token for token in p.tokens if token in opened(name).family.tokenizer._controls] for p in prompts]
 
     assert controls(text) == controls("plain")
 
@@ -100,7 +100,7 @@ def test_users_text_adds_no_control_token(opened, make_request, name, text):
     asked=st.text(" \n1a.", max_size=3),
 )
 def test_a_templates_shared_opening_gives_the_tokens_of_the_whole_text(opened, make_request, state, asked):
-    writer = opened("template").writer
+    writer = opened("template").family
     request = make_request(state, {"a": samples.noul(asked), "b": samples.choice(3, asked)})
     for question, prompt in zip(request.questions, opened("template").prompts(request), strict=True):
         text = writer.template.render(state, [question], protected=False).partition("<|mark|>")[0]
