@@ -1,22 +1,20 @@
 """`sayso bench`."""
 
 import asyncio
-import dataclasses
 import secrets
-from collections.abc import Callable
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.progress import Progress
 
 from sayso.bench.workloads import WORKLOADS, Shape
 from sayso.errors import SaysoError, SettingsError
 from sayso_cli.flags import DEFAULT_URL, AsJson, Timeout
-from sayso_cli.terminal import print_json, print_table, printable, progress_bars
+from sayso_cli.terminal import Steps, print_json, print_table
 
 if TYPE_CHECKING:
     from sayso.bench.report import Report
-    from sayso.bench.runs import Workload
+    from sayso.bench.runs import Benchmark
 
 DEFAULT_CONCURRENCY = 16
 _SHAPE = Shape()
@@ -66,14 +64,12 @@ def bench(
     if min_words > max_words:
         raise SettingsError(f"--min-words is {min_words}, which is above --max-words, {max_words}.")
     from sayso.bench.load import ServerUnderLoad
-    from sayso.bench.runs import Benchmark, Workload, search
+    from sayso.bench.runs import Benchmark, search
 
     shape = Shape(questions, states, min_words, max_words)
-    plan = Workload(workload, shape, requests, secrets.randbelow(10**9) if seed is None else seed)
-    in_flight = concurrency or DEFAULT_CONCURRENCY
-    bars = progress_bars()
-    target = ServerUnderLoad(url, model, None, timeout)
-    benchmark = Benchmark(target, plan, lambda stage, total: _begin(bars, stage, total))
+    seed = secrets.randbelow(10**9) if seed is None else seed
+    in_flight, target, steps = concurrency or DEFAULT_CONCURRENCY, ServerUnderLoad(url, model, None, timeout), Steps()
+    benchmark = Benchmark(target, workload, shape, requests, seed, steps)
     reports = benchmark.reports
 
     async def measure() -> float | None:
@@ -81,19 +77,19 @@ def bench(
             await benchmark.warm_up(warm_up, in_flight)
             if max_p99_ms is not None:
                 return await search(benchmark.run, in_flight, max_p99_ms)
-            await (benchmark.run(rate=rate) if rate else benchmark.run(concurrency=in_flight))
+            await benchmark.run(rate=rate, concurrency=None if rate else in_flight)
             return None
 
     try:
-        with bars:
+        with steps:
             best = asyncio.run(measure())
     except KeyboardInterrupt:
         if reports:
-            _print(plan, reports, None, as_json)
+            _print(benchmark, None, as_json)
         typer.echo("Stopped. The run that was under way is not reported.", err=True)
         raise
 
-    _print(plan, reports, best, as_json)
+    _print(benchmark, best, as_json)
     if best and not as_json:
         typer.echo(f"The highest rate with a p99 within {max_p99_ms:g} ms is {best:.3g} requests/s.")
     if max_p99_ms is not None and not best:
@@ -102,26 +98,19 @@ def bench(
         raise SaysoError(_failures(reports[0]))
 
 
-def _begin(bars: Progress, stage: str, total: int) -> Callable[[], None]:
-    if bars.disable:
-        typer.echo(f"{stage}: {total} requests", err=True)
-    task = bars.add_task(stage, total=total)
-    return lambda: bars.advance(task)
-
-
 def _failures(report: "Report") -> str:
     counts = ", ".join(f"{count} x {name}" for name, count in report.errors.items())
     failed = f"{sum(report.errors.values())} of {report.requests} requests failed: {counts}. {report.first_error}"
-    return printable(failed) if counts else ""
+    return failed if counts else ""
 
 
-def _print(plan: "Workload", reports: list["Report"], best: float | None, as_json: bool) -> None:
+def _print(done: "Benchmark", best: float | None, as_json: bool) -> None:
     if as_json:
-        runs = [dataclasses.asdict(report) for report in reports]
-        print_json({**dataclasses.asdict(plan), "highest_rate": best, "runs": runs})
+        plan = {"workload": done.workload, "shape": asdict(done.shape), "requests": done.requests, "seed": done.seed}
+        print_json(plan | {"highest_rate": best, "runs": list(map(asdict, done.reports))})
     else:
-        typer.echo(f"{plan.workload}, seed {plan.seed}")
-        print_table([_HEADINGS, *map(_row, sorted(reports, key=lambda report: report.offered_rate or 0))])
+        typer.echo(f"{done.workload}, seed {done.seed}")
+        print_table([_HEADINGS, *map(_row, sorted(done.reports, key=lambda report: report.offered_rate or 0))])
 
 
 def _row(report: "Report") -> list[str]:

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 from itertools import zip_longest
-from typing import Any, Self
+from typing import Self
 
 import typer
 from rich.cells import cell_len
@@ -24,12 +24,6 @@ _NARROWEST_NAMES = 8
 def echo(text: str, *, err: bool = False) -> None:
     """Prints one line that may hold text from a user or a server."""
     typer.echo(printable(text), err=err)
-
-
-def progress_bars(**options: Any) -> Progress:
-    count = TaskProgressColumn("{task.completed:,.0f} of {task.total:,.0f}")
-    columns = (*Progress.get_default_columns(), TimeElapsedColumn(), count)
-    return Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty(), **options)
 
 
 def console() -> Console:
@@ -66,8 +60,11 @@ class Steps:
         self._step, self._done, self._total = "", 0, 0
         self._began = time.monotonic()
         self._ended = threading.Event()
+        count = TaskProgressColumn("{task.completed:,.0f} of {task.total:,.0f}")
+        columns, out = (*Progress.get_default_columns(), TimeElapsedColumn(), count), Console(stderr=True)
         # Left alone, a download's own progress bar takes over the line while it runs.
-        self._bars = progress_bars(redirect_stdout=False, redirect_stderr=False)
+        self._bars = Progress(*columns, console=out, transient=True, redirect_stdout=False, redirect_stderr=False)
+        self._bars.disable = not sys.stderr.isatty()
 
     def __call__(self, step: str, done: int = 0, total: int = 0) -> None:
         is_new, self._step, self._done, self._total = step != self._step, step, done, total

@@ -14,7 +14,7 @@ from aiohttp.test_utils import TestServer
 from sayso import SaysoError
 from sayso.bench.load import Sample, ServerUnderLoad, closed_loop, open_loop
 from sayso.bench.report import Ruler, summarise
-from sayso.bench.runs import Benchmark, Workload, search
+from sayso.bench.runs import Benchmark, search
 from sayso.bench.workloads import WORKLOADS, Shape, generate, word_count
 
 SHAPE = Shape(states=4, min_words=50, max_words=400)
@@ -134,4 +134,4 @@ async def test_a_server_that_cannot_answer_ends_the_warm_up_with_the_reason(stat
 
     async with await serve(handler) as server, ServerUnderLoad(str(server.make_url("")), "m", None, 30) as target:
         with pytest.raises(SaysoError, match=reason):
-            await Benchmark(target, Workload("unique", SHAPE, 1, 0), lambda *_: lambda: None).warm_up(1, 1)
+            await Benchmark(target, "unique", SHAPE, 1, 0, lambda *_: None).warm_up(1, 1)

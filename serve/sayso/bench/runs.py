@@ -3,16 +3,13 @@
 import itertools
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sayso.bench.load import ServerUnderLoad, closed_loop, open_loop
 from sayso.bench.report import Report, Ruler, summarise
 from sayso.bench.workloads import Shape, generate
 from sayso.client.transport import REQUEST_AT_FAULT
 from sayso.errors import SaysoError
-
-# It takes a stage's name and number of requests, and returns a function to call after each request.
-Progress = Callable[[str, int], Callable[[], None]]
 
 _RULER_WORDS = (50, 250)
 _RULER_QUESTIONS = 8
@@ -25,14 +22,6 @@ MOST_CONCURRENCY = 4096
 # A queue takes time to build, so a run of the search lasts this many times the p99 that is allowed, up to a minute.
 _RUN_LENGTH = 100
 _LONGEST_RUN_SECONDS = 60
-
-
-@dataclass(frozen=True, slots=True)
-class Workload:
-    workload: str
-    shape: Shape
-    requests: int
-    seed: int
 
 
 async def measure_ruler(target: ServerUnderLoad) -> Ruler | None:
@@ -55,42 +44,48 @@ async def measure_ruler(target: ServerUnderLoad) -> Ruler | None:
     return Ruler(lengths[0] - per_word * _RULER_WORDS[0], per_word)
 
 
+@dataclass
 class Benchmark:
-    """Runs a plan against one server, and keeps a report of each run that has ended."""
+    """Runs a workload against one server, and keeps a report of each run that has ended."""
 
-    def __init__(self, target: ServerUnderLoad, plan: Workload, progress: Progress) -> None:
-        self._target = target
-        self._plan = plan
-        self._progress = progress
-        self._ruler: Ruler | None = None
-        self.reports: list[Report] = []
-        # Every run has states of its own, or it would find the last run's in the caches.
-        self._seeds = (f"{plan.seed} {run}" for run in itertools.count())
+    target: ServerUnderLoad
+    workload: str
+    shape: Shape
+    requests: int
+    seed: int
+    # It is called with a run's name, the requests that have ended, and all of them.
+    progress: Callable[[str, int, int], None]
+    reports: list[Report] = field(default_factory=list)
+    ruler: Ruler | None = None
 
     async def warm_up(self, requests: int, concurrency: int) -> None:
         """Fails at once, with the server's own reason, if it cannot answer."""
-        self._ruler = await measure_ruler(self._target)
-        if not requests:
-            return
-        plan = self._plan
-        items = generate(plan.workload, plan.shape, f"{plan.seed} warm-up", requests)
-        samples = await closed_loop(self._target, items, concurrency, self._progress("Warming up", requests))
-        if all(sample.error for sample in samples):
-            raise SaysoError(samples[0].reason)
+        self.ruler = await measure_ruler(self.target)
+        if requests:
+            items = generate(self.workload, self.shape, f"{self.seed} warm-up", requests)
+            samples = await closed_loop(self.target, items, concurrency, self._begin("Warming up", requests))
+            if all(sample.error for sample in samples):
+                raise SaysoError(samples[0].reason)
 
     async def run(self, *, rate: float | None = None, concurrency: int | None = None, at_least: int = 0) -> Report:
-        plan, seed, count = self._plan, next(self._seeds), max(self._plan.requests, at_least)
-        items = generate(plan.workload, plan.shape, seed, count)
+        # Every run has states of its own, or it would find the last run's in the caches.
+        seed, count = f"{self.seed} {len(self.reports)}", max(self.requests, at_least)
+        items = generate(self.workload, self.shape, seed, count)
         concurrency = concurrency and min(concurrency, count)
-        tick = self._progress(f"{rate:.3g} requests/s" if rate else f"{concurrency} at a time", count)
+        tick = self._begin(f"{rate:.3g} requests/s" if rate else f"{concurrency} at a time", count)
         began = time.perf_counter()
         if rate:
-            samples = await open_loop(self._target, items, rate, seed, tick)
+            samples = await open_loop(self.target, items, rate, seed, tick)
         else:
-            samples = await closed_loop(self._target, items, concurrency or 1, tick)
-        report = summarise(samples, time.perf_counter() - began, self._ruler, rate=rate, concurrency=concurrency)
+            samples = await closed_loop(self.target, items, concurrency or 1, tick)
+        report = summarise(samples, time.perf_counter() - began, self.ruler, rate=rate, concurrency=concurrency)
         self.reports.append(report)
         return report
+
+    def _begin(self, step: str, count: int) -> Callable[[], None]:
+        self.progress(step, 0, count)
+        done = itertools.count(1)
+        return lambda: self.progress(step, next(done), count)
 
 
 async def search(run: Callable[..., Awaitable[Report]], concurrency: int, p99_ms: float) -> float | None:
