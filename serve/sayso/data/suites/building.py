@@ -1,7 +1,5 @@
 """Builds a suite from frames, files and decision logs."""
 
-import dataclasses
-import os
 import shutil
 import tempfile
 import weakref
@@ -18,11 +16,11 @@ from sayso.data.suites.new_options import NewOptions
 from sayso.data.suites.reading import Labelled
 from sayso.data.suites.suite import JOINED, QUESTIONS, TEMPORARY, Notes, Suite
 from sayso.data.tables import cells
+from sayso.data.tables.cells import QuestionSource as QuestionSource
 from sayso.data.tables.header import fold
 from sayso.data.tables.table import BaseTable, Table, is_folder, is_path, listed, open_table
 from sayso.errors import SettingsError
 
-QuestionSource = str | os.PathLike[str] | Mapping[str, Any]
 LabelColumns = str | Sequence[str] | Mapping[str, str]
 
 
@@ -99,70 +97,55 @@ def build_suite(
     }
     if mistake := next((message for message, is_made in mistakes.items() if is_made), None):
         raise SettingsError(mistake)
-    notes, labelled, has_new_options = Notes(), None, False
-    if tables and questions and label is False:
-        labelled = Labelled(cells.checked(*_unchecked(questions)), columns, {}, split)
-    elif tables and (questions or label):
-        labelled, has_new_options = _labelled(tables, questions, label or None, columns, split, notes)
-    options = NewOptions(parse_questions(labelled.questions) if labelled else ())
-    own = None
-    if has_states:
-        asked = labelled.questions if labelled else cells.checked(*_unchecked(questions)) if questions else None
-        own = feedback.States(
-            open_table(states, reading, "The frame of states"), columns, parse_questions(asked) if asked else ()
-        )
+    notes = Notes()
+    labelled, has_new_options = _labelled(tables, questions, label, columns, split, notes)
+    asked = parse_questions(labelled.questions) if labelled else ()
+    options = NewOptions(asked if tables else ())
+    own = feedback.States(open_table(states, reading, "The frame of states"), columns, asked) if has_states else None
     with documents.named(Path(tempfile.gettempdir())):
         folder = Path(tempfile.mkdtemp(prefix=TEMPORARY))
+    sources: dict[BaseTable, Labelled | None] = dict.fromkeys(tables, labelled)
     try:
         if logs:
             feedback.Join(logs, tenant, own, notes, options).write(folder / JOINED)
-            labelled = labelled and dataclasses.replace(labelled, questions=options.widened(labelled.questions))
-        sources: dict[BaseTable, Labelled | None] = dict.fromkeys(tables, labelled)
-        if logs:
             sources[joined := Table(folder / JOINED)] = None
             joined.name = JOINED
+            if labelled:
+                labelled.questions.update(options.widened(labelled.questions))
         suite = freeze(sources, folder, seed, rows, fit_share, notes)
         if has_new_options or options.changed:
             written = {question.name: question.written() for question in options.changed.values()}
-            written |= labelled.questions if labelled else {}
+            written |= labelled.questions if labelled and tables else {}
             documents.write(folder / QUESTIONS, [documents.pretty(written)], suite.mode)
     except BaseException:
         shutil.rmtree(folder)
         raise
-    weakref.finalize(suite, _remove, folder, os.getpid())
+    weakref.finalize(suite, shutil.rmtree, folder, ignore_errors=True)
     return suite
-
-
-def _remove(folder: Path, owner: int) -> None:
-    """A forked child runs its parent's finalizers too."""
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _named(*names: str) -> str:
     return f"{', '.join(map(argument, names[:-1]))} and {argument(names[-1])}"
 
 
-def _unchecked(questions: QuestionSource) -> tuple[Any, object]:
-    """Returns the questions as the user wrote them, and what messages call them."""
-    if isinstance(questions, str | os.PathLike):
-        return cells.read_unchecked(Path(questions)), questions
-    return questions, "questions"
-
-
 def _labelled(
     tables: Sequence[BaseTable],
     questions: QuestionSource | None,
-    label: LabelColumns | None,
+    label: LabelColumns | Literal[False] | None,
     text: Sequence[str],
     split: str | None,
     notes: Notes,
-) -> tuple[Labelled, bool]:
+) -> tuple[Labelled | None, bool]:
     """Also says whether a choice has taken its options from the labels."""
-    columns = dict(label) if isinstance(label, Mapping) else {name: name for name in listed(label)}
+    if not (questions or label):
+        return None, False
+    where = questions if is_path(questions) else "questions" if questions else tables[0].name
+    if questions and (label is False or not tables):
+        return Labelled(cells.checked(cells.unchecked(questions), where), text, {}, split), False
+    columns = dict(label) if isinstance(label, Mapping) else {name: name for name in listed(label or None)}
     # A fit is found by its wording, so the instructions keep two columns with the same labels apart.
     choices = {name: {"type": "choice", "instructions": f"Which {name} fits best?"} for name in columns}
-    asked, where = _unchecked(questions) if questions else (choices, tables[0].name)
+    asked = cells.unchecked(questions) if questions else choices
     unlisted = [name for name, each in asked.items() if _lacks_options(each)] if isinstance(asked, Mapping) else []
 
     def checked(options: Mapping[str, Mapping[str, None]]) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from sayso.server.decision_log.lines import DecisionLine, FeedbackLine, Label, L
 _DAMAGED_SHOWN = 20
 # A decision is known by its request's id, and its state's position in that request.
 _Id = tuple[str, int]
+_Labels = dict[str, Label]
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,9 +91,8 @@ class Join:
     states: States | None
     notes: Notes
     options: NewOptions
-    # Of the labels that were used, those whose answer had a threshold and was acted on, and was not.
-    acted: int = 0
-    referred: int = 0
+    # Whether the answers whose labels were used were acted on. It is None for one without a threshold.
+    acts: set[bool | None] = field(default_factory=set)
     # What is wrong with each line that could not be read.
     damages: list[str] = field(default_factory=list)
 
@@ -111,7 +111,7 @@ class Join:
         self.notes.warnings += damage_notes(self.damages)
         if not path.stat().st_size:
             raise DataError(f"{self._name}: no label can be used. {' '.join(self.notes.lines())}".strip())
-        if self.referred and not self.acted:
+        if False in self.acts and True not in self.acts:
             self.notes.warnings.append(
                 "No label is for an answer that was acted on. Rows that were referred are the hard ones, so scores and "
                 "thresholds from them alone are biased. Label a random sample of the others too, from sayso pick."
@@ -124,8 +124,8 @@ class Join:
     def _requests(self) -> Iterator[bytes]:
         feedback = self._feedback()
         known: dict[tuple[str, str], Question | None] = {}
-        for decision, labels, state in self._with_states(self._decisions(feedback)):
-            questions, used = {}, []
+        for decision, labels, state in self._decisions(feedback):
+            questions, acts = {}, set()
             self._leave_out(len(labels.keys() - decision.answers.keys()), "their request had no such question")
             for sent, answer in decision.answers.items():
                 if sent not in labels:
@@ -139,23 +139,19 @@ class Join:
                     self._leave_out(1, f"their question is not logged, nor in {argument('questions')}")
                 elif written := self._labelled(asked, labels[sent], answer.fit):
                     questions[name] = written
-                    used.append(answer)
-            if questions and (text := self._request(state, questions)):
-                for answer in used:
                     # A cascade keeps an answer that has no threshold only from its last model.
-                    is_referred = answer.act is False or (answer.act is None and bool(answer.model))
-                    self.acted, self.referred = self.acted + (answer.act is True), self.referred + is_referred
+                    acts.add(bool(answer.act) if answer.model else answer.act)
+            if not questions:
+                continue
+            try:
+                # The suite would refuse a bad line, and so all the others with it.
+                validate(Query, strict_json.parse(text := documents.line({"state": state, "questions": questions})))
+            except (ValueError, InvalidRequestError):
+                self._leave_out(len(questions), "their decision is no valid System One request")
+            else:
+                self.acts |= acts
                 yield text
         self._leave_out(sum(map(len, feedback.values())), "the log has no such decision of this tenant")
-
-    def _request(self, state: Content, questions: dict[str, Any]) -> bytes | None:
-        """Returns the line, unless the suite would refuse it and so all the others with it."""
-        try:
-            validate(Query, strict_json.parse(text := documents.line({"state": state, "questions": questions})))
-        except (ValueError, InvalidRequestError):
-            self._leave_out(len(questions), "their decision is no valid System One request")
-            return None
-        return text
 
     def _leave_out(self, count: int, reason: str) -> None:
         if count:
@@ -173,9 +169,12 @@ class Join:
             return None
         return question.written() | {"label": label}
 
-    def _feedback(self) -> dict[_Id, dict[str, Label]]:
+    def _lines(self, kind: type[lines.LineT]) -> Iterator[lines.LineT]:
+        return (line for folder in self.folders for line in lines.read(folder, kind, self.damages.append))
+
+    def _feedback(self) -> dict[_Id, _Labels]:
         """Returns the tenant's labels. Of two for one question, the later wins, whichever gateway took it."""
-        found = [line for folder in self.folders for line in lines.read(folder, FeedbackLine, self.damages.append)]
+        found = list(self._lines(FeedbackLine))
         tenants = sorted({line.tenant or "" for line in found})
         if not found:
             advice = " ".join(damage_notes(self.damages)) or "It should be a server's decision_log folder."
@@ -185,30 +184,22 @@ class Join:
         if self.tenant not in tenants:
             named = ", ".join(map(repr, tenants))
             raise DataError(f"Name one of the tenants that gave feedback with {argument('tenant')}: {named}.")
-        labels: dict[_Id, dict[str, Label]] = defaultdict(dict)
+        labels: dict[_Id, _Labels] = defaultdict(dict)
         for line in sorted(found, key=lambda line: line.time):
             if (line.tenant or "") == self.tenant:
                 labels[line.request_id, line.index] |= line.labels
         return labels
 
-    def _decisions(self, feedback: dict[_Id, dict[str, Label]]) -> Iterator[tuple[DecisionLine, dict[str, Label]]]:
-        """Yields the tenant's decisions that have labels, and takes those out of `feedback`."""
-        for decision in (
-            line for folder in self.folders for line in lines.read(folder, DecisionLine, self.damages.append)
-        ):
-            if (decision.tenant or "") != self.tenant:
+    def _decisions(self, feedback: dict[_Id, _Labels]) -> Iterator[tuple[DecisionLine, _Labels, Content]]:
+        """Yields the tenant's decisions that have labels, with their states. It takes those out of `feedback`."""
+        waiting: dict[str, list[tuple[DecisionLine, _Labels]]] = defaultdict(list)
+        for decision in self._lines(DecisionLine):
+            key = decision.request_id, decision.index
+            if (decision.tenant or "") != self.tenant or not (labels := feedback.pop(key, None)):
                 continue
-            if (labels := feedback.pop((decision.request_id, decision.index), None)) and decision.images:
+            if decision.images:
                 self._leave_out(len(labels), "their request had images, which are not logged")
-            elif labels:
-                yield decision, labels
-
-    def _with_states(
-        self, decisions: Iterator[tuple[DecisionLine, dict[str, Label]]]
-    ) -> Iterator[tuple[DecisionLine, dict[str, Label], Content]]:
-        waiting: dict[str, list[tuple[DecisionLine, dict[str, Label]]]] = defaultdict(list)
-        for decision, labels in decisions:
-            if decision.state is None:
+            elif decision.state is None:
                 waiting[decision.state_hash].append((decision, labels))
             else:
                 yield decision, labels, decision.state

@@ -1,7 +1,6 @@
 """Chooses a suite's rows and writes them in their order, in bounded memory."""
 
 import functools
-import hashlib
 import heapq
 import json
 import operator
@@ -13,7 +12,7 @@ from typing import Any
 
 from sayso.core import documents
 from sayso.data.suites import reading, splitting
-from sayso.data.suites.reading import CheckedRow, Labelled
+from sayso.data.suites.reading import Labelled
 from sayso.data.suites.suite import MANIFEST, ROWS, Manifest, Notes, Source, Suite, rank, without_questions
 from sayso.data.tables import picked
 from sayso.data.tables.table import BaseTable, Table
@@ -39,7 +38,7 @@ def freeze(
     mode = functools.reduce(operator.and_, (table.mode for table in tables))
     sources: list[Source] = []
 
-    def ranked() -> Iterator[tuple[bytes, int, str | None, bytes, str, bytes]]:
+    def ranked() -> Iterator[tuple[bytes, int, str | None, bytes, str, bytes, str, str]]:
         index, has_labels = 0, None
         for table, how in tables.items():
             start, left_out = index, notes.rows_left_out.total()
@@ -53,9 +52,10 @@ def freeze(
                 except ValueError as error:
                     raise table.refuse(str(error), row.place) from None
                 place = f"{table.name}, {row.place}" if len(tables) > 1 else row.place
-                database.executemany("INSERT INTO given VALUES (?, ?, ?)", _given(row, place))
                 state = rank(seed, documents.digest(without_questions(row.request)))
-                yield rank(seed, index), index, row.part, state, json.dumps(row.labels, sort_keys=True), fields
+                given = json.dumps({f"{name} {row.wordings[name]}": label for name, label in row.labels.items()})
+                labels = json.dumps(row.labels, sort_keys=True)
+                yield rank(seed, index), index, row.part, state, labels, fields, given, place
                 index += 1
             if index == start:
                 # One round's table may have no labels yet, while others have.
@@ -70,10 +70,9 @@ def freeze(
     # With no name, SQLite makes a temporary file, and sorts there what memory could not hold.
     with closing(sqlite3.connect("")) as database:
         try:
-            database.execute("CREATE TABLE chosen (rank, place, part, state, labels, fields)")
-            database.execute("CREATE TABLE given (asked, label, place)")
+            database.execute("CREATE TABLE chosen (rank, place, part, state, labels, fields, given, line)")
             chosen = heapq.nsmallest(most, ranked()) if most else ranked()
-            size = database.executemany("INSERT INTO chosen VALUES (?, ?, ?, ?, ?, ?)", chosen).rowcount
+            size = database.executemany("INSERT INTO chosen VALUES (?, ?, ?, ?, ?, ?, ?, ?)", chosen).rowcount
             notes.warnings += _disagreements(database)
             database.execute("CREATE INDEX by_rank ON chosen (rank)")
             is_picked = splitting.split(database, share, notes)
@@ -117,25 +116,16 @@ def _lines(database: sqlite3.Connection, questions: dict[str, Any] | None) -> It
         yield documents.line(line)
 
 
-def _given(row: CheckedRow, place: str) -> Iterator[tuple[bytes, str, str]]:
-    """Yields each of a row's labels, after a hash of its state and question."""
-    for name, label in row.labels.items():
-        asked = repr(row.request | {"questions": (name, row.wordings[name])})
-        yield hashlib.blake2b(asked.encode(), digest_size=16).digest(), label, place
-
-
 def _disagreements(database: sqlite3.Connection) -> list[str]:
     """People do disagree, and a fit should know how often. So such rows are named, and stay in the suite."""
     found = database.execute(
-        "SELECT asked, count(*) OVER () FROM given GROUP BY asked HAVING min(label) < max(label) "
-        "ORDER BY min(rowid) LIMIT ?",
+        "SELECT count(*) OVER (), json_group_array(json_array(first, value, line)) FROM ("
+        "SELECT state, key, value, line, min(place) AS first FROM chosen, json_each(given) GROUP BY state, key, value"
+        ") GROUP BY state, key HAVING count(*) > 1 ORDER BY min(first) LIMIT ?",
         [_DISAGREEMENTS_SHOWN],
     ).fetchall()
-    notes = [f"Texts that have different labels in different rows: {found[0][1]:,}. All are kept."] if found else []
-    for asked, _ in found:
-        rows = database.execute(
-            "SELECT place, label, min(rowid) AS first FROM given WHERE asked = ? GROUP BY label ORDER BY first LIMIT 2",
-            [asked],
-        )
-        notes.append(f"One text is {' and '.join(f'{label[:80]!r} in {place}' for place, label, _ in rows)}.")
+    notes = [f"Texts that have different labels in different rows: {found[0][0]:,}. All are kept."] if found else []
+    for _, rows in found:
+        first, second, *_ = (f"{label[:80]!r} in {line}" for _, label, line in sorted(json.loads(rows)))
+        notes.append(f"One text is {first} and {second}.")
     return notes

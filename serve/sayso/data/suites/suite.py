@@ -78,13 +78,10 @@ class Case:
     labels: dict[str, str]
     questions: tuple[Question, ...]
 
-    def without_questions(self) -> dict[str, Any]:
-        return without_questions(self.request)
-
     @property
     def state_sha256(self) -> str:
         """Copies of a state have the same one, in any suite."""
-        return documents.digest(self.without_questions())
+        return documents.digest(without_questions(self.request))
 
 
 @dataclass(slots=True)
@@ -199,7 +196,7 @@ class Suite:
 
     def states(self) -> Iterator[dict[str, Any]]:
         """Yields each row's request, less its questions."""
-        return map(Case.without_questions, self.cases())
+        return (without_questions(case.request) for case in self.cases())
 
     def _case(self, line: _Line, last: Case | None) -> Case:
         request = line.request

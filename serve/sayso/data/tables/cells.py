@@ -31,15 +31,18 @@ _TRUTHS = {
     **dict.fromkeys(("yes", "y", "true", "t", "1"), True),
     **dict.fromkeys(("no", "n", "false", "f", "0"), False),
 }
+QuestionSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
 class _WithNames(Query):
     questions: QuestionsOrNames
 
 
-def read_unchecked(path: Path) -> Any:
-    """Returns questions by name. The file holds a request, a map of questions, or one question named after it."""
-    with documents.named(path):
+def unchecked(given: QuestionSource) -> Any:
+    """Returns questions by name. A file holds a request, a map of questions, or one question named after it."""
+    if not isinstance(given, str | os.PathLike):
+        return given
+    with documents.named(path := Path(given)):
         value = documents.parse(path.read_bytes(), path)
     if isinstance(value, dict) and isinstance(value.get("questions"), dict) and not _is_question(value["questions"]):
         if unknown := next((key for key in value if key not in _REQUEST_FIELDS), None):
@@ -63,12 +66,12 @@ def checked(questions: Any, where: object, *, with_names: bool = False) -> dict[
     }
 
 
-def named_or_written(given: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
+def named_or_written(given: QuestionSource) -> dict[str, Any]:
     """Takes questions by name, their file, or a saved question's name, which has neither a suffix nor a folder."""
     if isinstance(given, Mapping):
         return checked(given, "The questions", with_names=True)
     is_name = (name := os.fspath(given)) == Path(name).stem and not Path(name).is_file()
-    return checked({name: name} if is_name else read_unchecked(Path(name)), name, with_names=True)
+    return checked({name: name} if is_name else unchecked(name), name, with_names=True)
 
 
 def _is_question(value: object) -> bool:

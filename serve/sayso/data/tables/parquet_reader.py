@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from decimal import Decimal
 from typing import IO, Any, Self
 
-from sayso.data.tables.readers import UnreadableError
-from sayso.errors import one_line
+from sayso.data.tables.readers import reading_as
 
 # Hugging Face's `datasets` describes the columns under this key of the file's metadata.
 FEATURES_KEY = b"huggingface"
@@ -39,11 +38,9 @@ def opened(file: IO[bytes]) -> Iterator[Any]:
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
-    try:
-        with ParquetFile(file, buffer_size=2**20, pre_buffer=False) as parquet:
-            yield parquet
-    except (pyarrow.ArrowException, ValueError, OverflowError) as error:
-        raise UnreadableError(f"it cannot be read as Parquet ({one_line(error)})") from None
+    errors = pyarrow.ArrowException, ValueError, OverflowError
+    with reading_as("Parquet", *errors), ParquetFile(file, buffer_size=2**20, pre_buffer=False) as parquet:
+        yield parquet
 
 
 def features(schema: Any) -> dict[str, Any]:

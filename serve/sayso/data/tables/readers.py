@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TextIO
+from typing import IO, Any, TextIO
 
 import ijson
 
@@ -27,9 +27,12 @@ MAX_ROW_CHARACTERS = 2**25
 # A workbook keeps its cells' texts in one table, which is read whole.
 MAX_WORKBOOK_TEXT_BYTES = 2**30
 _CHUNK_CHARACTERS = 2**16
+_WORKBOOK_ERRORS = (zipfile.BadZipFile, zlib.error, OSError, LookupError, SyntaxError, TypeError, ValueError)
 
 # The number of a record's first line, counted from 1, and its cells.
 Record = tuple[int, list[str]]
+# openpyxl reads either the cells' saved values or their formulas, so each sheet is open in both ways.
+Sheet = tuple[Any, Any]
 
 
 class UnreadableError(Exception):
@@ -52,12 +55,18 @@ class BrokenQuotesError(UnreadableError):
 
 
 @contextmanager
+def reading_as(kind: str, *errors: type[Exception]) -> Iterator[None]:
+    """Turns a library's `errors` into one that names the format."""
+    try:
+        yield
+    except errors as error:
+        raise UnreadableError(f"it cannot be read as {kind} ({one_line(error)})") from None
+
+
+@contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    with path.open("rb") as file:
-        try:
-            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file  # type: ignore[misc]
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise UnreadableError(f"it cannot be read as gzip ({one_line(error)})") from None
+    with path.open("rb") as file, reading_as("gzip", gzip.BadGzipFile, EOFError, zlib.error):
+        yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file  # type: ignore[misc]
 
 
 def open_text(file: IO[bytes], start: bytes, encoding: str | None) -> TextIO:
@@ -177,23 +186,12 @@ class Formula(str):
     """Stands for a formula that was saved without its value, as a script saves it."""
 
 
-class Sheet(NamedTuple):
-    """openpyxl reads either the cells' saved values or their formulas, so each sheet is open in both ways."""
-
-    values: Any
-    formulas: Any
-
-    @property
-    def title(self) -> str:
-        return str(self.values.title)
-
-
 @contextmanager
-def workbook(file: IO[bytes]) -> Iterator[list[Sheet]]:
-    """Yields the sheets of an .xlsx file."""
+def workbook(file: IO[bytes]) -> Iterator[dict[str, Sheet]]:
+    """Yields the sheets of an .xlsx file, by their titles."""
     import openpyxl
 
-    with _as_workbook():
+    with reading_as("an .xlsx workbook", *_WORKBOOK_ERRORS):
         parts = zipfile.ZipFile(file).infolist()
         if "[Content_Types].xml" not in (part.filename for part in parts):
             raise UnreadableError("this is a zip archive, and not an .xlsx workbook. Unpack it")
@@ -204,15 +202,15 @@ def workbook(file: IO[bytes]) -> Iterator[list[Sheet]]:
         with warnings.catch_warnings(action="ignore"):
             values, formulas = load(data_only=True), load(data_only=False)
     with closing(values), closing(formulas):
-        yield list(map(Sheet, values.worksheets, formulas.worksheets))
+        yield {sheet.title: (sheet, formulas[sheet.title]) for sheet in values.worksheets}
 
 
 def sheet_records(sheet: Sheet) -> Iterator[Record]:
     for view in sheet:
         # The size that a sheet declares may be too small, and the rows beyond it would be left out.
         view.reset_dimensions()
-    with _as_workbook():
-        for number, rows in enumerate(zip(sheet.values.rows, sheet.formulas.rows, strict=True), 1):
+    with reading_as("an .xlsx workbook", *_WORKBOOK_ERRORS):
+        for number, rows in enumerate(zip(*(view.rows for view in sheet), strict=True), 1):
             yield number, list(map(_cell, *rows))
 
 
@@ -231,11 +229,3 @@ def _cell(saved: Any, written: Any) -> str:
         return str(value).removesuffix(" 00:00:00")
     # Excel writes a carriage return as _x000D_.
     return "" if value is None else str(value).replace("_x000D_\n", "\n").replace("_x000D_", "\n").strip()
-
-
-@contextmanager
-def _as_workbook() -> Iterator[None]:
-    try:
-        yield
-    except (zipfile.BadZipFile, zlib.error, OSError, LookupError, SyntaxError, TypeError, ValueError) as error:
-        raise UnreadableError(f"it cannot be read as an .xlsx workbook ({one_line(error)})") from None

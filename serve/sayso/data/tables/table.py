@@ -125,24 +125,22 @@ class Frame(BaseTable):
             ) from None
 
 
+@dataclass(eq=False)
 class Table(BaseTable):
     """A file of rows. It may be read several times, and must stay as it was when this was made."""
 
-    def __init__(
-        self,
-        path: Path,
-        encoding: str | None = None,
-        sheet: str | None = None,
-        header_line: int | None = None,
-        quoting: bool | None = None,
-    ) -> None:
-        self.name = str(path)
-        self.path, self.encoding, self.sheet, self.header_line = path, encoding, sheet, header_line
-        # Whether quotes enclose cells. With None they do in CSV, and a TSV file shows whether they do.
-        self.quoting = quoting
-        with documents.named(path):
-            self._version = _version(path)
-        if not (path.is_file() or path.is_dir()):
+    path: Path
+    encoding: str | None = None
+    sheet: str | None = None
+    header_line: int | None = None
+    # Whether quotes enclose cells. With None they do in CSV, and a TSV file shows whether they do.
+    quoting: bool | None = None
+
+    def __post_init__(self) -> None:
+        self.name = str(self.path)
+        with documents.named(self.path):
+            self._version = _version(self.path)
+        if not (self.path.is_file() or self.path.is_dir()):
             raise self.refuse("it is read more than once, so it should be a file and not a pipe")
 
     @property
@@ -228,30 +226,29 @@ class Table(BaseTable):
 
     def _workbook_rows(self, file: IO[bytes], wanted: Wanted) -> Iterator[Row]:
         with readers.workbook(file) as sheets:
-            titles = ", ".join(repr(sheet.title) for sheet in sheets)
+            every, skipped, headers, errors = ", ".join(map(repr, sheets)), (self.header_line or 1) - 1, {}, []
             if self.sheet is None:
-                sheets = [sheet for sheet in sheets if sheet.values.sheet_state == "visible"]
+                titles = [title for title, (values, _) in sheets.items() if values.sheet_state == "visible"]
             else:
-                sheets = [sheet for sheet in sheets if fold(sheet.title) == fold(self.sheet)]
-            if not sheets:
-                raise UnreadableError(f"there is no such sheet; it has {titles}. Name one with {argument('sheet')}")
-            headers, errors, skipped = {}, [], (self.header_line or 1) - 1
-            others = f". The sheets are {titles}, and {argument('sheet')} names one" if len(sheets) > 1 else ""
-            for sheet in sheets:
-                head = itertools.islice(readers.sheet_records(sheet), skipped, skipped + LINES_READ)
+                titles = [title for title in sheets if fold(title) == fold(self.sheet)]
+            if not titles:
+                raise UnreadableError(f"there is no such sheet; it has {every}. Name one with {argument('sheet')}")
+            others = f". The sheets are {every}, and {argument('sheet')} names one" if len(titles) > 1 else ""
+            for title in titles:
+                head = itertools.islice(readers.sheet_records(sheets[title]), skipped, skipped + LINES_READ)
                 try:
-                    headers[sheet] = self._header([Reading(*record) for record in head], wanted)
-                except NoHeaderError as error:
-                    errors.append(UnreadableError(error.reason + others, f"sheet {sheet.title!r}"))
+                    headers[title] = self._header([Reading(*record) for record in head], wanted)
                 except UnreadableError as error:
-                    raise UnreadableError(error.reason + others, f"sheet {sheet.title!r}") from None
+                    errors.append(UnreadableError(error.reason + others, f"sheet {title!r}"))
+                    if not isinstance(error, NoHeaderError):
+                        raise errors[-1] from None
             if not headers:
                 raise errors[0]
             if len(headers) > 1:
-                titles = ", ".join(repr(sheet.title) for sheet in headers)
-                raise UnreadableError(f"several sheets have the columns: {titles}. Name one with {argument('sheet')}")
-            [(sheet, found)] = headers.items()
-            records = itertools.islice(readers.sheet_records(sheet), found.line, None)
+                several = ", ".join(map(repr, headers))
+                raise UnreadableError(f"several sheets have the columns: {several}. Name one with {argument('sheet')}")
+            [(title, found)] = headers.items()
+            records = itertools.islice(readers.sheet_records(sheets[title]), found.line, None)
             yield from self._record_rows(records, found, wanted)
 
     def _header(self, head: Sequence[Reading], wanted: Wanted) -> Reading:
