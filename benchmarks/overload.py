@@ -159,7 +159,7 @@ def _batch(server: Server, items: list[Item]) -> float:
         source.write_text("".join(json.dumps({"text": item.state}) + "\n" for item in items))
         began = time.perf_counter()
         path = Path(folder, "out.csv")
-        prepared = batch.prepare(Table(source), items[0].questions, ["text"], [], path, keep_all=False)
+        prepared = batch.Batch(Table(source), items[0].questions, ["text"], [])
         # Another tenant, which finds nothing in the caches.
         with Client(server.url, model=systems.MODEL_NAME, key=OTHER) as client:
             failed = batch.write(prepared, PinnedDecider.of(client), path)

@@ -1,14 +1,15 @@
 """Flags generated from the settings model, so that the two cannot drift apart."""
 
-import inspect
 import json
 from collections.abc import Callable, Collection
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 from pydantic.fields import FieldInfo
+from pydantic_core import PydanticUndefined
 
 from sayso.errors import SettingsError
 from sayso.operation.settings import REPEATED, ModelSettings
@@ -26,21 +27,26 @@ Timeout = Annotated[float, typer.Option(help="Seconds to wait for one answer.", 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def with_flags(schema: type[ModelSettings], only: Collection[str] | None = None) -> Callable[[Command], Command]:
-    """Replaces a command's `**flags` with an option for each setting that it does not declare itself."""
+def with_options(**options: Any) -> Callable[[Command], Command]:
+    """Replaces a command's `**flags` with those of these annotated options that it does not declare itself."""
 
     def decorate(command: Command) -> Command:
-        own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
-        names = [name for name in only or schema.model_fields if name not in {p.name for p in own}]
-        parameters = own + [_option(name, schema.model_fields[name]) for name in names]
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        parameters = {name: p for name, p in signature(command).parameters.items() if p.kind is not p.VAR_KEYWORD}
+        for name, option in options.items():
+            # None means "not given", so that an environment variable or the config file can supply the value.
+            parameters.setdefault(name, Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=option))
+        command.__signature__ = Signature(list(parameters.values()))  # type: ignore[attr-defined]
+        command.__annotations__ = {name: p.annotation for name, p in parameters.items()}
         return command
 
     return decorate
 
 
-def _option(name: str, field: FieldInfo) -> inspect.Parameter:
+def with_flags(schema: type[ModelSettings], only: Collection[str] | None = None) -> Callable[[Command], Command]:
+    return with_options(**{name: _option(schema.model_fields[name]) for name in only or schema.model_fields})
+
+
+def _option(field: FieldInfo) -> Any:
     kind: Any = field.annotation
     if isinstance(kind, UnionType):
         kinds = set(get_args(kind)) - {NoneType}
@@ -50,11 +56,8 @@ def _option(name: str, field: FieldInfo) -> inspect.Parameter:
         kind, metavar = str, "|".join(get_args(kind))
     elif _is_json(field):
         kind, metavar = str, "JSON"
-    default = json.dumps(field.default).strip('"') if field.default not in (None, {}, []) else False
-    option = typer.Option(help=field.description, metavar=metavar, show_default=default)
-    # None means "not given", so that an environment variable or the config file can supply the value.
-    annotation = Annotated[kind | None, option]
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+    default = json.dumps(field.default).strip('"') if field.default not in (None, {}, [], PydanticUndefined) else False
+    return Annotated[kind | None, typer.Option(help=field.description, metavar=metavar, show_default=default)]
 
 
 def _is_json(field: FieldInfo) -> bool:

@@ -1,13 +1,15 @@
 """`sayso pick`."""
 
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from sayso_cli import rows
+from sayso_cli.flags import with_options
 from sayso_cli.target import with_target
-from sayso_cli.terminal import echo
+from sayso_cli.terminal import Steps, echo
 
 _REASONS = {
     "uncertain": "that the model is least certain of",
@@ -18,6 +20,7 @@ _REASONS = {
 
 
 @with_target
+@with_options(**rows.READING, **rows.LOG)
 def pick(
     data: Annotated[Path, typer.Argument(help="A file of rows, or a decision log's folder.", metavar="ROWS")],
     output: rows.NewFile,
@@ -40,28 +43,30 @@ def pick(
     seed: Annotated[int, typer.Option(help="It decides the random draws.")] = 0,
     text: rows.Text = None,
     ids: rows.Ids = None,
-    encoding: rows.Encoding = None,
-    sheet: rows.Sheet = None,
-    header_line: rows.HeaderLine = None,
-    quoting: rows.Quoting = None,
-    tenant: rows.Tenant = None,
-    states: rows.States = None,
     *,
     target: rows.TargetOptions,
+    **reading: Any,
 ) -> None:
     """Choose the rows to label next, and write them with the model's guess and an empty column of labels."""
-    from sayso.data.jobs import PinnedDecider
-    from sayso.data.picking.picks import Round
+    import sayso
     from sayso.data.tables import writers
 
     writers.new_format(output)
-    reading = encoding, sheet, header_line, quoting
-    found = Round.of(data, n, question, skip, random_share, seed, text, ids, reading, tenant, states)
-    if found.table:
-        with target.open(resumes=False) as (decider, progress):
-            picks = found.picks(PinnedDecider.of(decider, target.concurrency, progress))
-    else:
-        picks = found.picks(None)
+    with Steps() as steps, ExitStack() as stack:
+        picks = sayso.pick(
+            data,
+            lambda: stack.enter_context(target.load(steps)),
+            n=n,
+            question=question,
+            skip=skip,
+            random_share=random_share,
+            seed=seed,
+            text=text or "text",
+            ids=ids or (),
+            concurrency=target.concurrency,
+            progress=steps,
+            **reading,
+        )
     picks.save(output)
     for note in picks.notes.lines():
         echo(note, err=True)

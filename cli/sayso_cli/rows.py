@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import sayso
 from sayso.errors import ModelChangedError, SaysoError
 from sayso.operation.settings import ModelSettings
 from sayso_cli.flags import DEFAULT_URL
@@ -37,12 +38,14 @@ Quoting = Annotated[
         show_default="in CSV they do; in TSV it is found",
     ),
 ]
+READING = {"encoding": Encoding, "sheet": Sheet, "header_line": HeaderLine, "quoting": Quoting}
 Ids = Annotated[
     list[str] | None, typer.Option("--id", help="A column to pass through; may be repeated.", show_default="id")
 ]
 NewFile = Annotated[Path, typer.Option("--output", "-o", help="A new .csv, .jsonl or .parquet file.", metavar="FILE")]
 Tenant = Annotated[str | None, typer.Option(help="For a decision log: the tenant.", show_default="the only one")]
 States = Annotated[Path | None, typer.Option(help="For a decision log without states: a file of them.", metavar="FILE")]
+LOG = {"tenant": Tenant, "states": States}
 UrlModel = Annotated[str, typer.Option(help="The model that requests to the server name.")]
 Concurrency = Annotated[
     int | None, typer.Option(help="The most requests in flight. Default: enough to fill every replica.", min=1)
@@ -60,28 +63,27 @@ class TargetOptions:
     concurrency: int | None
 
     def client(self) -> "BaseDecider":
-        from sayso import Client
+        return sayso.Client(self.url or DEFAULT_URL, model=self.url_model, deadline_seconds=self.timeout)
 
-        return Client(self.url or DEFAULT_URL, model=self.url_model, deadline_seconds=self.timeout)
+    def load(self, steps: Steps) -> "BaseDecider":
+        if not self.settings:
+            return self.client()
+        steps(f"Loading {self.settings.model}")
+        return sayso.Decider(**self.settings.model_dump())
 
     @contextmanager
-    def open(self, *, resumes: bool = True) -> Iterator[tuple["BaseDecider", Steps]]:
+    def open(self) -> Iterator[tuple["BaseDecider", Steps]]:
         """Yields the decider, and a callback that shows a job's progress."""
-        with job_steps(resumes=resumes) as steps:
-            if self.settings:
-                from sayso import Decider
-
-                steps(f"Loading {self.settings.model}")
-            with Decider(**self.settings.model_dump()) if self.settings else self.client() as decider:
-                yield decider, steps
+        with job_steps() as steps, self.load(steps) as decider:
+            yield decider, steps
 
 
 @contextmanager
-def job_steps(*, resumes: bool = True) -> Iterator[Steps]:
+def job_steps() -> Iterator[Steps]:
     try:
         with (steps := Steps()):
             yield steps
     except (KeyboardInterrupt, SaysoError) as error:
-        if resumes and steps.has_counted and not isinstance(error, ModelChangedError):
+        if steps.has_counted and not isinstance(error, ModelChangedError):
             echo("Stopped. The rows so far are kept. With the same input, the same command resumes.", err=True)
         raise

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from sayso_cli.rows import Encoding, HeaderLine, Quoting, Sheet, States, Tenant, Text
+from sayso_cli.flags import with_options
+from sayso_cli.rows import LOG, READING, Text
 from sayso_cli.terminal import echo
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Freeze and verify a suite of your own rows.")
@@ -13,6 +14,7 @@ _LABELS_SHOWN = 12
 
 
 @app.command()
+@with_options(**READING, **LOG)
 def build(
     context: typer.Context,
     data: Annotated[
@@ -45,15 +47,10 @@ def build(
         float | None, typer.Option(help="The share of them to fit on.", show_default="0.8", min=0, max=1)
     ] = None,
     seed: Annotated[int, typer.Option(help="It decides which rows are chosen, and their parts.")] = 0,
-    encoding: Encoding = None,
-    sheet: Sheet = None,
-    header_line: HeaderLine = None,
-    quoting: Quoting = None,
-    tenant: Tenant = None,
-    states: States = None,
+    **_reading: object,
 ) -> None:
     """Freeze labelled rows and their questions, logged requests, or a decision log's feedback as a suite."""
-    from sayso.data.suites.building import build_suite
+    from sayso import build_suite
     from sayso.data.suites.suite import QUESTIONS
 
     # Each flag is the argument of the same name.

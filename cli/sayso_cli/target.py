@@ -1,7 +1,7 @@
 """The flags that say where a command sends its rows."""
 
 import functools
-import inspect
+from inspect import Signature, signature
 from typing import Any
 
 from sayso.operation.settings import ModelSettings
@@ -22,14 +22,13 @@ def _target(
 
 
 def with_target(command: Command) -> Command:
-    """Replaces a command's last parameter, `target`, with these flags and those of a model's settings."""
-    *own, _ = inspect.signature(command).parameters.values()
+    """Replaces a command's parameter `target` with these flags and those of a model's settings."""
+    own = [parameter for parameter in signature(command).parameters.values() if parameter.name != "target"]
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
         arguments = {parameter.name: values.pop(parameter.name) for parameter in own}
         command(**arguments, target=_target(**values))
 
-    shared = inspect.signature(_target).parameters.values()
-    run.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    run.__signature__ = Signature([*own, *signature(_target).parameters.values()])  # type: ignore[attr-defined]
     return with_flags(ModelSettings)(run)

@@ -2,19 +2,16 @@
 
 import os
 import shutil
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from sayso.client.base import BaseDecider
 from sayso.core import documents
 from sayso.core.answers import Decision
-from sayso.core.questions import parse_questions
-from sayso.data.columns import Columns, Decided
-from sayso.data.jobs import Body, PinnedDecider, decide_rows
+from sayso.data.columns import Columns
+from sayso.data.jobs import Body, PinnedDecider, T, decide_rows
 from sayso.data.store import Store, open_store
 from sayso.data.tables import cells, writers
 from sayso.data.tables.table import BaseTable, Table, Wanted
@@ -23,36 +20,46 @@ from sayso.errors import DataError, ModelChangedError, SaysoError
 DEFAULT_ID = "id"
 # A spreadsheet has this many columns.
 MAX_COLUMNS = 16_384
-_CHECK_SECONDS = 1.0
+# The cells that a row passes through, and its decision or its error.
+Decided = tuple[dict[str, Any], Decision | str]
 
 
-@dataclass(frozen=True, slots=True)
 class Batch:
     """A table's rows, with what to ask of each."""
 
-    table: BaseTable
-    questions: dict[str, Any]
-    text: Sequence[str]
-    wanted: Wanted
-    # The columns that are passed through.
-    kept: writers.Types
-    size: int
+    def __init__(
+        self,
+        table: BaseTable,
+        questions: dict[str, Any],
+        text: Sequence[str],
+        ids: Sequence[str],
+        *,
+        keep_all: bool = False,
+    ) -> None:
+        """Reads the whole table once, so that a bad one stops the job before a model is loaded."""
+        self.table, self.questions, self.text = table, questions, text
+        self.wanted, self.size = Wanted([*text, *ids], [DEFAULT_ID], keep_all), 0
+        # The type of each column that is passed through.
+        self.kept = dict.fromkeys(() if keep_all else ids, "null")
+        problem: DataError | None = table.refuse("it has no rows")
+        for row in table.rows(self.wanted):
+            self.size += 1
+            if self.size == 1 or not row.problem:
+                problem = table.refuse(row.problem, row.place) if row.problem else None
+            for name, cell in (row.whole if keep_all else row.cells).items():
+                if (keep_all or name in (ids or [DEFAULT_ID])) and self.kept.get(name) != "string":
+                    self.kept[name] = writers.widened(self.kept.get(name, "null"), cell)
+            if len(self.kept) > MAX_COLUMNS:
+                raise table.refuse(f"--keep-columns takes at most {MAX_COLUMNS:,} columns", row.place)
+        if problem:
+            raise problem
 
-    def columns(self, pinned: PinnedDecider | None = None) -> Columns:
-        """Nothing says beforehand whether a route's models have thresholds, so its answers always get room for them."""
-        is_route = bool(pinned and not pinned.origin)
-        has_threshold = bool(pinned and any(fit.get("threshold") for fit in pinned.identity.fits))
-        return Columns(parse_questions(self.questions), self.kept, is_route or has_threshold, is_route)
-
-    def decide(self, pinned: PinnedDecider, store: Store) -> Iterator[Decided]:
-        for number, ((place, kept), result) in enumerate(decide_rows(pinned, self._rows(), self.size, store), 1):
-            if isinstance(result, Decision):
-                yield Decided(number, kept, decision=result)
-            else:
-                yield Decided(number, kept, error=f"{place}: {result}")
+    def decide(self, pinned: PinnedDecider, store: Store | None = None) -> Iterator[Decided]:
+        for (place, kept), result in decide_rows(pinned, self._rows(), self.size, store):
+            yield kept, result if isinstance(result, Decision) else f"{place}: {result}"
 
     def _rows(self) -> Iterator[tuple[tuple[str, dict[str, Any]], Body | SaysoError]]:
-        for row in self.table.rows(self.wanted):
+        for number, row in enumerate(self.table.rows(self.wanted), 1):
             # The check follows the read, so no row from a changed file gets through.
             self.table.check_unchanged()
             kept = {name: (row.whole if self.wanted.whole else row.cells).get(name) for name in self.kept}
@@ -60,7 +67,7 @@ class Batch:
                 body: Body | SaysoError = {"state": cells.state(row, self.text), "questions": self.questions}
             except ValueError as error:
                 body = DataError(str(error))
-            yield (row.place, kept), body
+            yield (row.place, kept or {"row": number}), body
 
 
 def worded(questions: dict[str, Any], decider: BaseDecider) -> dict[str, Any]:
@@ -74,69 +81,39 @@ def worded(questions: dict[str, Any], decider: BaseDecider) -> dict[str, Any]:
     return questions | {key: saved[name].question(key).written() for key, name in names.items()}
 
 
-def survey(
-    table: BaseTable, questions: dict[str, Any], text: Sequence[str], ids: Sequence[str], *, keep_all: bool
-) -> Batch:
-    """Reads the whole table once, so that a bad one stops the job before any row is sent."""
-    size, has_usable_row, kept = 0, False, dict.fromkeys(() if keep_all else ids, "null")
-    problem = table.refuse("it has no rows")
-    for row in table.rows(wanted := Wanted([*text, *ids], [DEFAULT_ID], keep_all)):
-        if row.problem and not size:
-            problem = table.refuse(row.problem, row.place)
-        size += 1
-        has_usable_row = has_usable_row or not row.problem
-        for name, cell in (row.whole if keep_all else row.cells).items():
-            if (keep_all or name in (ids or [DEFAULT_ID])) and kept.get(name) != "string":
-                kept[name] = writers.widened(kept.get(name, "null"), cell)
-        if len(kept) > MAX_COLUMNS:
-            raise table.refuse(f"--keep-columns takes at most {MAX_COLUMNS:,} columns", row.place)
-    if not has_usable_row:
-        raise problem
-    return Batch(table, questions, text, wanted, kept, size)
-
-
-def prepare(
-    table: Table, questions: dict[str, Any], text: Sequence[str], ids: Sequence[str], path: Path, *, keep_all: bool
-) -> Batch:
-    """Checks all that needs no model: the output's name, the table, and the names of the columns."""
-    as_lines = writers.new_format(path) == ".jsonl"
-    batch = survey(table, questions, text, ids, keep_all=keep_all)
-    batch.columns().types(as_lines=as_lines)
-    return batch
-
-
 def write(batch: Batch, pinned: PinnedDecider, path: Path) -> int:
     """Decides a file's rows into a new file at `path`. Returns the number of rows that failed."""
-    batch = replace(batch, questions=worded(batch.questions, pinned.decider))
-    table, columns, failed = batch.table, batch.columns(pinned), 0
+    batch.questions = worded(batch.questions, pinned.decider)
+    table, columns, failed = batch.table, Columns(batch.questions, batch.kept, pinned), 0
     assert isinstance(table, Table)
 
-    def rows() -> Iterator[Decided]:
+    def rows(form: Callable[[dict[str, Any], Decision | str], T]) -> Iterator[T]:
         nonlocal failed
-        checked_at = time.monotonic()
-        for decided in batch.decide(pinned, store):
-            yield decided
-            failed += bool(decided.error)
-            if time.monotonic() - checked_at > _CHECK_SECONDS:
-                checked_at = time.monotonic()
-                file.flush()
-                _check_files(table, path)
+        for kept, result in batch.decide(pinned, store):
+            yield form(kept, result)
+            failed += isinstance(result, str)
+            file.flush()
 
     # Only the store says what is done. Each attempt writes the draft from its first row.
     draft, store_path = (path.with_name(f"{path.name}.{suffix}") for suffix in ("partial", "answers"))
     with open_store(store_path, "answers", table.mode) as store:
         with documents.named(draft), _rewriting(draft, table.mode) as file:
             if (kind := path.suffix.lower()) == ".jsonl":
-                file.writelines(map(columns.line, rows()))
+                file.writelines(rows(columns.line))
             elif kind == ".csv":
-                writers.write_csv(file, columns.types(), map(columns.cells, rows()))
+                writers.write_csv(file, columns.types(), rows(columns.cells))
             else:
                 typed = table.typed_columns(list(batch.kept))
-                writers.write_parquet(file, writers.arrow_tables(columns.types(), map(columns.cells, rows()), typed))
+                writers.write_parquet(file, writers.arrow_tables(columns.types(), rows(columns.cells), typed))
             file.flush()
             os.fsync(file.fileno())
-        _check_files(table, path)
-        _move_to_new(draft, path)
+        table.check_unchanged()
+        try:
+            # This fails if a file has the name. A rename alone would replace that file.
+            path.touch(exist_ok=False)
+        except FileExistsError:
+            raise DataError(f"{path} has appeared meanwhile. Move it away, and run the command again.") from None
+        draft.replace(path)
         store.discard()
     return failed
 
@@ -156,22 +133,3 @@ def _rewriting(draft: Path, mode: int) -> Iterator[BinaryIO]:
                     file.seek(0)
                     shutil.copyfileobj(earlier, file)
                 raise
-
-
-def _check_files(table: BaseTable, path: Path) -> None:
-    table.check_unchanged()
-    if os.path.lexists(path):
-        raise _appeared(path)
-
-
-def _appeared(path: Path) -> DataError:
-    return DataError(f"{path} has appeared since this command started. Move it away, and run the command again.")
-
-
-def _move_to_new(source: Path, path: Path) -> None:
-    """Takes the name first, which fails if a file has it. A rename alone would replace that file."""
-    try:
-        path.touch(exist_ok=False)
-    except FileExistsError:
-        raise _appeared(path) from None
-    source.replace(path)

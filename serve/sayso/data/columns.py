@@ -1,17 +1,15 @@
-"""A decided row, as the cells that CSV, Parquet and frames share, or as a line of JSON."""
+"""A row's decision or error, as the cells that CSV, Parquet and frames share, or as a line of JSON."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from pydantic_core import to_json
 
 from sayso.core import documents
 from sayso.core.answers import Decision
-from sayso.core.decision import Question, as_text
-from sayso.data.jobs import origins, probabilities
+from sayso.core.decision import as_text
+from sayso.core.questions import parse_questions
+from sayso.data.jobs import PinnedDecider, origins, probabilities
 from sayso.data.tables.writers import Types, finite
 from sayso.errors import DataError
 
@@ -19,37 +17,23 @@ _HASH_DIGITS = 16
 _LINE_KEYS = ("answers", "error", "x_estimated_options", "x_origin")
 
 
-@dataclass(frozen=True, slots=True)
-class Decided:
-    """A row, with its decision or its error."""
-
-    # Rows count from 1.
-    number: int
-    # The cells that are passed through from the input.
-    kept: dict[str, Any]
-    decision: Decision | None = None
-    error: str | None = None
-
-
-@dataclass(frozen=True)
 class Columns:
-    questions: Sequence[Question]
-    # The columns that are passed through.
-    kept: Types
-    with_act: bool = False
-    with_model: bool = False
+    """The columns of the output. Those that are `kept` are passed through from the input."""
 
-    @cached_property
-    def own(self) -> list[tuple[str, str]]:
-        """The name and the type of each column that is added."""
-        own = []
+    def __init__(self, questions: dict[str, Any], kept: Types, pinned: PinnedDecider | None = None) -> None:
+        self.questions, self.kept = parse_questions(questions), kept
+        self.with_model = bool(pinned and not pinned.origin)
+        # Nothing says beforehand whether a route's models have thresholds, so its answers always get room for them.
+        self.with_act = self.with_model or bool(pinned and any(fit.get("threshold") for fit in pinned.identity.fits))
+        # The name and the type of each column that is added.
+        self.own: list[tuple[str, str]] = []
         for q in self.questions:
-            own.append((q.name, "int64" if q.kind == "score" else "string"))
-            own += [(f"{q.name}.level", "string")] if q.kind == "score" else []
-            own += [(f"{q.name}.act", "bool"), (f"{q.name}.refer", "string")] if self.with_act else []
-            own += [(f"{q.name}.model", "string")] if self.with_model else []
-            own += [(f"{q.name}.probability", "double"), *((f"{q.name}[{o}]", "double") for o in q.options)]
-        return [*own, ("x_origin", "string"), ("estimated", "string"), ("error", "string")]
+            self.own.append((q.name, "int64" if q.kind == "score" else "string"))
+            self.own += [(f"{q.name}.level", "string")] if q.kind == "score" else []
+            self.own += [(f"{q.name}.act", "bool"), (f"{q.name}.refer", "string")] if self.with_act else []
+            self.own += [(f"{q.name}.model", "string")] if self.with_model else []
+            self.own += [(f"{q.name}.probability", "double"), *((f"{q.name}[{o}]", "double") for o in q.options)]
+        self.own += [("x_origin", "string"), ("estimated", "string"), ("error", "string")]
 
     def types(self, *, as_lines: bool = False) -> dict[str, str]:
         """Puts the kept columns first, or else the row's number. Raises if a name would stand twice."""
@@ -60,11 +44,11 @@ class Columns:
             raise DataError(f"The output would have two columns named {name!r}. Rename the question or the column.")
         return dict(every)
 
-    def cells(self, decided: Decided) -> list[Any]:
+    def cells(self, kept: dict[str, Any], decision: Decision | str) -> list[Any]:
         """An `act` is never empty, because a filter on it and one on its opposite would then both lose the row."""
-        cells = list(decided.kept.values()) or [decided.number]
-        if not (decision := decided.decision):
-            return [*cells, *(False if kind == "bool" else None for _, kind in self.own[:-1]), decided.error]
+        cells = list(kept.values())
+        if isinstance(decision, str):
+            return [*cells, *(False if kind == "bool" else None for _, kind in self.own[:-1]), decision]
         for question in self.questions:
             p = probabilities(answer := decision.answers[question.name])
             best = max(p, key=p.__getitem__)
@@ -74,10 +58,9 @@ class Columns:
             cells += [p[best], *p.values()]
         return [*cells, _origin_text(decision), decision.estimated_options or None, None]
 
-    def line(self, decided: Decided) -> bytes:
-        fields = finite(decided.kept) if decided.kept else {"row": decided.number}
-        if not (decision := decided.decision):
-            return documents.line(fields | {"error": decided.error})
+    def line(self, kept: dict[str, Any], decision: Decision | str) -> bytes:
+        if isinstance(decision, str):
+            return documents.line(finite(kept) | {"error": decision})
         answers = decision.answers
         if self.with_model:
             answers = {
@@ -86,7 +69,7 @@ class Columns:
         own = {"answers": answers, "x_estimated_options": decision.estimated_options, "x_origin": decision.origin}
         # pydantic writes numbers several times faster than json does, but refuses a kept cell's lone surrogate.
         written = to_json({name: value for name, value in own.items() if value})
-        return b"%b, %b\n" % (documents.line(fields).removesuffix(b"}\n"), written.removeprefix(b"{"))
+        return b"%b, %b\n" % (documents.line(finite(kept)).removesuffix(b"}\n"), written.removeprefix(b"{"))
 
 
 def _origin_text(decision: Decision) -> str:

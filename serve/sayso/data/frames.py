@@ -1,6 +1,5 @@
 """Decides every row of a data frame."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import TypeVar, cast
 
@@ -10,9 +9,9 @@ from pydantic import BaseModel
 
 from sayso.client.base import BaseDecider
 from sayso.core.typed import QuestionMap, questions_of
-from sayso.data.batch import survey, worded
+from sayso.data.batch import Batch, worded
+from sayso.data.columns import Columns
 from sayso.data.jobs import PinnedDecider, Progress
-from sayso.data.store import open_store
 from sayso.data.tables import cells, writers
 from sayso.data.tables.table import Frame, Wanted, listed
 
@@ -40,18 +39,16 @@ def decide_table(
     A row that fails has its reason in `error`. It raises `DataError` if the model or its fits change meanwhile.
     """
     table, asked = Frame(frame), cells.checked(questions_of(questions), "The questions", with_names=True)
-    batch = survey(table, asked, listed(text), listed(ids), keep_all=False)
+    batch = Batch(table, asked, listed(text), listed(ids))
     # The columns that pass through are taken from the frame itself, so they keep their types and its index.
     source = table.frame.rename({name: str(name) for name in table.frame.columns})
     kept = Wanted(source.columns if keep_columns else list(batch.kept)).find(source.columns, None)
     pinned = PinnedDecider.of(decider, concurrency, progress)
-    batch = dataclasses.replace(batch, questions=worded(asked, decider), kept={})
-    columns = batch.columns(pinned)
-    types = dataclasses.replace(columns, kept=dict.fromkeys(kept, "null")).types()
-    own = {name: kind for name, kind in types.items() if name not in kept}
-    with open_store(None, "answers") as store:
-        rows = (columns.cells(decided)[-len(own) :] for decided in batch.decide(pinned, store))
-        found = pyarrow.concat_tables(writers.arrow_tables(own, rows)).combine_chunks()
+    batch.questions = worded(asked, decider)
+    columns = Columns(batch.questions, dict.fromkeys(kept, "null"), pinned)
+    own = {name: kind for name, kind in columns.types().items() if name not in kept}
+    rows = (columns.cells(*decided)[-len(own) :] for decided in batch.decide(pinned))
+    found = pyarrow.concat_tables(writers.arrow_tables(own, rows)).combine_chunks()
     decided = narwhals.from_arrow(found, backend=source.implementation)
     source = source.select(**{name: source[:, at] for name, at in kept.items()}) if kept else source
-    return cast("FrameT", source.with_columns(*decided.iter_columns()).select(list(types)).to_native())
+    return cast("FrameT", source.with_columns(*decided.iter_columns()).select(*kept, *own).to_native())

@@ -55,8 +55,7 @@ def identify(decider: BaseDecider) -> tuple[Identity, Origin | None]:
     provenance, settings = json.loads(json.dumps(dataclasses.asdict(decider.provenance))), decider.settings
     # A setting that is None is left out, so a run that was begun before it existed can still be resumed.
     arithmetic = settings.model_dump(include={"dtype", "engine_args", "engine_url", "merge_adapter"}, exclude_none=True)
-    identity = _identity(settings.name, provenance, server=None, engine_sha256=documents.digest(arithmetic))
-    return identity, _origin(identity)
+    return _of_model(settings.name, provenance, server=None, engine_sha256=documents.digest(arithmetic))
 
 
 def _of_server(client: Client) -> tuple[Identity, Origin | None]:
@@ -66,12 +65,12 @@ def _of_server(client: Client) -> tuple[Identity, Origin | None]:
         raise probe
     card = client.card()
     if (route := card.get("x_route") or {}) and not route.get("model"):
-        return _identity(_route_name(card), None, server=client.url), None
+        return _of_model(_route_name(card), None, server=client.url)[0], None
     probed = (probe.origin or Origin(probe.model, None)) if isinstance(probe, Decision) else None
     name = route.get("model") or (probed and probed.model) or card.get("name") or "unnamed"
     provenance = card["x_provenance"] if isinstance(card.get("x_provenance"), dict) else None
-    identity = _identity(str(name), provenance, server=client.url)
-    return identity, probed if probed and not provenance else _origin(identity)
+    identity, origin = _of_model(str(name), provenance, server=client.url)
+    return identity, probed if probed and not provenance else origin
 
 
 def has_other_route(client: Client, identity: Identity) -> bool:
@@ -88,11 +87,7 @@ def _route_name(card: dict[str, Any]) -> str:
     return f"{card['name']} {json.dumps(card.get('x_route'))}"
 
 
-def _identity(name: str, provenance: dict[str, Any] | None, **place: str | None) -> Identity:
-    revision = (provenance or {}).get("tokenizer_revision")
-    return Identity(model=name, provenance=provenance, tokenizer_revision=revision, **place)
-
-
-def _origin(identity: Identity) -> Origin:
-    provenance = identity.provenance or {}
-    return Origin(identity.model, provenance.get("model_sha256"), provenance.get("calibration_sha256"))
+def _of_model(name: str, provenance: dict[str, Any] | None, **place: str | None) -> tuple[Identity, Origin]:
+    known = provenance or {}
+    identity = Identity(model=name, provenance=provenance, tokenizer_revision=known.get("tokenizer_revision"), **place)
+    return identity, Origin(name, known.get("model_sha256"), known.get("calibration_sha256"))

@@ -75,23 +75,17 @@ class _Answers:
         self._mark = pinned.origin and _mark(pinned.origin)
         has_hash = pinned.origin and pinned.origin.model_sha256
         # Where no hash is known beforehand, the server and the name of its model or route stand for one.
-        self._scope = documents.digest(str(self._mark) if has_hash else pinned.identity.model_dump())[:16]
+        self.scope = documents.digest(str(self._mark) if has_hash else pinned.identity.model_dump())[:16]
         self._witnessed: set[str] = set()
         self._questions: object = None
         self._digest = ""
-
-    def count(self) -> int:
-        return self._store.count(self._scope)
-
-    def forget(self) -> None:
-        self._store.delete(self._scope)
 
     def key(self, body: Body) -> str:
         # Most rows share one map of questions, which is far longer than a state.
         if body["questions"] is not self._questions:
             self._questions, self._digest = body["questions"], documents.digest(body["questions"])
         # The state is not checked yet, and may hold a number that strict JSON has no room for.
-        return self._scope + hashlib.sha256(json.dumps({**body, "questions": self._digest}).encode()).hexdigest()[:32]
+        return self.scope + hashlib.sha256(json.dumps({**body, "questions": self._digest}).encode()).hexdigest()[:32]
 
     def get(self, key: str) -> Decision | None:
         if not (stored := self._store.get(key)):
@@ -105,7 +99,7 @@ class _Answers:
 
     def put(self, key: str, decision: Decision) -> None:
         for origin in origins(decision):
-            mark, place = _mark(origin), f"origin of {origin.model} in {self._scope}"
+            mark, place = _mark(origin), f"origin of {origin.model} in {self.scope}"
             if not (earlier := self._mark or self._store.get(place)):
                 self._store.put(place, mark)
             elif mark != earlier:
@@ -120,7 +114,7 @@ def decide_rows(
     pinned: PinnedDecider,
     rows: Iterable[tuple[T, Body | SaysoError]],
     total: int,
-    store: Store,
+    store: Store | None = None,
     step: str = "Deciding",
     finished: int = 0,
 ) -> Iterator[tuple[T, Decision | SaysoError]]:
@@ -129,8 +123,12 @@ def decide_rows(
     `total` counts these rows and those that the caller has `finished` already. It raises at the first decision whose
     model has changed, and `store` keeps those before it.
     """
+    if store is None:
+        with open_store(None, "answers") as temporary:
+            yield from decide_rows(pinned, rows, total, temporary, step, finished)
+        return
     answers = _Answers(pinned, store)
-    pinned.progress(step, kept := min(finished + answers.count(), total), total)
+    pinned.progress(step, kept := min(finished + store.count(answers.scope), total), total)
     unreadable: list[DataError] = []
 
     def readable() -> Iterator[tuple[T, Body | SaysoError]]:
@@ -147,7 +145,7 @@ def decide_rows(
         raise unreadable[0]
     if not pinned.origin and isinstance(pinned.decider, Client) and has_other_route(pinned.decider, pinned.identity):
         # Nothing tells the old route's answers from the new one's, so none may be used again.
-        answers.forget()
+        store.delete(answers.scope)
         raise ModelChangedError("The route was changed during the job, so its rows are mixed. Run the job again.")
 
 

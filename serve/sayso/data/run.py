@@ -4,9 +4,10 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 
-from sayso.core import answers, documents
+from sayso.core import documents
 from sayso.core.answers import Decision
 from sayso.core.arguments import argument
 from sayso.core.decision import Kind, Question
@@ -103,7 +104,7 @@ def _read(path: Path, header: Header) -> dict[int, RowRecord]:
             value = documents.parse(text, where, number)
             check = value.pop("check", None) if isinstance(value, dict) else None
             outcome = RowRecord.of(value, where)
-            if check != documents.digest([header.suite_sha256, value])[:16] or not _is_sound(outcome):
+            if check != documents.digest([header.suite_sha256, value])[:16]:
                 raise DataError(
                     f"{where} has changed, or is of another suite. Delete the line, and run sayso eval again."
                 )
@@ -111,13 +112,6 @@ def _read(path: Path, header: Header) -> dict[int, RowRecord]:
                 raise DataError(f"{where} repeats row {outcome.index}. Delete the line.")
             outcomes[outcome.index] = outcome
     return outcomes
-
-
-def _is_sound(outcome: RowRecord) -> bool:
-    return bool(outcome.error) or all(
-        (p := answer.probabilities) and answers.is_distribution(list(p.values())) and answer.label in (None, *p)
-        for answer in outcome.answers
-    )
 
 
 def run_suite(pinned: PinnedDecider, suite: Suite, folder: Path | None = None) -> Run:
@@ -171,11 +165,9 @@ def _begin(folder: Path, header: Header, mode: int) -> dict[int, RowRecord]:
     return earlier
 
 
-def ask_cases(pinned: PinnedDecider, cases: Iterable[Case], total: int, step: str = "Asking") -> Iterator[RowRecord]:
+def ask_cases(pinned: PinnedDecider, cases: Iterable[Case], total: int) -> Iterator[RowRecord]:
     """Yields what a run would hold for each case, and saves nothing."""
-    with open_store(None, "answers") as store:
-        for case, result in decide_rows(pinned, ((case, case.request) for case in cases), total, store, step):
-            yield _record(case, result)
+    return starmap(_record, decide_rows(pinned, ((case, case.request) for case in cases), total, step="Asking"))
 
 
 def _record(case: Case, result: Decision | SaysoError) -> RowRecord:

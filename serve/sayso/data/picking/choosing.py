@@ -5,14 +5,13 @@ import math
 import random
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import numpy
 
 from sayso.core.answers import ScoreAnswer
-from sayso.data.jobs import PinnedDecider, probabilities, read_features
+from sayso.data.jobs import PinnedDecider, decide_rows, probabilities, read_features
 from sayso.data.picking.pool import Candidate, guess_of
 from sayso.data.suites.suite import Notes, rank
 from sayso.data.tables.picked import Reason
@@ -70,17 +69,14 @@ class Chooser:
     def _answered(self, rows: Sequence[Candidate]) -> Iterator[tuple[float, Candidate]]:
         """Yields the gap between each row's two likeliest options, and the row with its guess."""
         bodies, failures = ({"state": each.state, "questions": self.questions} for each in rows), list[str]()
-        self.pinned.progress("Deciding", 0, len(rows))
-        with closing(self.pinned.decider.decide_each(bodies, concurrency=self.pinned.concurrency)) as results:
-            for done, (each, result) in enumerate(zip(rows, results, strict=True), 1):
-                self.pinned.progress("Deciding", done, len(rows))
-                if isinstance(result, SaysoError):
-                    failures.append(str(result))
-                    continue
-                [answer] = result.answers.values()
-                first, second = heapq.nlargest(2, [*(p := probabilities(answer)).values(), 0.0])
-                levels = answer.legend if isinstance(answer, ScoreAnswer) else None
-                yield first - second, each._replace(guess=guess_of(p, levels))
+        for each, result in decide_rows(self.pinned, zip(rows, bodies, strict=True), len(rows)):
+            if isinstance(result, SaysoError):
+                failures.append(str(result))
+                continue
+            [answer] = result.answers.values()
+            first, second = heapq.nlargest(2, [*(p := probabilities(answer)).values(), 0.0])
+            levels = answer.legend if isinstance(answer, ScoreAnswer) else None
+            yield first - second, each._replace(guess=guess_of(p, levels))
         self._note(failures)
 
     def _spread(self, rows: Sequence[Candidate], count: int) -> list[Candidate]:

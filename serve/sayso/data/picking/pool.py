@@ -12,7 +12,7 @@ from sayso.core.decision import Content, Question, as_text
 from sayso.core.questions import StateOnly, validate
 from sayso.data.batch import DEFAULT_ID
 from sayso.data.suites import feedback
-from sayso.data.suites.suite import Notes, Suite, rank
+from sayso.data.suites.suite import Notes, rank
 from sayso.data.tables import picked
 from sayso.data.tables.table import BaseTable, Wanted
 from sayso.errors import DataError, InvalidRequestError
@@ -64,10 +64,6 @@ def of_table(table: BaseTable, text: Sequence[str], ids: Sequence[str], left_out
             continue
         kept = {name: row.cells[name] for name in ids or [DEFAULT_ID] if name in row.cells and name not in text}
         yield Candidate(key, state, kept or {"row": number})
-
-
-def of_suite(suite: Suite) -> Iterator[Candidate]:
-    return (Candidate(key_of(state["state"]), state["state"], {}) for state in suite.states())
 
 
 @dataclass(frozen=True, slots=True)

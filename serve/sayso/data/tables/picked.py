@@ -19,8 +19,8 @@ REASON = "x_picked"
 EXACT = "x_state"
 
 
-def written(state: Content, columns: Sequence[str]) -> dict[str, str | None]:
-    """Returns a state's cells, as text. CSV changes what looks like a formula, and keeps no types."""
+def written(state: Content, columns: Sequence[str]) -> tuple[dict[str, str | None], dict[str, str]]:
+    """Returns a state's cells, and `EXACT` if needed: CSV changes what looks like a formula, and keeps no types."""
     is_split = len(columns) > 1 and isinstance(state, dict) and list(state) == list(columns)
     values = cast("dict[str, Any]", state) if is_split else dict.fromkeys(columns) | {columns[0]: state}
     is_plain = all(
@@ -28,9 +28,9 @@ def written(state: Content, columns: Sequence[str]) -> dict[str, str | None]:
         for value in values.values()
     )
     # Without a semicolon, no part of this can become a spreadsheet's formula.
-    exact = None if state and is_plain else json.dumps(state).replace(";", "\\u003b")
+    exact = {} if state and is_plain else {EXACT: json.dumps(state).replace(";", "\\u003b")}
     texts = (each if isinstance(each, str | None) else json.dumps(each, ensure_ascii=False) for each in values.values())
-    return dict(zip(values, texts, strict=True)) | {EXACT: exact}
+    return dict(zip(values, texts, strict=True)), exact
 
 
 def state(row: Row, columns: Sequence[str]) -> Content:
