@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 from typer.testing import CliRunner
 
@@ -102,7 +103,11 @@ def answering():
 def saved_rows(store):
     """Counts the answers that a running command has saved. The file is locked, so this reads it without asking."""
     with suppress(sqlite3.Error), closing(sqlite3.connect(f"file:{store}?immutable=1", uri=True)) as database:
-        return database.execute("SELECT count(*) FROM answers").fetchone()[0]
+        [[count]] = database.execute("SELECT count(*) FROM answers")
+        # Until the journal's header is cleared, a kill would roll these rows back.
+        with suppress(FileNotFoundError), Path(f"{store}-journal").open("rb") as journal:
+            return 0 if any(journal.read(8)) else count
+        return count
     return 0
 
 
