@@ -10,12 +10,13 @@ import typer
 from sayso.errors import SettingsError
 from sayso.operation.settings import ModelSettings
 from sayso_cli import fits
-from sayso_cli.flags import AsJson
-from sayso_cli.rows import Encoding, HeaderLine, Quoting, Sheet, TargetOptions, Text, job_steps
+from sayso_cli.flags import AsJson, with_options
+from sayso_cli.rows import LOG, READING, TargetOptions, Text, job_steps
 from sayso_cli.target import with_target
 
 
 @with_target
+@with_options(**READING, **LOG)
 def learn(
     suite: Annotated[
         Path, typer.Argument(help="A folder from sayso suite build. With --teacher, also a table or a decision log.")
@@ -43,23 +44,15 @@ def learn(
     ] = None,
     text: Text = None,
     rows: Annotated[int | None, typer.Option(help="The most rows for the teacher.", show_default="all", min=1)] = None,
-    encoding: Encoding = None,
-    sheet: Sheet = None,
-    header_line: HeaderLine = None,
-    quoting: Quoting = None,
-    tenant: Annotated[str | None, typer.Option(help="For a decision log: whose decisions to use.")] = None,
-    states: Annotated[
-        Path | None, typer.Option(help="For a decision log without states: a file of them.", metavar="FILE")
-    ] = None,
     *,
     target: TargetOptions,
+    **reading: Any,
 ) -> None:
     """Learn each of a suite's questions from the fit part's labels or from a teacher, and score it on the test part."""
     from sayso.fitting import pipeline
 
     large = _teacher(target, teacher, teacher_calibration, teacher_url_model)
-    reading: dict[str, Any] = {"questions": questions, "text": text, "rows": rows, "tenant": tenant, "states": states}
-    reading |= {"encoding": encoding, "sheet": sheet, "header_line": header_line, "quoting": quoting}
+    reading |= {"questions": questions, "text": text, "rows": rows}
     with job_steps() as progress, ExitStack() as clients:
         learned = pipeline.learn(
             suite,

@@ -14,8 +14,8 @@ from sayso.core.arguments import argument
 from sayso.data.identity import Identity
 from sayso.data.jobs import PinnedDecider, Progress
 from sayso.data.run import Run, open_run
-from sayso.data.suites.building import QuestionSource
 from sayso.data.suites.suite import as_suite
+from sayso.data.tables.cells import QuestionSource
 from sayso.errors import DataError, SettingsError
 from sayso.fitting import cascade, fit_file, from_runs, method, precision, teaching, tuning
 from sayso.fitting.display import Block, Shown, listed

@@ -15,8 +15,9 @@ from sayso.core.decision import Content
 from sayso.data.identity import Identity
 from sayso.data.jobs import PinnedDecider, decide_rows, probabilities
 from sayso.data.store import open_store
-from sayso.data.suites.building import QuestionSource, build_suite
+from sayso.data.suites.building import build_suite
 from sayso.data.suites.suite import MANIFEST, Case, Suite, as_suite
+from sayso.data.tables.cells import QuestionSource
 from sayso.errors import DataError, SettingsError
 from sayso.fitting import cascade
 from sayso.fitting.display import listed

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from io import BytesIO
 from pathlib import Path
@@ -73,7 +73,7 @@ def pick(
     decider: BaseDecider | Callable[[], BaseDecider] | None = None,
     *,
     n: int = 100,
-    question: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    question: cells.QuestionSource | None = None,
     skip: Any = (),
     random_share: float | None = None,
     seed: int = 0,

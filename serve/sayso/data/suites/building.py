@@ -16,7 +16,7 @@ from sayso.data.suites.new_options import NewOptions
 from sayso.data.suites.reading import Labelled
 from sayso.data.suites.suite import JOINED, QUESTIONS, TEMPORARY, Notes, Suite
 from sayso.data.tables import cells
-from sayso.data.tables.cells import QuestionSource as QuestionSource
+from sayso.data.tables.cells import QuestionSource
 from sayso.data.tables.header import fold
 from sayso.data.tables.table import BaseTable, Table, is_folder, is_path, listed, open_table
 from sayso.errors import SettingsError
