@@ -85,6 +85,14 @@ def test_int8_is_left_where_it_is_less_accurate(minilm, found, monkeypatch):
     assert choice.settings.dtype == "auto" and "float32 100.0%. So the model runs in float32" in choice.reason
 
 
+@pytest.mark.usefixtures("with_few_rows")
+def test_int8_may_lose_exactly_half_a_point(minilm, found, monkeypatch):
+    accuracies = iter([0.975, 0.97])
+    monkeypatch.setattr(precision, "_features", lambda *_: ("float32", FeatureMatrix(numpy.empty(0), {})))
+    monkeypatch.setattr(precision.heads, "held_out_accuracy", lambda _: next(accuracies))
+    assert precision.choose(ModelSettings(model=str(minilm)), found, None, None).settings.dtype == "int8"
+
+
 def test_int8_is_not_tried_on_few_rows_or_against_the_users_dtype(minilm, found, monkeypatch):
     monkeypatch.delattr(precision, "_features")
     assert precision.choose(ModelSettings(model=str(minilm)), found, None, None).settings.dtype == "auto"

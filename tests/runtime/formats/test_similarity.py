@@ -78,6 +78,11 @@ async def test_tenants_do_not_share_embedded_options(replica):
     assert first == other > again == 0
 
 
+async def test_a_live_request_does_not_depend_on_a_backfill_to_embed_its_options(replica):
+    backfill, live = [await embedded_by(replica, asking(TEAM, low_priority=low)) for low in (True, False)]
+    assert backfill == live > 0
+
+
 async def test_the_options_that_were_asked_longest_ago_leave_a_full_cache(replica, monkeypatch):
     [plan] = replica.checkpoint.plans(asking(TEAM))
     monkeypatch.setattr(sentence_encoder, "CACHE_BYTES", 2 * plan.options.size)

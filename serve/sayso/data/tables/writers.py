@@ -65,14 +65,23 @@ def arrow_tables(types: Types, rows: Rows, typed: Iterable[Any] = ()) -> Iterato
             return pyarrow.array([text and text.encode(errors="backslashreplace") for text in texts], "string")
         return pyarrow.array(cells, "int64" if kind == "exact" else kind)
 
-    rest = iter(rows)
-    for source in itertools.chain(filter(len, typed), itertools.repeat(pyarrow.table({}))):
-        if not (some := list(itertools.islice(rest, len(source) or _BATCH_ROWS))):
-            return
+    def table_of(some: list[Any], source: Any) -> Any:
         table = pyarrow.table(list(map(array, types.values(), zip(*some, strict=True))), names=list(types))
         for at, field in enumerate(source.schema):
-            table = table.set_column(at, field, source[at])
-        yield table.replace_schema_metadata(source.schema.metadata)
+            table = table.set_column(at, field, source[at][: len(some)])
+        return table.replace_schema_metadata(source.schema.metadata)
+
+    rest = iter(rows)
+    for source in itertools.chain(filter(len, typed), itertools.repeat(pyarrow.table({}))):
+        some: list[Any] = []
+        try:
+            some.extend(itertools.islice(rest, len(source) or _BATCH_ROWS))
+        finally:
+            # If the rows end in an error, those before it come first.
+            if some:
+                yield table_of(some, source)
+        if not some:
+            return
 
 
 def write_parquet(file: BinaryIO, tables: Iterator[Any]) -> None:

@@ -294,10 +294,9 @@ def _plans(checkpoint: Checkpoint, request: Request) -> list[Plan] | SaysoError:
 
 
 async def _off_loop_if_large(tokenize: Callable[[], T], checkpoint: Checkpoint, requests: Sequence[Request]) -> T:
-    # A sentence encoder only looks its questions up, which is far quicker than tokenizing them.
-    size = sum(question.size for question in requests[0].questions) // (
-        16 if checkpoint.family.reads_state_alone else 1
-    )
+    # An encoder that answers only through fits looks its questions up, which is far quicker than tokenizing them.
+    looks_up = checkpoint.family.reads_state_alone and not checkpoint.max_options
+    size = sum(question.size for question in requests[0].questions) // (16 if looks_up else 1)
     size += sum(map(_state_size, requests))
     if size <= _INLINE_SIZE and not any(request.images for request in requests):
         return tokenize()

@@ -40,7 +40,7 @@ class SentenceEncoder(Pooled):
         self.read_network(_mode(pooling), normalizes=normalizes, trained_limit=lengths.count("max_seq_length"))
         if self.opening:
             pooling.require({"include_prompt": (None, True)})
-        self._cache: LRUCache[tuple[str, str], Options] = LRUCache(CACHE_BYTES, lambda o: min(o.size, CACHE_BYTES))
+        self._cache: LRUCache[tuple[str, bool, str], Options] = LRUCache(CACHE_BYTES, lambda o: min(o.size, CACHE_BYTES))
         # Large requests are planned in threads.
         self._lock = threading.Lock()
 
@@ -52,15 +52,18 @@ class SentenceEncoder(Pooled):
             )
         state, plans, total = self.alone([as_text(request.state)]), [], 0
         for question in request.questions:
-            options = self._options(request.tenant, question) if question.kind == "choice" else None
+            options = self._options(request, question) if question.kind == "choice" else None
             check_total(total := total + (options.tokens if options else 0))
             plans.append(Plan(state, options=options))
         return plans
 
-    def _options(self, tenant: str, question: Question) -> Options:
-        """Tenants share no entry, or one could tell from an answer's time what another has asked."""
+    def _options(self, request: Request, question: Question) -> Options:
+        """Tenants share no entry, or one could tell from an answer's time what another has asked.
+
+        Nor do priorities, or a live request could wait for a backfill's turn to embed them.
+        """
         with self._lock:
-            if known := self._cache.get(key := (tenant, question.sha256)):
+            if known := self._cache.get(key := (request.tenant, request.low_priority, question.sha256)):
                 return known
         prompts, limit = self.alone(option_texts(question)), self.weights.context_limit
         for name, prompt in zip(question.options, prompts, strict=True):
