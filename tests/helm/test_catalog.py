@@ -79,6 +79,8 @@ def test_a_model_whose_name_sorts_last_only_adds_a_group():
         ("models.small.revision=main", "models.small.revision is"),
         ("models.small.replicas.min=5", "models.small.replicas.min, 5, is above models.small.replicas.max, 4"),
         ("models.small.calibration=s3://models/fits.json", "models.small.calibration must end in #sha256=HASH"),
+        ("models.small.calibration=/fits.json#sha256=abc", "models.small.calibration has a malformed hash"),
+        (f"models.small.calibration=s3://models#sha256={'0' * 64}", "models.small.calibration names no file"),
         ("models.small.playground=false", "playground"),
         ("models.Big.model=example/big", "Big"),
     ],

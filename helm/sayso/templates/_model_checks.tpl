@@ -37,8 +37,14 @@
 {{- include "sayso.failFor" (list $.name (printf "model.calibration has %d bytes, and at most 400000 fit in a release. Put the file in a bucket or on a volume, and give its URL or path." (len $v.model.calibration))) }}
 {{- end }}
 {{- end }}
+{{- if and (regexMatch "^(/|s3://).*#sha" $v.model.calibration) (not (regexMatch "#sha256=[0-9a-fA-F]{64}$" $v.model.calibration)) }}
+{{- include "sayso.failFor" (list $.name "model.calibration has a malformed hash. It should end in #sha256= and the 64 digits that `sha256sum` prints.") }}
+{{- end }}
+{{- if regexMatch "^s3://[^/]*/?(#.*)?$" $v.model.calibration }}
+{{- include "sayso.failFor" (list $.name "model.calibration names no file. It should be s3://BUCKET/FILE.") }}
+{{- end }}
 {{- /* A lone model's hash is taken when it is deployed. Each replica of a catalog reads the bucket by itself. */}}
-{{- if and .name (hasPrefix "s3://" $v.model.calibration) (not (regexMatch "#sha256=[0-9a-fA-F]{64}$" $v.model.calibration)) }}
+{{- if and .name (hasPrefix "s3://" $v.model.calibration) (not (contains "#sha256=" $v.model.calibration)) }}
 {{- include "sayso.failFor" (list $.name "model.calibration must end in #sha256=HASH, as `sha256sum` prints it. Otherwise a changed file would reach only the replicas that start later.") }}
 {{- end }}
 {{- if and $v.volumes.models (not (regexMatch "^/models(/|$)" $v.model.name)) }}
