@@ -172,7 +172,7 @@ networkPolicy:
     - namespaceSelector: {}
       podSelector: {matchLabels: {app.kubernetes.io/name: prometheus}}
 
-# Node drains take one gateway, and one of the minimum's workers, at a time.
+# A node's drain leaves gateway.count - 1 gateways ready, and all but one of the workers that replicas.min needs.
 disruptionBudget:
   enabled: true
 

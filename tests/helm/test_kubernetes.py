@@ -186,6 +186,17 @@ def test_a_catalog_keeps_its_cluster_s_groups_when_only_its_models_change(kubern
     assert (last["metadata"]["name"] == metadata["name"]) == (is_kept or strategy == "NewCluster")
 
 
+def test_null_removes_a_model_and_a_route_s_old_kind(kubernetes):
+    namespace = kubernetes.namespace()
+    kubernetes.helm("install", "sayso", CHART, "-n", namespace, "-f", CATALOG)
+    changes = "models.large=null,routes.support.cascade=null,routes.support.model=small"
+    kubernetes.helm("upgrade", "sayso", CHART, "-n", namespace, "--reset-then-reuse-values", "--set", changes)
+    [service] = [found for found in installed(kubernetes, namespace) if found["kind"] == "RayService"]
+    front, _ = yaml.safe_load(service["spec"]["serveConfigV2"])["applications"]
+    assert front["args"]["models"] == ["small"]
+    assert front["deployments"][0]["user_config"]["routes"] == {"support": {"model": "small"}}
+
+
 def test_the_server_would_refuse_a_root_pod(kubernetes):
     namespace = kubernetes.namespace()
     kubernetes.helm("install", "sayso", CHART, "-n", namespace, *LEAST, "--set", "podSecurityContext.runAsUser=0")
