@@ -47,9 +47,10 @@ def test_a_changed_config_is_read_again(source):
 
 def test_notes_that_are_damaged_or_cannot_be_written_change_nothing(source, notes):
     first = described(source)
-    for file in list(notes.iterdir()):
-        file.write_text('{"cut')
-    assert described(source) == first
+    for damage in (lambda text: text[:20], lambda text: text.replace("Bert", "Bart").replace("512", "513")):
+        for file in list(notes.iterdir()):
+            file.write_text(damage(file.read_text()))
+        assert described(source) == first
     shutil.rmtree(notes)
     notes.write_text("A file is in the folder's place.")
     assert described(source) == first

@@ -98,10 +98,10 @@ def test_layas_graph_is_right_at_every_shape(tmp_path, open_checkpoint):
     assert_same_at_every_shape(open_checkpoint(head_families.laya(tmp_path, sizes)).weights)
 
 
-async def features_of(folder, dtype, states=STATES):
+async def features_of(folder, dtype, states=STATES, copies=16):
     async with Decider(folder, dtype=dtype, repeat_cache_mib=0) as decider:
         alone = [await read_features(decider, state) for state in states]
-        together = await asyncio.gather(*(read_features(decider, state) for state in states * 16))
+        together = await asyncio.gather(*(read_features(decider, state) for state in states * copies))
         return numpy.array(alone), numpy.array(together[: len(states)])
 
 
@@ -119,6 +119,14 @@ async def test_a_real_models_features_are_near_float32s_whatever_they_are_batche
     errors = numpy.linalg.norm(alone - exact, axis=1)
     assert errors.min() > 1e-4 and errors.max() < bound
     assert numpy.linalg.norm(together - alone, axis=1).max() < errors.max()
+
+
+async def test_in_int8_a_real_models_features_are_the_same_alone_and_in_any_batch(minilm, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    # These reach each fixed shape, and lengths beyond those.
+    words = STATES[2].split()
+    alone, together = await features_of(minilm, "int8", [" ".join(words[n % 7 :][:n]) for n in range(1, 48)], 1)
+    numpy.testing.assert_allclose(together, alone, atol=1e-6)
 
 
 def test_in_int8_a_prompts_neighbours_change_none_of_its_bits(bert, open_checkpoint):
@@ -149,11 +157,14 @@ def test_a_later_start_reads_the_cache_and_mends_a_damaged_one(bert, cache, monk
     with monkeypatch.context() as patch:
         patch.delattr(graph, "trace")
         assert answer(bert) == first
-    [weights] = cache.glob("*/graph.bin")
-    size = weights.stat().st_size
-    weights.unlink(), weights.write_bytes(b"cut short")
-    assert answer(bert) == first
-    assert weights.stat().st_size == size
+    [folder] = cache.iterdir()
+    whole = (weights := folder / "graph.bin").read_bytes()
+    for name, damaged in (("graph.bin", b"cut short"), ("graph.bin", bytes(len(whole))), ("graph.xml", None)):
+        (folder / name).unlink()
+        if damaged:
+            (folder / name).write_bytes(damaged)
+        assert answer(bert) == first
+        assert weights.read_bytes() == whole and (folder / "graph.xml").exists()
 
 
 def test_a_cache_that_cannot_be_written_still_serves(bert, cache, caplog):

@@ -30,15 +30,19 @@ class Note:
         self._file = Path(constants.HF_ASSETS_CACHE, "sayso", "notes", f"{self._key[:_DIGITS]}.json")
 
     def read(self) -> Any:
-        """Returns None if there is no such note."""
+        """Returns None if there is no such note, or if it is not as it was written."""
         try:
-            return json.loads(self._file.read_bytes())[self._key]
-        except (OSError, ValueError, LookupError, TypeError):
+            seal, value = json.loads(self._file.read_bytes())
+            return value if seal == self._seal(value) else None
+        except (OSError, ValueError, TypeError):
             return None
 
     def write(self, value: object) -> None:
         try:
             if value != self.read():
-                documents.write(self._file, [documents.line({self._key: value})], mode=0o644)
+                documents.write(self._file, [documents.line([self._seal(value), value])], mode=0o644)
         except DataError as error:
             logging.getLogger("sayso").debug("Later starts will be no faster than this one: %s", error)
+
+    def _seal(self, value: object) -> str:
+        return documents.digest([self._key, value])

@@ -55,6 +55,10 @@ class Graph:
             # Replicas that share a machine would all pin their threads to its first cores.
             "ENABLE_CPU_PINNING": False,
         }
+        if dtype == "int8":
+            # These fused kernels round differently at each shape. Rounding to 8 bits would magnify that to several
+            # points of a probability, and so an answer would depend on its batch.
+            settings["SNIPPETS_MODE"] = "DISABLE"
         for node in model.get_ops():
             if node.get_type_name() == "Convert" and node.get_input_element_type(0) == openvino.Type.bf16:
                 # Without this mark, which no file keeps, each weight would get a copy in float32.

@@ -19,7 +19,7 @@ import numpy
 from huggingface_hub import constants
 
 from sayso.core import documents
-from sayso.errors import CheckpointError, SaysoError, one_line
+from sayso.errors import CheckpointError, DataError, SaysoError, one_line
 from sayso.runtime.checkpoint import Weights
 from sayso.runtime.engines.transformers.padded import Outputs, Padded
 from sayso.runtime.prompts import Prompt
@@ -32,7 +32,7 @@ ARCHITECTURES = ("Bart", "Bert", "DebertaV2", "DistilBert", "Electra", "ModernBe
 # No real encoder is smaller, and a toy would not repay its preparation.
 FEWEST_PARAMETERS = 10_000_000
 CACHED_GRAPHS = 8
-_FILE = "graph.xml"
+_FILE, _DIGESTS = "graph.xml", "digests"
 # The share of a vector's length by which a graph may miss the float32 network's. A wrong graph misses by about all.
 _TOLERANCE = {"bfloat16": 0.15, "int8": 0.5}
 
@@ -84,12 +84,14 @@ def _load(weights: Weights, dtype: str) -> "Graph":
     from sayso.runtime.engines.transformers import graph
 
     folder, compile_ = _folder(weights, dtype), partial(graph.Graph, dtype=dtype, longest=weights.context_limit)
-    if os.access(folder / _FILE, os.R_OK):
+    if os.access(folder, os.R_OK):
         with suppress(OSError):
             os.utime(folder)
         try:
+            if (folder / _DIGESTS).read_bytes() != _digests(folder):
+                raise DataError("Its files have changed.")
             return compile_(folder / _FILE)
-        except (OSError, RuntimeError) as error:
+        except (OSError, RuntimeError, DataError) as error:
             _log.warning("The graph in %s cannot be read, so it is made again: %s", folder, one_line(error))
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -107,6 +109,7 @@ def _load(weights: Weights, dtype: str) -> "Graph":
             folder.parent.mkdir(parents=True, exist_ok=True)
             draft = Path(drafts.enter_context(TemporaryDirectory(dir=folder.parent, ignore_cleanup_errors=True)))
             graph.save(model, draft / _FILE)
+            (draft / _DIGESTS).write_bytes(_digests(draft))
             # The file's weights are mapped, so letting go of the model frees its memory.
             model = draft / _FILE
             gc.collect()
@@ -118,6 +121,11 @@ def _load(weights: Weights, dtype: str) -> "Graph":
         if isinstance(model, Path):
             _keep(model.parent, folder)
         return compiled
+
+
+def _digests(folder: Path) -> bytes:
+    """OpenVINO would run damaged weights, such as a power cut leaves, without complaint."""
+    return documents.line([documents.file_digest(folder / name) for name in (_FILE, "graph.bin")])
 
 
 def sample(weights: Weights, lengths: tuple[int, ...]) -> Padded:
