@@ -1,14 +1,17 @@
 """A process's own copy of a file that is on the head, so that hosts need no shared disk."""
 
 import asyncio
+import logging
+import os
+import shutil
 import tempfile
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from os import environ
 from pathlib import Path
 
 import httpx
+import psutil
 
 from sayso.errors import ResourceError, SaysoError
 from sayso_cluster.head import TOKEN_VARIABLE, Head
@@ -19,16 +22,25 @@ _POLL_TIMEOUT = httpx.Timeout(2)
 _PROBE_TIMEOUT = httpx.Timeout(1, connect=0.25)
 
 
+def _new_folder() -> Path:
+    """The token's folder is private, and is removed when its host stops. A dead process's copies go before that."""
+    private = Path(os.environ[TOKEN_VARIABLE]).parent
+    for folder in private.glob("copy-[0-9]*-*"):
+        if not psutil.pid_exists(int(folder.name.split("-")[1])):
+            shutil.rmtree(folder, ignore_errors=True)
+    return Path(tempfile.mkdtemp(prefix=f"copy-{os.getpid()}-", dir=private))
+
+
 class Copy:
     """`path` has what `origin` has on the head, about a second later. While the head is silent, it stays as it is."""
 
     def __init__(self, head: str, origin: Path) -> None:
         self.origin, self._head = origin, Head(head)
-        # The token's folder is private, and is removed when its host stops.
-        self.path = Path(tempfile.mkdtemp(dir=Path(environ[TOKEN_VARIABLE]).parent), origin.name)
+        self.path = _new_folder() / origin.name
         self._version, self._writing, self._closed = "", threading.Lock(), threading.Event()
         # This is the version at which the head fell silent, until `catch_up` has heard from it again.
         self._lost_at: str | None = None
+        self._is_heard = True
         self._probe: asyncio.Task[None] | None = None
         if not self._fetch(httpx.Timeout(30)):
             raise ResourceError(f"Cannot fetch {origin} from the head, {self._head.address}.")
@@ -45,7 +57,8 @@ class Copy:
             await asyncio.shield(self._probe)
 
     async def _catch_up(self, apply: Callable[[Path], Awaitable[None]]) -> None:
-        if await asyncio.to_thread(self._fetch, _PROBE_TIMEOUT):
+        # On a slow link, only the poll may wait long enough.
+        if await asyncio.to_thread(self._fetch, _PROBE_TIMEOUT) or self._is_heard:
             if self._version != self._lost_at:
                 # Whoever follows `path` tries it too, and reports a refusal.
                 with suppress(SaysoError):
@@ -54,7 +67,11 @@ class Copy:
 
     def _poll(self) -> None:
         while not self._closed.wait(POLL_SECONDS):
-            if not self._fetch(_POLL_TIMEOUT) and self._lost_at is None:
+            was_heard, self._is_heard = self._is_heard, self._fetch(_POLL_TIMEOUT)
+            if self._is_heard != was_heard:
+                news = "can be reached again" if self._is_heard else "cannot be reached, so its last copy stays in use"
+                logging.getLogger("sayso").warning("The head's %s %s.", self.origin, news)
+            if not self._is_heard and self._lost_at is None:
                 self._lost_at = self._version
 
     def _fetch(self, timeout: httpx.Timeout) -> bool:

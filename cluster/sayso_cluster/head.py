@@ -5,6 +5,8 @@ again to recover.
 """
 
 import os
+import platform
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -14,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from sayso.core import documents
 from sayso.errors import CheckpointError, ResourceError, SettingsError, one_line
+from sayso.runtime.checkpoint import lora
 from sayso.runtime.formats.planner import Checkpoint
 
 DEFAULT_PORT = 7379
@@ -35,7 +38,13 @@ class Description(BaseModel):
     haproxy: bool
     port: int
     metrics_port: int | None
+    decision_log: Path | None = None
     models: dict[str, Model]
+
+
+def versions() -> str:
+    """Ray refuses a node whose Python differs from the head's, even in its last number."""
+    return f"{version('sayso')} with Ray {version('ray')} and Python {platform.python_version()}"
 
 
 def split(address: str) -> tuple[str, int]:
@@ -69,8 +78,14 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     """Returns a hash that is the same on two hosts only if their files give the same answers."""
     found, weights = checkpoint.provenance(""), checkpoint.weights
     # A revision names every byte. A folder has none, so its bytes are read.
-    content = weights.backbone.source.revision or weights.hashed().sha256
-    return documents.digest([found.model_id, content, found.tokenizer_revision, found.prompt_sha256])
+    content = [weights.backbone.source.revision or weights.hashed().sha256]
+    if weights.backbone.source.revision and not checkpoint.source.revision:
+        # The base need not have been downloaded, so only the folder's own files are read.
+        files = [part.file for part in (weights.head, weights.scorer) if part and part.file]
+        files += [weights.adapter.folder / name for name in (lora.CONFIG, lora.WEIGHTS) if weights.adapter]
+        own = [file for file in files if file.is_relative_to(checkpoint.source.folder) and file.is_file()]
+        content += map(documents.file_digest, own)
+    return documents.digest([found.model_id, *content, found.tokenizer_revision, found.prompt_sha256])
 
 
 class Head:

@@ -1,7 +1,7 @@
 """How many replicas there are, and what each one gets."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from sayso.errors import ResourceError, SettingsError
 from sayso.operation.settings import Settings
@@ -69,6 +69,15 @@ def room(sized: Settings, gpus: int, cores: int) -> int:
     """Returns the replicas that a host gets by default: one for each GPU, or without GPUs what its cores hold."""
     by_cores = cores // (sized.cpus_per_replica or 1)
     return min(by_cores, gpus // math.ceil(sized.gpus_per_replica)) if sized.gpus_per_replica else by_cores
+
+
+def remark_on_host(sized: Collection[Settings], gpus: int, cores: int) -> str:
+    """Returns a clause that says why a host will stand idle, if it will."""
+    if not any(room(own, gpus, cores) for own in sized):
+        return ", but has too few cores or GPUs for a replica"
+    if gpus and not any(own.gpus_per_replica or own.is_remote for own in sized):
+        return ", but the replicas run on CPUs. To use its GPUs, start the head with --gpus-per-replica 1"
+    return ""
 
 
 def check_total_gpus(models: Iterable[Settings], gpus: float) -> None:

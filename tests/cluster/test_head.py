@@ -1,9 +1,11 @@
 """A head's answers to other hosts, on loopback and without Ray. `make test-hosts` has the rest."""
 
 import asyncio
+import dataclasses
 import socket
+import subprocess
 from contextlib import ExitStack, closing, contextmanager
-from importlib.metadata import version
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +15,8 @@ from sayso_cluster import copies, head, sizing
 from sayso_cluster.copies import Copy
 from sayso_cluster.launch import joining, preflight
 from sayso_cluster.launch.head_server import answering
+from sayso_cluster.launch.watching import every
+from tests import releases
 from tests.commands import free_port
 from tests.helm.chart import eventually
 
@@ -27,13 +31,18 @@ def token(tmp_path, monkeypatch):
 
 @contextmanager
 def a_head(*files, port=0, **changes):
-    fields = {"version": version("sayso"), "ray_address": "", "haproxy": False, "port": free_port(), "models": {}}
-    description = head.Description(metrics_port=None, **fields | changes)
-    with (
-        socket.create_server(("127.0.0.1", port)) as listener,
-        answering(listener, description, files, lambda node: node == "alive"),
-    ):
-        yield f"127.0.0.1:{listener.getsockname()[1]}"
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        address = f"127.0.0.1:{listener.getsockname()[1]}"
+        fields = {
+            "version": head.versions(),
+            "ray_address": address,
+            "haproxy": False,
+            "port": free_port(),
+            "models": {},
+        }
+        description = head.Description(metrics_port=None, **fields | changes)
+        with answering(listener, description, files, lambda node: node == "alive"):
+            yield address
 
 
 def check_host(address):
@@ -108,6 +117,81 @@ def test_a_host_with_other_files_under_the_same_path_is_refused(llama, copy_of, 
         (folder / file).write_bytes(content + b" " if file.endswith("json") else content[:-1] + b"x")
         with pytest.raises(CheckpointError, match="other weights or another tokenizer"):
             check_host(address)
+
+
+def test_another_adapter_over_a_base_from_the_hub_has_another_fingerprint(jade_llama, copy_of, open_checkpoint):
+    def fingerprint(folder):
+        weights = (checkpoint := open_checkpoint(folder)).weights
+        base = dataclasses.replace(weights.backbone, source=dataclasses.replace(weights.backbone.source, revision="0"))
+        weights = dataclasses.replace(weights, backbone=base)
+        # The id only samples the weights, so it can miss a change.
+        found = dataclasses.replace(checkpoint.provenance(""), model_id="same")
+        return head.fingerprint(SimpleNamespace(source=checkpoint.source, weights=weights, provenance=lambda _: found))
+
+    folder = copy_of(jade_llama)
+    assert fingerprint(folder) == fingerprint(jade_llama)
+    releases.edit_json(folder / "vllm-adapter/adapter_config.json", lora_alpha=3)
+    assert fingerprint(releases.seal(folder)) != fingerprint(jade_llama)
+
+
+def test_a_host_that_cannot_run_the_model_is_refused_unless_a_catalog_has_others(llama, open_checkpoint, capsys):
+    model = head.Model(settings={"model": str(llama)}, fingerprint=head.fingerprint(open_checkpoint(llama)))
+    large = model.model_copy(update={"settings": model.settings | {"engine": "vllm", "tensor_parallel": 64}})
+    with a_head(models={"large": large}) as address, pytest.raises(ResourceError, match=r"GPUs|vLLM"):
+        check_host(address)
+    with a_head(models={"large": large, "small": model}) as address:
+        check_host(address)
+    assert "It cannot run here" in (said := capsys.readouterr().out) and "Here it runs on the" in said
+
+
+def test_a_host_that_cannot_reach_ray_or_write_the_decision_log_is_refused(token):
+    with a_head(ray_address=f"127.0.0.1:{free_port()}") as address, pytest.raises(ResourceError, match="every TCP"):
+        check_host(address)
+    with a_head(decision_log=token / "log") as address, pytest.raises(SettingsError, match="cannot write"):
+        check_host(address)
+
+
+def test_a_copy_says_when_the_head_is_away_and_a_link_too_slow_to_probe_still_catches_up(tmp_path, caplog, monkeypatch):
+    (origin := tmp_path / "keys").write_text("first")
+    port = free_port()
+    with ExitStack() as stack:
+        with a_head(origin, port=port) as address:
+            copy = stack.enter_context(closing(Copy(address, origin)))
+        eventually(lambda: "cannot be reached" in caplog.text and copy._lost_at, seconds=10, period=0.02)
+        fetch = copy._fetch
+        monkeypatch.setattr(copy, "_fetch", lambda timeout: timeout is not copies._PROBE_TIMEOUT and fetch(timeout))
+        with a_head(origin, port=port):
+            eventually(lambda: "reached again" in caplog.text, seconds=10, period=0.02)
+            asyncio.run(copy.catch_up(None))
+            assert copy._lost_at is None
+
+
+def test_a_new_copy_removes_those_of_dead_processes(tmp_path):
+    (origin := tmp_path / "keys").write_text("first")
+    with subprocess.Popen(["true"]) as ended:
+        (left := tmp_path / f"copy-{ended.pid}-x").mkdir()
+    with a_head(origin) as address, closing(Copy(address, origin)) as first, closing(Copy(address, origin)):
+        assert (left.exists(), first.path.exists()) == (False, True)
+
+
+def test_a_watcher_outlives_an_error_and_says_it_once(caplog):
+    looks = []
+
+    def look():
+        looks.append(1)
+        raise RuntimeError("The controller is away.")
+
+    with every(0.001, look):
+        eventually(lambda: len(looks) > 3, seconds=10, period=0.01)
+    assert caplog.text.count("The controller is away.") == 1
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "remark"), [((0, 8), (8, 64), "--gpus-per-replica"), ((1, 8), (0, 64), "too few")]
+)
+def test_the_head_says_why_a_host_will_stand_idle(first, later, remark):
+    sized = sizing.for_hosts(Settings(model="m"), *first).values()
+    assert remark in sizing.remark_on_host(sized, *later) and not sizing.remark_on_host(sized, *first)
 
 
 def test_a_host_with_another_sayso_or_a_taken_port_is_refused():

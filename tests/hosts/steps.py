@@ -322,8 +322,8 @@ def test_everything_stops_and_nothing_outside_was_contacted(cluster):
     cluster.head.stop()
     cluster.a.server.wait_for("The head has stopped", 30)
     cluster.a.stop()
+    cluster.assert_nothing_outside_was_contacted()
     for host in cluster.hosts:
         eventually(lambda host=host: not host.processes(), host.processes, seconds=20)
         # Ray's folder has the logs, which a stop keeps.
         assert [path.name for path in host.disk.glob("tmp/*") if path.is_dir()] == ["ray"]
-    cluster.assert_nothing_outside_was_contacted()

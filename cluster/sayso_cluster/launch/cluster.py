@@ -84,6 +84,8 @@ class Cluster(ExitStack):
         computes = self._settings.head_replicas
         self._take(self._settings.catalog, self._fetch if computes else lambda own, _: own)
         listener = self.enter_context(preflight.listen(*head.split(address), "--head"))
+        # The other hosts may not be able to look its name up.
+        self._settings = self._settings.model_copy(update={"head": "{}:{}".format(*listener.getsockname())})
         cpus, gpus = (len(hardware.cores()), hardware.gpu_count()) if computes else (0, 0)
         self._start_ray(cpus, gpus, listener.getsockname()[0])
         from sayso_cluster.launch import hosts

@@ -4,7 +4,6 @@ import socket
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ from sayso_cluster.app import pin_model
 from sayso_cluster.launch import haproxy
 from sayso_cluster.launch.head_server import answering
 from sayso_cluster.launch.watching import every
-from sayso_cluster.sizing import fills_hosts, room
+from sayso_cluster.sizing import fills_hosts, remark_on_host, room
 
 _LOOK_SECONDS = 1
 
@@ -42,13 +41,18 @@ def admitting(
     listener: socket.socket, settings: Settings, models: Mapping[str, Settings], checkpoints: Mapping[str, Checkpoint]
 ) -> AbstractContextManager[None]:
     pinned = {name: pin_model(own) for name, own in models.items()}
+    # A replica that gets no GPU cannot see its host's.
+    pinned |= {
+        name: own.model_copy(update={"device": "cpu"}) for name, own in pinned.items() if own.gpus_per_replica == 0
+    }
     shared = ModelSettings.model_fields.keys() - {"calibration"}
     description = head.Description(
-        version=version("sayso"),
+        version=head.versions(),
         ray_address=ray.get_runtime_context().gcs_address,
         haproxy=haproxy.is_wanted(settings),
         port=settings.port,
         metrics_port=settings.metrics_port,
+        decision_log=Path(settings.decision_log).expanduser().absolute() if settings.decision_log else None,
         models={
             name: head.Model(settings=own.model_dump(include=shared), fingerprint=head.fingerprint(checkpoints[name]))
             for name, own in pinned.items()
@@ -76,8 +80,7 @@ def following_hosts(
         nonlocal known
         hosts = _hosts()
         for address in hosts.keys() - known:
-            fits = any(room(own, *hosts[address]) for own in models.values())
-            warn(f"The host {address} has joined" + ("." if fits else ", but has too few cores or GPUs for a replica."))
+            warn(f"The host {address} has joined{remark_on_host(models.values(), *hosts[address])}.")
         for address in known - hosts.keys():
             warn(f"The host {address} has left.")
         known = set(hosts)
@@ -97,4 +100,5 @@ def following_hosts(
 def _scale(deployment: str, count: int) -> None:
     """This is Serve's call for external scalers, whose public form needs Ray's dashboard."""
     client: Any = _get_global_client()
-    ray.get(client._controller.update_deployment_replicas.remote(DeploymentID(deployment, names.APPLICATION), count))
+    scaled = DeploymentID(deployment, names.APPLICATION)
+    ray.get(client._controller.update_deployment_replicas.remote(scaled, count), timeout=30)

@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
@@ -18,8 +17,10 @@ import psutil
 from sayso.errors import ResourceError, one_line
 from sayso.operation.settings import DRAIN_SECONDS, ModelSettings
 from sayso.runtime.engines import hardware
+from sayso.runtime.engines.placement import check_memory, place
 from sayso.runtime.formats import open_checkpoint
-from sayso_cluster.head import Description, Head
+from sayso.runtime.replica import precision
+from sayso_cluster.head import Description, Head, versions
 from sayso_cluster.launch import failures, folders, haproxy, local, preflight
 from sayso_cluster.launch.frozen_proxy import ending_frozen_proxies
 
@@ -36,7 +37,7 @@ def stay_joined(address: str, report: Callable[[str], None]) -> NoReturn:
                 checked = description
             is_waiting = False
             report(_serve(head, description, report))
-        except (httpx.TransportError, ConnectionError, TimeoutError) as error:
+        except (httpx.TransportError, ConnectionError) as error:
             if not is_waiting:
                 report(f"Waiting for the head at {head.address}: {one_line(error)}")
             is_waiting = True
@@ -45,26 +46,44 @@ def stay_joined(address: str, report: Callable[[str], None]) -> NoReturn:
 
 def check_host(head: Head, description: Description, report: Callable[[str], None]) -> None:
     """Refuses what would fail in every replica here, or answer differently."""
-    if description.version != version("sayso"):
-        raise ResourceError(f"The head runs Sayso {description.version}, and this host {version('sayso')}.")
+    if description.version != versions():
+        raise ResourceError(f"The head runs Sayso {description.version}, and this host {versions()}.")
     if description.haproxy and (obstacle := haproxy.obstacle()):
         raise ResourceError(f"The head is in HAProxy mode, which {obstacle}. Or give the head --no-haproxy.")
     for flag, port in (("--port", description.port), ("--metrics-port", description.metrics_port)):
         if port:
             preflight.listen("0.0.0.0", port, f"{flag} on the head").close()
+    try:
+        preflight.check_ray_address(description.ray_address)
+    except ResourceError as error:
+        raise ResourceError(f"{error} Open every TCP port between the hosts.") from None
+    if description.decision_log:
+        preflight.check_decision_log(description.decision_log)
     for name, model in description.models.items():
         settings = ModelSettings.parse(model.settings)
         report(f"Checking {settings.model}")
         checkpoint = open_checkpoint(settings)
         if not settings.is_remote:
+            try:
+                placement = place(loading := precision.for_checkpoint(settings, checkpoint), checkpoint.weights)
+                check_memory(checkpoint.weights, loading, placement)
+                report(f"Here it runs on the {placement.engine} engine, on the {placement.device}.")
+            except ResourceError as error:
+                # A catalog's other models may suit this host.
+                if len(description.models) == 1:
+                    raise
+                report(f"It cannot run here. {error}")
             checkpoint.weights.fetch()
         head.check_model(name, checkpoint)
 
 
 def _serve(head: Head, description: Description, report: Callable[[str], None]) -> str:
     """Runs a Ray node, and returns why it has stopped."""
-    with socket.create_connection((head.host, head.port), timeout=5) as route:
-        address = route.getsockname()[0]
+    try:
+        with socket.create_connection((head.host, head.port), timeout=5) as route:
+            address = route.getsockname()[0]
+    except OSError as error:
+        raise ConnectionError(one_line(error)) from error
     parameters = {
         "gcs_address": description.ray_address,
         "node_ip_address": address,
