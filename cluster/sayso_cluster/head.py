@@ -51,8 +51,11 @@ def split(address: str) -> tuple[str, int]:
     try:
         parts = urlsplit(f"//{address}")
         if parts.hostname and ":" not in parts.hostname and parts.netloc == address and parts.port != 0:
+            # These raise for a number above 255, and for a name with an empty or a long part.
+            httpx.URL(f"http://{address}")
+            parts.hostname.encode("idna")
             return parts.hostname, parts.port or DEFAULT_PORT
-    except ValueError:
+    except (ValueError, httpx.InvalidURL):
         pass
     raise SettingsError(f"A head's address is HOST or HOST:PORT, with a name or an IPv4 address, and not {address}.")
 

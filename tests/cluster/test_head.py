@@ -209,6 +209,8 @@ def test_a_host_with_another_sayso_or_a_taken_port_is_refused():
         ({"host": "127.0.0.1"}, "Pass --host 0.0.0.0"),
         ({"head": "http://head"}, "HOST or HOST:PORT"),
         ({"head": "head:99999"}, "HOST or HOST:PORT"),
+        ({"head": "10.77.0.999"}, "HOST or HOST:PORT"),
+        ({"head": "head..lan"}, "HOST or HOST:PORT"),
         ({"head": "head:8000"}, "a port of its own"),
         ({"ray_address": "head:1"}, "cannot go with ray_address"),
         ({"max_gateways": 4}, "the count for each host"),
