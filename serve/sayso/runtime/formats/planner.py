@@ -110,6 +110,7 @@ class Checkpoint:
         matches = fits.match_jointly(questions) if self.family.answers_jointly else list(map(fits.match, questions))
         for question, match in zip(questions, matches, strict=True):
             if not (match and match.fit.question) and self._needs_fits:
+                _check_width(question, MAX_OPTIONS)
                 raise _lacking_fit(question, "a sentence encoder that serves learned fits answers no other question")
         return matches
 
@@ -232,9 +233,7 @@ class Checkpoint:
     def _check_supported(self, question: Question) -> None:
         if not question.options:
             raise unknown_name(question, ())
-        if (count := len(question.options)) > max(MAX_OPTIONS, self.family.max_options):
-            place: list[str | int] = ["questions", question.name, "choice", "criteria"]
-            raise lacking_fit(InvalidRequestError([Problem(loc=place, msg=option_limit(count), type="too_long")]))
+        _check_width(question, max(MAX_OPTIONS, self.family.max_options))
         if not self.family.supports(question):
             if self.family.scope:
                 raise _lacking_fit(question, self.family.scope)
@@ -242,7 +241,7 @@ class Checkpoint:
                 f"Question {question.name!r} is a {question.kind}, which this model was not trained on, "
                 "and allow_untrained_types is off."
             )
-        if count > self.family.max_options:
+        if (count := len(question.options)) > self.family.max_options:
             raise _unfitted(
                 f"Question {question.name!r} has {count} options, and this model takes "
                 f"at most {self.family.max_options} options per choice."
@@ -311,6 +310,12 @@ def distinct_prompts(plans: Sequence[Plan]) -> list[Prompt]:
 def _unfitted(message: str) -> RequestError:
     """Returns the refusal of a question that the model would answer if it had a learned fit for it."""
     return lacking_fit(UnsupportedRequestError(message))
+
+
+def _check_width(question: Question, limit: int) -> None:
+    if (count := len(question.options)) > limit:
+        place: list[str | int] = ["questions", question.name, "choice", "criteria"]
+        raise lacking_fit(InvalidRequestError([Problem(loc=place, msg=option_limit(count), type="too_long")]))
 
 
 def _lacking_fit(question: Question, scope: str) -> RequestError:

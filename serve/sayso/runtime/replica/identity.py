@@ -18,7 +18,7 @@ def provenance_of(checkpoint: Checkpoint, engine: Engine, settings: ModelSetting
     found = checkpoint.provenance(engine.name)
     arguments = {name: value for name, value in settings.engine_args.items() if name not in _MEMORY_ARGUMENTS}
     weights = found.model_id, found.weights_sha256, settings.engine_model, settings.merge_adapter
-    prompt = found.prompt_sha256, found.rotations, repr(sorted(settings.image_args.items()))
+    prompt = found.prompt_sha256, found.tokenizer_revision, found.rotations, repr(sorted(settings.image_args.items()))
     arithmetic = engine.name, engine.precision, repr(sorted(arguments.items()))
     return dataclasses.replace(
         found, model_sha256=documents.digest([weights, prompt, arithmetic]), precision=precision_of(engine)

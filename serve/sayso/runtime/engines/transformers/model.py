@@ -140,6 +140,10 @@ def _load(from_pretrained: Callable[..., Any], backbone: Backbone, dtype: str, d
     # transformers would fill them with random numbers. Nothing reads the output of an encoder's own pooler.
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
         raise CheckpointError(f"{source.name}: {len(missing)} weights are missing, such as {missing[0]}.")
+    if device == "cpu" and not source.revision:
+        # transformers may leave weights mapped to their file, and a folder's files may be written over at any time.
+        for weight in model.parameters():
+            weight.data = weight.data.clone()
     _use_onednn(model, dtype, device)
     if device == "cuda":
         # cuDNN's attention plans anew for each batch shape, and a server's shapes hardly repeat.

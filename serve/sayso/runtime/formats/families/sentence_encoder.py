@@ -40,7 +40,9 @@ class SentenceEncoder(Pooled):
         self.read_network(_mode(pooling), normalizes=normalizes, trained_limit=lengths.count("max_seq_length"))
         if self.opening:
             pooling.require({"include_prompt": (None, True)})
-        self._cache: LRUCache[tuple[str, bool, str], Options] = LRUCache(CACHE_BYTES, lambda o: min(o.size, CACHE_BYTES))
+        self._cache: LRUCache[tuple[str, bool, str], Options] = LRUCache(
+            CACHE_BYTES, lambda o: min(o.size, CACHE_BYTES)
+        )
         # Large requests are planned in threads.
         self._lock = threading.Lock()
 
