@@ -9,7 +9,7 @@ from sayso.core import documents
 from sayso.core.arguments import argument
 from sayso.errors import DataError
 from sayso.fitting.replacement import Candidate, Finding, harm_by_name, judge
-from sayso.runtime.calibration.file import Calibration, Fit
+from sayso.runtime.calibration.file import Calibration, Fit, folder_tokenizer
 from sayso.runtime.calibration.fits import wordings
 from sayso.runtime.calibration.source import MAX_BYTES
 
@@ -26,6 +26,7 @@ def read_earlier(path: Path) -> Calibration | None:
 def _mismatch(path: Path, file: Calibration, provenance: Mapping[str, Any]) -> DataError | None:
     """Returns why fits of this model cannot stand beside the file's, if they cannot."""
     has_prompts = file.has_prompts(provenance.get("prompt_sha256")) and file.rotations == provenance.get("rotations")
+    has_prompts = has_prompts and file.has_tokenizer(provenance.get("tokenizer_revision"))
     if not (has_prompts and file.has_weights(provenance.get("model_id", ""), provenance.get("weights_sha256"))):
         return DataError(f"{path} has another model's fits, which would be lost. Name another file.")
     precision = provenance.get("precision")
@@ -65,6 +66,7 @@ def add(
     if mismatch and kept:
         raise mismatch
     fields = {name: provenance.get(name) for name in MODEL_FIELDS}
+    fields["tokenizer_revision"] = folder_tokenizer(provenance.get("tokenizer_revision"))
     fields |= {"format_version": Calibration.LATEST_VERSION, "model": model}
     file = Calibration.of(fields | {"fits": _merged(olds, successors, candidates)}, path)
     if len(text := file.text()) > MAX_BYTES:

@@ -173,6 +173,11 @@ class Fit(documents.Record):
         return self
 
 
+def folder_tokenizer(revision: str | None) -> str | None:
+    """Returns a provenance's `tokenizer_revision` if it is a hash of the content, and not a commit."""
+    return revision if revision and revision.startswith("sha256:") else None
+
+
 class Calibration(documents.Document):
     FORMAT = "sayso-calibration"
     LATEST_VERSION = 4
@@ -181,6 +186,8 @@ class Calibration(documents.Document):
     model_id: str
     weights_sha256: str | None = documents.optional()
     prompt_sha256: str
+    # The provenance's, if that is the hash of a folder's tokenizer. The hash of the prompts covers only a few words.
+    tokenizer_revision: str | None = documents.optional()
     rotations: int
     # The arithmetic that every fit was made in. Versions 1 and 2 do not say.
     precision: str | None = documents.optional()
@@ -212,6 +219,10 @@ class Calibration(documents.Document):
         is_plain = all(isinstance(part, str | None) for part in parts)
         return prompt_sha256 == self.prompt_sha256 or (is_plain and prompt_sha256 == with_prose(self.prompt_sha256))
 
+    def has_tokenizer(self, revision: str | None) -> bool:
+        """A commit cannot be compared with a hash, so only two folders' tokenizers can be found to differ."""
+        return not self.tokenizer_revision or folder_tokenizer(revision) in (None, self.tokenizer_revision)
+
     def check(self, served: Provenance, *, weights_follow: bool = False) -> None:
         """With `weights_follow`, the weights have yet to be downloaded, and the caller checks again after that."""
         if not (weights_follow or self.has_weights(served.model_id, served.weights_sha256)):
@@ -227,6 +238,8 @@ class Calibration(documents.Document):
             )
             if self.model_id != served.model_id:
                 what += f". Its model was {self.model_id}"
+        elif not self.has_tokenizer(served.tokenizer_revision):
+            what = "another tokenizer: the folder's tokenizer.json has changed"
         else:
             return
         raise SettingsError(f"The calibration was fitted for {what}. Fit it again with sayso calibrate or sayso learn.")
