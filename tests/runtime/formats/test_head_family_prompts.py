@@ -100,11 +100,11 @@ def test_users_text_adds_no_control_token(opened, make_request, name, text):
     asked=st.text(" \n1a.", max_size=3),
 )
 def test_a_templates_shared_opening_gives_the_tokens_of_the_whole_text(opened, make_request, state, asked):
-    writer = opened("template").family
+    family = opened("template").family
     request = make_request(state, {"a": samples.noul(asked), "b": samples.choice(3, asked)})
     for question, prompt in zip(request.questions, opened("template").prompts(request), strict=True):
-        text = writer.template.render(state, [question], protected=False).partition("<|mark|>")[0]
-        assert prompt.tokens == [t for part in text.split("<|split|>") for t in writer.tokenizer.encode_trusted(part)]
+        text = family._template.render(state, [question], protected=False).partition("<|mark|>")[0]
+        assert prompt.tokens == [t for part in text.split("<|split|>") for t in family.tokenizer.encode_trusted(part)]
 
 
 def test_a_template_tokenizes_the_state_once_for_all_types(opened, make_request):
