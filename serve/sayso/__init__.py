@@ -3,9 +3,9 @@
 import importlib.util
 from typing import TYPE_CHECKING
 
-from sayso.core.answers import Answer, ChoiceAnswer, Decision, Features, NoulAnswer, ScoreAnswer
+from sayso.core.answers import Answer, ChoiceAnswer, Decision, Features, NoulAnswer, ScoreAnswer, SetAnswer
 from sayso.core.decision import Origin, Provenance, Usage
-from sayso.core.questions import Choice, Noul, Score
+from sayso.core.questions import Choice, Noul, Score, Set
 from sayso.core.saved import SavedQuestion
 from sayso.core.typed import TypedDecision
 from sayso.errors import (
@@ -72,6 +72,8 @@ __all__ = [
     "SaysoError",
     "Score",
     "ScoreAnswer",
+    "Set",
+    "SetAnswer",
     "SettingsError",
     "Suite",
     "TooLongError",

@@ -178,7 +178,7 @@ async def test_an_agent_lists_the_tools_and_gets_the_oracles_answers(server, lla
     answered, refused, null = many.structured_content["results"]
     assert answered == one.structured_content and "maximum context length" in refused["error"]
     assert list(null) == ["error"] and described.structured_content["format"] == "instruct"
-    assert wrong.is_error and "use 'noul', 'choice' or 'score'" in wrong.content[0].text
+    assert wrong.is_error and "use 'noul', 'choice', 'score' or 'set'" in wrong.content[0].text
     assert path.is_error and "data:" in path.content[0].text
 
 

@@ -2,14 +2,26 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
-from sayso.core.decision import Content, Kind, Origin, Question, Referral, Request, Result, Usage, Verdict, own_copy
+from sayso.core.decision import (
+    SET_CUT,
+    Content,
+    Kind,
+    Origin,
+    Question,
+    Referral,
+    Request,
+    Result,
+    Usage,
+    Verdict,
+    own_copy,
+)
 from sayso.errors import UnsupportedRequestError
 
 # Pydantic calls this for each field of each answer, and a function of our own would be several times slower.
@@ -70,7 +82,18 @@ class ScoreAnswer(_Answer):
     x_model: ModelName = None
 
 
-Answer = Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer, Field(discriminator="type")]
+class SetAnswer(_Answer):
+    type: Literal["set"] = "set"
+    set: list[str] = Field(description="The options that are likelier to apply than not, in the request's order.")
+    probabilities: dict[str, float] = Field(description="Each option's own probability. They need not add up to 1.")
+    x_fit: FitName = None
+    x_fit_id: FitId = None
+    x_act: Act = None
+    x_refer: Refer = None
+    x_model: ModelName = None
+
+
+Answer = Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer | SetAnswer, Field(discriminator="type")]
 _ANSWER: TypeAdapter[Answer] = TypeAdapter(Answer)
 
 
@@ -106,8 +129,21 @@ def is_distribution(p: Sequence[float]) -> bool:
     return is_in_range and abs(math.fsum(p) - 1) <= min(_ROUNDING * len(p), 0.5) + 1e-9
 
 
+def chosen(probabilities: Mapping[str, float]) -> list[str]:
+    """Returns the options that a set's answer has."""
+    return [option for option, p in probabilities.items() if p > SET_CUT]
+
+
+def top_probability(kind: Kind, p: Sequence[float]) -> float:
+    """Returns the probability of the likeliest answer. For a set, that takes its options to be independent."""
+    return math.prod([max(each, 1 - each) for each in p]) if kind == "set" else max(p)
+
+
 def confidence(kind: Kind, p: Sequence[float]) -> float:
-    """A noul counts as a choice between two options."""
+    """A noul counts as a choice between two options, and a set as a choice among all its subsets."""
+    if kind == "set":
+        chance = 0.5 ** len(p)
+        return _clamp((top_probability(kind, p) - chance) / (1 - chance))
     if (n := len(p)) == 1:
         return 1.0
     if kind != "score":
@@ -141,6 +177,8 @@ def answer_fields(question: Question, p: Sequence[float], verdict: Verdict) -> d
     elif kind == "choice":
         best = list(probabilities)[p.index(max(p))]
         fields = {"choice": best, "confidence": confidence(kind, p), "probabilities": probabilities}
+    elif kind == "set":
+        fields = {"set": chosen(probabilities), "probabilities": probabilities}
     else:
         fields = {
             "score": _clamp(math.fsum(level * value for level, value in enumerate(p)), len(p) - 1.0),

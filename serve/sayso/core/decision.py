@@ -15,7 +15,7 @@ from typing import Any, Literal, Self, TypeVar
 from sayso.errors import SaysoError
 
 T = TypeVar("T")
-Kind = Literal["noul", "choice", "score"]
+Kind = Literal["noul", "choice", "score", "set"]
 # To warm is to put the questions' state in the cache, and answer nothing. Features are what a learned fit reads of a
 # state, so a request for them has no questions.
 Operation = Literal["answer", "warm", "features"]
@@ -23,11 +23,15 @@ Operation = Literal["answer", "warm", "features"]
 Referral = Literal["unsure", "unfamiliar"]
 Content = str | dict[str, Any] | list[Any]
 
+# These are the kinds that a prompt can ask. A set is asked as one noul for each of its options.
 KINDS: tuple[Kind, ...] = ("noul", "choice", "score")
+QUESTION_TYPES: tuple[Kind, ...] = (*KINDS, "set")
 MAX_OPTIONS = 255
-# A learned choice has no option list in its prompt, and so may be wider.
+# A learned choice or set has no option in its prompt, and so may be wider.
 MAX_LEARNED_OPTIONS = 4096
 MAX_LEVELS = 10
+# A set has the options whose probabilities are over this.
+SET_CUT = 0.5
 MAX_QUESTIONS = 4096
 # This limits a whole request. Its questions' characters are counted first, so that too many are never tokenized.
 MAX_TOKENS = 2**20
@@ -51,7 +55,7 @@ def is_made_up(name: str, kind: Kind) -> bool:
 
     JEV's dialect names a question after its kind, and OpenAI's and the reranking one after its position.
     """
-    return name == kind or bool(re.fullmatch(r"(questions|documents)\[\d+\]", name))
+    return (name == kind and kind in KINDS) or bool(re.fullmatch(r"(questions|documents)\[\d+\]", name))
 
 
 @dataclass(frozen=True)
@@ -226,7 +230,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Result:
-    # One vector for each question, in the order of its options.
+    # One vector for each question, in the order of its options. A set's has each option's own probability.
     probabilities: tuple[list[float], ...]
     usage: Usage
     work: Work

@@ -20,15 +20,17 @@ from pydantic import (
     WithJsonSchema,
     WrapValidator,
     field_validator,
+    model_validator,
 )
 from pydantic_core import PydanticCustomError
 
 from sayso.core.decision import (
-    KINDS,
     MAX_LEARNED_OPTIONS,
     MAX_LEVELS,
     MAX_OPTIONS,
     MAX_QUESTIONS,
+    QUESTION_TYPES,
+    SET_CUT,
     Content,
     Question,
     Request,
@@ -128,31 +130,75 @@ class Noul(_Question):
         return criteria
 
 
-def option_limit(count: int) -> str:
+def option_limit(kind: str, count: int) -> str:
     return (
-        f"There can be 1 to {MAX_OPTIONS} options per choice; this one has {count}. "
-        f"A choice with a learned fit may have {MAX_LEARNED_OPTIONS}"
+        f"There can be 1 to {MAX_OPTIONS} options per {kind}; this one has {count}. "
+        f"A {kind} with a learned fit may have {MAX_LEARNED_OPTIONS}"
     )
+
+
+def _counted(kind: str, options: object) -> object:
+    if not isinstance(options, Mapping):
+        raise refusal("dict_type", f'A {kind}\'s options should be like {{"name": "description", "other": null}}')
+    # Only a replica knows which questions are learned, so the lower limit is checked there.
+    if not 1 <= len(options) <= MAX_LEARNED_OPTIONS:
+        raise refusal("too_long" if options else "too_short", option_limit(kind, len(options)))
+    return options
+
+
+_Options = Annotated[
+    dict[Text, CheckedContent | None],
+    Field(
+        description=f"Each option's name and its description or null. Over {MAX_OPTIONS} need a learned fit.",
+        json_schema_extra={"minProperties": 1, "maxProperties": MAX_LEARNED_OPTIONS},
+    ),
+]
 
 
 class Choice(_Question):
     """A choice among named options."""
 
     type: Literal["choice"] = "choice"
-    criteria: dict[Text, CheckedContent | None] = Field(
-        description=f"Each option's name and its description or null. Over {MAX_OPTIONS} need a learned fit.",
-        json_schema_extra={"minProperties": 1, "maxProperties": MAX_LEARNED_OPTIONS},
-    )
+    criteria: _Options
 
     @field_validator("criteria", mode="before")
     @classmethod
     def _count(cls, options: object) -> object:
-        if not isinstance(options, Mapping):
-            raise refusal("dict_type", 'A choice\'s options should be like {"name": "description", "other": null}')
-        # Only a replica knows which choices are learned, so the lower limit is checked there.
-        if not 1 <= len(options) <= MAX_LEARNED_OPTIONS:
-            raise refusal("too_long" if options else "too_short", option_limit(len(options)))
-        return options
+        return _counted("choice", options)
+
+
+class Set(_Question):
+    """Which of the named options apply: none, one or several."""
+
+    type: Literal["set"] = "set"
+    criteria: _Options
+
+    @field_validator("criteria", mode="before")
+    @classmethod
+    def _count(cls, options: object) -> object:
+        return _counted("set", options)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_vllm_srun(cls, sent: Any) -> Any:
+        """vllm-srun also takes the options as a list, and has two fields that would change the answer."""
+        if not isinstance(sent, Mapping):
+            return sent
+        if sent.get("threshold") not in (None, SET_CUT):
+            advice = f"a set has the options over {SET_CUT}, and any other cut can be made in its probabilities"
+            raise refusal("unknown_field", f"The field 'threshold' would be ignored; {advice}")
+        if sent.get("over") is not None:
+            raise refusal("unknown_field", "The field 'over' would be ignored; a set is about the whole state")
+        if (labels := sent.get("labels")) is None:
+            return sent
+        try:
+            options = {label["key"]: label.get("description") for label in labels}
+        except (TypeError, KeyError):
+            options = {}
+        if not options or len(options) < len(labels) or sent.get("criteria"):
+            shape = '[{"key": "name", "description": "..."}], each with its own key, in place of criteria'
+            raise refusal("list_type", f"A set's labels should be like {shape}")
+        return {key: value for key, value in sent.items() if key != "labels"} | {"criteria": options}
 
 
 class Score(_Question):
@@ -179,10 +225,10 @@ class Score(_Question):
 
 def _known_type(question: object) -> object:
     # Pydantic's own message would echo whatever was sent as the type.
-    if isinstance(question, Mapping) and (kind := question.get("type")) not in KINDS:
+    if isinstance(question, Mapping) and (kind := question.get("type")) not in QUESTION_TYPES:
         what = "The type 'box' is not supported" if kind == "box" else "Unknown question type"
         what = "The question has no type" if kind is None else what
-        raise refusal("union_tag_invalid", f"{what}; use 'noul', 'choice' or 'score'")
+        raise refusal("union_tag_invalid", f"{what}; use 'noul', 'choice', 'score' or 'set'")
     return question
 
 
@@ -193,7 +239,8 @@ def _few_enough(questions: object) -> object:
     return questions
 
 
-AnyQuestion = Annotated[Noul | Choice | Score, Field(discriminator="type"), BeforeValidator(_known_type)]
+WrittenQuestion = Noul | Choice | Score | Set
+AnyQuestion = Annotated[WrittenQuestion, Field(discriminator="type"), BeforeValidator(_known_type)]
 FEW_ENOUGH = BeforeValidator(_few_enough)
 _QuestionT = TypeVar("_QuestionT")
 _ByName = Annotated[
@@ -261,7 +308,7 @@ class _Parsed(BaseModel):
 
 
 def parse_questions(questions: object) -> tuple[Question, ...]:
-    """Takes a map from names to a `Noul`, a `Choice`, a `Score`, their JSON, or the name of a saved question."""
+    """Takes a map from names to a `Noul`, a `Choice`, a `Score`, a `Set`, their JSON, or a saved question's name."""
     return validate(_Parsed, {"questions": questions}).questions
 
 
@@ -278,7 +325,7 @@ class Query(StateOnly):
         return Request(self.state, to_questions(self.questions), cache_key)
 
 
-def to_questions(questions: Mapping[str, Noul | Choice | Score | str]) -> tuple[Question, ...]:
+def to_questions(questions: Mapping[str, WrittenQuestion | str]) -> tuple[Question, ...]:
     """The results share nothing with the caller's objects, which may change afterwards."""
     return tuple(
         Question.by_name(name, q)
@@ -299,8 +346,8 @@ def about_each(states: Iterable[object], request: Request) -> list[Request | Say
     return requests
 
 
-def _options(question: Noul | Choice | Score) -> dict[str, Content | None]:
-    if isinstance(question, Choice):
+def _options(question: WrittenQuestion) -> dict[str, Content | None]:
+    if isinstance(question, (Choice, Set)):
         return {name: own_copy(description) for name, description in question.criteria.items()}
     if isinstance(question, Score):
         return {str(index): own_copy(level) for index, level in enumerate(question.criteria)}

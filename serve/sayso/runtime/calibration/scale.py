@@ -14,6 +14,8 @@ class Scale:
     bias: tuple[float, ...] = ()
     # Set when each option has a no/yes prompt of its own, which is read at this temperature.
     isolated: float | None = None
+    # For a set: each option's score is its own log-odds, and the options do not compete.
+    independent: bool = False
 
     def merge(self, readings: Sequence[Sequence[float]]) -> Sequence[float]:
         """Returns one logprob for each option, from those of the question's prompts."""
@@ -28,6 +30,8 @@ class Scale:
         logprobs = self.merge(readings)
         if self.bias:
             logprobs = [logprob + bias for logprob, bias in zip(logprobs, self.bias, strict=True)]
+        if self.independent:
+            return [math.exp(_log_sigmoid(log_odds / self.temperature)) for log_odds in logprobs]
         return calibrate(logprobs, self.temperature)
 
     def then(self, temperature: float, biases: Sequence[float]) -> "Scale":
@@ -35,7 +39,7 @@ class Scale:
         bias, both = self.bias, self.temperature * temperature
         if biases:
             bias = tuple(own + more * both for own, more in zip(bias or [0.0] * len(biases), biases, strict=True))
-        return Scale(both, bias, self.isolated)
+        return Scale(both, bias, self.isolated, self.independent)
 
 
 def calibrate(logprobs: Sequence[float], temperature: float) -> list[float]:

@@ -314,8 +314,9 @@ def _unfitted(message: str) -> RequestError:
 
 def _check_width(question: Question, limit: int) -> None:
     if (count := len(question.options)) > limit:
-        place: list[str | int] = ["questions", question.name, "choice", "criteria"]
-        raise lacking_fit(InvalidRequestError([Problem(loc=place, msg=option_limit(count), type="too_long")]))
+        place: list[str | int] = ["questions", question.name, question.kind, "criteria"]
+        problem = Problem(loc=place, msg=option_limit(question.kind, count), type="too_long")
+        raise lacking_fit(InvalidRequestError([problem]))
 
 
 def _lacking_fit(question: Question, scope: str) -> RequestError:

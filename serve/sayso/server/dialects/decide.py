@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from sayso.core import decision
 from sayso.core.answers import Act, FitId, FitName, ModelName, Refer, verdict_fields
-from sayso.core.decision import KINDS, MAX_LEARNED_OPTIONS, MAX_OPTIONS, Content, Kind, Question, as_text
+from sayso.core.decision import KINDS, MAX_LEARNED_OPTIONS, MAX_OPTIONS, Content, Question, as_text
 from sayso.core.memo import Memo
 from sayso.core.misspelling import refuse_lookalikes
 from sayso.core.questions import CheckedContent, Text
@@ -21,6 +21,8 @@ from sayso.server.errors import DecideErrorBody
 from sayso.server.handler import RequestHandler, documented, reply
 from sayso.server.observe import exchange
 
+# This dialect has no set.
+Kind = Literal["noul", "choice", "score"]
 _FIXED_OPTIONS = {"noul": ["false", "true"], "score": list("012345")}
 _PROTOCOLS = {"jev": "jev27-bare-v1", "bonsai": "jev27-bare-v1"}
 # That protocol's head has labels for this many options.

@@ -5,7 +5,18 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
-from sayso.core.answers import Act, Answer, ChoiceAnswer, FitId, FitName, ModelName, NoulAnswer, Refer, verdict_fields
+from sayso.core.answers import (
+    Act,
+    Answer,
+    ChoiceAnswer,
+    FitId,
+    FitName,
+    ModelName,
+    NoulAnswer,
+    Refer,
+    ScoreAnswer,
+    verdict_fields,
+)
 from sayso.core.decision import Verdict
 from sayso.errors import InvalidRequestError, UnsupportedRequestError
 from sayso.server.backend import Answered
@@ -90,6 +101,7 @@ def _result(asked: Asked, answer: Answer, verdict: Verdict) -> PredicateResult |
         best = max(choices, key=lambda choice: choice.probability).value
         return ChoiceResult(**common, choice=best, confidence=answer.confidence, probabilities=choices)
     assert isinstance(asked, ScoreQuestion)
+    assert isinstance(answer, ScoreAnswer)
     levels = [LevelProbability(value=at, label=asked.levels[at].label, probability=p) for at, p in enumerate(ps)]
     return ScoreResult(**common, score=answer.score, confidence=answer.confidence, probabilities=levels)
 
