@@ -1,4 +1,4 @@
-"""The states of a replica's health. docs/reliability.md draws how a replica moves between them."""
+"""The states of a replica's health. docs/reliability.md says how a replica moves between them."""
 
 from enum import StrEnum
 
