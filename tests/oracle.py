@@ -63,7 +63,10 @@ class Oracle:
         criteria = question.get("criteria") or {}
         if question["type"] == "noul" and not self.is_jade:
             sides = [(word, criteria[key]) for word, key in (("Yes", "true"), ("No", "false")) if key in criteria]
-            asked = "".join(f"{word} means: {text(meaning)}\n" for word, meaning in sides) + question["instructions"]
+            asked = "".join(f"{word} means: {text(meaning)}\n" for word, meaning in sides)
+            asked += text(question["instructions"]) + (
+                "" if text(question["instructions"]).endswith("?") else " (Yes or No)"
+            )
             user, words = f"State:\n{text(state)}\n\nQuestion:\n{asked}", ["No", "Yes"]
         else:
             user, words = user_message(state, question, self.codes)

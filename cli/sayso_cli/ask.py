@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.table import Table
 
-from sayso.core.answers import Answer, ChoiceAnswer, Decision, NoulAnswer
+from sayso.core.answers import Answer, ChoiceAnswer, Decision, NoulAnswer, SetAnswer
 from sayso.core.decision import as_text
 from sayso.core.questions import Query, validate
 from sayso.errors import DeadlineError, RequestError, SaysoError, SettingsError, UnreachableError
@@ -130,5 +130,11 @@ def _rows(answer: Answer) -> tuple[str, list[tuple[str, float]]]:
         if len(rest := rows[_MOST_ROWS - 1 :]) > 1:
             rows[_MOST_ROWS - 1 :] = [(f"({len(rest)} more)", sum(p for _, p in rest))]
         return answer.choice, rows
+    if isinstance(answer, SetAnswer):
+        rows = sorted(answer.probabilities.items(), key=lambda row: -row[1])
+        # The probabilities of the rest do not add up, so their row has the largest.
+        if len(rest := rows[(shown := max(_MOST_ROWS - 1, len(answer.set))) :]) > 1:
+            rows[shown:] = [(f"({len(rest)} more, at most)", rest[0][1])]
+        return ", ".join(answer.set) or "(none)", rows
     levels = [(f"{key}: {as_text(answer.legend[key])}", p) for key, p in answer.probabilities.items()]
     return f"{answer.score:.2f}", levels

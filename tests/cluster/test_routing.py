@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from benchmarks.simulate import make_jobs, simulate
 from sayso.core.decision import Question, Request
+from sayso.runtime.formats.sets import nouls
 from sayso_cluster.gateway.affinity import affinity, choose, order
 from sayso_cluster.gateway.ledger import MEMORY_SECONDS, Ledger, Ticket
 from tests import pictures, samples
@@ -162,3 +163,13 @@ def test_a_model_that_shares_no_prefix_is_routed_by_load():
     ledger = Ledger()
     placed = [ledger.place(affinity(request, shares_prefixes=False), REPLICAS) for _ in range(16)]
     assert Counter(placed) == dict.fromkeys(REPLICAS, 2)
+
+
+@pytest.mark.parametrize("shares_prefixes", [True, False])
+def test_a_set_is_estimated_to_cost_about_what_its_nouls_do(shares_prefixes):
+    tags = Question("tags", "set", samples.words(50, 0), dict.fromkeys(map(str, range(40))))
+    whole, parts = (
+        affinity(Request(samples.words(300, 1), tuple(questions)), shares_prefixes=shares_prefixes)
+        for questions in ([tags], nouls(tags))
+    )
+    assert whole.question_tokens == pytest.approx(parts.question_tokens, rel=0.2)

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, conint, creat
 from typing_extensions import TypeAliasType
 
 from sayso import Decider, InvalidRequestError, SaysoError, TooLongError
-from sayso.core.typed import questions_of
+from sayso.core.typed import questions_of, typed
 from tests import samples
 from tests.commands import ROOT
 from tests.oracle import vector
@@ -65,6 +65,26 @@ async def test_each_field_is_asked_as_its_question_and_gets_its_likeliest_value(
     assert isinstance(decider.decide_many([samples.words(9000, 0)], Ticket)[0], TooLongError)
 
 
+class Tagged(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    topics: list[Literal["wet", 2, "lost"]] = Field(description="What is wrong?")
+    teams: set[Team]
+    copied: frozenset[TypeAliasType("Teams", Team)]
+
+
+def test_a_list_or_a_set_of_options_is_asked_as_a_set(decider):
+    assert [(q.type, q.instructions, list(q.criteria)) for q in questions_of(Tagged).values()] == [
+        ("set", "What is wrong?", ["wet", "2", "lost"]),
+        ("set", "teams", ["billing", "late parcels"]),
+        ("set", "copied", ["billing", "late parcels"]),
+    ]
+    decision = decider.decide(STATE, questions_of(Tagged))
+    for name, chosen in {"topics": ["wet", "2"], "teams": ["late parcels"], "copied": []}.items():
+        decision.answers[name].set[:] = chosen
+    assert typed(Tagged, decision).value == Tagged(topics=["wet", 2], teams={Team.SHIPPING}, copied=frozenset())
+
+
 @pytest.mark.parametrize(
     ("kind", "criteria"),
     [
@@ -85,7 +105,9 @@ def test_other_ways_to_write_a_field(kind, criteria):
     [
         (str, "str cannot be a question"),
         (bool | None, "bool | None cannot be a question"),
-        (list[Team], "cannot be a question"),
+        (list[str], "str cannot be a question"),
+        (list[bool], "list[bool] cannot be a question"),
+        (list[list[Team]], "cannot be a question"),
         (Ticket, "Ticket cannot be a question"),
         (enum.Flag("Rights", "read write"), "Rights cannot be a question"),
         (Annotated[int, Field(ge=0)], "An int needs both bounds"),

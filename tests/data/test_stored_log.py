@@ -26,10 +26,10 @@ def test_its_logged_and_hashed_states_all_become_rows(tmp_path):
 
 def test_a_line_that_is_still_being_written_is_passed_over_and_a_later_version_is_refused(tmp_path):
     log = shutil.copytree(STORED / "log", tmp_path / "log")
-    (log / "decisions-new.jsonl").write_text('{"format_version": 3, "ti')
+    (log / "decisions-new.jsonl").write_text('{"format_version": 4, "ti')
     assert "1 of 1 rows" in invoke(f"suite build {log} -o {tmp_path}/suite")
-    (log / "decisions-new.jsonl").write_text('{"format_version": 3}\n')
-    with pytest.raises(DataError, match="line 1 has the unknown format version 3"):
+    (log / "decisions-new.jsonl").write_text('{"format_version": 4}\n')
+    with pytest.raises(DataError, match="line 1 has the unknown format version 4"):
         invoke(f"suite build {log} -o {tmp_path}/other")
 
 
@@ -72,3 +72,13 @@ def test_a_log_of_version_2_opens_whole_and_knows_what_was_asked_by_name(tmp_pat
     invoke(f"suite build {log} --states {STORED}/tickets.csv -o {tmp_path}")
     [case] = open_suite(tmp_path).cases()
     assert (case.labels, list(case.questions[0].options)) == ({"intent": "loan"}, ["loan", "pay", "close"])
+
+
+def test_a_log_of_version_3_opens_whole_with_its_sets():
+    log = STORED.with_name("v3-log") / "log"
+    for kind, stem in lines.STEMS.items():
+        written = [json.loads(text) for path in sorted(log.glob(f"{stem}-*")) for text in path.read_text().splitlines()]
+        assert written and [line.model_dump() for line in lines.read(log, kind)] == written
+    assert [line.labels for line in lines.read(log, lines.FeedbackLine)] == [
+        {"a": ["late", "wet"], "b": [], "c": ["wet"]}
+    ]

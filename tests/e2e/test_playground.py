@@ -137,6 +137,17 @@ def test_markup_stays_text_an_image_is_sent_and_the_copies_ask_the_same(page, tm
     assert page.locator("b, section img, pre img").count() == 0
 
 
+def test_a_set_shows_each_options_own_probability(page):
+    card = page.locator(".question").nth(1)
+    card.locator(".type").select_option("set")
+    card.get_by_label("Options").fill("\n".join(options := [MARKUP, *"abcdefghijk"]))
+    answer, shown = list(press_ask(page).json()["answers"].values())[1], page.locator(".answer").nth(1)
+    assert (answer["type"], list(answer["probabilities"])) == ("set", options)
+    assert shown.locator(".verdict").text_content() == (", ".join(answer["set"]) or "(none)")
+    bars = zip(*(shown.locator(name).all_text_contents() for name in (".label", ".share")), strict=True)
+    assert dict(bars) == {option: f"{p:.1%}" for option, p in answer["probabilities"].items()}
+
+
 def form_of(page):
     return page.evaluate(
         "[...document.querySelectorAll('form :is(input, textarea, .type, img)')].map(e => e.value ?? e.src)"

@@ -47,7 +47,8 @@ def _opening(state: bytes) -> bytes:
 
 
 def _tokens(question: Question) -> int:
-    return _TOKENS_PER_QUESTION + _TOKENS_PER_OPTION * len(question.options) + question.size // _BYTES_PER_TOKEN
+    framing = _TOKENS_PER_QUESTION * question.count + _TOKENS_PER_OPTION * len(question.options)
+    return framing + question.size // _BYTES_PER_TOKEN
 
 
 def affinity(request: Request, *, shares_prefixes: bool = True) -> Affinity:
@@ -63,7 +64,8 @@ def affinity(request: Request, *, shares_prefixes: bool = True) -> Affinity:
     state_tokens = len(state) // _BYTES_PER_TOKEN + image_tokens
     if shares_prefixes:
         return Affinity(home, whole, state_tokens, question_tokens)
-    return Affinity(home, whole, 0, question_tokens + state_tokens * len(request.questions), by_load=True)
+    prompts = sum(question.count for question in request.questions)
+    return Affinity(home, whole, 0, question_tokens + state_tokens * prompts, by_load=True)
 
 
 def order(key: Affinity, replicas: Iterable[str]) -> Iterator[str]:

@@ -89,7 +89,7 @@ class BaseDecider(ABC):
     @overload
     def decide(self, state: Content, questions: QuestionMap, *, images: Images = ()) -> Decision: ...
     def decide(self, state: Content, questions: QuestionMap | type[BaseModel], *, images: Images = ()) -> Decision:
-        """Answers every question, or raises. Questions are `Noul`, `Choice`, `Score` or their JSON, by name.
+        """Answers every question, or raises. Questions are `Noul`, `Choice`, `Score`, `Set` or their JSON, by name.
 
         A string stands for the saved question of that name.
         With a pydantic model in place of the questions, each field is one, and the decision's `value` is an instance.

@@ -6,7 +6,7 @@ import base64
 import logging
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
@@ -91,22 +91,21 @@ class Client(BaseDecider):
         """Lists the saved questions of this model or route. It asks anew each time, because they may change."""
         return _SAVED_QUESTIONS.validate_python(self._listed("questions"))
 
-    def feedback(self, decision: Decision | str, labels: Mapping[str, bool | int | str]) -> None:
+    def feedback(self, decision: Decision | str, labels: Mapping[str, bool | int | str | Collection[str]]) -> None:
         """Records the right answers in the server's decision log.
 
         `decision` is one that this server made, or its `request_id`. `labels` gives, by question, true or false, an
-        option's name, or a level's text or number.
+        option's name, a level's text or number, or the names of a set's options.
 
             client.feedback(decision, {"refund": True, "team": "billing"})
         """
         if not (request_id := decision.request_id if isinstance(decision, Decision) else decision):
             raise errors.UnsupportedRequestError("This decision has no request_id, so no Sayso server has logged it.")
         try:
-            # A data frame's cells are NumPy's scalars.
-            plain = {name: label.item() if hasattr(label, "item") else label for name, label in dict(labels).items()}
+            plain = {name: _plain(label) for name, label in dict(labels).items()}
             body = documents.line({"request_id": request_id, "labels": plain})
         except (TypeError, ValueError):
-            message = "Input should map each question's name to a bool, an int or a string"
+            message = "Input should map each question's name to a bool, an int, a string or a list of strings"
             raise errors.InvalidRequestError([errors.Problem(loc=["labels"], msg=message, type="dict_type")]) from None
         reply = self._background.run(partial(self._send, "feedback", body, "recorded", Pace(1), self._deadline))[0]
         if reply.status != 200:
@@ -236,3 +235,10 @@ class Client(BaseDecider):
 
 def _is_busy(entry: Any) -> bool:
     return isinstance(entry, dict) and isinstance(entry.get("error"), dict) and entry["error"].get("status") in BUSY
+
+
+def _plain(label: Any) -> Any:
+    """A data frame's cells are NumPy's scalars and arrays."""
+    if isinstance(label, set | frozenset):
+        return sorted(label)
+    return label.tolist() if hasattr(label, "tolist") else label

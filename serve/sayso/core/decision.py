@@ -37,6 +37,7 @@ MAX_QUESTIONS = 4096
 MAX_TOKENS = 2**20
 MAX_QUESTION_CHARACTERS = 4 * MAX_TOKENS
 _PROBABILITY_CHARACTERS = 24
+_NOUL_CHARACTERS = 64
 _JSON = json.JSONEncoder(ensure_ascii=False)
 
 
@@ -81,8 +82,14 @@ class Question:
 
     @cached_property
     def size(self) -> int:
-        """About how many characters it has as JSON."""
-        return len(repr([self.kind, self.instructions, self.options]))
+        """About how many characters it has as JSON. A set is as large as its nouls together."""
+        again = (self.count - 1) * (len(repr(self.instructions)) + _NOUL_CHARACTERS) if self.count > 1 else 0
+        return len(repr([self.kind, self.instructions, self.options])) + again
+
+    @property
+    def count(self) -> int:
+        """How many questions a model is asked for it, unless it is learned."""
+        return len(self.options) if self.kind == "set" else 1
 
     @cached_property
     def echoed(self) -> int:
@@ -292,6 +299,7 @@ class Provenance:
     context_limit_tokens: int
     max_options: int
     max_images: int
+    # A noul here stands for a set too. The first release's client refuses a list that names one.
     supported_types: tuple[Kind, ...]
     untrained_types: tuple[Kind, ...]
     shares_prefixes: bool

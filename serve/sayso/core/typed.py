@@ -12,14 +12,14 @@ from typing import Any, Generic, Literal, TypeVar, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from sayso.core.answers import Answer, Decision, NoulAnswer
+from sayso.core.answers import Answer, Decision, NoulAnswer, SetAnswer
 from sayso.core.decision import MAX_LEVELS
 from sayso.core.enum_docs import member_docstring, own_docstring
-from sayso.core.questions import Choice, Noul, Score
+from sayso.core.questions import Choice, Noul, Score, Set, WrittenQuestion
 from sayso.errors import InvalidRequestError, Problem, SaysoError
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
-QuestionMap = Mapping[str, Noul | Choice | Score | Mapping[str, Any] | str]
+QuestionMap = Mapping[str, WrittenQuestion | Mapping[str, Any] | str]
 # Options like these could answer any question.
 _BARE_OPTION = re.compile(r"yes|no|true|false|none|[-+]?[\d.]+", re.IGNORECASE)
 
@@ -33,9 +33,11 @@ class TypedDecision(Decision, Generic[ModelT]):
 
 @dataclass(frozen=True, slots=True)
 class _Field:
-    question: Noul | Choice | Score
+    question: WrittenQuestion
     # The field's value for each option, in their order.
     values: list[Any]
+    # What holds a set's values. A strict model takes no other.
+    container: type = list
 
 
 def questions_of(asked: QuestionMap | type[BaseModel]) -> QuestionMap:
@@ -48,7 +50,7 @@ def typed(asked: QuestionMap | type[BaseModel], decision: Decision) -> Decision:
     """Returns a `TypedDecision` if a pydantic model was asked, and otherwise the decision as it is."""
     if not isinstance(asked, type):
         return decision
-    values = {name: each.values[_likeliest(decision.answers[name])] for name, each in _fields(asked).items()}
+    values = {name: _likeliest(decision.answers[name], each) for name, each in _fields(asked).items()}
     try:
         value = asked.model_validate(values, by_name=True, by_alias=False)
     except ValidationError as error:
@@ -66,9 +68,11 @@ def typed_or_error(asked: QuestionMap | type[BaseModel], outcome: Decision | Say
         return error
 
 
-def _likeliest(answer: Answer) -> int:
+def _likeliest(answer: Answer, of: _Field) -> Any:
+    if isinstance(answer, SetAnswer):
+        return of.container(map(dict(zip(answer.probabilities, of.values, strict=True)).__getitem__, answer.set))
     p = [1 - answer.noul, answer.noul] if isinstance(answer, NoulAnswer) else list(answer.probabilities.values())
-    return p.index(max(p))
+    return of.values[p.index(max(p))]
 
 
 @lru_cache(256)
@@ -95,7 +99,7 @@ def _are_alike(one: _Field, other: _Field) -> bool:
     a, b = one.question, other.question
     if one is other or a.instructions != b.instructions:
         return False
-    if not (isinstance(a, Choice) and isinstance(b, Choice)):
+    if not (isinstance(a, Choice | Set) and isinstance(b, Choice | Set) and a.type == b.type):
         return a == b
     if a.instructions:
         return a.criteria == b.criteria
@@ -107,7 +111,7 @@ def _are_alike(one: _Field, other: _Field) -> bool:
 def _named(name: str, unnamed: _Field) -> _Field:
     words, question = name.replace("_", " "), unnamed.question
     instructions = words if question.instructions in (None, "", words) else f"{words}: {question.instructions}"
-    return _Field(question.model_copy(update={"instructions": instructions}), unnamed.values)
+    return dataclasses.replace(unnamed, question=question.model_copy(update={"instructions": instructions}))
 
 
 def _field(name: str, info: FieldInfo) -> _Field:
@@ -125,10 +129,12 @@ def _field(name: str, info: FieldInfo) -> _Field:
     if kind is int:
         levels = _levels(constraints)
         return _Field(Score(instructions=instructions, criteria=list(map(str, levels))), list(levels))
+    if get_origin(kind) in (list, set, frozenset) and get_args(kind):
+        return _set_field(name, kind, description)
     is_enum = isinstance(kind, enum.EnumType) and not issubclass(kind, enum.Flag)
     if not is_enum and get_origin(kind) is not Literal:
         written = kind.__name__ if isinstance(kind, type) else kind
-        raise ValueError(f"{written} cannot be a question. Use a bool, an Enum, a Literal, or an int with both bounds")
+        raise _no_question(written)
     values = list(kind if is_enum else get_args(kind))
     options = {_option_name(each): member_docstring(each) if isinstance(each, enum.Enum) else None for each in values}
     if len(options) < len(values):
@@ -139,6 +145,25 @@ def _field(name: str, info: FieldInfo) -> _Field:
     if is_bare and not description and not any(options.values()):
         description = instructions
     return _Field(Choice(instructions=description, criteria=options), values)
+
+
+def _set_field(name: str, kind: Any, description: str | None) -> _Field:
+    """Its options are those of the choice that one of its members would be."""
+    try:
+        member = _field(name, FieldInfo.from_annotation(get_args(kind)[0]))
+    except RecursionError:
+        raise _no_question(kind) from None
+    if not isinstance(choice := member.question, Choice):
+        raise _no_question(kind)
+    question = Set(instructions=description or choice.instructions, criteria=choice.criteria)
+    return _Field(question, member.values, get_origin(kind))
+
+
+def _no_question(written: object) -> ValueError:
+    return ValueError(
+        f"{written} cannot be a question. Use a bool, an Enum, a Literal, or an int with both bounds. "
+        "For a set, use a list or a set of an Enum or a Literal"
+    )
 
 
 def _option_name(value: object) -> str:

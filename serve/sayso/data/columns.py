@@ -6,7 +6,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from sayso.core import documents
-from sayso.core.answers import Decision
+from sayso.core.answers import Decision, SetAnswer, top_probability
 from sayso.core.decision import as_text
 from sayso.core.questions import parse_questions
 from sayso.data.jobs import PinnedDecider, origins, probabilities
@@ -14,6 +14,7 @@ from sayso.data.tables.writers import Types, finite
 from sayso.errors import DataError
 
 _HASH_DIGITS = 16
+_ANSWER_TYPES = {"score": "int64", "set": "strings"}
 _LINE_KEYS = ("answers", "error", "x_estimated_options", "x_origin")
 
 
@@ -28,7 +29,7 @@ class Columns:
         # The name and the type of each column that is added.
         self.own: list[tuple[str, str]] = []
         for q in self.questions:
-            self.own.append((q.name, "int64" if q.kind == "score" else "string"))
+            self.own.append((q.name, _ANSWER_TYPES.get(q.kind, "string")))
             self.own += [(f"{q.name}.level", "string")] if q.kind == "score" else []
             self.own += [(f"{q.name}.act", "bool"), (f"{q.name}.refer", "string")] if self.with_act else []
             self.own += [(f"{q.name}.model", "string")] if self.with_model else []
@@ -52,10 +53,13 @@ class Columns:
         for question in self.questions:
             p = probabilities(answer := decision.answers[question.name])
             best = max(p, key=p.__getitem__)
-            cells += [int(best), as_text(question.options[best] or "")] if question.kind == "score" else [best]
+            if question.kind == "score":
+                cells += [int(best), as_text(question.options[best] or "")]
+            else:
+                cells.append(answer.set if isinstance(answer, SetAnswer) else best)
             cells += [bool(answer.x_act), answer.x_refer] if self.with_act else []
             cells += [answer.x_model or decision.model] if self.with_model else []
-            cells += [p[best], *p.values()]
+            cells += [top_probability(question.kind, list(p.values())), *p.values()]
         return [*cells, _origin_text(decision), decision.estimated_options or None, None]
 
     def line(self, kept: dict[str, Any], decision: Decision | str) -> bytes:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
 
-from sayso.core.decision import MAX_QUESTIONS
+from sayso.core.decision import MAX_LEARNED_OPTIONS, MAX_QUESTIONS
 from sayso.core.misspelling import refuse_lookalikes
 from sayso.core.questions import FEW_ENOUGH, Text
 from sayso.errors import UnsupportedRequestError
@@ -14,6 +14,7 @@ from sayso.server.dialects.systemone_batch import MAX_STATES
 from sayso.server.handler import RequestHandler, documented, sender_of
 
 MAX_CHARACTERS = 2**18
+_Names = Annotated[list[Text], Field(max_length=MAX_LEARNED_OPTIONS, fail_fast=True)]
 _EXAMPLE: dict[str, Any] = {"request_id": "9f0c" * 8, "labels": {"refund": True, "team": "billing", "urgency": 1}}
 
 
@@ -27,8 +28,8 @@ class FeedbackRequest(BaseModel):
         description="The response's x-typesafe-request-id. In place of index, a dot and that number may follow it.",
     )
     index: StrictInt = Field(0, ge=0, lt=MAX_STATES, description="For a batch, the state's position from 0.")
-    labels: Annotated[dict[Text, StrictBool | StrictInt | Text], Field(min_length=1), FEW_ENOUGH] = Field(
-        description="By question: true or false, an option's name, or a level's text or number.",
+    labels: Annotated[dict[Text, StrictBool | StrictInt | Text | _Names], Field(min_length=1), FEW_ENOUGH] = Field(
+        description="By question: true or false, an option's name, a level's text or number, or a list for a set.",
         json_schema_extra={"maxProperties": MAX_QUESTIONS},
     )
 

@@ -28,7 +28,10 @@ _QUESTIONS = (
     '{"type": "choice", "instructions": "...", "criteria": {"option": "its description or null"}} gives the likeliest '
     "option and each one's probability. "
     '{"type": "score", "instructions": "...", "criteria": ["lowest level", "highest level"]} gives the expected level, '
-    "counting from 0. If an answer has x_act, act on it alone only where that is true. Otherwise x_refer says why not."
+    "counting from 0. "
+    '{"type": "set", "instructions": "...", "criteria": {"option": "its description or null"}} gives all the options '
+    "that apply, and each one's own probability. "
+    "If an answer has x_act, act on it alone only where that is true. Otherwise x_refer says why not."
 )
 
 

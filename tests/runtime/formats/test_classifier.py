@@ -91,10 +91,29 @@ def test_it_may_have_more_classes_than_a_prompt_could_list(tmp_path):
         assert len(decider.decide("A box.", {"q": "label"}).answers["q"].probabilities) == 300
 
 
+@pytest.mark.parametrize("classes", [CLASSES, ["toxic"]], ids=len)
+def test_a_multi_label_classifier_answers_a_set_as_the_pipeline_does(tmp_path, classes):
+    from transformers import pipeline
+
+    folder = bert(tmp_path, classes, problem_type="multi_label_classification")
+    expected = pipeline("text-classification", str(folder), device="cpu")(STATES, top_k=None)
+    with Decider(folder) as decider:
+        turned = sayso.Set(criteria=dict.fromkeys(reversed(classes)))
+        decisions = decider.decide_many(STATES, {"named": "label", "turned": turned})
+        assert [(saved.name, saved.type) for saved in decider.questions()] == [("label", "set")]
+        for other in (CHOICE, sayso.Set(criteria={"spam": None})):
+            with pytest.raises(UnsupportedRequestError, match=f"'label', a set among '{classes[0]}'"):
+                decider.decide("A box.", {"q": other})
+    for decision, scores in zip(decisions, expected, strict=True):
+        for answer in decision.answers.values():
+            assert answer.probabilities == pytest.approx({s["label"]: s["score"] for s in scores}, abs=1e-4)
+            assert set(answer.set) == {s["label"] for s in scores if s["score"] > 0.5}
+    assert decisions[-1].usage.computed_tokens == 512
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"problem_type": "multi_label_classification"}, "may have several labels"),
         ({"problem_type": "regression"}, "problem_type is 'regression'"),
         ({"id2label": {"0": "a", "1": "a", "2": "b"}}, "a different name each"),
         ({"id2label": {"1": "a", "2": "b"}}, "id2label should name the classes"),

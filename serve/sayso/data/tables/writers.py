@@ -63,6 +63,8 @@ def arrow_tables(types: Types, rows: Rows, typed: Iterable[Any] = ()) -> Iterato
         if kind in ("string", "null"):
             texts = (cell if isinstance(cell, str | None) else json.dumps(cell, ensure_ascii=False) for cell in cells)
             return pyarrow.array([text and text.encode(errors="backslashreplace") for text in texts], "string")
+        if kind == "strings":
+            return pyarrow.array(cells, pyarrow.list_(pyarrow.string()))
         return pyarrow.array(cells, "int64" if kind == "exact" else kind)
 
     def table_of(some: list[Any], source: Any) -> Any:

@@ -1,6 +1,9 @@
 """How one question is answered: its prompts, and how their outputs are read."""
 
 import dataclasses
+import itertools
+import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -28,6 +31,7 @@ FEATURE_QUESTION = Question("features", "noul", "What is it about?", {"false": N
 FEATURE_ANSWER = 'In one word: "'
 FEATURE_LABELS = 256
 _UNSCALED = Scale(1.0)
+EACH_ALONE = Scale(1.0, independent=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +46,8 @@ class Plan:
     options: Options | None = None
     # For a question that its family has saved: the wording that is answered.
     question: Question | None = None
+    # For a set that is asked as nouls: their plans, whose prompts are this one's, in order.
+    parts: tuple["Plan", ...] = ()
 
     def readings(self, outputs: Sequence[Output]) -> list[Sequence[float]]:
         """Turns the outputs of this plan's prompts into what its scale reads."""
@@ -52,10 +58,16 @@ class Plan:
             return [log_softmax(self.match.in_wire_order(logits) if self.match else logits)]
         if self.columns:
             width = len(outputs[0].values)
-            return [
-                log_softmax([0.0 if at is None else outputs[at // width].values[at % width] for at in self.columns])
-            ]
+            scores = [0.0 if at is None else outputs[at // width].values[at % width] for at in self.columns]
+            return [scores if self.scale.independent else log_softmax(scores)]
+        if self.parts:
+            rest = iter(outputs)
+            return [[part._log_odds(list(itertools.islice(rest, len(part.prompts)))) for part in self.parts]]
         return [output.logprobs for output in outputs]
+
+    def _log_odds(self, outputs: Sequence[Output]) -> float:
+        no, yes = (math.log(max(p, sys.float_info.min)) for p in self.scale.apply(self.readings(outputs)))
+        return yes - no
 
     def answer(self, outputs: Sequence[Output]) -> tuple[list[float], Verdict]:
         """Returns the probabilities, and what the question's fit makes of them."""

@@ -30,8 +30,9 @@ from sayso.runtime.calibration.file import with_prose
 from sayso.runtime.calibration.fits import Match, ServedFits, lacking_fit, unknown_name
 from sayso.runtime.checkpoint import Weights
 from sayso.runtime.checkpoint.source import TUNING_FILE, Source
+from sayso.runtime.formats import sets
 from sayso.runtime.formats.family import Family
-from sayso.runtime.formats.plan import FEATURE_ANSWER, FEATURE_LABELS, FEATURE_QUESTION, SPECIMEN, Plan
+from sayso.runtime.formats.plan import EACH_ALONE, FEATURE_ANSWER, FEATURE_LABELS, FEATURE_QUESTION, SPECIMEN, Plan
 from sayso.runtime.formats.prompts import rotation
 from sayso.runtime.formats.prompts.placeholders import Gallery
 from sayso.runtime.formats.prompts.tokenizer import QUICK_CHARACTERS, OverTotalError, check_total
@@ -123,6 +124,9 @@ class Checkpoint:
         """Asks `questions` in place of the request's. With `with_features`, one more plan follows theirs."""
         for question in questions:
             self._check_supported(question)
+        if any(map(self._is_asked_as_nouls, questions)):
+            nouls = sets.expanded(questions)
+            return sets.gathered(questions, self._unfitted_plans(request, nouls, with_features=with_features))
         if with_features and self.family.answers_jointly and questions:
             # The features must not depend on the questions, nor the answers on the features' question.
             return self._unfitted_plans(request, questions) + self._unfitted_plans(request, (), with_features=True)
@@ -230,10 +234,15 @@ class Checkpoint:
     def prompts(self, request: Request) -> list[Prompt]:
         return distinct_prompts(self.plans(request))
 
+    def _is_asked_as_nouls(self, question: Question) -> bool:
+        return question.kind == "set" and "noul" in self.family.supported_types
+
     def _check_supported(self, question: Question) -> None:
         if not question.options:
             raise unknown_name(question, ())
         _check_width(question, max(MAX_OPTIONS, self.family.max_options))
+        if self._is_asked_as_nouls(question):
+            return
         if not self.family.supports(question):
             if self.family.scope:
                 raise _lacking_fit(question, self.family.scope)
@@ -334,7 +343,10 @@ def _fitted(plan: Plan, match: Match | None) -> Plan:
     """The plan was written in the fitted order of the options, and is read in the request's."""
     if not match:
         return plan
-    scale = plan.scale.then(match.fit.temperature, match.fit.biases)
+    scale = (EACH_ALONE if match.fit.type == "set" else plan.scale).then(match.fit.temperature, match.fit.biases)
+    if plan.parts:
+        scale = dataclasses.replace(scale, bias=match.in_wire_order(scale.bias))
+        return dataclasses.replace(sets.joined(match.in_wire_order(plan.parts)), scale=scale, match=match)
     if match.fit.head or not match.order:
         return Plan(plan.prompts, scale, match, plan.columns, plan.options)
     # Only prompts with labels are copied, because one without may be shared with the request's other questions.

@@ -8,6 +8,7 @@ from sayso.runtime.checkpoint.source import Source
 from sayso.runtime.formats.sentence_transformers import MODULES, read_modules
 
 CHAT = "instruct:Instruct"
+MULTI_LABEL = "multi_label_classification"
 _TEMPLATE_FIELDS = {"labels", "temperature", "noul_options", "sanitize_control_tokens", "adapter", "chat_template"}
 BONSAI_FIELDS = {"head_bias", "per_kind_temperature", "verbalizer_ids", "ranges"}
 
@@ -40,7 +41,7 @@ def _is_nli(source: Source) -> bool:
 
 
 def _is_reranker(source: Source) -> bool:
-    is_multi_label = source.optional_json(CONFIG).get("problem_type") == "multi_label_classification"
+    is_multi_label = source.optional_json(CONFIG).get("problem_type") == MULTI_LABEL
     return _is_classifier(source) and len(class_names(source)) == 1 and not is_multi_label
 
 

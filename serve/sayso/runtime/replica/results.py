@@ -47,7 +47,7 @@ def _readout(plan: Plan, outputs: Mapping[Prompt, Output]) -> Readout:
     scale, own = plan.scale, [outputs[prompt] for prompt in plan.prompts]
     tokens = tuple(prompt.labels[at] for prompt in plan.prompts for at in outputs[prompt].estimated)
     estimated: Sequence[int]
-    if scale.isolated:
+    if scale.isolated or plan.parts:
         estimated = [at for at, output in enumerate(own) if output.estimated]
     else:
         estimated = sorted({at for output in own for at in output.estimated})

@@ -5,7 +5,7 @@ import contextvars
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from sayso.core.answers import worded
+from sayso.core.answers import chosen, worded
 from sayso.core.decision import Outcome, Request, Result
 from sayso.errors import SaysoError
 from sayso.operation import metrics
@@ -73,10 +73,13 @@ class Shadows:
             task.cancel()
 
 
-def _likeliest(request: Request, result: Result) -> list[str]:
+def _likeliest(request: Request, result: Result) -> list[set[str]]:
     """Options are compared by name, because two models may have different wordings of a saved question."""
     pairs = zip(worded(request, result), result.probabilities, strict=True)
-    return [list(question.options)[p.index(max(p))] for question, p in pairs]
+    return [
+        set(chosen(dict(zip(q.options, p, strict=True)))) if q.kind == "set" else {list(q.options)[p.index(max(p))]}
+        for q, p in pairs
+    ]
 
 
 def _size(live: Answered) -> int:

@@ -17,13 +17,14 @@ from sayso.errors import DataError
 from sayso.runtime.calibration.file import Asked
 
 KEY_FILE = "hash.key"
-LATEST_VERSION = 2
-Label = StrictBool | StrictInt | str
+# Version 3 has sets, and lists as their labels.
+LATEST_VERSION = 3
+Label = StrictBool | StrictInt | str | list[str]
 _LOG = logging.getLogger("sayso")
 
 
 class _Line(documents.Record):
-    format_version: Literal[1, 2] = 1
+    format_version: Literal[1, 2, 3] = 1
     time: str
     request_id: str
     # The position of the state in a batch.

@@ -12,9 +12,11 @@ const REFERRALS = {
 const lastAnswers = new WeakMap();
 
 // It reads only the answer, because the form does not hold a saved question's options.
-function interpret({ type, noul, choice, score, legend, probabilities }) {
+function interpret({ type, noul, choice, set, score, legend, probabilities }) {
   if (type === "noul") return { verdict: noul > 0.5 ? "yes" : "no", rows: [["yes", noul], ["no", 1 - noul]] };
-  if (type === "choice") return { verdict: choice, rows: Object.entries(probabilities).sort((a, b) => b[1] - a[1]) };
+  const ranked = Object.entries(probabilities).sort((a, b) => b[1] - a[1]);
+  if (type === "choice") return { verdict: choice, rows: ranked };
+  if (type === "set") return { verdict: set.join(", ") || "(none)", meaning: "Each option has its own probability. The set has those over 50%.", rows: ranked };
   const rows = Object.entries(legend).map(([level, name]) => [asText(name), probabilities[level]]);
   const [verdict] = rows.reduce((a, b) => (b[1] > a[1] ? b : a));
   const meaning = `The score is ${score.toFixed(2)}: the average level, weighted by probability, from 0 (${rows[0][0]}) to ${rows.length - 1} (${rows.at(-1)[0]}).`;
@@ -48,6 +50,11 @@ function answerCard({ card, name, instructions, saved }, answer) {
     const rest = rows.slice(FOLDED_BARS).reduce((sum, [, probability]) => sum + probability, 0);
     const summary = make("summary", "", `${bars.length - FOLDED_BARS} more options, ${percent(rest)} in all`);
     bars.push(make("details", "", summary, ...bars.splice(FOLDED_BARS)));
+  }
+  const unfolded = Math.max(FOLDED_BARS, answer.set?.length ?? bars.length);
+  if (bars.length > unfolded + MOST_BARS - FOLDED_BARS) {
+    const summary = make("summary", "", `${bars.length - unfolded} more options, each at most ${percent(rows[unfolded][1])}`);
+    bars.push(make("details", "", summary, ...bars.splice(unfolded)));
   }
   const text = (saved ? asText(savedQuestions.get(saved)?.instructions ?? null) : instructions).trim();
   const heading = [make("h3", "", text || name), ...(text ? [make("span", "faint", name)] : []), make("span", "verdict", verdict)];

@@ -1,9 +1,10 @@
 "use strict";
 // The form, and what it holds. Whatever a user or the server wrote reaches the page only through textContent and value.
 
-const HINTS = { choice: "One option on each line", score: "One level on each line, lowest first" };
+const HINTS = { choice: "One option on each line", score: "One level on each line, lowest first", set: "One option on each line; any number may apply" };
 const FIELDS = ["name", "type", "instructions", "criteria", "descriptions", "saved"];
 
+const hasOptions = (type) => type === "choice" || type === "set";
 const $ = (selector, root = document) => root.querySelector(selector);
 const $$ = (selector) => [...document.querySelectorAll(selector)];
 
@@ -22,7 +23,7 @@ function updateCard(card) {
   $(".type", card).hidden = $(".instructions", card).hidden = Boolean(saved);
   $(".lines", card).hidden = !HINTS[type];
   $(".criteria", card).placeholder = HINTS[type] ?? "";
-  $(".descriptions", card).hidden = type !== "choice";
+  $(".descriptions", card).hidden = !hasOptions(type);
   $(".wording", card).hidden = !saved;
   if (saved) $(".wording", card).replaceChildren(...describeSaved(saved));
 }

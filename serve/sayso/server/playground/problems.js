@@ -29,9 +29,9 @@ function checkForm(questions) {
     if (!name.trim()) throw new Problem(nameField, "Give this question a name. Its answer appears under that name.");
     if (at === twice) throw new Problem(nameField, "An earlier question has this name. Give each its own.");
     if (type === "noul" && !instructions.trim()) throw new Problem($(".instructions", card), "What should be decided? Write it here. The name only labels the answer.");
-    if (type === "choice" && !lines.length) throw new Problem(criteria, "Write the options, one on each line.");
+    if (hasOptions(type) && !lines.length) throw new Problem(criteria, "Write the options, one on each line.");
     if (HINTS[type] && repeated(lines) >= 0) throw new Problem(criteria, `“${lines[repeated(lines)]}” is listed twice.`);
-    if (type === "choice" && strayDescription) throw new Problem($(".descriptions", card), `“${strayDescription}” describes no option. Put it on its option's line.`);
+    if (hasOptions(type) && strayDescription) throw new Problem($(".descriptions", card), `“${strayDescription}” describes no option. Put it on its option's line.`);
     if (type === "score" && (lines.length < 2 || lines.length > MOST_LEVELS)) {
       throw new Problem(criteria, `Write 2 to ${MOST_LEVELS} levels, one on each line and lowest first. This has ${lines.length}.`);
     }

@@ -15,7 +15,7 @@ function writeBody(questions) {
     if (saved) return [name, text(saved)];
     const fields = [["type", text(type)]];
     if (instructions) fields.push(["instructions", text(instructions)]);
-    if (type === "choice") fields.push(["criteria", object(options.map(([key, description]) => [key, text(description)]))]);
+    if (hasOptions(type)) fields.push(["criteria", object(options.map(([key, description]) => [key, text(description)]))]);
     if (type === "score") fields.push(["criteria", text(lines)]);
     return [name, object(fields)];
   });

@@ -1,17 +1,21 @@
-"""A fine-tuned classifier. It reads the state alone, and its classes are the options of its one question."""
+"""A fine-tuned classifier. It reads the state alone, and its classes are the options of its one question.
+
+That is a choice, or a set if the model was trained with several labels for a text.
+"""
 
 import dataclasses
 
-from sayso.core.decision import MAX_LEARNED_OPTIONS, Question, Request, as_text
+from sayso.core.decision import MAX_LEARNED_OPTIONS, Kind, Question, Request, as_text
 from sayso.core.saved import SavedQuestion
 from sayso.runtime.calibration.fits import ServedFits, unknown_name
+from sayso.runtime.calibration.scale import Scale
 from sayso.runtime.checkpoint.backbone import CONFIG
 from sayso.runtime.formats.encoders import Classifying
 from sayso.runtime.formats.plan import Plan
 from sayso.runtime.formats.prompts.placeholders import Gallery
 from sayso.runtime.formats.release import Config
 from sayso.runtime.formats.sentence_transformers import MODULES
-from sayso.runtime.formats.table import class_names
+from sayso.runtime.formats.table import MULTI_LABEL, class_names
 
 NAME = "label"
 _CLASSES_SHOWN = 100
@@ -19,28 +23,25 @@ _CLASSES_SHOWN = 100
 
 class Classifier(Classifying):
     format = "classifier"
-    supported_types = ("choice",)
     reads_state_alone = True
 
     def read(self) -> None:
         config, names = Config(self.source, CONFIG), class_names(self.source)
-        if config.get("problem_type") == "multi_label_classification":
-            raise config.refuse(
-                "problem_type says that a text may have several labels. Sayso serves only classifiers that choose one"
-            )
-        config.require({"problem_type": (None, "single_label_classification")})
+        config.require({"problem_type": (None, "single_label_classification", MULTI_LABEL)})
+        kind: Kind = "set" if config.get("problem_type") == MULTI_LABEL else "choice"
+        self.supported_types, self._scale = (kind,), Scale(1.0, independent=kind == "set")
         if config.get("sentence_transformers") or self.source.has(MODULES):
             raise config.refuse("this CrossEncoder classifies pairs of texts, and is no reranker or NLI classifier")
         self._columns = {name: at for at, name in enumerate(names)}
         if not len(names) == len(self._columns) <= MAX_LEARNED_OPTIONS:
             raise config.refuse(f"id2label should give at most {MAX_LEARNED_OPTIONS} classes a different name each")
-        self._own, self.max_options = Question(NAME, "choice", None, dict.fromkeys(names)), len(names)
+        self._own, self.max_options = Question(NAME, kind, None, dict.fromkeys(names)), len(names)
         shown = ", ".join(map(repr, names[:_CLASSES_SHOWN])) + (" and more" if len(names) > _CLASSES_SHOWN else "")
-        self.scope = f"without one this classifier answers only its saved question {NAME!r}, a choice among {shown}"
+        self.scope = f"without one this classifier answers only its saved question {NAME!r}, a {kind} among {shown}"
         self.read_network(range(len(names)), is_pair=False)
 
     def supports(self, question: Question) -> bool:
-        return question.kind == "choice" and question.options.keys() == self._columns.keys()
+        return question.kind == self._own.kind and question.options.keys() == self._columns.keys()
 
     def worded(self, question: Question, fits: ServedFits | None) -> Question:
         """The model reads no wording, so every way to ask its question reaches the fit that calibrates it."""
@@ -74,7 +75,7 @@ class Classifier(Classifying):
         [state] = self.alone([as_text(request.state)])
         marked = dataclasses.replace(state, marks=(0,))
         return [
-            Plan([marked], columns=tuple(map(self._columns.__getitem__, q.options)))
+            Plan([marked], self._scale, columns=tuple(map(self._columns.__getitem__, q.options)))
             if self.supports(q)
             else Plan([state])
             for q in request.questions
