@@ -22,6 +22,7 @@ from benchmarks import (
     picking,
     routing,
     scale,
+    sets,
     start,
     teaching,
     tuning,
@@ -45,6 +46,7 @@ PARTS = {
     "overload": overload.measure,
     "limits": limits.measure,
     "start-check": start.measure,
+    "learning-sets": sets.measure,
     "learned-speed": learned_speed.answering,
 }
 CLINC150_PARTS = {
@@ -87,6 +89,7 @@ def main() -> None:
     parser.add_argument(
         "--setfit", type=Path, metavar="DIR", help="a folder named site-packages that holds setfit and datasets"
     )
+    parser.add_argument("--hotels", type=Path, metavar="FILE", help="NLU++'s requests to a hotel, as JSON Lines")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"no part is named {', '.join(sorted(unknown))}; there are {', '.join(PARTS)}")
@@ -95,7 +98,8 @@ def main() -> None:
     parts = PARTS | {"interfaces": partial(interfaces.measure, chosen=args.rows)}
     parts["llama-cpp"] = partial(language_model.speed, package=args.llama_cpp)
     parts["tuning"] = partial(tuning.measure, package=args.setfit)
-    needs = dict.fromkeys(CLINC150_PARTS, args.clinc150) | {"llama-cpp": args.llama_cpp}
+    parts["learning-sets"] = partial(sets.measure, path=args.hotels)
+    needs = dict.fromkeys(CLINC150_PARTS, args.clinc150) | {"llama-cpp": args.llama_cpp, "learning-sets": args.hotels}
     needs["tuning"] = args.clinc150 and args.setfit
     for name in args.parts or [name for name in PARTS if needs.get(name, True)]:
         began = time.monotonic()

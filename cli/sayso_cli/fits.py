@@ -89,6 +89,8 @@ def _as_json(each: "Fitted") -> dict[str, object]:
     if each.fit.head:
         fields |= {**each.settings, "options_without_rows": each.options_without_rows}
         scored = {"test": each.test, "sample": each.sample, "sample_before": each.sample_before, "guess": each.guess}
+    if each.options:
+        fields["options"] = list(map(dataclasses.asdict, each.options))
     return {
         **fields,
         **{name: scores and dataclasses.asdict(scores) for name, scores in scored.items()},

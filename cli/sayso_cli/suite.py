@@ -26,8 +26,8 @@ def build(
         Path | None,
         typer.Option(
             "--question",
-            help="A JSON file of questions. Without it, each --label makes a choice among that column's labels. "
-            "With neither, DATA holds logged requests.",
+            help="A JSON file of questions. Without it, each --label makes a choice among that column's labels, "
+            "or a set if some row has several. With neither, DATA holds logged requests.",
             metavar="FILE",
         ),
     ] = None,
@@ -38,6 +38,9 @@ def build(
             help="The column of right answers. For one of several questions in a file, write QUESTION=COLUMN.",
             show_default="label, or each question's name",
         ),
+    ] = None,
+    separator: Annotated[
+        str | None, typer.Option(help="What stands between a set's labels in a cell, such as '|'.", metavar="TEXT")
     ] = None,
     split: Annotated[
         str | None, typer.Option(help="A column that says train or test, in place of --fit-share.", metavar="COLUMN")

@@ -15,6 +15,7 @@ from sayso.data.identity import Identity
 from sayso.data.jobs import Body, PinnedDecider, decide_rows, probabilities
 from sayso.data.store import open_store
 from sayso.data.suites.suite import Case, Part, Suite
+from sayso.data.tables.cells import Label
 from sayso.errors import DataError, SaysoError
 from sayso.runtime.calibration.file import Asked
 
@@ -44,7 +45,8 @@ class AnswerRecord(documents.Record):
     question: str
     question_sha256: str
     type: Kind
-    label: str | None
+    # From version 3, a set's is a list.
+    label: Label | None
     # They are in the order of the options, or None if the row failed.
     probabilities: dict[str, float] | None
     # llama-server left some of its labels out.

@@ -9,6 +9,7 @@ from scipy import stats
 from sayso.core.decision import is_made_up
 from sayso.data.run import AnswerRecord, Run
 from sayso.data.suites.suite import Part
+from sayso.data.tables.cells import Label, members
 from sayso.errors import DataError
 from sayso.fitting import scores
 from sayso.fitting.scores import Column, Graded
@@ -76,7 +77,7 @@ def compare(a: Run, b: Run, part: str, threshold: float | None) -> Comparison:
         failed_in_b=sum(not y.probabilities for _, y in pairs),
         failed_only_in_b=sum(bool(x.probabilities) and not y.probabilities for x, y in pairs),
         fit_rows=sum("fit" in parts[key] for key in chosen),
-        agreement=sum(scores.likeliest(p) == scores.likeliest(q) for p, q in both) / len(pairs),
+        agreement=sum(scores.likeliest(x) == scores.likeliest(y) for x, y in pairs if x.probabilities) / len(pairs),
         threshold=threshold,
         flips=sum(_decision(x, threshold) != _decision(y, threshold) for x, y in pairs),
         largest_gap=max(gaps, default=None),
@@ -111,15 +112,15 @@ def _with_one_label(a: AnswerRecord, b: AnswerRecord) -> tuple[AnswerRecord, Ans
     return a.model_copy(update=update), b.model_copy(update=update)
 
 
-def _decision(answer: AnswerRecord, threshold: float | None) -> bool | str | tuple[()] | None:
-    """A noul is yes from the threshold up. Another question's likeliest option counts only from there."""
+def _decision(answer: AnswerRecord, threshold: float | None) -> bool | Label | None:
+    """A noul is yes from the threshold up. Another question's likeliest answer counts only from there."""
     if not (p := answer.probabilities):
         return None
     if threshold is None:
-        return scores.likeliest(p)
+        return scores.likeliest(answer)
     if answer.type == "noul":
         return p["true"] >= threshold
-    return scores.likeliest(p) if max(p.values()) >= threshold else ()
+    return scores.likeliest(answer) if scores.top_of(answer) >= threshold else False
 
 
 def _measures(pairs: list[tuple[AnswerRecord, AnswerRecord]]) -> dict[str, Difference]:
@@ -128,12 +129,17 @@ def _measures(pairs: list[tuple[AnswerRecord, AnswerRecord]]) -> dict[str, Diffe
     right = numpy.array([[_decision(answer, None) == answer.label for answer in pair] for pair in pairs], dtype=float)
     measures = {"accuracy": _paired(*right.T)}
     # A run that lacks a label's option is wrong there, and gave it no probability to score.
-    if both := [pair for pair in pairs if all(answer.label in (answer.probabilities or ()) for answer in pair)]:
+    if both := [pair for pair in pairs if all(map(_can_be_graded, pair))]:
         a, b = (Graded.of(side) for side in zip(*both, strict=True))
         measures["log_loss"] = _paired(a.log_loss, b.log_loss)
         measures["brier_score"] = _paired(a.brier, b.brier)
         measures["calibration_error"] = _resampled(a, b)
     return measures
+
+
+def _can_be_graded(answer: AnswerRecord) -> bool:
+    p = answer.probabilities
+    return bool(p and answer.label is not None and p.keys() >= set(members(answer.label)))
 
 
 def _paired(a: Column, b: Column) -> Difference:

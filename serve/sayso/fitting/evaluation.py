@@ -16,7 +16,7 @@ from sayso.data.suites.suite import Suite, as_suite
 from sayso.errors import SettingsError
 from sayso.fitting.display import Block, Shown
 from sayso.fitting.scores import unseen_part, wrong_answers
-from sayso.fitting.summary import MOST_WRONG_ROWS, Summary, by_question, table
+from sayso.fitting.summary import MOST_WRONG_ROWS, Summary, about_sets, by_question, table
 from sayso.fitting.thresholds import DEFAULT_RISK, Promise
 
 REPORT, SCORES = "report.html", "scores.json"
@@ -44,6 +44,7 @@ class Report(Shown):
         yield table(self.summary.parts)
         if len(shown := self.summary.questions[:_QUESTIONS_SHOWN]) > 1:
             yield by_question(shown)
+        yield from (f"{q.question}: {about_sets(q.scores, q.options)}" for q in shown if q.scores.micro_f1 is not None)
         yield from (question.advice(self.summary.promise) for question in shown)
         suites = {fit.get("suite_sha256") for fit in self.run.header.target.fits} - {None}
         if shown and suites - {self.summary.suite_sha256}:

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy
 
 from sayso.core import documents
-from sayso.core.decision import is_made_up
+from sayso.core.decision import Kind, is_made_up
 from sayso.data.run import AnswerRecord, RowRecord, Run
+from sayso.data.tables.cells import members
 from sayso.errors import DataError
 from sayso.fitting import scores, temperatures
 from sayso.fitting.fit_file import MODEL_FIELDS
-from sayso.fitting.rows import Example, Rows, TrainingSet, check_rows, without_copies
+from sayso.fitting.rows import Example, Members, Rows, TrainingSet, check_rows, without_copies
 from sayso.fitting.scores import Column
 from sayso.runtime.calibration.file import Fit, joint_context, joint_question_hash
 
@@ -61,17 +62,22 @@ def training_sets(
 def once(answers: Sequence[RunAnswer], *, by_answers: bool) -> list[Example]:
     """Returns an example for each state and question. Its position is that of its answer."""
     examples = [
-        Example(at, row.part, row.index, _state(row, run, by_answers=by_answers), str(a.label), a.question_sha256)
+        Example(at, row.part, row.index, _state(row, run, by_answers=by_answers), a.label, a.question_sha256)
         for at, (a, row, run) in enumerate(answers)
+        if a.label is not None
     ]
     return without_copies(examples)
 
 
 def _training_set(name: str | None, digest: str | None, answers: list[RunAnswer], kept: list[Example]) -> TrainingSet:
     options = [list(answer.record.probabilities or ()) for answer in answers]
-    # A label is a position among its own question's options. A row that failed has none.
-    fit, test = Rows.parts(kept, lambda each: options[each.position].index(each.label) if options[each.position] else 0)
     first, _, run = next(answer for answer in answers if answer.record.probabilities)
+
+    def label_of(each: Example) -> Members:
+        """A label is placed among its own question's options. A row that failed has none."""
+        return tuple(map(own.index, members(each.label))) if (own := options[each.position]) else (0,)
+
+    fit, test = Rows.parts(kept, label_of, max(map(len, options)) if first.type == "set" else 0)
     suites = sorted({answer.run.header.suite_sha256 for answer in answers})
     blank = Fit(
         type=first.type,
@@ -136,11 +142,17 @@ def _logprobs(answers: Sequence[RunAnswer]) -> Column:
     return logprobs
 
 
+def logprobs_of(kind: Kind, probabilities: Sequence[float]) -> Column:
+    """Returns what a temperature divides. For a set, that is each option's log-odds."""
+    # A no is computed as 1 minus its yes, so it cannot resolve anything smaller than this.
+    p, least_no = numpy.array(probabilities), scores.EPSILON / 2
+    logprobs: Column = numpy.log(p.clip(min=least_no if kind == "noul" else sys.float_info.min))
+    return logprobs - numpy.log((1 - p).clip(min=least_no)) if kind == "set" else logprobs
+
+
 def _own_logprobs(answer: AnswerRecord, run: Run) -> Column:
     """Returns what the model would have answered without the fit that was served."""
-    # A noul's no is computed as 1 minus its yes, so it cannot resolve anything smaller than this.
-    least = scores.EPSILON / 2 if answer.type == "noul" else sys.float_info.min
-    logprobs: Column = numpy.log(numpy.maximum(list((answer.probabilities or {}).values()), least))
+    logprobs = logprobs_of(answer.type, list((answer.probabilities or {}).values()))
     if not answer.fit:
         return logprobs
     fits = (fit for fit in run.header.target.fits if fit["name"] == answer.fit)

@@ -1,7 +1,6 @@
 """Makes training sets for a head from a suite's labels and a model's features."""
 
 import itertools
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,14 +11,16 @@ from typing import Any, Self
 import numpy
 from scipy.sparse import csr_array
 
-from sayso.core.decision import Question
+from sayso.core.decision import MAX_OPTIONS, Question
 from sayso.data.jobs import PinnedDecider, read_features
 from sayso.data.run import FEWEST_ROWS, ask_cases
 from sayso.data.suites.suite import Case, Suite
+from sayso.data.tables.cells import Label, members
 from sayso.errors import DataError
 from sayso.fitting import heads
 from sayso.fitting.cascade import Entry
 from sayso.fitting.display import listed
+from sayso.fitting.from_runs import logprobs_of
 from sayso.fitting.rows import Example, Rows, TrainingSet, check_rows, without_copies
 from sayso.runtime.calibration.file import Asked, Fit
 from sayso.runtime.calibration.fits import sorted_text
@@ -93,10 +94,13 @@ class Learnable:
         for reason, _ in Counter(failures).most_common(1):
             warnings.append(f"{len(failures):,} rows could not be read. The commonest reason: {reason}")
         for each in (each.reading(features.matrix, features.failures) for each in self.sets):
-            check_rows(str(each.blank.question), each.fit.usable().labels.tolist())
-            is_askable = (
-                each.blank.type in provenance["supported_types"] and len(each.options) <= provenance["max_options"]
+            check_rows(str(each.blank.question), each.fit.usable().members())
+            types, most = provenance["supported_types"], provenance["max_options"]
+            # A set is asked as a noul for each option.
+            kind, most = (
+                ("noul", MAX_OPTIONS) if each.blank.type == "set" and "noul" in types else (each.blank.type, most)
             )
+            is_askable = kind in types and len(each.options) <= most
             # A suite's order is random, so its first rows are a fair sample.
             asked = each.test.take(numpy.arange(len(each.test))[: sample if is_askable else 0])
             sets.append(replace(each, before=self._unlearned(pinned, each, asked, warnings)) if asked else each)
@@ -110,9 +114,11 @@ class Learnable:
         if not any(answers):
             warnings.append(f"For {question.name}, there is no unlearned score to compare with. {records[0].error}")
             return None
-        logprobs = numpy.log([[max(p[option], sys.float_info.min) for option in rows.options] for p in answers if p])
+        logprobs = numpy.array(
+            [logprobs_of(question.kind, [p[option] for option in rows.options]) for p in answers if p]
+        )
         answered = asked.take(numpy.array(list(map(bool, answers))))
-        return Rows.of(logprobs, dict(enumerate(answered.labels)), list(answered.states))
+        return replace(answered, inputs=logprobs, positions=numpy.arange(len(answered)), failures=())
 
     def _cases(self, question: Question, rows: Rows) -> Iterator[Case]:
         """Yields each of the rows with only this question."""
@@ -130,7 +136,7 @@ def _examples(suite: Suite, teaching: Teaching | None) -> list[tuple[Question, l
     found = defaultdict[str, list[Example]](list)
     for at, case in enumerate(suite.cases()):
         state, taught = case.state_sha256, teaching.answers[at] if teaching else {}
-        labels = {name: next(iter(shares)) for name, shares in taught.items()} if teaching else case.labels
+        labels: dict[str, Label] = {name: next(iter(p)) for name, p in taught.items()} if teaching else case.labels
         for question in (question for question in case.questions if question.name in labels):
             if question.sha256 not in by_hash:
                 by_hash[question.sha256] = by_text.setdefault(sorted_text(question), question)
@@ -161,7 +167,8 @@ def _with_names(names: Rows, blank: Fit, rows: Rows) -> tuple[Fit, dict[str, flo
 def _training_set(suite: Suite, question: Question, examples: list[Example], named: dict[int, int]) -> TrainingSet:
     """`named` has the option of each of the question's texts, by the text's position."""
     options = {option: at for at, option in enumerate(question.options)}
-    fit, test = Rows.parts(examples, lambda each: options[each.label])
+    set_width = len(options) if question.kind == "set" else 0
+    fit, test = Rows.parts(examples, lambda each: tuple(options[name] for name in members(each.label)), set_width)
     blank = Fit(
         type=question.kind,
         question=question.name,
@@ -171,7 +178,8 @@ def _training_set(suite: Suite, question: Question, examples: list[Example], nam
         asked=Asked(instructions=question.instructions, options=question.options),
         suite_sha256=suite.manifest.suite_sha256,
     )
-    names = replace(Rows.of(fit.inputs, named, dict.fromkeys(named, "")), may_be_held_out=numpy.zeros(len(named), bool))
+    names = Rows.of(fit.inputs, named, dict.fromkeys(named, ""), set_width)
+    names = replace(names, may_be_held_out=numpy.zeros(len(named), bool))
     return TrainingSet(blank, list(options), partial(_with_names, names), fit, test, suite.has_own_split)
 
 

@@ -11,7 +11,7 @@ import numpy
 from scipy.optimize import minimize_scalar
 from threadpoolctl import threadpool_limits
 
-from sayso.fitting import logistic
+from sayso.fitting import logistic, temperatures
 from sayso.fitting.rows import FOLDS, MAX_TEMPERATURE, MIN_TEMPERATURE, Rows, smoothing
 from sayso.fitting.scores import Indices
 from sayso.runtime.calibration.file import Fit, Head, Matrix
@@ -20,7 +20,7 @@ from sayso.runtime.engines import hardware
 # No further fold is held out once there are so many held-out rows. A temperature needs more of them than a penalty.
 _ROWS_FOR_PENALTY, _ROWS_FOR_TEMPERATURE = 1000, 2000
 # So many held-out logits are kept in memory at most.
-_MOST_LOGITS = 2**25
+_MOST_LOGITS, _MOST_SET_LOGITS = 2**25, 2**20
 # The work grows with rows times options, so the penalty is chosen on the rows of so many options at most.
 _MOST_SEARCHED_OPTIONS = 256
 # These are tried in order until the held-out loss no longer falls. Each is 1 / C in scikit-learn's terms.
@@ -64,9 +64,11 @@ class _Trial:
     whitening: float
     # These were fitted without each fold in turn.
     weights: list[Matrix]
+    accuracy: float
     loss: float
     temperature: float
-    accuracy: float
+    # For a set: what is added to every option's log-odds, after the temperature.
+    shift: float = 0.0
 
 
 class _Folds:
@@ -76,11 +78,13 @@ class _Folds:
         self._rows, self._options, self._axes, self._threads = rows, options, axes, threads
         self._folds, size = [fold for fold in rows.folds() if len(fold)], max(512, min(4096, _BLOCK_LOGITS // options))
         groups = (_pieces(group, size) for group in (*self._folds, numpy.flatnonzero(~rows.may_be_held_out)))
-        self._groups = [[(self._block(rows.take(at)), rows.labels[at]) for at in pieces] for pieces in groups]
+        self._groups = [[(self._block(some := rows.take(at)), some) for at in pieces] for pieces in groups]
 
     def _block(self, rows: Rows) -> logistic.Block:
         rotated = (rows.inputs[rows.positions] - self._axes.centre) @ self._axes.transform
-        return logistic.Block(numpy.pad(rotated, [(0, 0), (0, 1)], constant_values=1), rows.targets())
+        return logistic.Block(
+            numpy.pad(rotated, [(0, 0), (0, 1)], constant_values=1), rows.targets(), rows.sets is not None
+        )
 
     def solve(self, penalty: float, whitening: float, start: Matrix, without: int | None = None) -> Matrix:
         blocks = [block for at, group in enumerate(self._groups) if at != without for block, _ in group]
@@ -92,11 +96,18 @@ class _Folds:
         zeros = numpy.zeros((len(self._axes.variances), self._options), numpy.float32)
         folds = range(min(math.ceil(enough / len(self._folds[0])), len(self._folds)))
         found = [self.solve(penalty, whitening, starts[at] if at < len(starts) else zeros, at) for at in folds]
-        held_out = [(block, labels, found[at]) for at in folds for block, labels in self._groups[at]]
-        held_out = held_out[:: math.ceil(sum(len(labels) for _, labels, _ in held_out) * self._options / _MOST_LOGITS)]
-        pieces = [(block.inputs @ weights, labels) for block, labels, weights in held_out]
+        held_out = [(block, rows, found[at]) for at in folds for block, rows in self._groups[at]]
+        most = _MOST_LOGITS if self._rows.sets is None else _MOST_SET_LOGITS
+        held_out = held_out[:: math.ceil(sum(len(rows) for _, rows, _ in held_out) * self._options / most)]
+        if self._rows.sets is not None:
+            odds = numpy.vstack([block.inputs @ weights for block, _, weights in held_out], dtype=float)
+            wanted = numpy.vstack([block.targets.toarray() for block, _, _ in held_out]) > 0
+            loss, temperature, [shift] = temperatures.of_sets(odds, wanted, numpy.ones((1, self._options)))
+            right = ((odds / temperature + shift > 0) == wanted).all(axis=1)
+            return _Trial(penalty, whitening, found, float(right.mean()), loss, temperature, shift)
+        pieces = [(block.inputs @ weights, rows.labels) for block, rows, weights in held_out]
         accuracy = numpy.concatenate([logits.argmax(axis=1) == labels for logits, labels in pieces]).mean()
-        return _Trial(penalty, whitening, found, *_best_temperature(pieces), float(accuracy))
+        return _Trial(penalty, whitening, found, float(accuracy), *_best_temperature(pieces))
 
     def best(self) -> _Trial:
         best = self._search(0.0, math.inf, ())
@@ -124,14 +135,14 @@ def fit(blank: Fit, rows: Rows) -> tuple[Fit, dict[str, float]]:
     options = len(blank.as_question().options)
     with _threads() as threads:
         every = _Folds(rows, options, axes := _principal_axes(rows), threads)
-        if options <= _MOST_SEARCHED_OPTIONS:
+        if options <= _MOST_SEARCHED_OPTIONS or rows.sets is not None:
             best = every.best()
             best = every.attempt(best.penalty, best.whitening, _ROWS_FOR_TEMPERATURE, best.weights)
         else:
-            best = _Folds(some := of_some_options(rows), some.labels.max() + 1, axes, threads).best()
+            best = _Folds(some := of_some_options(rows), some.width, axes, threads).best()
             best = every.attempt(best.penalty, best.whitening, _ROWS_FOR_PENALTY, ())
         final = every.solve(best.penalty, best.whitening, numpy.mean(best.weights, axis=0))
-    head = Head.rounded((axes.transform @ final[:-1]).T, final[-1], axes.centre)
+    head = Head.rounded((axes.transform @ final[:-1]).T, final[-1] + best.shift * best.temperature, axes.centre)
     made = blank.model_copy(update={"head": head, "temperature": best.temperature})
     return made, {"penalty": best.penalty, "whitening": best.whitening}
 
@@ -139,12 +150,14 @@ def fit(blank: Fit, rows: Rows) -> tuple[Fit, dict[str, float]]:
 def held_out_accuracy(rows: Rows) -> float:
     """Cross-validates at a middling penalty, which is enough to compare two readings of the same rows."""
     with _threads() as threads:
-        folds = _Folds(rows, rows.labels.max() + 1, _principal_axes(rows), threads)
+        folds = _Folds(rows, rows.width, _principal_axes(rows), threads)
         return folds.attempt(_MIDDLING_PENALTY, 0.0, len(rows), ()).accuracy
 
 
 def of_some_options(rows: Rows) -> Rows:
-    """Returns the rows of as many options as a search can afford, with the labels numbered anew."""
+    """Returns the rows of as many options as a search can afford, with the labels numbered anew. A set keeps all."""
+    if rows.sets is not None:
+        return rows
     options = numpy.random.default_rng(0).permutation(numpy.unique(rows.labels[rows.may_be_held_out]))
     kept = rows.take(numpy.isin(rows.labels, options[:_MOST_SEARCHED_OPTIONS]))
     return replace(kept, labels=numpy.unique(kept.labels, return_inverse=True)[1], taught=None)

@@ -11,6 +11,7 @@ from functools import partial
 
 import numpy
 from scipy.sparse import coo_array
+from scipy.special import expit
 
 from sayso.runtime.calibration.file import Matrix
 from sayso.runtime.engines import hardware
@@ -35,6 +36,8 @@ class Block:
     inputs: Matrix
     # Each row's wanted probabilities.
     targets: coo_array
+    # Each option of a set is a regression of its own, and all of them are solved at once.
+    is_set: bool = False
 
 
 def solve(blocks: Sequence[Block], variances: Matrix, penalties: Matrix, start: Matrix, threads: Executor) -> Matrix:
@@ -89,11 +92,15 @@ def _log_loss(weights: Matrix, blocks: Sequence[Block]) -> tuple[float, Matrix, 
     total, gradient, doubt = 0.0, numpy.zeros_like(weights), numpy.zeros_like(weights[0])
     for block in blocks:
         logits, places, wanted = block.inputs @ weights, block.targets.coords, block.targets.data
-        logits -= logits.max(axis=1, keepdims=True)
-        total -= float(logits[places] @ wanted)
-        p = numpy.exp(logits.clip(min=LEAST_LOGIT, out=logits), out=logits)
-        total += float(numpy.log(sums := p.sum(axis=1, keepdims=True)).sum())
-        p /= sums
+        if block.is_set:
+            total += float(numpy.logaddexp(0, logits).sum(dtype=float) - logits[places] @ wanted)
+            p = expit(logits.clip(min=LEAST_LOGIT, out=logits), out=logits)
+        else:
+            logits -= logits.max(axis=1, keepdims=True)
+            total -= float(logits[places] @ wanted)
+            p = numpy.exp(logits.clip(min=LEAST_LOGIT, out=logits), out=logits)
+            total += float(numpy.log(sums := p.sum(axis=1, keepdims=True)).sum())
+            p /= sums
         doubt += (p.sum(axis=0) - numpy.einsum("ij,ij->j", p, p)).clip(min=0)
         p[places] -= wanted
         gradient += block.inputs.T @ p

@@ -1,5 +1,6 @@
 """How a fit is made, given its threshold and judged. `fit` has the steps, which are the same for both estimators."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
@@ -7,10 +8,11 @@ import numpy
 from scipy.stats import binom, sem
 
 from sayso.fitting import gates, roles, scores
+from sayso.fitting.display import listed
 from sayso.fitting.replacement import Candidate
 from sayso.fitting.roles import Roles
 from sayso.fitting.rows import UNFITTED, Rows, TrainingSet
-from sayso.fitting.scores import Scores
+from sayso.fitting.scores import OptionScores, Scores
 from sayso.fitting.thresholds import Cut, Promise
 from sayso.runtime.calibration.file import Fit, HeldOutScores
 from sayso.runtime.calibration.seen import SeenStates
@@ -32,6 +34,8 @@ class Fitted(Candidate):
     sample_before: Scores | None
     # For a head: what the rows score if each gets the labels' shares among them. No blind guess does better.
     guess: Scores | None
+    # For one set: each option's scores.
+    options: list[OptionScores]
 
 
 def fit(rows: TrainingSet, promise: Promise | None) -> Fitted:
@@ -54,7 +58,7 @@ def fit(rows: TrainingSet, promise: Promise | None) -> Fitted:
     # 4. Score the fit on the rows that chose nothing, beside the model without it and beside a blind guess.
     test, held_out = given.scored.score(made), given.choosing + given.scored.usable()
     before = rows.before and rows.before.where(set(given.scored.states).__contains__)
-    counts = numpy.bincount(given.learned.labels, minlength=len(rows.options))
+    counts, is_one_set = given.learned.counts(len(rows.options)), made.type == "set" and made.question is not None
     return Fitted(
         _with_history(made, rows, given.learned, test),
         held_out,
@@ -67,6 +71,7 @@ def fit(rows: TrainingSet, promise: Promise | None) -> Fitted:
         sample=_sample(rows, before).score(made) if before else None,
         sample_before=before.score(UNFITTED) if before else None,
         guess=_blind_guess(given.scored, len(rows.options)).score(UNFITTED) if made.head else None,
+        options=given.scored.usable().by_option(made, rows.options) if is_one_set else [],
     )
 
 
@@ -74,13 +79,14 @@ def _choose(promise: Promise, choosing: Rows, made: Fit, rows: TrainingSet) -> C
     familiar = choosing.take(choosing.familiar(made))
     graded = familiar.grade(made)
     # Where one label has nearly all rows, always to answer with it would keep the promise, and decide nothing.
-    shares = numpy.bincount(rows.fit.labels, minlength=len(rows.options)) / len(rows.fit)
-    is_rare = familiar.labels != (commonest := int(shares.argmax()))
-    count, found = int(is_rare.sum()), int(graded.right[is_rare].sum())
-    if not found or binom.sf(found - 1, count, shares[familiar.labels[is_rare]].mean()) > _LUCK:
+    [(commonest, _)] = (counts := Counter(sorted(rows.fit.members()))).most_common(1)
+    rare = {at: counts[label] / len(rows.fit) for at, label in enumerate(familiar.members()) if label != commonest}
+    count, found = len(rare), int(graded.right[list(rare)].sum())
+    if not found or binom.sf(found - 1, count, sum(rare.values()) / count) > _LUCK:
+        label = listed(rows.options[at] for at in commonest) or "empty"
         return Cut(
             reason=f"The fit is right on {found:,} of the {count:,} held-out rows whose label is not "
-            f"{rows.options[commonest]!r}, which is no better than a blind guess. Add rows with the other labels"
+            f"{label}, which is no better than a blind guess. Add rows with the other labels"
         )
     return promise.choose(graded.top, graded.right)
 
@@ -91,7 +97,9 @@ def _sample(rows: TrainingSet, before: Rows) -> Rows:
 
 def _blind_guess(rows: Rows, options: int) -> Rows:
     """Returns the rows, each with the logprobs of the labels' shares among them."""
-    logprobs = numpy.log(numpy.bincount(rows.usable().labels, minlength=options) + scores.EPSILON)
+    logprobs = numpy.log((counts := rows.usable().counts(options)) + scores.EPSILON)
+    if rows.sets is not None:
+        logprobs -= numpy.log(len(rows.usable()) - counts + scores.EPSILON)
     return replace(rows, inputs=numpy.broadcast_to(logprobs, (len(rows.inputs), options)))
 
 

@@ -23,7 +23,7 @@ from sayso.fitting.evaluation import Report
 from sayso.fitting.from_suite import Learnable
 from sayso.fitting.method import Fitted
 from sayso.fitting.rows import MAX_TEMPERATURE, TrainingSet
-from sayso.fitting.summary import rounded_up, table
+from sayso.fitting.summary import about_sets, rounded_up, table
 from sayso.fitting.thresholds import DEFAULT_RISK, Promise
 from sayso.operation.settings import ModelSettings
 from sayso.runtime.decider import Decider
@@ -129,6 +129,8 @@ def learn(
     else:
         teaching.refuse_reading(f"there is no {argument('teacher')}", questions=questions, **reading)
         found = Learnable.of(as_suite(suite))
+    if tune and (name := next((each.blank.question for each in found.sets if each.blank.type == "set"), None)):
+        raise SettingsError(f"{argument('tune')} cannot train on a set such as {name!r}, so learn without it.")
     tuning_note = precision_note = None
     if tune and tunable:
         model, tuning_note = tuning.tune(found, tunable, Path(tune), promise, kept, progress)
@@ -245,6 +247,8 @@ def _scores(each: Fitted) -> Iterator[Block]:
     if each.test.rows:
         cells = table({heading: column for heading, column in columns.items() if column})
         yield [[_AS_AGREEMENT.get(name, name), *rest] for name, *rest in cells] if fit.teacher else cells
+        if each.options and each.test.micro_f1 is not None:
+            yield about_sets(each.test, each.options)
     elif each.roles.test_share:
         yield "Every test row was needed to choose the threshold, so none is left to score the fit."
     else:
@@ -257,7 +261,8 @@ def _threshold(each: Fitted, promise: Promise) -> Iterator[str]:
         yield f"Answers will have no x_act, because the rows cannot promise {promised}. {each.why_no_threshold}."
         return
     familiar = ", for a state that is like the fit's rows" if each.fit.gate else ""
-    yield f"x_act is true from a top probability of {rounded_up(each.fit.threshold.top)}{familiar}: {promised}."
+    whole = " for the whole set" if each.fit.type == "set" else ""
+    yield f"x_act is true from a top probability of {rounded_up(each.fit.threshold.top)}{whole}{familiar}: {promised}."
     yield f"{len(each.roles.choosing):,} rows chose that threshold, and were neither fitted on nor scored."
     if each.fit.teacher:
         judged, which = (each.roles.scored, "test rows") if each.roles.scored else (each.roles.choosing, "rows")

@@ -70,6 +70,9 @@ def harm_by_name(new: Candidate, old: Fit) -> str | None:
     """A new wording replaces nothing, but takes the clients that ask by name. This says what they would lose."""
     if loss := _loss_of_promise(new, old):
         return loss
+    # One stray row with several labels makes a column a set.
+    if new.fit.type != old.type and "set" in (new.fit.type, old.type):
+        return f"It is a {new.fit.type} and the old one is a {old.type}, so its answers have other fields."
     if not (old.asked and new.fit.asked and new.fit.type == old.type):
         return None
     if lost := [option for option in old.asked.options if option not in new.fit.asked.options]:
@@ -77,7 +80,8 @@ def harm_by_name(new: Candidate, old: Fit) -> str | None:
     if not (new.held_out and new.fit.head and old.head and old.seen):
         return None
     is_old_option = numpy.array([option in old.asked.options for option in new.fit.asked.options])
-    rows = new.held_out.take(is_old_option[new.held_out.labels] & old.seen.lacks(new.held_out.states))
+    is_old_label = numpy.array([is_old_option[list(label)].all() for label in new.held_out.members()])
+    rows = new.held_out.take(is_old_label & old.seen.lacks(new.held_out.states))
     if len(rows) < FEWEST_COMPARED:
         return None
     ours, theirs = rows.grade(new.fit).right, _in_order_of(old, new.fit, rows).grade(old).right
@@ -164,5 +168,8 @@ def _in_order_of(old: Fit, new: Fit, rows: Rows) -> Rows:
     """Two heads may have their options in different orders. The rows' labels must be among the old one's."""
     if not (old.asked and new.asked):
         return rows
+    if rows.sets is not None:
+        columns = {option: at for at, option in enumerate(new.asked.options)}
+        return dataclasses.replace(rows, sets=rows.sets[:, [columns[option] for option in old.asked.options]])
     positions = {option: at for at, option in enumerate(old.asked.options)}
     return dataclasses.replace(rows, labels=numpy.array([positions.get(o, -1) for o in new.asked.options])[rows.labels])

@@ -12,6 +12,7 @@ from matplotlib.ticker import PercentFormatter
 
 from sayso.core.decision import Content, as_text
 from sayso.data.run import Run
+from sayso.data.tables.cells import shown
 from sayso.fitting import scores
 from sayso.fitting.scores import Graded
 from sayso.fitting.summary import MOST_WRONG_ROWS, Summary, by_question, table
@@ -40,6 +41,8 @@ def page(run: Run, summary: Summary, texts: dict[int, Content], levels: dict[str
         most_characters=MOST_CHARACTERS,
         names=_option_names(run, levels),
         likeliest=scores.likeliest,
+        top_of=scores.top_of,
+        shown=shown,
     ).encode(errors="backslashreplace")
 
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy
 
-from sayso.fitting.rows import Mask, Rows, TrainingSet
+from sayso.fitting.rows import Rows, TrainingSet
+from sayso.fitting.scores import Mask
 from sayso.fitting.thresholds import Promise, is_in_share
 
 # Rows that would hold so many errors at `max_error` measure it well. Further rows do more good in the estimator.

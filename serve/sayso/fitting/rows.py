@@ -7,13 +7,14 @@ from typing import NamedTuple, Self
 import numpy
 from numpy.typing import NDArray
 from scipy.sparse import coo_array, csr_array
-from scipy.special import softmax
+from scipy.special import expit, softmax
 
 from sayso.data.run import FEWEST_ROWS
 from sayso.data.suites.suite import Part
+from sayso.data.tables.cells import Label
 from sayso.errors import DataError
 from sayso.fitting import scores
-from sayso.fitting.scores import Column, Graded, Indices, Scores
+from sayso.fitting.scores import Column, Graded, Indices, Mask, OptionScores, Scores
 from sayso.runtime.calibration.file import Fit, Matrix
 
 MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 100.0
@@ -21,9 +22,10 @@ FOLDS = 5
 # It leaves logprobs as they are.
 UNFITTED = Fit(type="choice", temperature=1, rows=0)
 _ROWS_AT_ONCE = 1024
-_COLUMNS = ("positions", "labels", "states", "may_be_held_out")
+_COLUMNS = ("positions", "labels", "states", "may_be_held_out", "sets")
 
-Mask = NDArray[numpy.bool]
+# A label, as the positions of the options that it names. Only a set's may have none, or several.
+Members = tuple[int, ...]
 
 
 class Example(NamedTuple):
@@ -35,7 +37,7 @@ class Example(NamedTuple):
     # This is its position in the suite's sources.
     place: int
     state: str
-    label: str
+    label: Label
     # Where the examples are of several questions, it is the hash of this one's.
     question: str = ""
     # A teacher's probabilities, if that is where the label is from.
@@ -75,7 +77,7 @@ class Rows:
     # A row for each state: its features, or its logprobs. An option that a row's question lacks has -inf.
     inputs: Matrix | Column
     positions: Indices
-    # Each row's label, as its position among the options.
+    # Each row's label, as its position among the options. For a set it is the rarest option, and only groups the rows.
     labels: Indices
     # The hash of each row's state.
     states: NDArray[numpy.object_]
@@ -85,30 +87,65 @@ class Rows:
     failures: Collection[int] = ()
     # For each position: a teacher's probabilities, of which the label is the likeliest.
     taught: csr_array | None = None
+    # For a set: whether each row's label has each option. Logprobs are then each option's own log-odds.
+    sets: Mask | None = None
 
     @classmethod
-    def of(cls, inputs: Matrix | Column, labels: Mapping[int, int], states: Sequence[str] | Mapping[int, str]) -> Self:
-        """`labels` are by position in `inputs` and `states`."""
-        positions, wanted = numpy.array(list(labels.items()), numpy.intp).reshape(-1, 2).T
-        hashes = numpy.array([states[row] for row in labels], object)
-        return cls(inputs, positions, wanted, hashes, numpy.ones(len(labels), bool))
+    def of(
+        cls,
+        inputs: Matrix | Column,
+        labels: Mapping[int, int | Members],
+        states: Sequence[str] | Mapping[int, str],
+        set_width: int = 0,
+    ) -> Self:
+        """`labels` are by position in `inputs` and `states`. `set_width` is the number of options, if they are sets."""
+        positions, hashes = numpy.array(list(labels), numpy.intp), numpy.array([states[row] for row in labels], object)
+        if not set_width:
+            wanted = numpy.array(list(labels.values()), numpy.intp).reshape(-1)
+            return cls(inputs, positions, wanted, hashes, numpy.ones(len(labels), bool))
+        sets = numpy.zeros((len(labels), set_width), bool)
+        for row, label in enumerate(labels.values()):
+            sets[row, label] = True
+        by_rarity = numpy.argsort(sets.sum(axis=0), kind="stable")
+        rarest = numpy.where(sets.any(axis=1), by_rarity[sets[:, by_rarity].argmax(axis=1)], set_width)
+        return cls(inputs, positions, rarest, hashes, numpy.ones(len(labels), bool), sets=sets)
 
     @classmethod
-    def parts(cls, examples: Sequence[Example], label_of: Callable[[Example], int]) -> list[Self]:
+    def parts(cls, examples: Sequence[Example], label_of: Callable[[Example], Members], set_width: int) -> list[Self]:
         """Returns the fit part and the test part, without inputs."""
         states = {each.position: each.state for each in examples}
         labels = ({each.position: label_of(each) for each in examples if each.part == part} for part in ("fit", "test"))
-        return [cls.of(numpy.empty(0), each, states) for each in labels]
+        return [cls.of(numpy.empty(0), each, states, set_width) for each in labels]
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def take(self, chosen: Indices | Mask) -> Self:
-        return replace(self, **{name: getattr(self, name)[chosen] for name in _COLUMNS})
+        return replace(self, **{name: getattr(self, name)[chosen] for name in self._columns})
 
     def __add__(self, other: Self) -> Self:
         """Both must have the same inputs."""
-        return replace(self, **{name: numpy.append(getattr(self, name), getattr(other, name)) for name in _COLUMNS})
+        joined = {name: numpy.concatenate([getattr(self, name), getattr(other, name)]) for name in self._columns}
+        return replace(self, **joined)
+
+    @property
+    def _columns(self) -> list[str]:
+        return [name for name in _COLUMNS if getattr(self, name) is not None]
+
+    @property
+    def width(self) -> int:
+        """The number of options that its labels need."""
+        return int(self.labels.max()) + 1 if self.sets is None else self.sets.shape[1]
+
+    def members(self) -> list[Members]:
+        """Returns each row's whole label."""
+        if self.sets is None:
+            return [(label,) for label in self.labels.tolist()]
+        return [tuple(numpy.flatnonzero(row).tolist()) for row in self.sets]
+
+    def counts(self, options: int) -> Indices:
+        """Returns how many rows' labels name each option."""
+        return numpy.bincount(self.labels, minlength=options) if self.sets is None else self.sets.sum(axis=0)
 
     def where(self, keeps: Callable[[str], bool]) -> Self:
         """Chooses by state."""
@@ -119,6 +156,8 @@ class Rows:
 
     def targets(self) -> coo_array:
         """Returns the probabilities that a head is to learn for each row."""
+        if self.sets is not None:
+            return coo_array(self.sets, dtype=numpy.float32)
         if self.taught is not None:
             return self.taught[self.positions].tocoo()
         return coo_array((numpy.ones(len(self), numpy.float32), (numpy.arange(len(self)), self.labels)))
@@ -139,13 +178,23 @@ class Rows:
 
     def grade(self, fit: Fit) -> Graded:
         """All of the rows must be usable."""
-        parts, familiar = [], self.familiar(fit)
+        parts = []
         for piece, logits in self._logits(fit):
-            p, acts = softmax(logits, axis=1), numpy.full(len(logits), numpy.nan)
-            if fit.threshold:
-                acts = (p.max(axis=1) >= fit.threshold.top) & familiar[piece]
-            parts.append(scores.grade(p, self.labels[piece], acts, numpy.isfinite(logits).sum(axis=1) == 2))
-        return Graded.joined(parts)
+            acts, is_binary = numpy.full(len(logits), numpy.nan), numpy.isfinite(logits).sum(axis=1) == 2
+            if self.sets is None:
+                parts.append(scores.grade(softmax(logits, axis=1), self.labels[piece], acts, is_binary))
+            else:
+                parts.append(scores.grade_sets(expit(logits), self.sets[piece], acts))
+        graded = Graded.joined(parts)
+        if not fit.threshold:
+            return graded
+        return replace(graded, acts=((graded.top >= fit.threshold.top) & self.familiar(fit)).astype(float))
+
+    def by_option(self, fit: Fit, options: Sequence[str]) -> list[OptionScores]:
+        """All of the rows must be usable, and of one set."""
+        names, given = numpy.array(options, object), (row > 0 for _, logits in self._logits(fit) for row in logits)
+        pairs = [(names[list(label)], names[answer]) for label, answer in zip(self.members(), given, strict=True)]
+        return scores.of_options(options, pairs)
 
     def score(self, fit: Fit) -> Scores:
         return scores.of_graded(self.usable().grade(fit), len(self), len(self) - len(self.usable()))

@@ -1,8 +1,8 @@
-"""Measures how good answers are. The *top probability* is that of an answer's likeliest option."""
+"""Measures how good answers are. The *top probability* is that of an answer's likeliest option, or of a whole set."""
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,7 +10,9 @@ import numpy
 from numpy.typing import NDArray
 from scipy.stats import binomtest
 
+from sayso.core.answers import chosen, top_probability
 from sayso.data.run import AnswerRecord, RowRecord, Run
+from sayso.data.tables.cells import Label, members
 
 BINS = 10
 # As in scikit-learn, so that a probability of 0 has a finite loss.
@@ -18,6 +20,7 @@ EPSILON = float(numpy.finfo(float).eps)
 
 Column = NDArray[numpy.float64]
 Indices = NDArray[numpy.intp]
+Mask = NDArray[numpy.bool]
 
 
 def answers_of(outcomes: Iterable[RowRecord], part: str = "all") -> list[AnswerRecord]:
@@ -30,8 +33,16 @@ def unseen_part(run: Run) -> str:
     return "test" if has_fits else "all"
 
 
-def likeliest(probabilities: dict[str, float]) -> str:
-    return max(probabilities, key=probabilities.__getitem__)
+def likeliest(answer: AnswerRecord) -> Label | None:
+    """Returns what was answered, in the form of a label. It is None if the row failed."""
+    if not (p := answer.probabilities):
+        return None
+    return tuple(sorted(chosen(p))) if answer.type == "set" else max(p, key=p.__getitem__)
+
+
+def top_of(answer: AnswerRecord) -> float:
+    """The row must not have failed."""
+    return top_probability(answer.type, list((answer.probabilities or {}).values()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,32 +55,48 @@ class Graded:
     brier: Column
     # This is `x_act`, or NaN for an answer without it.
     acts: Column
+    # For a set: the options that it rightly has, and those that it wrongly has or lacks. Other answers have 0.
+    hits: Column
+    mistakes: Column
 
     @classmethod
     def of(cls, answers: Iterable[AnswerRecord]) -> Self:
         graded = (answer for answer in answers if answer.label is not None and answer.probabilities)
         parts = []
-        for width, group in itertools.groupby(graded, lambda answer: len(answer.probabilities or ())):
+        for (kind, width), group in itertools.groupby(graded, lambda a: (a.type, len(a.probabilities or ()))):
             rows = [(answer.probabilities or {}, answer) for answer in group]
-            labels = numpy.array([list(p).index(answer.label or "") for p, answer in rows])
+            given = numpy.array([list(p.values()) for p, _ in rows])
             acts = numpy.array([answer.act for _, answer in rows], dtype=float)
-            parts.append(grade(numpy.array([list(p.values()) for p, _ in rows]), labels, acts, width == 2))
+            if kind == "set":
+                wanted = numpy.array([[option in (answer.label or ()) for option in p] for p, answer in rows])
+                parts.append(grade_sets(given, wanted, acts))
+            else:
+                labels = numpy.array([list(p).index(str(answer.label)) for p, answer in rows])
+                parts.append(grade(given, labels, acts, width == 2))
         return cls.joined(parts)
 
     @classmethod
     def joined(cls, parts: Sequence[Column]) -> Self:
-        """Each part is from `grade`."""
-        return cls(*numpy.concatenate([numpy.empty((5, 0)), *parts], axis=1))
+        """Each part is from `grade` or `grade_sets`."""
+        return cls(*numpy.concatenate([numpy.empty((7, 0)), *parts], axis=1))
 
 
-def grade(p: Column, labels: Indices, acts: Column, is_binary: bool | NDArray[numpy.bool]) -> Column:
+def grade(p: Column, labels: Indices, acts: Column, is_binary: bool | Mask) -> Column:
     """Returns the columns of `Graded`, for rows of probabilities and the position of each row's label among them."""
     given = p[numpy.arange(len(p)), labels]
     squares = (p**2).sum(axis=1) - given**2 + (1 - given) ** 2
     # With two options, the usual Brier score counts only one of them.
     brier = numpy.where(is_binary, squares / 2, squares)
     loss = -numpy.log(given.clip(EPSILON, 1 - EPSILON))
-    return numpy.array([p.max(axis=1), p.argmax(axis=1) == labels, loss, brier, acts], dtype=float)
+    return numpy.array([p.max(axis=1), p.argmax(axis=1) == labels, loss, brier, acts, *numpy.zeros((2, len(p)))], float)
+
+
+def grade_sets(p: Column, wanted: Mask, acts: Column) -> Column:
+    """A set is right only if each of its options is. Its log loss and Brier score are the sums of theirs."""
+    given, is_wrong = numpy.where(wanted, p, 1 - p), (p > 0.5) != wanted
+    top, loss = numpy.maximum(p, 1 - p).prod(axis=1), -numpy.log(given.clip(EPSILON, 1 - EPSILON))
+    loss, brier, hits, mistakes = (each.sum(axis=1) for each in (loss, (1 - given) ** 2, wanted & ~is_wrong, is_wrong))
+    return numpy.array([top, mistakes == 0, loss, brier, acts, hits, mistakes], float)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +119,8 @@ class Scores:
     # If the answers have `x_act`: the share of the rows where it is true, and the share of those that are wrong.
     acts_on: float | None = None
     wrong_when_acting: float | None = None
+    # For sets, whose accuracy is that of the whole: F1 over every option of every row.
+    micro_f1: float | None = None
 
     def is_worse_than(self, other: "Scores") -> bool:
         return (self.log_loss or 0) > (other.log_loss or 0)
@@ -106,6 +135,10 @@ class OptionScores:
     precision: float | None
     recall: float | None
 
+    @property
+    def f1(self) -> float:
+        return 2 / (1 / self.precision + 1 / self.recall) if self.precision and self.recall else 0.0
+
 
 def score(answers: Sequence[AnswerRecord]) -> Scores:
     """If some of the answers have labels, only those count."""
@@ -117,7 +150,7 @@ def score(answers: Sequence[AnswerRecord]) -> Scores:
 def of_graded(graded: Graded, count: int, failed: int) -> Scores:
     if not len(graded.top):
         return Scores(count, failed)
-    acting = graded.acts == 1
+    acting, hits, mistakes = graded.acts == 1, graded.hits.sum(), graded.mistakes.sum()
     return Scores(
         count,
         failed,
@@ -128,22 +161,28 @@ def of_graded(graded: Graded, count: int, failed: int) -> Scores:
         calibration_error(graded.top, graded.right),
         None if numpy.isnan(graded.acts).all() else float(acting.sum() / count),
         float(1 - graded.right[acting].mean()) if acting.any() else None,
+        float(2 * hits / (2 * hits + mistakes)) if hits or mistakes else None,
     )
 
 
 def by_option(answers: Sequence[AnswerRecord]) -> list[OptionScores]:
     """The answers are to one question. A row that failed lowers its label's recall."""
-    pairs = [(answer.label, likeliest(answer.probabilities) if answer.probabilities else None) for answer in answers]
-    labelled, chosen = map(Counter, zip(*pairs, strict=True))
-    right = Counter(label for label, given in pairs if label == given)
+    pairs = [[() if each is None else members(each) for each in (a.label, likeliest(a))] for a in answers]
+    return of_options(next((answer.probabilities for answer in answers if answer.probabilities), ()), pairs)
+
+
+def of_options(options: Iterable[str], pairs: Sequence[Sequence[Collection[str]]]) -> list[OptionScores]:
+    """Each pair has the options of a row's label, and those of its answer."""
+    labelled, answered = (Counter(option for pair in pairs for option in pair[side]) for side in (0, 1))
+    right = Counter(option for label, given in pairs for option in label if option in given)
     return [
         OptionScores(
             option,
             labelled[option],
-            right[option] / chosen[option] if chosen[option] else None,
+            right[option] / answered[option] if answered[option] else None,
             right[option] / labelled[option] if labelled[option] else None,
         )
-        for option in next((answer.probabilities for answer in answers if answer.probabilities), ())
+        for option in options
     ]
 
 
@@ -175,7 +214,7 @@ def coverage_curve(graded: Graded) -> tuple[Column, Column]:
 
 
 def _is_wrong(answer: AnswerRecord) -> bool:
-    return answer.probabilities is not None and answer.label not in (None, likeliest(answer.probabilities))
+    return answer.probabilities is not None and answer.label not in (None, likeliest(answer))
 
 
 def wrong_answers(outcomes: Iterable[RowRecord]) -> list[tuple[RowRecord, AnswerRecord]]:
@@ -186,13 +225,11 @@ def wrong_answers(outcomes: Iterable[RowRecord]) -> list[tuple[RowRecord, Answer
         for answer in row.answers
         if _is_wrong(answer)
     }
-    return sorted(wrong.values(), key=lambda pair: -max((pair[1].probabilities or {}).values()))
+    return sorted(wrong.values(), key=lambda pair: -top_of(pair[1]))
 
 
 def commonest_confusions(answers: Iterable[AnswerRecord], most: int) -> list[dict[str, Any]]:
     """Counts the wrong answers by their question, its wording, the label and the answer."""
     fields = ("question", "question_sha256", "label", "answer")
-    counts = Counter(
-        (a.question, a.question_sha256, a.label, likeliest(a.probabilities or {})) for a in answers if _is_wrong(a)
-    )
+    counts = Counter((a.question, a.question_sha256, a.label, likeliest(a)) for a in answers if _is_wrong(a))
     return [dict(zip(fields, key, strict=True), rows=count) for key, count in counts.most_common(most)]

@@ -15,7 +15,7 @@ from sayso.fitting.scores import Graded, OptionScores, Scores
 from sayso.fitting.thresholds import Promise, is_in_share
 
 MOST_WRONG_ROWS = 100
-_COMMONEST = 10
+_COMMONEST, _WEAKEST = 10, 5
 # Logged requests may ask thousands of different questions.
 _MOST_QUESTIONS = 256
 
@@ -175,6 +175,15 @@ def rounded_up(threshold: float) -> float:
     return math.ceil(threshold * 1e6) / 1e6
 
 
+def about_sets(found: Scores, options: Sequence[OptionScores]) -> str:
+    """The scores are of one set, and have a micro-F1. Of equally weak options, the one with more rows comes first."""
+    erring = [each for each in options if each.f1 < 1 and (each.rows or each.precision is not None)]
+    weakest = sorted(erring, key=lambda each: (each.f1, -each.rows))[:_WEAKEST]
+    named = ", ".join(f"{each.option[:80]!r} ({each.f1:.2f}, {each.rows:,})" for each in weakest)
+    text = f"{found.accuracy:.1%} of the whole sets are right, and micro-F1 is {found.micro_f1:.3f}."
+    return f"{text} The weakest options, with their F1 and rows: {named}." if named else text
+
+
 def table(columns: Mapping[str, Scores]) -> list[list[str]]:
     """Returns a heading row, and a row for each measure that any column has."""
     names = {
@@ -182,6 +191,7 @@ def table(columns: Mapping[str, Scores]) -> list[list[str]]:
         "failed": ("failed", "{:,}"),
         "accuracy": ("accuracy", "{:.1%}"),
         "accuracy_interval": ("95% interval", "{0[0]:.1%} to {0[1]:.1%}"),
+        "micro_f1": ("micro-F1", "{:.3f}"),
         "log_loss": ("log loss", "{:.3f}"),
         "brier_score": ("Brier score", "{:.3f}"),
         "calibration_error": ("calibration error", "{:.3f}"),

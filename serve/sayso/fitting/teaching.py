@@ -37,6 +37,10 @@ class Unlabelled:
     log: Path | None = None
     tenant: str | None = None
 
+    def __post_init__(self) -> None:
+        if name := next((q.name for case in self.suite.cases() for q in case.questions if q.kind == "set"), None):
+            raise SettingsError(f"{argument('teacher')} cannot teach a set such as {name!r}, so learn it from labels.")
+
     @classmethod
     def of(cls, rows: Any, questions: QuestionSource | None, /, **reading: Any) -> "Unlabelled":
         """`reading` are arguments of `build_suite`. A suite's own labels are ignored."""

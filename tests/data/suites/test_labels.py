@@ -46,10 +46,8 @@ def test_a_list_of_one_label_is_that_label_and_an_empty_list_is_counted(folder, 
 
 
 @both_formats
-@pytest.mark.parametrize(
-    "cell", [["x", "y"], "['x' 'y']", {"choices": ["x", "y"]}, [0, 0], "x#y", "x|y", "x, y", "[x, y]", "{x,y}"]
-)
-def test_several_labels_in_a_row_are_refused(folder, name, cell):
+@pytest.mark.parametrize("cell", [[0, 0], [0, 1, 0], [0.2, 0.8], "x#y", "x|y", "x, y", "[x, y]", "{x,y}"])
+def test_several_labels_that_are_no_list_of_names_are_refused(folder, name, cell):
     with pytest.raises(DataError, match=r"line [34].*: it has several labels"):
         built(saved(name, label=["x", "y", cell]))
 

@@ -155,7 +155,10 @@ def _worded(questions: dict[str, Any], decider: BaseDecider) -> dict[str, Any]:
     if not questions and len(names := [each.name for each in decider.questions()]) > 1:
         known = ", ".join(map(repr, names[:20]))
         raise SettingsError(f"Name one of the model's saved questions with {argument('question')}: {known}.")
-    return worded(questions or {name: name for name in names}, decider)
+    found = worded(questions or {name: name for name in names}, decider)
+    for question in parse_questions(found) if found else ():
+        pool.refuse_set(question.kind)
+    return found
 
 
 def _rows(chosen: dict[picked.Reason, list[Candidate]], text: Sequence[str]) -> list[dict[str, Any]]:

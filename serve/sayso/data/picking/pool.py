@@ -36,6 +36,11 @@ def key_of(state: Content) -> str:
     return documents.digest({"state": state})
 
 
+def refuse_set(kind: str) -> None:
+    if kind == "set":
+        raise DataError("Rows cannot be picked for a set, so label a random sample of them instead.")
+
+
 def guess_of(probabilities: dict[str, float], levels: Mapping[str, Content | None] | None) -> str:
     """Returns the likeliest option as a label is written, which for a score is its level's text."""
     best = max(probabilities, key=probabilities.__getitem__)
@@ -117,6 +122,7 @@ class Audit:
         return max(newest.values(), key=lambda pair: pair[0].time)
 
     def _acted(self, last: DecisionLine, newest: LoggedAnswer) -> Iterator[Candidate]:
+        refuse_set(newest.type)
         self.notes.warnings.append(f"These answers are from the fit {newest.fit}, on {newest.model or last.model}.")
         for line, _, answer in self._answers([]):
             if not answer.act:

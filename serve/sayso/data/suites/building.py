@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,6 +30,7 @@ def build_suite(
     label: LabelColumns | Literal[False] | None = None,
     questions: QuestionSource | None = None,
     text: str | Sequence[str] | None = None,
+    separator: str | None = None,
     split: str | None = None,
     rows: int | None = None,
     fit_share: float | None = None,
@@ -51,8 +52,9 @@ def build_suite(
         label: The column of right answers, several columns, or a column by each question's name. The default is
             `label`, or with several questions each one's name. With False, the suite has no labels.
         questions: Questions by name, or a question file. Without them, each label's column becomes a choice among
-            its labels. With neither these nor `label`, a table holds logged requests.
+            its labels, or a set if some row has several. With neither these nor `label`, a table holds logged requests.
         text: The column that is the state, or several that make an object. The default is `text`.
+        separator: What stands between a set's labels in a cell of text, such as `|`. A list needs none.
         split: A column that says train or test.
         rows: The most rows to choose. The default is all.
         fit_share: Without `split`, the share of each label's states to fit on. The default is 0.8. Beside
@@ -76,6 +78,7 @@ def build_suite(
     has_file = is_path(states) or any(isinstance(table, Table) for table in tables)
     mistakes = {
         "Give a frame, a file or a decision log's folder to build the suite from.": not given,
+        f"{argument('separator')} should not be empty.": separator == "",
         f"{argument('rows')} should be 1 or more.": rows is not None and rows < 1,
         f"{argument('header_line')} should be 1 or more.": header_line is not None and header_line < 1,
         f"{argument('fit_share')} should be from 0 to 1.": not 0 <= (fit_share or 0) <= 1,
@@ -98,8 +101,10 @@ def build_suite(
     if mistake := next((message for message, is_made in mistakes.items() if is_made), None):
         raise SettingsError(mistake)
     notes = Notes()
-    labelled, has_new_options = _labelled(tables, questions, label, columns, split, notes)
+    labelled, has_new_options = _labelled(tables, questions, label, columns, split, separator, notes)
     asked = parse_questions(labelled.questions) if labelled else ()
+    if separator and not any(question.kind == "set" for question in asked):
+        notes.warnings.append(f"No question is a set, so {argument('separator')} has no effect.")
     options = NewOptions(asked if tables else ())
     own = feedback.States(open_table(states, reading, "The frame of states"), columns, asked) if has_states else None
     with documents.named(Path(tempfile.gettempdir())):
@@ -134,9 +139,10 @@ def _labelled(
     label: LabelColumns | Literal[False] | None,
     text: Sequence[str],
     split: str | None,
+    separator: str | None,
     notes: Notes,
 ) -> tuple[Labelled | None, bool]:
-    """Also says whether a choice has taken its options from the labels."""
+    """Also says whether a question has taken its options from the labels."""
     if not (questions or label):
         return None, False
     where = questions if is_path(questions) else "questions" if questions else tables[0].name
@@ -148,23 +154,29 @@ def _labelled(
     asked = cells.unchecked(questions) if questions else choices
     unlisted = [name for name, each in asked.items() if _lacks_options(each)] if isinstance(asked, Mapping) else []
 
-    def checked(options: Mapping[str, Mapping[str, None]]) -> dict[str, Any]:
-        completed = {name: asked[name] | {"criteria": found} for name, found in options.items()}
+    def checked(options: Mapping[str, Mapping[str, None]], several: Collection[str] = ()) -> dict[str, Any]:
+        sets = {name: {"type": "set", "instructions": f"Which {name} apply?"} for name in several}
+        completed = {name: sets.get(name, asked[name]) | {"criteria": found} for name, found in options.items()}
         return cells.checked({**asked, **completed} if completed else asked, where)
 
-    # A choice without options gets a stand-in, so that a mistake in the questions is found before any row is read.
+    # A question without options gets a stand-in, so that a mistake in the questions is found before any row is read.
     complete = checked({name: {"": None} for name in unlisted})
     if questions:
         columns = _label_columns(list(complete), columns, is_by_name=isinstance(label, Mapping))
     if set(map(fold, columns.values())) & set(map(fold, text)):
         raise SettingsError("The label's column is among the state's, so the model would read the answer.")
     if unlisted:
-        complete = checked(labels.options(tables, columns, unlisted, [*text, *listed(split or None)], notes))
-    return Labelled(complete, text, columns, split), bool(unlisted)
+        may_be_sets = [name for name in columns if not questions or complete[name]["type"] == "set"]
+        others = [*text, *listed(split or None)]
+        options, several = labels.options(tables, columns, unlisted, others, notes, separator, may_be_sets)
+        complete = checked(options, () if questions else several)
+        for name, count in () if questions else several.items():
+            notes.warnings.append(f"{name!r} is a set, because rows have several labels: {count:,}.")
+    return Labelled(complete, text, columns, split, separator), bool(unlisted)
 
 
 def _lacks_options(question: object) -> bool:
-    return isinstance(question, dict) and question.get("type") == "choice" and "criteria" not in question
+    return isinstance(question, dict) and question.get("type") in ("choice", "set") and "criteria" not in question
 
 
 def _label_columns(names: list[str], given: Mapping[str, str], *, is_by_name: bool) -> dict[str, str]:

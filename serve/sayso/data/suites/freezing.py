@@ -14,7 +14,7 @@ from sayso.core import documents
 from sayso.data.suites import reading, splitting
 from sayso.data.suites.reading import Labelled
 from sayso.data.suites.suite import MANIFEST, ROWS, Manifest, Notes, Source, Suite, rank, without_questions
-from sayso.data.tables import picked
+from sayso.data.tables import cells, picked
 from sayso.data.tables.table import BaseTable, Table
 from sayso.errors import DataError
 
@@ -53,7 +53,7 @@ def freeze(
                     raise table.refuse(str(error), row.place) from None
                 place = f"{table.name}, {row.place}" if len(tables) > 1 else row.place
                 state = rank(seed, documents.digest(without_questions(row.request)))
-                given = json.dumps({f"{name} {row.wordings[name]}": label for name, label in row.labels.items()})
+                given = json.dumps({f"{q} {row.wordings[q]}": cells.shown(label) for q, label in row.labels.items()})
                 labels = json.dumps(row.labels, sort_keys=True)
                 yield rank(seed, index), index, row.part, state, labels, fields, given, place
                 index += 1

@@ -44,7 +44,7 @@ class NewOptions:
         if has_fit:
             self._lasting.setdefault(_key(question), question)
         try:
-            return cells.label_reader(question)(label)
+            return cells.option_reader(question)(label)
         except ValueError:
             if not isinstance(label, str):
                 raise

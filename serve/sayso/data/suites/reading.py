@@ -35,6 +35,8 @@ class Labelled:
     labels: dict[str, str]
     # The column that gives each row's part.
     split: str | None = None
+    # What stands between a set's labels in a cell of text.
+    separator: str | None = None
 
 
 class CheckedRow(NamedTuple):
@@ -43,25 +45,28 @@ class CheckedRow(NamedTuple):
     part: str | None
     # A labelled row's request has no questions, because they are the same for all.
     request: dict[str, Any]
-    labels: dict[str, str]
+    labels: dict[str, cells.Label]
     # The hash of each question, by its name.
     wordings: dict[str, str]
 
 
 def labelled_rows(table: BaseTable, labelled: Labelled, notes: Notes) -> Iterator[CheckedRow]:
     questions = parse_questions(labelled.questions)
-    readers = {each.name: labels.reader(each, notes) for each in questions if each.name in labelled.labels}
+    read_here = [each for each in questions if each.name in labelled.labels]
+    readers = {each.name: labels.reader(each, notes, labelled.separator) for each in read_here}
+    sets = {each.name: labelled.labels[each.name] for each in read_here if each.kind == "set"}
     wordings = {question.name: question.sha256 for question in questions}
-    for row in labels.rows(
-        table, list(labelled.labels.values()), [*labelled.text, *filter(None, [labelled.split])], notes
-    ):
+    others = [*labelled.text, *filter(None, [labelled.split])]
+    for row in labels.rows(table, list(labelled.labels.values()), others, notes, sets.values()):
         column = None
         try:
             validate(StateOnly, request := {"state": picked.state(row, labelled.text)})
             part, found = picked.reason(row) or (_part(row.cells[labelled.split]) if labelled.split else None), {}
             for name, read in readers.items():
-                # Of several questions, a row may leave some unlabelled.
-                if not labels.is_empty(cell := row.cells[column := labelled.labels[name]]) or len(readers) == 1:
+                cell = row.cells[column := labelled.labels[name]]
+                # Of several questions, a row may leave some unlabelled. A set's empty cell is the empty set.
+                is_blank = labels.is_unanswered(column, cell) if name in sets else labels.is_empty(cell)
+                if not is_blank or len(readers) == 1:
                     found[name] = read(cell)
             if readers and not found:
                 raise table.refuse("every label is empty", row.place)

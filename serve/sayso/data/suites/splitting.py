@@ -8,6 +8,7 @@ import sqlite3
 
 from sayso.core.arguments import argument
 from sayso.data.suites.suite import Notes
+from sayso.data.tables.cells import members
 
 DEFAULT_FIT_SHARE = 0.8
 
@@ -53,7 +54,9 @@ def _stratify(database: sqlite3.Connection, fit_share: float) -> None:
     for labels, count in database.execute("SELECT labels, count(*) FROM states GROUP BY labels ORDER BY labels"):
         # Rounding the running total carries each label's remainder to the next.
         fit_states = round((before + count) * fit_share) - round(before * fit_share)
-        before, own = before + count, json.loads(labels).items()
+        before += count
+        # Of a set, each option needs a fit row. If each combination did, only common ones would be tested.
+        own = [(name, option) for name, label in json.loads(labels).items() for option in members(label)]
         if fit_share and not fitted.issuperset(own):
             fit_states = max(fit_states, 1)
             fitted.update(own)

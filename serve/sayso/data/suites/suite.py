@@ -15,6 +15,7 @@ from sayso.core import documents
 from sayso.core.decision import Question
 from sayso.core.misspelling import STORED
 from sayso.core.questions import Query, StateOnly, validate
+from sayso.data.tables.cells import Label, members
 from sayso.errors import DataError, InvalidRequestError
 
 MANIFEST = "manifest.json"
@@ -65,7 +66,8 @@ class _Line(documents.Record):
     index: int
     part: Part
     request: dict[str, Any]
-    labels: dict[str, str]
+    # From version 3, a set's label is a list.
+    labels: dict[str, Label]
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +77,7 @@ class Case:
     index: int
     part: Part
     request: dict[str, Any]
-    labels: dict[str, str]
+    labels: dict[str, Label]
     questions: tuple[Question, ...]
 
     @property
@@ -160,11 +162,11 @@ class Suite:
         return found
 
     def label_counts(self) -> dict[str, Counter[str]]:
-        """Returns, by question, how many rows have each label."""
+        """Returns, by question, how many rows have each label. A set's row counts for each of its options."""
         counts: dict[str, Counter[str]] = defaultdict(Counter)
         for case in self.cases():
             for name, label in case.labels.items():
-                counts[name][label] += 1
+                counts[name].update(members(label))
         return dict(counts)
 
     @property
@@ -237,8 +239,8 @@ def open_suite(folder: Path) -> Suite:
     for number, case in enumerate(suite.cases(), 1):
         indices.append(case.index)
         fit_rows += case.part == "fit"
-        options = {question.name: question.options for question in case.questions}
-        if any(label not in options.get(name, ()) for name, label in case.labels.items()):
+        asked = {question.name: question for question in case.questions}
+        if not all(name in asked and _is_answer(label, asked[name]) for name, label in case.labels.items()):
             raise DataError(f"{folder / ROWS}, line {number}: the label is not among its question's options.")
     if documents.file_digest(folder / ROWS) != manifest.suite_sha256:
         raise DataError(f"{folder / ROWS} has changed: its SHA-256 is not the one in {MANIFEST}.")
@@ -246,6 +248,11 @@ def open_suite(folder: Path) -> Suite:
     if (indices, len(indices), fit_rows) != (chosen, suite.size, manifest.fit_rows):
         raise DataError(f"{folder / MANIFEST} has changed: its seed and counts do not choose the rows of {ROWS}.")
     return suite
+
+
+def _is_answer(label: Label, question: Question) -> bool:
+    has_shape = isinstance(label, tuple) == (question.kind == "set")
+    return has_shape and all(option in question.options for option in members(label))
 
 
 def verify_sources(suite: Suite, given: Sequence[Path]) -> list[tuple[Source, Path | None]]:

@@ -31,6 +31,8 @@ _TRUTHS = {
     **dict.fromkeys(("yes", "y", "true", "t", "1"), True),
     **dict.fromkeys(("no", "n", "false", "f", "0"), False),
 }
+# A right answer: an option's name, or for a set the sorted names of its options.
+Label = str | tuple[str, ...]
 QuestionSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
@@ -89,8 +91,25 @@ def state(row: Row, columns: Sequence[str]) -> Content:
     return value if isinstance(value, str | dict | list) else json.dumps(value)
 
 
-def label_reader(question: Question) -> Callable[[Any], str]:
-    """Returns a function from a cell to the option that it names. It raises `ValueError` rather than guess."""
+def label_reader(question: Question) -> Callable[[Any], Label]:
+    """Returns a function from a cell to the question's right answer. It raises `ValueError` rather than guess."""
+    read = option_reader(question)
+    return set_reader(question, read) if question.kind == "set" else read
+
+
+def set_reader(question: Question, read: Callable[[Any], str], separator: str | None = None) -> Callable[[Any], Label]:
+    """`read` gives the option that one label names."""
+
+    def read_all(cell: Any) -> Label:
+        # An option may itself look like several.
+        texts = [cell] if cell_text(cell) in question.options and cell else label_texts(cell, separator)
+        return tuple(sorted(set(map(read, texts))))
+
+    return read_all
+
+
+def option_reader(question: Question) -> Callable[[Any], str]:
+    """Returns a function from a cell to the one option that it names."""
     names = list(question.options)
     texts = [as_text(level or "") for level in question.options.values()] if question.kind == "score" else names
     # If a score's levels start with numbers, such as "1 star", 1 cannot also mean the second of them.
@@ -106,7 +125,7 @@ def label_reader(question: Question) -> Callable[[Any], str]:
     by_words: dict[str, list[str]] = defaultdict(list)
     for name, text, spellings in zip(names, texts, keys, strict=True):
         by_text[text].append(name)
-        if question.kind == "choice":
+        if question.kind in ("choice", "set"):
             by_words[unpunctuated(text)].append(name)
         for key in spellings:
             by_key[key].append(name)
@@ -151,11 +170,37 @@ def label_text(cell: Any) -> str:
         labels = [text for item in items if (text := label_text(item))]
         # Several people may have given the same word. Equal numbers are more likely a vector, such as [0, 0].
         if len(set(labels) if all(isinstance(item, str) for item in items) else labels) > 1:
-            raise ValueError(f"it has several labels, {cell_text(cell)[:80]}, and a question has one right answer")
+            raise ValueError(f"it has several labels, {cell_text(cell)[:80]}, and only a set may have several")
         return labels[0] if labels else ""
     if isinstance(cell, dict) or (isinstance(cell, str) and re.match(r"""\[?\{["'].*["']: ?""", cell[:200])):
         raise ValueError(f"the label is an object, {cell_text(cell)[:80]}. It should be an option's name")
     return cell_text(cell)
+
+
+def label_texts(cell: Any, separator: str | None = None) -> list[str]:
+    """Returns all of a cell's labels, which stand in a list or between separators. Raises `ValueError` if unclear."""
+    if (items := as_list(cell)) is None:
+        text = label_text(cell).strip()
+        # PostgreSQL writes an array as {a,b}.
+        items = re.sub(r"^\{(.*)\}$|^\[(.*)\]$", r"\1\2", text).split(separator) if separator else [text]
+    elif items and all(isinstance(item, list | dict) and as_list(item) is not None for item in items):
+        # Each of several people has given a list.
+        first, *others = map(label_texts, items)
+        if any(set(other) != set(first) for other in others):
+            raise ValueError(f"it has several lists of labels that differ, {cell_text(cell)[:80]}. Keep one")
+        return first
+    elif all(isinstance(item, int | float) for item in items) and len({n for n in items if n % 1 == 0}) < len(items):
+        raise ValueError(f"it has several labels as a vector, {cell_text(cell)[:80]}. List their names instead")
+    return [text for item in items if (text := label_text(item).strip())]
+
+
+def members(label: Label) -> tuple[str, ...]:
+    """Returns the options that a label names."""
+    return (label,) if isinstance(label, str) else label
+
+
+def shown(label: Label) -> str:
+    return label if isinstance(label, str) else f"[{', '.join(label)}]"
 
 
 def unpunctuated(text: str) -> str:

@@ -94,6 +94,8 @@ class HeldOutScores(documents.Record):
     # If its answers have `x_act`: the share of the rows where it is true, and the share of those that are wrong.
     acts_on: float | None = documents.optional()
     wrong_when_acting: float | None = documents.optional()
+    # From version 4, for a set. Its `accuracy` is that of whole sets.
+    micro_f1: float | None = documents.optional()
 
 
 class Fit(documents.Record):
@@ -105,14 +107,14 @@ class Fit(documents.Record):
     question_sha256: str | None = None
     temperature: float = Field(ge=0.001, le=1000)
     bias: float = Field(0, ge=-1000, le=1000)
-    # For one choice or score: a bias for each option, in their order.
+    # For one choice, score or set: a bias for each option, in their order.
     option_biases: list[Annotated[float, Field(ge=-1000, le=1000)]] = Field([])
     rows: int
     # Version 1 has none of these three.
     threshold: Threshold | None = documents.optional()
     asked: Asked | None = documents.optional()
     head: Head | None = documents.optional()
-    # For one question: how many of the suite's rows the fit answered with each option. Drift is measured from it.
+    # For one question: how many of the suite's rows had each option as their likeliest. Drift is measured from it.
     mix: Annotated[dict[str, Annotated[int, Field(ge=1)]], Field(min_length=1)] | None = documents.optional()
     # Versions 1 and 2 have none of the rest.
     gate: Gate | None = documents.optional()
@@ -161,7 +163,7 @@ class Fit(documents.Record):
         if (self.question is None) != (self.question_sha256 is None) or (self.bias and self.type != "noul"):
             raise ValueError("a question needs its hash, and only a noul has a bias")
         if self.option_biases and (self.question is None or self.type == "noul"):
-            raise ValueError("option_biases are for one choice or score")
+            raise ValueError("option_biases are for one choice, score or set")
         if self.threshold and self.question is None:
             raise ValueError("a threshold is for one question")
         if self.asked and self.as_question().sha256 != self.question_sha256:

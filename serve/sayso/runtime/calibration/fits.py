@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy
 
+from sayso.core.answers import top_probability
 from sayso.core.decision import MAX_OPTIONS, Question, Referral, Verdict, is_made_up
 from sayso.core.memo import Memo
 from sayso.core.saved import SavedQuestion, Wording
@@ -89,7 +90,7 @@ class Match:
         refer: Referral | None = None
         if fit.threshold and fit.gate and not fit.gate.is_familiar(features):
             refer = "unfamiliar"
-        elif fit.threshold and max(probabilities) < fit.threshold.top:
+        elif fit.threshold and top_probability(fit.type, probabilities) < fit.threshold.top:
             refer = "unsure"
         act, resolved = not refer if fit.threshold else None, self.question if self.question.saved else None
         return Verdict(self.loaded.name, act, None, self.loaded.id, refer, resolved)

@@ -28,9 +28,10 @@ _WORD_BREAK = re.compile(r"_+|(?<=[a-z])(?=[A-Z][a-z])")
 def option_texts(question: Question) -> list[str]:
     """Returns what a sentence encoder reads for each option, as if it were a state. It is empty if there is nothing.
 
-    Only a choice's options have names that say anything.
+    Only the options of a choice or a set have names that say anything.
     """
-    names = (_WORD_BREAK.sub(" ", name).strip() if question.kind == "choice" else "" for name in question.options)
+    has_names = question.kind in ("choice", "set")
+    names = (_WORD_BREAK.sub(" ", name).strip() if has_names else "" for name in question.options)
     return [": ".join(filter(None, both)) for both in zip(names, map(_prose, question.options.values()), strict=True)]
 
 
