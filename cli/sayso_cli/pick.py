@@ -1,5 +1,6 @@
 """`sayso pick`."""
 
+import shlex
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
@@ -74,4 +75,6 @@ def pick(
         echo("Rows that have labels already may be among these. --skip SUITE leaves them out.", err=True)
     counts = ", and ".join(f"{count:,} {_REASONS[reason]}" for reason, count in picks.counts.most_common())
     echo(f"Wrote {output}: {len(picks.rows):,} rows, {counts}.")
-    echo("Fill in its column label, and give it to sayso suite build with your --question.")
+    columns = "".join(f" --text {shlex.quote(column)}" for column in text or ())
+    echo("Fill in label for every row, also where the guess is right, and keep the columns that begin with x_.")
+    echo(f"Then give it to sayso suite build{columns} with your --question.")

@@ -101,6 +101,14 @@ def test_a_rounds_table_has_the_guess_and_rows_without_a_label_are_left_out_with
         pick("rows.csv --skip suite --skip two.csv -o three.csv")
 
 
+def test_the_advised_command_reads_a_table_whose_states_are_in_another_column(pick):
+    FRAME[:5].rename(columns={"text": "the body"}).to_csv("bodies.csv", index=False)
+    said = pick("bodies.csv --text 'the body' -o one.csv")
+    fill_in("one.csv", lambda row: row["guess"])
+    command = said.partition("give it to sayso ")[2].partition(" with your")[0]
+    assert "5 of 5 rows" in invoke(f"{command} one.csv --question team.json -o suite")
+
+
 @pytest.mark.parametrize("name", ["out.csv", "out.jsonl", "out.parquet"])
 def test_a_state_comes_back_as_it_was_though_a_spreadsheet_would_run_it(folder, pick, name):
     states = ["@ann, hi", "'@ann, hi", "a;=SUM(A1)", "a\r\nb", {"b": 1, "a": "x;=1"}, *map(str, range(20))]
