@@ -81,7 +81,7 @@ def main() -> None:
         "--clinc150", type=Path, metavar="DIR", help="the folder of the files that docs/benchmarks.md names"
     )
     parser.add_argument(
-        "--rows", nargs="+", default=(), metavar="TEXT", help="time only the interfaces whose names have such a text"
+        "--rows", nargs="+", default=(), metavar="TEXT", help="time only such rows of interfaces and encoders"
     )
     parser.add_argument(
         "--llama-cpp", type=Path, metavar="DIR", help="the folder that holds llama-cpp-python, built for this CPU"
@@ -96,6 +96,7 @@ def main() -> None:
     named = {"hybrid": args.hybrid_model, "attention": args.attention_model}
     setup = Setup(args.repeats, named, args.workloads, args.clinc150, peers=args.peers)
     parts = PARTS | {"interfaces": partial(interfaces.measure, chosen=args.rows)}
+    parts["encoders"] = partial(encoders.speed, chosen=args.rows)
     parts["llama-cpp"] = partial(language_model.speed, package=args.llama_cpp)
     parts["tuning"] = partial(tuning.measure, package=args.setfit)
     parts["learning-sets"] = partial(sets.measure, path=args.hotels)

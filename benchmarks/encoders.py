@@ -3,7 +3,7 @@
 import json
 import random
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -142,17 +142,22 @@ def compare(task: Task, folder: Path, pace: ratios.Pace) -> Iterator[list[str]]:
             yield [decider.provenance.precision, speed, *map(str, found)]
 
 
-def speed(setup: Setup, pace: ratios.Pace = ratios.THOROUGH) -> str:
+def speed(setup: Setup, chosen: Sequence[str] = (), pace: ratios.Pace = ratios.THOROUGH) -> str:
+    """With `chosen`, only the models whose rows have one of those texts are measured. Each is saved when it ends."""
     from benchmarks.encoder_peers import PEERS
 
-    table = []
-    for name, build in TASKS.items():
+    headings = ("model", "precision", "speed", *(f"against {peer}" for peer in PEERS))
+    table = page.Rows("encoders", headings, [f"{name}, {load}" for name in TASKS for load in LOADS])
+    if not (names := [name for name in TASKS if not chosen or any(text in name for text in chosen)]):
+        raise SystemExit(f"No row's name has such a text. The rows are: {'; '.join(TASKS)}.")
+    for name in names:
         log(name)
         with tempfile.TemporaryDirectory() as folder:
-            rows = compare(build(setup, Path(folder)), Path(folder), pace)
-            table += [(f"{name}, {load}", *row) for load, row in zip(LOADS, rows, strict=True)]
-    headings = ("model", "precision", "speed", *(f"against {peer}" for peer in PEERS))
-    return f"{page.table(headings, table)}\n\n{setup.describe(method=f'`Decider` on the CPU; {ratios.METHOD}')}"
+            rows = compare(TASKS[name](setup, Path(folder)), Path(folder), pace)
+            for load, row in zip(LOADS, rows, strict=True):
+                table.add(f"{name}, {load}", row, setup.describe(method=f"`Decider` on the CPU; {ratios.METHOD}"))
+        page.write("encoders", str(table))
+    return str(table)
 
 
 def nli_accuracy(setup: Setup) -> str:

@@ -27,9 +27,9 @@ TARGET_STATES = 2048
 # A state of a large input joins up to so many requests, each of about 8 words.
 MOST_REQUESTS = 6
 FEW_ROWS, MANY_ROWS, WIDE_ROWS, TIMED_ROWS = 4 * tasks.OPTIONS, 4000, 4 * tasks.MOST_OPTIONS, 256
-COMMAND_SECONDS = 60
+COMMAND_SECONDS = 120
 MODES = {"no cluster": ["--no-cluster"], "cluster": []}
-HEADINGS = ("way in", "small", "the engine's", "large", "the engine's")
+HEADINGS = ("way in", "small, ms", "the engine's", "large, ms", "the engine's")
 TARGET_HEADINGS = ("way in", "states a second", "`Decider.decide_many`'s", "ratio")
 
 ROUTES = ("/v1/systemone", ways.BATCH_ROUTE, "/v1/decisions", "/v1/decide", "/v1/features", *ways.WITHOUT_ENGINE)
@@ -44,7 +44,7 @@ Cells = list[str]
 
 
 def _duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds >= 1 else f"{1000 * seconds:.{0 if seconds >= 0.1 else 1}f} ms"
+    return f"{1000 * seconds:,.{0 if seconds >= 0.1 else 1}f}"
 
 
 def _way(ask: ways.Ask, count: int, most_requests: int = 1) -> ratios.Way:
@@ -189,7 +189,7 @@ def _time_command(arguments: Sequence[object], folder: Path) -> str:
     try:
         done = subprocess.run(command, cwd=folder, env=environment(), capture_output=True, timeout=COMMAND_SECONDS)
     except subprocess.TimeoutExpired:
-        return f"over {COMMAND_SECONDS} s"
+        return f"over {_duration(COMMAND_SECONDS)}"
     if done.returncode:
         raise SystemExit(done.stderr.decode())
     return _duration(time.perf_counter() - began)
