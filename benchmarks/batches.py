@@ -54,7 +54,7 @@ def route(setup: Setup) -> str:
         way(together, 0), way(singly, 0)
         [ratio] = ratios.compare(partial(way, together), partial(way, singly))
         runner.run(session.close())
-    table = page.speed(f"{ROUTE_STATES} states in one request", f"a request for each, {IN_FLIGHT} in flight", ratio)
+    speed = page.speed(f"One request of {ROUTE_STATES} states", f"a request for each, {IN_FLIGHT} in flight", ratio)
     return (
-        f"{table}\n\n{setup.describe(method=f'HAProxy mode; two replicas whose engine takes no time; {ratios.METHOD}')}"
+        f"{speed}\n\n{setup.describe(method=f'HAProxy mode; two replicas whose engine takes no time; {ratios.METHOD}')}"
     )

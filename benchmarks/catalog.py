@@ -52,10 +52,12 @@ def shadow(setup: Setup) -> str:
             [ratio] = ratios.compare(partial(_latency, off), partial(_latency, on))
             time.sleep(1)
         live, shadowed = (len(list(lines.read(folder, kind))) for kind in (lines.DecisionLine, lines.ShadowLine))
-    row = (f"{1000 / ratio.ours:.1f}", f"{1000 / ratio.theirs:.1f}", ratio, f"{shadowed:,} of {live:,}")
-    table = page.table(("p50 with neither, ms", "with both", "ratio", "shadows answered"), [row])
+    found = (
+        f"With a shadow and the decision log, a live request's p50 is {ratio} the {1000 / ratio.ours:.1f} ms without "
+        f"them, and {shadowed:,} of {live:,} shadows were answered."
+    )
     load = f"{RATE} requests a second at random moments; engines paced to {PACED_TOKENS_A_SECOND:,} tokens a second"
-    return f"{table}\n\n{setup.describe(method=f'HAProxy mode; {load}; {ratios.METHOD}')}"
+    return f"{found}\n\n{setup.describe(method=f'HAProxy mode; {load}; {ratios.METHOD}')}"
 
 
 def cascade(setup: Setup) -> str:

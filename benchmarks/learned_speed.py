@@ -54,14 +54,12 @@ def answering(setup: Setup) -> str:
         ways[0](0)
         [wide] = ratios.compare(*ways)
         [many] = ratios.compare(*(partial(about_a_long_state, each) for each in (nouls, {"q0": nouls["q0"]})))
-    compared = [
-        (f"a learned choice of 150 options, {STATES} states at a time", "the same choice unlearned", wide),
-        (f"{NOULS} learned nouls about a new state of {STATE_TOKENS} tokens", "one of them", many),
+    found = [
+        page.speed(f"A learned choice of 150 options, about {STATES} states at a time,", "the same unlearned", wide),
+        page.speed(f"A request of {NOULS} learned nouls about {STATE_TOKENS} new tokens", "one noul", many),
     ]
-    headings = ("on SmolLM2-135M", "against", "requests a second", "requests")
-    table = page.table(headings, [(*row, f"{row[2].requests:,}") for row in compared])
-    method = f"`Decider` on the transformers engine in float32; {ratios.METHOD}"
-    return f"{table}\n\n{setup.describe(method=method)}"
+    method = f"SmolLM2-135M on the transformers engine in float32; {ratios.METHOD}"
+    return f"{' '.join(found)}\n\n{setup.describe(method=method)}"
 
 
 def fitting(setup: Setup) -> str:

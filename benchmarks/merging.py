@@ -39,8 +39,8 @@ def speed(setup: Setup) -> str:
             turns.start(systems.sayso(setup, base)) as alone,
         ):
             [ratio] = ratios.compare(partial(way, merged), partial(way, alone))
-    table = page.speed(f"a merged adapter of rank {RANK}", "its base model alone", ratio)
-    return f"{table}\n\n{setup.describe('hybrid', ratios.METHOD)}"
+    speed = page.speed(f"A merged adapter of rank {RANK}", "its base model alone", ratio)
+    return f"{speed}\n\n{setup.describe('hybrid', ratios.METHOD)}"
 
 
 def _served(release: Path, *, merge: bool) -> list[list[float]]:

@@ -67,8 +67,10 @@ def _memory(server: Server) -> str:
         _load(server, f"memory {index}", step, 16)
         sizes.append(f"{sum(process.memory_info().rss for process in processes) / 2**20:,.0f}")
         log(f"  {sizes[-1]} MiB")
-    counts = [f"{step * (index + 1):,}" for index in range(len(sizes))]
-    return page.table(("after so many requests", *counts), [("the gateway and both replicas, resident MiB", *sizes)])
+    return (
+        f"The gateway and both replicas hold {sizes[0]} MiB after {step:,} requests, and {sizes[-1]} MiB after "
+        f"{step * len(sizes):,}."
+    )
 
 
 def measure(setup: Setup) -> str:

@@ -79,4 +79,4 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def speed(ours: str, theirs: str, ratio: Ratio) -> str:
-    return table(("this", "against", "speed"), [(ours, theirs, ratio)])
+    return f"{ours} runs at {ratio} the speed of {theirs}."

@@ -85,7 +85,7 @@ def _state_first(setup: Setup, case: Case, sayso: System, peers: Mapping[str, Sy
 
 
 def _share_of_the_limit(setup: Setup, sayso: System, offline: System) -> str:
-    """Returns the table that compares the floor's tokens a second, with 64 questions, to the bare engine's."""
+    """Compares the floor's tokens a second, with 64 questions, to the bare engine's."""
     asking = Asking(setup, Case("unique", 3, 64), sayso)
 
     def ours(piece: int) -> tuple[int, float]:
@@ -95,20 +95,22 @@ def _share_of_the_limit(setup: Setup, sayso: System, offline: System) -> str:
 
     log(LIMIT)
     [share] = ratios.compare(ours, lambda piece: _prefill(setup, offline, f"{LIMIT} {piece}"))
-    row = (f"{share.ours:,.0f}", f"{share.theirs:,.0f}", share)
-    return page.table(("the floor's tokens a second", "the limit", "share"), [row])
+    return (
+        f"With 64 questions about each new state, Sayso gets through the fewest tokens that could answer at {share} "
+        f"the limit of {share.theirs:,.0f}."
+    )
 
 
 def _question_first(setup: Setup, sayso: System, offline: System) -> str:
-    """Returns the table that compares Sayso with offline vLLM on the same question-first prompts."""
+    """Compares Sayso with offline vLLM on the same question-first prompts."""
     # Under the earlier case's name it would have the same states, which the peers have cached.
     case = Case("rubric", 16, questions=1)
     ours, same = (Asking(setup, case, system) for system in (sayso, partial(offline, layout=QUESTION_FIRST)))
     for way in (ours, same):
         way.system(case.items(setup, 0), 1)
     ratio = _race(QUESTION_FIRST, ours, {OFFLINE: same})[OFFLINE]
-    tokens = (f"{way.mean('computed_tokens'):.0f}" for way in (ours, same))
-    return page.table(("speed", "tokens per request", "offline vLLM's"), [(ratio, *tokens)])
+    own, theirs = (way.mean("computed_tokens") for way in (ours, same))
+    return f"Sayso is {ratio} as fast, and computes {own:.0f} tokens a request against {theirs:.0f}."
 
 
 def _compare(setup: Setup, kind: str) -> str:
@@ -118,7 +120,7 @@ def _compare(setup: Setup, kind: str) -> str:
     tuning = systems.fastest_safe_arguments(setup, hybrid=kind == "hybrid")
     workloads, chosen = setup.workloads or WORKLOADS, [PEERS[name] for name in setup.peers or PEERS]
     cases = [case for case in CASES if case.workload in workloads]
-    # Only a hybrid model's page has this table.
+    # Only a hybrid model's page has this figure.
     has_limit = LIMIT in workloads and kind == "hybrid"
     starts = {
         OFFLINE: systems.vllm_offline(setup, model),
@@ -139,8 +141,8 @@ def _compare(setup: Setup, kind: str) -> str:
                     page.write(LIMIT, f"{_share_of_the_limit(setup, sayso, running[OFFLINE])}\n\n{caption}")
         if QUESTION_FIRST in workloads:
             with turns.start(systems.sayso(setup, model, "--prompt-layout", QUESTION_FIRST)) as sayso:
-                table = _question_first(setup, sayso, running[OFFLINE])
-                page.write(f"{QUESTION_FIRST}-{kind}", f"{table}\n\n{caption}")
+                found = _question_first(setup, sayso, running[OFFLINE])
+                page.write(f"{QUESTION_FIRST}-{kind}", f"{found}\n\n{caption}")
     return str(rows)
 
 

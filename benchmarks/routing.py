@@ -46,9 +46,8 @@ def real(setup: Setup) -> str:
         ways = [Asking(setup, REVISIT, system) for system in (ours, rays)]
         [ratio] = ratios.compare(*ways)
     work = [f"{way.mean('computed_tokens') / way.mean('floor_tokens'):.2f}" for way in ways]
-    headings = ("against Ray's router", "requests", "work ratio", "Ray's work ratio")
-    table = page.table(headings, [(ratio, f"{ratio.requests:,}", *work)])
-    return f"{table}\n\n{setup.describe('hybrid', ratios.METHOD)}"
+    found = f"Sayso's router is {ratio} as fast as Ray's default one, with a work ratio of {work[0]} against {work[1]}."
+    return f"{found}\n\n{setup.describe('hybrid', ratios.METHOD)}"
 
 
 def simulated(setup: Setup) -> str:
