@@ -7,7 +7,6 @@ from statistics import fmean
 import pandas
 
 import sayso
-from benchmarks import page
 from benchmarks.learning import ENCODER, MODELS, rows_of
 from benchmarks.setup import Setup, log
 
@@ -45,9 +44,9 @@ def labels_needed(setup: Setup) -> str:
                 if reached >= goal or suite.size >= RANDOM_LABELS:
                     break
                 picks = sayso.pick(train, decider, n=ROUND, skip=suite)
-    rows = [
-        ("at random", f"{RANDOM_LABELS:,}", f"{RANDOM_LABELS:,}", f"{goal:.1%}"),
-        ("by `sayso pick`", f"{suite.size:,}", f"{suite.manifest.fit_rows:,}", f"{reached:.1%}"),
-    ]
+    text = (
+        f"With `sayso pick`, {suite.size:,} labels reach {reached:.1%}, and {suite.manifest.fit_rows:,} of them are "
+        f"fitted on. {RANDOM_LABELS:,} random labels, all fitted on, reach {goal:.1%}."
+    )
     method = f"{ENCODER}; rounds of {ROUND} from {len(train):,} rows, beside the mean of {setup.repeats} random draws"
-    return f"{page.table(('rows chosen', 'labels', 'fitted on', 'accuracy'), rows)}\n\n{setup.describe(method=method)}"
+    return f"{text}\n\n{setup.describe(method=method)}"

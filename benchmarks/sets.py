@@ -1,7 +1,6 @@
 """`sayso learn` on a set, with NLU++'s requests to a hotel: its micro-F1 beside scikit-learn's, and its promise."""
 
 import sys
-import time
 from pathlib import Path
 
 import numpy
@@ -34,34 +33,25 @@ def measure(setup: Setup, path: Path | None = None, resamples: int = RESAMPLES) 
             rows = found.sets[0].reading(read_features(PinnedDecider.of(decider), found.states, STORE).matrix, ())
             promised.append(method.fit(rows, PROMISE).test)
             if seed < COMPARED:
-                began, ours = time.monotonic(), method.fit(rows, None).test
-                compared.append([ours.micro_f1, ours.accuracy, time.monotonic() - began, *_rivals(rows)])
+                ours = method.fit(rows, None).test
+                compared.append([ours.micro_f1, ours.accuracy, *_rivals(rows)])
                 log(str(compared[-1]))
-    names = "Sayso", "scikit-learn's one-against-rest", "the same, with C tuned for micro-F1"
-    means = numpy.mean(compared, axis=0).reshape(-1, 3)
-    scores = page.table(
-        ("", "micro-F1, default seed", f"mean of {len(compared)} seeds", "whole sets right", "seconds to fit"),
-        [
-            (name, f"{first:.3f}", f"{f1:.3f}", f"{right:.1%}", f"{seconds:.1f}")
-            for name, first, (f1, right, seconds) in zip(names, compared[0][::3], means, strict=True)
-        ],
-    )
+    names = "Sayso", "scikit-learn's one-against-rest", "the same, with C tuned"
+    means = numpy.mean(compared, axis=0).reshape(-1, 2)
+    rows = [(name, f"{f1:.3f}", f"{right:.1%}") for name, (f1, right) in zip(names, means, strict=True)]
+    scores = page.table((f"mean of {len(compared)} resamples", "micro-F1", "whole sets right"), rows)
     acts, errors = [each.acts_on or 0 for each in promised], [e.wrong_when_acting for e in promised if e.acts_on]
-    promise = page.table(
-        (f"with `--max-error {PROMISE.max_error}`", ""),
-        [
-            ("acts on, default seed", f"{acts[0]:.1%}"),
-            (f"acts on, mean and least of {resamples} resamples", f"{numpy.mean(acts):.1%}, {min(acts):.1%}"),
-            ("resamples with a threshold", len(errors)),
-            ("wrong among those acted on, mean", f"{numpy.mean(errors):.1%}"),
-            (f"resamples over {PROMISE.max_error:.0%} wrong", sum(error > PROMISE.max_error for error in errors)),
-        ],
+    log(f"the default seed acts on {acts[0]:.1%}, and {len(errors)} resamples have a threshold")
+    promise = (
+        f"With `--max-error {PROMISE.max_error}` it acts on {numpy.mean(acts):.1%} of the rows, and is wrong on "
+        f"{numpy.mean(errors):.1%} of those. {sum(error > PROMISE.max_error for error in errors)} of {resamples} "
+        "resamples exceed the bound."
     )
     return f"{scores}\n\n{promise}\n\n{setup.describe(method=f'{ENCODER} in float32')}"
 
 
 def _rivals(rows: TrainingSet) -> list[float]:
-    """Returns micro-F1, the share of right sets and the seconds, untuned and then tuned by five folds."""
+    """Returns micro-F1 and the share of right sets, untuned and then tuned by five folds."""
     sys.path.append(str(ROOT / ".cache/scikit-learn"))
     from sklearn.linear_model import LogisticRegression
     from sklearn.metrics import accuracy_score, f1_score
@@ -74,7 +64,6 @@ def _rivals(rows: TrainingSet) -> list[float]:
     grid, found = {"onevsrestclassifier__estimator__C": [0.01, 0.1, 1, 10, 100]}, []
     fit, test = (part.inputs[part.positions] for part in (rows.fit, rows.test))
     for rival in (plain, GridSearchCV(plain, grid, scoring="f1_micro")):
-        began, given = time.monotonic(), rival.fit(fit, rows.fit.sets).predict(test)
+        given = rival.fit(fit, rows.fit.sets).predict(test)
         found += [f1_score(rows.test.sets, given, average="micro"), accuracy_score(rows.test.sets, given)]
-        found.append(time.monotonic() - began)
     return found

@@ -57,16 +57,14 @@ def cascade(setup: Setup, model: str = TEACHER) -> str:
         answers = [each.answers["label"] for each in small.decide_many(test.text, suite.questions)]
         speedup = _paced_speedup(small, test.text.sample(min(PACED_STATES, len(test)), random_state=0), suite.questions)
     acts, ours = numpy.array([bool(each.x_act) for each in answers]), numpy.array([each.choice for each in answers])
-    cells = {
-        "the teacher's accuracy": f"{(theirs == test.label).mean():.1%}",
-        "the cascade's": f"{(numpy.where(acts, ours, theirs) == test.label).mean():.1%}",
-        "states that reach the teacher": f"{1 - acts.mean():.1%}",
-        "the small model's accepted answers that differ from the teacher's": f"{(ours != theirs)[acts].mean():.1%}",
-        f"states a second, beside a teacher that takes {1000 * PACE_SECONDS:.0f} ms": f"{speedup:.1f}×",
-    }
-    how = f"`max_error={MAX_ERROR}`; CLINC150's test rows; for the last row, the library and a sleep as the teacher"
-    table = page.table(("", f"{ENCODER} before {model.rpartition('/')[2]}"), list(cells.items()))
-    return f"{table}\n\n{setup.describe(method=how)}"
+    text = (
+        f"Taught by {model.rpartition('/')[2]}, {ENCODER} refers {1 - acts.mean():.1%} of the test rows, and differs "
+        f"from it on {(ours != theirs)[acts].mean():.1%} of the rest. The cascade's accuracy is "
+        f"{(numpy.where(acts, ours, theirs) == test.label).mean():.1%}, and the teacher's "
+        f"{(theirs == test.label).mean():.1%}. It answers {speedup:.1f}× as many states a second as a teacher that "
+        f"takes {1000 * PACE_SECONDS:.0f} ms."
+    )
+    return f"{text}\n\n{setup.describe(method=f'`max_error={MAX_ERROR}`; for the speed, a sleep is the teacher')}"
 
 
 def _paced_speedup(small: sayso.Decider, states: pandas.Series, questions: dict) -> float:
