@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks import page
 from benchmarks.learning import rows_of
 from benchmarks.setup import Setup, log
+from sayso.runtime.engines import hardware
 from tests import commands, releases
 from tests.commands import ROOT, SAYSO, environment
 
@@ -19,13 +20,14 @@ def measure(setup: Setup, package: Path | None) -> str:
     if not package:
         raise SystemExit("This part needs --setfit.")
     model, folder = releases.download(releases.MINILM), tempfile.TemporaryDirectory()
+    dtype = "bfloat16" if hardware.cpu_has_bfloat16() else "float32"
     parts = {part: rows_of(setup, part) for part in ("train", "test")}
     with folder as name:
         for part, rows in parts.items():
             Path(name, f"{part}.jsonl").write_text("\n".join(json.dumps(row | {"part": part}) for row in rows))
         files = [Path(name, f"{part}.jsonl") for part in parts]
         path = os.pathsep.join(map(str, (package.absolute(), ROOT / ".cache/scikit-learn")))
-        peer = [sys.executable, "-P", ROOT / "benchmarks/setfit_peer.py", model, *files]
+        peer = [sys.executable, "-P", ROOT / "benchmarks/setfit_peer.py", model, dtype, *files]
         printed, theirs = _run("SetFit", peer, name, PYTHONPATH=path)
         rows = [("SetFit, one epoch with `num_iterations=5`", f"{float(printed.split()[-1]):.1%}", *theirs)]
         log(str(rows[0]))
@@ -35,7 +37,8 @@ def measure(setup: Setup, package: Path | None) -> str:
             printed, ours = _run(what, command, name)
             rows.insert(0, (what, f"{json.loads(printed)[0]['test']['accuracy']:.1%}", *ours))
     table = page.table((f"on {len(parts['train']):,} rows", "accuracy", "processor time", "peak memory"), rows)
-    return f"{table}\n\n{setup.describe(method='all-MiniLM-L6-v2; each whole program, on one thread; one run')}"
+    method = f"all-MiniLM-L6-v2, which both train in {dtype}; each whole program, on one thread; one run"
+    return f"{table}\n\n{setup.describe(method=method)}"
 
 
 def _run(what: str, command: list[object], folder: str, **more: str) -> tuple[str, tuple[str, str]]:
