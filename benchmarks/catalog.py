@@ -6,9 +6,9 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
-from benchmarks import page, ratios, systems
+from benchmarks import ratios, systems
 from benchmarks.instant import PACED_TOKENS_A_SECOND
 from benchmarks.learning import FOLDER, build_suite, rows_of, run
 from benchmarks.setup import Setup, log
@@ -83,13 +83,14 @@ def cascade(setup: Setup) -> str:
     labels = [row["label"] for piece in range(pieces) for row in rows[piece::pieces]]
     with serving("--models", json.dumps(models), "--routes-file", FOLDER / "routes.yaml", "--no-cluster") as server:
         answers = {name: [answer for piece in range(pieces) for answer in ask(name, piece)] for name in names}
-        costs = dict(zip(names, ratios.compare(*(partial(way, name) for name in ("large", *names[:2]))), strict=False))
-    table = []
-    for name, title in zip(names, ("all-MiniLM-L6-v2", "the cascade", "all-mpnet-base-v2"), strict=True):
-        right = sum(answer["choice"] == label for answer, label in zip(answers[name], labels, strict=True))
-        large = sum(answer.get("x_model", name) == "large" for answer in answers[name])
-        rate, cost = (costs[name].theirs, costs[name]) if name in costs else (costs["both"].ours, "1×")
-        table.append((title, f"{right / len(labels):.1%}", f"{large / len(labels):.0%}", f"{1000 / rate:.1f}", cost))
-    headings = ("asked", "accuracy", "answered by the large model", "ms for a state", "time beside the large model's")
+        [cost] = ratios.compare(partial(way, "large"), partial(way, "both"))
+    small, both, large = (
+        fmean(answer["choice"] == label for answer, label in zip(answers[name], labels, strict=True)) for name in names
+    )
+    referred = fmean(answer["x_model"] == "large" for answer in answers["both"])
+    found = (
+        f"With labels, all-MiniLM-L6-v2 gets {small:.1%} right, and all-mpnet-base-v2 {large:.1%}. Their cascade gets "
+        f"{both:.1%}, refers {referred:.0%} of the states, and takes {cost} the large model's time."
+    )
     method = f"CLINC150's {len(labels):,} test rows in batches of {BATCH}; `--max-error {MAX_ERROR}`; {ratios.METHOD}"
-    return f"{page.table(headings, table)}\n\n{setup.describe(method=f'one process without Ray; {method}')}"
+    return f"{found}\n\n{setup.describe(method=f'one process without Ray; {method}')}"

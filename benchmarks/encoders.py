@@ -92,15 +92,11 @@ def _saved(name: str, folder: Path) -> Path:
 
 
 TASKS: dict[str, Callable[[Setup, Path], Task]] = {
-    f"all-MiniLM-L6-v2, a learned choice of {OPTIONS}": _learned,
-    "DeBERTa-v3-xsmall, a choice of 3": lambda *_: Task(releases.download(NLI), {"team": TEAM}, of_words, 32),
-    "Laya on ModernBERT-base, two questions": lambda _, folder: Task(
-        head_families.laya(folder / "laya"), LAYA_QUESTIONS, of_words, 16
-    ),
-    "DistilBERT for SST-2, its own classes": lambda _, folder: Task(
-        _saved(CLASSIFIER, folder), {"label": SENTIMENT}, of_words, 64
-    ),
-    "ms-marco-MiniLM-L6-v2, documents for one query": lambda _, folder: Task(
+    "MiniLM": _learned,
+    "NLI": lambda *_: Task(releases.download(NLI), {"team": TEAM}, of_words, 32),
+    "Laya": lambda _, folder: Task(head_families.laya(folder / "laya"), LAYA_QUESTIONS, of_words, 16),
+    "classifier": lambda _, folder: Task(_saved(CLASSIFIER, folder), {"label": SENTIMENT}, of_words, 64),
+    "reranker": lambda _, folder: Task(
         _saved(RERANKER, folder), {}, of_words, 128, query="When will my order be refunded?"
     ),
 }
@@ -146,7 +142,7 @@ def speed(setup: Setup, chosen: Sequence[str] = (), pace: ratios.Pace = ratios.T
     """With `chosen`, only the models whose rows have one of those texts are measured. Each is saved when it ends."""
     from benchmarks.encoder_peers import PEERS
 
-    headings = ("model", "precision", "speed", *(f"against {peer}" for peer in PEERS))
+    headings = ("model", "precision", "speed", *PEERS)
     table = page.Rows("encoders", headings, [f"{name}, {load}" for name in TASKS for load in LOADS])
     if not (names := [name for name in TASKS if not chosen or any(text in name for text in chosen)]):
         raise SystemExit(f"No row's name has such a text. The rows are: {'; '.join(TASKS)}.")

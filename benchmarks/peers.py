@@ -32,7 +32,7 @@ WORKLOADS = (*dict.fromkeys(case.workload for case in CASES), QUESTION_FIRST, LI
 # By their names on the command line.
 PEERS = {"tuned": TUNED, "untuned": SERVER, "offline": OFFLINE}
 _HEADINGS = ("workload, questions", "questions/s", *PEERS.values(), "work ratio", "offline vLLM's")
-_REFUSES, _NOT_RUN = "refused", "not run"
+_REFUSES, _NOT_RUN = "refused", "-"
 
 
 def _label(name: str) -> str:

@@ -69,9 +69,8 @@ def measure(setup: Setup) -> str:
         # A new process, so that each start imports vLLM.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             starts[name] = process.submit(_start, model, engine_args).result()
-    rows = [(f"the hybrid model on vLLM, with {name}", f"{gap:.1%}") for name, (gap, _, _) in starts.items()]
-    for name, gap in _in_plain_transformers(releases.download()).items():
-        rows.append((f"SmolLM2-135M in plain transformers: {name}", f"{gap:.1%}"))
+    rows = [(name, f"{gap:.1%}") for name, (gap, _, _) in starts.items()]
+    rows += [(name, f"{gap:.1%}") for name, gap in _in_plain_transformers(releases.download()).items()]
     _, check, whole = starts["Sayso's scheduler"]
     cost = f"The check took {check:.1f} s of a start of {whole:.0f} s, which is {check / whole:.1%}."
     method = setup.describe("hybrid", "one run")
