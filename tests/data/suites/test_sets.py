@@ -31,6 +31,32 @@ def test_a_separator_divides_a_cell(folder, separator, cell):
     assert built(saved("in.csv", label=["x", cell, ""]), f"--label label --separator '{separator}'")[1] == SETS
 
 
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["{'x'}", "{'y', 'x'}", "set()"],
+        ["('x',)", "('y', 'x')", "()"],
+        ["[np.str_('x')]", "[np.str_('y'), np.str_('x')]", "[]"],
+        ["x", 'c("y", "x")', "character(0)"],
+    ],
+)
+def test_sets_tuples_and_vectors_that_were_saved_as_text_need_no_separator(folder, cells):
+    assert built(saved("in.csv", label=cells))[:2] == (["x", "y"], SETS)
+
+
+def test_postgresqls_arrays_need_a_separator_and_lose_their_quotes(folder):
+    with pytest.raises(DataError, match=r"line 4: it has several labels.*--separator"):
+        built(saved("in.csv", label=["{x}", "{y}", "{x,y}"]))
+    _, found, _ = built(saved("in.csv", label=['{x,"y, z"}', '{"y, z"}', "{}"]), "--label label --separator ,")
+    assert found == {"a": ("x", "y, z"), "b": ("y, z",), "c": ()}
+
+
+def test_one_hot_vectors_of_two_classes_are_no_set_but_lists_of_numbers_are(folder):
+    with pytest.raises(DataError, match=r"vectors such as \[0, 1\]"):
+        built(saved("in.jsonl", label=[[0, 1], [1, 0]]))
+    assert built(saved("in.jsonl", label=[[1, 0], [1]]))[1] == {"a": ("0", "1"), "b": ("1",)}
+
+
 def test_a_separator_that_is_missing_or_idle_is_named(folder):
     with pytest.raises(DataError, match=r"line 4: it has several labels, 'x\|y'. For a set, .* --separator"):
         built(saved("in.csv", label=["x", "y", "x|y"]))

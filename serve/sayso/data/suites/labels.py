@@ -140,9 +140,14 @@ def options(
         labels = {key: counts.most_common(1)[0][0] for key, counts in spellings[name].items()}
         if not labels:
             raise tables[0].refuse(" ".join([f"no row has a label in {columns[name]!r}.", *unused.lines()]))
+        if {key: counts.total() for key, counts in spellings[name].items()} == dict.fromkeys("01", several[name]):
+            raise tables[0].refuse(
+                f"the labels in {columns[name]!r} are vectors such as [0, 1]. List their names instead"
+            )
+        alone = {cells.unpunctuated(label.strip("{}")) for label in labels.values()}
         for key, label in labels.items():
             parts = [cells.unpunctuated(part) for part in re.split("[#|;,]", label.strip("{}"))]
-            if len(set(parts)) > 1 and all(part in labels for part in parts):
+            if len(set(parts)) > 1 and alone.issuperset(parts):
                 table, place = places[name, key]
                 advice = (
                     f"For a set, name what is between them with {argument('separator')}. "

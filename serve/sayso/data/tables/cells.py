@@ -20,8 +20,12 @@ from sayso.errors import DataError, InvalidRequestError
 _REQUEST_FIELDS = ("questions", "state", "model", "prompt_cache_key")
 _QUESTION_FIELDS = ("type", "instructions", "criteria")
 # A list in a text cell, as JSON, Python or NumPy writes it, and as Label Studio wraps it.
-_ITEM = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|-?\d++(?:\.\d*+)?""")
+_QUOTED = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""")
+_ITEM = re.compile(rf"{_QUOTED.pattern}|-?\d++(?:\.\d*+)?")
 _LIST = re.compile(rf"""(?:\{{["']choices["']: ?)?(\[\s*+(?:(?:{_ITEM.pattern})[,\s]*+)*+\])\}}?""")
+# Python's sets and tuples, R's vectors, and lists of NumPy's strings. Numbers in such brackets are more likely a range.
+_TEXTS = rf"(?:(?:{_QUOTED.pattern}|np\.str_\((?:{_QUOTED.pattern})\))[,\s]*+)++"
+_COLLECTION = re.compile(rf"c?\({_TEXTS}\)|\{{{_TEXTS}\}}|\[{_TEXTS}\]|(?:set)?\(\)|character\(0\)")
 # Signs that set labels apart, as in C++, A- or 1.5, are not among these.
 _OPENING, _CLOSING = "\"'‘“«([¿¡ ", "\"'’”»)].,;:!?。、 "  # noqa: RUF001
 # Its brackets say whether it holds its ends.
@@ -157,11 +161,17 @@ def as_list(cell: Any) -> list[Any] | None:
         case list(items) | {"choices": list(items)}:
             return items
         case str() if found := _LIST.fullmatch(cell.strip()):
-            try:
-                return [json.loads(i) if i[0] == '"' else ast.literal_eval(i) for i in _ITEM.findall(found[1])]
-            except (ValueError, SyntaxError):
-                return None
+            return _parsed(_ITEM.findall(found[1]))
+        case str() if _COLLECTION.fullmatch(cell.strip()):
+            return _parsed(_QUOTED.findall(cell))
     return None
+
+
+def _parsed(items: Sequence[str]) -> list[Any] | None:
+    try:
+        return [json.loads(item) if item[0] == '"' else ast.literal_eval(item) for item in items]
+    except (ValueError, SyntaxError):
+        return None
 
 
 def label_text(cell: Any) -> str:
@@ -181,8 +191,7 @@ def label_texts(cell: Any, separator: str | None = None) -> list[str]:
     """Returns all of a cell's labels, which stand in a list or between separators. Raises `ValueError` if unclear."""
     if (items := as_list(cell)) is None:
         text = label_text(cell).strip()
-        # PostgreSQL writes an array as {a,b}.
-        items = re.sub(r"^\{(.*)\}$|^\[(.*)\]$", r"\1\2", text).split(separator) if separator else [text]
+        items = _divided(text, separator) if separator else [text]
     elif items and all(isinstance(item, list | dict) and as_list(item) is not None for item in items):
         # Each of several people has given a list.
         first, *others = map(label_texts, items)
@@ -192,6 +201,16 @@ def label_texts(cell: Any, separator: str | None = None) -> list[str]:
     elif all(isinstance(item, int | float) for item in items) and len({n for n in items if n % 1 == 0}) < len(items):
         raise ValueError(f"it has several labels as a vector, {cell_text(cell)[:80]}. List their names instead")
     return [text for item in items if (text := label_text(item).strip())]
+
+
+def _divided(text: str, separator: str) -> list[str]:
+    """PostgreSQL writes an array as {a,"b c"}, and Spark as [a, b c]."""
+    if text[:1] + text[-1:] not in ("{}", "[]"):
+        return text.split(separator)
+    items = re.findall(
+        rf'\s*+"([^"]*+)"|((?:(?!{re.escape(separator)}).)++)|{re.escape(separator)}', text[1:-1], re.DOTALL
+    )
+    return [quoted or bare for quoted, bare in items]
 
 
 def members(label: Label) -> tuple[str, ...]:
