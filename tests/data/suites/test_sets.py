@@ -10,6 +10,7 @@ import sayso
 from sayso.errors import DataError, SettingsError
 from tests.data.suites.test_labels import both_formats, built, saved
 from tests.data.suites.test_new_options import write_log
+from tests.data.suites.test_splitting import states
 from tests.tickets import invoke
 
 SETS = {"a": ("x",), "b": ("x", "y"), "c": ()}
@@ -110,6 +111,22 @@ def test_rare_combinations_are_tested_too_and_every_option_is_fitted_on(folder):
     suite = sayso.build_suite(pandas.DataFrame({"text": map(str, range(201)), "label": labels}), label="label")
     assert 35 <= suite.manifest.test_rows <= 41
     assert [case.part for case in suite.cases() if case.labels["label"] == ("rare",)] == ["fit"]
+
+
+def test_the_seed_chooses_which_sets_are_tested_and_one_more_row_does_not(folder):
+    labels = [[f"tag {bit}" for bit in range(9) if number >> bit & 1] for number in range(1, 401)]
+    frame = pandas.DataFrame({"text": map(str, range(401)), "label": [[], *labels]})
+    first, grown, seeded = (
+        states(sayso.build_suite(rows, label="label", seed=seed), "test")
+        for rows, seed in [(frame[1:], 0), (frame, 0), (frame[1:], 1)]
+    )
+    assert len(first) == 80 and len(first & grown) >= 79 and len(first & seeded) < 30
+
+
+@pytest.mark.parametrize(("share", "fit_rows"), [(0, 0), (0.1, 20)])
+def test_an_option_that_only_one_row_has_is_fitted_on_unless_no_row_is(share, fit_rows):
+    frame = pandas.DataFrame({"text": map(str, range(20)), "label": [["common", f"tag {at}"] for at in range(20)]})
+    assert sayso.build_suite(frame, label="label", fit_share=share).manifest.fit_rows == fit_rows
 
 
 def test_feedback_gives_a_set_and_adds_no_option_that_the_other_rows_were_never_asked_about(folder):

@@ -8,7 +8,6 @@ import sqlite3
 
 from sayso.core.arguments import argument
 from sayso.data.suites.suite import Notes
-from sayso.data.tables.cells import members
 
 DEFAULT_FIT_SHARE = 0.8
 
@@ -44,10 +43,11 @@ def _stratify(database: sqlite3.Connection, fit_share: float) -> None:
 
     Those with the lowest hashes go, so a suite that has grown tests nearly all the states that it tested before.
     """
+    database.create_function("without_sets", 1, _without_sets)
     # With max, SQLite takes the other columns from the same row. So a state has the labels of its last copy.
     database.execute(
-        "CREATE TABLE states AS SELECT state, labels, max(place) FROM chosen "
-        "WHERE state NOT IN (SELECT state FROM chosen WHERE part NOTNULL) GROUP BY state"
+        "CREATE TABLE states AS SELECT state, labels AS whole, without_sets(labels) AS labels, max(place) "
+        "FROM chosen WHERE state NOT IN (SELECT state FROM chosen WHERE part NOTNULL) GROUP BY state"
     )
     database.execute("CREATE INDEX by_labels ON states (labels, state)")
     before, fitted = 0, set[tuple[str, str]]()
@@ -55,8 +55,7 @@ def _stratify(database: sqlite3.Connection, fit_share: float) -> None:
         # Rounding the running total carries each label's remainder to the next.
         fit_states = round((before + count) * fit_share) - round(before * fit_share)
         before += count
-        # Of a set, each option needs a fit row. If each combination did, only common ones would be tested.
-        own = [(name, option) for name, label in json.loads(labels).items() for option in members(label)]
+        own = json.loads(labels).items()
         if fit_share and not fitted.issuperset(own):
             fit_states = max(fit_states, 1)
             fitted.update(own)
@@ -64,3 +63,14 @@ def _stratify(database: sqlite3.Connection, fit_share: float) -> None:
             "INSERT INTO tested SELECT state FROM states WHERE labels = ? ORDER BY state LIMIT ?",
             [labels, count - fit_states],
         )
+    if fit_share:
+        # Each option of a set keeps a state too.
+        database.execute(
+            "DELETE FROM tested WHERE state IN (SELECT max(state) FROM states, json_tree(whole) "
+            "WHERE typeof(key) = 'integer' GROUP BY path, atom HAVING min(state IN tested))"
+        )
+
+
+def _without_sets(labels: str) -> str:
+    """Many sets occur only once. As groups of one, their order would choose the tested ones, and not their hashes."""
+    return json.dumps({name: label for name, label in json.loads(labels).items() if isinstance(label, str)})
