@@ -120,8 +120,8 @@ class _Folds:
 
     def _search(self, whitening: float, most: float, starts: Sequence[Matrix]) -> _Trial:
         """Lowers the penalty from `most` until the held-out loss no longer falls."""
-        has_few = len(self._rows) < FOLDS * len(set(self._rows.labels))
-        first, *lower = (penalty for penalty in (_PENALTIES_FOR_FEW if has_few else _PENALTIES) if penalty <= most)
+        penalties = _PENALTIES_FOR_FEW if _has_few(self._rows) else _PENALTIES
+        first, *lower = (penalty for penalty in penalties if penalty <= most)
         best = self.attempt(first, whitening, _ROWS_FOR_PENALTY, starts)
         for penalty in lower:
             trial = self.attempt(penalty, whitening, _ROWS_FOR_PENALTY, best.weights)
@@ -170,6 +170,10 @@ def _threads() -> Iterator[Executor]:
         yield threads
 
 
+def _has_few(rows: Rows) -> bool:
+    return len(rows) < FOLDS * len(set(rows.labels))
+
+
 def _penalties(variances: Matrix, penalty: float, whitening: float) -> Matrix:
     """Returns each input's penalty. To divide an axis by a number is to multiply its penalty by the square."""
     floored = variances[:-1] + _LEAST_VARIANCE
@@ -186,6 +190,9 @@ def _principal_axes(rows: Rows) -> _Axes:
     centre = sum(rows.inputs[piece].sum(axis=0, dtype=float) for piece in positions) / len(rows)
     covariance = sum(piece.T @ piece for piece in (rows.inputs[at] - centre for at in positions)) / len(rows)
     spreads = numpy.sqrt(numpy.diag(covariance))
+    if _has_few(rows):
+        # A few rows cannot undo the weight that standardising gives to a faint feature, so all keep their proportions.
+        spreads[:] = math.sqrt(numpy.mean(spreads**2))
     spreads = spreads.clip(min=max(_LEAST_SPREAD * spreads.mean(), 0.001))
     variances, axes = numpy.linalg.eigh(covariance / numpy.outer(spreads, spreads))
     found = centre, axes / spreads[:, None], numpy.append(variances.clip(min=0), 1)[:, None]
