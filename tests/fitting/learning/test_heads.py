@@ -64,3 +64,12 @@ def test_features_that_never_vary_give_each_option_its_share_and_one_without_row
     learned = learn(numpy.full((200, 8), 3.7, numpy.float32), numpy.repeat([0, 1], [150, 50]), 3)
     [p] = softmax(logits(learned, numpy.full((1, 8), 3.7, numpy.float32)) / learned.temperature, axis=1)
     assert p == pytest.approx([0.75, 0.25, 0], abs=0.02) and p[2] > 0
+
+
+def test_with_two_rows_for_each_option_faint_noise_does_not_drown_the_features_that_matter():
+    draw = numpy.random.default_rng(0)
+    labels, centres = numpy.arange(1000) % 20, draw.normal(size=(20, 10))
+    clear, faint = centres[labels] + draw.normal(0, 0.3, (1000, 10)), draw.normal(0, 0.02, (1000, 300))
+    features = numpy.hstack([clear, faint], dtype=numpy.float32)
+    learned = learn(features[:40], labels[:40], 20)
+    assert (logits(learned, features[40:]).argmax(axis=1) == labels[40:]).mean() > 0.95
