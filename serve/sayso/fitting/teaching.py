@@ -12,12 +12,15 @@ from sayso.core import documents
 from sayso.core.answers import Decision
 from sayso.core.arguments import argument
 from sayso.core.decision import Content
+from sayso.core.questions import parse_questions
 from sayso.data.identity import Identity
 from sayso.data.jobs import PinnedDecider, decide_rows, probabilities
 from sayso.data.store import open_store
 from sayso.data.suites.building import build_suite
 from sayso.data.suites.suite import MANIFEST, Case, Suite, as_suite
+from sayso.data.tables import cells
 from sayso.data.tables.cells import QuestionSource
+from sayso.data.tables.table import is_path
 from sayso.errors import DataError, SettingsError
 from sayso.fitting import cascade
 from sayso.fitting.display import listed
@@ -55,7 +58,7 @@ class Unlabelled:
         tenant, states = _one_tenant(folder, reading.pop("tenant", None)), reading.pop("states", None)
         if states is not None:
             return cls(build_suite(states, questions=questions, label=False, **reading), folder, tenant)
-        logged = {documents.line({"text": each.state}): None for each in _decisions(folder, tenant) if each.state}
+        logged, others = _logged_states(folder, tenant, questions)
         if not logged:
             raise DataError(
                 f"{folder} holds no state, because the server ran without decision_log_states. "
@@ -63,7 +66,10 @@ class Unlabelled:
             )
         with tempfile.TemporaryDirectory() as temporary:
             documents.write(table := Path(temporary, "logged-states.jsonl"), logged)
-            return cls(build_suite(table, questions=questions, label=False, **reading), folder, tenant)
+            suite = build_suite(table, questions=questions, label=False, **reading)
+        if others:
+            suite.notes.rows_left_out["only other questions were asked about them"] = others
+        return cls(suite, folder, tenant)
 
 
 def refuse_reading(because: str, **reading: Any) -> None:
@@ -74,6 +80,23 @@ def refuse_reading(because: str, **reading: Any) -> None:
 def _decisions(log: Path, tenant: str | None) -> Iterator[lines.DecisionLine]:
     """Images are never logged, so a request that had any is left out."""
     return (each for each in lines.read(log, lines.DecisionLine) if (each.tenant or "") == tenant and not each.images)
+
+
+def _logged_states(log: Path, tenant: str | None, questions: QuestionSource) -> tuple[list[bytes], int]:
+    """Returns a table's line for each state that is like the questions' own, and the number of other states.
+
+    A promise is about the states that a question gets, and another client's may be far easier. So only those count
+    that were sent with one of the questions' names or wordings. If none was, the questions are new, and all count.
+    """
+    written = cells.checked(cells.unchecked(questions), questions if is_path(questions) else "questions")
+    known = {key for each in parse_questions(written) for key in (each.name, each.sha256)}
+    is_own: dict[bytes, bool] = {}
+    for line in (each for each in _decisions(log, tenant) if each.state):
+        keys = (key for name, each in line.answers.items() for key in (name, each.saved, each.question_sha256))
+        row = documents.line({"text": line.state})
+        is_own[row] = is_own.get(row) or not known.isdisjoint(keys)
+    own = [row for row in is_own if is_own[row]] or list(is_own)
+    return own, len(is_own) - len(own)
 
 
 def _one_tenant(log: Path, tenant: str | None) -> str:

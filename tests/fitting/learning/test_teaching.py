@@ -107,6 +107,18 @@ def test_a_logs_answers_are_not_asked_again_unless_another_model_gave_them(tmp_p
     assert all(TEAMS[label] in states[at]["state"] for at, label in zip(rows.positions, rows.labels, strict=True))
 
 
+def test_a_log_gives_the_states_that_the_question_was_asked_about_unless_it_is_new(tmp_path, teacher):
+    written = [each.model_dump() for each in lines.read(write_log(tmp_path, with_states=True), lines.DecisionLine)]
+    # The first 40 have the question's wording, the next 10 its name, and the rest are another client's.
+    for at, line in enumerate(written[40:], 40):
+        line["answers"] = {"team" if at < 50 else "spam": line["answers"]["any name"] | {"question_sha256": "0"}}
+    documents.write(tmp_path / "decisions-1.jsonl", map(documents.line, written))
+    found = asked(teacher, tmp_path)
+    assert {each["state"] for each in found.suite.states()} == set(STATES[:50])
+    assert "Rows left out because only other questions were asked about them: 100." in found.warnings
+    assert teaching.Unlabelled.of(tmp_path, {"new": TEAM | {"instructions": "Whose?"}}).suite.size == 150
+
+
 def test_a_log_gives_only_one_tenants_states(tmp_path, teacher):
     log = write_log(tmp_path, with_states=True, tenants=("a", "b"))
     with pytest.raises(DataError, match="Name one of the log's tenants with `tenant`: 'a', 'b'"):
