@@ -117,7 +117,8 @@ def learn(
     kept = Path(store) if store else None
     earlier, progress = fit_file.read_earlier(Path(output)) if output else None, progress or (lambda *_: None)
     model = given = _parsed(decider)
-    tunable = tuning.check(given.settings if isinstance(given, Decider) else given, Path(tune)) if tune else None
+    own = given.settings if isinstance(given, Decider) else given
+    tunable = tuning.check(own, Path(tune), Path(output) if output else None, kept) if tune else None
     if tune and earlier:
         raise SettingsError(
             f"{argument('tune')} makes another model, and {output} holds fits already. Name a new file."

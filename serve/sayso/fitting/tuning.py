@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import ClassVar
 
 import numpy
+from pydantic import field_serializer
 
 from sayso.client.base import BaseDecider
 from sayso.core import documents
@@ -41,6 +42,10 @@ class Tuning(documents.Document):
     # The start of each such state's hash.
     states: frozenset[str] = frozenset()
 
+    @field_serializer("states")
+    def _in_order(self, states: frozenset[str]) -> list[str]:
+        return sorted(states)
+
     @classmethod
     def of_model(cls, source: Source) -> "Tuning":
         return cls.read(source.folder / TUNING_FILE) if source.has(TUNING_FILE) else cls()
@@ -71,14 +76,17 @@ def for_tuned(found: Learnable, decider: BaseDecider) -> Learnable:
     return replace(found, sets=list(map(tuning.applied, found.sets)))
 
 
-def check(settings: ModelSettings | BaseDecider, folder: Path) -> ModelSettings:
-    """Refuses what can be refused before any row is read."""
+def check(settings: ModelSettings | BaseDecider, folder: Path, *written: Path | None) -> ModelSettings:
+    """Refuses what can be refused before any row is read. `written` are the job's other files."""
     from sayso.runtime.formats import open_checkpoint
 
     if not isinstance(settings, ModelSettings) or not open_checkpoint(settings).family.reads_state_alone:
         raise SettingsError(f"{argument('tune')} needs a sentence encoder or a plain encoder, as a local model.")
     if settings.calibration:
         raise SettingsError(f"{argument('tune')} makes another model, so it cannot go with {argument('calibration')}.")
+    # The encoder's folder takes the place of this one after the training, and could not if a file were in it by then.
+    if inside := next((path for path in written if path and path.resolve().is_relative_to(folder.resolve())), None):
+        raise SettingsError(f"{folder} is for the tuned encoder alone, so put {inside} somewhere else.")
     with documents.named(folder):
         if folder.exists() and any(folder.iterdir()):
             raise DataError(f"{folder} is not empty. Name a new folder for the tuned encoder.")
@@ -102,9 +110,9 @@ def tune(
     checkpoint, folder = open_checkpoint(settings), folder.absolute()
     assert isinstance(checkpoint.family, Pooled)
     earlier = Tuning.of_model(checkpoint.source)
-    trained = _to_train_on(list(map(earlier.applied, found.sets)), promise)
+    trained = _to_train_on(sets := list(map(earlier.applied, found.sets)), promise)
     tuning = earlier.adding([state for rows in trained for state in rows.states])
-    comparing = [_to_compare_on(each, tuning.applied(each), promise) for each in found.sets]
+    comparing = [_to_compare_on(each, tuning.applied(each), promise) for each in sets]
     original = _features(found, settings, store, progress)
     trained = [replace(rows, inputs=original.matrix, failures=original.failures).usable() for rows in trained]
     if not len(lines := numpy.unique(numpy.concatenate([rows.positions for rows in trained]))):
@@ -132,7 +140,8 @@ def tune(
         drafted = settings.model_copy(update={"model": str(draft), "revision": None})
         before, after = (_accuracy(comparing, each) for each in (original, _features(found, drafted, store, progress)))
         count = sum(int(rows.may_be_held_out.sum()) for rows in comparing)
-        trial = f"On {count:,} held-out rows, the tuned encoder was {after:.1%} right, and the original {before:.1%}."
+        score = f"agreed with the teacher on {after:.1%}" if found.teaching else f"was {after:.1%} right"
+        trial = f"On {count:,} held-out rows, the tuned encoder {score}, and the original {before:.1%}."
         if after <= before:
             return Choice(settings, f"{trial} So it is not kept, and the fits are for {settings.model}.")
         draft.rename(folder)

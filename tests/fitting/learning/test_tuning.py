@@ -13,6 +13,7 @@ from sayso.errors import DataError, SettingsError
 from sayso.fitting import roles, training, tuning
 from sayso.fitting.from_suite import Learnable
 from sayso.fitting.thresholds import Promise
+from sayso.operation.settings import ModelSettings
 from tests.tickets import invoke
 
 WORDS = ["dog", "car", "tea", "sun", "box", "map", "pen", "ice"]
@@ -40,6 +41,21 @@ def test_no_question_is_judged_on_a_state_that_is_tuned_on_and_the_comparison_ch
         assert not states_of(comparing) & states_of(given.choosing, roles.assign(each, promise).choosing)
 
 
+def test_tuning_again_compares_on_no_row_that_chooses_the_first_encoders_threshold(folder, minilm, monkeypatch):
+    found, promise = Learnable.of(sayso.build_suite(FRAME, label="label")), Promise(0.1, 0.1)
+    earlier, compare_on = tuning.Tuning().adding(found.sets[0].fit.states[::3]), tuning._to_compare_on
+
+    def stopping(*arguments):
+        raise InterruptedError(states_of(compare_on(*arguments)))
+
+    monkeypatch.setattr(tuning.Tuning, "of_model", lambda _: earlier)
+    monkeypatch.setattr(tuning, "_to_compare_on", stopping)
+    with pytest.raises(InterruptedError) as stopped:
+        tuning.tune(found, ModelSettings(model=str(minilm)), folder / "again", promise, None, print)
+    choosing = states_of(roles.assign(earlier.applied(found.sets[0]), promise).choosing)
+    assert choosing and not choosing & stopped.value.args[0]
+
+
 def test_a_later_suite_has_no_tuned_state_among_its_test_rows_and_needs_some_new_ones():
     [rows] = Learnable.of(sayso.build_suite(FRAME, label="label")).sets
     after = tuning.Tuning().adding(rows.test.states[:10]).applied(rows)
@@ -62,6 +78,7 @@ def test_what_cannot_be_tuned_is_refused_before_any_training(folder, minilm, lla
     invoke("suite build words.csv --label label --rows 80 -o few")
     for line, phrase in [
         (f"words --model {minilm} --tune words", "words is not empty"),
+        (f"words --model {minilm} --tune tuned -o tuned/fits.json", "tuned is for the tuned encoder alone"),
         (f"words --model {llama} --tune tuned", "needs a sentence encoder"),
         (f"words --url {server.url} --tune tuned", "as a local model"),
         (f"few --model {minilm} --tune tuned", "Tuning needs 100 fit rows"),
