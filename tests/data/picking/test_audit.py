@@ -43,6 +43,18 @@ def test_the_sample_is_of_the_states_that_the_newest_fit_acted_on(folder, has_st
     assert set.union(*samples) == set(ACTED) and {len(each) for each in samples} == {20}
 
 
+def test_a_cascades_sample_is_of_its_first_model_though_the_last_one_answered_last(folder):
+    write_log()
+    written = [each.model_dump() for each in lines.read(Path("log"), lines.DecisionLine)]
+    # The last model acts on five of its states, and refers the rest.
+    for at, line in enumerate(written):
+        line["answers"]["topic"]["model"] = "small" if at < 90 else "large"
+    Path("log/decisions-1.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in written))
+    picks = sayso.pick("log")
+    assert sorted(row["text"] for row in picks.rows) == sorted(TEXTS[10:45])
+    assert "on small. A cascade has no promise of its own" in " ".join(picks.notes.lines())
+
+
 @pytest.mark.parametrize(
     ("log", "flags", "message"),
     [

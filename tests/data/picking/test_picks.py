@@ -101,6 +101,19 @@ def test_a_rounds_table_has_the_guess_and_rows_without_a_label_are_left_out_with
         pick("rows.csv --skip suite --skip two.csv -o three.csv")
 
 
+def test_skipping_rows_that_were_not_picked_warns_that_the_random_ones_may_lack_the_hard_cases(folder, server):
+    with sayso.Client(server.url) as client:
+
+        def picks(**options):
+            return sayso.pick(FRAME, client, question={"team": TEAM}, **{"n": 5, "random_share": 1} | options)
+
+        first = picks()
+        suite = sayso.build_suite(first.to_frame().assign(label="other"), questions={"team": TEAM})
+        assert picks(skip=first).notes.lines() == picks(skip=suite).notes.lines() == []
+        [warning] = picks(skip=first.to_frame()[["text"]]).notes.lines()
+    assert warning.startswith("5 of the ") and "a threshold will promise too much" in warning
+
+
 def test_the_advised_command_reads_a_table_whose_states_are_in_another_column(pick):
     FRAME[:5].rename(columns={"text": "the body"}).to_csv("bodies.csv", index=False)
     said = pick("bodies.csv --text 'the body' -o one.csv")

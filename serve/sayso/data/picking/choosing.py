@@ -35,8 +35,8 @@ class Chooser:
 
     def choose(self, pool: Sequence[Candidate], count: int, random_share: float) -> dict[Reason, list[Candidate]]:
         """`pool` is in a random order."""
-        reserved = [each for each in pool if _is_reserved(each)]
-        others = [each for each in pool if not _is_reserved(each)]
+        reserved = [each for each in pool if is_reserved(each)]
+        others = [each for each in pool if not is_reserved(each)]
         # Each new fit draws other rows, also if the earlier rounds' are not skipped.
         fits = self.pinned.origin and self.pinned.origin.calibration_sha256
         reserved.sort(key=lambda each: rank(self.seed, f"{fits} {each.key}"))
@@ -114,6 +114,6 @@ def _far_apart(points: Matrix, count: int, seed: int) -> list[int]:
     return chosen
 
 
-def _is_reserved(each: Candidate) -> bool:
+def is_reserved(each: Candidate) -> bool:
     """It depends on no seed, so it is the same in every round."""
     return rank(0, f"reserve {each.key}")[0] < _RESERVED

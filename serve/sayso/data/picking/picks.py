@@ -15,7 +15,7 @@ from sayso.core.questions import parse_questions
 from sayso.data.batch import worded
 from sayso.data.jobs import PinnedDecider, Progress
 from sayso.data.picking import pool
-from sayso.data.picking.choosing import Chooser
+from sayso.data.picking.choosing import Chooser, is_reserved
 from sayso.data.picking.pool import Candidate
 from sayso.data.suites.suite import Notes, Suite, as_suite
 from sayso.data.tables import cells, picked, writers
@@ -25,6 +25,8 @@ from sayso.errors import DataError, SettingsError
 
 DEFAULT_RANDOM_SHARE = 0.15
 MAX_PICKS = 5000
+# Skipping this share of the states could remove many of the errors that a threshold is chosen by.
+_MUCH_SKIPPED = 0.01
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ def pick(
         found = pool.Audit(Path(data), tenant, wanted, notes).candidates(seed, table, columns)
     else:
         found = pool.sample(pool.of_table(table, columns, listed(ids), notes.rows_left_out), seed)
-    skipped = set(_keys(skip, columns))
+    skipped = dict(_skipped(skip, columns))
     if not (candidates := [each for each in found if each.key not in skipped]):
         why = [f"All are among those to {argument('skip')}."] if found else notes.lines()
         raise DataError(" ".join([f"{data if is_path(data) else 'The frame'} has no rows to pick from.", *why]))
@@ -142,6 +144,7 @@ def pick(
     if not is_log:
         if not decider:
             raise SettingsError("Picking from a table needs a Decider or a Client.")
+        notes.warnings += _lost_to_draws(found, skipped)
         pinned = PinnedDecider.of(decider() if callable(decider) else decider, concurrency, progress)
         chooser = Chooser(pinned, _worded(questions, pinned.decider), seed, notes)
         chosen = chooser.choose(candidates, n, random_share or DEFAULT_RANDOM_SHARE)
@@ -174,10 +177,22 @@ def _rows(chosen: dict[picked.Reason, list[Candidate]], text: Sequence[str]) -> 
     return [names | row for row in rows]
 
 
-def _keys(skip: Any, text: Sequence[str]) -> Iterator[str]:
+def _lost_to_draws(found: Sequence[Candidate], skipped: dict[str, bool]) -> Iterator[str]:
+    """Earlier rounds take only random rows from the reserved states. Labels from elsewhere may take the hard ones."""
+    reserved = list(filter(is_reserved, found))
+    if (lost := sum(skipped.get(each.key) is False for each in reserved)) > _MUCH_SKIPPED * len(reserved):
+        yield (
+            f"{lost:,} of the {len(reserved):,} states that random rows come from are skipped, and were not drawn at "
+            "random. If they are the hard ones, such as referred cases, a threshold will promise too much. "
+            "In that case, pick from newer rows."
+        )
+
+
+def _skipped(skip: Any, text: Sequence[str]) -> Iterator[tuple[str, bool]]:
+    """Yields each state's key, and whether it is known to be a random one."""
     for given in skip if isinstance(skip, list | tuple) else [] if skip is None else [skip]:
         if isinstance(given, Suite) or is_folder(given):
-            yield from (pool.key_of(case.request["state"]) for case in as_suite(given).cases())
+            yield from ((pool.key_of(case.request["state"]), case.part == "test") for case in as_suite(given).cases())
         else:
             table = open_table(given.to_frame() if isinstance(given, Picks) else given)
-            yield from (each.key for each in pool.of_table(table, text, (), Counter()))
+            yield from ((each.key, each.was_drawn) for each in pool.of_table(table, text, (), Counter()))

@@ -30,6 +30,8 @@ class Candidate(NamedTuple):
     # The cells that say which row this is.
     ids: dict[str, Any]
     guess: str | None = None
+    # Whether its row is from an earlier round's table, and was drawn at random there.
+    was_drawn: bool = False
 
 
 def key_of(state: Content) -> str:
@@ -59,7 +61,8 @@ def sample(candidates: Iterable[Candidate], seed: int) -> list[Candidate]:
 
 def of_table(table: BaseTable, text: Sequence[str], ids: Sequence[str], left_out: Counter[str]) -> Iterator[Candidate]:
     unreadable = None
-    for number, row in enumerate(table.rows(Wanted([*text, *ids], [DEFAULT_ID], marks=[picked.EXACT])), 1):
+    wanted = Wanted([*text, *ids], [DEFAULT_ID], marks=[picked.EXACT, picked.REASON])
+    for number, row in enumerate(table.rows(wanted), 1):
         try:
             validate(StateOnly, {"state": (state := picked.state(row, text))})
             key = key_of(state)
@@ -68,7 +71,7 @@ def of_table(table: BaseTable, text: Sequence[str], ids: Sequence[str], left_out
             left_out[(row.problem and unreadable) or str(error)] += 1
             continue
         kept = {name: row.cells[name] for name in ids or [DEFAULT_ID] if name in row.cells and name not in text}
-        yield Candidate(key, state, kept or {"row": number})
+        yield Candidate(key, state, kept or {"row": number}, was_drawn=row.cells.get(picked.REASON) == "random")
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,10 +107,15 @@ class Audit:
                     yield line, name, answer
 
     def _newest(self) -> tuple[DecisionLine, LoggedAnswer]:
-        newest: dict[tuple[str, str], tuple[DecisionLine, LoggedAnswer]] = {}
+        """Passes over a cascade's last model, which sees only the hard states and so promises nothing about them."""
+        newest: dict[tuple[str, str, str], tuple[DecisionLine, LoggedAnswer]] = {}
+        last_models = set[tuple[str, str, str]]()
         for line, name, answer in self._answers(damages := list[str]()):
-            if (key := (line.tenant or "", name)) not in newest or line.time >= newest[key][0].time:
+            if (key := (line.tenant or "", name, answer.model or "")) not in newest or line.time >= newest[key][0].time:
                 newest[key] = line, answer
+            # An earlier model's answer goes on if it may not be acted on.
+            if answer.model and not answer.act:
+                last_models.add(key)
         self.notes.warnings += feedback.damage_notes(damages)
         if not newest:
             whose = "answer" if self.question is None and self.tenant is None else "such answer"
@@ -115,15 +123,17 @@ class Audit:
                 f"{self.folder} is read as a decision log, and no {whose} in it has x_act, so there is no promise to "
                 f"check. Serve a fit that was made with {argument('max_error')}."
             )
-        for option, names in zip(("tenant", "question"), map(set, zip(*newest, strict=True)), strict=True):
+        for option, names in zip(("tenant", "question"), map(set, zip(*newest, strict=True)), strict=False):
             if len(names) > 1 and not (option == "question" and self.question):
                 listed = ", ".join(map(repr, sorted(names)[:20]))
                 raise DataError(f"{self.folder} has several: name one with {argument(option)}, of {listed}.")
-        return max(newest.values(), key=lambda pair: pair[0].time)
+        return newest[max(newest, key=lambda key: (key not in last_models, newest[key][0].time))]
 
     def _acted(self, last: DecisionLine, newest: LoggedAnswer) -> Iterator[Candidate]:
         refuse_set(newest.type)
         self.notes.warnings.append(f"These answers are from the fit {newest.fit}, on {newest.model or last.model}.")
+        if newest.model:
+            self.notes.warnings.append("A cascade has no promise of its own, so evaluate the rows on that model alone.")
         for line, _, answer in self._answers([]):
             if not answer.act:
                 continue
