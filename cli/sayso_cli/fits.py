@@ -78,7 +78,9 @@ def save_and_show(fits: "Fits", output: Path, *, force: bool, as_json: bool) -> 
     if as_json:
         print_json([_as_json(each) for each in fits.fitted])
     elif fits.recommended:
-        echo(f"Wrote {output}. Serve with --calibration {output}")
+        # For a teacher's fits, a note has already said how to serve the cascade.
+        how = "" if any(each.fit.teacher for each in fits.fitted) else f" Serve with --calibration {output}"
+        echo(f"Wrote {output}.{how}")
     else:
         echo(f"Wrote {output}. It is not recommended, because of the warning above.")
 

@@ -87,7 +87,7 @@ def _by_accuracy(settings: ModelSettings, found: Learnable, promise: Promise | N
     ]
     theirs, ours = max(pairs, key=lambda pair: pair[0] - pair[1])
     which = " of the question that loses most" if len(pairs) > 1 else ""
-    trial = f"In a trial on fit rows{which}, int8 was {ours:.1%} right, and {usual} {theirs:.1%}."
+    trial = f"In a trial on fit rows{which}, int8 matched {ours:.1%} of the labels, and {usual} {theirs:.1%}."
     if round(theirs - ours, 9) > MOST_LOST:
         return Choice(settings, f"{trial} So the model runs in {usual}.")
     return Choice(small, f"{trial} So the model runs in int8, which is faster. --dtype {usual} overrides that.")

@@ -78,7 +78,9 @@ class QuestionSummary:
             for each in once(given, by_answers=True)
             if part in ("all", each.part)
         ]
-        graded = Graded.of(each.record for each in distinct)
+        # Where the user set the test rows apart, as `sayso pick` does, the others may be unlike real traffic.
+        choosing = "test" if run.header.has_own_split else part
+        graded = Graded.of(each.record for each in distinct if choosing in ("all", each.row.part))
         answers = [each.record for each in chosen]
         cut = promise.choose(graded.top, graded.right)
         top = cut.threshold.top if cut.threshold else None
@@ -109,7 +111,7 @@ class QuestionSummary:
             return f"{self.question}: no threshold can promise {promise}. {self.no_threshold_because}."
         return (
             f"{self.question}: from a top probability of {rounded_up(self.safe_threshold)}, answers are {promise}. "
-            f"That is {self.safe_coverage:.1%} of the {'test ' if self.part == 'test' else ''}rows, which chose it."
+            f"That is {self.safe_coverage:.1%} of the rows that chose it."
         )
 
 
