@@ -287,3 +287,10 @@ async def test_feedback_without_a_log_is_refused_and_not_dropped(client):
 async def test_only_a_plain_id_of_the_clients_is_logged_beside_ours(client, capfd, sent, logged):
     await client.get("/v1/models", headers={"x-request-id": sent})
     assert json.loads(capfd.readouterr().err.splitlines()[-1]).get("client_request_id") == logged
+
+
+@pytest.mark.parametrize("label", [None, 0.5, [1], [["a"]], {"a": True}])
+async def test_a_label_of_another_shape_is_one_problem(backend, label):
+    response = await Gateway(backend).post("/v1/feedback", request_id="0" * 32, labels={"tags": label})
+    [problem] = response.json()["detail"]
+    assert problem["loc"] == ["body", "labels", "tags"] and "or a list of" in problem["msg"]

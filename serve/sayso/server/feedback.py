@@ -1,12 +1,13 @@
 """`POST /v1/feedback`: the right labels for a request that was answered earlier, by any gateway."""
 
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Request
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, ValidationError, WrapValidator
 
 from sayso.core.decision import MAX_LEARNED_OPTIONS, MAX_QUESTIONS
-from sayso.core.misspelling import refuse_lookalikes
+from sayso.core.misspelling import refusal, refuse_lookalikes
 from sayso.core.questions import FEW_ENOUGH, Text
 from sayso.errors import UnsupportedRequestError
 from sayso.server.body.reading import read_query
@@ -16,6 +17,18 @@ from sayso.server.handler import RequestHandler, documented, sender_of
 MAX_CHARACTERS = 2**18
 _Names = Annotated[list[Text], Field(max_length=MAX_LEARNED_OPTIONS, fail_fast=True)]
 _EXAMPLE: dict[str, Any] = {"request_id": "9f0c" * 8, "labels": {"refund": True, "team": "billing", "urgency": 1}}
+
+
+def _one_problem(label: object, check: Callable[[object], object]) -> object:
+    """Pydantic would report a problem for each type, under that type's internal name."""
+    try:
+        return check(label)
+    except ValidationError:
+        shapes = f"true, false, a whole number, Unicode text, or a list of up to {MAX_LEARNED_OPTIONS} options' names"
+        raise refusal("label_type", f"A label should be {shapes}") from None
+
+
+_Label = Annotated[StrictBool | StrictInt | Text | _Names, WrapValidator(_one_problem)]
 
 
 class FeedbackRequest(BaseModel):
@@ -28,7 +41,7 @@ class FeedbackRequest(BaseModel):
         description="The response's x-typesafe-request-id. In place of index, a dot and that number may follow it.",
     )
     index: StrictInt = Field(0, ge=0, lt=MAX_STATES, description="For a batch, the state's position from 0.")
-    labels: Annotated[dict[Text, StrictBool | StrictInt | Text | _Names], Field(min_length=1), FEW_ENOUGH] = Field(
+    labels: Annotated[dict[Text, _Label], Field(min_length=1), FEW_ENOUGH] = Field(
         description="By question: true or false, an option's name, a level's text or number, or a list for a set.",
         json_schema_extra={"maxProperties": MAX_QUESTIONS},
     )
