@@ -32,9 +32,14 @@ def recorded():
 
 
 @pytest.fixture
-async def http(release_of, recorded, tmp_path):
+def family():
+    return "reranker"
+
+
+@pytest.fixture
+async def http(release_of, family, recorded, tmp_path):
     (keys := tmp_path / "keys").write_text("secret")
-    settings = Settings(model=str(release_of("reranker")), aliases=["rerank-*"], api_keys_file=str(keys))
+    settings = Settings(model=str(release_of(family)), aliases=["rerank-*"], api_keys_file=str(keys))
     replica = await Replica.load(settings, Limits())
     app = app_for(Local(replica), settings, lambda *sample: recorded.append(sample))
     headers = {"authorization": "Bearer secret"}
@@ -95,6 +100,12 @@ async def test_a_document_that_is_too_long_is_named_and_not_cut(http):
 async def test_a_broken_request_is_a_422_that_names_the_field(client, fields):
     response = await post(client, **fields)
     assert response.status_code == 422 and response.json()["detail"][0]["loc"][1] in fields
+
+
+@pytest.mark.parametrize("family", ["sentence-bert", "classifier"])
+async def test_a_model_that_cannot_rank_says_which_models_can(http):
+    response = await post(http)
+    assert response.status_code == 400 and "name a reranker" in response.json()["detail"]["message"]
 
 
 async def test_keys_and_metrics_apply(http, recorded):

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from sayso.core import decision
 from sayso.core.answers import is_absent
 from sayso.core.questions import CheckedContent, Text
-from sayso.errors import InvalidRequestError, Problem, TooLongError
+from sayso.errors import InvalidRequestError, Problem, TooLongError, UnsupportedRequestError
 from sayso.server.body.reading import off_loop_if_large, read_query
 from sayso.server.handler import RequestHandler, documented, reply
 from sayso.server.observe import exchange
@@ -96,6 +96,12 @@ def routes(handler: RequestHandler) -> APIRouter:
         except TooLongError as error:
             raise TooLongError(
                 f"{error} The query is the state, each document is a question, and none is cut."
+            ) from None
+        except UnsupportedRequestError as error:
+            if not error.lacks_fit:
+                raise
+            raise UnsupportedRequestError(
+                "This model cannot rank documents. In the field model, name a reranker or a model that answers nouls."
             ) from None
         tokens = answered.result.usage.input_tokens
         response = RerankResponse(
