@@ -37,6 +37,14 @@ def test_with_several_questions_every_option_has_a_fit_row_though_no_two_rows_ha
     assert 70 <= suite.manifest.test_rows <= 80
 
 
+@pytest.mark.parametrize("each", [1, 2])
+def test_with_several_questions_the_order_of_their_options_does_not_choose_the_test_rows(each):
+    pairs = [(one, two) for one in range(100) for two in range(5)] * each
+    rows = frame([len(pairs)]).assign(one=[one for one, _ in pairs], two=[two for _, two in pairs])
+    tested = counted(build_suite(rows, label=["one", "two"]), "test", "two")
+    assert len(tested) == 5 and max(tested.values()) < 2 * min(tested.values())
+
+
 def test_a_states_copies_are_in_one_part_whatever_their_labels():
     rows = frame([50, 50])
     suite = build_suite(pandas.concat([rows.assign(label="other"), rows, rows]), label="label")

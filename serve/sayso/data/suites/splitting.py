@@ -51,7 +51,9 @@ def _stratify(database: sqlite3.Connection, fit_share: float) -> None:
     )
     database.execute("CREATE INDEX by_labels ON states (labels, state)")
     before, fitted = 0, set[tuple[str, str]]()
-    for labels, count in database.execute("SELECT labels, count(*) FROM states GROUP BY labels ORDER BY labels"):
+    # In their own order, a later question's labels repeat in a cycle, so the same few could get every remainder.
+    order = "(SELECT value FROM json_each(states.labels)), min(state)"
+    for labels, count in database.execute(f"SELECT labels, count(*) FROM states GROUP BY labels ORDER BY {order}"):
         # Rounding the running total carries each label's remainder to the next.
         fit_states = round((before + count) * fit_share) - round(before * fit_share)
         before += count
