@@ -8,7 +8,9 @@ import platform
 import re
 import shutil
 import sys
+from unittest import mock
 
+import cachetools
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -61,6 +63,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason=NO_VLLM))
 
 
+def pytest_collection_finish():
+    # The libraries and the tests are millions of objects that stay, and each full collection would visit them all.
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 def pytest_terminal_summary(terminalreporter):
     if not HAS_VLLM:
         terminalreporter.write_line(f"Note: {NO_VLLM}.", yellow=True)
@@ -73,6 +81,24 @@ def memory_returned():
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         gc.collect()
         trim(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def tokenizers_prepared_once():
+    """Preparing a tokenizer takes a second, and hundreds of tests open the same few. Each gets a copy of the first."""
+    from sayso.runtime.formats.prompts.tokenizer import PromptTokenizer
+
+    prepare, prepared = PromptTokenizer.__init__, cachetools.LRUCache(8)
+
+    def prepare_or_copy(self, original, *arguments, **options):
+        settings = original.name_or_path, original.chat_template, original.special_tokens_map, arguments, options
+        if (key := (original.backend_tokenizer.to_str(), repr(settings))) not in prepared:
+            prepare(self, original, *arguments, **options)
+            prepared[key] = vars(self).copy()
+        vars(self).update(prepared[key])
+
+    with mock.patch.object(PromptTokenizer, "__init__", prepare_or_copy):
+        yield
 
 
 @pytest.fixture

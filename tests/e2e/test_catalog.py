@@ -1,4 +1,4 @@
-"""Two real models and a broken one behind one URL, while a fit and a canary change under load."""
+"""Two models and a broken one behind one URL, while a fit and a canary change under load."""
 
 import dataclasses
 import json
@@ -8,24 +8,31 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from tests import catalogs, head_families, makers, releases
+from tests import catalogs, makers, releases
 from tests.commands import alive, assert_fails_in_one_line, free_port, sayso, serving
 from tests.helm.chart import eventually
 
 
-@pytest.mark.parametrize("mode", ["--cluster", pytest.param("--no-cluster", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    ("mode", "chat_name", "nli_name"),
+    [
+        ("--cluster", "llama", "nli-bert"),
+        pytest.param("--cluster", "smol", "nli", marks=pytest.mark.long),
+        pytest.param("--no-cluster", "smol", "nli", marks=pytest.mark.long),
+    ],
+)
 def test_each_model_agrees_with_its_oracle_while_its_fit_and_its_share_change(
-    mode, smol, oracle_for, open_checkpoint, tmp_path
+    request, mode, chat_name, nli_name, release_of, oracle_for, open_checkpoint, tmp_path
 ):
     def write(name, text):
         (tmp_path / name).write_text(text)
 
-    bart, checkpoint = releases.download(head_families.BART), open_checkpoint(smol)
-    classifier = makers.ZeroShot(bart)
+    chat, nli = request.getfixturevalue(chat_name), release_of(nli_name)
+    checkpoint, classifier = open_checkpoint(chat), makers.ZeroShot(nli)
     following = SimpleNamespace(probabilities=lambda state, question: classifier.answers(state, {"q": question})[0])
     models = {
-        "current": {"model": str(smol), "calibration": "fits.json"},
-        "next": {"model": str(bart)},
+        "current": {"model": str(chat), "calibration": "fits.json"},
+        "next": {"model": str(nli)},
         "broken": {"model": "./nowhere"},
     }
     write("sayso.yaml", json.dumps({"models": models, "engine": "transformers", "routes_file": "routes.yaml"}))
@@ -45,7 +52,7 @@ def test_each_model_agrees_with_its_oracle_while_its_fit_and_its_share_change(
         cards = {card["name"]: card.get("x_status") for card in server.get("/v1/models").json()["models"]}
         assert cards == {"current": "ok", "next": "ok", "broken": "unavailable", "live": None, "trial": None}
         processes = server.named("ServeReplica:")
-        with catalogs.asking(server.post, oracle_for(smol), following) as seen:
+        with catalogs.asking(server.post, oracle_for(chat), following) as seen:
             eventually(lambda: seen[-1:] == [("current", 2)])
             write("fits.json", catalogs.fits_text(checkpoint, 3))
             eventually(lambda: seen[-1] == ("current", 3))

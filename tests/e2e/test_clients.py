@@ -201,6 +201,7 @@ def test_every_socket_is_on_loopback_or_needs_rays_token(server):
     checks.assert_every_socket_is_on_loopback_or_needs_rays_token(server)
 
 
+@pytest.mark.long
 def test_a_connection_that_never_finishes_its_headers_is_closed(server):
     checks.assert_the_server_closes(server.stalled)
 

@@ -1,4 +1,4 @@
-"""Learning from a running cluster, and serving 20 MB of heads from it to other people's clients."""
+"""Learning from a running server, and serving 20 MB of heads from it to other people's clients."""
 
 import hashlib
 import json
@@ -29,14 +29,15 @@ def folder(tmp_path_factory, minilm, open_checkpoint):
     return folder
 
 
-@pytest.fixture(scope="module")
-def server(folder, minilm):
-    with serving(minilm, "--calibration", "fits.json", "--features-route", cwd=folder, SAYSO_API_KEYS=KEY) as server:
+@pytest.fixture(scope="module", params=["--no-cluster", pytest.param("--cluster", marks=pytest.mark.long)])
+def server(request, folder, minilm):
+    flags = ("--calibration", "fits.json", "--features-route", request.param)
+    with serving(minilm, *flags, cwd=folder, SAYSO_API_KEYS=KEY) as server:
         server.key = KEY
         yield server
 
 
-def test_learning_from_the_cluster_gives_the_fits_that_a_local_model_gives(server, folder, minilm):
+def test_learning_from_a_server_gives_the_fits_that_a_local_model_gives(server, folder, minilm):
     done = sayso("learn", folder / "suite", "--url", server.url, "-o", folder / "remote.json", TYPESAFE_API_KEY=KEY)
     assert done.returncode == 0, done.stderr
     with Decider(minilm, calibration=str(folder / "remote.json")) as decider:

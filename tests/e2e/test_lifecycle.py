@@ -26,6 +26,7 @@ ONE = {"q": samples.noul()}
 TRANSFORMERS = ("--engine", "transformers")
 
 
+@pytest.mark.long
 def test_ctrl_c_lets_a_request_finish_and_leaves_no_process(smol):
     with serving(smol, *TRANSFORMERS) as server, ThreadPoolExecutor(1) as pool:
         processes, [replica] = server.descendants(), server.replicas()

@@ -12,6 +12,8 @@ from tests.helm.chart import eventually
 from tests.oracle import assert_agrees
 from tests.relay import relaying
 
+pytestmark = pytest.mark.long
+
 METRICS_PORT = free_port()
 
 

@@ -84,6 +84,7 @@ def test_a_client_that_leaves_has_its_work_dropped(server):
     checks.assert_a_client_that_leaves_has_its_work_dropped(server)
 
 
+@pytest.mark.long
 def test_a_connection_that_never_finishes_its_headers_is_closed(server):
     checks.assert_the_server_closes(server.stalled)
 

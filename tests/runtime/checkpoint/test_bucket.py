@@ -206,6 +206,7 @@ def test_no_metadata_address_is_asked_until_the_user_turns_that_on(
     assert ("/container/reader" in metadata) == in_a_container
 
 
+@pytest.mark.long
 def test_20_mb_of_fits_come_from_the_bucket_and_are_checked_against_weights_that_are_downloaded_later(
     bucket, llama, open_checkpoint, new_machine
 ):

@@ -36,7 +36,7 @@ class Subject:
     scope="module",
     ids=" ".join,
     params=[
-        pytest.param((engine, name), marks=[pytest.mark.vllm, *LONG * (name != "d3")] * (engine == "vllm"))
+        pytest.param((engine, name), marks=[pytest.mark.vllm, *LONG] * (engine == "vllm"))
         for engine in ("transformers", "vllm")
         for name in families.BUILDERS
     ],

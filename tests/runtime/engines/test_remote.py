@@ -62,7 +62,9 @@ class Remote:
         return Decider(model, engine=self.engine, engine_url=self.relay.url, repeat_cache_mib=0, **more)
 
 
-@pytest.fixture(scope="module", params=[pytest.param("vllm-http", marks=pytest.mark.vllm), "llama-server"])
+@pytest.fixture(
+    scope="module", params=[pytest.param("vllm-http", marks=[pytest.mark.vllm, pytest.mark.long]), "llama-server"]
+)
 def running(request, smol, jade_smol, tmp_path_factory):
     start, last = (
         (vllm_server, HEAD_FLAG)
