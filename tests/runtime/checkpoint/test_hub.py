@@ -90,6 +90,7 @@ def test_a_hub_that_stays_busy_is_named_as_the_cause(hub, status, cause):
     assert "not found" not in result.stderr
 
 
+@pytest.mark.long
 def test_a_hub_name_may_go_on_with_a_folder_and_only_that_folder_is_fetched(hub, release_of, tmp_path):
     root = shutil.copytree(release_of("laya-small"), tmp_path / "laya")
     releases.edit_json(shutil.copytree(release_of("laya-small"), root / "other") / "rl_agent_config.json", max_len=700)
@@ -108,6 +109,7 @@ def test_a_model_with_only_vocab_txt_reads_words_as_with_tokenizer_json(hub, rel
     assert shown["prompt_sha256"] == open_checkpoint(release_of("nli-bert")).provenance("transformers").prompt_sha256
 
 
+@pytest.mark.long
 def test_kev_and_its_base_come_from_the_hub(hub, release_of, tmp_path):
     import torch
 

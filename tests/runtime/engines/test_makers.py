@@ -50,7 +50,8 @@ class Subject:
     scope="module",
     ids=" ".join,
     params=[
-        *(("transformers", name) for name in NAMES),
+        # These two have a real model's size, and each has a small counterpart.
+        *(pytest.param(("transformers", n), marks=[pytest.mark.long] * (n in ("nli", "laya"))) for n in NAMES),
         *(pytest.param(("vllm", n), marks=[pytest.mark.vllm, *[pytest.mark.long] * (n != "kev")]) for n in ON_VLLM),
     ],
 )
