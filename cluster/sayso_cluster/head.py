@@ -88,7 +88,10 @@ def fingerprint(checkpoint: Checkpoint) -> str:
         files += [weights.adapter.folder / name for name in (lora.CONFIG, lora.WEIGHTS) if weights.adapter]
         own = [file for file in files if file.is_relative_to(checkpoint.source.folder) and file.is_file()]
         content += map(documents.file_digest, own)
-    return documents.digest([found.model_id, *content, found.tokenizer_revision, found.prompt_sha256])
+    # The prompts' hash covers only short questions of two options. These are the files' own, whatever the engine.
+    family = checkpoint.family
+    rules = [family.temperature, family.max_options, family.weights.context_limit]
+    return documents.digest([found.model_id, *content, found.tokenizer_revision, found.prompt_sha256, rules])
 
 
 class Head:
@@ -120,6 +123,6 @@ class Head:
     def check_model(self, name: str, checkpoint: Checkpoint) -> None:
         if fingerprint(checkpoint) != self.describe().models[name].fingerprint:
             raise CheckpointError(
-                f"{checkpoint.source.name} has other weights or another tokenizer on this host than on the head, "
-                f"{self.host}. Copy the head's files."
+                f"{checkpoint.source.name} has other weights, another config or another tokenizer on this host than "
+                f"on the head, {self.host}. Copy the head's files."
             )

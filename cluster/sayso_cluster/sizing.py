@@ -74,7 +74,7 @@ def room(sized: Settings, gpus: int, cores: int) -> int:
 def remark_on_host(sized: Collection[Settings], gpus: int, cores: int) -> str:
     """Returns a clause that says why a host will stand idle, if it will."""
     if not any(room(own, gpus, cores) for own in sized):
-        return ", but has too few cores or GPUs for a replica"
+        return ", but has too few cores or GPUs for a replica. The head's --cpus-per-replica sets the cores"
     if gpus and not any(own.gpus_per_replica or own.is_remote for own in sized):
         return ", but the replicas run on CPUs. To use its GPUs, start the head with --gpus-per-replica 1"
     return ""

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import shutil
 import socket
 import subprocess
 from contextlib import ExitStack, closing, contextmanager
@@ -23,7 +24,7 @@ from tests.helm.chart import eventually
 
 @pytest.fixture(autouse=True)
 def token(tmp_path, monkeypatch):
-    (file := tmp_path / "token").write_text("secret\n")
+    (file := tmp_path / "token").write_text("s" * 32 + "\n")
     monkeypatch.setenv(head.TOKEN_VARIABLE, str(file))
     monkeypatch.setattr(copies, "POLL_SECONDS", 0.02)
     return file
@@ -115,8 +116,21 @@ def test_a_host_with_other_files_under_the_same_path_is_refused(llama, copy_of, 
         check_host(address)
         content = (folder / file).read_bytes()
         (folder / file).write_bytes(content + b" " if file.endswith("json") else content[:-1] + b"x")
-        with pytest.raises(CheckpointError, match="other weights or another tokenizer"):
+        with pytest.raises(CheckpointError, match="has other weights"):
             check_host(address)
+
+
+def test_another_length_or_temperature_for_wider_questions_has_another_fingerprint(
+    minilm, release_of, open_checkpoint, tmp_path
+):
+    for model, file, change in (
+        (minilm, "sentence_bert_config.json", {"max_seq_length": 64}),
+        (release_of("laya-small"), "rl_agent_config.json", {"temperature_by_options": {"choice:6-10": 4.5}}),
+    ):
+        folder = shutil.copytree(model, tmp_path / file)
+        before = head.fingerprint(open_checkpoint(folder))
+        releases.edit_json(folder / file, **change)
+        assert head.fingerprint(open_checkpoint(folder)) != before
 
 
 def test_another_adapter_over_a_base_from_the_hub_has_another_fingerprint(jade_llama, copy_of, open_checkpoint):
@@ -126,7 +140,8 @@ def test_another_adapter_over_a_base_from_the_hub_has_another_fingerprint(jade_l
         weights = dataclasses.replace(weights, backbone=base)
         # The id only samples the weights, so it can miss a change.
         found = dataclasses.replace(checkpoint.provenance(""), model_id="same")
-        return head.fingerprint(SimpleNamespace(source=checkpoint.source, weights=weights, provenance=lambda _: found))
+        same = {"source": checkpoint.source, "family": checkpoint.family}
+        return head.fingerprint(SimpleNamespace(**same, weights=weights, provenance=lambda _: found))
 
     folder = copy_of(jade_llama)
     assert fingerprint(folder) == fingerprint(jade_llama)
@@ -192,6 +207,12 @@ def test_a_watcher_outlives_an_error_and_says_it_once(caplog):
 def test_the_head_says_why_a_host_will_stand_idle(first, later, remark):
     sized = sizing.for_hosts(Settings(model="m"), *first).values()
     assert remark in sizing.remark_on_host(sized, *later) and not sizing.remark_on_host(sized, *first)
+
+
+def test_a_head_refuses_a_token_that_is_short_enough_to_guess(token):
+    token.write_text("s" * 31)
+    with pytest.raises(SettingsError, match="at least 32 characters"):
+        preflight.check_head(Settings(model="m", head="127.0.0.1", host="0.0.0.0"))
 
 
 def test_a_host_with_another_sayso_or_a_taken_port_is_refused():

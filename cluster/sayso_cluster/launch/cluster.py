@@ -92,7 +92,8 @@ class Cluster(ExitStack):
 
         self._report("Hashing the weights")
         self.enter_context(hosts.admitting(listener, self._settings, self._models, self._checkpoints))
-        self._report(f"Waiting for a host to run: sayso join {address}")
+        opening = "Starting. Other hosts may now run" if computes else "Waiting for a host to run"
+        self._report(f"{opening}: sayso join {address}")
         self._take(for_hosts(self._settings, *hosts.first_that_computes()), lambda own, _: own)
 
     def _take(self, models: Mapping[str, Settings], step: Callable[[Settings, Checkpoint], Settings]) -> None:

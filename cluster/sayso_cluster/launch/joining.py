@@ -52,7 +52,7 @@ def check_host(head: Head, description: Description, report: Callable[[str], Non
         raise ResourceError(f"The head is in HAProxy mode, which {obstacle}. Or give the head --no-haproxy.")
     for flag, port in (("--port", description.port), ("--metrics-port", description.metrics_port)):
         if port:
-            preflight.listen("0.0.0.0", port, f"{flag} on the head").close()
+            preflight.listen("0.0.0.0", port, f"{flag} on the head, unless this host has already joined").close()
     try:
         preflight.check_ray_address(description.ray_address)
     except ResourceError as error:

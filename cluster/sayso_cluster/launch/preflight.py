@@ -18,6 +18,8 @@ from sayso_cluster import head
 from sayso_cluster.launch import haproxy
 from sayso_cluster.sizing import check_gpus, size
 
+_SHORTEST_TOKEN = 32
+
 
 def check_settings(settings: Settings) -> None:
     haproxy.check(settings)
@@ -52,7 +54,11 @@ def check_head(settings: Settings) -> None:
         raise SettingsError("With head, every host serves the API at its own address. Pass --host 0.0.0.0.")
     if (address := head.split(settings.head))[1] in (settings.port, settings.metrics_port):
         raise SettingsError(f"Setting head needs a port of its own, and not {address[1]}.")
-    head.token()
+    if len(head.token()) < _SHORTEST_TOKEN:
+        raise SettingsError(
+            f"The cluster's token lets its holder run code, so it needs at least {_SHORTEST_TOKEN} characters. "
+            "Write one with `openssl rand -hex 32`."
+        )
     with listen(*address, "--head") as listener:
         if is_loopback(found := listener.getsockname()[0]) or found == "0.0.0.0":
             raise SettingsError(f"Setting head should be the address at which other hosts reach this one, not {found}.")
