@@ -16,7 +16,7 @@ from sayso.errors import CheckpointError
 from sayso.runtime.engines import hardware
 from sayso.runtime.engines.transformers import graph, preparation
 from sayso.runtime.engines.transformers.encoders import eager
-from tests import head_families
+from tests import head_families, samples
 from tests.commands import ROOT, environment
 from tests.features import read_features
 
@@ -124,8 +124,7 @@ async def test_a_real_models_features_are_near_float32s_whatever_they_are_batche
 async def test_in_int8_a_real_models_features_are_the_same_alone_and_in_any_batch(minilm, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     # These reach each fixed shape, and lengths beyond those.
-    words = STATES[2].split()
-    alone, together = await features_of(minilm, "int8", [" ".join(words[n % 7 :][:n]) for n in range(1, 48)], 1)
+    alone, together = await features_of(minilm, "int8", [samples.words(n, n) for n in range(1, 140)], 1)
     numpy.testing.assert_allclose(together, alone, atol=1e-6)
 
 

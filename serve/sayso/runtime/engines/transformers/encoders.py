@@ -20,6 +20,9 @@ _BATCH_TOKENS = {"cpu": 512, "mps": 4096, "cuda": 32_768}
 _PADDING_TOKENS = {"cpu": 48, "mps": 512, "cuda": 4096}
 # A small model's call costs as much as dozens of tokens. So fewer than these wait for the lane that is already busy.
 _SMALL_MODELS_LANE_TOKENS = 128
+# Padding changes the order of sums, and int8 magnifies that to several points of a probability. So in int8 a prompt
+# is padded by its own length alone: to a fixed length, or else to a multiple of this.
+_INT8_STEP = 4
 
 
 class EncoderEngine(Batcher[Prompt, Output]):
@@ -34,7 +37,8 @@ class EncoderEngine(Batcher[Prompt, Output]):
         self._run_alone = partial(graph.run, is_alone=True) if graph and graph.joins_lanes else None
         self._fixed_lengths = graph.fixed_lengths if graph else []
         self._padding = weights.backbone.padding
-        self._tokens, self._most_padding = _BATCH_TOKENS[device], _PADDING_TOKENS[device]
+        self._is_int8, self._longest = dtype == "int8", weights.context_limit
+        self._tokens, self._most_padding = _BATCH_TOKENS[device], 0 if self._is_int8 else _PADDING_TOKENS[device]
         self._lane_tokens = _SMALL_MODELS_LANE_TOKENS if self._fixed_lengths else 0
 
     async def run(self, job: Job) -> JobResult:
@@ -44,6 +48,9 @@ class EncoderEngine(Batcher[Prompt, Output]):
         lengths = [len(prompt) for prompt in waiting]
         if self.busy_lanes and sum(lengths) < self._lane_tokens:
             return []
+        if self._is_int8:
+            padded = {length: self._padded_alone(length) for length in set(lengths)}
+            lengths = [padded[length] for length in lengths]
         places = like_lengths(lengths, self._tokens, self._most_padding)
         if self.lanes - self.busy_lanes > 1 and len(places) == len(waiting) and not self._run_alone:
             # The other lane has nothing to do, so it gets a half.
@@ -51,15 +58,19 @@ class EncoderEngine(Batcher[Prompt, Output]):
             return places[:half] if 0 in places[:half] else places[half:]
         return places
 
+    def _padded_alone(self, length: int) -> int:
+        unfixed = min(length + -length % _INT8_STEP, self._longest) if self._is_int8 else length
+        return next((fixed for fixed in self._fixed_lengths if fixed >= length), unfixed)
+
     def is_quick(self, item: Prompt) -> bool:
         return len(item) <= max(self._fixed_lengths, default=0)
 
     def read(self, batch: Sequence[Prompt]) -> list[Output]:
-        fixed = (length for length in self._fixed_lengths if len(batch) == 1 and length >= len(batch[0]))
+        least_length = self._padded_alone(len(batch[0])) if len(batch) == 1 or self._is_int8 else 0
         # A small model's few short prompts are a trickle of requests, whose server needs the other cores.
         is_trickle = len(batch) > 1 and sum(map(len, batch)) < 3 * self._lane_tokens
         run = self._run_alone if self._run_alone and self.is_alone and not is_trickle else self._run
-        features, scores = run(Padded.of(batch, self._padding, next(fixed, 0)))
+        features, scores = run(Padded.of(batch, self._padding, least_length))
         vectors = (scores[row] if prompt.marks else features[row] for row, prompt in enumerate(batch))
         return [Output((), values=array("f", vector.tobytes())) for vector in vectors]
 
