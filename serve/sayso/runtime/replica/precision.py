@@ -49,7 +49,8 @@ def dtype_of(file: Calibration, settings: ModelSettings, weights: Weights | None
     if settings.dtype != file.precision and (file.precision or settings.dtype == "int8"):
         raise SettingsError(
             f"Setting dtype is {settings.dtype}, and the calibration was fitted in "
-            f"{file.precision or 'floating point'}. Leave dtype out, or fit into a new file with --dtype {settings.dtype}."
+            f"{file.precision or 'floating point'}. "
+            f"Leave dtype out, or fit into a new file with --dtype {settings.dtype}."
         )
     return settings.dtype
 
