@@ -46,7 +46,7 @@ def test_a_file_that_records_none_runs_in_float32_unless_it_is_told_otherwise(mo
 
 @pytest.mark.parametrize(("recorded", "dtype"), [("int8", "float32"), ("float32", "bfloat16"), (None, "int8")])
 def test_a_dtype_that_conflicts_with_the_file_stops_the_start(model, fits_in, recorded, dtype):
-    with pytest.raises(SettingsError, match=f"dtype is {dtype}, and the calibration was fitted in {recorded or 'an'}"):
+    with pytest.raises(SettingsError, match=f"dtype is {dtype}, and the calibration was fitted in {recorded or 'fl'}"):
         Decider(model, calibration=fits_in(recorded), dtype=dtype)
 
 
